@@ -1,0 +1,87 @@
+//! What happened, in order.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{BlockId, Device, Position, ShapeId, SiteId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// `nodes` is the number of autograd nodes that the thread made since its last allocation.
+    Alloc { block: Block, nodes: u32 },
+    Free(BlockId),
+    Note(Note),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Block {
+    pub id: BlockId,
+    pub site: SiteId,
+    pub shape: ShapeId,
+    /// What the allocator counts as allocated: the requested bytes and its padding.
+    pub size: u64,
+    /// 0 on the CPU, where addresses explain nothing and would cost the most to store.
+    pub address: u64,
+}
+
+/// Memory that the caching allocator has from the driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Segment {
+    pub device: Device,
+    pub address: u64,
+    pub size: u64,
+    pub stream: u64,
+    /// Pages mapped into an expandable segment.
+    pub expandable: bool,
+}
+
+/// The rarer events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Note {
+    Reserve(Segment),
+    Release { segment: Segment, site: SiteId },
+    OutOfMemory { site: SiteId, requested: u64, device_free: Option<u64> },
+    BackwardStart { site: SiteId, nodes: u32, options: BackwardOptions },
+    /// `ages` are those of the newest and the oldest node run, in nodes made since, at the start.
+    BackwardEnd { nodes_run: u32, ages: Option<(u64, u64)> },
+    OptimizerStart { site: SiteId },
+    OptimizerEnd,
+    /// Only collections that free a block are noted.
+    CollectionStart { generation: u8 },
+    CollectionEnd,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BackwardOptions {
+    pub retain_graph: bool,
+    pub create_graph: bool,
+    /// True for `backward()`, which fills `.grad`; false for `torch.autograd.grad()`.
+    pub accumulates: bool,
+}
+
+impl Note {
+    pub fn site(&self) -> Option<SiteId> {
+        match *self {
+            Note::Release { site, .. }
+            | Note::OutOfMemory { site, .. }
+            | Note::BackwardStart { site, .. }
+            | Note::OptimizerStart { site } => Some(site),
+            _ => None,
+        }
+    }
+}
+
+/// Everything alive at the start of a span, so that the span decodes without those before it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub position: Position,
+    pub next_block: BlockId,
+    pub blocks: Vec<Block>,
+    pub segments: Vec<Segment>,
+}
+
+/// The time at a position, in milliseconds since the recording began.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tick {
+    pub position: Position,
+    pub millis: u64,
+}

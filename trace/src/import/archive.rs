@@ -1,0 +1,66 @@
+//! Takes a file out of a gzip or zip wrapper.
+
+use crate::{Error, Result, limits};
+
+const WHAT: &str = "an unpacked file";
+
+pub fn gunzip(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut out = Vec::new();
+    limits::unpack(flate2::bufread::MultiGzDecoder::new(bytes), &mut out, WHAT, limits::FILE_BYTES)?;
+    Ok(out)
+}
+
+struct Member<'a> {
+    name: &'a [u8],
+    deflated: bool,
+    checksum: u32,
+    size: usize,
+    data: &'a [u8],
+}
+
+/// The largest member, since archivers add small files of their own.
+pub fn unzip(bytes: &[u8]) -> Result<Vec<u8>> {
+    const BROKEN: Error = Error::Damaged("the zip archive does not unpack");
+    // torch.save() writes a zip whose first member is its pickle.
+    let first_name = number(bytes, 26, 2).and_then(|length| bytes.get(30..30 + length));
+    if first_name.is_some_and(|name| name.ends_with(b"/data.pkl")) {
+        return Err(Error::Checkpoint);
+    }
+    let files = members(bytes).ok_or(BROKEN)?.into_iter();
+    let member = files.filter(|m| !m.name.starts_with(b"__MACOSX")).max_by_key(|m| m.size).ok_or(BROKEN)?;
+    if member.size > limits::FILE_BYTES {
+        return Err(limits::too_large(WHAT, limits::FILE_BYTES));
+    }
+    let mut out = Vec::new();
+    if member.deflated {
+        let decoder = flate2::bufread::DeflateDecoder::new(member.data);
+        limits::unpack(decoder, &mut out, WHAT, limits::FILE_BYTES)?;
+    } else {
+        out.extend(member.data);
+    }
+    if crc32fast::hash(&out) == member.checksum { Ok(out) } else { Err(BROKEN) }
+}
+
+fn members(bytes: &[u8]) -> Option<Vec<Member<'_>>> {
+    let end = bytes.windows(4).rposition(|window| window == b"PK\x05\x06")?;
+    let mut entry = bytes.get(number(bytes, end + 16, 4)?..)?;
+    let mut members = Vec::new();
+    while entry.starts_with(b"PK\x01\x02") {
+        let local = bytes.get(number(entry, 42, 4)?..)?;
+        let data = local.get(30 + number(local, 26, 2)? + number(local, 28, 2)?..)?;
+        let name_end = 46 + number(entry, 28, 2)?;
+        members.push(Member {
+            name: entry.get(46..name_end)?,
+            deflated: number(entry, 10, 2)? == 8,
+            checksum: number(entry, 16, 4)? as u32,
+            size: number(entry, 24, 4)?,
+            data: data.get(..number(entry, 20, 4)?)?,
+        });
+        entry = entry.get(name_end + number(entry, 30, 2)? + number(entry, 32, 2)?..)?;
+    }
+    Some(members)
+}
+
+fn number(bytes: &[u8], at: usize, width: usize) -> Option<usize> {
+    Some(bytes.get(at..at + width)?.iter().rev().fold(0, |n, &byte| n << 8 | usize::from(byte)))
+}

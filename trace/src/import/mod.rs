@@ -1,0 +1,81 @@
+//! Opens any supported file, told by its content.
+
+mod archive;
+mod html;
+pub mod message;
+mod pickle;
+mod profiler;
+pub mod snapshot;
+
+use crate::{
+    Ending, Environment, Error, Fact, Journal, Result, Trace, Writer, capsule, container, limits,
+    text,
+};
+
+/// A zipped page that holds a trace is two wrappers; nobody brings more than this.
+const WRAPPERS: usize = 4;
+
+pub fn open(mut bytes: Vec<u8>) -> Result<Trace> {
+    for _ in 0..=WRAPPERS {
+        if bytes.len() > limits::FILE_BYTES {
+            return Err(limits::too_large("a file", limits::FILE_BYTES));
+        }
+        bytes = match bytes.as_slice() {
+            [] => return Err(Error::Empty),
+            [first, ..] if *first == container::MAGIC[0] => return Trace::parse(bytes),
+            [0x1f, 0x8b, ..] => archive::gunzip(&bytes)?,
+            [b'P', b'K', 3, 4, ..] => archive::unzip(&bytes)?,
+            _ if is_checkpoint(&bytes) => return Err(Error::Checkpoint),
+            [0x80, 2..=5, ..] => return snapshot::import(&bytes),
+            _ => {
+                let text = text::decode(&bytes);
+                if text.trim_start().starts_with('{') {
+                    return profiler::import(&text);
+                }
+                match html::embedded(&text).or_else(|| capsule::decode(&text)) {
+                    Some(inner) => inner?,
+                    None if text.trim().is_empty() => return Err(Error::Empty),
+                    None if message::parse(&text).is_ok() => return Err(Error::Message),
+                    None => return Err(Error::Foreign),
+                }
+            }
+        };
+    }
+    Err(limits::too_many("archives inside each other", WRAPPERS))
+}
+
+/// torch.save()'s format before 1.6, which starts with a magic number, or safetensors.
+fn is_checkpoint(bytes: &[u8]) -> bool {
+    matches!(bytes, [0x80, _, 0x8a, 0x0a, 0x6c, 0xfc, 0x9c, 0x46, ..])
+        || matches!(bytes, [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..])
+}
+
+/// A trace being built from another tool's file.
+struct Import {
+    journal: Journal,
+    writer: Writer,
+}
+
+impl Import {
+    fn new(environment: Environment) -> Self {
+        let mut journal = Journal::default();
+        journal.fact(Fact::Environment(environment));
+        Import { journal, writer: Writer::deflate(3) }
+    }
+
+    fn finish(self, ending: Ending) -> Result<Trace> {
+        self.journal.finish(self.writer, ending)
+    }
+}
+
+/// Moves an import's clock to `now`, and writes its span out once that is long enough.
+fn advance(journal: &mut Journal, writer: &mut Writer, millis: &mut u64, now: u64) {
+    const TICK_MILLIS: u64 = 2;
+    if now.saturating_sub(*millis) >= TICK_MILLIS {
+        *millis = now;
+        journal.tick(now);
+    }
+    if journal.span_is_due() {
+        writer.write(&journal.take_batch()).expect("writing to memory does not fail");
+    }
+}

@@ -1,0 +1,253 @@
+//! Reads the data-only part of Python's pickle format, protocols 2 to 5.
+//!
+//! It cannot run code: there is no notion of a class or a call here, and opcodes that need one
+//! are refused by name. Containers live in one arena and are shared by index, so a value that the
+//! pickle repeats through its memo is never expanded, and nesting costs no stack.
+
+use crate::{Error, Result, limits};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Value {
+    None,
+    Bool(bool),
+    Int(i64),
+    /// A range of the input.
+    Text { start: u32, length: u32 },
+    /// A list, tuple or set: an index into the arena.
+    List(u32),
+    /// Keys and values alternate.
+    Dict(u32),
+    /// A float, or bytes: no snapshot field that we read is one.
+    Other,
+}
+
+pub struct Pickle<'a> {
+    input: &'a [u8],
+    containers: Vec<Vec<Value>>,
+    pub root: Value,
+}
+
+const CUT: Error = Error::Damaged("the pickle is cut short");
+const MALFORMED: Error = Error::Damaged("the pickle is malformed");
+
+impl<'a> Pickle<'a> {
+    pub fn parse(input: &'a [u8]) -> Result<Self> {
+        let mut machine = Machine { input, ..Machine::default() };
+        let root = machine.run()?;
+        Ok(Pickle { input, containers: machine.containers, root })
+    }
+
+    /// The length of the input, which no count of its unshared values can pass.
+    pub fn size(&self) -> usize {
+        self.input.len()
+    }
+
+    pub fn items(&self, value: Value) -> &[Value] {
+        match value {
+            Value::List(index) => &self.containers[index as usize],
+            _ => &[],
+        }
+    }
+
+    pub fn bytes(&self, value: Value) -> &'a [u8] {
+        match value {
+            Value::Text { start, length } => &self.input[start as usize..][..length as usize],
+            _ => &[],
+        }
+    }
+
+    /// A dictionary's value for `key`, or `Value::None`.
+    pub fn get(&self, dict: Value, key: &str) -> Value {
+        // No dictionary of a snapshot has more keys, and a huge shared one would be slow to scan.
+        const KEYS: usize = 64;
+        let Value::Dict(index) = dict else { return Value::None };
+        let mut pairs = self.containers[index as usize].chunks_exact(2).take(KEYS);
+        pairs.find(|pair| self.bytes(pair[0]) == key.as_bytes()).map_or(Value::None, |pair| pair[1])
+    }
+
+    pub fn text(&self, dict: Value, key: &str) -> &'a str {
+        let bytes = self.bytes(self.get(dict, key));
+        std::str::from_utf8(&bytes[..bytes.len().min(limits::TEXT_BYTES)]).unwrap_or("?")
+    }
+
+    pub fn number(&self, dict: Value, key: &str) -> Option<u64> {
+        match self.get(dict, key) {
+            Value::Int(number) => Some(number as u64),
+            _ => None,
+        }
+    }
+
+    pub fn list(&self, dict: Value, key: &str) -> &[Value] {
+        self.items(self.get(dict, key))
+    }
+}
+
+#[derive(Default)]
+struct Machine<'a> {
+    input: &'a [u8],
+    at: usize,
+    stack: Vec<Value>,
+    marks: Vec<usize>,
+    memo: Vec<Value>,
+    containers: Vec<Vec<Value>>,
+}
+
+impl<'a> Machine<'a> {
+    fn run(&mut self) -> Result<Value> {
+        for _ in 0..limits::PICKLE_VALUES {
+            match self.uint(1)? as u8 {
+                b'.' => return self.stack.pop().ok_or(MALFORMED),
+                opcode => self.step(opcode)?,
+            }
+        }
+        Err(limits::too_many("values in a pickle", limits::PICKLE_VALUES))
+    }
+
+    #[inline]
+    fn step(&mut self, opcode: u8) -> Result<()> {
+        let value = match opcode {
+            0x80 => return self.take(1).map(drop), // PROTO
+            0x95 => return self.take(8).map(drop), // FRAME
+            b'(' => {
+                self.marks.push(self.stack.len());
+                return Ok(());
+            }
+            0x94 => return self.remember(self.memo.len() as u64),
+            b'q' => return self.uint(1).and_then(|slot| self.remember(slot)),
+            b'r' => return self.uint(4).and_then(|slot| self.remember(slot)),
+            b'a' => return self.extend(self.last(1)?),
+            b's' => return self.extend(self.last(2)?),
+            b'e' | b'u' | 0x90 => return self.mark().and_then(|from| self.extend(from)),
+            b'h' => self.recall(1)?,
+            b'j' => self.recall(4)?,
+            b'N' => Value::None,
+            0x88 => Value::Bool(true),
+            0x89 => Value::Bool(false),
+            b'K' => Value::Int(self.uint(1)? as i64),
+            b'M' => Value::Int(self.uint(2)? as i64),
+            b'J' => Value::Int((self.uint(4)? as i32).into()),
+            0x8a => self.long(1)?,
+            0x8b => self.long(4)?,
+            b'G' => self.take(8).map(|_| Value::Other)?,
+            0x8c | b'U' | b'C' => self.text(1)?,
+            b'X' | b'T' | b'B' => self.text(4)?,
+            0x8d | 0x8e | 0x96 => self.text(8)?,
+            b'}' => Value::Dict(self.container(self.stack.len())),
+            b']' | b')' | 0x8f => Value::List(self.container(self.stack.len())),
+            0x85..=0x87 => Value::List(self.container(self.last(usize::from(opcode - 0x84))?)),
+            b't' | b'l' | 0x91 => self.mark().map(|from| Value::List(self.container(from)))?,
+            b'd' => self.mark().map(|from| Value::Dict(self.container(from)))?,
+            _ => return Err(code_opcode(opcode).map_or(MALFORMED, Error::UnsafePickle)),
+        };
+        self.stack.push(value);
+        Ok(())
+    }
+
+    #[inline]
+    fn take(&mut self, count: u64) -> Result<&'a [u8]> {
+        let count = usize::try_from(count).unwrap_or(usize::MAX);
+        let Some(bytes) = self.input[self.at..].get(..count) else { return Err(CUT) };
+        self.at += count;
+        Ok(bytes)
+    }
+
+    #[inline]
+    fn uint(&mut self, width: u64) -> Result<u64> {
+        Ok(self.take(width)?.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+    }
+
+    /// Keeps the low 64 bits: a high address takes nine bytes, the last of them zero.
+    fn long(&mut self, width: u64) -> Result<Value> {
+        let length = self.uint(width)?;
+        let bytes = self.take(length)?;
+        let sign = if bytes.last().is_some_and(|&byte| byte >= 0x80) { -1 } else { 0 };
+        let low = bytes.iter().take(8).rev();
+        Ok(Value::Int(low.fold(sign, |number, &byte| number << 8 | i64::from(byte))))
+    }
+
+    fn text(&mut self, width: u64) -> Result<Value> {
+        let length = self.uint(width)?;
+        let start = self.at as u32;
+        self.take(length).map(|_| Value::Text { start, length: length as u32 })
+    }
+
+    fn recall(&mut self, width: u64) -> Result<Value> {
+        let slot = self.uint(width)? as usize;
+        self.memo.get(slot).copied().ok_or(MALFORMED)
+    }
+
+    /// Picklers fill the memo in order, from slot 0 or 1.
+    fn remember(&mut self, slot: u64) -> Result<()> {
+        let (Some(&top), slot) = (self.stack.last(), slot as usize) else { return Err(MALFORMED) };
+        if slot > self.memo.len() + 1 {
+            return Err(MALFORMED);
+        }
+        self.memo.resize(self.memo.len().max(slot + 1), Value::None);
+        self.memo[slot] = top;
+        Ok(())
+    }
+
+    fn mark(&mut self) -> Result<usize> {
+        self.marks.pop().filter(|&from| from <= self.stack.len()).ok_or(MALFORMED)
+    }
+
+    fn last(&self, count: usize) -> Result<usize> {
+        self.stack.len().checked_sub(count).ok_or(MALFORMED)
+    }
+
+    fn container(&mut self, from: usize) -> u32 {
+        self.containers.push(self.stack.drain(from..).collect());
+        self.containers.len() as u32 - 1
+    }
+
+    fn extend(&mut self, from: usize) -> Result<()> {
+        let Some(&(Value::List(index) | Value::Dict(index))) = self.stack[..from].last() else {
+            return Err(MALFORMED);
+        };
+        self.containers[index as usize].extend(self.stack.drain(from..));
+        Ok(())
+    }
+}
+
+fn code_opcode(opcode: u8) -> Option<&'static str> {
+    Some(match opcode {
+        b'c' => "GLOBAL",
+        0x93 => "STACK_GLOBAL",
+        b'R' => "REDUCE",
+        b'b' => "BUILD",
+        b'i' => "INST",
+        b'o' => "OBJ",
+        0x81 => "NEWOBJ",
+        0x92 => "NEWOBJ_EX",
+        0x82 => "EXT1",
+        0x83 => "EXT2",
+        0x84 => "EXT4",
+        b'P' => "PERSID",
+        b'Q' => "BINPERSID",
+        _ => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_opcode_that_loads_code_is_refused_by_name() {
+        let refusal = Pickle::parse(b"\x80\x02ccollections\nOrderedDict\n)R.").err();
+        assert_eq!(refusal, Some(Error::UnsafePickle("GLOBAL")));
+    }
+
+    #[test]
+    fn an_address_of_nine_bytes_keeps_its_value() {
+        let pickle = Pickle::parse(b"\x80\x04}\x8c\x01a\x8a\x09\0\0\0\0\0\0\0\xff\0s.").unwrap();
+        assert_eq!(pickle.number(pickle.root, "a"), Some(0xff << 56));
+    }
+
+    #[test]
+    fn deep_nesting_costs_no_stack() {
+        let nested = [&b"\x80\x02N"[..], &[0x85; 1_000_000], b"."].concat();
+        let pickle = Pickle::parse(&nested).unwrap();
+        assert_eq!(pickle.items(pickle.root).len(), 1);
+    }
+}

@@ -1,0 +1,262 @@
+//! Collects a run as it happens: interns names, and turns addresses into blocks.
+//!
+//! The recorder, the importers and the tests all write through it.
+
+use std::{hash::Hash, mem};
+
+use rustc_hash::FxHashMap;
+
+use crate::{
+    Batch, Block, BlockId, Checkpoint, Device, Ending, Event, Fact, Frame, FrameId, Note, Position,
+    Result, Segment, Segments, Shape, ShapeId, Site, SiteId, Stack, StackId, Tables, TextId, Tick,
+    Trace, Writer, limits,
+};
+
+/// Short enough to decode while the user zooms, long enough that checkpoints cost little.
+const SPAN_EVENTS: u64 = 1 << 20;
+/// With very many live blocks, spans stretch so that checkpoints stay a small share of the file.
+const SPAN_EVENTS_PER_LIVE_BLOCK: u64 = 8;
+/// An interner forgets what it has seen past this, which bounds the recorder's memory.
+pub const INTERNED: usize = 100_000;
+
+struct Interner<T> {
+    ids: FxHashMap<T, u32>,
+    count: u32,
+}
+
+impl<T> Default for Interner<T> {
+    fn default() -> Self {
+        Interner { ids: FxHashMap::default(), count: 0 }
+    }
+}
+
+impl<T: Clone + Default + Eq + Hash> Interner<T> {
+    fn intern(&mut self, value: T, unwritten: &mut Vec<T>) -> u32 {
+        if value == T::default() {
+            return 0;
+        }
+        if self.ids.len() >= INTERNED {
+            self.ids.clear();
+        }
+        *self.ids.entry(value).or_insert_with_key(|value| {
+            unwritten.push(value.clone());
+            self.count += 1;
+            self.count
+        })
+    }
+}
+
+/// A [`Block`] without its address, which is its key.
+#[derive(Clone, Copy)]
+struct Live {
+    id: BlockId,
+    site: SiteId,
+    shape: ShapeId,
+    size: u64,
+}
+
+#[derive(Default)]
+struct Memory {
+    blocks: FxHashMap<u64, Live>,
+    allocated: u64,
+}
+
+#[derive(Default)]
+pub struct Journal {
+    texts: Interner<String>,
+    frames: Interner<Frame>,
+    stacks: Interner<Stack>,
+    sites: Interner<Site>,
+    shapes: Interner<Shape>,
+    unwritten: Tables,
+    batch: Batch,
+    /// By [`Device::index`].
+    memories: Vec<Memory>,
+    segments: Segments,
+    position: Position,
+    next_block: u64,
+    span_start: Position,
+    started: bool,
+}
+
+impl Journal {
+    pub fn text(&mut self, text: &str) -> TextId {
+        let mut end = text.len().min(limits::TEXT_BYTES);
+        while !text.is_char_boundary(end) {
+            end -= 1;
+        }
+        TextId(self.texts.intern(text[..end].to_owned(), &mut self.unwritten.texts))
+    }
+
+    pub fn frame(&mut self, file: &str, function: &str, line: u32, order: u32) -> FrameId {
+        let frame = Frame { file: self.text(file), function: self.text(function), line, order };
+        FrameId(self.frames.intern(frame, &mut self.unwritten.frames))
+    }
+
+    /// The stack of `frames`, outermost first. The middle of too deep a one is left out.
+    pub fn stack(&mut self, frames: &[FrameId]) -> StackId {
+        let (outer, inner) = frames.split_at(frames.len().min(limits::STACK_DEPTH / 2));
+        let inner = &inner[inner.len().saturating_sub(limits::STACK_DEPTH / 2)..];
+        outer.iter().chain(inner).fold(StackId::NONE, |caller, &frame| {
+            StackId(self.stacks.intern(Stack { caller, frame }, &mut self.unwritten.stacks))
+        })
+    }
+
+    pub fn site(&mut self, site: Site) -> SiteId {
+        SiteId(self.sites.intern(site, &mut self.unwritten.sites))
+    }
+
+    pub fn shape(&mut self, shape: Shape) -> ShapeId {
+        ShapeId(self.shapes.intern(shape, &mut self.unwritten.shapes))
+    }
+
+    /// Whether a table is about to pass what readers accept.
+    pub fn is_full(&self) -> bool {
+        let counts =
+            [self.texts.count, self.frames.count, self.stacks.count, self.sites.count, self.shapes.count];
+        counts.iter().any(|&count| count as usize > limits::TABLE_ENTRIES - INTERNED)
+    }
+
+    pub fn fact(&mut self, fact: Fact) {
+        self.batch.facts.push(fact);
+    }
+
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
+    pub fn next_block(&self) -> BlockId {
+        BlockId(self.next_block)
+    }
+
+    pub fn segments(&self) -> &Segments {
+        &self.segments
+    }
+
+    pub fn unwritten_events(&self) -> usize {
+        self.batch.events.len()
+    }
+
+    pub fn tick(&mut self, millis: u64) {
+        self.batch.ticks.push(Tick { position: self.position, millis });
+    }
+
+    #[inline]
+    fn push(&mut self, event: Event) {
+        self.batch.events.push(event);
+        self.position += 1;
+    }
+
+    /// `size` is at least what `shape` requests. A block still at `address` is freed first.
+    #[inline]
+    pub fn alloc(&mut self, device: Device, address: u64, block: NewBlock) -> BlockId {
+        let NewBlock { site, shape, size, nodes } = block;
+        if self.memories.len() <= device.index() {
+            self.memories.resize_with(device.index() + 1, Memory::default);
+        }
+        let live = Live { id: BlockId(self.next_block), site, shape, size };
+        let memory = &mut self.memories[device.index()];
+        memory.allocated = memory.allocated.wrapping_add(size);
+        if let Some(stale) = memory.blocks.insert(address, live) {
+            memory.allocated = memory.allocated.wrapping_sub(stale.size);
+            self.push(Event::Free(stale.id));
+        }
+        self.next_block += 1;
+        self.push(Event::Alloc { block: live.at(device.index(), address), nodes });
+        live.id
+    }
+
+    /// Does nothing for an address that it does not know.
+    #[inline]
+    pub fn free(&mut self, device: Device, address: u64) {
+        let Some(memory) = self.memories.get_mut(device.index()) else { return };
+        if let Some(live) = memory.blocks.remove(&address) {
+            memory.allocated = memory.allocated.wrapping_sub(live.size);
+            self.push(Event::Free(live.id));
+        }
+    }
+
+    pub fn note(&mut self, note: Note) {
+        match note {
+            Note::Reserve(segment) => drop(self.segments.reserve(segment)),
+            Note::Release { segment, .. } => drop(self.segments.release(segment)),
+            _ => {}
+        }
+        self.push(Event::Note(note));
+    }
+
+    pub fn block_at(&self, device: Device, address: u64) -> Option<Block> {
+        let live = self.memories.get(device.index())?.blocks.get(&address)?;
+        Some(live.at(device.index(), address))
+    }
+
+    pub fn addresses(&self, device: Device) -> Vec<u64> {
+        let memory = self.memories.get(device.index());
+        memory.map_or_else(Vec::new, |memory| memory.blocks.keys().copied().collect())
+    }
+
+    #[inline]
+    pub fn allocated(&self, device: Device) -> u64 {
+        self.memories.get(device.index()).map_or(0, |memory| memory.allocated)
+    }
+
+    /// Every live block, in no order.
+    pub fn blocks(&self) -> impl Iterator<Item = Block> {
+        self.memories.iter().enumerate().flat_map(|(device, memory)| {
+            memory.blocks.iter().map(move |(&address, live)| live.at(device, address))
+        })
+    }
+
+    /// Hands over what has not been written yet.
+    pub fn take_batch(&mut self) -> Batch {
+        let events = Vec::with_capacity(self.batch.events.len().min(1 << 16));
+        let mut batch = mem::replace(&mut self.batch, Batch { events, ..Batch::default() });
+        if !mem::replace(&mut self.started, true) {
+            batch.checkpoint = Some(Checkpoint::default());
+        }
+        if self.unwritten.longest() > 0 {
+            batch.facts.insert(0, Fact::Tables(mem::take(&mut self.unwritten)));
+        }
+        if self.span_is_due() {
+            let mut blocks: Vec<Block> = self.blocks().collect();
+            blocks.sort_unstable_by_key(|block| block.id);
+            let segments: Vec<Segment> = self.segments.iter().copied().collect();
+            let (position, next_block) = (self.position, self.next_block());
+            self.batch.checkpoint = Some(Checkpoint { position, next_block, blocks, segments });
+            self.span_start = position;
+        }
+        batch
+    }
+
+    /// Whether the next batch taken will end the span.
+    pub fn span_is_due(&self) -> bool {
+        let length = self.position - self.span_start;
+        let live = || self.memories.iter().map(|memory| memory.blocks.len() as u64).sum::<u64>();
+        length >= SPAN_EVENTS && length >= SPAN_EVENTS_PER_LIVE_BLOCK * live()
+    }
+
+    /// Writes the rest and the ending to `writer`, and opens the result.
+    pub fn finish(mut self, mut writer: Writer, ending: Ending) -> Result<Trace> {
+        (writer.write(&self.take_batch()))
+            .and_then(|()| writer.write_facts(&[Fact::End(ending)]))
+            .expect("writing to memory does not fail");
+        Trace::parse(writer.take())
+    }
+}
+
+/// An allocation, before it has an id.
+#[derive(Clone, Copy)]
+pub struct NewBlock {
+    pub site: SiteId,
+    pub shape: ShapeId,
+    pub size: u64,
+    pub nodes: u32,
+}
+
+impl Live {
+    fn at(self, device_index: usize, address: u64) -> Block {
+        let Live { id, site, shape, size } = self;
+        let address = if device_index == Device::Cpu.index() { 0 } else { address };
+        Block { id, site, shape, size, address }
+    }
+}

@@ -1,0 +1,51 @@
+//! The `.whyoom` file format, and importers of other tools' formats.
+//!
+//! A [`Journal`] collects a run, a [`Writer`] turns it into bytes, and [`open`] reads those bytes,
+//! or a PyTorch snapshot, profile or forum post, as a [`Trace`]. `docs/trace-format.md` has the
+//! layout. Nothing here touches a file, a clock or Python.
+//!
+//! ```
+//! use whyoom_trace::*;
+//!
+//! let mut journal = Journal::default();
+//! let shape = journal.shape(Shape { requested: 400, ..Shape::default() });
+//! journal.alloc(Device::Cpu, 0x1000, NewBlock { site: SiteId::NONE, shape, size: 400, nodes: 0 });
+//! journal.free(Device::Cpu, 0x1000);
+//! let trace = journal.finish(Writer::deflate(6), Ending::Finished)?;
+//!
+//! assert_eq!(open(trace.to_bytes())?.end(), 2);
+//! # Ok::<(), Error>(())
+//! ```
+
+mod bytes;
+pub mod capsule;
+mod columns;
+mod container;
+mod error;
+mod event;
+mod fact;
+mod ids;
+pub mod import;
+mod journal;
+pub mod limits;
+pub mod page;
+mod reader;
+mod redact;
+mod segments;
+mod tables;
+pub mod text;
+mod writer;
+
+pub use bytes::Bytes;
+pub use container::{MAGIC, VERSION};
+pub use error::{Error, Result};
+pub use event::*;
+pub use fact::*;
+pub use ids::*;
+pub use import::open;
+pub use journal::{INTERNED, Journal, NewBlock};
+pub use reader::{Span, Trace};
+pub use redact::{Redaction, redact};
+pub use segments::Segments;
+pub use tables::*;
+pub use writer::{Batch, Writer};

@@ -1,0 +1,57 @@
+//! What a reader accepts. A trace comes from a stranger, so everything has a bound.
+
+use std::io::Read;
+
+use crate::{Bytes, Error, Result};
+
+/// A file, and what a gzip or zip wrapper unpacks to. A million-event snapshot is about 150 MiB.
+pub const FILE_BYTES: usize = 1 << 30;
+/// The names and facts of a trace, unpacked. A day's run has a few MiB.
+pub const FACT_BYTES: usize = 128 << 20;
+/// One span, unpacked. The recorder writes about 8 MiB.
+pub const SPAN_BYTES: usize = 256 << 20;
+/// One section of events, unpacked. The writer's are at most 3 MiB.
+pub const EVENT_SECTION_BYTES: usize = 8 << 20;
+/// Any one name, path or source line.
+pub const TEXT_BYTES: usize = 64 << 10;
+/// Entries in any one table.
+pub const TABLE_ENTRIES: usize = 4_000_000;
+/// Frames in a stack. Writers keep the outermost and the innermost of a deeper one.
+pub const STACK_DEPTH: usize = 256;
+/// Dimensions of a tensor; PyTorch's own limit.
+pub const DIMENSIONS: usize = 64;
+/// Blocks alive at once.
+pub const LIVE_BLOCKS: usize = 20_000_000;
+/// Any size or total: 256 TiB, so that sums of them cannot overflow.
+pub const SIZE: u64 = 1 << 48;
+/// Events in a trace: a month at a million a second.
+pub const EVENTS: u64 = 1 << 42;
+/// Values in a pickle. A million-event snapshot has about 8 million.
+pub const PICKLE_VALUES: usize = 60_000_000;
+/// A pasted error message, with its traceback.
+pub const MESSAGE_BYTES: usize = 4 << 20;
+
+pub fn too_many(what: &'static str, limit: usize) -> Error {
+    Error::TooLarge { what, limit: limit.to_string() }
+}
+
+pub fn too_large(what: &'static str, limit: usize) -> Error {
+    Error::TooLarge { what, limit: Bytes(limit as u64).to_string() }
+}
+
+/// Appends all of `source` to `out`, giving up as soon as `out` passes `limit`.
+pub(crate) fn unpack(
+    mut source: impl Read,
+    out: &mut Vec<u8>,
+    what: &'static str,
+    limit: usize,
+) -> Result<()> {
+    let mut piece = vec![0; 64 << 10];
+    loop {
+        match source.read(&mut piece).map_err(|_| Error::Damaged("it does not decompress"))? {
+            0 => return Ok(()),
+            count if out.len() + count > limit => return Err(too_large(what, limit)),
+            count => out.extend_from_slice(&piece[..count]),
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! Opens a file: its facts at once, its events span by span on demand.
+
+use std::{io::Read, ops::Range, sync::Arc};
+
+use crate::{
+    Batch, Checkpoint, Error, Event, Fact, Position, Result, SiteId, Tables, Tick, Writer,
+    columns::{Cursor, SpanSection},
+    container::{self, tag},
+    limits,
+};
+
+#[derive(Clone)]
+pub struct Trace {
+    pub tables: Tables,
+    /// All but those that went into `tables`.
+    pub facts: Vec<Fact>,
+    /// False if the file ends in a chunk that is cut short or fails its checksum.
+    pub intact: bool,
+    file: Arc<Vec<u8>>,
+    spans: Vec<SpanIndex>,
+}
+
+#[derive(Clone)]
+struct SpanIndex {
+    positions: Range<Position>,
+    zstd: bool,
+    chunks: Vec<Range<usize>>,
+}
+
+impl Trace {
+    /// Reads whyoom's own format. [`crate::open`] reads every format.
+    pub fn parse(file: Vec<u8>) -> Result<Trace> {
+        let mut offset = container::check_header(&file)?;
+        let (mut zstd_facts, mut facts, mut spans) = (Vec::new(), Vec::new(), Vec::new());
+        while let Some(chunk) = container::read_chunk(&file[offset..]) {
+            match chunk.tag {
+                tag::FACTS_ZSTD => zstd_facts.extend(chunk.payload),
+                tag::FACTS_DEFLATE => inflate(chunk.payload, &mut facts, FACTS)?,
+                tag::SPAN_START_ZSTD
+                | tag::SPAN_MORE_ZSTD
+                | tag::SPAN_START_DEFLATE
+                | tag::SPAN_MORE_DEFLATE => index_span_chunk(&mut spans, &chunk, offset)?,
+                _ => {}
+            }
+            offset += chunk.length;
+        }
+        unzstd(&zstd_facts, &mut facts, FACTS)?;
+        let (tables, facts) = read_facts(&facts)?;
+        if facts.is_empty() && spans.is_empty() {
+            return Err(Error::Damaged("it ends before its first record"));
+        }
+        Ok(Trace { tables, facts, intact: offset == file.len(), file: Arc::new(file), spans })
+    }
+
+    /// The positions that each span covers, in order. A thinned trace has gaps between them.
+    pub fn spans(&self) -> impl Iterator<Item = Range<Position>> {
+        self.spans.iter().map(|span| span.positions.clone())
+    }
+
+    /// The position after the last event.
+    pub fn end(&self) -> Position {
+        self.spans.last().map_or(0, |span| span.positions.end)
+    }
+
+    pub fn span(&self, index: usize) -> Result<Span<'_>> {
+        let span = &self.spans[index];
+        let (mut packed, mut bytes) = (Vec::new(), Vec::new());
+        for range in &span.chunks {
+            let chunk = container::read_chunk(&self.file[range.clone()]).expect("read before");
+            let (_, payload) = container::split_span_payload(chunk.payload)?;
+            if span.zstd { packed.extend(payload) } else { inflate(payload, &mut bytes, SPAN)? }
+        }
+        unzstd(&packed, &mut bytes, SPAN)?;
+        let mut rest = bytes.as_slice();
+        let first = container::next_section(&mut rest, 1)?.map(|section| section.parse());
+        let Some(SpanSection::Checkpoint(checkpoint)) = first.transpose()? else {
+            return Err(Error::Damaged("a span has no checkpoint"));
+        };
+        let sound = checkpoint.position == span.positions.start
+            && checkpoint.next_block.0 <= limits::EVENTS
+            && checkpoint.blocks.iter().all(|block| {
+                let shape = self.tables.shapes.get(block.shape.index());
+                shape.is_some_and(|shape| (shape.requested..=limits::SIZE).contains(&block.size))
+                    && block.site.index() < self.tables.sites.len()
+                    && block.id < checkpoint.next_block
+            });
+        if !sound {
+            return Err(Error::Damaged("a checkpoint is out of range"));
+        }
+        let events_from = bytes.len() - rest.len();
+        Ok(Span { tables: &self.tables, checkpoint, end: span.positions.end, bytes, events_from })
+    }
+
+    /// A file with these tables and facts, and the event spans copied unchanged.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        self.rewrite(|writer| {
+            for range in self.spans.iter().flat_map(|span| &span.chunks) {
+                writer.copy_chunk(&self.file[range.clone()]);
+            }
+            Ok(())
+        })
+    }
+
+    /// A file with these tables and facts, and only the events of `excerpts`.
+    pub fn to_bytes_with(&self, excerpts: &[Batch]) -> Vec<u8> {
+        self.rewrite(|writer| excerpts.iter().try_for_each(|batch| writer.write(batch)))
+    }
+
+    fn rewrite(&self, events: impl FnOnce(&mut Writer) -> std::io::Result<()>) -> Vec<u8> {
+        // The ending goes last, so that a copy which is cut short does not pass for whole.
+        let (ending, mut facts): (Vec<_>, Vec<_>) =
+            self.facts.iter().cloned().partition(|fact| matches!(fact, Fact::End(_)));
+        facts.insert(0, Fact::Tables(self.tables.without_implied()));
+        let mut writer = Writer::deflate(9);
+        (writer.write_facts(&facts))
+            .and_then(|()| events(&mut writer))
+            .and_then(|()| writer.write_facts(if self.intact { &ending } else { &[] }))
+            .expect("writing to memory does not fail");
+        writer.take()
+    }
+}
+
+fn index_span_chunk(spans: &mut Vec<SpanIndex>, chunk: &container::Chunk, at: usize) -> Result<()> {
+    let ((start, count), _) = container::split_span_payload(chunk.payload)?;
+    let end = start.saturating_add(count);
+    if end > limits::EVENTS {
+        return Err(Error::TooLarge { what: "events", limit: limits::EVENTS.to_string() });
+    }
+    let zstd = matches!(chunk.tag, tag::SPAN_START_ZSTD | tag::SPAN_MORE_ZSTD);
+    if matches!(chunk.tag, tag::SPAN_START_ZSTD | tag::SPAN_START_DEFLATE)
+        && spans.last().is_none_or(|last| last.positions.end <= start)
+    {
+        spans.push(SpanIndex { positions: start..start, zstd, chunks: Vec::new() });
+    }
+    match spans.last_mut() {
+        Some(span) if span.positions.end == start && span.zstd == zstd => {
+            span.positions.end = end;
+            span.chunks.push(at..at + chunk.length);
+            Ok(())
+        }
+        _ => Err(Error::Damaged("its chunks are out of order")),
+    }
+}
+
+fn read_facts(mut bytes: &[u8]) -> Result<(Tables, Vec<Fact>)> {
+    let (mut tables, mut facts) = (Tables::implied(), Vec::new());
+    while let Some(section) = container::next_section(&mut bytes, Fact::KNOWN)? {
+        match section.parse()? {
+            Fact::Tables(more) => tables.append(more)?,
+            Fact::SiteOp { site, op } => match tables.sites.get_mut(site.index()) {
+                Some(site) => site.op = op,
+                None => return Err(Error::Damaged("an operator has no site")),
+            },
+            _ if facts.len() >= limits::TABLE_ENTRIES => {
+                return Err(limits::too_many("facts", limits::TABLE_ENTRIES));
+            }
+            fact => facts.push(fact),
+        }
+    }
+    tables.validate()?;
+    if !facts.iter().all(|fact| is_sound(fact, &tables)) {
+        return Err(Error::Damaged("a fact is out of range"));
+    }
+    Ok((tables, facts))
+}
+
+fn is_sound(fact: &Fact, tables: &Tables) -> bool {
+    let site = |id: SiteId| id.index() < tables.sites.len();
+    let held = |all: &[crate::Held]| {
+        all.iter().all(|held| site(held.site))
+            && within(all.iter().flat_map(|held| [held.bytes, held.count]))
+    };
+    match fact {
+        Fact::Search(search) => search.holders.iter().all(|holder| {
+            held(&holder.blocks)
+                && holder.path.len() <= limits::TEXT_BYTES
+                && within([holder.nodes, holder.tensors, holder.visible_bytes].into_iter())
+        }),
+        Fact::Graph(graph) => {
+            let sizes = graph.groups.iter().flat_map(|g| [g.nodes, g.saved_bytes.unwrap_or(0)]);
+            graph.groups.iter().all(|group| site(group.site))
+                && within(sizes)
+                && held(&graph.inputs_requiring_grad)
+        }
+        Fact::Driver(reading) => within([reading.used, reading.reserved].into_iter()),
+        Fact::Gpu { capacity, .. } => *capacity <= limits::SIZE,
+        _ => true,
+    }
+}
+
+fn within(sizes: impl Iterator<Item = u64>) -> bool {
+    sizes.fold(0, u64::saturating_add) <= limits::SIZE
+}
+
+type Limit = (&'static str, usize);
+const FACTS: Limit = ("unpacked names and facts", limits::FACT_BYTES);
+const SPAN: Limit = ("an unpacked span", limits::SPAN_BYTES);
+
+fn inflate(packed: &[u8], out: &mut Vec<u8>, (what, limit): Limit) -> Result<()> {
+    limits::unpack(flate2::bufread::DeflateDecoder::new(packed), out, what, limit)
+}
+
+fn unzstd(packed: &[u8], out: &mut Vec<u8>, (what, limit): Limit) -> Result<()> {
+    // Frames are only ever flushed, and ruzstd returns nothing from one that has not ended.
+    const EMPTY_LAST_BLOCK: &[u8] = &[1, 0, 0];
+    if packed.is_empty() {
+        return Ok(());
+    }
+    let mut frame = ruzstd::decoding::FrameDecoder::new();
+    frame.set_max_window_size(1 << container::WINDOW_LOG);
+    let source = packed.chain(EMPTY_LAST_BLOCK);
+    let decoder = ruzstd::decoding::StreamingDecoder::new_with_decoder(source, frame)
+        .map_err(|_| Error::Damaged("it does not decompress"))?;
+    limits::unpack(decoder, out, what, limit)
+}
+
+/// One unpacked span.
+pub struct Span<'a> {
+    pub checkpoint: Checkpoint,
+    tables: &'a Tables,
+    end: Position,
+    bytes: Vec<u8>,
+    events_from: usize,
+}
+
+impl Span<'_> {
+    /// Calls `visit` with each event before position `until`, and returns the ticks passed.
+    #[inline]
+    pub fn events(
+        &self,
+        until: Position,
+        mut visit: impl FnMut(Position, Event) -> Result<()>,
+    ) -> Result<Vec<Tick>> {
+        let until = until.min(self.end);
+        let (mut rest, mut cursor) = (&self.bytes[self.events_from..], Cursor::at(&self.checkpoint));
+        let mut ticks = Vec::new();
+        while cursor.position < until {
+            let Some(section) = container::next_section(&mut rest, SpanSection::KNOWN)? else {
+                return Err(Error::Damaged("a span has fewer events than it says"));
+            };
+            if section.body.len() > limits::EVENT_SECTION_BYTES || section.tag == 0 {
+                return Err(limits::too_large("a section of events", limits::EVENT_SECTION_BYTES));
+            }
+            if let SpanSection::Events(columns) = section.parse()? {
+                columns.decode_ticks(&mut cursor, &mut ticks);
+                columns.decode(self.tables, &mut cursor, until, &mut visit)?;
+            }
+        }
+        Ok(ticks)
+    }
+}

@@ -1,0 +1,142 @@
+//! Turns batches of events and facts into the bytes of a file.
+
+use std::io::{self, Write};
+
+use crate::{
+    Checkpoint, Event, Fact, Tick,
+    columns::{Columns, Cursor, SpanSection},
+    container::{self, tag},
+};
+
+/// Keeps a section far below [`crate::limits::EVENT_SECTION_BYTES`].
+const EVENTS_PER_SECTION: usize = 1 << 16;
+
+/// What happened since the last batch.
+#[derive(Default)]
+pub struct Batch {
+    pub facts: Vec<Fact>,
+    /// The state before `events`, if they start a new span.
+    pub checkpoint: Option<Checkpoint>,
+    pub events: Vec<Event>,
+    pub ticks: Vec<Tick>,
+}
+
+enum Compressor {
+    Deflate(flate2::Compression),
+    #[cfg(feature = "zstd")]
+    Zstd(Box<zstd::stream::write::Encoder<'static, Vec<u8>>>),
+}
+
+impl Compressor {
+    #[cfg(feature = "zstd")]
+    fn zstd() -> io::Result<Self> {
+        let mut encoder = zstd::stream::write::Encoder::new(Vec::new(), 3)?;
+        encoder.window_log(container::WINDOW_LOG)?;
+        Ok(Compressor::Zstd(Box::new(encoder)))
+    }
+
+    /// A compressor of the same kind with no history.
+    fn fresh(&self) -> io::Result<Self> {
+        match self {
+            Compressor::Deflate(level) => Ok(Compressor::Deflate(*level)),
+            #[cfg(feature = "zstd")]
+            Compressor::Zstd(_) => Self::zstd(),
+        }
+    }
+
+    fn pack(&mut self, bytes: &[u8]) -> io::Result<Vec<u8>> {
+        match self {
+            Compressor::Deflate(level) => {
+                let mut encoder = flate2::write::DeflateEncoder::new(Vec::new(), *level);
+                encoder.write_all(bytes)?;
+                encoder.finish()
+            }
+            #[cfg(feature = "zstd")]
+            Compressor::Zstd(encoder) => {
+                encoder.write_all(bytes)?;
+                encoder.flush()?;
+                Ok(std::mem::take(encoder.get_mut()))
+            }
+        }
+    }
+}
+
+pub struct Writer {
+    out: Vec<u8>,
+    facts: Compressor,
+    span: Compressor,
+    /// The tags of facts, of a span's start and of its continuation.
+    tags: [u8; 3],
+    cursor: Cursor,
+    /// Requested bytes by shape: events store only their padding.
+    requested: Vec<u64>,
+}
+
+impl Writer {
+    /// For recording: the compressor's window spans chunks.
+    #[cfg(feature = "zstd")]
+    pub fn zstd() -> io::Result<Self> {
+        let tags = [tag::FACTS_ZSTD, tag::SPAN_START_ZSTD, tag::SPAN_MORE_ZSTD];
+        Ok(Self::new(Compressor::zstd()?, Compressor::zstd()?, tags))
+    }
+
+    /// For rewriting, natively and in the page. `level` runs from 0 (stored) to 9.
+    pub fn deflate(level: u32) -> Self {
+        let level = flate2::Compression::new(level);
+        let tags = [tag::FACTS_DEFLATE, tag::SPAN_START_DEFLATE, tag::SPAN_MORE_DEFLATE];
+        Self::new(Compressor::Deflate(level), Compressor::Deflate(level), tags)
+    }
+
+    fn new(facts: Compressor, span: Compressor, tags: [u8; 3]) -> Self {
+        let (out, cursor) = (container::header(), Cursor::default());
+        Writer { out, facts, span, tags, cursor, requested: vec![0] }
+    }
+
+    /// Facts go first, so that a file cut anywhere holds the tables that its events need.
+    pub fn write(&mut self, batch: &Batch) -> io::Result<()> {
+        self.write_facts(&batch.facts)?;
+        let mut sections = Vec::new();
+        if let Some(checkpoint) = &batch.checkpoint {
+            self.span = self.span.fresh()?;
+            self.cursor = Cursor::at(checkpoint);
+            container::write_section(&mut sections, &SpanSection::Checkpoint(checkpoint.clone()));
+        }
+        let start = self.cursor.position;
+        let mut ticks = batch.ticks.as_slice();
+        for events in batch.events.chunks(EVENTS_PER_SECTION) {
+            let ticks = std::mem::take(&mut ticks);
+            let columns = Columns::encode(events, ticks, &self.requested, &mut self.cursor);
+            container::write_section(&mut sections, &SpanSection::Events(columns));
+        }
+        if !sections.is_empty() {
+            let mut payload = container::encode(&(start, batch.events.len() as u64));
+            payload.extend(self.span.pack(&sections)?);
+            let tag = self.tags[if batch.checkpoint.is_some() { 1 } else { 2 }];
+            container::write_chunk(&mut self.out, tag, &payload);
+        }
+        Ok(())
+    }
+
+    pub fn write_facts(&mut self, facts: &[Fact]) -> io::Result<()> {
+        let mut sections = Vec::new();
+        for fact in facts {
+            if let Fact::Tables(tables) = fact {
+                self.requested.extend(tables.shapes.iter().map(|shape| shape.requested));
+            }
+            container::write_section(&mut sections, fact);
+        }
+        if !sections.is_empty() {
+            container::write_chunk(&mut self.out, self.tags[0], &self.facts.pack(&sections)?);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn copy_chunk(&mut self, chunk: &[u8]) {
+        self.out.extend(chunk);
+    }
+
+    /// The bytes written since the last call.
+    pub fn take(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.out)
+    }
+}
