@@ -1,0 +1,74 @@
+"""Finds what the garbage collector would free, without collecting it."""
+
+import gc
+import sys
+import types
+from collections import Counter
+from typing import Any
+
+from whyoom import _native
+from whyoom._holders import Search, attributes, class_name
+from whyoom._paths import Holding, Target, printable
+
+
+def unreachable(generation: int) -> dict[int, Any]:
+    """The objects of that generation or a younger one that only each other refer to, by id.
+
+    It is the collector's own method: whatever has more references than these objects account for
+    is held from outside, and so is everything that it leads to.
+    """
+    objects = [item for age in range(min(generation, 2) + 1) for item in gc.get_objects(age)]
+    objects.append([])  # Held only here, so its count is what looking costs.
+    inside = Counter(map(id, gc.get_referents(*objects)))
+    counts = list(map(sys.getrefcount, objects))
+    left = dict(zip(map(id, objects), objects, strict=True))
+    held = [key for key, count in zip(map(id, objects), counts, strict=True) if count - counts[-1] > inside.get(key, 0)]
+    del objects, inside
+    while held:
+        found = [left.pop(key) for key in held if key in left]
+        held = list(left.keys() & map(id, gc.get_referents(*found)))
+    return left
+
+
+def _on_cycles(garbage: dict[int, Any]) -> list[Any]:
+    """Strips the objects that only hang off a cycle."""
+    children = {key: garbage.keys() & map(id, gc.get_referents(item)) for key, item in garbage.items()}
+    parents: dict[int, list[int]] = {}
+    for key, targets in children.items():
+        for target in targets:
+            parents.setdefault(target, []).append(key)
+    ends = [key for key, targets in children.items() if not targets]
+    while ends:
+        end = ends.pop()
+        for parent in parents.get(end, ()):
+            children[parent].discard(end)
+            if not children[parent]:
+                ends.append(parent)
+    return [garbage[key] for key, targets in children.items() if targets]
+
+
+def search(generation: int, deadline: float) -> Search:
+    """Searches from each cycle's most telling member: a function, a frame, or else an object."""
+    garbage = unreachable(generation)
+    found = Search(deadline, within=garbage)
+    members = _on_cycles(garbage)
+    cyclic = set(map(id, members))
+    roots: dict[str, Holding] = {}
+
+    def add(member: object, path: str, target: Target | None) -> None:
+        found.add(member, roots.setdefault(path, Holding(printable(path), target, unreachable=True)))
+
+    for member in members:
+        if type(member) is types.FunctionType and not _native.is_library(member.__code__.co_filename):
+            add(member, f"{member.__name__}()", Target(member.__name__, member.__code__))
+    found.run()
+    for member in members:
+        if type(member) is types.FrameType:
+            add(member, "traceback", None)
+        elif links := [name for name, item in attributes(member).items() if id(item) in cyclic]:
+            add(member, f"{class_name(member)} (cycle: {links[0]})", Target(links[0]))
+    found.run()
+    for member in members:
+        add(member, class_name(member), None)
+    found.run()
+    return found

@@ -1,0 +1,353 @@
+"""Searches from the program's variables to its tensors, breadth first, under a deadline.
+
+It runs none of the program's code: types are told by `type()`, and containers and attributes
+are read through the built-in base classes.
+"""
+
+import functools
+import gc
+import sys
+import time
+import types
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler
+
+from whyoom import _frames, _native, _tensors
+from whyoom._paths import Holding, Target, printable
+
+DEEPEST = 12
+MOST_ITEMS = 20_000
+"""Of one container. The newest are taken, since those are what a leak adds."""
+SAMPLED_ITEMS = 64
+"""A longer container whose sample leads nowhere is skipped: it is a dataset's index."""
+NAMED_KEYS = 8
+"""A larger dictionary's keys are data, not names, and data is never recorded."""
+
+_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, types.CodeType, torch.dtype,
+          torch.device, torch.Size, types.BuiltinFunctionType}  # fmt: skip
+_MODULE_PARTS = {"_parameters", "_buffers", "_modules"}
+_Visit = Callable[["Search", Any, Holding], None]
+
+
+def attributes(value: object) -> dict[str, Any]:
+    descriptor = _tensors.class_attribute(type(value), "__dict__")
+    if type(descriptor) not in (types.GetSetDescriptorType, types.MemberDescriptorType):
+        return {}
+    try:
+        found = descriptor.__get__(value)
+    except (AttributeError, TypeError):  # A proxy that forwards it.
+        return {}
+    return dict.copy(found) if issubclass(type(found), dict) else {}
+
+
+def class_name(value: object) -> str:
+    return str(type.__dict__["__name__"].__get__(type(value)))
+
+
+class Search:
+    def __init__(self, deadline: float, within: dict[int, Any] | None = None) -> None:
+        """`within`, by id, are the only objects to enter."""
+        self.deadline = deadline
+        self.finished = True
+        self.enters_libraries = False
+        self.tensors: list[tuple[Any, Holding]] = []
+        self.named: list[tuple[str, str, Any]] = []
+        """Role, name and tensor."""
+        self.modules: list[tuple[int, int, str]] = []
+        self.batch_sizes: set[int] = set()
+        self.optimizers: set[str] = set()
+        self.aliases: dict[int, list[Target]] = {}
+        self._within = within
+        self._queue: deque[tuple[Any, Holding]] = deque()
+        self._seen: dict[int, Any] = {}
+        self._visitors: dict[int, _Visit] = {}
+        self._parameter_names: dict[int, str] = {}
+        self._optimizer_states: list[tuple[Any, str, Any]] = []
+
+    def add(self, value: object, holding: Holding) -> None:
+        if id(value) not in self._seen and holding.depth <= DEEPEST and not _is_atom(value):
+            if self._within is None or id(value) in self._within:
+                self._seen[id(value)] = value
+                self._queue.append((value, holding))
+
+    def add_variable(self, value: object, path: str, target: Target, unreachable: bool = False) -> None:
+        if not _is_atom(value):
+            self.aliases.setdefault(id(value), []).append(target)
+            if id(value) not in self._seen:
+                self.add(value, Holding(printable(path), target, unreachable=unreachable))
+
+    def add_frame(self, frame: types.FrameType, prefix: str = "", unreachable: bool = False) -> None:
+        code = frame.f_code
+        for name, value in _frames.variables(frame):
+            self.add_variable(value, f"{prefix}{code.co_name}(): {name}", Target(name, code), unreachable)
+
+    def add_globals(self, namespace: dict[str, Any]) -> None:
+        if id(namespace) in self._seen:
+            return
+        self._seen[id(namespace)] = namespace
+        module, file = namespace.get("__name__"), namespace.get("__file__")
+        prefix = f"{module}." if type(module) is str and module not in ("__main__", "__mp_main__") else ""
+        for name, value in list(namespace.items()):
+            if type(name) is str and not name.startswith("__"):
+                self.add_variable(value, prefix + name, Target(name, file=file if type(file) is str else ""))
+
+    def add_every_module(self) -> None:
+        self.enters_libraries = True
+        for name, module in list(sys.modules.items()):
+            if type(module) is types.ModuleType and not name.startswith("whyoom"):
+                self.add_globals(module.__dict__)
+
+    def run(self) -> None:
+        count = 0
+        while self._queue:
+            count += 1
+            if not count % 64 and time.perf_counter() > self.deadline:
+                self.finished = False
+                self._queue.clear()
+                break
+            value, holding = self._queue.popleft()
+            kind = type(value)
+            visit = self._visitors.get(id(kind))
+            if visit is None:
+                visit = self._visitors[id(kind)] = _visitor(kind)
+            visit(self, value, holding)
+        for parameter, key, tensor in self._optimizer_states:
+            if name := self._parameter_names.get(id(parameter)):
+                self.named.append(("OptimizerState", f"{name} {key}", tensor))
+
+    def _claim(self, tensor: Any, holding: Holding) -> None:
+        """Takes a tensor for a role, even if a variable has reached it first."""
+        if _tensors.is_plain(type(tensor)):
+            self._seen[id(tensor)] = tensor
+            self.tensors.append((tensor, holding))
+        else:
+            self.add(tensor, holding)
+
+    def _tensor(self, tensor: Any, holding: Holding) -> None:
+        if _tensors.is_plain(type(tensor)):
+            if issubclass(type(tensor), torch.nn.Parameter):
+                holding = holding.with_role(".data", "Parameter")
+            self.tensors.append((tensor, holding))
+            if (grad := _tensors.grad(tensor)) is not None:
+                self.add(grad, holding.child(".grad"))
+        if type(tensor) is not torch.Tensor:
+            self._instance(tensor, holding)
+
+    def _items(self, items: list[Any], container: object, length: int, holding: Holding) -> None:
+        if len(items) > SAMPLED_ITEMS and all(map(_is_flat, items[:: len(items) // SAMPLED_ITEMS])):
+            return
+        max_length = deque.maxlen.__get__(container) if issubclass(type(container), deque) else None
+        inside = holding.items(container, length, max_length)
+        for item in items:
+            self.add(item, inside)
+
+    def _sequence(self, value: Any, holding: Holding) -> None:
+        kind = type(value)
+        base: Any = next(base for base in (list, tuple, deque, set, frozenset) if issubclass(kind, base))
+        fields = _tensors.class_attribute(kind, "_fields") if base is tuple and kind is not tuple else None
+        if type(fields) is tuple:
+            for name, item in zip(fields, tuple.__iter__(value), strict=False):
+                self.add(item, holding.attribute(name))
+        elif length := base.__len__(value):
+            ordered = base.__iter__(value) if base in (tuple, set, frozenset) else base.__reversed__(value)
+            self._items(list(islice(ordered, MOST_ITEMS)), value, length, holding)
+        if kind is not base:
+            self._instance(value, holding)
+
+    def _mapping(self, value: Any, holding: Holding) -> None:
+        length = dict.__len__(value)
+        pairs = list(islice(reversed(dict.items(value)), MOST_ITEMS))
+        if length <= NAMED_KEYS and all(type(key) is str and key.isidentifier() for key, _ in pairs):
+            for key, item in pairs:
+                if not _is_atom(item):
+                    self.add(item, holding.keyed(key))
+        else:
+            self._items([item for _, item in pairs], value, length, holding)
+            self._items([key for key, _ in pairs if issubclass(type(key), (torch.Tensor, tuple))], value, length, holding)
+
+    def _add_attributes(self, pairs: Iterable[tuple[Any, Any]], holding: Holding) -> None:
+        for name, item in pairs:
+            if type(name) is str and not _is_atom(item):
+                self.add(item, holding.attribute(name))
+
+    def _instance(self, value: object, holding: Holding) -> None:
+        found = attributes(value)
+        self._add_attributes(found.items(), holding)
+        if not found:  # Slots, or a built-in type such as a partial or an iterator.
+            self._add_attributes(_slots(value), holding)
+            for item in gc.get_referents(value)[:MOST_ITEMS]:
+                if not issubclass(type(item), type):
+                    self.add(item, holding)
+
+    def _cache(self, wrapper: object, holding: Holding) -> None:
+        # An lru_cache shows its entries only to the garbage collector.
+        own = attributes(wrapper)
+        entries = [item for item in gc.get_referents(wrapper) if not issubclass(type(item), type | dict)]
+        self._items(entries[-MOST_ITEMS:], wrapper, len(entries), holding.child(".cache"))
+        for table in gc.get_referents(wrapper):
+            if type(table) is dict and "__wrapped__" not in table:
+                self.add(table, holding.child(".cache"))
+        self.add(own.get("__wrapped__"), holding)
+
+    def _module(self, root: Any, holding: Holding) -> None:
+        name = holding.target.name if holding.target and holding.target.name != "self" else class_name(root)
+        parameters = holding.with_role(".parameters()", "Parameter")
+        gradients = parameters.with_role("[*].grad", "Gradient")
+        buffers = holding.with_role(".buffers()", "Buffer")
+        pending = [(root, printable(name), holding)]
+        while pending:
+            module, name, path = pending.pop()
+            self.modules.append((id(module), id(type(module)), name))
+            found = attributes(module)
+            for key, parameter in _members(found, "_parameters"):
+                self._parameter_names[id(parameter)] = f"{name}.{key}"
+                self.named.append(("Parameter", f"{name}.{key}", parameter))
+                self._claim(parameter, parameters)
+                if _tensors.is_plain(type(parameter)) and (grad := _tensors.grad(parameter)) is not None:
+                    self.named.append(("Gradient", f"{name}.{key}.grad", grad))
+                    self._claim(grad, gradients)
+            for key, buffer in _members(found, "_buffers"):
+                # A buffer that the user's own module manages, or one with a graph, may be a leak.
+                usual = _is_torchs(type(module)) and _tensors.grad_fn(buffer) is None
+                self._claim(buffer, buffers if usual else path.attribute(key))
+            for key, child in _members(found, "_modules"):
+                if id(child) not in self._parameter_names:
+                    self._seen[id(child)], self._parameter_names[id(child)] = child, ""
+                    pending.append((child, printable(f"{name}.{key}"), path.attribute(key)))
+            rest = ((key, item) for key, item in found.items() if key not in _MODULE_PARTS and not _is_empty(item))
+            self._add_attributes(rest, path)
+
+    def _optimizer(self, optimizer: object, holding: Holding) -> None:
+        self.optimizers.add(class_name(optimizer))
+        found = attributes(optimizer)
+        state = holding.with_role(".state", "OptimizerState")
+        for parameter, entries in _members(found, "state"):
+            for key, item in _members({"": entries}, ""):
+                if issubclass(type(item), torch.Tensor) and type(key) is str:
+                    self._claim(item, state)
+                    self._optimizer_states.append((parameter, key, item))
+                else:
+                    self.add(item, state)
+        self._add_attributes(((key, item) for key, item in found.items() if key != "state"), holding)
+
+    def _batch_sampler(self, sampler: object, holding: Holding) -> None:
+        if type(size := attributes(sampler).get("batch_size")) is int:
+            self.batch_sizes.add(size)
+
+    def _function(self, function: types.FunctionType, holding: Holding) -> None:
+        code = function.__code__
+        if not self.enters_libraries and _native.is_library(code.co_filename):
+            return
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
+            self.add(_frames.cell_contents(cell), holding.child(f" closure: {name}", Target(name, file=code.co_filename)))
+        for name, default in zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False):
+            self.add(default, holding.child(f"(): {name}", Target(name, code)))
+        self._add_attributes(function.__dict__.items(), holding)
+
+    def _method(self, method: types.MethodType, holding: Holding) -> None:
+        self.add(method.__self__, holding.child(".__self__"))
+
+    def _class(self, kind: type, holding: Holding) -> None:
+        namespace = type.__dict__["__dict__"].__get__(kind)
+        module = sys.modules.get(name) if type(name := namespace.get("__module__")) is str else None
+        if name == "__main__" or _is_users(module):
+            self._add_attributes(list(namespace.items()), holding)
+
+    def _python_module(self, module: types.ModuleType, holding: Holding) -> None:
+        if _is_users(module):
+            self.add_globals(module.__dict__)
+
+    def _exception(self, error: BaseException, holding: Holding) -> None:
+        for name in ("__traceback__", "__context__", "args"):
+            self.add(BaseException.__dict__[name].__get__(error), holding.child("." + name))
+        self._add_attributes(attributes(error).items(), holding)
+
+    def _traceback(self, traceback: types.TracebackType | None, holding: Holding) -> None:
+        while traceback is not None:
+            self.add(traceback.tb_frame, holding)
+            traceback = traceback.tb_next
+
+    def _generator(self, generator: "types.GeneratorType[Any, Any, Any]", holding: Holding) -> None:
+        self.add(generator.gi_frame, holding)
+
+    def _frame(self, frame: types.FrameType, holding: Holding) -> None:
+        for name, value in _frames.variables(frame):
+            if not _is_atom(value):
+                self.add(value, holding.child(f" → {frame.f_code.co_name}(): {name}"))
+
+
+_VISITORS: list[tuple[Any, _Visit]] = [
+    (torch._C.TensorBase, Search._tensor),
+    (torch.nn.Module, Search._module),
+    (torch.optim.Optimizer, Search._optimizer),
+    (BatchSampler, Search._batch_sampler),
+    (dict, Search._mapping),
+    *((base, Search._sequence) for base in (list, tuple, deque, set, frozenset)),
+    (types.FunctionType, Search._function),
+    (types.MethodType, Search._method),
+    (type, Search._class),
+    (types.ModuleType, Search._python_module),
+    (BaseException, Search._exception),
+    (types.TracebackType, Search._traceback),
+    (types.GeneratorType, Search._generator),
+    (types.FrameType, Search._frame),
+    (type(functools.lru_cache(len)), Search._cache),
+]
+_ATOM_IDS = {id(kind) for kind in _ATOMS}
+
+
+def _visitor(kind: type) -> _Visit:
+    bases = {id(base) for base in type.__dict__["__mro__"].__get__(kind)}
+    return next((visit for base, visit in _VISITORS if id(base) in bases), Search._instance)
+
+
+def _is_atom(value: object) -> bool:
+    return id(type(value)) in _ATOM_IDS
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether it is an atom, or a small record of atoms."""
+    if type(value) is dict:
+        value = tuple(islice(value.values(), SAMPLED_ITEMS))
+    if type(value) is tuple or type(value) is list:
+        return all(map(_is_atom, value[:SAMPLED_ITEMS]))
+    return _is_atom(value)
+
+
+def _is_empty(value: Any) -> bool:
+    return dict.__len__(value) == 0 if issubclass(type(value), dict) else type(value) is set and not value
+
+
+def _is_torchs(kind: type) -> bool:
+    module = _tensors.class_attribute(kind, "__module__")
+    return type(module) is str and module.startswith("torch.")
+
+
+def _is_users(module: object) -> bool:
+    file = module.__dict__.get("__file__") if type(module) is types.ModuleType else None
+    return type(file) is str and not _native.is_library(file)
+
+
+def _members(found: dict[str, Any], name: str) -> list[tuple[Any, Any]]:
+    table = found.get(name)
+    if not issubclass(type(table), dict):
+        return []
+    return [pair for pair in list(dict.items(table)) if pair[1] is not None]  # type: ignore[arg-type]
+
+
+def _slots(value: object) -> list[tuple[str, Any]]:
+    names = _tensors.class_attribute(type(value), "__slots__")
+    found = []
+    for name in names if type(names) in (tuple, list) else ():
+        slot = _tensors.class_attribute(type(value), name)
+        try:
+            if type(slot) is types.MemberDescriptorType:
+                found.append((name, slot.__get__(value)))
+        except AttributeError:
+            continue
+    return found

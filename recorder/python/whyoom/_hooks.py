@@ -1,0 +1,59 @@
+"""Installs the native hooks, and checks them against what Python can see for itself."""
+
+import ctypes
+import functools
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from whyoom import _frames, _native
+
+LEFT_OUT = "CPU tensors, shapes, modules, operators and exact block sizes"
+"""What PyTorch's own memory history does not have."""
+
+
+@functools.cache
+def obstacle() -> str | None:
+    """Why the native hooks cannot be used here, or None once they are installed and tested."""
+    try:
+        _prepare_frames()
+        if os.environ.get("WHYOOM_FALLBACK"):
+            return "WHYOOM_FALLBACK is set"
+        if torch.version.hip:
+            return "this is a ROCm build of torch"
+        _native.install_hooks(_library_folder(), torch.version.cuda is not None)
+        _rehearse()
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+def _prepare_frames() -> None:
+    if sys.implementation.name != "cpython" or hasattr(sys, "gettotalrefcount"):
+        raise RuntimeError("this is not a release build of CPython")
+
+    def lookup(name: str) -> int | None:
+        return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+
+    _native.prepare_frames(torch.nn.Module._wrapped_call_impl.__code__, lookup)
+    if dict(_frames.variables(sys._getframe())).get("lookup") is not lookup:
+        raise RuntimeError("this Python's frames are not laid out as expected")
+
+
+def _library_folder() -> Path:
+    """PyPI's torch keeps its libraries in the package, and conda's in the environment."""
+    folders = [Path(torch.__file__).parent / "lib", Path(sys.prefix) / "lib"]
+    return next((folder for folder in folders if (folder / "libc10.so").exists()), folders[0])
+
+
+def _rehearse() -> None:
+    def allocate() -> None:
+        torch.empty(3, 5, dtype=torch.float64, device="cpu")
+
+    expected = ("float64[3, 5]", "allocate", allocate.__code__.co_firstlineno + 1, True)
+    with torch._C.DisableTorchFunction():
+        seen = _native.rehearse(allocate)
+    if expected not in seen:
+        raise RuntimeError(f"the hooks failed their self-test: they saw {seen}")

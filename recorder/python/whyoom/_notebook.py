@@ -1,0 +1,23 @@
+"""The `%%whyoom` cell magic."""
+
+from typing import Any
+
+from whyoom._recording import record
+
+
+def load_ipython_extension(shell: Any) -> None:
+    def whyoom(line: str, cell: str) -> None:
+        """Record this cell, then show the report and the page. Usage: %%whyoom [FILE]"""
+        from IPython.display import display
+
+        recording = record(line.strip() or None).__enter__()
+        error = None
+        try:
+            result = shell.run_cell(cell)
+            error = result.error_in_exec
+        finally:
+            recording.__exit__(None, error, None)
+        recording.report()
+        display(recording)  # type: ignore[no-untyped-call]
+
+    shell.register_magic_function(whyoom, "cell")

@@ -1,0 +1,221 @@
+"""What the recorder does at a safe point: look at holders and graphs, within a time budget."""
+
+import gc
+import json
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from whyoom import _frames, _garbage, _native, _tensors
+from whyoom._holders import Search, class_name
+from whyoom._paths import Holding, Target, printable
+from whyoom._writes import Writes, source_line
+
+ALLOWANCE = 1.0
+"""Seconds that looking may take in all, beyond its share of the run."""
+SHARE = 0.02
+USUAL_LOOK = 0.05
+THOROUGH_LOOK = 1.5
+"""Seconds for a look at an OOM, at the end, or when much memory has no known holder."""
+THOROUGH_OOMS = 3
+"""A batch-size finder may catch hundreds of OOMs. Later ones get a usual look."""
+UNEXPLAINED_SHARE = 0.25
+SMALLEST_UNEXPLAINED = 1 << 20
+
+_HERE = os.path.dirname(__file__)
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+_ROLES_FIRST = ("Parameter", "Gradient", "OptimizerState", "Buffer", "Input", "Other")
+
+
+def add_fact(kind: str, value: object) -> None:
+    _native.add_fact(json.dumps({kind: value}))
+
+
+class Probe:
+    def __init__(self, before_looking: Callable[[], bool]) -> None:
+        """`before_looking` returns whether to go on."""
+        self._before_looking = before_looking
+        self._started = time.perf_counter()
+        self._spent = 0.0
+        self._ooms = 0
+        self._unexplained = SMALLEST_UNEXPLAINED // 2
+        self._writes = Writes()
+        self._told: set[object] = set()
+
+    def __call__(self, occasion: str, detail: Any) -> str | None:
+        """Returns a description of our own bug, if it hits one."""
+        start = time.perf_counter()
+        # A collection in the middle would free memory that the program's own would have freed
+        # later, and ours are the only objects that could set one off.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            if self._before_looking():
+                with torch._C.DisableTorchFunction():
+                    self._look(occasion, detail, start)
+        except (RecursionError, MemoryError):
+            pass  # The program is near a limit. There will be other looks.
+        except Exception as error:
+            last = traceback.extract_tb(error.__traceback__)[-1]
+            if not last.filename.startswith(_HERE) and not _native.is_library(last.filename):
+                raise  # From one of the program's signal handlers.
+            if "changed size during" not in str(error) and "mutated during" not in str(error):
+                return f"{error!r} at {os.path.basename(last.filename)}:{last.lineno}"
+        finally:
+            self._spent += time.perf_counter() - start
+            if collecting:
+                gc.enable()
+        return None
+
+    def _look(self, occasion: str, detail: Any, start: float) -> None:
+        self._ooms += occasion == "OutOfMemory"
+        thorough = occasion == "End" or (occasion == "OutOfMemory" and self._ooms <= THOROUGH_OOMS)
+        self._read_sources()
+        if not thorough and self._spent > ALLOWANCE + SHARE * (start - self._started):
+            return
+        seconds = THOROUGH_LOOK if thorough else USUAL_LOOK
+        if occasion == "Collection":
+            self._report(occasion, [_garbage.search(detail, start + THOROUGH_LOOK)], [], seconds)
+            return
+        if occasion == "Backward":
+            _report_graph(detail, start + 4 * USUAL_LOOK)
+        search, inputs = self._search_frames(time.perf_counter() + seconds)
+        self._report(occasion, [search], inputs, seconds, may_widen=search.finished)
+
+    def _search_frames(self, deadline: float) -> tuple[Search, list[tuple[str, Any]]]:
+        """Searches from the user's frames first, so that paths start at the user's own names."""
+        search = Search(deadline)
+        frames = [frame for top in sys._current_frames().values() for frame in _frames.stack(top)]
+        frames = [frame for frame in frames if not frame.f_code.co_filename.startswith(_HERE)]
+        users = [frame for frame in frames if not _native.is_library(frame.f_code.co_filename)]
+        search.add_globals(vars(sys.modules["__main__"]))
+        for frame in users:
+            self._writes.add_file(frame.f_code.co_filename)
+            search.add_frame(frame)
+            search.add_globals(frame.f_globals)
+        search.run()
+        if (traceback_ := getattr(sys, "last_traceback", None)) is not None:
+            search.add(traceback_, Holding("sys.last_traceback"))
+        for frame in frames[::-1][:64]:
+            search.add_frame(frame)
+        search.run()
+        call = next((frame for frame in frames if frame.f_code is _MODULE_CALL), None)
+        return search, _inputs(dict(_frames.variables(call))) if call else []
+
+    def _report(
+        self, occasion: str, searches: list[Search], inputs: list[tuple[str, Any]], seconds: float, may_widen: bool = False
+    ) -> None:
+        holdings, finished = _holdings(searches, time.perf_counter() + seconds)
+        if may_widen and finished and self._much_is_unexplained(holdings):
+            # Rare and slow: look in every library's globals, and among the garbage.
+            deadline = time.perf_counter() + THOROUGH_LOOK
+            searches.append(_garbage.search(2, deadline))
+            searches[0].deadline = deadline
+            searches[0].add_every_module()
+            searches[0].run()
+            holdings, finished = _holdings(searches, time.perf_counter() + seconds)
+        aliases = searches[0].aliases
+        for holding in holdings:
+            if holding.target:
+                targets: list[Target] = [holding.target, *aliases.get(holding.container or 0, ())]
+                holding.writes = self._writes.lines(dict.fromkeys(targets))
+        _native.add_search(occasion, finished, holdings)
+        self._tell_names(searches[0], inputs)
+
+    def _much_is_unexplained(self, holdings: list[Holding]) -> bool:
+        if not _tensors.READS_SAVED and any(holding.nodes for holding in holdings):
+            return False  # Those graphs may hold all of it.
+        alive, unexplained = _native.unexplained_bytes([at for one in holdings for at in one.direct + one.saved])
+        much = unexplained > max(UNEXPLAINED_SHARE * alive, 4 * self._unexplained)
+        if much:
+            self._unexplained = unexplained
+        return much
+
+    def _is_new(self, key: object) -> bool:
+        new = key not in self._told and len(self._told) < 50_000
+        if new:
+            self._told.add(key)
+        return new
+
+    def _tell_names(self, search: Search, inputs: list[tuple[str, Any]]) -> None:
+        _native.name_modules(search.modules)
+        paths = {id(tensor): holding.path for tensor, holding in search.tensors} if inputs else {}
+        named = search.named + [("Input", paths.get(id(tensor), name), tensor) for name, tensor in inputs]
+        new = []
+        for role, name, tensor in named:
+            # A parameter moves when its model does.
+            moved = role == "Parameter" and _tensors.is_plain(type(tensor)) and _tensors.address(tensor)
+            if self._is_new((role, name, moved)) and _tensors.is_plain(type(tensor)):
+                new.append((role, printable(name), _tensors.dims(tensor), _tensors.address(tensor)))
+        _native.add_tensors(new)
+        facts = [("BatchSize", size) for size in search.batch_sizes if size > 0]
+        for fact in [*facts, *(("Optimizer", name) for name in search.optimizers), *_rank()]:
+            if self._is_new(fact):
+                add_fact(*fact)
+
+    def _read_sources(self) -> None:
+        for file, line in _native.take_unread_lines():
+            self._writes.add_file(file)
+            if source := source_line(file, line):
+                add_fact("Source", {"file": file, "line": line, "source": source})
+
+
+def _rank() -> list[tuple[str, int]]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return [("Rank", torch.distributed.get_rank())]
+    rank = os.environ.get("RANK", "")
+    return [("Rank", int(rank))] if rank.isdecimal() else []
+
+
+def _inputs(call: dict[str, Any]) -> list[tuple[str, Any]]:
+    """The tensors among a module call's arguments."""
+    arguments = [*enumerate(call.get("args") or ()), *(call.get("kwargs") or {}).items()]
+    module = class_name(call.get("self"))
+    return [(f"{module} input {key}", value) for key, value in arguments if issubclass(type(value), torch.Tensor)]
+
+
+def _holdings(searches: list[Search], deadline: float) -> tuple[list[Holding], bool]:
+    """Fills in what each path holds, and says whether there was time for it all."""
+    found = [pair for search in searches for pair in search.tensors]
+    holdings = list(dict.fromkeys(holding for _, holding in found))
+    for holding in holdings:
+        holding.direct, holding.saved, holding.visible_bytes, holding.nodes = [], [], 0, 0
+    roots = []
+    for tensor, holding in found:
+        if at := _tensors.address(tensor):
+            holding.direct.append(at)
+            holding.visible_bytes += _tensors.visible_bytes(tensor)
+        if holding.role != "Parameter" and (node := _tensors.grad_fn(tensor)) is not None:
+            roots.append((node._sequence_nr(), node, holding))
+    # The oldest tensor claims a shared graph: `hidden` holds the chain, not the output after it.
+    walk = _tensors.GraphWalk(deadline)
+    for _, root, holding in sorted(roots, key=lambda root: root[0]):
+        known_leaves = len(walk.leaves)
+        for node in walk.nodes(root):
+            holding.nodes += 1
+            holding.saved += node.saved or ()
+            holding.oldest_node = min(node.number, holding.oldest_node or node.number)
+        holding.saved += _addresses(walk.leaves[known_leaves:])
+    holdings.sort(key=lambda holding: _ROLES_FIRST.index(holding.role))
+    return holdings, walk.finished and all(search.finished for search in searches)
+
+
+def _addresses(tensors: list[Any]) -> list[_tensors.Address]:
+    plain = (tensor for tensor in tensors if _tensors.is_plain(type(tensor)))
+    return [at for at in map(_tensors.address, plain) if at]
+
+
+def _report_graph(roots: Any, deadline: float) -> None:
+    walk = _tensors.GraphWalk(deadline)
+    tensors = [root for root in roots if issubclass(type(root), torch.Tensor)]
+    nodes = [node for root in tensors for node in walk.nodes(_tensors.grad_fn(root))]
+    parameters = [leaf for leaf in walk.leaves if issubclass(type(leaf), torch.nn.Parameter)]
+    inputs = [leaf for leaf in walk.leaves if not issubclass(type(leaf), torch.nn.Parameter)]
+    # Oldest first, so that a storage counts where it was first saved.
+    rows = [(node.name, node.number, node.saved) for node in sorted(nodes, key=lambda node: node.number)]
+    _native.add_graph(walk.finished, rows, _addresses(parameters), _addresses(inputs))

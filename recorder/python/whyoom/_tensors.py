@@ -1,0 +1,116 @@
+"""Looks at tensors and autograd graphs without running user code or changing them.
+
+Callers hold `torch._C.DisableTorchFunction()`. Attributes are read through the base class, so
+that a subclass's own properties never run.
+"""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+Address = tuple[int, int]
+"""A device's ordinal, or -1 for the CPU, and where a storage starts."""
+
+_Base: Any = torch._C.TensorBase
+_PLAIN_DISPATCH = torch._C._disabled_torch_dispatch_impl
+READS_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
+
+
+def class_attribute(kind: type, name: str) -> Any:
+    """Looks `name` up as the interpreter does, which runs no metaclass code."""
+    for base in type.__dict__["__mro__"].__get__(kind):
+        found = type.__dict__["__dict__"].__get__(base).get(name)
+        if found is not None:
+            return found
+    return None
+
+
+def is_plain(kind: type) -> bool:
+    """Whether a tensor class has real storage, and no `__torch_dispatch__` to call."""
+    return kind is torch.Tensor or class_attribute(kind, "__torch_dispatch__") is _PLAIN_DISPATCH
+
+
+def address(tensor: Any) -> Address | None:
+    # Not untyped_storage(): that gives the storage a Python object, which changes how it is freed.
+    try:
+        start = _Base.data_ptr(tensor) - _Base.storage_offset(tensor) * _Base.element_size(tensor)
+        return _Base.get_device(tensor), max(start, 0)
+    except RuntimeError:  # Sparse, nested and functorch tensors have no single storage.
+        return None
+
+
+def dims(tensor: Any) -> list[int]:
+    try:
+        return list(_Base.size(tensor))
+    except RuntimeError:
+        return []
+
+
+def visible_bytes(tensor: Any) -> int:
+    return int(_Base.numel(tensor) * _Base.element_size(tensor))
+
+
+def grad_fn(tensor: Any) -> Any:
+    try:
+        return _Base.grad_fn.__get__(tensor)
+    except RuntimeError:  # A view whose base was changed in place.
+        return None
+
+
+def grad(tensor: Any) -> Any:
+    """A leaf's gradient. Asking any other tensor would print a warning."""
+    return _Base.grad.__get__(tensor) if _Base.is_leaf.__get__(tensor) else None
+
+
+@dataclass(slots=True)
+class Node:
+    name: str
+    number: int
+    saved: list[Address] | None
+    """None where this torch cannot tell."""
+
+
+class GraphWalk:
+    """Visits each node once, however many roots lead to it."""
+
+    def __init__(self, deadline: float) -> None:
+        self.deadline = deadline
+        self.finished = True
+        self.leaves: list[Any] = []
+        self._seen: dict[int, Any] = {}  # Holds the wrappers, so that their ids stay theirs.
+        self._saved_names: dict[type, list[str]] = {}
+
+    def nodes(self, root: Any) -> Iterator[Node]:
+        pending = [root]
+        while pending:
+            node = pending.pop()
+            if node is None or id(node) in self._seen:
+                continue
+            if not len(self._seen) % 64 and time.perf_counter() > self.deadline:
+                self.finished = False
+                return
+            self._seen[id(node)] = node
+            name = type(node).__name__
+            if name == "AccumulateGrad":
+                self.leaves.append(node.variable)
+                continue
+            pending += [edge[0] for edge in node.next_functions]
+            yield Node(name, node._sequence_nr(), self._saved(node) if READS_SAVED else None)
+
+    def _saved(self, node: Any) -> list[Address]:
+        # `_saved_*` would unpack, which reruns a checkpointed forward. `_raw_saved_*` does not.
+        kind = type(node)
+        if kind not in self._saved_names:
+            self._saved_names[kind] = [name for name in dir(kind) if name.startswith("_raw_saved_")]
+        values = list(getattr(node, "__dict__", {}).values())  # A custom Function's `ctx.x`.
+        for name in self._saved_names[kind]:
+            try:
+                raw = getattr(node, name)
+                values += [one.data for one in (raw if type(raw) is tuple else (raw,)) if one is not None]
+            except RuntimeError:  # Backward has freed them.
+                continue
+        tensors = (one for one in values if issubclass(type(one), _Base) and is_plain(type(one)))
+        return [found for found in map(address, tensors) if found]

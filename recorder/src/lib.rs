@@ -1,0 +1,16 @@
+//! `whyoom._native`: the recorder, and the `whyoom` command.
+//!
+//! [`sys`] sees torch's allocations and Python's frames, [`record`] turns them into a trace, and
+//! [`cli`] reads traces back. The Python package beside this crate launches programs, and finds
+//! which variables hold which tensors.
+
+mod record;
+mod sys;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    record::api::register(module)
+}

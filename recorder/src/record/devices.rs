@@ -1,0 +1,60 @@
+//! Samples what the driver and the operating system say about memory.
+
+use rustc_hash::FxHashMap;
+use whyoom_trace::{Device, DriverReading, Fact};
+
+use super::with_state;
+use crate::sys::{self, driver::Driver};
+
+/// A reading is kept only if it differs from the last by this share, so a flat run costs nothing.
+const CHANGE_WORTH_KEEPING: u64 = 128;
+
+#[derive(Default)]
+pub struct Sampler {
+    /// Loaded once torch has used a device, and `Some(None)` if there is no driver.
+    driver: Option<Option<Driver>>,
+    used: FxHashMap<u8, u64>,
+    resident: u64,
+}
+
+fn changed(last: &mut u64, now: u64) -> bool {
+    let changed = last.abs_diff(now) > *last / CHANGE_WORTH_KEEPING;
+    if changed {
+        *last = now;
+    }
+    changed
+}
+
+impl Sampler {
+    /// `failing` is a device that has just run out of memory: it is read whatever else holds.
+    pub fn sample(&mut self, failing: Option<u8>) {
+        if let Some(bytes) = sys::resident_bytes().filter(|&bytes| changed(&mut self.resident, bytes)) {
+            with_state(|state| state.journal.fact(Fact::Resident { position: state.journal.position(), bytes }));
+        }
+        let mut in_use = with_state(|state| state.journal.segments().ordinals()).unwrap_or_default();
+        in_use.extend(failing.filter(|ordinal| !in_use.contains(ordinal)));
+        for ordinal in in_use {
+            self.sample_device(ordinal, failing == Some(ordinal));
+        }
+    }
+
+    fn sample_device(&mut self, ordinal: u8, always: bool) -> Option<()> {
+        let device = Device::Cuda(ordinal);
+        let reserved = with_state(|state| state.journal.segments().reserved(device))?;
+        let reading = self.driver.get_or_insert_with(Driver::load).as_ref()?.read(ordinal)?;
+        with_state(|state| {
+            let last = self.used.entry(ordinal).or_insert_with(|| {
+                state.journal.fact(Fact::Gpu { device, name: reading.name, capacity: reading.capacity });
+                0
+            });
+            // If the allocator moved meanwhile, the difference would pass for outside memory.
+            let steady = state.journal.segments().reserved(device) == reserved;
+            if steady && (changed(last, reading.used) || always) {
+                let (this_process, other_processes) = reading.split.unzip();
+                let (position, used) = (state.journal.position(), reading.used);
+                let reading = DriverReading { position, device, used, reserved, this_process, other_processes };
+                state.journal.fact(Fact::Driver(reading));
+            }
+        })
+    }
+}

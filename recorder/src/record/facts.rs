@@ -1,0 +1,208 @@
+//! Takes what the Python half has found. It knows tensors by address; the journal knows blocks.
+
+use std::collections::BTreeMap;
+
+use pyo3::{exceptions::PyValueError, prelude::*};
+use rustc_hash::FxHashSet;
+use serde::de::DeserializeOwned;
+use whyoom_trace::{
+    Block, BlockId, Device, Dtype, Fact, Graph, Held, Holder, NamedTensor, NewBlock, NodeGroup,
+    Phase, Search, Site, SiteId, SourceLine, import::snapshot,
+};
+
+use super::{State, with_state};
+
+/// A device's ordinal, negative for the CPU, and where a tensor's storage starts.
+type Address = (i16, u64);
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    [
+        wrap_pyfunction!(add_fact, module),
+        wrap_pyfunction!(add_mark, module),
+        wrap_pyfunction!(add_search, module),
+        wrap_pyfunction!(add_graph, module),
+        wrap_pyfunction!(add_tensors, module),
+        wrap_pyfunction!(add_earlier_tensor, module),
+        wrap_pyfunction!(add_snapshot, module),
+        wrap_pyfunction!(name_modules, module),
+        wrap_pyfunction!(take_unread_lines, module),
+        wrap_pyfunction!(unexplained_bytes, module),
+    ]
+    .into_iter()
+    .try_for_each(|function| module.add_function(function?))
+}
+
+fn invalid(error: impl ToString) -> PyErr {
+    PyValueError::new_err(error.to_string())
+}
+
+/// An enum's variant by its name.
+fn variant<T: DeserializeOwned>(name: &str) -> PyResult<T> {
+    serde_json::from_value(name.into()).map_err(invalid)
+}
+
+impl State {
+    fn block_at(&self, (ordinal, address): Address) -> Option<Block> {
+        self.journal.block_at(u8::try_from(ordinal).map_or(Device::Cpu, Device::Cuda), address)
+    }
+
+    /// Sums by site the blocks that are not in `claimed` yet, and claims them.
+    fn claim(&self, addresses: &[Address], through_graph: bool, claimed: &mut FxHashSet<BlockId>) -> Vec<Held> {
+        let mut sites: BTreeMap<SiteId, Held> = BTreeMap::new();
+        let blocks = addresses.iter().filter_map(|&address| self.block_at(address));
+        for Block { id, site, size, .. } in blocks.filter(|block| claimed.insert(block.id)) {
+            let held = sites.entry(site).or_insert(Held { site, through_graph, count: 0, bytes: 0, age: 0 });
+            held.count += 1;
+            held.bytes += size;
+            held.age = held.age.max(self.journal.next_block().0 - 1 - id.0);
+        }
+        sites.into_values().collect()
+    }
+}
+
+/// A [`Fact`] as JSON.
+#[pyfunction]
+fn add_fact(json: &str) -> PyResult<()> {
+    let fact = serde_json::from_str(json).map_err(invalid)?;
+    with_state(|state| state.journal.fact(fact));
+    Ok(())
+}
+
+#[pyfunction]
+fn add_mark(label: String) {
+    with_state(|state| state.journal.fact(Fact::Mark { position: state.journal.position(), label }));
+}
+
+/// `whyoom._holders.Holding`.
+#[derive(FromPyObject)]
+struct Holding {
+    path: String,
+    role: String,
+    unreachable: bool,
+    direct: Vec<Address>,
+    saved: Vec<Address>,
+    visible_bytes: u64,
+    length: Option<u64>,
+    max_length: Option<u64>,
+    nodes: u64,
+    oldest_node: Option<u64>,
+    writes: Vec<(String, u32, String)>,
+}
+
+/// A block counts for the first holder that has it directly, or else through a graph.
+#[pyfunction]
+fn add_search(occasion: &str, finished: bool, holdings: Vec<Holding>) -> PyResult<()> {
+    let occasion = variant(occasion)?;
+    let roles = holdings.iter().map(|holding| variant(&holding.role)).collect::<PyResult<Vec<_>>>()?;
+    with_state(|state| {
+        let mut claimed = FxHashSet::default();
+        let direct: Vec<_> = holdings.iter().map(|one| state.claim(&one.direct, false, &mut claimed)).collect();
+        let holders = holdings.into_iter().zip(roles).zip(direct).map(|((found, role), mut blocks)| {
+            blocks.extend(state.claim(&found.saved, true, &mut claimed));
+            let writes = found.writes.into_iter().map(|(file, line, source)| SourceLine { file, line, source });
+            Holder {
+                path: found.path,
+                role,
+                unreachable: found.unreachable,
+                tensors: found.direct.len() as u64,
+                visible_bytes: found.visible_bytes.min(whyoom_trace::limits::SIZE),
+                length: found.length,
+                max_length: found.max_length,
+                nodes: found.nodes,
+                backwards_since: found.oldest_node.map_or(0, |node| state.nodes.backwards_since(node)),
+                blocks,
+                writes: writes.collect(),
+            }
+        });
+        let holders = holders.filter(|holder| holder.nodes > 0 || !holder.blocks.is_empty()).collect();
+        let position = state.journal.position();
+        state.journal.fact(Fact::Search(Search { position, occasion, finished, holders }));
+    });
+    Ok(())
+}
+
+/// The bytes of tensors alive, and how many of them are at none of `addresses`.
+#[pyfunction]
+fn unexplained_bytes(addresses: Vec<Address>) -> (u64, u64) {
+    let count = |state: &mut State| {
+        let mut explained = FxHashSet::default();
+        state.claim(&addresses, false, &mut explained);
+        let tensors = state.journal.blocks().filter(|block| !state.sites.shapeless.contains(&block.shape));
+        tensors.fold((0, 0), |(alive, unexplained), Block { id, size, .. }| {
+            (alive + size, unexplained + if explained.contains(&id) { 0 } else { size })
+        })
+    };
+    with_state(count).unwrap_or_default()
+}
+
+/// Each node is its type, its sequence number and its saved tensors, if torch can tell those.
+#[pyfunction]
+fn add_graph(
+    finished: bool,
+    nodes: Vec<(String, u64, Option<Vec<Address>>)>,
+    parameters: Vec<Address>,
+    inputs: Vec<Address>,
+) {
+    with_state(|state| {
+        let mut claimed = FxHashSet::default();
+        state.claim(&parameters, false, &mut claimed);
+        let inputs_requiring_grad = state.claim(&inputs, false, &mut claimed.clone());
+        let mut groups: BTreeMap<(SiteId, String), (u64, Option<u64>)> = BTreeMap::new();
+        for (node, number, saved) in nodes {
+            let (count, bytes) = groups.entry((state.nodes.site_of(number), node)).or_insert((0, Some(0)));
+            let saved = saved.map(|saved| state.claim(&saved, true, &mut claimed));
+            *count += 1;
+            *bytes = bytes.zip(saved).map(|(sum, saved)| sum + saved.iter().map(|held| held.bytes).sum::<u64>());
+        }
+        let groups = groups.into_iter().map(|((site, node), (nodes, saved_bytes))| NodeGroup { node, site, nodes, saved_bytes });
+        let position = state.journal.position();
+        state.journal.fact(Fact::Graph(Graph { position, finished, groups: groups.collect(), inputs_requiring_grad }));
+    });
+}
+
+#[pyfunction]
+fn add_tensors(tensors: Vec<(String, String, Vec<u64>, Option<Address>)>) -> PyResult<()> {
+    for (role, name, dims, address) in tensors {
+        let role = variant(&role)?;
+        with_state(|state| {
+            let block = address.and_then(|address| state.block_at(address)).map(|block| block.id);
+            state.journal.fact(Fact::Tensor(NamedTensor { role, name, dims, block }));
+        });
+    }
+    Ok(())
+}
+
+/// A CPU storage that was allocated before the recording began.
+#[pyfunction]
+fn add_earlier_tensor(address: u64, size: u64, dims: Vec<u64>, dtype: &str) {
+    with_state(|State { journal, sites, .. }| {
+        if journal.block_at(Device::Cpu, address).is_none() {
+            let site = journal.site(Site { phase: Phase::Earlier, ..Site::default() });
+            let shape = sites.shape(journal, size, Some((&dims, Dtype::named(dtype))));
+            journal.alloc(Device::Cpu, address, NewBlock { site, shape, size, nodes: 0 });
+        }
+    });
+}
+
+/// Catches up with a pickled `torch.cuda.memory._snapshot()`.
+#[pyfunction]
+fn add_snapshot(pickled: &[u8]) -> PyResult<()> {
+    with_state(|state| snapshot::feed(&mut state.journal, pickled)).unwrap_or(Ok(())).map_err(invalid)
+}
+
+/// Each module is its address, its class's address and its name.
+#[pyfunction]
+fn name_modules(modules: Vec<(usize, usize, String)>) {
+    with_state(|state| {
+        for (address, class, name) in modules {
+            if let Some((id, class)) = state.sites.unnamed_modules.remove(&(address, class)) {
+                state.journal.fact(Fact::Module { id, class, name });
+            }
+        }
+    });
+}
+
+#[pyfunction]
+fn take_unread_lines() -> Vec<(String, u32)> {
+    with_state(|state| state.sites.unread_lines.drain().collect()).unwrap_or_default()
+}

@@ -1,0 +1,126 @@
+//! The points at which the recorder runs its Python half.
+//!
+//! These are native functions, so they add no frame to a traceback, and they turn torch.compile's
+//! frame hook off first, so that it never sees the recorder's code.
+
+use std::sync::{
+    Arc, Mutex, PoisonError,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use pyo3::{
+    intern,
+    prelude::*,
+    types::{PyDict, PyTuple},
+};
+use whyoom_trace::{BackwardOptions, Occasion};
+
+use super::{
+    api,
+    events::{self, Backward},
+    fail, is_recording,
+    scopes::TALLY,
+    with_state,
+};
+
+pub struct Prober {
+    /// `whyoom._probe.Probe`.
+    pub probe: Py<PyAny>,
+    pub set_eval_frame: Py<PyAny>,
+}
+
+static PROBER: Mutex<Option<Arc<Prober>>> = Mutex::new(None);
+
+pub fn set(prober: Option<Prober>) {
+    let old = std::mem::replace(&mut *PROBER.lock().unwrap_or_else(PoisonError::into_inner), prober.map(Arc::new));
+    drop(old);
+}
+
+/// Looks for holders, and at the graph under `roots` if there are any.
+///
+/// An error comes back only if it is the program's own, such as Ctrl-C's.
+pub fn look(py: Python<'_>, occasion: Occasion, detail: Option<Bound<'_, PyAny>>) -> PyResult<()> {
+    static LOOKING: AtomicBool = AtomicBool::new(false);
+    let prober = PROBER.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let Some(prober) = prober.filter(|_| is_recording() && !LOOKING.swap(true, Relaxed)) else {
+        return Ok(());
+    };
+    let outcome = prober.set_eval_frame.call1(py, (py.None(),)).and_then(|hook| {
+        let bug = prober.probe.call1(py, (format!("{occasion:?}"), detail));
+        prober.set_eval_frame.call1(py, (hook,))?;
+        bug?.extract::<Option<String>>(py)
+    });
+    LOOKING.store(false, Relaxed);
+    if let Some(bug) = outcome? {
+        fail(&format!("it hit a bug of its own ({bug})"));
+    }
+    Ok(())
+}
+
+pub fn at_safe_point(py: Python<'_>) -> PyResult<()> {
+    match with_state(|state| state.schedule.take_due()).flatten() {
+        Some(occasion) => look(py, occasion, None),
+        None => Ok(()),
+    }
+}
+
+/// Stands in for the autograd engine's `run_backward`.
+#[pyclass(frozen)]
+pub struct BackwardHook(Py<PyAny>);
+
+#[pymethods]
+impl BackwardHook {
+    #[new]
+    fn new(run_backward: Py<PyAny>) -> Self {
+        BackwardHook(run_backward)
+    }
+
+    #[pyo3(signature = (*arguments, **keywords))]
+    fn __call__(&self, arguments: &Bound<'_, PyTuple>, keywords: Option<&Bound<'_, PyDict>>) -> PyResult<Py<PyAny>> {
+        let py = arguments.py();
+        let is_set = |value: Option<Bound<'_, PyAny>>| value.is_some_and(|value| value.is_truthy().unwrap_or(false));
+        let options = BackwardOptions {
+            retain_graph: is_set(arguments.get_item(2).ok()),
+            create_graph: is_set(arguments.get_item(3).ok()),
+            accumulates: is_set(keywords.and_then(|all| all.get_item(intern!(py, "accumulate_grad")).ok()?)),
+        };
+        let roots = arguments.get_item(0).ok();
+        let root = roots.as_ref().filter(|_| is_recording() && TALLY.needs_root()).and_then(sequence_number);
+        let backward = Backward::start(options, root);
+        if backward.as_ref().is_some_and(|backward| backward.sampled) {
+            look(py, Occasion::Backward, roots)?;
+        } else if with_state(|state| state.schedule.is_due()) == Some(true) {
+            // Pending calls run only on the main thread, which may be waiting for this one.
+            at_safe_point(py)?;
+        }
+        self.0.call(py, arguments, keywords)
+    }
+}
+
+fn sequence_number(roots: &Bound<'_, PyAny>) -> Option<i64> {
+    let node = roots.get_item(0).ok()?.getattr("grad_fn").ok()?;
+    node.call_method0("_sequence_nr").ok()?.extract().ok()
+}
+
+/// For `gc.callbacks`.
+#[pyfunction]
+pub fn on_collection(py: Python<'_>, phase: &str, details: &Bound<'_, PyAny>) -> PyResult<()> {
+    if phase != "start" {
+        events::collection_ends();
+        return Ok(());
+    }
+    let generation = details.get_item(intern!(py, "generation"))?;
+    if events::collection_starts(generation.extract()?) {
+        return look(py, Occasion::Collection, Some(generation));
+    }
+    Ok(())
+}
+
+/// For `torch._C._cuda_attach_out_of_memory_observer`. The program's frames are still intact.
+#[pyfunction]
+#[pyo3(signature = (device, *_sizes))]
+pub fn on_out_of_memory(py: Python<'_>, device: u8, _sizes: &Bound<'_, PyTuple>) -> PyResult<()> {
+    look(py, Occasion::OutOfMemory, None)?;
+    api::sample_failing_device(py, device);
+    Ok(())
+}

@@ -1,0 +1,117 @@
+//! When to look for holders and at graphs: often at first, then ever more rarely.
+
+use whyoom_trace::{Device, Occasion};
+
+use crate::sys::interpreter;
+
+/// Below this a peak explains nothing.
+const SMALLEST_PEAK: u64 = 256 << 10;
+
+#[derive(Default)]
+pub struct Schedule {
+    allocations: u64,
+    next_search: u64,
+    modules: u32,
+    /// By [`Device::index`].
+    peaks: Vec<Peak>,
+    backwards: u64,
+    batches: u64,
+    fruitful_collections: u64,
+    garbage_is_due: bool,
+    due: Option<Occasion>,
+    /// Whether Python already has a pending call of ours.
+    queued: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Peak {
+    bytes: u64,
+    set_at: u64,
+    searched_rising: u64,
+    searched_returning: u64,
+}
+
+impl Schedule {
+    #[inline]
+    pub fn allocated(&mut self, device: Device, bytes: u64, modules: u32) {
+        self.allocations += 1;
+        // The first module call shows what the inputs are.
+        if self.allocations >= self.next_search || (self.modules == 0 && modules > 0) {
+            self.next_search = self.allocations + self.allocations / 2 + 16;
+            self.modules = modules;
+            self.request(Occasion::Schedule);
+        }
+        if self.peaks.len() <= device.index() {
+            self.peaks.resize(device.index() + 1, Peak::default());
+        }
+        if self.peaks[device.index()].deserves_search(bytes, self.allocations) {
+            self.request(Occasion::Peak);
+        }
+    }
+
+    /// The DataLoader's frames are the one sure place to find its batch size.
+    pub fn batch_is_loading(&mut self) {
+        self.batches += 1;
+        if self.batches == 1 {
+            self.request(Occasion::Schedule);
+        }
+    }
+
+    /// Samples come in pairs, so that a program with two backward calls a step shows both.
+    pub fn wants_graph(&mut self, new_site: bool) -> bool {
+        self.backwards += 1;
+        let is_sample = |call: u64| call.is_power_of_two() && call.ilog2() % 2 == 1;
+        new_site || is_sample(self.backwards) || is_sample(self.backwards - 1)
+    }
+
+    pub fn collection_freed(&mut self) {
+        self.fruitful_collections += 1;
+        self.garbage_is_due = self.fruitful_collections.is_power_of_two();
+    }
+
+    pub fn wants_garbage(&mut self) -> bool {
+        std::mem::take(&mut self.garbage_is_due)
+    }
+
+    #[cold]
+    pub fn request(&mut self, occasion: Occasion) {
+        if self.due.is_none_or(|due| due == Occasion::Schedule) || occasion == Occasion::OutOfMemory {
+            self.due = Some(occasion);
+        }
+        self.queued = self.queued || interpreter::request_safe_point();
+    }
+
+    pub fn take_due(&mut self) -> Option<Occasion> {
+        self.queued = false;
+        self.due.take()
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.due.is_some()
+    }
+}
+
+impl Peak {
+    /// A new peak is known only once it has passed. So search on the way up, at each rise of a
+    /// quarter, and once more when a later step comes back to the top.
+    #[inline]
+    fn deserves_search(&mut self, bytes: u64, now: u64) -> bool {
+        const ALLOCATIONS_IN_PASSING: u64 = 8;
+        if bytes < SMALLEST_PEAK.max(self.bytes - self.bytes / 32) {
+            return false;
+        }
+        let (searched, by) = if bytes > self.bytes {
+            (self.bytes, self.set_at) = (bytes, now);
+            (&mut self.searched_rising, 4)
+        } else if now > self.set_at + ALLOCATIONS_IN_PASSING {
+            (&mut self.searched_returning, 16)
+        } else {
+            return false;
+        };
+        let markedly_higher = self.bytes > *searched + *searched / by;
+        if markedly_higher {
+            *searched = self.bytes;
+        }
+        markedly_higher
+    }
+}
