@@ -4,6 +4,7 @@
 //! [`cli`] reads traces back. The Python package beside this crate launches programs, and finds
 //! which variables hold which tensors.
 
+mod cli;
 mod record;
 mod sys;
 
@@ -12,5 +13,6 @@ use pyo3::prelude::*;
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    cli::register(module)?;
     record::api::register(module)
 }

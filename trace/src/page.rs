@@ -9,6 +9,11 @@ pub const TRACE_OPENING: &str = "<script type=\"application/x-whyoom\">";
 const HOSTED_POLICY: &str = "connect-src * data:; worker-src blob: 'self'";
 const OFFLINE_POLICY: &str = "connect-src 'none'; worker-src blob:";
 
+/// `page` for a static host: it registers the service worker beside it.
+pub fn hosted(page: &str) -> String {
+    page.replacen("<html ", "<html data-hosted ", 1)
+}
+
 /// `page` with `files` inside, unable to make any request.
 pub fn with_traces(page: &str, files: &[Vec<u8>]) -> String {
     let blocks: String =

@@ -1,1 +1,71 @@
-fn main(){}
+//! `cargo xtask page` builds the viewer into one HTML file. `cargo xtask lint` lints its crates.
+
+mod toolchain;
+
+use std::{env, fs, io::Write, path::Path};
+
+use anyhow::{Context, Result, bail, ensure};
+use base64::{Engine, engine::general_purpose::STANDARD};
+use sha2::{Digest, Sha256};
+
+const PAGE: &str = "recorder/python/whyoom/page.html";
+/// Traces to offer as samples. `./run` records them; a build without torch has none.
+const SAMPLES: &str = "target/samples";
+
+fn main() -> Result<()> {
+    env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))?;
+    match env::args().nth(1).as_deref() {
+        Some("page") => page(),
+        Some("lint") => cargo_for_web("clippy", &["--package", "whyoom-analyzer-wasm", "--", "--deny", "warnings"]),
+        _ => bail!("usage: cargo xtask page | lint"),
+    }
+}
+
+fn cargo_for_web(verb: &str, more: &[&str]) -> Result<()> {
+    let mut cargo = toolchain::cargo()?;
+    cargo.args([verb, "--quiet", "--locked", "--package", "whyoom-site", "--target", toolchain::TARGET]);
+    if verb == "build" {
+        // Panic messages would carry the builder's home folder into every shared page.
+        let home = env::var_os("CARGO_HOME").map(Into::into).or(env::home_dir().map(|home| home.join(".cargo")));
+        cargo.env("CARGO_ENCODED_RUSTFLAGS", format!("--remap-path-prefix={}=cargo", home.unwrap_or_default().display()));
+    }
+    ensure!(cargo.args(["--target-dir", "target/web"]).args(more).status()?.success(), "cargo {verb} failed for the page");
+    Ok(())
+}
+
+fn page() -> Result<()> {
+    cargo_for_web("build", &["--profile", "web"])?;
+    // A module worker does not start from file://, so the glue is a classic script.
+    let mut bindings = wasm_bindgen_cli_support::Bindgen::new()
+        .input_path(format!("target/web/{}/web/whyoom_site.wasm", toolchain::TARGET))
+        .no_modules(true)?
+        .typescript(false)
+        .remove_name_section(true)
+        .generate_output()?;
+    let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
+    packed.write_all(&bindings.wasm_mut().emit_wasm())?;
+    let read = |name: &str| fs::read_to_string(format!("site/static/{name}")).context(name.to_owned());
+    let (glue, boot, style) = (bindings.js().to_owned(), read("boot.js")?, read("style.css")?);
+    let hash = |text: &str| format!("'sha256-{}'", STANDARD.encode(Sha256::digest(text)));
+    let fields = [
+        ("script_hashes", format!("{} {}", hash(&glue), hash(&boot))),
+        ("style_hash", hash(&style)),
+        ("samples", samples()?),
+        ("wasm", STANDARD.encode(packed.finish()?)),
+        ("style", style),
+        ("glue", glue),
+        ("boot", boot),
+    ];
+    let page = fields.iter().fold(read("page.html")?, |page, (name, text)| page.replacen(&format!("{{{{{name}}}}}"), text, 1));
+    Ok(fs::write(PAGE, page)?)
+}
+
+fn samples() -> Result<String> {
+    let mut paths: Vec<_> = fs::read_dir(SAMPLES).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    let block = |path: &std::path::PathBuf| {
+        let name = path.file_stem().unwrap_or_default().display();
+        Ok(format!("<script type=\"text/plain\" id=\"sample-{name}\">{}</script>\n", STANDARD.encode(fs::read(path)?)))
+    };
+    paths.iter().map(block).collect()
+}

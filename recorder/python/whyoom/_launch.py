@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import webbrowser
 from pathlib import Path
 
 from whyoom import _files
@@ -17,6 +18,13 @@ LIST = "traces"
 
 def has_torch() -> bool:
     return importlib.util.find_spec("torch") is not None
+
+
+def open_in_browser(page: Path) -> bool:
+    """Does nothing without a display, where a text browser would take over the terminal."""
+    if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))):
+        return False
+    return webbrowser.open(Path(page).absolute().as_uri())
 
 
 def run(arguments: list[str], output: Path, overwrite: bool, capacity: int | None) -> tuple[int, list[str]]:

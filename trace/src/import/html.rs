@@ -7,8 +7,10 @@ use crate::{Error, Result};
 /// What comes right before the base64 text, in each kind of page.
 const OPENINGS: [&str; 2] = [crate::page::TRACE_OPENING, "\"base64\": \""];
 
-pub fn embedded(text: &str) -> Option<Result<Vec<u8>>> {
-    let (_, rest) = OPENINGS.iter().find_map(|opening| text.split_once(opening))?;
-    let encoded = rest.split(['<', '"']).next()?.trim();
-    Some(STANDARD.decode(encoded).map_err(|_| Error::Damaged("the page's trace does not decode")))
+pub fn embedded(text: &str) -> Result<Vec<Vec<u8>>> {
+    let decode = |rest: &str| {
+        let encoded = rest.split(['<', '"']).next().unwrap_or_default().trim();
+        STANDARD.decode(encoded).map_err(|_| Error::Damaged("the page's trace does not decode"))
+    };
+    OPENINGS.iter().flat_map(|opening| text.split(opening).skip(1)).map(decode).collect()
 }

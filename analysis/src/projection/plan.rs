@@ -1,0 +1,241 @@
+//! The part of a run that is replayed: its set-up, its first steps and its worst.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+use whyoom_trace::{Block, BlockId, Device, Note, Phase, Position, Result, ShapeId, SiteId};
+
+use super::allocator::{Allocator, Settings};
+use crate::{
+    Analysis,
+    categories::{Breakdown, Category},
+    ledger::{self, Change},
+    survey::DeviceSurvey,
+};
+
+/// A run this short is replayed whole.
+const SHORT_RUN: u64 = 60_000;
+/// Bounds the memory of a plan when one step is endless.
+const MOST_BLOCKS: usize = 1_000_000;
+
+/// The order of a plan's events. Recorded ones leave room for a lever's own between them.
+pub type Time = u64;
+pub const TICK: Time = 4;
+pub const NEVER: Time = Time::MAX;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Planned {
+    pub site: SiteId,
+    pub shape: ShapeId,
+    pub phase: Phase,
+    pub category: Category,
+    pub stream: u64,
+    pub bytes: f64,
+    pub born: Time,
+    pub died: Time,
+    /// Its index in [`Plan::step_starts`], or `None` in the set-up.
+    pub step: Option<usize>,
+    /// Its index among the recorded blocks. A lever's own blocks have their model's.
+    pub origin: usize,
+}
+
+#[derive(Clone, Default)]
+pub struct Plan {
+    /// In the order of their births.
+    pub blocks: Vec<Planned>,
+    pub step_starts: Vec<Time>,
+    pub cache_emptied: Vec<Time>,
+    pub segment_addresses: Vec<u64>,
+    pub is_whole_run: bool,
+    end: Time,
+}
+
+impl Plan {
+    pub fn new(analysis: &Analysis, device: Device, windows: &[Range<Position>]) -> Result<Plan> {
+        let is_whole_run = windows.first() == Some(&(0..analysis.digest.end));
+        let mut planner = Planner { analysis, device, plan: Plan { is_whole_run, ..Plan::default() }, alive: FxHashMap::default(), step: None };
+        for window in windows {
+            ledger::replay(analysis.trace(), window.clone(), |position, change, ledger| planner.visit(position, change, ledger))?;
+        }
+        Ok(planner.plan)
+    }
+
+    /// When the step that a block was born in ends.
+    pub fn step_end(&self, block: &Planned) -> Time {
+        self.step_starts.get(block.step.map_or(0, |step| step + 1)).copied().unwrap_or(NEVER)
+    }
+
+    pub fn schedule(&self, blocks: &[Planned]) -> Vec<Action> {
+        let lives = blocks.iter().enumerate().flat_map(|(index, block)| {
+            [(block.born, Action::Allocate(index as u32)), (block.died.max(block.born + 1), Action::Free(index as u32))]
+        });
+        let mut timed: Vec<_> = lives.chain(self.cache_emptied.iter().map(|&time| (time, Action::EmptyCache))).filter(|one| one.0 != NEVER).collect();
+        timed.sort_unstable();
+        timed.into_iter().map(|(_, action)| action).collect()
+    }
+}
+
+/// At the same time, frees come first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Action {
+    Free(u32),
+    EmptyCache,
+    Allocate(u32),
+}
+
+/// The stretches of a run that show what it needs, in order.
+pub fn windows(analysis: &Analysis, survey: &DeviceSurvey) -> Vec<Range<Position>> {
+    let (steps, end) = (&survey.steps, analysis.trace().end());
+    let Some(opening) = steps.first.last().filter(|_| survey.events > SHORT_RUN) else { return std::iter::once(0..end).collect() };
+    let failed = steps.last.filter(|_| survey.failure_count > 0);
+    let first_training = steps.samples[1].steps.iter().take(2);
+    let chosen = steps.first_evaluation.iter().chain(first_training).chain(&steps.steepest).chain(&steps.highest).chain(&failed);
+    merged(chosen.map(|step| step.start..step.end).chain(std::iter::once(0..opening.end)).collect())
+}
+
+/// In order, with those that touch made one.
+pub fn merged(mut all: Vec<Range<Position>>) -> Vec<Range<Position>> {
+    all.sort_by_key(|window| window.start);
+    let mut merged: Vec<Range<Position>> = Vec::new();
+    for window in all {
+        match merged.last_mut() {
+            Some(last) if window.start <= last.end => last.end = last.end.max(window.end),
+            _ => merged.push(window),
+        }
+    }
+    merged
+}
+
+struct Planner<'a> {
+    analysis: &'a Analysis,
+    device: Device,
+    plan: Plan,
+    alive: FxHashMap<BlockId, usize>,
+    step: Option<u64>,
+}
+
+impl Planner<'_> {
+    fn visit(&mut self, position: Position, change: Change, ledger: &ledger::Ledger) {
+        let (tables, device) = (self.analysis.catalog.tables(), self.device);
+        let is_ours = |site: SiteId| tables.site(site).device == device;
+        let step = self.analysis.survey.step_at(position).map(|start| start.index);
+        if std::mem::replace(&mut self.step, step) != step {
+            let now = self.tick();
+            self.plan.step_starts.push(now);
+        }
+        match change {
+            Change::Alloc { block, .. } if is_ours(block.site) => self.allocate(block, self.requested(&block)),
+            Change::Free(block) => self.free(block.id),
+            Change::Note(Note::Reserve(segment)) if segment.device == self.device => self.plan.segment_addresses.push(segment.address),
+            Change::Note(Note::Release { site, segment }) if segment.device == self.device && self.analysis.empties_cache(site) => {
+                let now = self.tick();
+                self.plan.cache_emptied.push(now);
+            }
+            // The request that killed the program is the last thing known about what it needed.
+            Change::Note(Note::OutOfMemory { site, requested, .. }) if is_ours(site) && self.is_fatal(position) => {
+                self.allocate(Block { id: BlockId(u64::MAX), site, ..Block::default() }, requested.min(whyoom_trace::limits::SIZE));
+            }
+            // Steps were skipped: catch up with what they freed and what they left.
+            Change::Restart => {
+                let mut gone: Vec<BlockId> = self.alive.keys().copied().filter(|&id| ledger.get(id).is_none()).collect();
+                gone.sort_unstable();
+                gone.into_iter().for_each(|id| self.free(id));
+                for block in ledger.blocks_on(self.device) {
+                    if !self.alive.contains_key(&block.id) {
+                        self.allocate(block, self.requested(&block));
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn is_fatal(&self, position: Position) -> bool {
+        let oom = self.analysis.digest.devices.iter().find(|one| one.device == self.device).and_then(|one| one.oom.as_ref());
+        oom.is_some_and(|oom| oom.fatal && oom.moment.position == position)
+    }
+
+    fn requested(&self, block: &Block) -> u64 {
+        self.analysis.catalog.tables().shape(block.shape).requested
+    }
+
+    fn tick(&mut self) -> Time {
+        self.plan.end += TICK;
+        self.plan.end
+    }
+
+    fn allocate(&mut self, block: Block, requested: u64) {
+        let origin = self.plan.blocks.len();
+        if origin >= MOST_BLOCKS {
+            self.plan.is_whole_run = false;
+            return;
+        }
+        let (site, born) = (self.analysis.catalog.tables().site(block.site), self.tick());
+        self.alive.insert(block.id, origin);
+        self.plan.blocks.push(Planned {
+            site: block.site,
+            shape: block.shape,
+            phase: site.phase,
+            category: self.analysis.category(&block, BlockId(0)),
+            stream: site.stream,
+            bytes: requested as f64,
+            born,
+            died: NEVER,
+            step: self.plan.step_starts.len().checked_sub(1),
+            origin,
+        });
+    }
+
+    fn free(&mut self, id: BlockId) {
+        if let Some(index) = self.alive.remove(&id) {
+            self.plan.blocks[index].died = self.tick();
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Outcome {
+    pub allocated: u64,
+    pub reserved: u64,
+    pub breakdown: Breakdown,
+    pub phase: Phase,
+    /// Allocated bytes after each action.
+    pub curve: Vec<u64>,
+}
+
+/// Replays `actions` through the allocator, or with no `settings`, simply adds sizes up.
+/// `None` if it runs out of `capacity`.
+pub fn simulate(blocks: &[Planned], sizes: &[u64], actions: &[Action], settings: Option<&Settings>, capacity: u64) -> Option<Outcome> {
+    let mut allocator = settings.map(|settings| Allocator::new(settings, capacity));
+    let mut taken = vec![(0, 0); blocks.len()];
+    let (mut outcome, mut breakdown, mut total) = (Outcome::default(), Breakdown::default(), 0u64);
+    outcome.curve.reserve(actions.len());
+    for &action in actions {
+        match action {
+            Action::Allocate(index) if sizes[index as usize] > 0 => {
+                let (block, mut size, mut handle) = (&blocks[index as usize], sizes[index as usize], 0);
+                if let Some(allocator) = &mut allocator {
+                    handle = allocator.allocate(size, block.stream)?;
+                    size = allocator.size(handle);
+                }
+                taken[index as usize] = (handle, size);
+                total = total.checked_add(size).filter(|&total| total <= capacity)?;
+                breakdown[block.category as usize] += size;
+                outcome.reserved = outcome.reserved.max(allocator.as_ref().map_or(total, |allocator| allocator.reserved));
+                if total > outcome.allocated {
+                    (outcome.allocated, outcome.breakdown, outcome.phase) = (total, breakdown, block.phase);
+                }
+            }
+            Action::Free(index) if sizes[index as usize] > 0 => {
+                let (handle, size) = taken[index as usize];
+                allocator.iter_mut().for_each(|allocator| allocator.free(handle));
+                total -= size;
+                breakdown[blocks[index as usize].category as usize] -= size;
+            }
+            Action::EmptyCache => allocator.iter_mut().for_each(Allocator::empty_cache),
+            _ => {}
+        }
+        outcome.curve.push(total);
+    }
+    Some(outcome)
+}

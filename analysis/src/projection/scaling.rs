@@ -1,0 +1,202 @@
+//! How each allocation grows with the batch size: not at all, in proportion, or as its square.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use whyoom_trace::{Device, Origin, Phase, Role};
+
+use super::plan::{NEVER, Plan, Planned};
+use crate::{Analysis, categories::Category};
+
+const MIB: u64 = 1 << 20;
+/// What cuBLAS and cuBLASLt take, by version and GPU, whatever the batch.
+const BLAS_WORKSPACES: [u64; 5] = [MIB, 4 * MIB, 8 * MIB + (128 << 10), 32 * MIB, 128 * MIB];
+/// A reduction's scratch stops growing at about 1 MiB for each multiprocessor of a large GPU.
+const MOST_REDUCTION_SCRATCH: f64 = 132.0 * MIB as f64;
+
+/// Powers of the batch size: the best guess, and the least and the most that the trace allows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Law {
+    pub guess: u8,
+    pub least: u8,
+    pub most: u8,
+    pub is_scratch: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Estimate {
+    Low,
+    Best,
+    High,
+}
+
+impl Law {
+    pub const CONSTANT: Law = Law::sure(0);
+    const LINEAR: Law = Law::sure(1);
+
+    const fn sure(power: u8) -> Law {
+        Law::between(power, power, power)
+    }
+
+    const fn between(least: u8, guess: u8, most: u8) -> Law {
+        Law { guess, least, most, is_scratch: false }
+    }
+
+    pub fn apply(&self, bytes: f64, ratio: f64, estimate: Estimate) -> f64 {
+        let power = match (estimate, ratio >= 1.0) {
+            (Estimate::Best, _) => self.guess,
+            (Estimate::High, true) | (Estimate::Low, false) => self.most,
+            _ => self.least,
+        };
+        let scaled = bytes * ratio.powi(power.into());
+        if self.is_scratch { scaled.min(bytes.max(MOST_REDUCTION_SCRATCH)) } else { scaled }
+    }
+}
+
+/// Dimensions without their order and their ones, so that a transposed weight matches its own.
+fn canonical(dims: &[u64]) -> Vec<u64> {
+    let mut dims: Vec<u64> = dims.iter().copied().filter(|&dim| dim != 1).collect();
+    dims.sort_unstable();
+    dims
+}
+
+/// What the rules know of the model, and have seen of the step so far.
+#[derive(Default)]
+pub struct Shapes {
+    parameters: FxHashSet<Vec<u64>>,
+    pub parameter_dims: FxHashSet<u64>,
+    parameter_bytes: FxHashSet<u64>,
+    activations: FxHashSet<Vec<u64>>,
+    activation_bytes: FxHashSet<u64>,
+    /// The batch dimension times those after it, as in a flattened `[batch * time, channels]`.
+    flattened: FxHashSet<u64>,
+}
+
+impl Shapes {
+    pub fn of_parameters(analysis: &Analysis, plan: &Plan) -> Self {
+        let tables = analysis.catalog.tables();
+        let blocks = plan.blocks.iter().filter(|block| block.category == Category::Parameters);
+        let allocated = blocks.clone().filter_map(|block| tables.shape(block.shape).dims.as_deref());
+        let all = allocated.chain(analysis.catalog.tensors(Role::Parameter).map(|tensor| &tensor.dims[..]));
+        let parameters: FxHashSet<Vec<u64>> = all.map(canonical).collect();
+        Shapes {
+            parameter_dims: parameters.iter().flatten().copied().collect(),
+            parameter_bytes: blocks.map(|block| block.bytes as u64).collect(),
+            parameters,
+            ..Shapes::default()
+        }
+    }
+
+    fn shaped(&self, block: &Planned, dims: &[u64], op: &str, batch: u64, outlives_backward: bool) -> Law {
+        let shape = canonical(dims);
+        let (is_parameters, is_activations) = (self.parameters.contains(&shape), self.activations.contains(&shape));
+        let exact = dims.iter().filter(|&&dim| dim == batch).count();
+        let is_cast = matches!(op, "aten::to" | "aten::_to_copy") && block.category != Category::Inputs;
+        let square = match dims {
+            [a, b] | [a, b, _] if a == b && batch > 1 && (*a == batch || *a == 2 * batch) => Some(*a),
+            _ => None,
+        };
+        match () {
+            () if !dims.iter().any(|dim| dim % batch == 0) || (batch == 1 && dims.len() <= 1 && is_parameters) => Law::CONSTANT,
+            () if is_parameters && block.phase == Phase::Backward && (outlives_backward || !is_activations) => Law::CONSTANT,
+            () if is_parameters && block.phase != Phase::Backward && (is_cast || (dims[0] != batch && !self.flattened.contains(&dims[0])) || (batch == 1 && !is_activations && dims[0] != 1)) => Law::CONSTANT,
+            () if square.is_some_and(|side| dims.len() == 2 && !self.parameter_dims.contains(&side)) => Law::between(1, 2, 2),
+            () if square.is_some() => Law::between(u8::from(!is_parameters), 1, 2),
+            () if is_parameters && block.phase == Phase::Backward => Law::between(0, 1, 1),
+            () if exact > 0 || dims.iter().any(|dim| self.flattened.contains(dim)) => Law::LINEAR,
+            () => Law::between(0, 1, 1),
+        }
+    }
+
+    /// For scratch memory, and for imports, which have no shapes at all.
+    fn shapeless(&self, block: &Planned, op: &str, batch: u64, is_workspace: bool, outlives_backward: bool) -> Law {
+        let bytes = block.bytes as u64;
+        let is_parameters = self.parameter_bytes.contains(&bytes);
+        let is_activations = self.activation_bytes.contains(&bytes);
+        let convolves = op.to_lowercase().contains("conv");
+        match () {
+            () if block.died == NEVER && block.step == Some(0) && is_workspace => Law::CONSTANT,
+            () if is_workspace && !convolves && BLAS_WORKSPACES.contains(&bytes) => Law::CONSTANT,
+            () if is_workspace => Law { is_scratch: !convolves, ..Law::between(0, 1, 1) },
+            () if bytes % batch != 0 || (is_parameters && (outlives_backward || !is_activations)) => Law::CONSTANT,
+            () if is_activations && !is_parameters => Law::LINEAR,
+            () => Law::between(0, 1, 1),
+        }
+    }
+
+    fn saw_activation(&mut self, bytes: u64, dims: Option<&[u64]>, batch: u64) {
+        self.activation_bytes.insert(bytes);
+        let Some(dims) = dims else { return };
+        self.activations.insert(canonical(dims));
+        if dims.first() == Some(&batch) {
+            self.flattened.extend((1..=dims.len().min(3)).map(|count| dims[..count].iter().fold(1, |all: u64, &dim| all.saturating_mul(dim))));
+        }
+    }
+}
+
+/// The law of each of the plan's blocks, from one trace.
+pub fn laws(analysis: &Analysis, plan: &Plan, device: Device, batch: u64) -> Vec<Law> {
+    let mut shapes = Shapes::of_parameters(analysis, plan);
+    let has_shapes = analysis.catalog.environment.origin == Origin::Hooks;
+    // When each block's backward call ends: at the next allocation that is not backward's.
+    let mut backward_ends = vec![NEVER; plan.blocks.len()];
+    let mut next = NEVER;
+    for (end, block) in backward_ends.iter_mut().zip(&plan.blocks).rev() {
+        next = if block.phase == Phase::Backward { next } else { block.born };
+        *end = next;
+    }
+    let laws = plan.blocks.iter().zip(backward_ends).map(|(block, backward_end)| {
+        let (dims, op) = (analysis.catalog.tables().shape(block.shape).dims.as_deref(), analysis.catalog.op(block.site));
+        let outlives_backward = block.phase == Phase::Backward && block.died >= backward_end;
+        let is_state = matches!(block.category, Category::Parameters | Category::OptimizerState);
+        let is_set_up = block.category == Category::SetUp || (block.step.is_none() && !plan.step_starts.is_empty());
+        let law = match dims {
+            _ if is_state || block.phase == Phase::Optimizer => Law::CONSTANT,
+            // One batch may be made once and used in every step. A dataset is not the batch's size.
+            Some([first, _, ..]) if is_set_up && *first == batch && block.died > plan.step_end(block) && !shapes.parameter_dims.contains(first) => Law::LINEAR,
+            _ if is_set_up => Law::CONSTANT,
+            Some(dims) => shapes.shaped(block, dims, op, batch, outlives_backward),
+            None => shapes.shapeless(block, op, batch, has_shapes && device != Device::Cpu && block.shape != Default::default(), outlives_backward),
+        };
+        if law.guess > 0 && block.phase != Phase::Backward && (dims.is_some() || !has_shapes) {
+            shapes.saw_activation(block.bytes as u64, dims, batch);
+        }
+        law
+    });
+    laws.collect()
+}
+
+/// The nth block that a call site makes in a step, with that site's count of them. It is the same
+/// in two runs of one program.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Call {
+    site: u64,
+    rank: Option<usize>,
+    nth: u32,
+    of: u32,
+}
+
+/// The call of each block in a step.
+pub fn calls(analysis: &Analysis, plan: &Plan) -> Vec<Option<Call>> {
+    use std::hash::BuildHasher;
+    let (catalog, tables) = (&analysis.catalog, analysis.catalog.tables());
+    let mut site_keys = FxHashMap::default();
+    let mut counts: FxHashMap<(usize, u64, Option<usize>), u32> = FxHashMap::default();
+    let numbered: Vec<_> = (plan.blocks.iter())
+        .map(|block| {
+            let site = *site_keys.entry(block.site).or_insert_with(|| {
+                let lines: Vec<_> = tables.ancestry(tables.site(block.site).stack).map(|at| (catalog.function(at), tables.frame(at).line)).collect();
+                rustc_hash::FxBuildHasher.hash_one((lines, catalog.op(block.site), block.phase))
+            });
+            let key = (block.step?, site, tables.shape(block.shape).dims.as_ref().map(Vec::len));
+            let count = counts.entry(key).or_default();
+            *count += 1;
+            Some((key, *count))
+        })
+        .collect();
+    numbered.into_iter().map(|one| one.map(|(key, nth)| Call { site: key.1, rank: key.2, nth, of: counts[&key] })).collect()
+}
+
+/// The power that two sizes of one call show, if it is a whole one.
+pub fn measured(bytes: f64, other_bytes: f64, batch_ratio: f64) -> Option<Law> {
+    let power = (bytes / other_bytes).ln() / batch_ratio.ln();
+    ((power - power.round()).abs() < 0.01 && (0.0..=2.0).contains(&power.round())).then(|| Law::sure(power.round() as u8))
+}

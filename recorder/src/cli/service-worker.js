@@ -1,0 +1,23 @@
+// Keeps the page for offline use. The network comes first, so that a new release shows at once.
+const page = self.registration.scope;
+const store = (response) => caches.open(page).then((cache) => cache.put(page, response));
+
+self.addEventListener("install", (event) => {
+  event.waitUntil(fetch(page).then(store).then(() => self.skipWaiting()));
+});
+
+self.addEventListener("activate", (event) => event.waitUntil(self.clients.claim()));
+
+self.addEventListener("fetch", (event) => {
+  const address = event.request.url.split(/[?#]/)[0];
+  if (address !== page && address !== page + "index.html") return;
+  event.respondWith(
+    fetch(event.request).then(
+      (response) => {
+        if (response.ok) event.waitUntil(store(response.clone()));
+        return response;
+      },
+      () => caches.match(page),
+    ),
+  );
+});
