@@ -33,7 +33,7 @@ pub fn sightings(catalog: &Catalog) -> FxHashMap<SiteId, Vec<Sighting<'_>>> {
 
 /// The holder of a site's blocks once their step is over: the one seen with the oldest.
 pub fn of_old_blocks<'a>(seen: &[Sighting<'a>]) -> Option<Sighting<'a>> {
-    seen.iter().copied().max_by_key(|one| (one.is_users(), one.held.age))
+    seen.iter().copied().max_by_key(|one| (one.is_users(), one.search.occasion != Occasion::End, one.held.age))
 }
 
 /// The holder of a site's blocks during their own step, best seen when memory is highest.

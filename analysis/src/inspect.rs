@@ -17,7 +17,7 @@ const MOST_ROWS: usize = 2000;
 const MOST_SEGMENTS: usize = 400;
 const MOST_PIECES: usize = 200;
 const MOST_ALLOCATIONS: usize = 300;
-/// How far to look, each way, for the birth and the death of a block in view.
+/// How far to look for the death of a block in view.
 const LIFETIME_SEARCH: u64 = 200_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -44,7 +44,7 @@ pub struct Flame {
     pub depth: usize,
     pub offset: u64,
     pub bytes: u64,
-    pub category: Option<Category>,
+    pub category: Category,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,6 +62,14 @@ pub struct Allocation {
     pub born: Position,
     /// `None` if it outlives the search.
     pub died: Option<Position>,
+}
+
+impl Inspection {
+    /// From what a digest keeps of a moment, for a thinned trace.
+    pub fn of_summary(moment: &Moment) -> Self {
+        let rows = moment.sites.iter().map(|share| Row { share: share.clone(), name: String::new(), site: SiteId::NONE });
+        Inspection { moment: moment.clone(), rows: rows.collect(), ..Inspection::default() }
+    }
 }
 
 impl Analysis {
@@ -112,7 +120,7 @@ impl Analysis {
             open.truncate(open.iter().zip(&labels).take_while(|&(&at, label)| flames[at].label == *label).count());
             for (depth, label) in labels.into_iter().enumerate().skip(open.len()) {
                 open.push(flames.len());
-                flames.push(Flame { label, depth, offset, bytes: 0, category: Some(category) });
+                flames.push(Flame { label, depth, offset, bytes: 0, category });
             }
             open.iter().for_each(|&at| flames[at].bytes += bytes);
             offset += bytes;

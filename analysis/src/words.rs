@@ -14,7 +14,7 @@ pub fn code(text: &str) -> String {
 
 /// A version or a GPU's name from the trace, cut down to what no renderer treats specially.
 pub fn plain(text: &str) -> String {
-    text.chars().take(60).filter(|c| c.is_ascii_alphanumeric() || " .+-".contains(*c)).collect::<String>().replace("www.", "")
+    text.chars().take(60).filter(|c| c.is_ascii_alphanumeric() || " .+-_".contains(*c)).collect::<String>().replace("www.", "")
 }
 
 pub fn size(bytes: u64) -> String {

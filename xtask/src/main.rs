@@ -2,7 +2,7 @@
 
 mod toolchain;
 
-use std::{env, fs, io::Write, path::Path};
+use std::{env, fs, io::Write, path::Path, process::ExitCode};
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
@@ -12,7 +12,17 @@ const PAGE: &str = "recorder/python/whyoom/page.html";
 /// Traces to offer as samples. `./run` records them; a build without torch has none.
 const SAMPLES: &str = "target/samples";
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
+    run().map_or_else(
+        |error| {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn run() -> Result<()> {
     env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))?;
     match env::args().nth(1).as_deref() {
         Some("page") => page(),
@@ -40,7 +50,7 @@ fn page() -> Result<()> {
         .input_path(format!("target/web/{}/web/whyoom_site.wasm", toolchain::TARGET))
         .no_modules(true)?
         .typescript(false)
-        .remove_name_section(true)
+        .remove_name_section(true).remove_producers_section(true)
         .generate_output()?;
     let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
     packed.write_all(&bindings.wasm_mut().emit_wasm())?;

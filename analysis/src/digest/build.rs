@@ -152,18 +152,24 @@ impl Analysis {
         Ok(Some(Usual { step, high_rise: high.rise(), inputs, inputs_vary }))
     }
 
-    /// The shapes of a step's largest inputs.
-    fn inputs(&self, device: Device, step: &Step) -> Result<Vec<String>> {
-        let mut inputs = Vec::new();
+    /// The largest block that each site makes in a step.
+    fn largest_blocks(&self, device: Device, step: &Step) -> Result<BTreeMap<SiteId, Alive>> {
+        let mut largest: BTreeMap<SiteId, Alive> = BTreeMap::new();
         ledger::replay(&self.catalog.trace, step.start..step.end, |_, change, ledger| {
             if let Change::Alloc { block, .. } = change
                 && ledger.device(&block) == device
-                && self.category(&block, BlockId(0)) == Category::Inputs
-                && inputs.len() < 1000
+                && largest.get(&block.site).is_none_or(|known| known.block.size < block.size)
             {
-                inputs.push((Reverse(block.size), block.shape));
+                largest.insert(block.site, Alive { block, category: self.category(&block, BlockId(0)), is_old: false });
             }
         })?;
+        Ok(largest)
+    }
+
+    /// The shapes of a step's largest inputs.
+    fn inputs(&self, device: Device, step: &Step) -> Result<Vec<String>> {
+        let largest = self.largest_blocks(device, step)?.into_values().filter(|alive| alive.category == Category::Inputs);
+        let mut inputs: Vec<_> = largest.map(|alive| (Reverse(alive.block.size), alive.block.shape)).collect();
         inputs.sort_unstable();
         inputs.dedup();
         let shapes = inputs.iter().map(|&(_, shape)| self.catalog.tables().shape(shape));
@@ -181,10 +187,10 @@ impl Analysis {
             return Ok(None);
         }
         let high = self.snapshot(survey.device, step.peak_at)?;
-        let low = self.snapshot(survey.device, usual.step.peak_at)?;
-        let by_site = |snapshot: &Snapshot| self.shares(snapshot.blocks.iter().filter(|alive| !alive.is_old), 1000, |alive| alive.block.site);
-        let before: BTreeMap<SiteId, Share> = by_site(&low).into_iter().collect();
-        let changes = by_site(&high).into_iter().map(|(site, share)| (share, before.get(&site).cloned().unwrap_or_default()));
+        let (now, before) = (self.largest_blocks(survey.device, &step)?, self.largest_blocks(survey.device, &usual.step)?);
+        // Backward only repeats the shapes that the forward pass chose.
+        let forward = now.iter().filter(|(site, _)| self.catalog.phase(**site) != Phase::Backward);
+        let changes = forward.map(|(site, alive)| (self.share(alive), before.get(site).map(|alive| self.share(alive)).unwrap_or_default()));
         let mut changes: Vec<_> = changes.filter(|(now, usually)| now.bytes > usually.bytes).collect();
         changes.sort_by_key(|(now, usually)| Reverse(now.bytes - usually.bytes));
         changes.truncate(4);

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use whyoom_trace::{Device, Ending, Phase, Role, SiteId};
+use whyoom_trace::{Device, Ending, Occasion, Phase, Role, SiteId};
 
 use super::{Growth, Holder, Share};
 use crate::{
@@ -27,6 +27,13 @@ enum Keeper<'a> {
     Unknown,
 }
 
+impl<'a> Keeper<'a> {
+    /// All that one container holds has one cause.
+    fn of(holder: &'a whyoom_trace::Holder) -> Self {
+        Keeper::Variable(holder.path.split_inclusive("[*]").next().unwrap_or_default())
+    }
+}
+
 impl Analysis {
     /// Each growth with its sites, largest first. Graphs that hold no tensor count for `main`.
     pub(crate) fn growths(&self, device: Device, main: bool) -> Vec<(Growth, Vec<SiteId>)> {
@@ -37,21 +44,25 @@ impl Analysis {
             let Some(pile) = self.pile(site, sightings.get(&site).map_or(&[], Vec::as_slice)) else { continue };
             let collected = self.survey.sites[site.index()].collected_bytes >= pile.climb.gain() / 2;
             let keeper = match (pile.seen, chains.first()) {
-                (Some(seen), _) if !seen.holder.unreachable => Keeper::Variable(&seen.holder.path),
+                (Some(seen), _) if !seen.holder.unreachable => Keeper::of(seen.holder),
                 (Some(_), _) => Keeper::Garbage,
                 _ if collected => Keeper::Garbage,
                 // An old torch shows a graph's nodes, but not the tensors that they saved.
-                (None, Some(chain)) if self.makes_nodes(site) => Keeper::Variable(&chain.path),
+                (None, Some(chain)) if self.makes_nodes(site) => Keeper::of(chain),
                 _ => Keeper::Unknown,
             };
             groups.entry(keeper).or_default().push(pile);
         }
         for chain in chains.iter().filter(|_| main) {
-            groups.entry(Keeper::Variable(&chain.path)).or_default();
+            groups.entry(Keeper::of(chain)).or_default();
         }
-        let mut growths: Vec<_> = (groups.into_iter())
+        let mut growths: Vec<(Growth, Vec<SiteId>)> = (groups.into_iter())
             .filter_map(|(keeper, piles)| Some((self.growth(&keeper, &piles)?, piles.iter().map(|pile| pile.site).collect())))
             .collect();
+        // A sum that is then appended to a list is one cause, not two.
+        let lines: Vec<_> = growths.iter().flat_map(|(growth, _)| &growth.sites).filter_map(|site| site.place.outside_model().cloned()).collect();
+        let feeds_another = |holder: &Holder| holder.writes.first().is_some_and(|at| lines.iter().any(|line| (&line.file, line.line) == (&at.file, at.line)));
+        growths.retain(|(growth, _)| !growth.sites.is_empty() || !growth.holder.as_ref().is_some_and(feeds_another));
         growths.sort_by_key(|(growth, _)| Reverse((growth.bytes, growth.nodes)));
         growths.truncate(MOST_GROWTHS);
         growths
@@ -72,8 +83,11 @@ impl Analysis {
             return None;
         }
         let holds_many = |one: &&Sighting| history.concatenates || one.holder.unreachable || one.held.count > history.most_per_step;
-        let seen = seen.iter().filter(holds_many).max_by_key(|one| (one.held.bytes, one.is_users())).copied();
-        let is_state = seen.is_some_and(|one| one.holder.role != Role::Other) || self.catalog.phase(site) == Phase::Earlier;
+        // By the end, a function may have handed its pile to another name than the one that grew it.
+        let rank = |one: &&Sighting| (one.is_users(), one.search.occasion != Occasion::End, one.held.bytes);
+        let seen = seen.iter().filter(holds_many).max_by_key(rank).copied();
+        // Parameters and their state fill up once. Whole models in a container do pile up.
+        let is_state = seen.is_some_and(|one| one.holder.role != Role::Other && one.holder.length.is_none()) || self.catalog.phase(site) == Phase::Earlier;
         (!is_state).then_some(Pile { site, climb, seen })
     }
 
@@ -81,8 +95,13 @@ impl Analysis {
     fn chains(&self) -> Vec<&whyoom_trace::Holder> {
         let calls_per_step = self.survey.histories.iter().filter(|history| history.backwards > 0).count().max(1);
         let mut by_path: BTreeMap<&str, Vec<&whyoom_trace::Holder>> = BTreeMap::new();
-        for holder in self.catalog.searches().flat_map(|search| &search.holders).filter(|one| one.nodes > 0 && !one.unreachable) {
-            by_path.entry(&holder.path).or_default().push(holder);
+        for search in self.catalog.searches() {
+            for holder in search.holders.iter().filter(|one| one.nodes > 0 && !one.unreachable) {
+                // A name that is new at the end is a known pile, returned from its function.
+                if search.occasion != Occasion::End || by_path.contains_key(&*holder.path) {
+                    by_path.entry(&holder.path).or_default().push(holder);
+                }
+            }
         }
         let nodes_per_step = self.survey.nodes_made / self.survey.step_count.max(1);
         let grown = by_path.into_values().filter_map(|all| {
@@ -106,7 +125,7 @@ impl Analysis {
         let all_holders = || self.catalog.searches().flat_map(|search| &search.holders);
         let bytes_of = |holder: &whyoom_trace::Holder| holder.blocks.iter().map(|held| held.bytes).sum::<u64>();
         let holder = match keeper {
-            Keeper::Variable(path) => all_holders().filter(|one| one.path == *path).max_by_key(|one| (one.nodes, bytes_of(one))),
+            Keeper::Variable(_) => all_holders().filter(|one| Keeper::of(one) == *keeper).max_by_key(|one| (one.nodes, bytes_of(one))),
             _ => piles.iter().filter_map(|pile| pile.seen).max_by_key(|seen| seen.held.bytes).map(|seen| seen.holder),
         };
         let sum = |measure: &dyn Fn(&Pile) -> u64| piles.iter().map(measure).fold(0, u64::saturating_add);
@@ -115,7 +134,11 @@ impl Analysis {
         let used = |pile: &Pile| &self.survey.sites[pile.site.index()];
         let nodes = holder.map_or(0, |holder| holder.nodes);
         let has_graph = match keeper {
-            Keeper::Unknown => mostly(&|pile| self.makes_nodes(pile.site) || self.catalog.tables().site(pile.site).phase == Phase::Backward),
+            Keeper::Unknown => {
+                let creates_graph = self.survey.histories.iter().any(|one| one.backward_options.create_graph && one.backward_options.accumulates);
+                let from_backward = piles.iter().any(|pile| self.catalog.phase(pile.site) == Phase::Backward);
+                (creates_graph && from_backward) || mostly(&|pile| self.makes_nodes(pile.site))
+            }
             _ => nodes >= Climbs::RISES,
         };
         let main = piles.iter().max_by_key(|pile| pile.climb.gain());
@@ -168,7 +191,7 @@ impl Analysis {
             bytes: pile.climb.gain(),
             blocks: pile.climb.top.blocks,
             place: self.catalog.place(pile.site),
-            shape: self.catalog.tables().shape(self.survey.sites[pile.site.index()].last_shape).to_string(),
+            shape: self.catalog.tables().shape(self.survey.sites[pile.site.index()].largest.1).to_string(),
             ..Share::default()
         };
         largest.iter().take(MOST_SITES).map(share).collect()

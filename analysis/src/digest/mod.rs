@@ -286,6 +286,14 @@ impl Digest {
     }
 }
 
+impl DeviceDigest {
+    /// The memory outside PyTorch, by the last reading before `position`.
+    pub fn outside_at(&self, position: Position) -> u64 {
+        let after = self.readings.partition_point(|reading| reading.position <= position);
+        self.readings.get(after.saturating_sub(1)).map_or(0, Reading::outside)
+    }
+}
+
 impl Reading {
     pub fn outside(&self) -> u64 {
         self.used.saturating_sub(self.reserved)

@@ -17,7 +17,7 @@ pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
     let parts = list(largest.iter().take(3).map(|(category, bytes)| format!("{} ({})", category.name(), size(*bytes))));
     let mut evidence = Vec::new();
     if !moment.modules.is_empty() {
-        let modules = moment.modules.iter().take(4).map(|share| format!("{} {}", code(&share.place.module), size(share.bytes)));
+        let modules = moment.modules.iter().take(4).map(|share| format!("{} ({})", code(&share.place.module), size(share.bytes)));
         evidence.push(format!("The most activations are saved by {}.", list(modules)));
     }
     if let Some(first) = device.first_step_peak.filter(|_| moment.step > Some(0)) {

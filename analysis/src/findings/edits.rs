@@ -14,6 +14,10 @@ fn is_balanced(text: &str) -> bool {
     depth == 0 && !text.contains(['#', ';', '\\']) && !text.trim_end().ends_with([',', ':', '+', '-', '*', '/'])
 }
 
+fn without_comment(line: &Frame) -> String {
+    line.source.split("  #").next().unwrap_or_default().to_owned()
+}
+
 /// The text outside all brackets.
 fn outer(text: &str) -> String {
     let mut depth = 0;
@@ -28,7 +32,7 @@ fn outer(text: &str) -> String {
 
 /// Calls `method` on what a line adds to its holder: `total += x`, `all.append(x)` or `all[k] = x`.
 pub fn call_on_added(line: Option<&Frame>, method: &str) -> Option<Edit> {
-    let before = line?.source.clone();
+    let before = without_comment(line?);
     let (start, value, end) = match (before.split_once(" += "), before.split_once(".append("), before.split_once("] = ")) {
         (Some((target, value)), ..) => (format!("{target} += "), value, ""),
         (_, Some((target, rest)), _) => (format!("{target}.append("), rest.strip_suffix(')')?, ")"),
@@ -38,7 +42,7 @@ pub fn call_on_added(line: Option<&Frame>, method: &str) -> Option<Edit> {
     let outer = outer(value);
     // A record or a choice is not one tensor, and a capital letter starts a class's name.
     let is_record = value.starts_with(|c: char| "([{".contains(c) || c.is_uppercase()) && !outer.contains(' ');
-    if !is_balanced(&before) || is_record || outer.contains(',') || outer.contains(" if ") {
+    if !is_balanced(&before) || value.ends_with(&format!(".{method}()")) || is_record || outer.contains(',') || outer.contains(" if ") {
         return None;
     }
     let value = if outer.contains([' ', '/', '*', '+', '-']) { format!("({value})") } else { value.into() };
@@ -53,7 +57,7 @@ pub fn without_argument(line: Option<&Frame>, argument: &str) -> Option<Edit> {
 }
 
 pub fn under_no_grad(line: Option<&Frame>) -> Option<Edit> {
-    let before = line.map(|line| line.source.clone()).filter(|source| !source.is_empty() && is_balanced(source))?;
+    let before = line.map(without_comment).filter(|source| !source.is_empty() && is_balanced(source))?;
     Some(Edit { after: format!("with torch.no_grad():\n    {before}"), before })
 }
 

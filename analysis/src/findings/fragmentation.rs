@@ -18,6 +18,7 @@ pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
         let cached = device.peak_reserved.saturating_sub(device.peak_allocated);
         let advice = Finding {
             bytes: cached,
+            holder: Some(super::CACHE.into()),
             summary: format!("PyTorch reserved {} to hold a peak of {}. nvidia-smi shows the larger figure.", size(device.peak_reserved), size(device.peak_allocated)),
             fix: fix.into(),
             ..case.finding(Kind::Fragmentation, Severity::Advice, "The cache is much larger than what is in use")
@@ -41,6 +42,7 @@ pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
     evidence.push(format!("The request came from {}.", code(&oom.place.label())));
     vec![Finding {
         bytes: cached,
+        holder: Some(super::CACHE.into()),
         locations: locations(&oom.place.frames),
         summary: format!(
             "A request for {} failed {}, with {} free in PyTorch's cache. That memory is in pieces, the largest of them {}.",

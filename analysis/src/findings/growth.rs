@@ -3,7 +3,7 @@
 use super::{Case, Finding, Forecast, Kind, Severity, holder_then_place, path};
 use crate::{
     digest::Growth,
-    words::{self, code, count, number, size},
+    words::{self, code, count, size},
 };
 
 /// Detached tensors are a leak from this share of the peak, or at this rate: a rate that looks
@@ -57,10 +57,7 @@ pub fn finding(case: &Case, growth: &Growth, kind: Kind, title: &str) -> Finding
         format!("{} in {} from {}.", size(site.bytes), count(site.blocks, "block"), code(format!("{} {}", site.place.label(), site.shape).trim_end()))
     }));
     let forecast = forecast(case, growth);
-    evidence.extend(forecast.zip(case.capacity).map(|(Forecast { step, epoch }, capacity)| {
-        let epoch = epoch.map_or(String::new(), |epoch| format!(", in epoch {}", number(epoch)));
-        format!("At this rate, {} is full at step {}{epoch}.", size(capacity), number(step))
-    }));
+    evidence.extend(forecast.zip(case.capacity).map(|(forecast, capacity)| forecast.describe(capacity)));
     Finding {
         bytes: growth.bytes,
         bytes_per_step: Some(growth.bytes_per_step),

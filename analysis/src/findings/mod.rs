@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use whyoom_trace::{Device, Position};
 
 pub(crate) use self::growth::is_leak;
-use crate::digest::{DeviceDigest, Digest, Frame, Holder, Moment, Place};
+use crate::{digest::{DeviceDigest, Digest, Frame, Holder, Moment, Place}, words};
 
 type Rule = fn(&Case, &[Finding]) -> Vec<Finding>;
 
@@ -37,6 +37,9 @@ const RULES: [Rule; 11] = [
     does_not_fit::find,
     wasteful::find,
 ];
+
+/// The holder of memory that no tensor has.
+const CACHE: &str = "the caching allocator";
 
 /// A saving is a problem, and not mere advice, from this share of the peak.
 const MARKED_SHARE: f64 = 0.2;
@@ -121,6 +124,13 @@ pub struct Forecast {
     pub epoch: Option<u64>,
 }
 
+impl Forecast {
+    pub fn describe(&self, capacity: u64) -> String {
+        let epoch = self.epoch.map_or(String::new(), |epoch| format!(", in epoch {}", words::number(epoch)));
+        format!("At this rate, {} is full at step {}{epoch}.", words::size(capacity), words::number(self.step))
+    }
+}
+
 /// One device of one run, to be judged.
 pub(crate) struct Case<'a> {
     pub digest: &'a Digest,
@@ -157,7 +167,7 @@ impl<'a> Case<'a> {
 
     /// How much a saving matters, or `None` if it does not.
     fn severity_of(&self, saves: u64) -> Option<Severity> {
-        let share = crate::words::ratio(saves, self.device.peak_allocated);
+        let share = words::ratio(saves, self.device.peak_allocated);
         match () {
             () if share >= MARKED_SHARE && saves >= MARKED_BYTES => Some(Severity::Problem),
             () if share >= NOTABLE_SHARE && saves >= MARKED_BYTES / 4 => Some(Severity::Advice),
@@ -201,7 +211,7 @@ fn weight(case: &Case, finding: &Finding) -> (u8, u64) {
 
 /// Whether an earlier finding accounts for much of the peak.
 fn is_explained(case: &Case, found: &[Finding]) -> bool {
-    let marked = |one: &Finding| crate::words::ratio(one.bytes, case.device.peak_allocated) >= MARKED_SHARE;
+    let marked = |one: &Finding| words::ratio(one.bytes, case.device.peak_allocated) >= MARKED_SHARE;
     found.iter().any(|one| one.severity == Severity::Problem && (marked(one) || !one.kind.is_growth()))
 }
 

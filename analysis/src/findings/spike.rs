@@ -2,7 +2,7 @@
 
 use whyoom_trace::Phase;
 
-use super::{Case, Finding, Kind, MARKED_BYTES, Severity, locations, path};
+use super::{Case, Finding, Kind, MARKED_BYTES, MARKED_SHARE, Severity, locations, path};
 use crate::words::{self, code, count, list, size};
 
 /// A spike is this many times what the step would have needed as one of the higher usual ones.
@@ -20,6 +20,7 @@ pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
     let died = device.oom.as_ref().is_some_and(|oom| oom.moment.step == Some(high.step.index));
     let is_spike = words::ratio(high.step.peak, expected) >= if died { FATAL_SPIKE_RATIO } else { SPIKE_RATIO }
         && extra >= MARKED_BYTES / 4
+        && words::ratio(extra, device.peak_allocated) >= MARKED_SHARE / 2.0
         && words::ratio(high.like_it, case.digest.steps) <= RARE_SHARE;
     // The optimizer's first step makes its state, and under gradient accumulation its steps are rare.
     let is_routine = high.step.peak_phase == Phase::Optimizer || (high.step.index == 0 && high.inputs == usual.inputs);
@@ -35,14 +36,18 @@ pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
         () if same_inputs => format!(" Its inputs were the usual {}, so the sizes depend on the data's values or on a branch.", shapes(&usual.inputs)),
         () => format!(" Its inputs were {}, against the usual {}.", shapes(&high.inputs), shapes(&usual.inputs)),
     };
-    let mut evidence = vec![format!(
-        "It is allocated memory that jumps: from {} to {}. Reserved goes from {} to {}{}.",
-        size(usual.step.peak), size(high.step.peak), size(usual.step.reserved), size(high.step.reserved),
-        device.least_outside.map_or(String::new(), |least| format!(", and memory outside PyTorch from {} to {}", size(least), size(case.outside()))),
-    )];
+    let from_to = |before, after| format!("from {} to {}", size(before), size(after));
+    let mut jumps = format!("It is allocated memory that jumps, {}.", from_to(usual.step.peak, high.step.peak));
+    if high.step.reserved > 0 {
+        jumps += &format!(" Reserved follows it, {}.", from_to(usual.step.reserved, high.step.reserved));
+    }
+    if let Some(least) = device.least_outside {
+        jumps += &format!(" Memory outside PyTorch goes {}.", from_to(least, case.outside()));
+    }
+    let mut evidence = vec![jumps];
     evidence.extend(high.changes.iter().take(3).map(|(now, usually)| {
         let before = if usually.blocks == 0 { "nothing".into() } else { format!("{} {}", size(usually.bytes), code(&usually.shape)) };
-        format!("{} holds {} {}, usually {before}.", code(&now.place.label()), size(now.bytes), code(&now.shape))
+        format!("{} makes {} {}, usually {before}.", code(&now.place.label()), size(now.bytes), code(&now.shape))
     }));
     if high.step.nodes_made > 0 && high.step.nodes_made <= usual.step.nodes_made {
         evidence.push(format!("Its graph is no larger than the usual {}, so the network is not being copied.", count(usual.step.nodes_made, "node")));

@@ -47,6 +47,7 @@ fn empty_cache(case: &Case) -> Option<Finding> {
     Some(Finding {
         summary: format!("`empty_cache()` ran in {}. It frees no tensor and cannot lower the peak, and it makes each step slower.", count(steps, "step")),
         fix: "Remove the call.".into(),
+        holder: Some(super::CACHE.into()),
         ..advice(case, &Share { place, ..Share::default() }, "The cache is emptied in every step")
     })
 }

@@ -193,7 +193,7 @@ impl Projector {
                 None if dims.len() + 1 >= input.len() => input.len().saturating_sub(2),
                 None => 0,
                 Some(length) => {
-                    let is_time = |at: usize, dim: u64| dim % length.max(1) == 0 && (at == 0 && dim > self.batch || at > 0 && dim == length);
+                    let is_time = |at: usize, dim: u64| dim.is_multiple_of(length) && (at == 0 && dim > self.batch || at > 0 && dim == length);
                     let count = dims.iter().enumerate().filter(|&(at, &dim)| is_time(at, dim)).count();
                     // Only attention has the length twice. Otherwise the second is a width.
                     if dims.len() >= 4 || !fixed.contains(&length) { count.min(2) } else { count.min(1) }

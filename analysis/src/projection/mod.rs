@@ -18,10 +18,10 @@ pub use self::levers::{Lever, Optimizer};
 pub(crate) use self::plan::{merged, windows};
 use self::{
     allocator::{Settings, TieBreak},
-    plan::{Action, Outcome, Plan, Planned},
+    plan::{Action, Outcome, Plan, Planned, Request},
     scaling::{Estimate, Law},
 };
-use crate::{Analysis, categories::Breakdown, digest::DeviceDigest, findings::Case};
+use crate::{Analysis, categories::{Breakdown, Category}, digest::DeviceDigest, findings::Case};
 
 /// Scratch memory that appears only at other sizes, and rounding, stay within this share.
 const MARGIN: f64 = 0.03;
@@ -168,8 +168,11 @@ impl Projector {
     fn pair(&mut self, other: &Analysis, plan: &Plan, chosen: impl Fn(&Planned) -> bool, other_batch: u64) {
         let largest = |analysis: &Analysis, plan: &Plan, chosen: &dyn Fn(&Planned) -> bool| {
             let mut bytes: FxHashMap<scaling::Call, f64> = FxHashMap::default();
-            for (call, block) in scaling::calls(analysis, plan).into_iter().zip(&plan.blocks).filter(|(_, block)| chosen(block)) {
-                call.into_iter().for_each(|call| drop(bytes.entry(call).and_modify(|most| *most = most.max(block.bytes)).or_insert(block.bytes)));
+            for (call, block) in scaling::calls(analysis, plan).into_iter().zip(&plan.blocks) {
+                if let Some(call) = call.filter(|_| chosen(block)) {
+                    let most = bytes.entry(call).or_default();
+                    *most = most.max(block.bytes);
+                }
             }
             bytes
         };
@@ -209,8 +212,10 @@ impl Projector {
     fn replay(&self, variant: &Variant, batch: u64, estimate: Estimate, room: u64) -> Option<Outcome> {
         let ratio = batch as f64 / self.batch as f64;
         let size = |block: &Planned| (self.laws[block.origin].apply(block.bytes, ratio, estimate).round() as u64).min(limits::SIZE);
-        let sizes: Vec<u64> = variant.blocks.iter().map(size).collect();
-        plan::simulate(&variant.blocks, &sizes, &variant.actions, variant.settings.as_ref(), room)
+        let leaks = |block: &Planned| self.analysis.profiles[block.site.index()].leaks && block.died > self.plan.step_end(block);
+        let category = |block: &Planned| if leaks(block) { Category::Leaked } else { block.category };
+        let requests: Vec<Request> = variant.blocks.iter().map(|block| Request { bytes: size(block), stream: block.stream, phase: block.phase, category: category(block) }).collect();
+        plan::simulate(&requests, &variant.actions, variant.settings.as_ref(), room)
     }
 
     /// The capacity, and how much of it is not PyTorch's.
@@ -288,7 +293,7 @@ impl Projector {
         let downwards = std::iter::successors(Some(fitting), |&batch| batch.checked_sub(1 + batch / 200));
         let fits = |&batch: &u64| batch > 0 && fits_in(batch, safe) && fits_in(batch, room);
         let largest_batch_size = downwards.take(200).find(fits).filter(|_| fitting + 1 < LARGEST_BATCH);
-        let divisors = (2..=self.batch.min(4096)).filter(|steps| self.batch % steps == 0).map(|steps| (self.batch / steps, steps));
+        let divisors = (2..=self.batch.min(4096)).filter(|steps| self.batch.is_multiple_of(*steps)).map(|steps| (self.batch / steps, steps));
         let accumulation = largest_batch_size.filter(|&largest| largest < self.batch).and_then(|largest| divisors.filter(|&(batch, _)| batch <= largest).find(|(batch, _)| fits(batch)));
         Advice { largest_batch_size, accumulation }
     }

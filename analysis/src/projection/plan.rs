@@ -193,6 +193,14 @@ impl Planner<'_> {
     }
 }
 
+/// A planned block at its projected size. One of no bytes is skipped.
+pub struct Request {
+    pub bytes: u64,
+    pub stream: u64,
+    pub phase: Phase,
+    pub category: Category,
+}
+
 #[derive(Clone, Default)]
 pub struct Outcome {
     pub allocated: u64,
@@ -205,15 +213,16 @@ pub struct Outcome {
 
 /// Replays `actions` through the allocator, or with no `settings`, simply adds sizes up.
 /// `None` if it runs out of `capacity`.
-pub fn simulate(blocks: &[Planned], sizes: &[u64], actions: &[Action], settings: Option<&Settings>, capacity: u64) -> Option<Outcome> {
+pub fn simulate(requests: &[Request], actions: &[Action], settings: Option<&Settings>, capacity: u64) -> Option<Outcome> {
     let mut allocator = settings.map(|settings| Allocator::new(settings, capacity));
-    let mut taken = vec![(0, 0); blocks.len()];
+    let mut taken = vec![(0, 0); requests.len()];
     let (mut outcome, mut breakdown, mut total) = (Outcome::default(), Breakdown::default(), 0u64);
     outcome.curve.reserve(actions.len());
     for &action in actions {
         match action {
-            Action::Allocate(index) if sizes[index as usize] > 0 => {
-                let (block, mut size, mut handle) = (&blocks[index as usize], sizes[index as usize], 0);
+            Action::Allocate(index) if requests[index as usize].bytes > 0 => {
+                let block = &requests[index as usize];
+                let (mut size, mut handle) = (block.bytes, 0);
                 if let Some(allocator) = &mut allocator {
                     handle = allocator.allocate(size, block.stream)?;
                     size = allocator.size(handle);
@@ -226,11 +235,11 @@ pub fn simulate(blocks: &[Planned], sizes: &[u64], actions: &[Action], settings:
                     (outcome.allocated, outcome.breakdown, outcome.phase) = (total, breakdown, block.phase);
                 }
             }
-            Action::Free(index) if sizes[index as usize] > 0 => {
+            Action::Free(index) if requests[index as usize].bytes > 0 => {
                 let (handle, size) = taken[index as usize];
                 allocator.iter_mut().for_each(|allocator| allocator.free(handle));
                 total -= size;
-                breakdown[blocks[index as usize].category as usize] -= size;
+                breakdown[requests[index as usize].category as usize] -= size;
             }
             Action::EmptyCache => allocator.iter_mut().for_each(Allocator::empty_cache),
             _ => {}

@@ -116,7 +116,7 @@ impl Shapes {
             () if block.died == NEVER && block.step == Some(0) && is_workspace => Law::CONSTANT,
             () if is_workspace && !convolves && BLAS_WORKSPACES.contains(&bytes) => Law::CONSTANT,
             () if is_workspace => Law { is_scratch: !convolves, ..Law::between(0, 1, 1) },
-            () if bytes % batch != 0 || (is_parameters && (outlives_backward || !is_activations)) => Law::CONSTANT,
+            () if !bytes.is_multiple_of(batch) || (is_parameters && (outlives_backward || !is_activations)) => Law::CONSTANT,
             () if is_activations && !is_parameters => Law::LINEAR,
             () => Law::between(0, 1, 1),
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use whyoom_trace::{Device, Position, Result};
+use whyoom_trace::{Position, Result};
 
 use super::{Document, Format, Report};
 use crate::{
@@ -34,14 +34,13 @@ pub struct Diff {
 /// One side: a run's main device, at the peak of one step or of the whole run.
 pub struct Side<'a> {
     pub analysis: &'a Analysis,
-    pub device: Option<Device>,
     pub step: Option<u64>,
 }
 
 impl Side<'_> {
     fn moment(&self) -> Result<(Moment, Vec<Share>)> {
         let digest = &self.analysis.digest;
-        let Some(device) = digest.devices.iter().find(|one| self.device == Some(one.device)).or(digest.devices.first()) else {
+        let Some(device) = digest.devices.first() else {
             return Ok(Default::default());
         };
         let step = self.step.and_then(|index| device.steps.iter().rfind(|step| step.index <= index));

@@ -72,11 +72,10 @@ pub struct Portion {
 
 /// A moment's allocated memory by category, then the cache and what is outside PyTorch.
 pub fn portions(device: &DeviceDigest, moment: &Moment) -> Vec<Portion> {
-    let reading = device.readings.iter().rfind(|one| one.position <= moment.position).or(device.readings.first());
     let categories = Category::ALL.iter().zip(moment.breakdown).map(|(category, bytes)| (category.name(), category.meaning(), bytes));
     let others = [
         ("cached", "Reserved by PyTorch for reuse, and not in use.", moment.reserved.saturating_sub(moment.allocated)),
-        ("outside PyTorch", "The CUDA context, other libraries and other processes.", reading.map_or(0, |one| one.outside())),
+        ("outside PyTorch", "The CUDA context, other libraries and other processes.", device.outside_at(moment.position)),
     ];
     categories.chain(others).map(|(name, meaning, bytes)| Portion { name: name.into(), meaning: meaning.into(), bytes }).collect()
 }
@@ -176,21 +175,30 @@ pub fn line(frame: &Frame) -> String {
     if frame.source.is_empty() { code(&frame.label()) } else { format!("{} {}", code(&frame.label()), code(&frame.source)) }
 }
 
-fn write_finding(finding: &Finding, out: &mut Document) {
-    let severity = if finding.severity == Severity::Problem { "Problem" } else { "Advice" };
-    out.heading(format!("{severity}: {} ({}, {})", finding.title, finding.kind.name(), finding.device));
-    out.text(&finding.summary);
+/// A finding's line, holder, fix and saving, each with its label.
+pub fn particulars(finding: &Finding) -> Vec<(&'static str, String)> {
     let mut lines = Vec::new();
     lines.extend(finding.locations.first().map(|first| ("Line", line(first))));
     lines.extend(finding.holder.as_ref().map(|holder| ("Holder", code(holder))));
     lines.push(("Fix", finding.fix.clone()));
     lines.extend(finding.saves.filter(|&saves| saves >= 4096).map(|saves| ("Saves", format!("about {}", size(saves)))));
-    out.labelled(lines);
+    lines
+}
+
+pub fn evidence(finding: &Finding) -> Vec<String> {
+    let related = finding.locations.iter().skip(1).take(2).map(|frame| format!("See also {}", line(frame)));
+    finding.evidence.iter().cloned().chain(related).collect()
+}
+
+fn write_finding(finding: &Finding, out: &mut Document) {
+    let severity = if finding.severity == Severity::Problem { "Problem" } else { "Advice" };
+    out.heading(format!("{severity}: {} ({}, {})", finding.title, finding.kind.name(), finding.device));
+    out.text(&finding.summary);
+    out.labelled(particulars(finding));
     if let Some(edit) = &finding.edit {
         out.0.push(Part::Code(format!("- {}\n+ {}", edit.before, edit.after.replace('\n', "\n+ "))));
     }
-    let related = finding.locations.iter().skip(1).take(2).map(|frame| format!("See also {}", line(frame)));
-    out.bullets(finding.evidence.iter().cloned().chain(related).collect());
+    out.bullets(evidence(finding));
 }
 
 fn write_breakdown(digest: &Digest, device: &DeviceDigest, out: &mut Document) {

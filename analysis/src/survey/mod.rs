@@ -36,7 +36,8 @@ pub struct SiteUse {
     pub live: Level,
     pub most_live_bytes: u64,
     pub allocations: u64,
-    pub last_shape: ShapeId,
+    /// The size and the shape of its largest block.
+    pub largest: (u64, ShapeId),
     pub frees: u64,
     pub frees_in_backward: u64,
     pub collected_bytes: u64,
@@ -50,6 +51,8 @@ pub struct SiteUse {
     /// Whether it has allocated after its step's first model call or autograd node.
     pub after_inputs: bool,
     is_in_module: bool,
+    /// False for a factory such as `randn`: nodes that it finds new were made by something before it.
+    can_make_nodes: bool,
 }
 
 /// What is worked out once a step.
@@ -189,8 +192,10 @@ impl<'a> Surveyor<'a> {
         let mut survey = Survey::default();
         for (index, site) in tables.sites.iter().enumerate() {
             let (device, is_in_module) = (slot(&mut survey.devices, site.device), catalog.is_in_module(site.stack));
-            survey.sites.push(SiteUse { device, phase: site.phase, is_in_module, ..SiteUse::default() });
             let op = catalog.op(SiteId(index as u32)).trim_start_matches("aten::");
+            let is_factory = ["rand", "empty", "zeros", "ones", "full", "arange"].iter().any(|name| op.starts_with(name));
+            let can_make_nodes = site.grad_enabled && site.phase != Phase::DataLoader && !is_factory;
+            survey.sites.push(SiteUse { device, phase: site.phase, is_in_module, can_make_nodes, ..SiteUse::default() });
             let concatenates = ["cat", "concat", "concatenate", "vstack", "hstack"].contains(&op);
             survey.histories.push(SiteHistory { concatenates, ..SiteHistory::default() });
         }
@@ -262,7 +267,7 @@ impl<'a> Surveyor<'a> {
         site.live = Level { blocks: site.live.blocks + 1, bytes: site.live.bytes + block.size };
         site.most_live_bytes = site.most_live_bytes.max(site.live.bytes);
         site.allocations += 1;
-        site.last_shape = block.shape;
+        site.largest = site.largest.max((block.size, block.shape));
         site.in_this_step += 1;
         site.after_inputs |= inputs_are_over;
         let (phase, slot, is_in_module) = (site.phase, site.device, site.is_in_module);
@@ -314,8 +319,10 @@ impl<'a> Surveyor<'a> {
         if nodes == 0 || site.phase == Phase::Backward {
             return;
         }
-        site.nodes_made = site.nodes_made.saturating_add(nodes.into());
-        (site.after_inputs, self.inputs_are_over) = (true, true);
+        if site.can_make_nodes {
+            site.nodes_made = site.nodes_made.saturating_add(nodes.into());
+            (site.after_inputs, self.inputs_are_over) = (true, true);
+        }
         self.survey.nodes_made = self.survey.nodes_made.saturating_add(nodes.into());
         if let Some(step) = &mut self.step {
             step.nodes_made = step.nodes_made.saturating_add(nodes.into());
@@ -363,7 +370,9 @@ impl<'a> Surveyor<'a> {
                 self.nodes_at_backward = self.survey.nodes_made;
                 let history = &mut self.survey.histories[site.index()];
                 (history.backwards, history.backward_options) = (history.backwards + 1, options);
-                self.open_scope(Phase::Backward, ledger.next_block);
+                // What `autograd.grad(create_graph=True)` leaves behind is a graph, and no `.grad`.
+                let leaves_graph = options.create_graph && !options.accumulates;
+                self.open_scope(Phase::Backward, if leaves_graph { BlockId(u64::MAX) } else { ledger.next_block });
             }
             Note::BackwardEnd { nodes_run, ages } => {
                 self.survey.most_nodes_run = self.survey.most_nodes_run.max(nodes_run.into());

@@ -17,7 +17,9 @@ def unreachable(generation: int) -> dict[int, Any]:
     It is the collector's own method: whatever has more references than these objects account for
     is held from outside, and so is everything that it leads to.
     """
-    objects = [item for age in range(min(generation, 2) + 1) for item in gc.get_objects(age)]
+    objects = gc.get_objects(0)  # First, so that the list does not come to hold itself.
+    for age in range(1, min(generation, 2) + 1):
+        objects += gc.get_objects(age)
     objects.append([])  # Held only here, so its count is what looking costs.
     inside = Counter(map(id, gc.get_referents(*objects)))
     counts = list(map(sys.getrefcount, objects))

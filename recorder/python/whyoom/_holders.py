@@ -30,6 +30,7 @@ NAMED_KEYS = 8
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, types.CodeType, torch.dtype,
           torch.device, torch.Size, types.BuiltinFunctionType}  # fmt: skip
+_CODE = (type, types.FunctionType, types.ModuleType)
 _MODULE_PARTS = {"_parameters", "_buffers", "_modules"}
 _Visit = Callable[["Search", Any, Holding], None]
 
@@ -54,7 +55,6 @@ class Search:
         """`within`, by id, are the only objects to enter."""
         self.deadline = deadline
         self.finished = True
-        self.enters_libraries = False
         self.tensors: list[tuple[Any, Holding]] = []
         self.named: list[tuple[str, str, Any]] = []
         """Role, name and tensor."""
@@ -97,10 +97,10 @@ class Search:
                 self.add_variable(value, prefix + name, Target(name, file=file if type(file) is str else ""))
 
     def add_every_module(self) -> None:
-        self.enters_libraries = True
         for name, module in list(sys.modules.items()):
             if type(module) is types.ModuleType and not name.startswith("whyoom"):
-                self.add_globals(module.__dict__)
+                data = {key: value for key, value in list(module.__dict__.items()) if not issubclass(type(value), _CODE)}
+                self.add_globals(data)
 
     def run(self) -> None:
         count = 0
@@ -241,7 +241,7 @@ class Search:
 
     def _function(self, function: types.FunctionType, holding: Holding) -> None:
         code = function.__code__
-        if not self.enters_libraries and _native.is_library(code.co_filename):
+        if _native.is_library(code.co_filename):
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
             self.add(_frames.cell_contents(cell), holding.child(f" closure: {name}", Target(name, file=code.co_filename)))

@@ -45,12 +45,12 @@ class Holding:
     _children: dict[str, Holding] = field(default_factory=dict)
 
     def child(self, step: str, target: Target | None = None) -> Holding:
-        """The path one step on. Inside a container, the container stays what is written to."""
+        """The path one step on. Inside a container or a cycle, that stays the thing to change."""
         found = self._children.get(step)
         if found is None:
             if step[0] == "." and self.path.endswith(step):  # A linked list.
                 return self
-            inside = self.container is not None
+            inside = self.container is not None or self.unreachable
             found = self._children[step] = Holding(
                 (self.path + printable(step))[:_LONGEST],
                 self.target if inside or target is None else target,
@@ -80,7 +80,9 @@ class Holding:
 
     def with_role(self, step: str, role: str) -> Holding:
         found = self.child(step)
-        found.role, found.target = role, None
+        found.role = role
+        if found.container is None:
+            found.target = None
         return found
 
 

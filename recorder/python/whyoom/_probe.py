@@ -13,7 +13,7 @@ import torch
 
 from whyoom import _frames, _garbage, _native, _tensors
 from whyoom._holders import Search, class_name
-from whyoom._paths import Holding, Target, printable
+from whyoom._paths import Holding, printable
 from whyoom._writes import Writes, source_line
 
 ALLOWANCE = 1.0
@@ -26,8 +26,10 @@ THOROUGH_OOMS = 3
 """A batch-size finder may catch hundreds of OOMs. Later ones get a usual look."""
 UNEXPLAINED_SHARE = 0.25
 SMALLEST_UNEXPLAINED = 1 << 20
+LASTING_LOOKS = 4
 
-_HERE = os.path.dirname(__file__)
+_HERE = os.path.dirname(__file__) + os.sep + "_"
+"""How the names of our own files start. The demo script's does not."""
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _ROLES_FIRST = ("Parameter", "Gradient", "OptimizerState", "Buffer", "Input", "Other")
 
@@ -43,7 +45,8 @@ class Probe:
         self._started = time.perf_counter()
         self._spent = 0.0
         self._ooms = 0
-        self._unexplained = SMALLEST_UNEXPLAINED // 2
+        self._unexplained_looks = 0
+        self._widened_at = 0
         self._writes = Writes()
         self._told: set[object] = set()
 
@@ -80,17 +83,21 @@ class Probe:
             return
         seconds = THOROUGH_LOOK if thorough else USUAL_LOOK
         if occasion == "Collection":
-            self._report(occasion, [_garbage.search(detail, start + THOROUGH_LOOK)], [], seconds)
+            search = _garbage.search(detail, start + THOROUGH_LOOK)
+            self._report(occasion, search, *_holdings([search], time.perf_counter() + seconds))
             return
         if occasion == "Backward":
             _report_graph(detail, start + 4 * USUAL_LOOK)
         search, inputs = self._search_frames(time.perf_counter() + seconds)
-        self._report(occasion, [search], inputs, seconds, may_widen=search.finished)
+        self._report(occasion, search, *self._widen(occasion, search, seconds))
+        self._tell_names(search, inputs)
 
     def _search_frames(self, deadline: float) -> tuple[Search, list[tuple[str, Any]]]:
         """Searches from the user's frames first, so that paths start at the user's own names."""
         search = Search(deadline)
-        frames = [frame for top in sys._current_frames().values() for frame in _frames.stack(top)]
+        # The frames of an uncaught exception have ended, but still hold all that they did.
+        frames = [frame for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None))]
+        frames += [frame for top in sys._current_frames().values() for frame in _frames.stack(top)]
         frames = [frame for frame in frames if not frame.f_code.co_filename.startswith(_HERE)]
         users = [frame for frame in frames if not _native.is_library(frame.f_code.co_filename)]
         search.add_globals(vars(sys.modules["__main__"]))
@@ -99,42 +106,40 @@ class Probe:
             search.add_frame(frame)
             search.add_globals(frame.f_globals)
         search.run()
-        if (traceback_ := getattr(sys, "last_traceback", None)) is not None:
-            search.add(traceback_, Holding("sys.last_traceback"))
         for frame in frames[::-1][:64]:
             search.add_frame(frame)
         search.run()
         call = next((frame for frame in frames if frame.f_code is _MODULE_CALL), None)
         return search, _inputs(dict(_frames.variables(call))) if call else []
 
-    def _report(
-        self, occasion: str, searches: list[Search], inputs: list[tuple[str, Any]], seconds: float, may_widen: bool = False
-    ) -> None:
+    def _widen(self, occasion: str, search: Search, seconds: float) -> tuple[list[Holding], bool]:
+        """While much memory has no holder, looks further: at young garbage, which is quick, then
+        at all garbage and in every library's globals, which is slow and so is done rarely."""
+        searches = [search]
         holdings, finished = _holdings(searches, time.perf_counter() + seconds)
-        if may_widen and finished and self._much_is_unexplained(holdings):
-            # Rare and slow: look in every library's globals, and among the garbage.
-            deadline = time.perf_counter() + THOROUGH_LOOK
-            searches.append(_garbage.search(2, deadline))
-            searches[0].deadline = deadline
-            searches[0].add_every_module()
-            searches[0].run()
+        if finished and _unexplained(holdings):
+            searches = [search, _garbage.search(1, time.perf_counter() + seconds)]
             holdings, finished = _holdings(searches, time.perf_counter() + seconds)
-        aliases = searches[0].aliases
+        unexplained = _unexplained(holdings) if finished else 0
+        # While a model is being built or loaded, its tensors are in nobody's hands for a moment.
+        self._unexplained_looks = self._unexplained_looks + 1 if unexplained else 0
+        lasts = self._unexplained_looks >= LASTING_LOOKS or occasion == "OutOfMemory"
+        if lasts and unexplained > 4 * self._widened_at:
+            self._widened_at, start = unexplained, time.perf_counter()
+            searches = [search, _garbage.search(2, start + THOROUGH_LOOK)]
+            search.deadline = time.perf_counter() + THOROUGH_LOOK
+            search.add_every_module()
+            search.run()
+            holdings, finished = _holdings(searches, time.perf_counter() + seconds)
+            self._spent -= time.perf_counter() - start  # It must not use up the usual looks.
+        return holdings, finished
+
+    def _report(self, occasion: str, search: Search, holdings: list[Holding], finished: bool) -> None:
         for holding in holdings:
             if holding.target:
-                targets: list[Target] = [holding.target, *aliases.get(holding.container or 0, ())]
-                holding.writes = self._writes.lines(dict.fromkeys(targets))
+                targets = [holding.target, *search.aliases.get(holding.container or 0, ())]
+                holding.writes = self._writes.lines(tuple(dict.fromkeys(targets)))
         _native.add_search(occasion, finished, holdings)
-        self._tell_names(searches[0], inputs)
-
-    def _much_is_unexplained(self, holdings: list[Holding]) -> bool:
-        if not _tensors.READS_SAVED and any(holding.nodes for holding in holdings):
-            return False  # Those graphs may hold all of it.
-        alive, unexplained = _native.unexplained_bytes([at for one in holdings for at in one.direct + one.saved])
-        much = unexplained > max(UNEXPLAINED_SHARE * alive, 4 * self._unexplained)
-        if much:
-            self._unexplained = unexplained
-        return much
 
     def _is_new(self, key: object) -> bool:
         new = key not in self._told and len(self._told) < 50_000
@@ -163,6 +168,14 @@ class Probe:
             self._writes.add_file(file)
             if source := source_line(file, line):
                 add_fact("Source", {"file": file, "line": line, "source": source})
+
+
+def _unexplained(holdings: list[Holding]) -> int:
+    """The bytes that none of `holdings` has, if they are much of what is alive."""
+    if not _tensors.READS_SAVED and any(holding.nodes for holding in holdings):
+        return 0  # Those graphs may hold all of it.
+    alive, unexplained = _native.unexplained_bytes([at for one in holdings for at in one.direct + one.saved])
+    return unexplained if unexplained > max(UNEXPLAINED_SHARE * alive, SMALLEST_UNEXPLAINED) else 0
 
 
 def _rank() -> list[tuple[str, int]]:

@@ -13,7 +13,6 @@ _LONGEST_SOURCE = 200
 _LARGEST_FILE = 20_000
 """In lines. Parsing a larger one would hold the program up."""
 _ADDING = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put", "push"}
-_EMPTY = (ast.Constant, ast.List, ast.Dict, ast.Set)
 
 # Ranks: a line that adds to the holder beats one that sets it, which beats its initialization.
 ADDS, SETS, INITIALIZES = range(3)
@@ -105,10 +104,10 @@ def _name(node: ast.AST) -> str | None:
 
 def _written(node: ast.AST) -> Iterator[tuple[ast.expr, int]]:
     match node:
-        case ast.AugAssign(target=target):
-            yield target, ADDS
-        case ast.Call(func=ast.Attribute(value=target, attr=method)) if method in _ADDING:
-            yield target, ADDS
+        case ast.AugAssign(target=target, value=value):
+            yield target, INITIALIZES if _is_harmless(value) else ADDS
+        case ast.Call(func=ast.Attribute(value=target, attr=method), args=values) if method in _ADDING:
+            yield target, INITIALIZES if values and all(map(_is_harmless, values)) else ADDS
         case ast.For(target=target):
             yield from ((part, SETS) for part in _unpacked(target))
         case ast.Assign(targets=targets, value=value):
@@ -123,8 +122,17 @@ def _unpacked(target: ast.expr) -> list[ast.expr]:
     return [target]
 
 
+def _is_harmless(value: ast.expr) -> bool:
+    """Whether it plainly holds no tensor."""
+    if isinstance(value, ast.Call):
+        return _name(value.func) in ("item", "tolist", "float", "int", "len", "str")
+    if isinstance(value, ast.Tuple | ast.List):
+        return all(map(_is_harmless, value.elts))
+    return isinstance(value, ast.Constant) or (isinstance(value, ast.Dict) and all(map(_is_harmless, value.values)))
+
+
 def _rank(target: ast.expr, value: ast.expr) -> int:
-    if isinstance(value, _EMPTY):
+    if _is_harmless(value):
         return INITIALIZES
     feeds_itself = any(_name(part) == _name(target) for part in ast.walk(value))
     return ADDS if isinstance(target, ast.Subscript) or feeds_itself else SETS

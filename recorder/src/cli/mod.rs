@@ -79,7 +79,7 @@ fn execute(py: Python<'_>, command: Command) -> Result<i32> {
         Command::Whatif(options) => print(&what_if(options)?),
         Command::Diff { before, after, output } => {
             let (before, after) = (files::analyze(&[before])?, files::analyze(&[after])?);
-            let [before, after] = [&before, &after].map(|runs| Side { analysis: &runs[0].1, device: None, step: None });
+            let [before, after] = [&before, &after].map(|runs| Side { analysis: &runs[0].1, step: None });
             print(&Diff::new(&before, &after).map_err(|error| error.to_string())?.render(output.format()));
         }
         Command::Explain { message, output } => print(&explain(message)?.render(output.format())),

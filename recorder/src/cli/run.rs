@@ -65,7 +65,7 @@ pub fn demo(py: Python<'_>, folder: Option<PathBuf>) -> Result<i32> {
     let folder = folder.map_or_else(pages::temporary_folder, Ok)?;
     fs::create_dir_all(&folder).map_err(|error| files::io_problem(&folder, &error))?;
     let script = folder.join("leaky_training.py");
-    files::write(&script, pages::packaged(py, "_demo.py")?.as_bytes(), &[])?;
+    files::write(&script, pages::packaged(py, "demo.py")?.as_bytes(), &[])?;
     let program = vec![OsString::from(&script)];
     let (status, traces) = record(py, Run { output: Some(folder.join("demo.whyoom")), capacity: Some(whyoom_trace::Bytes(8 << 30)), program })?;
     if status != 0 || traces.is_empty() {

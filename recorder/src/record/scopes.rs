@@ -181,8 +181,9 @@ pub fn node_starts(name: &[u8], candidates: [i64; 2]) {
     if name.ends_with(b"AccumulateGrad") {
         return;
     }
+    // The first node to run is the root.
     let root = TALLY.root.load(Relaxed);
-    if root > 0 && let Some(field) = candidates.iter().position(|&number| number == root) {
+    if root > 0 && TALLY.count.load(Relaxed) == 0 && let Some(field) = candidates.iter().position(|&number| number == root) {
         TALLY.field.store(field, Relaxed);
     }
     // Plain loads and stores: a race between two devices' threads only blurs a count.

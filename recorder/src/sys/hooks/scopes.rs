@@ -19,7 +19,7 @@ const BACKWARD_FUNCTION: usize = 1;
 const USER_SCOPE: usize = 7;
 
 /// Where a RecordFunction has its sequence number, with libstdc++'s new and its old strings.
-const SEQUENCE_NUMBER: [usize; 2] = [192, 168];
+const SEQUENCE_NUMBER: [usize; 2] = [200, 176];
 
 /// A start callback returns a `unique_ptr`, which here means through a pointer given first.
 type Start = extern "C" fn(&mut usize, usize) -> &mut usize;

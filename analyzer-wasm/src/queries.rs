@@ -1,0 +1,124 @@
+//! What the page can ask, each with the type of its answer.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use whyoom_analysis::{
+    Digest,
+    digest::Frame,
+    inspect::{Allocation, Inspection},
+    projection::{Advice, Lever, Projection, Question, Saving},
+    report::{Document, Report, explain::Explanation},
+    timeline::{Grouping, Timeline},
+};
+use whyoom_trace::{Position, Redaction, SiteId};
+
+use crate::session::Session;
+
+pub trait Query: Into<Request> + Clone + PartialEq + Send + Sync + 'static {
+    type Answer: Serialize + DeserializeOwned + Send + Sync + 'static;
+}
+
+macro_rules! queries {
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $kind:ty),* } -> $answer:ty = $method:ident;)*) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, PartialEq, Serialize, Deserialize)]
+            pub struct $name { $(pub $field: $kind),* }
+
+            impl Query for $name {
+                type Answer = $answer;
+            }
+
+            impl From<$name> for Request {
+                fn from(query: $name) -> Self {
+                    Request::$name(query)
+                }
+            }
+        )*
+
+        #[derive(Serialize, Deserialize)]
+        pub enum Request { $($name($name)),* }
+
+        impl Request {
+            /// The reply is a postcard `Result<Answer, String>`.
+            pub(crate) fn answer(self, session: &mut Session, progress: &mut dyn FnMut(f64)) -> Vec<u8> {
+                let reply = match self {
+                    $(Request::$name(query) => {
+                        let answer: Result<$answer, String> = session.$method(query, progress);
+                        postcard::to_stdvec(&answer)
+                    })*
+                };
+                reply.expect("plain data always serializes")
+            }
+        }
+    };
+}
+
+queries! {
+    /// Adds the traces in the message's file, or explains it if it is an error message.
+    Open { name: String, replace: bool } -> Opened = open;
+    Draw { at: Selection, range: Range<Position>, grouping: Grouping, columns: usize } -> Drawing = draw;
+    Inspect { at: Selection, position: Position } -> Inspection = inspect;
+    Stack { run: usize, site: SiteId } -> Vec<Frame> = stack;
+    Project { ask: WhatIf } -> Projection = project;
+    Advise { ask: WhatIf } -> Recommendation = advise;
+    /// Each side is a run, and a step of it or else its peak.
+    Compare { sides: [(usize, Option<u64>); 2] } -> Document = compare;
+    Export { run: usize, form: Form, redaction: Redaction, max_size: Option<u64> } -> Vec<u8> = export;
+}
+
+/// Indexes of a run, and of a device in its digest.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Selection {
+    pub run: usize,
+    pub device: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Opened {
+    /// The new runs, and which of all the runs matters most.
+    Runs(Vec<Run>, usize),
+    Message(Explanation),
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub name: String,
+    pub digest: Digest,
+    pub report: Report,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Drawing {
+    pub timeline: Timeline,
+    /// Positions and numbers of the steps that start in range.
+    pub steps: Vec<(Position, u64)>,
+    /// Only when the range is short enough to list them.
+    pub allocations: Vec<Allocation>,
+    /// Why this is less than was asked for.
+    pub note: Option<String>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct WhatIf {
+    pub at: Selection,
+    pub recorded_batch_size: Option<u64>,
+    pub question: Question,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Recommendation {
+    pub advice: Advice,
+    pub savings: Vec<Saving>,
+    pub levers: Vec<Lever>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub enum Form {
+    Markdown,
+    /// With the viewer's own source.
+    Html(String),
+    Trace,
+    Link,
+}

@@ -1,0 +1,180 @@
+//! The state that all views share, and loading traces into it.
+
+use std::{sync::Arc, time::Duration};
+
+use js_sys::Uint8Array;
+use leptos::{ev, prelude::*, task::spawn_local};
+use whyoom_analysis::{digest::DeviceDigest, report::explain::Explanation};
+use whyoom_analyzer_wasm::queries::{Open, Opened, Run, Selection};
+use whyoom_trace::Position;
+
+use crate::{
+    browser, client,
+    spot::{Source, Spot},
+};
+
+/// Browsers limit how often a page may change its address, and dragging would pass that limit.
+const ADDRESS_DELAY: Duration = Duration::from_millis(150);
+
+#[derive(Clone, Copy)]
+pub struct App {
+    pub runs: RwSignal<Vec<Arc<Run>>>,
+    pub spot: RwSignal<Spot>,
+    /// The share done, while a trace is loading.
+    pub loading: RwSignal<Option<f64>>,
+    pub error: RwSignal<Option<String>>,
+    pub explanation: RwSignal<Option<Explanation>>,
+    /// Rises with each load and each cancellation, so that late work can tell that it is unwanted.
+    generation: StoredValue<u64>,
+}
+
+/// The selected run and device. Views are built anew when it changes.
+#[derive(Clone)]
+pub struct Shown {
+    pub at: Selection,
+    pub run: Arc<Run>,
+}
+
+impl PartialEq for Shown {
+    fn eq(&self, other: &Self) -> bool {
+        self.at == other.at && Arc::ptr_eq(&self.run, &other.run)
+    }
+}
+
+impl Shown {
+    pub fn device(&self) -> Option<&DeviceDigest> {
+        self.run.digest.devices.get(self.at.device)
+    }
+
+    pub fn capacity(&self) -> Option<u64> {
+        self.run.report.capacities.get(self.at.device).copied().flatten()
+    }
+
+    /// The OOM, or else the peak.
+    pub fn worst_position(&self) -> Position {
+        self.device().map_or(0, |device| device.oom.as_ref().map_or(&device.peak, |oom| &oom.moment).position)
+    }
+}
+
+type File = (String, Result<Uint8Array, String>);
+
+impl App {
+    pub fn start() -> App {
+        let (runs, loading, error, explanation, generation) = Default::default();
+        let app = App { runs, loading, error, explanation, generation, spot: RwSignal::new(Spot::parse(&browser::fragment())) };
+        app.restart_worker();
+        app.load_source(app.spot.get_untracked());
+        window_event_listener(ev::hashchange, move |_| match Spot::parse(&browser::fragment()) {
+            spot if spot.source == app.spot.read_untracked().source || spot.source == Source::Local => app.spot.set(spot),
+            spot => app.load_source(spot),
+        });
+        Effect::new(move |timer: Option<Option<TimeoutHandle>>| {
+            let fragment = app.spot.read().to_fragment();
+            timer.flatten().iter().for_each(TimeoutHandle::clear);
+            (fragment != browser::fragment()).then(|| set_timeout_with_handle(move || browser::set_fragment(&fragment), ADDRESS_DELAY).ok())?
+        });
+        app
+    }
+
+    fn restart_worker(self) {
+        client::restart(move |done| self.loading.update(|loading| *loading = loading.map(|_| done)));
+    }
+
+    pub fn shown(self) -> Option<Shown> {
+        let (runs, at) = (self.runs.read(), self.spot.read().at);
+        let run = at.run.min(runs.len().checked_sub(1)?);
+        let device = at.device.min(runs[run].digest.devices.len().saturating_sub(1));
+        Some(Shown { at: Selection { run, device }, run: runs[run].clone() })
+    }
+
+    /// A part of the spot, which wakes its readers only when that part changes.
+    pub fn part<T: PartialEq + Send + Sync + 'static>(self, pick: impl Fn(&Spot) -> T + Send + Sync + 'static) -> Memo<T> {
+        Memo::new(move |_| pick(&self.spot.read()))
+    }
+
+    pub fn load_source(self, spot: Spot) {
+        let source = spot.source.clone();
+        self.load(Some(spot), async move {
+            match source {
+                Source::Local => browser::embedded().into_iter().map(|bytes| ("trace".into(), Ok(bytes))).collect(),
+                Source::Url(url) => vec![(url.rsplit('/').next().unwrap_or_default().into(), browser::fetch(&url).await)],
+                Source::Capsule(text) => vec![("link".into(), Ok(text.as_bytes().into()))],
+                Source::Sample(name) => {
+                    let bytes = browser::sample(&name).map(|decode| decode()).ok_or("this build has no such sample".into());
+                    vec![(name, bytes)]
+                }
+            }
+        });
+    }
+
+    /// With `add`, the traces already loaded stay.
+    pub fn load_files(self, files: Vec<web_sys::File>, add: bool) {
+        self.load((!add).then(Spot::default), async move {
+            let mut all = Vec::new();
+            for file in files {
+                all.push((file.name(), browser::read(&file).await));
+            }
+            all
+        });
+    }
+
+    pub fn load_text(self, text: String) {
+        self.load(Some(Spot::default()), async move { vec![("pasted text".into(), Ok(text.as_bytes().into()))] });
+    }
+
+    /// With a `spot`, the files replace what is loaded, once the first has opened.
+    fn load(self, spot: Option<Spot>, files: impl Future<Output = Vec<File>> + 'static) {
+        self.generation.update_value(|generation| *generation += 1);
+        let generation = self.generation.get_value();
+        self.error.set(None);
+        self.loading.set(Some(0.0));
+        spawn_local(async move {
+            let files = files.await;
+            if self.generation.get_value() == generation {
+                self.open_each(files.into_iter(), spot.is_some(), spot);
+            }
+        });
+    }
+
+    fn open_each(self, mut files: std::vec::IntoIter<File>, replace: bool, spot: Option<Spot>) {
+        let Some((name, bytes)) = files.next() else { return self.loading.set(None) };
+        let query = Open { name: name.clone(), replace };
+        let then = move |opened| {
+            let has_opened = matches!(opened, Ok(Opened::Runs(..)));
+            match opened {
+                Ok(Opened::Runs(runs, shown)) => self.add_runs(runs, replace, spot.clone(), shown),
+                Ok(Opened::Message(explanation)) => self.explanation.set(Some(explanation)),
+                Err(problem) => self.error.set(Some(format!("{}: {problem}.", whyoom_analysis::words::code(&name)))),
+            }
+            self.open_each(files, replace && !has_opened, spot);
+        };
+        match bytes {
+            Ok(bytes) => client::ask(query, Some(bytes), then),
+            Err(problem) => then(Err(problem)),
+        }
+    }
+
+    fn add_runs(self, runs: Vec<Run>, replace: bool, spot: Option<Spot>, most_important: usize) {
+        self.explanation.set(None);
+        self.runs.update(|all| {
+            all.retain(|_| !replace);
+            all.extend(runs.into_iter().map(Arc::new));
+        });
+        if let Some(mut spot) = spot {
+            if spot.to_fragment() == (Spot { source: spot.source.clone(), ..Spot::default() }).to_fragment() {
+                spot.at.run = most_important;
+            }
+            self.spot.set(spot);
+        }
+    }
+
+    /// Stops whatever is loading, and goes back to the start.
+    pub fn close(self) {
+        self.generation.update_value(|generation| *generation += 1);
+        self.restart_worker();
+        self.runs.set(Vec::new());
+        self.loading.set(None);
+        self.explanation.set(None);
+        self.spot.set(Spot::default());
+    }
+}

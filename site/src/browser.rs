@@ -1,0 +1,114 @@
+//! The browser's own services: files in and out, the address bar, and what `boot.js` provides.
+
+use std::cell::OnceCell;
+
+use js_sys::{Array, Function, Uint8Array};
+use leptos::prelude::{document, window};
+use wasm_bindgen::prelude::*;
+use wasm_bindgen_futures::JsFuture;
+use web_sys::{Blob, Element, File, HtmlAnchorElement, Response, Url, Worker};
+use whyoom_trace::limits;
+
+pub struct Host {
+    pub spawn_worker: Function,
+    /// From an element that holds base64 to its bytes.
+    pub decode: Function,
+    /// The source of this page with no trace in it.
+    pub blank_page: Function,
+}
+
+thread_local! {
+    static HOST: OnceCell<Host> = const { OnceCell::new() };
+}
+
+impl Host {
+    pub fn install(self) {
+        HOST.with(|host| drop(host.set(self)));
+    }
+}
+
+fn call(pick: fn(&Host) -> &Function, argument: &JsValue) -> JsValue {
+    HOST.with(|host| pick(host.get().expect("installed at start")).call1(&JsValue::NULL, argument)).unwrap_or_default()
+}
+
+pub fn spawn_worker() -> Worker {
+    call(|host| &host.spawn_worker, &JsValue::NULL).unchecked_into()
+}
+
+pub fn blank_page() -> String {
+    call(|host| &host.blank_page, &JsValue::NULL).as_string().unwrap_or_default()
+}
+
+fn decode(element: &Element) -> Uint8Array {
+    call(|host| &host.decode, element).dyn_into().unwrap_or_else(|_| Uint8Array::new_with_length(0))
+}
+
+/// The traces that were saved inside this page.
+pub fn embedded() -> Vec<Uint8Array> {
+    let scripts = document().get_elements_by_tag_name("script");
+    let all = (0..scripts.length()).filter_map(|index| scripts.item(index));
+    all.filter(|script| script.get_attribute("type").as_deref() == Some("application/x-whyoom")).map(|script| decode(&script)).collect()
+}
+
+pub fn sample(name: &str) -> Option<impl FnOnce() -> Uint8Array + use<>> {
+    document().get_element_by_id(&format!("sample-{name}")).map(|element| move || decode(&element))
+}
+
+pub async fn read(blob: &Blob) -> Result<Uint8Array, String> {
+    if blob.size() > limits::FILE_BYTES as f64 {
+        return Err(limits::too_large("a file", limits::FILE_BYTES).to_string());
+    }
+    let buffer = JsFuture::from(blob.array_buffer()).await.map_err(|_| "it could not be read; choose a file, not a folder")?;
+    Ok(Uint8Array::new(&buffer))
+}
+
+pub async fn fetch(url: &str) -> Result<Uint8Array, String> {
+    const BLOCKED: &str = "the browser could not fetch it. Either its server does not allow other sites to read it \
+        (CORS), or you are offline. Download the file and drop it here";
+    let response: Response = JsFuture::from(window().fetch_with_str(url)).await.map_err(|_| BLOCKED)?.unchecked_into();
+    if !response.ok() {
+        return Err(format!("its server answered {}; check the link, or ask for the file", response.status()));
+    }
+    let blob = JsFuture::from(response.blob().map_err(|_| BLOCKED)?).await.map_err(|_| BLOCKED)?;
+    read(blob.unchecked_ref()).await
+}
+
+pub fn files(list: Option<web_sys::FileList>) -> Vec<File> {
+    list.map_or_else(Vec::new, |list| (0..list.length()).filter_map(|index| list.item(index)).collect())
+}
+
+pub fn save(name: &str, bytes: &[u8]) {
+    let blob = Blob::new_with_u8_array_sequence(&Array::of1(&Uint8Array::from(bytes)));
+    if let Ok(url) = blob.and_then(|blob| Url::create_object_url_with_blob(&blob)) {
+        save_url(name, &url);
+    }
+}
+
+pub fn save_url(name: &str, url: &str) {
+    if let Ok(link) = document().create_element("a").map(JsCast::unchecked_into::<HtmlAnchorElement>) {
+        link.set_href(url);
+        link.set_download(name);
+        link.click();
+    }
+}
+
+/// Returns whether it worked: a sandboxed or insecure page has no clipboard.
+pub async fn copy(text: &str) -> bool {
+    let clipboard = window().navigator().clipboard();
+    !clipboard.is_undefined() && JsFuture::from(clipboard.write_text(text)).await.is_ok()
+}
+
+pub fn fragment() -> String {
+    window().location().hash().unwrap_or_default().trim_start_matches('#').to_owned()
+}
+
+/// Adds no entry to the history. In a notebook's frame there is no address to change.
+pub fn set_fragment(fragment: &str) {
+    let _ = window().history().and_then(|history| history.replace_state_with_url(&JsValue::NULL, "", Some(&format!("#{fragment}"))));
+}
+
+/// This page's address, if it is on the web, where a link to it means something to others.
+pub fn public_address() -> Option<String> {
+    let address = window().location().href().ok().filter(|address| address.starts_with("http"))?;
+    address.split(['#', '?']).next().map(String::from)
+}

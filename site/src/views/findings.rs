@@ -1,0 +1,54 @@
+//! Every finding with its evidence, and the answers to helpers' usual questions.
+
+use leptos::prelude::*;
+use whyoom_analysis::{
+    findings::{Finding, Severity},
+    report::{self, Verdict},
+};
+use whyoom_trace::text::printable;
+
+use crate::{
+    app::{App, Shown},
+    widgets::{bullets, labelled, note, prose},
+};
+
+/// What happens, the line, the holder and the fix.
+pub fn essentials(finding: &Finding) -> AnyView {
+    let lines = |sign: &str, code: &str| code.lines().map(|line| format!("{sign} {}", printable(line))).collect::<Vec<_>>().join("\n");
+    view! {
+        <p>{prose(&finding.summary)}</p>
+        {labelled(report::particulars(finding))}
+        {finding.edit.as_ref().map(|edit| view! { <pre><del>{lines("-", &edit.before)}</del><ins>{lines("+", &edit.after)}</ins></pre> })}
+    }
+    .into_any()
+}
+
+pub fn view(app: App, shown: Shown) -> AnyView {
+    let report = &shown.run.report;
+    let one = |(index, finding): (usize, &Finding)| {
+        let is_problem = finding.severity == Severity::Problem;
+        let is_verdict = index == 0 && report.verdict == Verdict::Problem;
+        let device = shown.run.digest.devices.iter().position(|one| one.device.to_string() == finding.device).unwrap_or(0);
+        let position = finding.position;
+        let look = move |_| app.spot.update(|spot| (spot.tab, spot.instant, spot.at.device) = ("moment".into(), position, device));
+        view! {
+            <article class="finding">
+                <div class="tag" class:problem=is_problem>{format!("{} · {}", if is_problem { "Problem" } else { "Advice" }, finding.kind.name())}</div>
+                <h3>{if is_verdict { "The evidence".into() } else { finding.title.clone() }}</h3>
+                {(!is_verdict).then(|| essentials(finding))}
+                {bullets(report::evidence(finding))}
+                <button class="link" on:click=look>"See what is alive then"</button>
+            </article>
+        }
+    };
+    view! {
+        <div class="columns">
+            <div>
+                {report.findings.iter().enumerate().map(one).collect_view()}
+                {report.findings.is_empty().then(|| note("There are no findings. The Moment view shows what fills the peak."))}
+            </div>
+            <div><h3>"What a helper will ask"</h3>{labelled(report.answers.clone())}</div>
+        </div>
+    }
+    .into_any()
+}

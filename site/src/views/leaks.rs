@@ -1,0 +1,63 @@
+//! What survives step after step, by holder and call site.
+
+use leptos::prelude::*;
+use whyoom_analysis::{
+    digest::{Growth, Step},
+    words::{self, count, number, size},
+};
+
+use crate::{
+    app::{App, Shown},
+    chart::{
+        lines::{Line, chart},
+        palette,
+    },
+    widgets::{self, code, header, labelled, note, table, text},
+};
+
+/// A chart of some figures of each step.
+pub fn per_step(title: &str, steps: &[Step], figures: [(&str, &'static str, fn(&Step) -> u64); 2], unit: fn(u64) -> String) -> AnyView {
+    let lines = figures.map(|(name, colour, figure)| Line { name: name.into(), colour, values: steps.iter().map(figure).collect() });
+    let last = steps.last().map_or(0, |step| step.index + step.count.max(1) - 1);
+    chart(title, lines.into(), &[], [words::step(0), words::step(last)], unit)
+}
+
+pub fn view(_: App, shown: Shown) -> AnyView {
+    let Some(device) = shown.device().filter(|device| device.steps.len() > 1) else {
+        return note("Growth shows only over several steps, and this trace has fewer than two.");
+    };
+    let forecast = shown.run.report.findings.iter().find_map(|finding| finding.forecast.zip(shown.capacity()));
+    view! {
+        {per_step("Memory in each step", &device.steps, [("peak", palette::ORANGE, |step| step.peak), ("alive at its start", palette::BLUE, |step| step.at_start)], size)}
+        {forecast.map(|(forecast, capacity)| view! { <p><strong>{forecast.describe(capacity)}</strong></p> })}
+        {device.growths.is_empty().then(|| note("Nothing piles up: no call site leaves more and more behind."))}
+        {device.growths.iter().map(growth).collect_view()}
+    }
+    .into_any()
+}
+
+fn growth(growth: &Growth) -> AnyView {
+    let ending = match () {
+        () if growth.levelled_off => "It levels off.".into(),
+        () if growth.resets > 0 => format!("It is released {}.", count(growth.resets, "time")),
+        () => "It is still growing at the end.".into(),
+    };
+    let mut lines = vec![
+        ("Growth", format!("{} a step, {} in all. {ending}", size(growth.bytes_per_step), size(growth.bytes))),
+        ("When", format!("From {} to {}.", words::step(growth.first_step), words::step(growth.last_step))),
+    ];
+    lines.extend(growth.has_graph.then(|| ("Graph", format!("It holds autograd graphs: {} were counted.", count(growth.nodes, "node")))));
+    let row = |site: &whyoom_analysis::digest::Share| {
+        let source = site.place.innermost().map_or("", |frame| &frame.source);
+        vec![text(size(site.bytes)), text(number(site.blocks)), code(&site.shape), code(&site.place.label()), code(source)]
+    };
+    view! {
+        <article class="finding">
+            <h3>{growth.holder.as_ref().map_or(text("No known holder"), |holder| code(&holder.path))}</h3>
+            {labelled(lines)}
+            {growth.holder.as_ref().filter(|holder| !holder.writes.is_empty()).map(|holder| view! { <p>"Lines that write to it:"</p>{widgets::source_lines(&holder.writes)} })}
+            {(!growth.sites.is_empty()).then(|| table("Growing call sites", header(["Grew by", "Blocks", "Shape", "Allocated at", "Source"]), growth.sites.iter().map(row).collect()))}
+        </article>
+    }
+    .into_any()
+}

@@ -1,0 +1,81 @@
+//! Redacted copies for a helper: a post, a link, a page, a trace or a picture.
+
+use leptos::{prelude::*, task::spawn_local};
+use whyoom_analysis::{report, timeline::Grouping};
+use whyoom_analyzer_wasm::queries::{Draw, Export, Form};
+use whyoom_trace::{Bytes, Redaction};
+
+use super::timeline::legend;
+use crate::{
+    app::{App, Shown},
+    browser,
+    chart::picture,
+    client,
+    widgets::{answered, checkbox, note, text},
+};
+
+pub fn view(app: App, shown: Shown) -> AnyView {
+    let (run, redaction) = (shown.at.run, RwSignal::new(Redaction::default()));
+    let (max_size, status) = (RwSignal::new(String::new()), RwSignal::new(String::new()));
+    let post = client::watch(move || Some(Export { run, form: Form::Markdown, redaction: redaction.get(), max_size: None }));
+    let export = move |form: Form, then: Box<dyn FnOnce(Vec<u8>)>| {
+        let limit = Some(max_size.get()).filter(|text| !text.trim().is_empty()).map(|text| text.parse::<Bytes>()).transpose();
+        match limit.map(|limit| Export { run, form, redaction: redaction.get(), max_size: limit.map(|size| size.0) }) {
+            Ok(query) => client::ask(query, None, move |reply| drop(reply.map(then).map_err(|problem| status.try_set(problem)))),
+            Err(problem) => status.set(problem),
+        }
+    };
+    let save = move |form, name: &'static str| {
+        let saved = move |bytes: Vec<u8>| {
+            browser::save(name, &bytes);
+            status.try_set(format!("Saved {name} ({}).", Bytes(bytes.len() as u64)));
+        };
+        export(form, Box::new(saved));
+    };
+    let copy = move |form, prefix: String| {
+        let copied = move |bytes: Vec<u8>| {
+            spawn_local(async move {
+                let worked = browser::copy(&(prefix + &String::from_utf8_lossy(&bytes))).await;
+                status.try_set(if worked { "Copied." } else { "This browser does not let the page copy. Select the text below." }.into());
+            });
+        };
+        export(form, Box::new(copied));
+    };
+    let preview = |post: std::sync::Arc<Vec<u8>>| {
+        view! { <textarea id="post" readonly rows="14" aria-label="The forum post" prop:value=String::from_utf8_lossy(&post).into_owned()></textarea> }.into_any()
+    };
+    view! {
+        <div class="row">
+            {checkbox(text("Leave out source lines"), Signal::derive(move || redaction.get().drop_source), move |on| redaction.update(|one| one.drop_source = on))}
+            {checkbox(text("Replace my names"), Signal::derive(move || redaction.get().replace_names), move |on| redaction.update(|one| one.replace_names = on))}
+            <label>"At most"<input class="short" placeholder="any size" bind:value=max_size /></label>
+        </div>
+        {move || note(&redaction.get().describe())}
+        <div class="row">
+            <button class="primary" on:click=move |_| copy(Form::Markdown, String::new())>"Copy forum post"</button>
+            {browser::public_address().map(|address| view! { <button on:click=move |_| copy(Form::Link, format!("{address}#"))>"Copy link"</button> })}
+            <button on:click=move |_| save(Form::Markdown, "post.md")>"Save .md"</button>
+            <button on:click=move |_| save(Form::Html(browser::blank_page()), "trace.html")>"Save .html"</button>
+            <button on:click=move |_| save(Form::Trace, "trace.whyoom")>"Save .whyoom"</button>
+            <button on:click=move |_| save_picture(app, &shown)>"Save .png"</button>
+        </div>
+        <p role="status">{status}</p>
+        <h3>"What will be shared"</h3>
+        {note("The block at the post's end is the trace itself. A helper pastes the whole post into this page. The picture shows what is on screen, with your names.")}
+        {move || answered(post.get(), preview)}
+    }
+    .into_any()
+}
+
+fn save_picture(app: App, shown: &Shown) {
+    let (run, spot) = (shown.run.clone(), app.spot.get_untracked());
+    let (range, grouping): (_, Grouping) = (spot.range.unwrap_or(0..run.digest.end), spot.grouping);
+    client::ask(Draw { at: shown.at, range, grouping, columns: 200 }, None, move |drawing| {
+        let paragraphs: Vec<String> = match run.report.findings.first().filter(|_| run.report.explanation.is_empty()) {
+            Some(first) => [first.summary.clone()].into_iter().chain(report::particulars(first).into_iter().map(|(label, text)| format!("{label}: {text}"))).collect(),
+            None => vec![run.report.explanation.clone()],
+        };
+        let legend = drawing.map(|drawing| legend(&drawing.timeline)).unwrap_or_default();
+        picture::png(&run.report.headline, &paragraphs, &legend).iter().for_each(|url| browser::save_url("trace.png", url));
+    });
+}

@@ -1,0 +1,152 @@
+//! Small pieces that several views use. Text always goes in as text nodes, never as HTML.
+
+use leptos::prelude::*;
+use whyoom_analysis::{
+    categories::Category,
+    digest::Frame,
+    report::{self, Document, Part, Portion},
+    words::{self, capitalized, size},
+};
+
+use crate::{app::App, browser, chart::palette};
+
+/// A sentence whose backticks mark code.
+pub fn prose(text: &str) -> AnyView {
+    let piece = |(index, piece): (usize, &str)| match index % 2 {
+        0 => piece.to_owned().into_any(),
+        _ => view! { <code>{piece.to_owned()}</code> }.into_any(),
+    };
+    text.split('`').enumerate().map(piece).collect_view().into_any()
+}
+
+/// Text from the trace.
+pub fn code(text: &str) -> AnyView {
+    if text.is_empty() { ().into_any() } else { prose(&words::code(text)) }
+}
+
+pub fn text(text: impl Into<String>) -> AnyView {
+    text.into().into_any()
+}
+
+pub fn note(text: &str) -> AnyView {
+    view! { <p class="muted">{prose(&capitalized(text))}</p> }.into_any()
+}
+
+pub fn bullets(items: impl IntoIterator<Item = String>) -> AnyView {
+    view! { <ul>{items.into_iter().map(|item| view! { <li>{prose(&item)}</li> }).collect_view()}</ul> }.into_any()
+}
+
+pub fn source_lines(frames: &[Frame]) -> AnyView {
+    bullets(frames.iter().map(report::line))
+}
+
+pub fn labelled(lines: impl IntoIterator<Item = (impl ToString, String)>) -> AnyView {
+    let line = |(label, value): (_, String)| view! { <dt>{ToString::to_string(&label)}</dt><dd>{prose(&value)}</dd> };
+    view! { <dl>{lines.into_iter().map(line).collect_view()}</dl> }.into_any()
+}
+
+/// It scrolls, so it takes the keyboard's focus and needs a name.
+pub fn table(name: &str, header: Vec<AnyView>, rows: Vec<Vec<AnyView>>) -> AnyView {
+    let row = |cells: Vec<AnyView>| view! { <tr>{cells.into_iter().map(|cell| view! { <td>{cell}</td> }).collect_view()}</tr> };
+    view! {
+        <div class="scroll" tabindex="0" role="group" aria-label=name.to_owned()>
+            <table>
+                <thead><tr>{header.into_iter().map(|cell| view! { <th scope="col">{cell}</th> }).collect_view()}</tr></thead>
+                <tbody>{rows.into_iter().map(row).collect_view()}</tbody>
+            </table>
+        </div>
+    }
+    .into_any()
+}
+
+pub fn header<const N: usize>(names: [&str; N]) -> Vec<AnyView> {
+    names.into_iter().map(text).collect()
+}
+
+pub fn document(document: &Document) -> AnyView {
+    let cells = |row: &Vec<String>| row.iter().map(|cell| prose(cell)).collect::<Vec<_>>();
+    let part = |part: &Part| match part {
+        Part::Heading(heading) => view! { <h3>{prose(heading)}</h3> }.into_any(),
+        Part::Text(text) => view! { <p>{prose(text)}</p> }.into_any(),
+        Part::Bullets(items) => bullets(items.clone()),
+        Part::Labelled(lines) => labelled(lines.clone()),
+        Part::Table(rows) => table(&rows[0][0], cells(&rows[0]), rows[1..].iter().map(cells).collect()),
+        Part::Code(code) => view! { <pre>{code.clone()}</pre> }.into_any(),
+    };
+    document.0.iter().map(part).collect_view().into_any()
+}
+
+/// A CSS length.
+pub fn share(part: u64, whole: u64) -> String {
+    format!("{:.3}%", 100.0 * words::ratio(part, whole).min(1.0))
+}
+
+pub fn swatch(colour: &'static str, name: &str) -> AnyView {
+    view! { <span class="swatch" style:background=colour></span>{whyoom_trace::text::printable(name)} }.into_any()
+}
+
+pub fn category(category: Category) -> AnyView {
+    view! { <span title=category.meaning()>{swatch(palette::of_portion(category.name()), category.name())}</span> }.into_any()
+}
+
+/// One bar of the parts, and a table that says what each is.
+pub fn portions(parts: Vec<Portion>) -> AnyView {
+    let total: u64 = parts.iter().map(|part| part.bytes).sum();
+    let parts: Vec<Portion> = parts.into_iter().filter(|part| part.bytes > 0).collect();
+    let piece = |part: &Portion| view! { <span style:width=share(part.bytes, total) style:background=palette::of_portion(&part.name)></span> };
+    let row = |part: &Portion| {
+        let meaning = view! { <span class="muted">{part.meaning.clone()}</span> }.into_any();
+        vec![swatch(palette::of_portion(&part.name), &part.name), text(size(part.bytes)), text(words::percent(part.bytes, total)), meaning]
+    };
+    view! {
+        <div class="bar wide" aria-hidden="true">{parts.iter().map(piece).collect_view()}</div>
+        {table("Breakdown", header(["What", "Size", "Share", "Meaning"]), parts.iter().map(row).collect())}
+    }
+    .into_any()
+}
+
+/// An answer from the worker, or why there is none.
+pub fn answered<T>(answer: Option<Result<T, String>>, show: impl FnOnce(T) -> AnyView) -> AnyView {
+    match answer {
+        None => note("Working…"),
+        Some(Err(problem)) => note(&problem),
+        Some(Ok(answer)) => show(answer),
+    }
+}
+
+pub fn choice(label: &'static str, options: Vec<String>, chosen: Signal<usize>, choose: impl Fn(usize) + 'static) -> AnyView {
+    let option = |(index, name): (usize, String)| view! { <option value=index prop:selected=move || chosen.get() == index>{name}</option> };
+    view! {
+        <label>{label}
+            <select aria-label=label on:change=move |event| event_target_value(&event).parse().into_iter().for_each(&choose)>
+                {options.into_iter().enumerate().map(option).collect_view()}
+            </select>
+        </label>
+    }
+    .into_any()
+}
+
+/// A whole number from 1, or nothing.
+pub fn number(label: &'static str, value: Signal<Option<u64>>, hint: &'static str, set: impl Fn(Option<u64>) + 'static) -> AnyView {
+    view! {
+        <label>{label}
+            <input type="number" min="1" placeholder=hint
+                prop:value=move || value.get().map(|value| value.to_string()).unwrap_or_default()
+                on:change=move |event| set(event_target_value(&event).parse().ok().filter(|value| (1..1 << 32).contains(value))) />
+        </label>
+    }
+    .into_any()
+}
+
+pub fn checkbox(label: AnyView, checked: Signal<bool>, set: impl Fn(bool) + 'static) -> AnyView {
+    view! { <label><input type="checkbox" prop:checked=checked on:change=move |event| set(event_target_checked(&event)) /><span>{label}</span></label> }.into_any()
+}
+
+pub fn file_button(app: App, label: &'static str, class: &'static str, add: bool) -> AnyView {
+    let chosen = move |event| {
+        let input: web_sys::HtmlInputElement = event_target(&event);
+        app.load_files(browser::files(input.files()), add);
+        input.set_value("");
+    };
+    view! { <label class=format!("button {class}")>{label}<input type="file" multiple on:change=chosen /></label> }.into_any()
+}

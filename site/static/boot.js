@@ -1,0 +1,42 @@
+// Compiles the one WASM module, and starts it twice: as the page, and as its worker.
+(async () => {
+  const decode = (element) => {
+    const text = element.textContent;
+    if (Uint8Array.fromBase64) return Uint8Array.fromBase64(text);
+    const characters = atob(text);
+    return new Uint8Array(characters.length).map((_, index) => characters.charCodeAt(index));
+  };
+
+  // The page as it was built, for "save as HTML": no trace, no samples, nothing drawn.
+  const blank = document.documentElement.cloneNode(true);
+  blank.querySelectorAll('[type="application/x-whyoom"], [id^="sample-"]').forEach((one) => one.remove());
+  blank.removeAttribute("data-hosted");
+
+  function inWorker() {
+    onmessage = ({ data: module }) => {
+      wasm_bindgen.initSync({ module });
+      onmessage = ({ data: [request, file] }) => wasm_bindgen.serve(request, file);
+    };
+  }
+
+  const packed = new Blob([decode(document.getElementById("wasm"))]);
+  const unpacked = new Response(packed.stream().pipeThrough(new DecompressionStream("gzip")));
+  const module = await WebAssembly.compile(await unpacked.arrayBuffer());
+  const source = [document.getElementById("glue").textContent, `;(${inWorker})()`];
+  const workerUrl = URL.createObjectURL(new Blob(source, { type: "text/javascript" }));
+
+  await wasm_bindgen({ module_or_path: module });
+  wasm_bindgen.start(
+    () => {
+      const worker = new Worker(workerUrl);
+      worker.postMessage(module);
+      return worker;
+    },
+    decode,
+    () => "<!DOCTYPE html>\n" + blank.outerHTML,
+  );
+
+  if (document.documentElement.hasAttribute("data-hosted") && location.protocol !== "file:") {
+    navigator.serviceWorker?.register("service-worker.js").catch(() => {});
+  }
+})();

@@ -1,0 +1,91 @@
+"""Runs whyoom and real PyTorch programs. The GPU check uses it too, so it needs no pytest."""
+
+import atexit
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import stand_in
+
+TESTS = Path(__file__).resolve().parent
+PROGRAMS = TESTS / "programs"
+WHYOOM = [sys.executable, "-m", "whyoom"]
+CPU = {"CUDA_VISIBLE_DEVICES": "", "LD_PRELOAD": ""}
+MIB = 1 << 20
+
+
+def call(*command, env=None, **options):
+    options = {"capture_output": True, "text": True, "timeout": 300} | options
+    return subprocess.run([str(word) for word in command], env=os.environ | (env or {}), **options)
+
+
+def whyoom(*arguments, status=0, **options):
+    done = call(*WHYOOM, *arguments, **options)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def ask(*arguments, **options):
+    return json.loads(whyoom(*arguments, "--format", "json", **options).stdout)
+
+
+def device(report, name):
+    return next(one for one in report["devices"] if one["name"] == name)
+
+
+def problems(report):
+    return [finding for finding in report["findings"] if finding["severity"] == "problem"]
+
+
+def marked_lines(script, marker="cause"):
+    """The lines of a script that end in a comment with this word."""
+    lines = Path(script).read_text().splitlines()
+    return {number for number, line in enumerate(lines, 1) if line.endswith(f"# {marker}")}
+
+
+@dataclass
+class Run:
+    trace: Path | None
+    error: str | None
+    """The name of the exception that ended it."""
+    output: str
+
+    def printed(self):
+        return json.loads(self.output.splitlines()[-1])
+
+    def report(self, *options):
+        return ask("report", self.trace, *options)
+
+
+@functools.cache
+def _zygote(on_stand_in, allocator):
+    variables = os.environ | (stand_in.environment() if on_stand_in else CPU)
+    variables |= {"PYTORCH_CUDA_ALLOC_CONF": allocator} if allocator else {}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    process = subprocess.Popen([sys.executable, TESTS / "zygote.py"], env=variables, **pipes)
+    atexit.register(process.communicate)
+    return process
+
+
+def run(script, *arguments, trace=None, cuda=None, allocator=""):
+    """Runs a script, recording to `trace` if there is one, in a fork of a process that has
+    imported torch already. `cuda` holds the stand-in's settings, and None means the CPU."""
+    with tempfile.NamedTemporaryFile("r") as output:
+        order = {
+            "argv": [str(word) for word in (script, *arguments)],
+            "trace": trace and str(trace),
+            "output": output.name,
+            "env": {} if cuda is None else stand_in.environment(**cuda),
+        }
+        zygote = _zygote(cuda is not None, allocator)
+        print(json.dumps(order), file=zygote.stdin, flush=True)
+        status = int(zygote.stdout.readline())
+        text, _, error = output.read().partition("\0")
+    assert status == 0 and "whyoom:" not in text, text
+    assert error in ("", "OutOfMemoryError"), text
+    return Run(trace, error or None, text)

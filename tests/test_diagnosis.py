@@ -1,0 +1,108 @@
+"""Scripts with a known cause, each with its fixed twin, and healthy look-alikes.
+
+The expected causes are model-labelled. In `cases/`, lines to change end in `# cause`.
+"""
+
+import json
+import re
+
+import pytest
+
+from harness import TESTS, marked_lines, problems, run
+
+CASES = {
+    "history_dict": ("graph-retained", "self.history['val'][*]"),
+    "running_statistic": ("graph-retained", "average"),
+    "meter": ("graph-retained", "losses.sum"),
+    "retained_hidden_state": ("graph-retained", "hidden"),
+    "hook_features": ("tensors-accumulated", "captured[*]"),
+    "cached_method": ("tensors-accumulated", "encode"),
+    "kept_exceptions": ("tensors-accumulated", "failures[*]"),
+    "slice_of_logits": ("tensors-accumulated", "finals[*]"),
+    "tables_per_fold": ("tensors-accumulated", "results[*]"),
+    "parent_link": ("reference-cycle", "Result"),
+    "inference_with_grad": ("grad-in-eval", "prediction"),
+    "lingering_output": ("carry-over", "logits"),
+    "resumed_with_adam": ("carry-over", "weights"),
+    "crowded_scene": ("spike", ""),
+}
+HEALTHY = sorted(path.stem for path in (TESTS / "cases").glob("ok_*.py"))
+EXAM = json.loads((TESTS / "exam/cases.json").read_text())
+
+
+def kinds(report):
+    return {finding["kind"] for finding in problems(report)}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_first_finding_has_the_cause_the_holder_and_the_line(name, trace):
+    script, (kind, holder) = TESTS / "cases" / f"{name}.py", CASES[name]
+    first = problems(run(script, trace=trace).report())[0]
+    assert first["kind"] == kind
+    assert holder in first["holder"]
+    assert first["locations"][0]["line"] in marked_lines(script)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_fixed_twin_is_quiet(name, trace):
+    report = run(TESTS / "cases" / f"{name}.py", "--fixed", trace=trace).report()
+    # Predictions that are kept on purpose still grow, at a fraction of the rate.
+    assert kinds(report) <= ({"tensors-accumulated"} if name == "slice_of_logits" else set())
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_look_alike_is_told_so(name, trace):
+    report = run(TESTS / "cases" / f"{name}.py", trace=trace).report()
+    assert (problems(report), report["verdict"]) == ([], "healthy")
+
+
+@pytest.mark.parametrize("case", EXAM, ids=lambda case: case["name"])
+def test_the_exam(case, trace):
+    script = TESTS / "exam/scripts" / f"{case['name']}.py"
+    capacity = ["--capacity", case["capacity"]] if "capacity" in case else []
+    found = problems(run(script, trace=trace).report(*capacity))
+    if not case["kinds"]:
+        assert found == []
+        return
+    assert found[0]["kind"] in case["kinds"]
+    assert {at["line"] for at in found[0]["locations"][:3]} & set(case["lines"])
+    assert case["holder"] in (None, *re.findall(r"\w+", found[0]["holder"] or ""))
+    allowed = {"tensors-accumulated"} if case.get("fixed_still_grows") else set()
+    assert kinds(run(script, "--fixed", trace=trace).report(*capacity)) <= allowed
+
+
+@pytest.mark.parametrize(
+    ("script", "steps", "training", "epochs"),
+    [
+        ("exam/scripts/vae_validation_sum.py", 90, 60, 10),
+        ("exam/scripts/validation_without_no_grad.py", 35, 20, 5),
+        ("exam/scripts/ok_gradient_accumulation.py", 68, 68, 1),
+        ("exam/scripts/rnn_hidden_stream.py", 100, 0, 0),
+        ("cases/ok_two_optimizers.py", 45, 45, None),
+        ("cases/ok_policy_gradient.py", 10, 10, 1),
+        ("cases/ok_epoch_metric.py", 80, 40, 4),
+    ],
+)
+def test_steps_and_epochs_are_found_unaided(script, steps, training, epochs, trace):
+    report = run(TESTS / script, trace=trace).report()
+    assert (report["steps"], report["training_steps"]) == (steps, training)
+    assert epochs in (None, report["epochs"])
+
+
+def test_a_run_of_two_steps_is_unknown(write, trace):
+    script = write("""
+        model = torch.nn.Linear(8, 8)
+        for _ in range(2):
+            model(torch.randn(4, 8)).sum().backward()
+    """)
+    assert run(script, trace=trace).report()["verdict"] == "unknown"
+
+
+def test_a_loop_of_one_allocation_has_steps_too(write, trace):
+    script = write("""
+        kept = []
+        for _ in range(20):
+            kept.append(torch.empty(1 << 18))
+    """)
+    (finding,) = problems(run(script, trace=trace).report())
+    assert (finding["holder"], finding["bytes_per_step"]) == ("kept[*]", 1 << 20)

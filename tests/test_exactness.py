@@ -1,0 +1,76 @@
+"""The recorder against torch's own counters, and the run against itself without a recorder."""
+
+import json
+import sys
+
+import pytest
+
+import stand_in
+from harness import CPU, PROGRAMS, TESTS, ask, call, device, run, whyoom
+
+
+@pytest.mark.parametrize(
+    "name", ["metric_side_branch", "needless_retain_graph", "eval_logits_concat", "ok_variable_length"]
+)
+def test_cpu_totals_equal_the_profilers(name, trace):
+    done = run(PROGRAMS / "under_profiler.py", TESTS / f"exam/scripts/{name}.py", trace=trace)
+    report = done.report()
+    ours = device(report, "cpu") | {"events": report["events"]}
+    assert {key: ours[key] for key in done.printed()} == done.printed()
+
+
+@pytest.mark.cuda
+def test_the_gpu_check_finds_cuda_totals_exact_on_the_stand_in(tmp_path):
+    done = call(sys.executable, TESTS / "gpu_check.py", tmp_path, "unet3d", env=stand_in.environment())
+    assert done.returncode == 0, done.stdout + done.stderr
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    assert set(figures["exactness"]) == {"default", "expandable", "empty_cache", "oom"}
+    for one in figures["exactness"].values():
+        assert one["whyoom"] == one["torch"]
+    assert abs(figures["projection"]["unet3d"]["error"]) < 0.02
+    assert device(ask("report", tmp_path / "oom.whyoom"), "cuda:0")["oom"]["fatal"] is False
+
+
+@pytest.mark.cuda
+def test_the_fallback_has_exact_requested_and_reserved_bytes(trace):
+    env = stand_in.environment() | {"WHYOOM_FALLBACK": "1"}
+    done = whyoom("run", "-o", trace, PROGRAMS / "cuda_workload.py", "empty_cache", env=env)
+    assert "It leaves out CPU tensors, shapes" in done.stderr
+    theirs, ours = json.loads(done.stdout), device(ask("report", trace), "cuda:0")
+    for key in ("peak_requested", "peak_reserved", "reserved_at_end"):
+        assert ours[key] == theirs[key]
+
+
+def test_losses_are_bit_identical_with_the_recorder(write, trace):
+    script = write("""
+        from torch.utils.checkpoint import checkpoint
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.Dropout(), torch.nn.Linear(64, 1))
+        optimizer = torch.optim.Adam(model.parameters())
+        for batch in torch.utils.data.DataLoader(torch.randn(640, 32), batch_size=16, shuffle=True):
+            with torch.autocast("cpu"):
+                loss = checkpoint(model, batch, use_reentrant=False).float().square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            print(loss.item().hex())
+    """)
+    recorded = whyoom("run", "-o", trace, script, env=CPU).stdout
+    assert recorded == run(script).output
+    assert len(set(recorded.split())) == ask("report", trace)["training_steps"] == 40
+
+
+def test_the_recorder_keeps_no_tensor_alive(write, trace):
+    script = write("""
+        import gc, weakref
+        gc.disable()
+        def step(model):
+            hidden = model(torch.randn(64, 512))
+            hidden.sum().backward()
+            watched = weakref.ref(hidden)
+            del hidden
+            return watched() is None
+        model = torch.nn.Linear(512, 2048)
+        print(sum(step(model) for _ in range(200)))
+    """)
+    assert run(script, trace=trace).printed() == 200

@@ -1,0 +1,97 @@
+"""The forum's five stories, end to end on the stand-in, each with its fixed twin."""
+
+import pytest
+
+import stories
+from harness import MIB, ask, device, problems, whyoom
+
+pytestmark = pytest.mark.cuda
+
+
+def told(finding):
+    return " ".join([finding["summary"], *finding["evidence"]])
+
+
+def source(finding):
+    return finding["locations"][0]["source"]
+
+
+@pytest.mark.parametrize("name", stories.SETTINGS)
+def test_the_fixed_twin_finishes_with_nothing_to_report(name, trace):
+    done = stories.run(name, "--fixed", *(["--epochs", 6] if name == "vae" else []), trace=trace)
+    assert (done.error, done.report()["findings"]) == (None, [])
+
+
+def test_a_rare_large_image_is_compared_with_the_usual_step(trace):
+    done = stories.run("segmentation", trace=trace)
+    (spike,) = problems(done.report())
+    assert (done.error, spike["kind"]) == ("OutOfMemoryError", "spike")
+    for words in ("Step 37", "[8, 3, 512, 512]`, against the usual `float32[8, 3, 256, 256]", "allocated memory that jumps", "not being copied"):
+        assert words in told(spike)
+
+
+def test_masks_of_varying_size_fragment_the_cache(trace):
+    done = stories.run("segmentation", "--masks", trace=trace, mb=2300)
+    (finding,) = problems(done.report())
+    assert (done.error, finding["kind"]) == ("OutOfMemoryError", "fragmentation")
+    assert "shapes are always the same" in told(finding)
+    fixed = stories.run("segmentation", "--masks", "--fixed", trace=trace, mb=2300)
+    assert (fixed.error, problems(fixed.report())) == (None, [])
+
+
+def test_the_unet_dies_in_its_first_forward_pass_on_12_gb(trace):
+    (finding,) = problems(stories.run("unet3d", trace=trace, mb=12288).report())
+    assert finding["kind"] == "does-not-fit"
+    for words in ("Nothing leaks", "forward pass of step 1", "`net.down.0`"):
+        assert words in told(finding)
+    answer = ask("whatif", trace)
+    assert (answer["lower_bound"], answer["fits"]) == (True, False)
+
+
+def test_the_unet_dies_in_its_second_step_on_16_gb(trace):
+    first, *advice = stories.run("unet3d", trace=trace).report()["findings"]
+    assert first["kind"] == "does-not-fit"
+    for words in ("step 2", "of optimizer state", "the previous `output`"):
+        assert words in told(first)
+    assert [one["kind"] for one in advice] == ["wasteful"] * 3
+    for one, words in zip(advice, ("double()", "requires_grad", "empty_cache"), strict=True):
+        assert words in source(one)
+
+
+def test_the_taggers_accumulator_is_named(trace):
+    report = stories.run("tagger", trace=trace).report()
+    (finding,) = problems(report)
+    assert 400 < device(report, "cuda:0")["oom"]["step"] < 600
+    assert (finding["kind"], finding["holder"]) == ("graph-retained", "train(): total_entropy")
+    assert finding["edit"]["after"] == "total_entropy += entropy(scores).detach()"
+
+
+def test_the_regulariser_is_large_and_does_not_leak(trace):
+    done = stories.run("tagger", "--regularise", trace=trace)
+    assert done.report()["verdict"] == "healthy"
+    (finding,) = problems(done.report("--capacity", "512MiB"))
+    assert finding["kind"] == "does-not-fit"
+    assert "Nothing leaks" in finding["summary"] and "normalize(weight)" in source(finding)
+
+
+@pytest.mark.parametrize(("images", "epochs"), [(80, 5), (40, 10), (20, 19)])
+def test_the_vaes_oom_is_predicted_from_two_epochs(images, epochs, trace):
+    died = device(stories.run("vae", "--images", images, trace=trace).report(), "cuda:0")["oom"]
+    found = problems(stories.run("vae", "--images", images, "--epochs", 2, trace=trace).report())
+    assert abs(died["epoch"] - epochs) <= 1
+    assert abs(found[0]["full_at"]["epoch"] - died["epoch"]) <= 1
+    assert [(one["kind"], one["holder"]) for one in found[:2]] == [("graph-retained", "val_losses[*]"), ("grad-in-eval", "val_losses[*]")]
+
+
+def test_the_gans_retained_graph_is_priced(tmp_path):
+    before, after = tmp_path / "before.whyoom", tmp_path / "after.whyoom"
+    report = stories.run("gan", trace=before).report()
+    fixed = device(stories.run("gan", "--fixed", trace=after).report(), "cuda:0")
+    (finding,), gpu = problems(report), device(report, "cuda:0")
+    assert (finding["kind"], finding["edit"]["after"]) == ("carry-over", "generator_loss.backward()")
+    assert finding["saves"] == pytest.approx(gpu["peak_allocated"] - fixed["peak_allocated"], rel=0.05)
+    assert gpu["peak_breakdown"]["outside_pytorch"] == 700 * MIB and gpu["peak_breakdown"]["cached"] > 0
+    changed = max(ask("diff", before, after)["categories"], key=lambda one: one["before"] - one["after"])
+    assert changed["name"] == "saved activations"
+    whyoom("report", before, "--fail-on", "problem", status=1)
+    whyoom("report", after, "--fail-on", "problem", status=0)

@@ -1,0 +1,39 @@
+"""Imports torch once, then runs each script that it is sent in a fork. See `harness.run`."""
+
+import json
+import os
+import sys
+import traceback
+import types
+
+import torch._dynamo  # noqa: F401  The first optimizer would import it, which takes seconds.
+
+import whyoom
+
+
+def run(order):
+    os.environ.update(order["env"])
+    output = os.open(order["output"], os.O_WRONLY)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    sys.argv, error = order["argv"], None
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__file__ = sys.argv[0]
+    with open(main.__file__) as source:
+        code = compile(source.read(), main.__file__, "exec")
+    recording = order["trace"] and whyoom.start(order["trace"])
+    try:
+        exec(code, vars(main))
+    except Exception as raised:
+        error, sys.last_traceback = raised, raised.__traceback__
+        traceback.print_exc()
+    if recording:
+        recording.__exit__(None, error, None)
+    print("\0" + type(error).__name__ if error else "", end="", flush=True)
+
+
+for line in sys.stdin:
+    if (child := os.fork()) == 0:
+        run(json.loads(line))
+        os._exit(0)
+    print(os.waitpid(child, 0)[1], flush=True)
