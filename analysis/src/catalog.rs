@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 use whyoom_trace::{
-    Ending, Environment, Fact, Graph, ModuleId, NamedTensor, Phase, Role, Search, Site, SiteId, StackId,
-    Tables, Trace, is_library,
+    Ending, Environment, Fact, Graph, ModuleId, NamedTensor, Phase, Role, Search, Site, SiteId,
+    StackId, Tables, Trace, is_library,
 };
 
 use crate::digest::{Frame, Place};
@@ -31,7 +31,9 @@ impl Catalog {
             match fact {
                 Fact::Environment(found) => environment = found.clone(),
                 Fact::End(found) => ending = Some(found.clone()),
-                Fact::Source(at) => drop(sources.insert((at.file.clone(), at.line), at.source.clone())),
+                Fact::Source(at) => {
+                    drop(sources.insert((at.file.clone(), at.line), at.source.clone()))
+                }
                 Fact::Module { id, class, name } => {
                     modules.insert(*id, if name.is_empty() { class } else { name }.clone());
                 }
@@ -39,8 +41,10 @@ impl Catalog {
             }
         }
         let library = trace.tables.texts.iter().map(|text| is_library(text)).collect();
-        let mut catalog = Catalog { trace, environment, ending, library, loading: Vec::new(), sources, modules };
-        let loads = |site: &Site| catalog.is_under(site.stack, &["_load", "_legacy_load", "load_file"]);
+        let mut catalog =
+            Catalog { trace, environment, ending, library, loading: Vec::new(), sources, modules };
+        let loads =
+            |site: &Site| catalog.is_under(site.stack, &["_load", "_legacy_load", "load_file"]);
         catalog.loading = catalog.tables().sites.iter().map(loads).collect();
         catalog
     }
@@ -87,7 +91,9 @@ impl Catalog {
 
     /// Whether a library function with one of these names is on the stack.
     pub fn is_under(&self, stack: StackId, functions: &[&str]) -> bool {
-        self.tables().ancestry(stack).any(|at| self.is_library(at) && functions.contains(&self.function(at)))
+        self.tables()
+            .ancestry(stack)
+            .any(|at| self.is_library(at) && functions.contains(&self.function(at)))
     }
 
     pub fn is_in_module(&self, stack: StackId) -> bool {
@@ -123,10 +129,15 @@ impl Catalog {
     pub fn place(&self, id: SiteId) -> Place {
         let site = self.tables().site(id);
         let all: Vec<StackId> = self.tables().ancestry(site.stack).collect();
-        let model_call = all.iter().rposition(|&at| self.is_library(at) && self.function(at) == "_call_impl");
+        let model_call =
+            all.iter().rposition(|&at| self.is_library(at) && self.function(at) == "_call_impl");
         let (inside, outside) = all.split_at(model_call.unwrap_or(0));
         let users = |part: &[StackId], most: usize| -> Vec<Frame> {
-            part.iter().filter(|&&at| !self.is_library(at)).take(most).map(|&at| self.frame(at)).collect()
+            part.iter()
+                .filter(|&&at| !self.is_library(at))
+                .take(most)
+                .map(|&at| self.frame(at))
+                .collect()
         };
         let mut frames = users(inside, FRAMES_EACH_SIDE);
         let in_model = frames.len();

@@ -5,7 +5,9 @@ use whyoom_trace::{Block, BlockId, Device, Origin, Phase, Role, SiteId};
 
 use crate::{Analysis, catalog::Catalog, digest::Holder, holders, survey::Survey};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 pub enum Category {
     Parameters,
     OptimizerState,
@@ -50,12 +52,16 @@ impl Category {
     pub fn meaning(self) -> &'static str {
         match self {
             Category::Parameters => "The model's weights and buffers.",
-            Category::OptimizerState => "What the optimizer remembers for each weight, such as Adam's two averages.",
+            Category::OptimizerState => {
+                "What the optimizer remembers for each weight, such as Adam's two averages."
+            }
             Category::SetUp => "Other tensors made before the first step, such as a dataset.",
             Category::Leaked => "Tensors from earlier steps that keep piling up.",
             Category::Gradients => "The .grad of each weight.",
             Category::Inputs => "The batch and its labels.",
-            Category::Activations => "Results of the forward pass that autograd keeps for backward.",
+            Category::Activations => {
+                "Results of the forward pass that autograd keeps for backward."
+            }
             Category::Temporaries => "Short-lived results, and outputs.",
             Category::Workspaces => "Scratch memory for cuDNN and cuBLAS.",
         }
@@ -78,7 +84,11 @@ pub struct Profile {
     pub young_holder: Option<Holder>,
 }
 
-pub fn profiles(catalog: &Catalog, survey: &Survey, unused: impl Fn(SiteId) -> bool) -> Vec<Profile> {
+pub fn profiles(
+    catalog: &Catalog,
+    survey: &Survey,
+    unused: impl Fn(SiteId) -> bool,
+) -> Vec<Profile> {
     let sightings = holders::sightings(catalog);
     let ids = (0..survey.sites.len() as u32).map(SiteId);
     ids.map(|id| {
@@ -90,18 +100,32 @@ pub fn profiles(catalog: &Catalog, survey: &Survey, unused: impl Fn(SiteId) -> b
         let category = match site.phase {
             _ if has_role(Role::Parameter) || has_role(Role::Buffer) => Category::Parameters,
             Phase::Earlier if has_role(Role::Gradient) => Category::Gradients,
-            Phase::Forward | Phase::Earlier if has_role(Role::OptimizerState) => Category::OptimizerState,
+            Phase::Forward | Phase::Earlier if has_role(Role::OptimizerState) => {
+                Category::OptimizerState
+            }
             Phase::Backward | Phase::Optimizer => Category::Temporaries,
             Phase::DataLoader => Category::Inputs,
             Phase::Earlier => Category::SetUp,
             _ if seen.is_empty() && catalog.builds_model(site.stack) => Category::Parameters,
-            _ if !used.after_inputs && !catalog.is_in_module(site.stack) && survey.step_count > 0 && catalog.environment.origin == Origin::Hooks => Category::Inputs,
+            _ if !used.after_inputs
+                && !catalog.is_in_module(site.stack)
+                && survey.step_count > 0
+                && catalog.environment.origin == Origin::Hooks =>
+            {
+                Category::Inputs
+            }
             _ if used.frees_in_backward > 0 || in_graph || never_freed => Category::Activations,
             _ => Category::Temporaries,
         };
         let old_holder = holders::of_old_blocks(seen).map(Holder::from);
         let young_holder = holders::of_young_blocks(seen).map(Holder::from);
-        Profile { category, unused_graph: unused(id), old_holder, young_holder, ..Profile::default() }
+        Profile {
+            category,
+            unused_graph: unused(id),
+            old_holder,
+            young_holder,
+            ..Profile::default()
+        }
     })
     .collect()
 }
@@ -113,15 +137,34 @@ impl Analysis {
         let (profile, tables) = (&self.profiles[block.site.index()], self.catalog.tables());
         let site = tables.site(block.site);
         let is_kept = || self.survey.histories[block.site.index()].kept.contains(&block.shape);
-        let is_shapeless = || self.catalog.environment.origin == Origin::Hooks && tables.shape(block.shape).dims.is_none();
+        let is_shapeless = || {
+            self.catalog.environment.origin == Origin::Hooks
+                && tables.shape(block.shape).dims.is_none()
+        };
         match (profile.category, site.phase) {
-            (Category::Parameters | Category::OptimizerState | Category::Gradients, _) => profile.category,
+            (Category::Parameters | Category::OptimizerState | Category::Gradients, _) => {
+                profile.category
+            }
             (_, Phase::Earlier) => Category::SetUp,
-            _ if profile.leaks && block.id < step_block && block.id >= self.survey.first_step_block() => Category::Leaked,
-            _ if site.device != Device::Cpu && is_shapeless() && !self.catalog.is_loading(block.site) => Category::Workspaces,
+            _ if profile.leaks
+                && block.id < step_block
+                && block.id >= self.survey.first_step_block() =>
+            {
+                Category::Leaked
+            }
+            _ if site.device != Device::Cpu
+                && is_shapeless()
+                && !self.catalog.is_loading(block.site) =>
+            {
+                Category::Workspaces
+            }
             (_, Phase::Backward) if is_kept() => Category::Gradients,
             (_, Phase::Optimizer) if is_kept() => Category::OptimizerState,
-            (_, Phase::Forward) if block.id < self.survey.first_step_block() && self.survey.step_count > 0 => Category::SetUp,
+            (_, Phase::Forward)
+                if block.id < self.survey.first_step_block() && self.survey.step_count > 0 =>
+            {
+                Category::SetUp
+            }
             (category, _) => category,
         }
     }

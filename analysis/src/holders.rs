@@ -33,11 +33,16 @@ pub fn sightings(catalog: &Catalog) -> FxHashMap<SiteId, Vec<Sighting<'_>>> {
 
 /// The holder of a site's blocks once their step is over: the one seen with the oldest.
 pub fn of_old_blocks<'a>(seen: &[Sighting<'a>]) -> Option<Sighting<'a>> {
-    seen.iter().copied().max_by_key(|one| (one.is_users(), one.search.occasion != Occasion::End, one.held.age))
+    seen.iter()
+        .copied()
+        .max_by_key(|one| (one.is_users(), one.search.occasion != Occasion::End, one.held.age))
 }
 
 /// The holder of a site's blocks during their own step, best seen when memory is highest.
 pub fn of_young_blocks<'a>(seen: &[Sighting<'a>]) -> Option<Sighting<'a>> {
-    let at_the_top = |one: &Sighting| matches!(one.search.occasion, Occasion::Backward | Occasion::OutOfMemory);
-    seen.iter().copied().max_by_key(|one| (one.is_users(), at_the_top(one), std::cmp::Reverse(one.held.age / one.held.count.max(1))))
+    let at_the_top =
+        |one: &Sighting| matches!(one.search.occasion, Occasion::Backward | Occasion::OutOfMemory);
+    seen.iter().copied().max_by_key(|one| {
+        (one.is_users(), at_the_top(one), std::cmp::Reverse(one.held.age / one.held.count.max(1)))
+    })
 }

@@ -67,7 +67,11 @@ pub struct Allocation {
 impl Inspection {
     /// From what a digest keeps of a moment, for a thinned trace.
     pub fn of_summary(moment: &Moment) -> Self {
-        let rows = moment.sites.iter().map(|share| Row { share: share.clone(), name: String::new(), site: SiteId::NONE });
+        let rows = moment.sites.iter().map(|share| Row {
+            share: share.clone(),
+            name: String::new(),
+            site: SiteId::NONE,
+        });
         Inspection { moment: moment.clone(), rows: rows.collect(), ..Inspection::default() }
     }
 }
@@ -76,13 +80,26 @@ impl Analysis {
     pub fn inspect(&self, device: Device, position: Position) -> Result<Inspection> {
         let snapshot = self.snapshot(device, position)?;
         let names: FxHashMap<BlockId, &str> = (self.catalog)
-            .facts(|fact| if let Fact::Tensor(tensor) = fact { Some((tensor.block?, tensor.name.as_str())) } else { None })
+            .facts(|fact| {
+                if let Fact::Tensor(tensor) = fact {
+                    Some((tensor.block?, tensor.name.as_str()))
+                } else {
+                    None
+                }
+            })
             .collect();
         let key = |alive: &crate::digest::moment::Alive| {
-            (alive.block.site, alive.block.shape, alive.category, names.get(&alive.block.id).copied().unwrap_or_default())
+            (
+                alive.block.site,
+                alive.block.shape,
+                alive.category,
+                names.get(&alive.block.id).copied().unwrap_or_default(),
+            )
         };
         let shares = self.shares(snapshot.blocks.iter(), MOST_ROWS, key).into_iter();
-        let rows: Vec<Row> = shares.map(|((site, _, _, name), share)| Row { share, name: name.into(), site }).collect();
+        let rows: Vec<Row> = shares
+            .map(|((site, _, _, name), share)| Row { share, name: name.into(), site })
+            .collect();
         let mut segments: Vec<SegmentMap> = (snapshot.free_blocks().into_iter())
             .map(|(segment, free)| SegmentMap {
                 size: segment.size,
@@ -91,33 +108,57 @@ impl Analysis {
                 free: free.iter().map(|&(at, size)| (at - segment.address, size)).collect(),
             })
             .collect();
-        let largest_free_block = segments.iter().flat_map(|one| &one.free).map(|&(_, size)| size).max().unwrap_or(0);
+        let largest_free_block =
+            segments.iter().flat_map(|one| &one.free).map(|&(_, size)| size).max().unwrap_or(0);
         segments.sort_by_key(|one| std::cmp::Reverse((one.free_bytes, one.size)));
         segments.truncate(MOST_SEGMENTS);
         for segment in &mut segments {
             segment.free.sort_by_key(|&(_, size)| std::cmp::Reverse(size));
             segment.free.truncate(MOST_PIECES);
         }
-        Ok(Inspection { moment: self.moment(&snapshot), flames: self.flames(&rows), rows, segments, largest_free_block })
+        Ok(Inspection {
+            moment: self.moment(&snapshot),
+            flames: self.flames(&rows),
+            rows,
+            segments,
+            largest_free_block,
+        })
     }
 
     /// Category first, then the user's frames. Libraries' frames fold into the module and operator.
     fn flames(&self, rows: &[Row]) -> Vec<Flame> {
         let tables = self.catalog.tables();
         let path = |row: &Row| {
-            let users = tables.ancestry(tables.site(row.site).stack).filter(|&at| !self.catalog.is_library(at));
-            let mut labels: Vec<String> = users.take(8).map(|at| format!("{} {}", self.catalog.function(at), self.catalog.frame(at).label())).collect();
+            let users = tables
+                .ancestry(tables.site(row.site).stack)
+                .filter(|&at| !self.catalog.is_library(at));
+            let mut labels: Vec<String> = users
+                .take(8)
+                .map(|at| {
+                    format!("{} {}", self.catalog.function(at), self.catalog.frame(at).label())
+                })
+                .collect();
             labels.push(row.share.category.name().into());
             labels.reverse();
             let place = &row.share.place;
-            labels.extend([&place.module, place.op.trim_start_matches("aten::")].into_iter().filter(|one| !one.is_empty()).map(String::from));
+            labels.extend(
+                [&place.module, place.op.trim_start_matches("aten::")]
+                    .into_iter()
+                    .filter(|one| !one.is_empty())
+                    .map(String::from),
+            );
             (row.share.category, labels, row.share.bytes)
         };
         let mut paths: Vec<_> = rows.iter().map(path).collect();
         paths.sort();
         let (mut flames, mut open, mut offset): (Vec<Flame>, Vec<usize>, u64) = Default::default();
         for (category, labels, bytes) in paths {
-            open.truncate(open.iter().zip(&labels).take_while(|&(&at, label)| flames[at].label == *label).count());
+            open.truncate(
+                open.iter()
+                    .zip(&labels)
+                    .take_while(|&(&at, label)| flames[at].label == *label)
+                    .count(),
+            );
             for (depth, label) in labels.into_iter().enumerate().skip(open.len()) {
                 open.push(flames.len());
                 flames.push(Flame { label, depth, offset, bytes: 0, category });
@@ -131,15 +172,34 @@ impl Analysis {
     /// The first allocations made in `range`.
     pub fn allocations(&self, device: Device, range: Range<Position>) -> Result<Vec<Allocation>> {
         let (mut found, mut alive) = (Vec::new(), FxHashMap::default());
-        ledger::replay(&self.catalog.trace, range.start..range.end.saturating_add(LIFETIME_SEARCH), |position, change, ledger| match change {
-            Change::Alloc { block, .. } if position <= range.end && found.len() < MOST_ALLOCATIONS && ledger.device(&block) == device => {
-                let share = self.share(&crate::digest::moment::Alive { block, category: self.category(&block, BlockId(0)), is_old: false });
-                alive.insert(block.id, found.len());
-                found.push(Allocation { row: Row { share, name: String::new(), site: block.site }, born: position, died: None });
-            }
-            Change::Free(block) => alive.remove(&block.id).into_iter().for_each(|at| found[at].died = Some(position)),
-            _ => {}
-        })?;
+        ledger::replay(
+            &self.catalog.trace,
+            range.start..range.end.saturating_add(LIFETIME_SEARCH),
+            |position, change, ledger| match change {
+                Change::Alloc { block, .. }
+                    if position <= range.end
+                        && found.len() < MOST_ALLOCATIONS
+                        && ledger.device(&block) == device =>
+                {
+                    let share = self.share(&crate::digest::moment::Alive {
+                        block,
+                        category: self.category(&block, BlockId(0)),
+                        is_old: false,
+                    });
+                    alive.insert(block.id, found.len());
+                    found.push(Allocation {
+                        row: Row { share, name: String::new(), site: block.site },
+                        born: position,
+                        died: None,
+                    });
+                }
+                Change::Free(block) => alive
+                    .remove(&block.id)
+                    .into_iter()
+                    .for_each(|at| found[at].died = Some(position)),
+                _ => {}
+            },
+        )?;
         Ok(found)
     }
 
@@ -150,13 +210,24 @@ impl Analysis {
 
     /// The starts of the steps in `range` with their numbers: at most `most`, evenly spread.
     pub fn step_starts(&self, range: Range<Position>, most: usize) -> Vec<(Position, u64)> {
-        let from_digest = self.digest.devices.first().filter(|_| self.is_thinned).map(|device| &device.steps);
+        let from_digest =
+            self.digest.devices.first().filter(|_| self.is_thinned).map(|device| &device.steps);
         let all: Vec<(Position, u64)> = match from_digest {
-            Some(steps) => steps.iter().map(|step| (step.start, step.index)).filter(|step| range.contains(&step.0)).collect(),
+            Some(steps) => steps
+                .iter()
+                .map(|step| (step.start, step.index))
+                .filter(|step| range.contains(&step.0))
+                .collect(),
             None => {
-                let at = |position| self.survey.starts.partition_point(|start| start.position < position);
+                let at = |position| {
+                    self.survey.starts.partition_point(|start| start.position < position)
+                };
                 let inside = &self.survey.starts[at(range.start)..at(range.end.max(range.start))];
-                inside.iter().step_by(inside.len().div_ceil(most.max(1)).max(1)).map(|start| (start.position, start.index)).collect()
+                inside
+                    .iter()
+                    .step_by(inside.len().div_ceil(most.max(1)).max(1))
+                    .map(|start| (start.position, start.index))
+                    .collect()
             }
         };
         crate::digest::thin_evenly(&all, most)
@@ -164,6 +235,11 @@ impl Analysis {
 
     /// Whether the trace has the events of `range`. A thinned one has only some.
     pub fn has_events(&self, range: Range<Position>) -> bool {
-        !self.is_thinned || self.catalog.trace.spans().any(|span| span.start <= range.start && range.end <= span.end)
+        !self.is_thinned
+            || self
+                .catalog
+                .trace
+                .spans()
+                .any(|span| span.start <= range.start && range.end <= span.end)
     }
 }

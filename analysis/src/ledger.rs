@@ -30,7 +30,10 @@ pub struct Ledger<'a> {
 /// An event, with the block of a free looked up.
 #[derive(Clone, Copy)]
 pub enum Change {
-    Alloc { block: Block, nodes: u32 },
+    Alloc {
+        block: Block,
+        nodes: u32,
+    },
     Free(Block),
     Note(Note),
     /// The ledger was loaded from a checkpoint: at the start, or after a gap in a thinned trace.
@@ -71,12 +74,16 @@ impl<'a> Ledger<'a> {
 
     #[inline]
     pub fn get(&self, id: BlockId) -> Option<&Block> {
-        self.recent[id.0 as usize % RING].as_ref().filter(|block| block.id == id).or_else(|| self.older.get(&id))
+        self.recent[id.0 as usize % RING]
+            .as_ref()
+            .filter(|block| block.id == id)
+            .or_else(|| self.older.get(&id))
     }
 
     /// Oldest first.
     pub fn blocks(&self) -> Vec<Block> {
-        let mut blocks: Vec<Block> = self.recent.iter().flatten().chain(self.older.values()).copied().collect();
+        let mut blocks: Vec<Block> =
+            self.recent.iter().flatten().chain(self.older.values()).copied().collect();
         blocks.sort_unstable_by_key(|block| block.id);
         blocks
     }
@@ -132,7 +139,9 @@ impl<'a> Ledger<'a> {
         match note {
             Note::Reserve(segment) => {
                 let reserved = &mut self.totals[segment.device.index()].reserved;
-                if segment.size > limits::SIZE - *reserved || segment.address.checked_add(segment.size).is_none() {
+                if segment.size > limits::SIZE - *reserved
+                    || segment.address.checked_add(segment.size).is_none()
+                {
                     return Err(Error::Damaged("a segment is out of range"));
                 }
                 *reserved += self.segments.reserve(segment);

@@ -54,13 +54,27 @@ impl Analysis {
         let catalog = Catalog::new(trace);
         let end = catalog.trace.end().max(1) as f64;
         let rhythm = rhythm::find(&catalog, &mut |done| progress(FIRST_PASS * done as f64 / end))?;
-        let survey = Survey::take(&catalog, &rhythm, &mut |done| progress(FIRST_PASS + (1.0 - FIRST_PASS) * done as f64 / end))?;
-        let profiles = categories::profiles(&catalog, &survey, |site| graph_is_unused(&catalog, &survey, &rhythm, site));
-        let stored = catalog.facts(|fact| if let Fact::Digest(json) = fact { Some(json) } else { None }).last();
+        let survey = Survey::take(&catalog, &rhythm, &mut |done| {
+            progress(FIRST_PASS + (1.0 - FIRST_PASS) * done as f64 / end)
+        })?;
+        let profiles = categories::profiles(&catalog, &survey, |site| {
+            graph_is_unused(&catalog, &survey, &rhythm, site)
+        });
+        let stored = catalog
+            .facts(|fact| if let Fact::Digest(json) = fact { Some(json) } else { None })
+            .last();
         let stored = stored.map(|json| share::read_digest(json)).transpose()?;
-        let mut analysis = Analysis { digest: Digest::default(), is_thinned: stored.is_some(), catalog, survey, profiles };
+        let mut analysis = Analysis {
+            digest: Digest::default(),
+            is_thinned: stored.is_some(),
+            catalog,
+            survey,
+            profiles,
+        };
         analysis.digest = match stored {
-            Some(_) if !analysis.catalog.trace.intact => return Err(Error::Damaged("the shared trace is cut short or altered")),
+            Some(_) if !analysis.catalog.trace.intact => {
+                return Err(Error::Damaged("the shared trace is cut short or altered"));
+            }
             Some(digest) => digest,
             None => analysis.make_digest()?,
         };
@@ -77,10 +91,13 @@ impl Analysis {
 fn graph_is_unused(catalog: &Catalog, survey: &Survey, rhythm: &Rhythm, site: SiteId) -> bool {
     let (tables, used) = (catalog.tables(), &survey.sites[site.index()]);
     let outside_training = match rhythm {
-        Rhythm::Loops(loops) => loops.iter().any(|one| one.trains && !one.body.spans(tables, tables.site(site).stack)),
+        Rhythm::Loops(loops) => {
+            loops.iter().any(|one| one.trains && !one.body.spans(tables, tables.site(site).stack))
+        }
         _ => false,
     };
     let finished_a_step = survey.histories[site.index()].first_step.is_some();
-    let had_its_chance = finished_a_step || outside_training || catalog.ending == Some(Ending::Finished);
+    let had_its_chance =
+        finished_a_step || outside_training || catalog.ending == Some(Ending::Finished);
     used.nodes_made > 0 && used.nodes_used == 0 && tables.site(site).grad_enabled && had_its_chance
 }

@@ -25,7 +25,8 @@ impl Jump {
     /// The jump between two successive stacks, if there is one.
     pub fn between(tables: &Tables, earlier: StackId, later: StackId) -> Option<Jump> {
         let outermost_first = |stack| tables.ancestry(stack).collect::<Vec<_>>().into_iter().rev();
-        let (from, to) = outermost_first(earlier).zip(outermost_first(later)).find(|(a, b)| a != b)?;
+        let (from, to) =
+            outermost_first(earlier).zip(outermost_first(later)).find(|(a, b)| a != b)?;
         let (source, target) = (tables.frame(from), tables.frame(to));
         let same_function = (source.file, source.function) == (target.file, target.function);
         (same_function && target.order < source.order).then_some(Jump { to, from })
@@ -99,7 +100,11 @@ impl Succession {
 pub fn site_of(event: Event) -> Option<SiteId> {
     match event {
         Event::Alloc { block, .. } => Some(block.site),
-        Event::Note(Note::BackwardStart { site, .. } | Note::OptimizerStart { site } | Note::OutOfMemory { site, .. }) => Some(site),
+        Event::Note(
+            Note::BackwardStart { site, .. }
+            | Note::OptimizerStart { site }
+            | Note::OutOfMemory { site, .. },
+        ) => Some(site),
         _ => None,
     }
 }
@@ -114,10 +119,13 @@ pub fn find(catalog: &Catalog, progress: &mut dyn FnMut(u64)) -> Result<Rhythm> 
     let mut pairs: FxHashMap<(SiteId, SiteId), u64> = FxHashMap::default();
     for (index, span) in catalog.trace.spans().enumerate() {
         catalog.trace.span(index)?.events(span.end, |_, event| {
-            if let Some(site) = site_of(event) && let Some(before) = succession.follow(site) {
+            if let Some(site) = site_of(event)
+                && let Some(before) = succession.follow(site)
+            {
                 let visits = &mut visits[site.index()];
                 visits.count += 1;
-                visits.backwards += u64::from(matches!(event, Event::Note(Note::BackwardStart { .. })));
+                visits.backwards +=
+                    u64::from(matches!(event, Event::Note(Note::BackwardStart { .. })));
                 if before != site {
                     visits.returns += 1;
                     let usual = &mut usual[site.index()];
@@ -132,10 +140,16 @@ pub fn find(catalog: &Catalog, progress: &mut dyn FnMut(u64)) -> Result<Rhythm> 
         })?;
         progress(span.end);
     }
-    let pending = usual.iter().enumerate().map(|(site, &(before, count))| ((before, SiteId(site as u32)), count));
+    let pending = usual
+        .iter()
+        .enumerate()
+        .map(|(site, &(before, count))| ((before, SiteId(site as u32)), count));
     let mut jumps: FxHashMap<Jump, u64> = FxHashMap::default();
-    for ((before, site), count) in pairs.into_iter().chain(pending).filter(|&(_, count)| count > 0) {
-        if let Some(jump) = Jump::between(tables, tables.site(before).stack, tables.site(site).stack) {
+    for ((before, site), count) in pairs.into_iter().chain(pending).filter(|&(_, count)| count > 0)
+    {
+        if let Some(jump) =
+            Jump::between(tables, tables.site(before).stack, tables.site(site).stack)
+        {
             *jumps.entry(jump).or_default() += count;
         }
     }
@@ -155,9 +169,11 @@ struct Chooser<'a> {
 impl<'a> Chooser<'a> {
     fn new(catalog: &'a Catalog, visits: Vec<Visits>) -> Self {
         let stack = |site: &SiteId| catalog.tables().site(*site).stack;
-        let visited = (0..visits.len() as u32).map(SiteId).filter(|site| visits[site.index()].count > 0);
-        let (in_model, others): (Vec<_>, Vec<_>) =
-            visited.filter(|site| !catalog.builds_model(stack(site))).partition(|site| catalog.is_in_module(stack(site)));
+        let visited =
+            (0..visits.len() as u32).map(SiteId).filter(|site| visits[site.index()].count > 0);
+        let (in_model, others): (Vec<_>, Vec<_>) = visited
+            .filter(|site| !catalog.builds_model(stack(site)))
+            .partition(|site| catalog.is_in_module(stack(site)));
         let has_models = in_model.iter().any(|site| visits[site.index()].count >= 2);
         let workers = if has_models { in_model } else { others };
         Chooser { catalog, visits, workers, has_models }
@@ -167,7 +183,8 @@ impl<'a> Chooser<'a> {
         let tables = self.catalog.tables();
         let anchor = self.anchor();
         let around = |anchor: StackId| jumps.iter().find(|(jump, _)| jump.spans(tables, anchor));
-        let training = anchor.and_then(|pivot| Some(Loop { body: around(pivot)?.0, pivot, trains: true }));
+        let training =
+            anchor.and_then(|pivot| Some(Loop { body: around(pivot)?.0, pivot, trains: true }));
         let rounds = anchor.and_then(around).map_or(0, |&(_, count)| count + 1);
         let candidates = jumps.iter().filter(|(jump, _)| {
             !self.catalog.is_in_module(jump.to)
@@ -191,8 +208,12 @@ impl<'a> Chooser<'a> {
         let commonest = |count: &dyn Fn(usize) -> u64| {
             (0..sites.len()).rev().filter(|&site| count(site) > 0).max_by_key(|&site| count(site))
         };
-        let optimizer = |site: usize| if sites[site].phase == Phase::Optimizer { self.visits[site].count } else { 0 };
-        commonest(&|site| self.visits[site].backwards).or_else(|| commonest(&optimizer)).map(|site| sites[site].stack)
+        let optimizer = |site: usize| {
+            if sites[site].phase == Phase::Optimizer { self.visits[site].count } else { 0 }
+        };
+        commonest(&|site| self.visits[site].backwards)
+            .or_else(|| commonest(&optimizer))
+            .map(|site| sites[site].stack)
     }
 
     fn evaluation_loops<'j>(
@@ -203,30 +224,50 @@ impl<'a> Chooser<'a> {
     ) -> Vec<Loop> {
         let tables = self.catalog.tables();
         let work = |jump: &Jump| -> u64 {
-            let inside = self.workers.iter().filter(|&&site| jump.spans(tables, tables.site(site).stack));
+            let inside =
+                self.workers.iter().filter(|&&site| jump.spans(tables, tables.site(site).stack));
             inside.map(|site| self.visits[site.index()].count).sum()
         };
         // A loop inside the training step that runs on most steps, say over time, is part of it.
         let is_part_of_training = |jump: &Jump, count: u64| {
-            let rounds = self.visits.iter().zip(&tables.sites).filter(|(_, site)| tables.ancestry(site.stack).any(|at| at == jump.from));
-            let entries = rounds.map(|(visits, _)| visits.returns).filter(|&returns| returns > 0).min().unwrap_or(0).saturating_sub(count);
-            training.is_some_and(|training| training.body.spans(tables, jump.to)) && (entries == 0 || 2 * entries >= training_rounds)
+            let rounds = self
+                .visits
+                .iter()
+                .zip(&tables.sites)
+                .filter(|(_, site)| tables.ancestry(site.stack).any(|at| at == jump.from));
+            let entries = rounds
+                .map(|(visits, _)| visits.returns)
+                .filter(|&returns| returns > 0)
+                .min()
+                .unwrap_or(0)
+                .saturating_sub(count);
+            training.is_some_and(|training| training.body.spans(tables, jump.to))
+                && (entries == 0 || 2 * entries >= training_rounds)
         };
         let mut weighed: Vec<(Jump, u64, u64)> = candidates
             .filter(|&&(jump, count)| !is_part_of_training(&jump, count))
             .map(|&(jump, count)| (jump, count, work(&jump)))
-            .filter(|&(_, count, work)| work > 0 && (self.has_models || (training.is_none() && count >= 2)))
+            .filter(|&(_, count, work)| {
+                work > 0 && (self.has_models || (training.is_none() && count >= 2))
+            })
             .collect();
         // Prefer the batches to the epochs around them: of loops with nearly the same work, the
         // one with more rounds.
         let all = weighed.clone();
         weighed.retain(|&(outer, count, work)| {
-            !all.iter().any(|&(inner, more, its)| more > count && 5 * its >= 4 * work && outer.spans(tables, inner.to) && outer.spans(tables, inner.from))
+            !all.iter().any(|&(inner, more, its)| {
+                more > count
+                    && 5 * its >= 4 * work
+                    && outer.spans(tables, inner.to)
+                    && outer.spans(tables, inner.from)
+            })
         });
         weighed.sort_by_key(|&(_, _, work)| std::cmp::Reverse(work));
         let mut loops: Vec<Loop> = Vec::new();
         for (body, ..) in weighed {
-            if loops.len() < MOST_LOOPS - 1 && !loops.iter().any(|chosen| chosen.body.spans(tables, body.to)) {
+            if loops.len() < MOST_LOOPS - 1
+                && !loops.iter().any(|chosen| chosen.body.spans(tables, body.to))
+            {
                 loops.push(Loop { body, pivot: body.from, trains: false });
             }
         }
@@ -246,6 +287,7 @@ impl<'a> Chooser<'a> {
         }
         let site = *self.workers.iter().max_by_key(|site| visits(site).count)?;
         let alone = !self.has_models || self.workers.len() == 1;
-        (alone && visits(&site).count >= FEWEST_ROUNDS).then_some(Rhythm::Site { site, every_time: true })
+        (alone && visits(&site).count >= FEWEST_ROUNDS)
+            .then_some(Rhythm::Site { site, every_time: true })
     }
 }

@@ -47,7 +47,12 @@ impl Shareable {
         }
         let mut digest = self.with_overview()?;
         let mut thinned = self.0.trace().clone();
-        thinned.facts.retain(|fact| !matches!(fact, Fact::Digest(_) | Fact::Resident { .. } | Fact::Driver(_) | Fact::Graph(_)));
+        thinned.facts.retain(|fact| {
+            !matches!(
+                fact,
+                Fact::Digest(_) | Fact::Resident { .. } | Fact::Driver(_) | Fact::Graph(_)
+            )
+        });
         thinned.facts.push(digest_fact(&coarsen(digest.clone(), RESOLUTIONS[1])));
         let mut windows = self.windows();
         while !windows.is_empty() {
@@ -72,7 +77,12 @@ impl Shareable {
     fn with_overview(&self) -> Result<Digest> {
         let mut digest = self.0.digest.clone();
         for device in digest.devices.iter_mut().filter(|device| device.overview.is_none()) {
-            device.overview = Some(self.0.timeline(device.device, 0..digest.end, Grouping::Category, RESOLUTIONS[0])?);
+            device.overview = Some(self.0.timeline(
+                device.device,
+                0..digest.end,
+                Grouping::Category,
+                RESOLUTIONS[0],
+            )?);
         }
         Ok(digest)
     }
@@ -82,9 +92,16 @@ impl Shareable {
         let Some(survey) = self.0.survey.devices.first() else { return Vec::new() };
         let steps = &survey.steps;
         let opening = steps.first.last().map(|step| 0..step.end);
-        let [highest, last, steepest] = [steps.highest, steps.last, steps.steepest].map(|step| step.map(|step| step.start..step.end));
-        let all = [highest, opening, last, steepest].into_iter().flatten().chain(projection::windows(&self.0, survey));
-        all.filter(|window| window.end - window.start <= LONGEST_EXCERPT && self.0.has_events(window.clone())).collect()
+        let [highest, last, steepest] = [steps.highest, steps.last, steps.steepest]
+            .map(|step| step.map(|step| step.start..step.end));
+        let all = [highest, opening, last, steepest]
+            .into_iter()
+            .flatten()
+            .chain(projection::windows(&self.0, survey));
+        all.filter(|window| {
+            window.end - window.start <= LONGEST_EXCERPT && self.0.has_events(window.clone())
+        })
+        .collect()
     }
 
     fn excerpts(&self, windows: Vec<Range<Position>>) -> Result<Vec<Batch>> {
@@ -92,7 +109,12 @@ impl Shareable {
         for window in projection::merged(windows) {
             ledger::replay(self.0.trace(), window, |position, change, ledger| {
                 let event = match change {
-                    Change::Restart => return batches.push(Batch { checkpoint: Some(ledger.checkpoint(position)), ..Batch::default() }),
+                    Change::Restart => {
+                        return batches.push(Batch {
+                            checkpoint: Some(ledger.checkpoint(position)),
+                            ..Batch::default()
+                        });
+                    }
                     Change::Alloc { block, nodes } => Event::Alloc { block, nodes },
                     Change::Free(block) => Event::Free(block.id),
                     Change::Note(note) => Event::Note(note),
@@ -113,7 +135,11 @@ fn files(runs: &[Shareable], max_size: Option<u64>, expansion: f64) -> Result<Ve
 /// One HTML file, viewer and traces together, that can make no request.
 pub fn html(viewer: &str, runs: &[Shareable], max_size: Option<u64>) -> Result<String> {
     let overhead = (viewer.len() + 64 * runs.len()) as u64;
-    let room = max_size.map(|most| most.checked_sub(overhead).ok_or(Error::NoRoom("the viewer itself", Bytes(most)))).transpose()?;
+    let room = max_size
+        .map(|most| {
+            most.checked_sub(overhead).ok_or(Error::NoRoom("the viewer itself", Bytes(most)))
+        })
+        .transpose()?;
     Ok(page::with_traces(viewer, &files(runs, room, 4.0 / 3.0)?))
 }
 
@@ -123,15 +149,24 @@ pub fn capsule(run: &Shareable, characters: usize) -> Result<String> {
 }
 
 /// The report, then a folded capsule of the run that it is about.
-pub fn markdown(runs: &[Shareable], capacity: Option<u64>, max_size: Option<u64>) -> Result<String> {
+pub fn markdown(
+    runs: &[Shareable],
+    capacity: Option<u64>,
+    max_size: Option<u64>,
+) -> Result<String> {
     let names: Vec<String> = (1..=runs.len()).map(|number| format!("trace {number}")).collect();
-    let named: Vec<(&str, &Digest)> = names.iter().zip(runs).map(|(name, run)| (name.as_str(), run.digest())).collect();
+    let named: Vec<(&str, &Digest)> =
+        names.iter().zip(runs).map(|(name, run)| (name.as_str(), run.digest())).collect();
     let opening = "\n<details><summary>Trace: paste this whole post into whyoom's page, or give it to whyoom view</summary>\n\n```text\n";
-    let (report, closing) = (report::render(&named, capacity, Format::Markdown), "\n```\n\n</details>\n");
-    let most = max_size.map_or(POST_CHARACTERS, |most| most.min(POST_CHARACTERS as u64) as usize) - 1;
-    let room = most.saturating_sub(report.len() + opening.len() + closing.len()) * CAPSULE_LINE / (CAPSULE_LINE + 1);
+    let (report, closing) =
+        (report::render(&named, capacity, Format::Markdown), "\n```\n\n</details>\n");
+    let most =
+        max_size.map_or(POST_CHARACTERS, |most| most.min(POST_CHARACTERS as u64) as usize) - 1;
+    let room = most.saturating_sub(report.len() + opening.len() + closing.len()) * CAPSULE_LINE
+        / (CAPSULE_LINE + 1);
     let capsule = capsule(&runs[report::shown(&named, capacity)], room)?;
-    let lines: Vec<_> = capsule.as_bytes().chunks(CAPSULE_LINE).map(String::from_utf8_lossy).collect();
+    let lines: Vec<_> =
+        capsule.as_bytes().chunks(CAPSULE_LINE).map(String::from_utf8_lossy).collect();
     Ok(format!("{report}{opening}{}{closing}", lines.join("\n")))
 }
 
@@ -141,12 +176,18 @@ fn coarsen(mut digest: Digest, resolution: usize) -> Digest {
     digest.collections = thin_evenly(&digest.collections, resolution / 4);
     for (rank, device) in digest.devices.iter_mut().enumerate() {
         let resolution = if rank == 0 { resolution } else { resolution / 4 };
-        let at_peaks = [Some(device.peak.position), device.oom.as_ref().map(|oom| oom.moment.position)];
-        let needed: Vec<_> = at_peaks.iter().filter_map(|&at| device.readings.iter().rfind(|one| Some(one.position) <= at)).copied().collect();
+        let at_peaks =
+            [Some(device.peak.position), device.oom.as_ref().map(|oom| oom.moment.position)];
+        let needed: Vec<_> = at_peaks
+            .iter()
+            .filter_map(|&at| device.readings.iter().rfind(|one| Some(one.position) <= at))
+            .copied()
+            .collect();
         device.readings = [thin_evenly(&device.readings, resolution / 10), needed].concat();
         device.readings.sort_by_key(|reading| reading.position);
         device.steps = merge_steps(&device.steps, resolution / 4);
-        device.overview = device.overview.take().map(|overview| overview.slice(0..Position::MAX, resolution));
+        device.overview =
+            device.overview.take().map(|overview| overview.slice(0..Position::MAX, resolution));
     }
     digest
 }
@@ -161,9 +202,15 @@ pub(crate) fn read_digest(json: &str) -> Result<Digest> {
     const MOST_ITEMS: usize = 4096;
     fn is_bounded(value: &serde_json::Value, key: &str) -> bool {
         match value {
-            serde_json::Value::Number(number) => number.as_u64().is_none_or(|n| n <= if key == "requested" { 1 << 60 } else { limits::SIZE }),
-            serde_json::Value::Array(items) => items.len() <= MOST_ITEMS && items.iter().all(|item| is_bounded(item, key)),
-            serde_json::Value::Object(fields) => fields.iter().all(|(key, value)| is_bounded(value, key)),
+            serde_json::Value::Number(number) => number
+                .as_u64()
+                .is_none_or(|n| n <= if key == "requested" { 1 << 60 } else { limits::SIZE }),
+            serde_json::Value::Array(items) => {
+                items.len() <= MOST_ITEMS && items.iter().all(|item| is_bounded(item, key))
+            }
+            serde_json::Value::Object(fields) => {
+                fields.iter().all(|(key, value)| is_bounded(value, key))
+            }
             _ => true,
         }
     }
@@ -171,5 +218,7 @@ pub(crate) fn read_digest(json: &str) -> Result<Digest> {
         return Err(limits::too_large("a digest", LARGEST));
     }
     let value = serde_json::from_str(json).ok().filter(|value| is_bounded(value, ""));
-    value.and_then(|value| serde_json::from_value(value).ok()).ok_or(Error::Damaged("its digest does not parse"))
+    value
+        .and_then(|value| serde_json::from_value(value).ok())
+        .ok_or(Error::Damaged("its digest does not parse"))
 }

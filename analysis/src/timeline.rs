@@ -55,20 +55,40 @@ impl Column {
 impl Timeline {
     /// The columns that touch `range`, merged until at most `most` are left.
     pub fn slice(&self, range: Range<Position>, most: usize) -> Timeline {
-        let inside: Vec<&Column> = self.columns.iter().filter(|one| one.end > range.start && one.start < range.end).collect();
+        let inside: Vec<&Column> = self
+            .columns
+            .iter()
+            .filter(|one| one.end > range.start && one.start < range.end)
+            .collect();
         let merge = |group: &[&Column]| {
             let highest = group.iter().rev().max_by_key(|one| one.total())?;
-            let (low, reserved) = (group.iter().map(|one| one.low).min()?, group.iter().map(|one| one.reserved).max()?);
-            Some(Column { start: group.first()?.start, end: group.last()?.end, low, reserved, ..(*highest).clone() })
+            let (low, reserved) = (
+                group.iter().map(|one| one.low).min()?,
+                group.iter().map(|one| one.reserved).max()?,
+            );
+            Some(Column {
+                start: group.first()?.start,
+                end: group.last()?.end,
+                low,
+                reserved,
+                ..(*highest).clone()
+            })
         };
-        let columns = inside.chunks(inside.len().div_ceil(most.max(1)).max(1)).filter_map(merge).collect();
+        let columns =
+            inside.chunks(inside.len().div_ceil(most.max(1)).max(1)).filter_map(merge).collect();
         Timeline { series: self.series.clone(), columns }
     }
 }
 
 impl Analysis {
     /// Replays `range` into at most `columns` columns.
-    pub fn timeline(&self, device: Device, range: Range<Position>, grouping: Grouping, columns: usize) -> Result<Timeline> {
+    pub fn timeline(
+        &self,
+        device: Device,
+        range: Range<Position>,
+        grouping: Grouping,
+        columns: usize,
+    ) -> Result<Timeline> {
         let (series, by_site) = self.series(device, grouping);
         let width = range.end.saturating_sub(range.start).div_ceil(columns.max(1) as u64).max(1);
         let mut drawer = Drawer {
@@ -85,7 +105,9 @@ impl Analysis {
             unsaved_peak: false,
             phase: Phase::Forward,
         };
-        ledger::replay(&self.catalog.trace, range, |position, change, ledger| drawer.visit(position, change, ledger))?;
+        ledger::replay(&self.catalog.trace, range, |position, change, ledger| {
+            drawer.visit(position, change, ledger)
+        })?;
         drawer.save_peak();
         Ok(Timeline { series, columns: drawer.columns })
     }
@@ -94,14 +116,18 @@ impl Analysis {
     fn series(&self, device: Device, grouping: Grouping) -> (Vec<String>, Option<Vec<usize>>) {
         let label = |site: SiteId| match grouping {
             Grouping::Module => outer_module(self.catalog.module(site)).to_owned(),
-            _ => self.catalog.place(site).innermost().map(|frame| frame.label()).unwrap_or_default(),
+            _ => {
+                self.catalog.place(site).innermost().map(|frame| frame.label()).unwrap_or_default()
+            }
         };
         if grouping == Grouping::Category {
             return (Category::ALL.map(|category| category.name().into()).into(), None);
         }
         let labels: Vec<String> = (0..self.profiles.len() as u32).map(SiteId).map(label).collect();
         let mut weights: FxHashMap<&str, u64> = FxHashMap::default();
-        for ((label, used), site) in labels.iter().zip(&self.survey.sites).zip(&self.catalog.tables().sites) {
+        for ((label, used), site) in
+            labels.iter().zip(&self.survey.sites).zip(&self.catalog.tables().sites)
+        {
             if site.device == device && !label.is_empty() && used.most_live_bytes > 0 {
                 let weight = weights.entry(label).or_default();
                 *weight = weight.saturating_add(used.most_live_bytes);
@@ -110,8 +136,13 @@ impl Analysis {
         let mut largest: Vec<(&str, u64)> = weights.into_iter().collect();
         largest.sort_unstable_by_key(|&(label, weight)| (Reverse(weight), label));
         largest.truncate(MOST_SERIES - 1);
-        let by_site = labels.iter().map(|label| largest.iter().position(|one| one.0 == label).unwrap_or(largest.len()));
-        (largest.iter().map(|one| one.0.to_owned()).chain(["other".into()]).collect(), Some(by_site.collect()))
+        let by_site = labels
+            .iter()
+            .map(|label| largest.iter().position(|one| one.0 == label).unwrap_or(largest.len()));
+        (
+            largest.iter().map(|one| one.0.to_owned()).chain(["other".into()]).collect(),
+            Some(by_site.collect()),
+        )
     }
 }
 
@@ -142,7 +173,10 @@ impl Drawer<'_> {
             Change::Note(_) => (None, None),
             Change::Restart => return self.restart(position, ledger),
         };
-        let is_new_column = self.columns.last().is_none_or(|last| position > last.start + self.width || position > last.end + 1);
+        let is_new_column = self
+            .columns
+            .last()
+            .is_none_or(|last| position > last.start + self.width || position > last.end + 1);
         if is_new_column || frees.is_some() {
             self.save_peak();
         }
@@ -158,7 +192,8 @@ impl Drawer<'_> {
             self.columns.push(Column { start: position - 1, low: u64::MAX, ..Column::default() });
         }
         let Some(column) = self.columns.last_mut() else { return };
-        (column.end, column.low, column.reserved) = (position, column.low.min(totals.allocated), column.reserved.max(totals.reserved));
+        (column.end, column.low, column.reserved) =
+            (position, column.low.min(totals.allocated), column.reserved.max(totals.reserved));
         if is_new_column || totals.allocated > self.highest {
             (column.peak_at, column.phase) = (position, self.phase);
             (self.highest, self.unsaved_peak) = (totals.allocated, true);
@@ -170,7 +205,8 @@ impl Drawer<'_> {
         let Some(by_site) = &self.by_site else {
             let category = self.analysis.category(block, self.step_block);
             change(&mut self.bytes[category as usize], block.size);
-            let may_leak = self.analysis.profiles[block.site.index()].leaks && block.id >= self.step_block;
+            let may_leak =
+                self.analysis.profiles[block.site.index()].leaks && block.id >= self.step_block;
             if may_leak && self.analysis.category(block, BlockId(u64::MAX)) == Category::Leaked {
                 change(&mut self.young_leaks[category as usize], block.size);
             }
@@ -181,11 +217,18 @@ impl Drawer<'_> {
 
     #[inline]
     fn follow_steps(&mut self, position: Position) {
-        while let Some(start) = self.analysis.survey.starts.get(self.next_step).filter(|start| start.position < position) {
+        while let Some(start) = self
+            .analysis
+            .survey
+            .starts
+            .get(self.next_step)
+            .filter(|start| start.position < position)
+        {
             self.save_peak();
             (self.step_block, self.next_step) = (start.block, self.next_step + 1);
             for series in 0..self.young_leaks.len() {
-                let survivors = std::mem::take(&mut self.young_leaks[series]).min(self.bytes[series]);
+                let survivors =
+                    std::mem::take(&mut self.young_leaks[series]).min(self.bytes[series]);
                 if survivors > 0 {
                     self.bytes[series] -= survivors;
                     self.bytes[Category::Leaked as usize] += survivors;
@@ -199,12 +242,17 @@ impl Drawer<'_> {
         self.follow_steps(position);
         self.bytes.fill(0);
         self.young_leaks.fill(0);
-        ledger.blocks_on(self.device).iter().for_each(|block| self.count(block, |bytes, size| *bytes += size));
+        ledger
+            .blocks_on(self.device)
+            .iter()
+            .for_each(|block| self.count(block, |bytes, size| *bytes += size));
     }
 
     #[inline]
     fn save_peak(&mut self) {
-        if std::mem::take(&mut self.unsaved_peak) && let Some(column) = self.columns.last_mut() {
+        if std::mem::take(&mut self.unsaved_peak)
+            && let Some(column) = self.columns.last_mut()
+        {
             column.bytes.clone_from(&self.bytes);
         }
     }

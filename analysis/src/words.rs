@@ -9,12 +9,19 @@ pub fn code(text: &str) -> String {
     const LONGEST: usize = 160;
     let short: String = text.chars().take(LONGEST).collect();
     let more = if short.len() < text.len() { "…" } else { "" };
-    format!("`{}{more}`", if short.trim().is_empty() { "?".into() } else { printable(&short).replace('`', "'") })
+    format!(
+        "`{}{more}`",
+        if short.trim().is_empty() { "?".into() } else { printable(&short).replace('`', "'") }
+    )
 }
 
 /// A version or a GPU's name from the trace, cut down to what no renderer treats specially.
 pub fn plain(text: &str) -> String {
-    text.chars().take(60).filter(|c| c.is_ascii_alphanumeric() || " .+-_".contains(*c)).collect::<String>().replace("www.", "")
+    text.chars()
+        .take(60)
+        .filter(|c| c.is_ascii_alphanumeric() || " .+-_".contains(*c))
+        .collect::<String>()
+        .replace("www.", "")
 }
 
 pub fn size(bytes: u64) -> String {
@@ -77,7 +84,12 @@ pub fn when(digest: &Digest, moment: &Moment) -> String {
     match moment.step {
         None if digest.steps > 0 => "before the first step".into(),
         None => format!("at event {}", number(moment.position)),
-        Some(index) if digest.epochs > 1 => format!("in {} of {} (epoch {})", phase(moment.phase), step(index), moment.epoch.saturating_add(1)),
+        Some(index) if digest.epochs > 1 => format!(
+            "in {} of {} (epoch {})",
+            phase(moment.phase),
+            step(index),
+            moment.epoch.saturating_add(1)
+        ),
         Some(index) => format!("in {} of {}", phase(moment.phase), step(index)),
     }
 }

@@ -21,7 +21,8 @@ thread_local! {
 #[wasm_bindgen]
 pub fn serve(request: &[u8], file: Option<Vec<u8>>) -> Result<(), JsValue> {
     let scope: DedicatedWorkerGlobalScope = js_sys::global().unchecked_into();
-    let request: queries::Request = postcard::from_bytes(request).map_err(|error| error.to_string())?;
+    let request: queries::Request =
+        postcard::from_bytes(request).map_err(|error| error.to_string())?;
     let reply = SESSION.with_borrow_mut(|session| {
         session.file = file;
         request.answer(session, &mut |done| drop(scope.post_message(&done.into())))

@@ -1,6 +1,9 @@
 //! The loaded traces, and what is worth keeping between queries.
 
-use std::{collections::{HashMap, hash_map::Entry}, rc::Rc};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    rc::Rc,
+};
 
 use whyoom_analysis::{
     Analysis,
@@ -57,13 +60,18 @@ impl Session {
         let file = self.file.take().unwrap_or_default();
         let pasted = (file.len() <= limits::MESSAGE_BYTES).then(|| file.clone());
         let traces = match (import::open_all(file), pasted) {
-            (Err(Error::Message), Some(pasted)) => return Explanation::new(&text::decode(&pasted)).map(Opened::Message).map_err(words),
+            (Err(Error::Message), Some(pasted)) => {
+                return Explanation::new(&text::decode(&pasted)).map(Opened::Message).map_err(words);
+            }
             (traces, _) => traces.map_err(words)?,
         };
         let analyses = traces.into_iter().map(|trace| Analysis::new(trace, progress).map(Rc::new));
         let analyses = analyses.collect::<Result<Vec<_>, _>>().map_err(words)?;
         let run = |analysis: &Rc<Analysis>| Run {
-            name: analysis.digest.rank.map_or(text::printable(&query.name), |rank| format!("rank {rank}")),
+            name: analysis
+                .digest
+                .rank
+                .map_or(text::printable(&query.name), |rank| format!("rank {rank}")),
             digest: analysis.digest.clone(),
             report: Report::new(&analysis.digest, None),
         };
@@ -76,36 +84,61 @@ impl Session {
         Ok(Opened::Runs(runs, report::shown(&all, None)))
     }
 
-    pub fn draw(&mut self, Draw { at, range, grouping, columns }: Draw, _: Progress) -> Answer<Drawing> {
+    pub fn draw(
+        &mut self,
+        Draw { at, range, grouping, columns }: Draw,
+        _: Progress,
+    ) -> Answer<Drawing> {
         let run = self.run(at.run)?;
         let (digest, length) = (Self::device(&run, at)?, range.end.saturating_sub(range.start));
-        let mut drawing = Drawing { steps: run.step_starts(range.clone(), MOST_STEP_MARKS), ..Drawing::default() };
+        let mut drawing = Drawing {
+            steps: run.step_starts(range.clone(), MOST_STEP_MARKS),
+            ..Drawing::default()
+        };
         if !run.has_events(range.clone()) {
-            drawing.timeline = digest.overview.as_ref().map(|all| all.slice(range, columns)).unwrap_or_default();
+            drawing.timeline =
+                digest.overview.as_ref().map(|all| all.slice(range, columns)).unwrap_or_default();
             drawing.note = Some("This trace was thinned for sharing: here it has only a coarse outline, by category.".into());
         } else if length > LONGEST_REPLAY || length == run.digest.end {
             let whole = match self.overviews.entry((at, grouping)) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(run.timeline(digest.device, 0..run.digest.end, grouping, OVERVIEW_COLUMNS).map_err(words)?),
+                Entry::Vacant(new) => new.insert(
+                    run.timeline(digest.device, 0..run.digest.end, grouping, OVERVIEW_COLUMNS)
+                        .map_err(words)?,
+                ),
             };
             drawing.timeline = whole.slice(range.clone(), columns);
         } else {
-            drawing.timeline = run.timeline(digest.device, range.clone(), grouping, columns).map_err(words)?;
+            drawing.timeline =
+                run.timeline(digest.device, range.clone(), grouping, columns).map_err(words)?;
         }
         if length <= LONGEST_LISTED && drawing.note.is_none() {
             let shown = drawing.timeline.columns.first().zip(drawing.timeline.columns.last());
-            drawing.allocations = run.allocations(digest.device, shown.map_or(0..0, |(first, last)| first.start..last.end)).map_err(words)?;
+            drawing.allocations = run
+                .allocations(
+                    digest.device,
+                    shown.map_or(0..0, |(first, last)| first.start..last.end),
+                )
+                .map_err(words)?;
         }
         Ok(drawing)
     }
 
-    pub fn inspect(&mut self, Inspect { at, position }: Inspect, _: Progress) -> Answer<Inspection> {
+    pub fn inspect(
+        &mut self,
+        Inspect { at, position }: Inspect,
+        _: Progress,
+    ) -> Answer<Inspection> {
         let run = self.run(at.run)?;
         let digest = Self::device(&run, at)?;
         if run.has_events(position..position) {
             return run.inspect(digest.device, position).map_err(words);
         }
-        let kept = [Some(&digest.peak), digest.oom.as_ref().map(|oom| &oom.moment), digest.unusual.as_ref().map(|high| &high.moment)];
+        let kept = [
+            Some(&digest.peak),
+            digest.oom.as_ref().map(|oom| &oom.moment),
+            digest.unusual.as_ref().map(|high| &high.moment),
+        ];
         let moment = kept.into_iter().flatten().find(|moment| moment.position == position);
         moment.map(Inspection::of_summary).ok_or("This trace was thinned for sharing, and keeps only its peak and its OOM. Ask for the full .whyoom file.".into())
     }
@@ -121,11 +154,19 @@ impl Session {
             let run = self.run(ask.at.run)?;
             let is_smaller_twin = |other: &&Rc<Analysis>| {
                 let (ours, theirs) = (&run.digest, &other.digest);
-                theirs.environment.command.first() == ours.environment.command.first() && theirs.batch_size < ours.batch_size && !other.is_thinned
+                theirs.environment.command.first() == ours.environment.command.first()
+                    && theirs.batch_size < ours.batch_size
+                    && !other.is_thinned
             };
-            let mut runs: Vec<_> = self.runs.iter().filter(is_smaller_twin).map(|other| (other.clone(), None)).collect();
+            let mut runs: Vec<_> = self
+                .runs
+                .iter()
+                .filter(is_smaller_twin)
+                .map(|other| (other.clone(), None))
+                .collect();
             runs.push((run.clone(), ask.recorded_batch_size));
-            self.projector = Some((key, Projector::new(&runs, Some(Self::device(&run, ask.at)?.device))?));
+            self.projector =
+                Some((key, Projector::new(&runs, Some(Self::device(&run, ask.at)?.device))?));
         }
         Ok(&self.projector.as_ref().expect("just set").1)
     }
@@ -136,12 +177,23 @@ impl Session {
 
     pub fn advise(&mut self, Advise { ask }: Advise, _: Progress) -> Answer<Recommendation> {
         let projector = self.projector(&ask)?;
-        Ok(Recommendation { advice: projector.advise(&ask.question), savings: projector.rank(&ask.question), levers: projector.levers() })
+        Ok(Recommendation {
+            advice: projector.advise(&ask.question),
+            savings: projector.rank(&ask.question),
+            levers: projector.levers(),
+        })
     }
 
-    pub fn compare(&mut self, Compare { sides: [before, after] }: Compare, _: Progress) -> Answer<Document> {
+    pub fn compare(
+        &mut self,
+        Compare { sides: [before, after] }: Compare,
+        _: Progress,
+    ) -> Answer<Document> {
         let (first, second) = (self.run(before.0)?, self.run(after.0)?);
-        let diff = Diff::new(&Side { analysis: &first, step: before.1 }, &Side { analysis: &second, step: after.1 });
+        let diff = Diff::new(
+            &Side { analysis: &first, step: before.1 },
+            &Side { analysis: &second, step: after.1 },
+        );
         Ok(diff.map_err(words)?.document())
     }
 
@@ -149,7 +201,9 @@ impl Session {
         let runs = [Shareable::new(self.run(query.run)?.trace(), query.redaction).map_err(words)?];
         match query.form {
             Form::Markdown => share::markdown(&runs, None, query.max_size).map(String::into_bytes),
-            Form::Html(viewer) => share::html(&viewer, &runs, query.max_size).map(String::into_bytes),
+            Form::Html(viewer) => {
+                share::html(&viewer, &runs, query.max_size).map(String::into_bytes)
+            }
             Form::Trace => runs[0].file(query.max_size),
             Form::Link => share::capsule(&runs[0], LINK_CHARACTERS).map(String::into_bytes),
         }

@@ -52,7 +52,9 @@ impl Shown {
 
     /// The OOM, or else the peak.
     pub fn worst_position(&self) -> Position {
-        self.device().map_or(0, |device| device.oom.as_ref().map_or(&device.peak, |oom| &oom.moment).position)
+        self.device().map_or(0, |device| {
+            device.oom.as_ref().map_or(&device.peak, |oom| &oom.moment).position
+        })
     }
 }
 
@@ -61,23 +63,39 @@ type File = (String, Result<Uint8Array, String>);
 impl App {
     pub fn start() -> App {
         let (runs, loading, error, explanation, generation) = Default::default();
-        let app = App { runs, loading, error, explanation, generation, spot: RwSignal::new(Spot::parse(&browser::fragment())) };
+        let app = App {
+            runs,
+            loading,
+            error,
+            explanation,
+            generation,
+            spot: RwSignal::new(Spot::parse(&browser::fragment())),
+        };
         app.restart_worker();
         app.load_source(app.spot.get_untracked());
         window_event_listener(ev::hashchange, move |_| match Spot::parse(&browser::fragment()) {
-            spot if spot.source == app.spot.read_untracked().source || spot.source == Source::Local => app.spot.set(spot),
+            spot if spot.source == app.spot.read_untracked().source
+                || spot.source == Source::Local =>
+            {
+                app.spot.set(spot)
+            }
             spot => app.load_source(spot),
         });
         Effect::new(move |timer: Option<Option<TimeoutHandle>>| {
             let fragment = app.spot.read().to_fragment();
             timer.flatten().iter().for_each(TimeoutHandle::clear);
-            (fragment != browser::fragment()).then(|| set_timeout_with_handle(move || browser::set_fragment(&fragment), ADDRESS_DELAY).ok())?
+            (fragment != browser::fragment()).then(|| {
+                set_timeout_with_handle(move || browser::set_fragment(&fragment), ADDRESS_DELAY)
+                    .ok()
+            })?
         });
         app
     }
 
     fn restart_worker(self) {
-        client::restart(move |done| self.loading.update(|loading| *loading = loading.map(|_| done)));
+        client::restart(move |done| {
+            self.loading.update(|loading| *loading = loading.map(|_| done))
+        });
     }
 
     pub fn shown(self) -> Option<Shown> {
@@ -88,7 +106,10 @@ impl App {
     }
 
     /// A part of the spot, which wakes its readers only when that part changes.
-    pub fn part<T: PartialEq + Send + Sync + 'static>(self, pick: impl Fn(&Spot) -> T + Send + Sync + 'static) -> Memo<T> {
+    pub fn part<T: PartialEq + Send + Sync + 'static>(
+        self,
+        pick: impl Fn(&Spot) -> T + Send + Sync + 'static,
+    ) -> Memo<T> {
         Memo::new(move |_| pick(&self.spot.read()))
     }
 
@@ -96,11 +117,19 @@ impl App {
         let source = spot.source.clone();
         self.load(Some(spot), async move {
             match source {
-                Source::Local => browser::embedded().into_iter().map(|bytes| ("trace".into(), Ok(bytes))).collect(),
-                Source::Url(url) => vec![(url.rsplit('/').next().unwrap_or_default().into(), browser::fetch(&url).await)],
+                Source::Local => browser::embedded()
+                    .into_iter()
+                    .map(|bytes| ("trace".into(), Ok(bytes)))
+                    .collect(),
+                Source::Url(url) => vec![(
+                    url.rsplit('/').next().unwrap_or_default().into(),
+                    browser::fetch(&url).await,
+                )],
                 Source::Capsule(text) => vec![("link".into(), Ok(text.as_bytes().into()))],
                 Source::Sample(name) => {
-                    let bytes = browser::sample(&name).map(|decode| decode()).ok_or("this build has no such sample".into());
+                    let bytes = browser::sample(&name)
+                        .map(|decode| decode())
+                        .ok_or("this build has no such sample".into());
                     vec![(name, bytes)]
                 }
             }
@@ -119,7 +148,9 @@ impl App {
     }
 
     pub fn load_text(self, text: String) {
-        self.load(Some(Spot::default()), async move { vec![("pasted text".into(), Ok(text.as_bytes().into()))] });
+        self.load(Some(Spot::default()), async move {
+            vec![("pasted text".into(), Ok(text.as_bytes().into()))]
+        });
     }
 
     /// With a `spot`, the files replace what is loaded, once the first has opened.
@@ -144,7 +175,9 @@ impl App {
             match opened {
                 Ok(Opened::Runs(runs, shown)) => self.add_runs(runs, replace, spot.clone(), shown),
                 Ok(Opened::Message(explanation)) => self.explanation.set(Some(explanation)),
-                Err(problem) => self.error.set(Some(format!("{}: {problem}.", whyoom_analysis::words::code(&name)))),
+                Err(problem) => self
+                    .error
+                    .set(Some(format!("{}: {problem}.", whyoom_analysis::words::code(&name)))),
             }
             self.open_each(files, replace && !has_opened, spot);
         };
@@ -161,7 +194,9 @@ impl App {
             all.extend(runs.into_iter().map(Arc::new));
         });
         if let Some(mut spot) = spot {
-            if spot.to_fragment() == (Spot { source: spot.source.clone(), ..Spot::default() }).to_fragment() {
+            if spot.to_fragment()
+                == (Spot { source: spot.source.clone(), ..Spot::default() }).to_fragment()
+            {
                 spot.at.run = most_important;
             }
             self.spot.set(spot);

@@ -28,7 +28,8 @@ impl Host {
 }
 
 fn call(pick: fn(&Host) -> &Function, argument: &JsValue) -> JsValue {
-    HOST.with(|host| pick(host.get().expect("installed at start")).call1(&JsValue::NULL, argument)).unwrap_or_default()
+    HOST.with(|host| pick(host.get().expect("installed at start")).call1(&JsValue::NULL, argument))
+        .unwrap_or_default()
 }
 
 pub fn spawn_worker() -> Worker {
@@ -47,7 +48,9 @@ fn decode(element: &Element) -> Uint8Array {
 pub fn embedded() -> Vec<Uint8Array> {
     let scripts = document().get_elements_by_tag_name("script");
     let all = (0..scripts.length()).filter_map(|index| scripts.item(index));
-    all.filter(|script| script.get_attribute("type").as_deref() == Some("application/x-whyoom")).map(|script| decode(&script)).collect()
+    all.filter(|script| script.get_attribute("type").as_deref() == Some("application/x-whyoom"))
+        .map(|script| decode(&script))
+        .collect()
 }
 
 pub fn sample(name: &str) -> Option<impl FnOnce() -> Uint8Array + use<>> {
@@ -58,23 +61,31 @@ pub async fn read(blob: &Blob) -> Result<Uint8Array, String> {
     if blob.size() > limits::FILE_BYTES as f64 {
         return Err(limits::too_large("a file", limits::FILE_BYTES).to_string());
     }
-    let buffer = JsFuture::from(blob.array_buffer()).await.map_err(|_| "it could not be read; choose a file, not a folder")?;
+    let buffer = JsFuture::from(blob.array_buffer())
+        .await
+        .map_err(|_| "it could not be read; choose a file, not a folder")?;
     Ok(Uint8Array::new(&buffer))
 }
 
 pub async fn fetch(url: &str) -> Result<Uint8Array, String> {
     const BLOCKED: &str = "the browser could not fetch it. Either its server does not allow other sites to read it \
         (CORS), or you are offline. Download the file and drop it here";
-    let response: Response = JsFuture::from(window().fetch_with_str(url)).await.map_err(|_| BLOCKED)?.unchecked_into();
+    let response: Response =
+        JsFuture::from(window().fetch_with_str(url)).await.map_err(|_| BLOCKED)?.unchecked_into();
     if !response.ok() {
-        return Err(format!("its server answered {}; check the link, or ask for the file", response.status()));
+        return Err(format!(
+            "its server answered {}; check the link, or ask for the file",
+            response.status()
+        ));
     }
     let blob = JsFuture::from(response.blob().map_err(|_| BLOCKED)?).await.map_err(|_| BLOCKED)?;
     read(blob.unchecked_ref()).await
 }
 
 pub fn files(list: Option<web_sys::FileList>) -> Vec<File> {
-    list.map_or_else(Vec::new, |list| (0..list.length()).filter_map(|index| list.item(index)).collect())
+    list.map_or_else(Vec::new, |list| {
+        (0..list.length()).filter_map(|index| list.item(index)).collect()
+    })
 }
 
 pub fn save(name: &str, bytes: &[u8]) {
@@ -85,7 +96,9 @@ pub fn save(name: &str, bytes: &[u8]) {
 }
 
 pub fn save_url(name: &str, url: &str) {
-    if let Ok(link) = document().create_element("a").map(JsCast::unchecked_into::<HtmlAnchorElement>) {
+    if let Ok(link) =
+        document().create_element("a").map(JsCast::unchecked_into::<HtmlAnchorElement>)
+    {
         link.set_href(url);
         link.set_download(name);
         link.click();
@@ -104,7 +117,9 @@ pub fn fragment() -> String {
 
 /// Adds no entry to the history. In a notebook's frame there is no address to change.
 pub fn set_fragment(fragment: &str) {
-    let _ = window().history().and_then(|history| history.replace_state_with_url(&JsValue::NULL, "", Some(&format!("#{fragment}"))));
+    let _ = window().history().and_then(|history| {
+        history.replace_state_with_url(&JsValue::NULL, "", Some(&format!("#{fragment}")))
+    });
 }
 
 /// This page's address, if it is on the web, where a link to it means something to others.

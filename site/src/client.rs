@@ -25,9 +25,11 @@ thread_local! {
 
 /// Starts a worker. Any earlier one is stopped in the middle of its work, and its traces are gone.
 pub fn restart(progress: impl Fn(f64) + 'static) {
-    let on_message = Closure::<dyn Fn(MessageEvent)>::new(move |event: MessageEvent| match event.data().as_f64() {
-        Some(done) => progress(done),
-        None => deliver(Ok(Uint8Array::new(&event.data()).to_vec())),
+    let on_message = Closure::<dyn Fn(MessageEvent)>::new(move |event: MessageEvent| {
+        match event.data().as_f64() {
+            Some(done) => progress(done),
+            None => deliver(Ok(Uint8Array::new(&event.data()).to_vec())),
+        }
     });
     let on_error = Closure::<dyn Fn()>::new(|| {
         deliver(Err("the analysis stopped, probably for lack of memory; reload the page, or use `whyoom report`".into()));
@@ -45,24 +47,37 @@ fn deliver(reply: Result<Vec<u8>, String>) {
     }
 }
 
-pub fn ask<Q: Query>(query: Q, file: Option<Uint8Array>, then: impl FnOnce(Result<Q::Answer, String>) + 'static) {
+pub fn ask<Q: Query>(
+    query: Q,
+    file: Option<Uint8Array>,
+    then: impl FnOnce(Result<Q::Answer, String>) + 'static,
+) {
     let request: Request = query.into();
-    let request = Uint8Array::from(&postcard::to_stdvec(&request).expect("plain data always serializes")[..]);
-    let decode = |bytes: Vec<u8>| postcard::from_bytes(&bytes).unwrap_or_else(|error| Err(error.to_string()));
-    WAITING.with_borrow_mut(|waiting| waiting.push_back(Box::new(move |reply| then(reply.and_then(decode)))));
+    let request =
+        Uint8Array::from(&postcard::to_stdvec(&request).expect("plain data always serializes")[..]);
+    let decode = |bytes: Vec<u8>| {
+        postcard::from_bytes(&bytes).unwrap_or_else(|error| Err(error.to_string()))
+    };
+    WAITING.with_borrow_mut(|waiting| {
+        waiting.push_back(Box::new(move |reply| then(reply.and_then(decode))))
+    });
     let (message, moved) = (Array::of1(&request), Array::new());
     if let Some(file) = file {
         message.push(&file);
         moved.push(&file.buffer());
     }
-    WORKER.with_borrow(|worker| worker.as_ref().map(|worker| worker.post_message_with_transfer(&message, &moved)));
+    WORKER.with_borrow(|worker| {
+        worker.as_ref().map(|worker| worker.post_message_with_transfer(&message, &moved))
+    });
 }
 
 pub type Answer<Q> = Option<Result<Arc<<Q as Query>::Answer>, String>>;
 
 /// The answer to whatever `query` currently gives. The last answer stays until the next arrives,
 /// and queries that change faster than they are answered are skipped, so that dragging stays live.
-pub fn watch<Q: Query>(query: impl Fn() -> Option<Q> + Send + Sync + 'static) -> ReadSignal<Answer<Q>> {
+pub fn watch<Q: Query>(
+    query: impl Fn() -> Option<Q> + Send + Sync + 'static,
+) -> ReadSignal<Answer<Q>> {
     let (answer, set_answer) = signal(None);
     let query = Memo::new(move |_| query());
     let busy = Rc::new(Cell::new(false));
@@ -73,8 +88,14 @@ pub fn watch<Q: Query>(query: impl Fn() -> Option<Q> + Send + Sync + 'static) ->
     answer
 }
 
-fn send_latest<Q: Query>(query: Memo<Option<Q>>, answer: WriteSignal<Answer<Q>>, busy: Rc<Cell<bool>>) {
-    let Some(asked) = query.try_get_untracked().flatten().filter(|_| !busy.replace(true)) else { return };
+fn send_latest<Q: Query>(
+    query: Memo<Option<Q>>,
+    answer: WriteSignal<Answer<Q>>,
+    busy: Rc<Cell<bool>>,
+) {
+    let Some(asked) = query.try_get_untracked().flatten().filter(|_| !busy.replace(true)) else {
+        return;
+    };
     ask(asked.clone(), None, move |reply| {
         busy.set(false);
         answer.try_set(Some(reply.map(Arc::new)));

@@ -43,18 +43,28 @@ impl Spot {
     pub fn parse(fragment: &str) -> Spot {
         let Ok(fields) = UrlSearchParams::new_with_str(fragment) else { return Spot::default() };
         let number = |name: &str| fields.get(name)?.parse::<u64>().ok();
-        let capsule = fragment.split('&').next().filter(|first| first.starts_with(capsule::OPENING));
+        let capsule =
+            fragment.split('&').next().filter(|first| first.starts_with(capsule::OPENING));
         let source = (capsule.map(|text| Source::Capsule(text.trim_end_matches('=').into())))
             .or(fields.get("trace").map(Source::Url))
             .or(fields.get("sample").map(Source::Sample));
         let batch = |name| number(name).filter(|size| (1..1 << 32).contains(size));
         Spot {
             source: source.unwrap_or_default(),
-            at: Selection { run: number("run").unwrap_or(0) as usize, device: number("device").unwrap_or(0) as usize },
+            at: Selection {
+                run: number("run").unwrap_or(0) as usize,
+                device: number("device").unwrap_or(0) as usize,
+            },
             tab: fields.get("view").unwrap_or_default(),
-            range: number("from").zip(number("to")).filter(|(from, to)| from < to).map(|(from, to)| from..to),
+            range: number("from")
+                .zip(number("to"))
+                .filter(|(from, to)| from < to)
+                .map(|(from, to)| from..to),
             instant: number("at"),
-            grouping: GROUPINGS.iter().find(|one| fields.get("by").as_deref() == Some(one.0)).map_or_else(Grouping::default, |one| one.1),
+            grouping: GROUPINGS
+                .iter()
+                .find(|one| fields.get("by").as_deref() == Some(one.0))
+                .map_or_else(Grouping::default, |one| one.1),
             by_time: fields.get("axis").as_deref() == Some("time"),
             batch: batch("batch"),
             recorded_batch: batch("recorded"),
@@ -82,7 +92,10 @@ impl Spot {
             ("from", text(self.range.as_ref().map(|range| range.start))),
             ("to", text(self.range.as_ref().map(|range| range.end))),
             ("at", text(self.instant)),
-            ("by", GROUPINGS[1..].iter().find(|one| one.1 == self.grouping).map(|one| one.0.into())),
+            (
+                "by",
+                GROUPINGS[1..].iter().find(|one| one.1 == self.grouping).map(|one| one.0.into()),
+            ),
             ("axis", self.by_time.then(|| "time".into())),
             ("batch", text(self.batch)),
             ("recorded", text(self.recorded_batch)),
@@ -90,7 +103,9 @@ impl Spot {
             ("capacity", self.capacity.clone()),
         ];
         let levers = self.levers.iter().map(|lever| ("with", Some(lever.clone())));
-        let pairs = fields.into_iter().chain(levers).filter_map(|(name, value)| Some(format!("{name}={}", js_sys::encode_uri_component(&value?))));
+        let pairs = fields.into_iter().chain(levers).filter_map(|(name, value)| {
+            Some(format!("{name}={}", js_sys::encode_uri_component(&value?)))
+        });
         capsule.into_iter().chain(pairs).collect::<Vec<_>>().join("&")
     }
 }

@@ -70,7 +70,9 @@ pub fn document(document: &Document) -> AnyView {
         Part::Text(text) => view! { <p>{prose(text)}</p> }.into_any(),
         Part::Bullets(items) => bullets(items.clone()),
         Part::Labelled(lines) => labelled(lines.clone()),
-        Part::Table(rows) => table(&rows[0][0], cells(&rows[0]), rows[1..].iter().map(cells).collect()),
+        Part::Table(rows) => {
+            table(&rows[0][0], cells(&rows[0]), rows[1..].iter().map(cells).collect())
+        }
         Part::Code(code) => view! { <pre>{code.clone()}</pre> }.into_any(),
     };
     document.0.iter().map(part).collect_view().into_any()
@@ -96,7 +98,12 @@ pub fn portions(parts: Vec<Portion>) -> AnyView {
     let piece = |part: &Portion| view! { <span style:width=share(part.bytes, total) style:background=palette::of_portion(&part.name)></span> };
     let row = |part: &Portion| {
         let meaning = view! { <span class="muted">{part.meaning.clone()}</span> }.into_any();
-        vec![swatch(palette::of_portion(&part.name), &part.name), text(size(part.bytes)), text(words::percent(part.bytes, total)), meaning]
+        vec![
+            swatch(palette::of_portion(&part.name), &part.name),
+            text(size(part.bytes)),
+            text(words::percent(part.bytes, total)),
+            meaning,
+        ]
     };
     view! {
         <div class="bar wide" aria-hidden="true">{parts.iter().map(piece).collect_view()}</div>
@@ -114,7 +121,12 @@ pub fn answered<T>(answer: Option<Result<T, String>>, show: impl FnOnce(T) -> An
     }
 }
 
-pub fn choice(label: &'static str, options: Vec<String>, chosen: Signal<usize>, choose: impl Fn(usize) + 'static) -> AnyView {
+pub fn choice(
+    label: &'static str,
+    options: Vec<String>,
+    chosen: Signal<usize>,
+    choose: impl Fn(usize) + 'static,
+) -> AnyView {
     let option = |(index, name): (usize, String)| view! { <option value=index prop:selected=move || chosen.get() == index>{name}</option> };
     view! {
         <label>{label}
@@ -127,7 +139,12 @@ pub fn choice(label: &'static str, options: Vec<String>, chosen: Signal<usize>, 
 }
 
 /// A whole number from 1, or nothing.
-pub fn number(label: &'static str, value: Signal<Option<u64>>, hint: &'static str, set: impl Fn(Option<u64>) + 'static) -> AnyView {
+pub fn number(
+    label: &'static str,
+    value: Signal<Option<u64>>,
+    hint: &'static str,
+    set: impl Fn(Option<u64>) + 'static,
+) -> AnyView {
     view! {
         <label>{label}
             <input type="number" min="1" placeholder=hint

@@ -31,7 +31,10 @@ impl FromStr for Bytes {
             "" | "b" | "byte" | "bytes" => 0,
             unit => {
                 let letter = unit.strip_suffix("ib").or(unit.strip_suffix('b')).unwrap_or(unit);
-                1 + ["k", "m", "g", "t", "p", "e"].iter().position(|&l| l == letter).ok_or_else(wrong)?
+                1 + ["k", "m", "g", "t", "p", "e"]
+                    .iter()
+                    .position(|&l| l == letter)
+                    .ok_or_else(wrong)?
             }
         };
         let value = number.parse::<f64>().map_err(|_| wrong())? * 1024f64.powi(power as i32);

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Block, BlockId, Checkpoint, Error, Event, Note, Position, Result, ShapeId, SiteId, Tables, Tick,
-    limits,
+    Block, BlockId, Checkpoint, Error, Event, Note, Position, Result, ShapeId, SiteId, Tables,
+    Tick, limits,
 };
 
 /// The sections of a span. Like [`crate::Fact`], it only ever gains variants.
@@ -118,7 +118,10 @@ impl Columns {
                 let (site, size) = (SiteId((code / 2 - 1) as u32), known.requested + padding);
                 let id = BlockId(at.next_block);
                 at.next_block += 1;
-                Event::Alloc { block: Block { id, site, shape: ShapeId(shape), size, address }, nodes }
+                Event::Alloc {
+                    block: Block { id, site, shape: ShapeId(shape), size, address },
+                    nodes,
+                }
             };
             visit(at.position, event)?;
             at.position += 1;

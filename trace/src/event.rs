@@ -7,7 +7,10 @@ use crate::{BlockId, Device, Position, ShapeId, SiteId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// `nodes` is the number of autograd nodes that the thread made since its last allocation.
-    Alloc { block: Block, nodes: u32 },
+    Alloc {
+        block: Block,
+        nodes: u32,
+    },
     Free(BlockId),
     Note(Note),
 }
@@ -38,15 +41,33 @@ pub struct Segment {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Note {
     Reserve(Segment),
-    Release { segment: Segment, site: SiteId },
-    OutOfMemory { site: SiteId, requested: u64, device_free: Option<u64> },
-    BackwardStart { site: SiteId, nodes: u32, options: BackwardOptions },
+    Release {
+        segment: Segment,
+        site: SiteId,
+    },
+    OutOfMemory {
+        site: SiteId,
+        requested: u64,
+        device_free: Option<u64>,
+    },
+    BackwardStart {
+        site: SiteId,
+        nodes: u32,
+        options: BackwardOptions,
+    },
     /// `ages` are those of the newest and the oldest node run, in nodes made since, at the start.
-    BackwardEnd { nodes_run: u32, ages: Option<(u64, u64)> },
-    OptimizerStart { site: SiteId },
+    BackwardEnd {
+        nodes_run: u32,
+        ages: Option<(u64, u64)>,
+    },
+    OptimizerStart {
+        site: SiteId,
+    },
     OptimizerEnd,
     /// Only collections that free a block are noted.
-    CollectionStart { generation: u8 },
+    CollectionStart {
+        generation: u8,
+    },
     CollectionEnd,
 }
 

@@ -11,13 +11,27 @@ use crate::{BlockId, Device, ModuleId, Position, SiteId, Tables, TextId};
 pub enum Fact {
     Tables(Tables),
     Environment(Environment),
-    SiteOp { site: SiteId, op: TextId },
+    SiteOp {
+        site: SiteId,
+        op: TextId,
+    },
     /// A later fact about the same module replaces an earlier one.
-    Module { id: ModuleId, class: String, name: String },
+    Module {
+        id: ModuleId,
+        class: String,
+        name: String,
+    },
     Source(SourceLine),
-    Gpu { device: Device, name: String, capacity: u64 },
+    Gpu {
+        device: Device,
+        name: String,
+        capacity: u64,
+    },
     Driver(DriverReading),
-    Resident { position: Position, bytes: u64 },
+    Resident {
+        position: Position,
+        bytes: u64,
+    },
     Search(Search),
     Graph(Graph),
     Tensor(NamedTensor),
@@ -25,7 +39,10 @@ pub enum Fact {
     BatchSize(u64),
     Optimizer(String),
     Rank(u32),
-    Mark { position: Position, label: String },
+    Mark {
+        position: Position,
+        label: String,
+    },
     End(Ending),
     /// In a thinned trace: the analysis's digest of the whole run, as JSON.
     Digest(String),

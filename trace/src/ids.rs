@@ -36,8 +36,9 @@ table_id! {
 }
 
 /// The number of allocations made before this one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[derive(Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 pub struct BlockId(pub u64);
 
 /// The number of events before some moment. It is the trace's clock.

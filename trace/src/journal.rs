@@ -112,8 +112,13 @@ impl Journal {
 
     /// Whether a table is about to pass what readers accept.
     pub fn is_full(&self) -> bool {
-        let counts =
-            [self.texts.count, self.frames.count, self.stacks.count, self.sites.count, self.shapes.count];
+        let counts = [
+            self.texts.count,
+            self.frames.count,
+            self.stacks.count,
+            self.sites.count,
+            self.shapes.count,
+        ];
         counts.iter().any(|&count| count as usize > limits::TABLE_ENTRIES - INTERNED)
     }
 

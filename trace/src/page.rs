@@ -16,7 +16,13 @@ pub fn hosted(page: &str) -> String {
 
 /// `page` with `files` inside, unable to make any request.
 pub fn with_traces(page: &str, files: &[Vec<u8>]) -> String {
-    let blocks: String =
-        files.iter().map(|file| format!("{TRACE_OPENING}{}</script>\n", STANDARD.encode(file))).collect();
-    page.replacen(HOSTED_POLICY, OFFLINE_POLICY, 1).replacen("</head>", &format!("{blocks}</head>"), 1)
+    let blocks: String = files
+        .iter()
+        .map(|file| format!("{TRACE_OPENING}{}</script>\n", STANDARD.encode(file)))
+        .collect();
+    page.replacen(HOSTED_POLICY, OFFLINE_POLICY, 1).replacen(
+        "</head>",
+        &format!("{blocks}</head>"),
+        1,
+    )
 }

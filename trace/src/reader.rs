@@ -232,7 +232,8 @@ impl Span<'_> {
         mut visit: impl FnMut(Position, Event) -> Result<()>,
     ) -> Result<Vec<Tick>> {
         let until = until.min(self.end);
-        let (mut rest, mut cursor) = (&self.bytes[self.events_from..], Cursor::at(&self.checkpoint));
+        let (mut rest, mut cursor) =
+            (&self.bytes[self.events_from..], Cursor::at(&self.checkpoint));
         let mut ticks = Vec::new();
         while cursor.position < until {
             let Some(section) = container::next_section(&mut rest, SpanSection::KNOWN)? else {

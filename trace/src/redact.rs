@@ -22,7 +22,9 @@ impl Redaction {
         let names = match self {
             Redaction { replace_names: true, .. } => "made-up names in place of yours",
             Redaction { drop_source: true, .. } => "your file, function, module and variable names",
-            _ => "your file, function, module and variable names, and the source lines that they point at",
+            _ => {
+                "your file, function, module and variable names, and the source lines that they point at"
+            }
         };
         format!(
             "Shared: sizes, shapes, timings, versions, the GPU's name, {names}. \
@@ -43,7 +45,9 @@ pub fn redact(trace: &Trace, options: Redaction) -> Trace {
             trace.tables.texts[frame.function.index()] = redactor.name(function);
         }
     }
-    for site in trace.tables.sites.iter().filter(|site| !original[site.op.index()].starts_with("aten::")) {
+    for site in
+        trace.tables.sites.iter().filter(|site| !original[site.op.index()].starts_with("aten::"))
+    {
         trace.tables.texts[site.op.index()] = redactor.node(&original[site.op.index()]);
     }
     trace.facts.iter_mut().for_each(|fact| redactor.fact(fact));
@@ -61,16 +65,30 @@ struct Redactor {
 
 /// Words of whyoom's and Python's own, which say nothing about the user.
 const PLAIN_WORDS: [&str; 12] = [
-    "self", "module", "forward", "parameters", "buffers", "grad", "state", "__init__", "closure",
-    "cycle", "py", "cache",
+    "self",
+    "module",
+    "forward",
+    "parameters",
+    "buffers",
+    "grad",
+    "state",
+    "__init__",
+    "closure",
+    "cycle",
+    "py",
+    "cache",
 ];
 
 impl Redactor {
     fn new(trace: &Trace, options: Redaction) -> Self {
         let pattern = |source: &str| Regex::new(source).expect("a fixed pattern");
         let homes = pattern(r"(?:/home|/Users|\\Users)[/\\]([^/\\]{1,64})");
-        let mut private: Vec<&str> =
-            trace.tables.texts.iter().filter_map(|text| Some(homes.captures(text)?.get(1)?.as_str())).collect();
+        let mut private: Vec<&str> = trace
+            .tables
+            .texts
+            .iter()
+            .filter_map(|text| Some(homes.captures(text)?.get(1)?.as_str()))
+            .collect();
         for fact in &trace.facts {
             if let Fact::Environment(environment) = fact {
                 private.extend(environment.private.iter().map(String::as_str));
@@ -80,13 +98,18 @@ impl Redactor {
         private.retain(|word| (3..=255).contains(&word.len()) && !["root", "user"].contains(word));
         private.sort_unstable_by_key(|word| (std::cmp::Reverse(word.len()), *word));
         private.dedup();
-        let words: Vec<String> = private.iter().take(64).map(|word| regex_lite::escape(word)).collect();
+        let words: Vec<String> =
+            private.iter().take(64).map(|word| regex_lite::escape(word)).collect();
         let private = format!("(?i)(^|[^a-z0-9])(?:{})($|[^a-z])", words.join("|"));
         Redactor {
             options,
             private: (!words.is_empty()).then(|| pattern(&private)),
-            paths: pattern(r#"(["'])(?:[A-Za-z]:[/\\]|~?/[^/\s"']|\\\\)[^"']*|(^|[\s=(#])(?:[A-Za-z]:[/\\]|~?/[\w.-]+/)[^\s"')]*"#),
-            words: pattern(r"[^\x00-\x40\x5b-\x5e\x60\x7b-\x7f][^\x00-\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\x7f]*"),
+            paths: pattern(
+                r#"(["'])(?:[A-Za-z]:[/\\]|~?/[^/\s"']|\\\\)[^"']*|(^|[\s=(#])(?:[A-Za-z]:[/\\]|~?/[\w.-]+/)[^\s"')]*"#,
+            ),
+            words: pattern(
+                r"[^\x00-\x40\x5b-\x5e\x60\x7b-\x7f][^\x00-\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\x7f]*",
+            ),
             files: BTreeMap::new(),
             names: BTreeMap::new(),
         }
@@ -130,7 +153,8 @@ impl Redactor {
         }
         let slashed = path.replace('\\', "/");
         let base = slashed.rsplit('/').next().unwrap_or_default();
-        let inside = ["site-packages/", "dist-packages/"].iter().find_map(|root| slashed.rsplit_once(root));
+        let inside =
+            ["site-packages/", "dist-packages/"].iter().find_map(|root| slashed.rsplit_once(root));
         let mut short = match (inside, slashed.rsplit_once("/torch/")) {
             (Some((_, inside)), _) => format!("site-packages/{}", self.text(inside)),
             _ if !is_library(path) => self.name(base),
@@ -157,14 +181,17 @@ impl Redactor {
 
     fn environment(&mut self, environment: &mut Environment) {
         environment.private.clear();
-        environment.command = environment.command.iter().take(1).map(|script| self.file(script)).collect();
+        environment.command =
+            environment.command.iter().take(1).map(|script| self.file(script)).collect();
         environment.platform = self.text(&environment.platform);
     }
 
     fn fact(&mut self, fact: &mut Fact) {
         match fact {
             Fact::Environment(environment) => self.environment(environment),
-            Fact::Module { class, name, .. } => (*class, *name) = (self.name(class), self.name(name)),
+            Fact::Module { class, name, .. } => {
+                (*class, *name) = (self.name(class), self.name(name))
+            }
             Fact::Source(line) => self.line(line),
             Fact::Search(search) => {
                 for holder in &mut search.holders {
@@ -196,13 +223,17 @@ impl Redactor {
     /// A digest's strings are told apart by the keys that they stand under.
     fn digest(&mut self, key: &str, value: &mut Value) {
         match value {
-            Value::Object(fields) => fields.iter_mut().for_each(|(key, value)| self.digest(key, value)),
+            Value::Object(fields) => {
+                fields.iter_mut().for_each(|(key, value)| self.digest(key, value))
+            }
             Value::Array(items) => items.iter_mut().for_each(|item| self.digest(key, item)),
             Value::String(text) => match key {
                 "file" | "command" => *text = self.file(text),
                 "source" => *text = self.source(text),
                 "op" => *text = self.node(text),
-                "function" | "path" | "module" | "label" | "optimizers" | "Exception" => *text = self.name(text),
+                "function" | "path" | "module" | "label" | "optimizers" | "Exception" => {
+                    *text = self.name(text)
+                }
                 _ => {}
             },
             _ => {}

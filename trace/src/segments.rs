@@ -19,7 +19,10 @@ impl Segments {
     /// The CUDA devices that have any.
     pub fn ordinals(&self) -> Vec<u8> {
         let has_any = |&ordinal: &u8| {
-            self.0.range((Device::Cuda(ordinal), 0)..=(Device::Cuda(ordinal), u64::MAX)).next().is_some()
+            self.0
+                .range((Device::Cuda(ordinal), 0)..=(Device::Cuda(ordinal), u64::MAX))
+                .next()
+                .is_some()
         };
         (0..=u8::MAX).filter(has_any).collect()
     }
@@ -36,10 +39,11 @@ impl Segments {
     /// Cuts a range out, which may be part of several mappings, and returns the bytes released.
     pub fn release(&mut self, cut: Segment) -> u64 {
         let end_of = |segment: &Segment| segment.address.saturating_add(segment.size);
-        let touched: Vec<Segment> = (self.0.range((cut.device, 0)..(cut.device, end_of(&cut))).rev())
-            .map(|(_, segment)| *segment)
-            .take_while(|segment| end_of(segment) > cut.address)
-            .collect();
+        let touched: Vec<Segment> =
+            (self.0.range((cut.device, 0)..(cut.device, end_of(&cut))).rev())
+                .map(|(_, segment)| *segment)
+                .take_while(|segment| end_of(segment) > cut.address)
+                .collect();
         let mut released = 0;
         for old in touched {
             self.0.remove(&(old.device, old.address));
@@ -47,7 +51,10 @@ impl Segments {
             released += to - from;
             for (address, end) in [(old.address, from), (to, end_of(&old))] {
                 if address < end {
-                    self.0.insert((old.device, address), Segment { address, size: end - address, ..old });
+                    self.0.insert(
+                        (old.device, address),
+                        Segment { address, size: end - address, ..old },
+                    );
                 }
             }
         }

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, FrameId, ModuleId, Result, ShapeId, SiteId, StackId, TextId, limits};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[derive(Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 pub enum Device {
     #[default]
     Cpu,
@@ -88,8 +89,22 @@ pub struct Shape {
 pub struct Dtype(pub u8);
 
 const DTYPE_NAMES: [&str; 16] = [
-    "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex32",
-    "complex64", "complex128", "bool", "qint8", "quint8", "qint32", "bfloat16",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "float16",
+    "float32",
+    "float64",
+    "complex32",
+    "complex64",
+    "complex128",
+    "bool",
+    "qint8",
+    "quint8",
+    "qint32",
+    "bfloat16",
 ];
 
 impl Dtype {
@@ -98,7 +113,10 @@ impl Dtype {
     pub const FLOAT64: Self = Self(7);
 
     pub fn named(name: &str) -> Self {
-        DTYPE_NAMES.iter().position(|&known| known == name).map_or(Self::UNKNOWN, |at| Self(at as u8))
+        DTYPE_NAMES
+            .iter()
+            .position(|&known| known == name)
+            .map_or(Self::UNKNOWN, |at| Self(at as u8))
     }
 
     /// The size of one element.
@@ -194,7 +212,10 @@ impl Tables {
         }
         let sound = self.frames.iter().all(|frame| text(frame.file) && text(frame.function))
             && self.stacks.iter().all(|stack| stack.frame.index() < self.frames.len())
-            && self.sites.iter().all(|site| site.stack.index() < self.stacks.len() && text(site.op))
+            && self
+                .sites
+                .iter()
+                .all(|site| site.stack.index() < self.stacks.len() && text(site.op))
             && self.shapes.iter().all(|shape| {
                 let dims = shape.dims.as_deref().unwrap_or_default();
                 shape.requested <= limits::SIZE && dims.len() <= limits::DIMENSIONS
@@ -233,8 +254,16 @@ impl Tables {
 /// Whether a source file belongs to Python or an installed package, not to the user.
 pub fn is_library(file: &str) -> bool {
     const PLACES: [&str; 10] = [
-        "site-packages/", "dist-packages/", "lib/python3", "/Lib/", "torch/nn/", "torch/autograd/",
-        "torch/optim/", "torch/utils/", "torch/_", "torchinductor_",
+        "site-packages/",
+        "dist-packages/",
+        "lib/python3",
+        "/Lib/",
+        "torch/nn/",
+        "torch/autograd/",
+        "torch/optim/",
+        "torch/utils/",
+        "torch/_",
+        "torchinductor_",
     ];
     let file = file.replace('\\', "/");
     let generated = file.starts_with('<') && !file.starts_with("<ipython") && file != "<stdin>";

@@ -26,20 +26,39 @@ fn run() -> Result<()> {
     env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))?;
     match env::args().nth(1).as_deref() {
         Some("page") => page(),
-        Some("lint") => cargo_for_web("clippy", &["--package", "whyoom-analyzer-wasm", "--", "--deny", "warnings"]),
+        Some("lint") => cargo_for_web(
+            "clippy",
+            &["--package", "whyoom-analyzer-wasm", "--", "--deny", "warnings"],
+        ),
         _ => bail!("usage: cargo xtask page | lint"),
     }
 }
 
 fn cargo_for_web(verb: &str, more: &[&str]) -> Result<()> {
     let mut cargo = toolchain::cargo()?;
-    cargo.args([verb, "--quiet", "--locked", "--package", "whyoom-site", "--target", toolchain::TARGET]);
+    cargo.args([
+        verb,
+        "--quiet",
+        "--locked",
+        "--package",
+        "whyoom-site",
+        "--target",
+        toolchain::TARGET,
+    ]);
     if verb == "build" {
         // Panic messages would carry the builder's home folder into every shared page.
-        let home = env::var_os("CARGO_HOME").map(Into::into).or(env::home_dir().map(|home| home.join(".cargo")));
-        cargo.env("CARGO_ENCODED_RUSTFLAGS", format!("--remap-path-prefix={}=cargo", home.unwrap_or_default().display()));
+        let home = env::var_os("CARGO_HOME")
+            .map(Into::into)
+            .or(env::home_dir().map(|home| home.join(".cargo")));
+        cargo.env(
+            "CARGO_ENCODED_RUSTFLAGS",
+            format!("--remap-path-prefix={}=cargo", home.unwrap_or_default().display()),
+        );
     }
-    ensure!(cargo.args(["--target-dir", "target/web"]).args(more).status()?.success(), "cargo {verb} failed for the page");
+    ensure!(
+        cargo.args(["--target-dir", "target/web"]).args(more).status()?.success(),
+        "cargo {verb} failed for the page"
+    );
     Ok(())
 }
 
@@ -50,11 +69,13 @@ fn page() -> Result<()> {
         .input_path(format!("target/web/{}/web/whyoom_site.wasm", toolchain::TARGET))
         .no_modules(true)?
         .typescript(false)
-        .remove_name_section(true).remove_producers_section(true)
+        .remove_name_section(true)
+        .remove_producers_section(true)
         .generate_output()?;
     let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
     packed.write_all(&bindings.wasm_mut().emit_wasm())?;
-    let read = |name: &str| fs::read_to_string(format!("site/static/{name}")).context(name.to_owned());
+    let read =
+        |name: &str| fs::read_to_string(format!("site/static/{name}")).context(name.to_owned());
     let (glue, boot, style) = (bindings.js().to_owned(), read("boot.js")?, read("style.css")?);
     let hash = |text: &str| format!("'sha256-{}'", STANDARD.encode(Sha256::digest(text)));
     let fields = [
@@ -66,16 +87,22 @@ fn page() -> Result<()> {
         ("glue", glue),
         ("boot", boot),
     ];
-    let page = fields.iter().fold(read("page.html")?, |page, (name, text)| page.replacen(&format!("{{{{{name}}}}}"), text, 1));
+    let page = fields.iter().fold(read("page.html")?, |page, (name, text)| {
+        page.replacen(&format!("{{{{{name}}}}}"), text, 1)
+    });
     Ok(fs::write(PAGE, page)?)
 }
 
 fn samples() -> Result<String> {
-    let mut paths: Vec<_> = fs::read_dir(SAMPLES).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let mut paths: Vec<_> =
+        fs::read_dir(SAMPLES).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
     paths.sort();
     let block = |path: &std::path::PathBuf| {
         let name = path.file_stem().unwrap_or_default().display();
-        Ok(format!("<script type=\"text/plain\" id=\"sample-{name}\">{}</script>\n", STANDARD.encode(fs::read(path)?)))
+        Ok(format!(
+            "<script type=\"text/plain\" id=\"sample-{name}\">{}</script>\n",
+            STANDARD.encode(fs::read(path)?)
+        ))
     };
     paths.iter().map(block).collect()
 }

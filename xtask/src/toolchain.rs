@@ -23,7 +23,8 @@ pub fn cargo() -> Result<Command> {
     let Some(prefix) = find()? else { return Ok(Command::new("cargo")) };
     // Only PATH changes: activating a conda environment would also swap the host's linker.
     let inherited = env::var_os("PATH").unwrap_or_default();
-    let path = env::join_paths([prefix.join("bin")].into_iter().chain(env::split_paths(&inherited)))?;
+    let path =
+        env::join_paths([prefix.join("bin")].into_iter().chain(env::split_paths(&inherited)))?;
     let mut cargo = Command::new(prefix.join("bin/cargo"));
     cargo.env("PATH", path).env_remove("CARGO").env_remove("RUSTC").env_remove("LD_LIBRARY_PATH");
     Ok(cargo)
@@ -48,7 +49,9 @@ fn find() -> Result<Option<PathBuf>> {
         let _ = Command::new("micromamba").args(create).arg(&cached).args(packages).status();
     }
     if !is_cached() {
-        bail!("no Rust toolchain here builds for {TARGET}. Run `rustup target add {TARGET}`, install micromamba, or set {OVERRIDE}.");
+        bail!(
+            "no Rust toolchain here builds for {TARGET}. Run `rustup target add {TARGET}`, install micromamba, or set {OVERRIDE}."
+        );
     }
     Ok(Some(cached))
 }
@@ -60,12 +63,15 @@ fn cache() -> PathBuf {
 }
 
 fn has_target(rustc: &Path) -> bool {
-    let output = Command::new(rustc).args(["--print", "target-libdir", "--target", TARGET]).output();
+    let output =
+        Command::new(rustc).args(["--print", "target-libdir", "--target", TARGET]).output();
     output.is_ok_and(|output| Path::new(String::from_utf8_lossy(&output.stdout).trim()).is_dir())
 }
 
 fn add_with_rustup() -> bool {
-    let Ok(mut rustup) = Command::new("rustup").args(["target", "add", TARGET]).stderr(Stdio::null()).spawn() else {
+    let Ok(mut rustup) =
+        Command::new("rustup").args(["target", "add", TARGET]).stderr(Stdio::null()).spawn()
+    else {
         return false;
     };
     let started = Instant::now();

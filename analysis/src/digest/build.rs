@@ -29,42 +29,69 @@ impl Analysis {
     /// Also marks the sites that leak, which the digest's moments then show.
     pub(crate) fn make_digest(&mut self) -> Result<Digest> {
         // A device that failed matters most, and a GPU more than the host.
-        self.survey.devices.sort_by_key(|one| Reverse((one.failure_count > 0, one.device != Device::Cpu, one.peak.bytes)));
+        self.survey.devices.sort_by_key(|one| {
+            Reverse((one.failure_count > 0, one.device != Device::Cpu, one.peak.bytes))
+        });
         let mut devices = Vec::new();
         for index in 0..self.survey.devices.len() {
             let DeviceSurvey { device, peak, failure_count, .. } = self.survey.devices[index];
-            let (growths, sites): (Vec<Growth>, Vec<_>) = self.growths(device, index == 0).into_iter().unzip();
+            let (growths, sites): (Vec<Growth>, Vec<_>) =
+                self.growths(device, index == 0).into_iter().unzip();
             for (growth, sites) in growths.iter().zip(sites) {
                 let leaks = findings::is_leak(growth, peak.bytes, failure_count > 0);
                 for site in sites {
-                    (self.profiles[site.index()].grows, self.profiles[site.index()].leaks) = (true, leaks);
+                    (self.profiles[site.index()].grows, self.profiles[site.index()].leaks) =
+                        (true, leaks);
                 }
             }
             devices.push(self.device_digest(&self.survey.devices[index], growths)?);
         }
         let (catalog, survey) = (&self.catalog, &self.survey);
         let marks = catalog.facts(|fact| match fact {
-            Fact::Mark { position, label } => Some(Mark { position: *position, label: label.clone() }),
+            Fact::Mark { position, label } => {
+                Some(Mark { position: *position, label: label.clone() })
+            }
             _ => None,
         });
-        let mut input_dims: Vec<Vec<u64>> = catalog.tensors(Role::Input).take(MOST_INPUTS).map(|input| input.dims.clone()).collect();
+        let mut input_dims: Vec<Vec<u64>> = catalog
+            .tensors(Role::Input)
+            .take(MOST_INPUTS)
+            .map(|input| input.dims.clone())
+            .collect();
         input_dims.dedup();
         Ok(Digest {
-            environment: whyoom_trace::Environment { private: Vec::new(), ..catalog.environment.clone() },
+            environment: whyoom_trace::Environment {
+                private: Vec::new(),
+                ..catalog.environment.clone()
+            },
             ending: catalog.ending.clone().filter(|_| catalog.trace.intact),
             events: survey.devices.iter().map(|device| device.events).sum(),
             end: catalog.trace.end(),
             ticks: survey.ticks.clone(),
-            rank: catalog.facts(|fact| if let Fact::Rank(rank) = fact { Some(*rank) } else { None }).last(),
+            rank: catalog
+                .facts(|fact| if let Fact::Rank(rank) = fact { Some(*rank) } else { None })
+                .last(),
             batch_size: self.find_batch_size()?,
             input_dims,
-            optimizers: catalog.facts(|fact| if let Fact::Optimizer(name) = fact { Some(name.clone()) } else { None }).take(4).collect(),
+            optimizers: catalog
+                .facts(
+                    |fact| if let Fact::Optimizer(name) = fact { Some(name.clone()) } else { None },
+                )
+                .take(4)
+                .collect(),
             marks: marks.take(MOST_MARKS).collect(),
-            peak_resident: catalog.facts(|fact| if let Fact::Resident { bytes, .. } = fact { Some(*bytes) } else { None }).max(),
+            peak_resident: catalog
+                .facts(
+                    |fact| {
+                        if let Fact::Resident { bytes, .. } = fact { Some(*bytes) } else { None }
+                    },
+                )
+                .max(),
             steps: survey.step_count,
             training_steps: survey.training_steps,
             epochs: survey.epochs,
-            steps_per_epoch: (survey.epochs > 1).then(|| survey.last_epoch_start as f64 / (survey.epochs - 1) as f64),
+            steps_per_epoch: (survey.epochs > 1)
+                .then(|| survey.last_epoch_start as f64 / (survey.epochs - 1) as f64),
             optimizer_steps: survey.optimizer_steps,
             collection_count: survey.collection_count,
             collections: survey.collections.clone(),
@@ -77,21 +104,43 @@ impl Analysis {
         let (device, steps) = (survey.device, &survey.steps);
         let peak = self.snapshot(device, survey.peak.position)?;
         let gpu = self.catalog.facts(|fact| match fact {
-            Fact::Gpu { device: its, name, capacity } if *its == device => Some((name.clone(), *capacity)),
+            Fact::Gpu { device: its, name, capacity } if *its == device => {
+                Some((name.clone(), *capacity))
+            }
             _ => None,
         });
         let (gpu, capacity) = gpu.last().unzip();
         let readings = self.readings(device);
-        let at_failure = survey.failures.last().and_then(|failure| readings.iter().rfind(|one| one.position <= failure.position));
+        let at_failure = survey
+            .failures
+            .last()
+            .and_then(|failure| readings.iter().rfind(|one| one.position <= failure.position));
         let usual = self.usual(survey)?;
-        let first_step_peak = steps.first.first().filter(|_| steps.first.len() > 1).map(|step| self.snapshot(device, step.peak_at));
+        let first_step_peak = steps
+            .first
+            .first()
+            .filter(|_| steps.first.len() > 1)
+            .map(|step| self.snapshot(device, step.peak_at));
         let is_carried = |alive: &&Alive| {
-            let transient = matches!(alive.category, Category::Activations | Category::Temporaries | Category::Inputs);
-            let made_forward = matches!(self.catalog.phase(alive.block.site), Phase::Forward | Phase::DataLoader);
-            alive.is_old && transient && made_forward && !self.profiles[alive.block.site.index()].grows
+            let transient = matches!(
+                alive.category,
+                Category::Activations | Category::Temporaries | Category::Inputs
+            );
+            let made_forward =
+                matches!(self.catalog.phase(alive.block.site), Phase::Forward | Phase::DataLoader);
+            alive.is_old
+                && transient
+                && made_forward
+                && !self.profiles[alive.block.site.index()].grows
         };
-        let is_loaded = |alive: &&Alive| alive.category == Category::SetUp && self.catalog.is_loading(alive.block.site);
-        let float64 = survey.largest_float64.map(|block| Alive { block, category: Category::Temporaries, is_old: false });
+        let is_loaded = |alive: &&Alive| {
+            alive.category == Category::SetUp && self.catalog.is_loading(alive.block.site)
+        };
+        let float64 = survey.largest_float64.map(|block| Alive {
+            block,
+            category: Category::Temporaries,
+            is_old: false,
+        });
         Ok(DeviceDigest {
             device,
             gpu: gpu.unwrap_or_default(),
@@ -107,7 +156,9 @@ impl Analysis {
             steps: steps.buckets.clone(),
             peak: self.moment(&peak),
             peak_without_carried: survey.peak_without_carried,
-            first_step_peak: first_step_peak.transpose()?.map(|snapshot| self.moment(&snapshot).breakdown),
+            first_step_peak: first_step_peak
+                .transpose()?
+                .map(|snapshot| self.moment(&snapshot).breakdown),
             unusual: usual.as_ref().map(|usual| self.unusual(survey, usual)).transpose()?.flatten(),
             usual,
             oom: self.oom(survey)?,
@@ -115,7 +166,9 @@ impl Analysis {
             carried: self.by_holder(peak.blocks.iter().filter(is_carried)),
             loaded: self.by_holder(self.copies_of_parameters(&peak, is_loaded).into_iter()),
             unused_graph: self.unused_graph(survey, &peak)?,
-            float64: float64.map(|alive| (self.share(&alive), survey.float64_bytes.0 / survey.float64_bytes.1.max(1.0))),
+            float64: float64.map(|alive| {
+                (self.share(&alive), survey.float64_bytes.0 / survey.float64_bytes.1.max(1.0))
+            }),
             empty_cache: self.empty_cache(device),
             overview: None,
         })
@@ -135,19 +188,32 @@ impl Analysis {
     }
 
     /// A dataset is loaded from a file too, but its tensors are not the size of a parameter.
-    fn copies_of_parameters<'a>(&self, peak: &'a Snapshot, is_loaded: impl Fn(&&Alive) -> bool) -> Vec<&'a Alive> {
+    fn copies_of_parameters<'a>(
+        &self,
+        peak: &'a Snapshot,
+        is_loaded: impl Fn(&&Alive) -> bool,
+    ) -> Vec<&'a Alive> {
         let requested = |alive: &Alive| self.catalog.tables().shape(alive.block.shape).requested;
         let parameters = peak.blocks.iter().filter(|alive| alive.category == Category::Parameters);
         let sizes: rustc_hash::FxHashSet<u64> = parameters.map(requested).collect();
-        peak.blocks.iter().filter(is_loaded).filter(|alive| sizes.contains(&requested(alive))).collect()
+        peak.blocks
+            .iter()
+            .filter(is_loaded)
+            .filter(|alive| sizes.contains(&requested(alive)))
+            .collect()
     }
 
     fn usual(&self, survey: &DeviceSurvey) -> Result<Option<Usual>> {
         let samples = survey.steps.main_samples();
-        let (Some(step), Some(high)) = (samples.quantile(0.5), samples.quantile(0.8)) else { return Ok(None) };
+        let (Some(step), Some(high)) = (samples.quantile(0.5), samples.quantile(0.8)) else {
+            return Ok(None);
+        };
         let inputs = self.inputs(survey.device, &step)?;
         let others = [samples.quantile(0.2), samples.quantile(1.0)].into_iter().flatten();
-        let others: Result<Vec<_>> = others.filter(|other| other.rise() != step.rise()).map(|other| self.inputs(survey.device, &other)).collect();
+        let others: Result<Vec<_>> = others
+            .filter(|other| other.rise() != step.rise())
+            .map(|other| self.inputs(survey.device, &other))
+            .collect();
         let inputs_vary = others?.iter().any(|other| *other != inputs && !other.is_empty());
         Ok(Some(Usual { step, high_rise: high.rise(), inputs, inputs_vary }))
     }
@@ -160,7 +226,10 @@ impl Analysis {
                 && ledger.device(&block) == device
                 && largest.get(&block.site).is_none_or(|known| known.block.size < block.size)
             {
-                largest.insert(block.site, Alive { block, category: self.category(&block, BlockId(0)), is_old: false });
+                largest.insert(
+                    block.site,
+                    Alive { block, category: self.category(&block, BlockId(0)), is_old: false },
+                );
             }
         })?;
         Ok(largest)
@@ -168,38 +237,68 @@ impl Analysis {
 
     /// The shapes of a step's largest inputs.
     fn inputs(&self, device: Device, step: &Step) -> Result<Vec<String>> {
-        let largest = self.largest_blocks(device, step)?.into_values().filter(|alive| alive.category == Category::Inputs);
-        let mut inputs: Vec<_> = largest.map(|alive| (Reverse(alive.block.size), alive.block.shape)).collect();
+        let largest = self
+            .largest_blocks(device, step)?
+            .into_values()
+            .filter(|alive| alive.category == Category::Inputs);
+        let mut inputs: Vec<_> =
+            largest.map(|alive| (Reverse(alive.block.size), alive.block.shape)).collect();
         inputs.sort_unstable();
         inputs.dedup();
         let shapes = inputs.iter().map(|&(_, shape)| self.catalog.tables().shape(shape));
-        let batches = shapes.filter(|shape| shape.dims.as_ref().is_some_and(|dims| !dims.is_empty()));
+        let batches =
+            shapes.filter(|shape| shape.dims.as_ref().is_some_and(|dims| !dims.is_empty()));
         Ok(batches.take(MOST_INPUTS).map(ToString::to_string).collect())
     }
 
     fn unusual(&self, survey: &DeviceSurvey, usual: &Usual) -> Result<Option<Unusual>> {
         let steps = &survey.steps;
         // A step that died did not get as high as it wanted to.
-        let failed = survey.failures.last().zip(steps.last).filter(|(failure, last)| failure.position > last.start);
-        let failed = failed.map(|(failure, last)| Step { peak: last.peak.saturating_add(failure.requested), ..last });
-        let Some(step) = failed.into_iter().chain(steps.steepest).max_by_key(Step::rise) else { return Ok(None) };
-        if steps.main_samples().seen < FEWEST_STEPS || (step.rise() as f64) < UNUSUAL_RISE * usual.high_rise as f64 {
+        let failed = survey
+            .failures
+            .last()
+            .zip(steps.last)
+            .filter(|(failure, last)| failure.position > last.start);
+        let failed = failed.map(|(failure, last)| Step {
+            peak: last.peak.saturating_add(failure.requested),
+            ..last
+        });
+        let Some(step) = failed.into_iter().chain(steps.steepest).max_by_key(Step::rise) else {
+            return Ok(None);
+        };
+        if steps.main_samples().seen < FEWEST_STEPS
+            || (step.rise() as f64) < UNUSUAL_RISE * usual.high_rise as f64
+        {
             return Ok(None);
         }
         let high = self.snapshot(survey.device, step.peak_at)?;
-        let (now, before) = (self.largest_blocks(survey.device, &step)?, self.largest_blocks(survey.device, &usual.step)?);
+        let (now, before) = (
+            self.largest_blocks(survey.device, &step)?,
+            self.largest_blocks(survey.device, &usual.step)?,
+        );
         // Backward only repeats the shapes that the forward pass chose.
         let forward = now.iter().filter(|(site, _)| self.catalog.phase(**site) != Phase::Backward);
-        let changes = forward.map(|(site, alive)| (self.share(alive), before.get(site).map(|alive| self.share(alive)).unwrap_or_default()));
-        let mut changes: Vec<_> = changes.filter(|(now, usually)| now.bytes > usually.bytes).collect();
+        let changes = forward.map(|(site, alive)| {
+            (self.share(alive), before.get(site).map(|alive| self.share(alive)).unwrap_or_default())
+        });
+        let mut changes: Vec<_> =
+            changes.filter(|(now, usually)| now.bytes > usually.bytes).collect();
         changes.sort_by_key(|(now, usually)| Reverse(now.bytes - usually.bytes));
         changes.truncate(4);
         let halfway = (step.rise() + usual.high_rise) / 2;
         let like_it = steps.samples.iter().map(|samples| {
-            samples.steps.iter().filter(|other| other.rise() >= halfway).count() as u64 * samples.seen / samples.steps.len().max(1) as u64
+            samples.steps.iter().filter(|other| other.rise() >= halfway).count() as u64
+                * samples.seen
+                / samples.steps.len().max(1) as u64
         });
         let inputs = self.inputs(survey.device, &step)?;
-        Ok(Some(Unusual { step, moment: self.moment(&high), inputs, like_it: like_it.sum::<u64>().max(1), changes }))
+        Ok(Some(Unusual {
+            step,
+            moment: self.moment(&high),
+            inputs,
+            like_it: like_it.sum::<u64>().max(1),
+            changes,
+        }))
     }
 
     fn oom(&self, survey: &DeviceSurvey) -> Result<Option<Oom>> {
@@ -213,7 +312,10 @@ impl Analysis {
             device_free: failure.device_free,
             largest_free_block: free.map(|(_, size)| size).max().unwrap_or(0),
             place: self.catalog.place(failure.site),
-            moment: super::Moment { phase: self.catalog.phase(failure.site), ..self.moment(&snapshot) },
+            moment: super::Moment {
+                phase: self.catalog.phase(failure.site),
+                ..self.moment(&snapshot)
+            },
             positions: survey.failures.iter().take(50).map(|failure| failure.position).collect(),
         }))
     }
@@ -223,13 +325,27 @@ impl Analysis {
         if !self.profiles.iter().any(|profile| profile.unused_graph) {
             return Ok(None);
         }
-        let evaluation = survey.steps.highest_without_backward.map(|step| self.snapshot(survey.device, step.peak_at)).transpose()?;
-        let training = survey.steps.buckets.iter().chain(&survey.steps.samples[1].steps).filter(|step| step.backwards > 0 && step.count == 1);
+        let evaluation = survey
+            .steps
+            .highest_without_backward
+            .map(|step| self.snapshot(survey.device, step.peak_at))
+            .transpose()?;
+        let training = survey
+            .steps
+            .buckets
+            .iter()
+            .chain(&survey.steps.samples[1].steps)
+            .filter(|step| step.backwards > 0 && step.count == 1);
         let training_peak = training.map(|step| step.peak).max().unwrap_or(0);
         let measure = |snapshot: &Snapshot| {
-            let unused: Vec<&Alive> = snapshot.blocks.iter().filter(|alive| self.profiles[alive.block.site.index()].unused_graph).collect();
+            let unused: Vec<&Alive> = snapshot
+                .blocks
+                .iter()
+                .filter(|alive| self.profiles[alive.block.site.index()].unused_graph)
+                .collect();
             let (_, all) = self.shares(unused.iter().copied(), 1, |_| ()).pop()?;
-            let named = self.by_holder(unused.iter().copied()).into_iter().filter_map(|share| share.holder);
+            let named =
+                self.by_holder(unused.iter().copied()).into_iter().filter_map(|share| share.holder);
             Some(UnusedGraph {
                 share: Share { holder: named.min_by_key(|holder| holder.writes.is_empty()), ..all },
                 step: self.survey.step_at(snapshot.position).map_or(0, |start| start.index),
@@ -238,12 +354,25 @@ impl Analysis {
                 training_peak,
             })
         };
-        Ok(evaluation.iter().chain([peak]).filter_map(measure).max_by_key(|unused| unused.share.bytes))
+        Ok(evaluation
+            .iter()
+            .chain([peak])
+            .filter_map(measure)
+            .max_by_key(|unused| unused.share.bytes))
     }
 
     fn empty_cache(&self, device: Device) -> Option<(super::Place, u64)> {
-        let calls = self.survey.histories.iter().enumerate().map(|(site, history)| (SiteId(site as u32), history.releasing_steps));
-        let calls = calls.filter(|&(site, steps)| steps > 0 && self.empties_cache(site) && self.catalog.tables().site(site).device == device);
+        let calls = self
+            .survey
+            .histories
+            .iter()
+            .enumerate()
+            .map(|(site, history)| (SiteId(site as u32), history.releasing_steps));
+        let calls = calls.filter(|&(site, steps)| {
+            steps > 0
+                && self.empties_cache(site)
+                && self.catalog.tables().site(site).device == device
+        });
         calls.max_by_key(|&(_, steps)| steps).map(|(site, steps)| (self.catalog.place(site), steps))
     }
 

@@ -19,9 +19,15 @@ fn nodes<'a>(groups: impl IntoIterator<Item = &'a NodeGroup>) -> u64 {
 }
 
 /// A graph's groups summed by `key`, which gives a module and a node type.
-fn parts<'a>(graph: Option<&'a Graph>, key: impl Fn(&'a NodeGroup) -> (&'a str, &'a str)) -> Vec<GraphPart> {
+fn parts<'a>(
+    graph: Option<&'a Graph>,
+    key: impl Fn(&'a NodeGroup) -> (&'a str, &'a str),
+) -> Vec<GraphPart> {
     let mut by_key: BTreeMap<(&str, &str), Vec<&NodeGroup>> = BTreeMap::new();
-    graph.iter().flat_map(|graph| &graph.groups).for_each(|group| by_key.entry(key(group)).or_default().push(group));
+    graph
+        .iter()
+        .flat_map(|graph| &graph.groups)
+        .for_each(|group| by_key.entry(key(group)).or_default().push(group));
     let part = |((module, op), groups): ((&str, &str), Vec<&NodeGroup>)| GraphPart {
         module: module.into(),
         op: op.into(),
@@ -37,7 +43,8 @@ fn parts<'a>(graph: Option<&'a Graph>, key: impl Fn(&'a NodeGroup) -> (&'a str, 
 impl Analysis {
     pub(super) fn autograd(&self) -> Autograd {
         let (catalog, survey) = (&self.catalog, &self.survey);
-        let callers = survey.histories.iter().enumerate().filter(|(_, history)| history.backwards > 0);
+        let callers =
+            survey.histories.iter().enumerate().filter(|(_, history)| history.backwards > 0);
         let calls = callers.take(MOST_CALLS).map(|(site, history)| BackwardCall {
             place: catalog.place(SiteId(site as u32)),
             count: history.backwards,
@@ -50,10 +57,13 @@ impl Analysis {
             nodes: nodes(&graph.groups),
             saved_bytes: saved_bytes(&graph.groups),
         });
-        let largest = catalog.graphs().max_by_key(|graph| (saved_bytes(&graph.groups), nodes(&graph.groups)));
+        let largest =
+            catalog.graphs().max_by_key(|graph| (saved_bytes(&graph.groups), nodes(&graph.groups)));
         // A tensor that is optimized directly is made once. An input is made in every step.
         let inputs = catalog.graphs().flat_map(|graph| &graph.inputs_requiring_grad);
-        let input = inputs.filter(|held| survey.histories[held.site.index()].first_step.is_some()).max_by_key(|held| held.bytes);
+        let input = inputs
+            .filter(|held| survey.histories[held.site.index()].first_step.is_some())
+            .max_by_key(|held| held.bytes);
         Autograd {
             nodes_made: survey.nodes_made,
             backwards: survey.backwards,

@@ -309,7 +309,8 @@ impl Step {
         if next.peak > self.peak {
             (self.peak, self.peak_at, self.peak_phase) = (next.peak, next.peak_at, next.peak_phase);
         }
-        (self.end, self.count, self.trains) = (next.end, self.count.saturating_add(next.count), self.trains || next.trains);
+        (self.end, self.count, self.trains) =
+            (next.end, self.count.saturating_add(next.count), self.trains || next.trains);
         self.reserved = self.reserved.max(next.reserved);
         self.backwards = self.backwards.max(next.backwards);
         self.nodes_made = self.nodes_made.max(next.nodes_made);
@@ -361,7 +362,12 @@ impl Place {
 
 impl From<&SourceLine> for Frame {
     fn from(at: &SourceLine) -> Self {
-        Frame { file: at.file.clone(), line: at.line, source: at.source.clone(), function: String::new() }
+        Frame {
+            file: at.file.clone(),
+            line: at.line,
+            source: at.source.clone(),
+            function: String::new(),
+        }
     }
 }
 
@@ -373,6 +379,10 @@ impl From<Sighting<'_>> for Holder {
 
 impl Holder {
     pub(crate) fn new(holder: &whyoom_trace::Holder, through_graph: bool) -> Self {
-        Holder { path: holder.path.clone(), through_graph, writes: holder.writes.iter().take(3).map(Frame::from).collect() }
+        Holder {
+            path: holder.path.clone(),
+            through_graph,
+            writes: holder.writes.iter().take(3).map(Frame::from).collect(),
+        }
     }
 }

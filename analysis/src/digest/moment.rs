@@ -29,15 +29,25 @@ impl Analysis {
     pub(crate) fn snapshot(&self, device: Device, position: Position) -> Result<Snapshot> {
         let ledger = ledger::ledger_at(&self.catalog.trace, position)?;
         let step_block = self.survey.step_at(position).map_or(BlockId(0), |start| start.block);
-        let alive = |block| Alive { block, category: self.category(&block, step_block), is_old: block.id < step_block };
-        let segments = ledger.segments.iter().filter(|segment| segment.device == device).copied().collect();
-        Ok(Snapshot { position, blocks: ledger.blocks_on(device).into_iter().map(alive).collect(), segments })
+        let alive = |block| Alive {
+            block,
+            category: self.category(&block, step_block),
+            is_old: block.id < step_block,
+        };
+        let segments =
+            ledger.segments.iter().filter(|segment| segment.device == device).copied().collect();
+        Ok(Snapshot {
+            position,
+            blocks: ledger.blocks_on(device).into_iter().map(alive).collect(),
+            segments,
+        })
     }
 
     pub(crate) fn holder_of(&self, alive: &Alive) -> Option<&super::Holder> {
         let profile = &self.profiles[alive.block.site.index()];
         // A site in backward makes gradients and temporaries alike, and only the first have a holder.
-        let in_passing = alive.category == Category::Temporaries && self.catalog.phase(alive.block.site) != Phase::Forward;
+        let in_passing = alive.category == Category::Temporaries
+            && self.catalog.phase(alive.block.site) != Phase::Forward;
         let holder = if alive.is_old { &profile.old_holder } else { &profile.young_holder };
         holder.as_ref().filter(|_| !in_passing && alive.category != Category::Workspaces)
     }
@@ -52,7 +62,11 @@ impl Analysis {
         type Part = (u64, u64, Alive);
         let mut groups: BTreeMap<K, BTreeMap<SiteId, Part>> = BTreeMap::new();
         for alive in blocks {
-            let (bytes, count, largest) = groups.entry(key(alive)).or_default().entry(alive.block.site).or_insert((0, 0, *alive));
+            let (bytes, count, largest) = groups
+                .entry(key(alive))
+                .or_default()
+                .entry(alive.block.site)
+                .or_insert((0, 0, *alive));
             (*bytes, *count) = (*bytes + alive.block.size, *count + 1);
             if alive.block.size > largest.block.size {
                 *largest = *alive;
@@ -60,12 +74,18 @@ impl Analysis {
         }
         let mut sums: Vec<(K, Part)> = (groups.into_iter())
             .filter_map(|(key, sites)| {
-                let (bytes, count) = sites.values().fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1));
+                let (bytes, count) =
+                    sites.values().fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1));
                 Some((key, (bytes, count, sites.values().rev().max_by_key(|part| part.0)?.2)))
             })
             .collect();
         sums.sort_by_key(|(_, part)| Reverse(part.0));
-        sums.into_iter().take(most).map(|(key, (bytes, blocks, alive))| (key, Share { bytes, blocks, ..self.share(&alive) })).collect()
+        sums.into_iter()
+            .take(most)
+            .map(|(key, (bytes, blocks, alive))| {
+                (key, Share { bytes, blocks, ..self.share(&alive) })
+            })
+            .collect()
     }
 
     pub(crate) fn share(&self, alive: &Alive) -> Share {
@@ -81,7 +101,9 @@ impl Analysis {
 
     /// The largest holders of `blocks`.
     pub(crate) fn by_holder<'a>(&self, blocks: impl Iterator<Item = &'a Alive>) -> Vec<Share> {
-        without_keys(self.shares(blocks, LARGEST, |alive| self.holder_of(alive).map(|holder| holder.path.as_str())))
+        without_keys(self.shares(blocks, LARGEST, |alive| {
+            self.holder_of(alive).map(|holder| holder.path.as_str())
+        }))
     }
 
     pub(crate) fn moment(&self, snapshot: &Snapshot) -> Moment {
@@ -89,11 +111,14 @@ impl Analysis {
         let mut breakdown = [0; Category::ALL.len()];
         blocks.iter().for_each(|alive| breakdown[alive.category as usize] += alive.block.size);
         let activations = blocks.iter().filter(|alive| alive.category == Category::Activations);
-        let modules = self.shares(activations, LARGEST, |alive| outer_module(self.catalog.module(alive.block.site)));
-        let modules = modules.into_iter().filter(|(name, _)| !name.is_empty()).map(|(name, mut share)| {
-            share.place.module = name.to_owned();
-            share
+        let modules = self.shares(activations, LARGEST, |alive| {
+            outer_module(self.catalog.module(alive.block.site))
         });
+        let modules =
+            modules.into_iter().filter(|(name, _)| !name.is_empty()).map(|(name, mut share)| {
+                share.place.module = name.to_owned();
+                share
+            });
         let steps = self.survey.devices.first().map_or(&[][..], |device| &device.steps.buckets);
         let newest = blocks.last().map(|alive| self.catalog.phase(alive.block.site));
         Moment {
@@ -104,7 +129,9 @@ impl Analysis {
             allocated: breakdown.iter().sum(),
             reserved: snapshot.segments.iter().map(|segment| segment.size).sum(),
             breakdown,
-            sites: without_keys(self.shares(blocks.iter(), LARGEST, |alive| (alive.block.site, alive.category))),
+            sites: without_keys(
+                self.shares(blocks.iter(), LARGEST, |alive| (alive.block.site, alive.category)),
+            ),
             holders: self.by_holder(blocks.iter().filter(|alive| self.holder_of(alive).is_some())),
             modules: modules.collect(),
         }
@@ -130,18 +157,24 @@ pub fn outer_module(name: &str) -> &str {
 impl Snapshot {
     /// Each segment's free ranges, as address and size. Neighbouring mappings count as one.
     pub fn free_blocks(&self) -> Vec<(Segment, Vec<(u64, u64)>)> {
-        let mut used: Vec<(u64, u64)> = self.blocks.iter().map(|alive| (alive.block.address, alive.block.size)).collect();
+        let mut used: Vec<(u64, u64)> =
+            self.blocks.iter().map(|alive| (alive.block.address, alive.block.size)).collect();
         used.sort_unstable();
         let mut joined: Vec<Segment> = Vec::new();
         for &segment in &self.segments {
             match joined.last_mut() {
-                Some(last) if segment.expandable && last.address + last.size == segment.address => last.size += segment.size,
+                Some(last) if segment.expandable && last.address + last.size == segment.address => {
+                    last.size += segment.size
+                }
                 _ => joined.push(segment),
             }
         }
         let gaps = |segment: Segment| {
-            let (mut next, end, mut free) = (segment.address, segment.address + segment.size, Vec::new());
-            let inside = used[used.partition_point(|&(at, _)| at < next)..].iter().take_while(|&&(at, _)| at < end);
+            let (mut next, end, mut free) =
+                (segment.address, segment.address + segment.size, Vec::new());
+            let inside = used[used.partition_point(|&(at, _)| at < next)..]
+                .iter()
+                .take_while(|&&(at, _)| at < end);
             for &(address, size) in inside.chain([&(end, 0)]) {
                 if address > next {
                     free.push((next, address - next));

@@ -8,8 +8,10 @@ use crate::{
 
 pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
     // The previous batch's unused graph is part of that finding.
-    let is_unused_graph = found.iter().any(|one| one.kind == Kind::GradInEval && one.severity == Severity::Problem);
-    let mut all: Vec<Finding> = case.device.loaded.first().and_then(|share| checkpoint(case, share)).into_iter().collect();
+    let is_unused_graph =
+        found.iter().any(|one| one.kind == Kind::GradInEval && one.severity == Severity::Problem);
+    let mut all: Vec<Finding> =
+        case.device.loaded.first().and_then(|share| checkpoint(case, share)).into_iter().collect();
     all.extend(previous_step(case).filter(|_| !is_unused_graph));
     all
 }
@@ -45,17 +47,37 @@ fn previous_step(case: &Case) -> Option<Finding> {
     // An attribute or a container may be state that the next step reads. A plain variable or a
     // graph from the last step is not.
     let is_dead = |share: &&Share| {
-        share.holder.as_ref().is_some_and(|holder| holder.through_graph || !holder.path.contains(['.', '[']))
+        share
+            .holder
+            .as_ref()
+            .is_some_and(|holder| holder.through_graph || !holder.path.contains(['.', '[']))
     };
     let dead: Vec<&Share> = device.carried.iter().filter(is_dead).collect();
     let (largest, bytes) = (*dead.first()?, dead.iter().map(|share| share.bytes).sum::<u64>());
     let saves = bytes.min(device.peak_allocated.saturating_sub(device.peak_without_carried));
     let found = Finding {
         bytes,
-        evidence: dead.iter().take(3).map(|share| format!("{} holds {} from an earlier step at the peak.", name(share), size(share.bytes))).collect(),
-        ..base(case, largest, saves, case.severity_of(saves)?, "The previous step's memory is still alive in the next")
+        evidence: dead
+            .iter()
+            .take(3)
+            .map(|share| {
+                format!(
+                    "{} holds {} from an earlier step at the peak.",
+                    name(share),
+                    size(share.bytes)
+                )
+            })
+            .collect(),
+        ..base(
+            case,
+            largest,
+            saves,
+            case.severity_of(saves)?,
+            "The previous step's memory is still alive in the next",
+        )
     };
-    let retaining = case.digest.autograd.calls.iter().rfind(|call| call.retain_graph && !call.create_graph);
+    let retaining =
+        case.digest.autograd.calls.iter().rfind(|call| call.retain_graph && !call.create_graph);
     let through_graph = largest.holder.as_ref().is_some_and(|holder| holder.through_graph);
     Some(match retaining.filter(|_| through_graph) {
         Some(call) => Finding {

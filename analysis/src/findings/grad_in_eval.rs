@@ -7,15 +7,19 @@ use crate::words::{self, code, size};
 const BLOCKS_WITHOUT_GRAPH: u64 = 3;
 
 pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
-    let (device, Some(unused)) = (case.device, &case.device.unused_graph) else { return Vec::new() };
+    let (device, Some(unused)) = (case.device, &case.device.unused_graph) else {
+        return Vec::new();
+    };
     let wasted = unused.share.bytes.saturating_sub(BLOCKS_WITHOUT_GRAPH * unused.largest_block);
     let is_the_peak = unused.allocated == device.peak_allocated;
     let in_training_step = unused.training_peak == device.peak_allocated;
     let is_kept = device.growths.iter().any(|growth| growth.has_graph && growth.graph_is_unused);
     // The peak cannot fall below training's, unless that too is made of these graphs.
     let floor = if in_training_step || is_kept { 0 } else { unused.training_peak };
-    let saves = if is_the_peak { wasted.min(device.peak_allocated.saturating_sub(floor)) } else { 0 };
-    let validates = case.digest.training_steps > 0 && case.digest.training_steps < case.digest.steps;
+    let saves =
+        if is_the_peak { wasted.min(device.peak_allocated.saturating_sub(floor)) } else { 0 };
+    let validates =
+        case.digest.training_steps > 0 && case.digest.training_steps < case.digest.steps;
     let has_leak = found.iter().any(|one| one.kind == Kind::GraphRetained);
     let severity = match case.severity_of(saves) {
         // Keeping such graphs is the leak's finding. Making them in validation is a second fault.
@@ -28,10 +32,19 @@ pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
     let (place, holder) = (&unused.share.place, &unused.share.holder);
     let writes = holder.iter().flat_map(|holder| holder.writes.first());
     let lines = locations(place.outside_model().into_iter().chain(writes).chain(&place.frames));
-    let kept_by = holder.as_ref().map_or(String::new(), |holder| format!(", which {} keeps alive", code(&holder.path)));
-    let mut evidence = vec![format!("No backward call ran any node made here. The graphs are largest in {}.", words::step(unused.step))];
+    let kept_by = holder
+        .as_ref()
+        .map_or(String::new(), |holder| format!(", which {} keeps alive", code(&holder.path)));
+    let mut evidence = vec![format!(
+        "No backward call ran any node made here. The graphs are largest in {}.",
+        words::step(unused.step)
+    )];
     if floor > 0 {
-        evidence.push(format!("That step peaks at {}, and training at {}.", size(unused.allocated), size(floor)));
+        evidence.push(format!(
+            "That step peaks at {}, and training at {}.",
+            size(unused.allocated),
+            size(floor)
+        ));
     }
     vec![Finding {
         bytes: unused.share.bytes,

@@ -11,10 +11,18 @@ pub fn find(case: &Case, _: &[Finding]) -> Vec<Finding> {
 }
 
 fn describe(case: &Case, growth: &Growth) -> Finding {
-    let found = growth::finding(case, growth, Kind::GraphRetained, "Autograd graphs are kept alive across steps");
+    let found = growth::finding(
+        case,
+        growth,
+        Kind::GraphRetained,
+        "Autograd graphs are kept alive across steps",
+    );
     let (holder, rate) = (growth::holder_name(growth), growth::rate(growth));
-    let cycle = case.digest.autograd.calls.iter().find(|call| call.create_graph && call.accumulates);
-    if let Some(call) = cycle.filter(|_| growth.holder.as_ref().is_none_or(|holder| holder.path.ends_with(".grad"))) {
+    let cycle =
+        case.digest.autograd.calls.iter().find(|call| call.create_graph && call.accumulates);
+    if let Some(call) =
+        cycle.filter(|_| growth.holder.as_ref().is_none_or(|holder| holder.path.ends_with(".grad")))
+    {
         return Finding {
             summary: format!(
                 "`backward(create_graph=True)` stores a graph in `.grad`, and that graph points back at its own tensor. \
@@ -32,13 +40,21 @@ fn describe(case: &Case, growth: &Growth) -> Finding {
             count(growth.nodes, "node")
         )
     } else {
-        format!("{holder} keeps each step's autograd graph alive, with the tensors that it saved for backward: {rate}.")
+        format!(
+            "{holder} keeps each step's autograd graph alive, with the tensors that it saved for backward: {rate}."
+        )
     };
     let edit = edits::call_on_added(found.locations.first(), "detach");
     let fix = match growth.holder {
-        Some(_) if edit.is_some() => "Store the value without its graph: `.detach()` for a tensor, or `.item()` for a number.",
-        Some(_) => "Call `.detach()` on each tensor before it is stored or carried into the next step.",
-        None => "Call `.detach()` on the results of these lines before keeping them. A hook or an extension may be the holder.",
+        Some(_) if edit.is_some() => {
+            "Store the value without its graph: `.detach()` for a tensor, or `.item()` for a number."
+        }
+        Some(_) => {
+            "Call `.detach()` on each tensor before it is stored or carried into the next step."
+        }
+        None => {
+            "Call `.detach()` on the results of these lines before keeping them. A hook or an extension may be the holder."
+        }
     };
     Finding { summary, fix: fix.into(), edit, ..found }
 }

@@ -18,7 +18,9 @@ pub const PINNING_RATIO: f64 = 4.0;
 /// Bounded growth of data that the program uses is no leak. Graphs and garbage always are.
 pub fn is_leak(growth: &Growth, peak: u64, ran_out: bool) -> bool {
     let share = words::ratio(growth.bytes, peak);
-    let large = share >= LEAK_SHARE || growth.bytes_per_step >= LEAK_BYTES_PER_STEP || growth.bytes >= ALWAYS_A_LEAK;
+    let large = share >= LEAK_SHARE
+        || growth.bytes_per_step >= LEAK_BYTES_PER_STEP
+        || growth.bytes >= ALWAYS_A_LEAK;
     let large = large && growth.bytes >= SMALLEST_LEAK;
     let bounded = growth.levelled_off || growth.max_length.is_some() || growth.is_read;
     match () {
@@ -37,7 +39,9 @@ pub fn leaks<'a>(case: &Case<'a>, kind: Kind) -> impl Iterator<Item = &'a Growth
         (_, true) => Kind::GraphRetained,
         _ => Kind::TensorsAccumulated,
     };
-    device.growths.iter().filter(move |one| its_kind(one) == kind && is_leak(one, device.peak_allocated, device.oom.is_some()))
+    device.growths.iter().filter(move |one| {
+        its_kind(one) == kind && is_leak(one, device.peak_allocated, device.oom.is_some())
+    })
 }
 
 /// A finding with the figures, lines and evidence of a growth. Its kind adds the words.
@@ -45,19 +49,32 @@ pub fn finding(case: &Case, growth: &Growth, kind: Kind, title: &str) -> Finding
     let mut evidence = Vec::new();
     if growth.bytes > 0 {
         let (first, last) = (words::step(growth.first_step), words::step(growth.last_step));
-        evidence.push(format!("From {first} to {last}, {} more stayed alive at each step's start.", size(growth.bytes)));
+        evidence.push(format!(
+            "From {first} to {last}, {} more stayed alive at each step's start.",
+            size(growth.bytes)
+        ));
     }
     if growth.has_graph && growth.nodes > 0 {
         evidence.push(format!("It reaches {}.", count(growth.nodes, "autograd node")));
     }
     if growth.resets > 0 {
-        evidence.push(format!("It was released {}, and built up again.", count(growth.resets, "time")));
+        evidence
+            .push(format!("It was released {}, and built up again.", count(growth.resets, "time")));
     }
-    evidence.extend(growth.sites.iter().take(3).filter(|site| site.bytes > growth.bytes / 20).map(|site| {
-        format!("{} in {} from {}.", size(site.bytes), count(site.blocks, "block"), code(format!("{} {}", site.place.label(), site.shape).trim_end()))
-    }));
+    evidence.extend(growth.sites.iter().take(3).filter(|site| site.bytes > growth.bytes / 20).map(
+        |site| {
+            format!(
+                "{} in {} from {}.",
+                size(site.bytes),
+                count(site.blocks, "block"),
+                code(format!("{} {}", site.place.label(), site.shape).trim_end())
+            )
+        },
+    ));
     let forecast = forecast(case, growth);
-    evidence.extend(forecast.zip(case.capacity).map(|(forecast, capacity)| forecast.describe(capacity)));
+    evidence.extend(
+        forecast.zip(case.capacity).map(|(forecast, capacity)| forecast.describe(capacity)),
+    );
     Finding {
         bytes: growth.bytes,
         bytes_per_step: Some(growth.bytes_per_step),
@@ -77,14 +94,20 @@ pub fn rate(growth: &Growth) -> String {
 }
 
 pub fn holder_name(growth: &Growth) -> String {
-    growth.holder.as_ref().map_or("Something that no variable leads to".into(), |holder| code(&holder.path))
+    growth
+        .holder
+        .as_ref()
+        .map_or("Something that no variable leads to".into(), |holder| code(&holder.path))
 }
 
 /// All lasting leaks fill the device together, so each gets the same forecast.
 fn forecast(case: &Case, growth: &Growth) -> Option<Forecast> {
     let (digest, device) = (case.digest, case.device);
     let lasts = |one: &Growth| one.resets == 0 && !one.levelled_off && one.max_length.is_none();
-    let leaks = device.growths.iter().filter(|one| lasts(one) && is_leak(one, device.peak_allocated, false));
+    let leaks = device
+        .growths
+        .iter()
+        .filter(|one| lasts(one) && is_leak(one, device.peak_allocated, false));
     let per_step: u64 = leaks.map(|one| one.bytes_per_step).sum();
     if !lasts(growth) || growth.bytes_per_step == 0 || device.oom.is_some() {
         return None;

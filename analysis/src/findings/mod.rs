@@ -18,7 +18,10 @@ use serde::{Deserialize, Serialize};
 use whyoom_trace::{Device, Position};
 
 pub(crate) use self::growth::is_leak;
-use crate::{digest::{DeviceDigest, Digest, Frame, Holder, Moment, Place}, words};
+use crate::{
+    digest::{DeviceDigest, Digest, Frame, Holder, Moment, Place},
+    words,
+};
 
 type Rule = fn(&Case, &[Finding]) -> Vec<Finding>;
 
@@ -126,8 +129,14 @@ pub struct Forecast {
 
 impl Forecast {
     pub fn describe(&self, capacity: u64) -> String {
-        let epoch = self.epoch.map_or(String::new(), |epoch| format!(", in epoch {}", words::number(epoch)));
-        format!("At this rate, {} is full at step {}{epoch}.", words::size(capacity), words::number(self.step))
+        let epoch = self
+            .epoch
+            .map_or(String::new(), |epoch| format!(", in epoch {}", words::number(epoch)));
+        format!(
+            "At this rate, {} is full at step {}{epoch}.",
+            words::size(capacity),
+            words::number(self.step)
+        )
     }
 }
 
@@ -142,7 +151,8 @@ impl<'a> Case<'a> {
     /// The user's `capacity` is for the GPUs, or for the CPU in a run without any.
     pub fn new(digest: &'a Digest, device: &'a DeviceDigest, capacity: Option<u64>) -> Self {
         let applies = device.device != Device::Cpu || digest.devices.len() == 1;
-        let capacity = capacity.or(digest.environment.capacity).filter(|_| applies).or(device.capacity);
+        let capacity =
+            capacity.or(digest.environment.capacity).filter(|_| applies).or(device.capacity);
         Case { digest, device, capacity }
     }
 
@@ -179,7 +189,15 @@ impl<'a> Case<'a> {
         let (device, position) = (self.device.device.to_string(), Some(self.worst().position));
         // Every finding names a holder. The rule's own replaces this one.
         let holder = self.worst().holders.first().and_then(|share| path(&share.holder));
-        Finding { kind, severity, device, title: title.into(), holder, position, ..Finding::default() }
+        Finding {
+            kind,
+            severity,
+            device,
+            title: title.into(),
+            holder,
+            position,
+            ..Finding::default()
+        }
     }
 }
 
@@ -193,7 +211,12 @@ pub fn find(digest: &Digest, capacity: Option<u64>) -> Vec<Finding> {
         }
         // Beside a GPU, only the host's leaks and failures matter.
         let is_host = rank > 0 && device.device == Device::Cpu && device.oom.is_none();
-        found.retain(|one| !is_host || (one.kind.is_growth() && one.bytes >= MARKED_BYTES && one.severity == Severity::Problem));
+        found.retain(|one| {
+            !is_host
+                || (one.kind.is_growth()
+                    && one.bytes >= MARKED_BYTES
+                    && one.severity == Severity::Problem)
+        });
         all.extend(found.into_iter().map(|one| (rank, weight(&case, &one), one)));
     }
     all.sort_by_key(|(rank, weight, one)| (one.severity, *rank, *weight));
@@ -211,8 +234,11 @@ fn weight(case: &Case, finding: &Finding) -> (u8, u64) {
 
 /// Whether an earlier finding accounts for much of the peak.
 fn is_explained(case: &Case, found: &[Finding]) -> bool {
-    let marked = |one: &Finding| words::ratio(one.bytes, case.device.peak_allocated) >= MARKED_SHARE;
-    found.iter().any(|one| one.severity == Severity::Problem && (marked(one) || !one.kind.is_growth()))
+    let marked =
+        |one: &Finding| words::ratio(one.bytes, case.device.peak_allocated) >= MARKED_SHARE;
+    found
+        .iter()
+        .any(|one| one.severity == Severity::Problem && (marked(one) || !one.kind.is_growth()))
 }
 
 fn path(holder: &Option<Holder>) -> Option<String> {
@@ -223,7 +249,9 @@ fn path(holder: &Option<Holder>) -> Option<String> {
 fn locations<'a>(frames: impl IntoIterator<Item = &'a Frame>) -> Vec<Frame> {
     let mut lines: Vec<Frame> = Vec::new();
     for frame in frames {
-        if lines.len() < 4 && !lines.iter().any(|known| (&known.file, known.line) == (&frame.file, frame.line)) {
+        if lines.len() < 4
+            && !lines.iter().any(|known| (&known.file, known.line) == (&frame.file, frame.line))
+        {
             lines.push(frame.clone());
         }
     }
@@ -233,6 +261,8 @@ fn locations<'a>(frames: impl IntoIterator<Item = &'a Frame>) -> Vec<Frame> {
 /// The line that writes to the holder, then those that allocate what it holds.
 fn holder_then_place(holder: &Option<Holder>, place: Option<&Place>) -> Vec<Frame> {
     let writes = holder.as_ref().map_or(&[][..], |holder| &holder.writes);
-    let allocating = place.into_iter().flat_map(|place| place.outside_model().into_iter().chain(place.innermost()));
+    let allocating = place
+        .into_iter()
+        .flat_map(|place| place.outside_model().into_iter().chain(place.innermost()));
     locations(writes.iter().take(1).chain(allocating).chain(writes))
 }

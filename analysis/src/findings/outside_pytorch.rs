@@ -9,9 +9,13 @@ const MARKED_SHARE_OF_DEVICE: f64 = 0.25;
 
 pub fn find(case: &Case, _: &[Finding]) -> Vec<Finding> {
     let (device, outside) = (case.device, case.outside());
-    let (Some(reading), Some(capacity)) = (device.outside, case.capacity) else { return Vec::new() };
+    let (Some(reading), Some(capacity)) = (device.outside, case.capacity) else {
+        return Vec::new();
+    };
     let others = reading.other_processes.filter(|&bytes| bytes >= outside / 2);
-    if words::ratio(outside, capacity) < MARKED_SHARE_OF_DEVICE || (others.is_none() && outside <= LARGEST_CONTEXT) {
+    if words::ratio(outside, capacity) < MARKED_SHARE_OF_DEVICE
+        || (others.is_none() && outside <= LARGEST_CONTEXT)
+    {
         return Vec::new();
     }
     let failed = (device.oom.is_some() || case.exceeds_capacity()) && case.needed() <= capacity;
@@ -32,16 +36,31 @@ pub fn find(case: &Case, _: &[Finding]) -> Vec<Finding> {
             "Run `nvidia-smi` on the host to see other processes, and look for TensorFlow or JAX in this one.",
         ),
     };
-    let mut evidence = vec![format!("The driver saw {} in use while PyTorch had reserved {}.", size(reading.used), size(reading.reserved))];
-    evidence.extend(device.least_outside.filter(|&least| least < outside / 2).map(|least| format!("It was {} at its lowest, so it arrived during the run.", size(least))));
+    let mut evidence = vec![format!(
+        "The driver saw {} in use while PyTorch had reserved {}.",
+        size(reading.used),
+        size(reading.reserved)
+    )];
+    evidence.extend(device.least_outside.filter(|&least| least < outside / 2).map(|least| {
+        format!("It was {} at its lowest, so it arrived during the run.", size(least))
+    }));
     vec![Finding {
         bytes: outside,
         holder: Some(holder.into()),
         locations: locations(device.oom.iter().flat_map(|oom| oom.place.innermost())),
-        summary: format!("{} of the device's {} ({}) is not PyTorch's. {who}", size(outside), size(capacity), percent(outside, capacity)),
+        summary: format!(
+            "{} of the device's {} ({}) is not PyTorch's. {who}",
+            size(outside),
+            size(capacity),
+            percent(outside, capacity)
+        ),
         fix: fix.into(),
         saves: Some(others.unwrap_or(outside)),
         evidence,
-        ..case.finding(Kind::OutsidePytorch, if failed { Severity::Problem } else { Severity::Advice }, "Much of the GPU is used outside PyTorch")
+        ..case.finding(
+            Kind::OutsidePytorch,
+            if failed { Severity::Problem } else { Severity::Advice },
+            "Much of the GPU is used outside PyTorch",
+        )
     }]
 }

@@ -40,8 +40,13 @@ impl Settings {
         for (key, value) in text.split(',').filter_map(|pair| pair.split_once(':')) {
             match (key.trim(), value.trim(), value.trim().parse::<u32>().map(u64::from)) {
                 ("expandable_segments", value, _) => settings.expandable = value == "True",
-                ("max_split_size_mb", _, Ok(size)) => settings.max_split_size = Some(size.max(20) * MIB),
-                ("roundup_power2_divisions", _, Ok(count)) => settings.power_of_two_divisions = Some(count).filter(|&n| n > 1 && n.is_power_of_two()),
+                ("max_split_size_mb", _, Ok(size)) => {
+                    settings.max_split_size = Some(size.max(20) * MIB)
+                }
+                ("roundup_power2_divisions", _, Ok(count)) => {
+                    settings.power_of_two_divisions =
+                        Some(count).filter(|&n| n > 1 && n.is_power_of_two())
+                }
                 ("backend", "native", _) => {}
                 (key, ..) if key.starts_with("pinned") => {}
                 (key, ..) => settings.ignored.push(key.into()),
@@ -98,7 +103,17 @@ pub struct Allocator<'a> {
 impl<'a> Allocator<'a> {
     pub fn new(settings: &'a Settings, capacity: u64) -> Self {
         let (pieces, spare, free, unmapped) = Default::default();
-        Allocator { settings, capacity, pieces, spare, free, unmapped, segments_made: 0, allocated: 0, reserved: 0 }
+        Allocator {
+            settings,
+            capacity,
+            pieces,
+            spare,
+            free,
+            unmapped,
+            segments_made: 0,
+            allocated: 0,
+            reserved: 0,
+        }
     }
 
     /// `None` is an OutOfMemoryError.
@@ -149,13 +164,18 @@ impl<'a> Allocator<'a> {
 
     fn round(&self, requested: u64) -> u64 {
         match self.settings.power_of_two_divisions {
-            Some(divisions) if requested > ROUNDING * divisions => requested.next_multiple_of((1 << requested.ilog2()) / divisions),
+            Some(divisions) if requested > ROUNDING * divisions => {
+                requested.next_multiple_of((1 << requested.ilog2()) / divisions)
+            }
             _ => requested.max(1).next_multiple_of(ROUNDING),
         }
     }
 
     fn free_from(&self, pool: Pool, size: u64) -> impl Iterator<Item = Handle> {
-        self.free.range((pool, size, 0, 0, 0)..).take_while(move |key| key.0 == pool).map(|key| key.4)
+        self.free
+            .range((pool, size, 0, 0, 0)..)
+            .take_while(move |key| key.0 == pool)
+            .map(|key| key.4)
     }
 
     fn best_fit(&self, pool: Pool, size: u64) -> Option<Handle> {
@@ -164,7 +184,11 @@ impl<'a> Allocator<'a> {
         if self.settings.expandable {
             // A block that could grow counts as large as it could get, which keeps it for last.
             let reach = |handle| {
-                let beyond = self.piece(handle).after.map(|after| self.piece(after)).filter(|after| after.state == State::Unmapped);
+                let beyond = self
+                    .piece(handle)
+                    .after
+                    .map(|after| self.piece(after))
+                    .filter(|after| after.state == State::Unmapped);
                 self.piece(handle).size + beyond.map_or(0, |after| after.size)
             };
             while let Some(next) = candidates.next().filter(|&next| reach(next) < reach(best)) {
@@ -172,7 +196,9 @@ impl<'a> Allocator<'a> {
             }
         }
         let found = self.piece(best).size;
-        let oversize = self.settings.max_split_size.is_some_and(|limit| if size < limit { found >= limit } else { found >= size + LARGE_SEGMENT });
+        let oversize = self.settings.max_split_size.is_some_and(|limit| {
+            if size < limit { found >= limit } else { found >= size + LARGE_SEGMENT }
+        });
         (!oversize).then_some(best)
     }
 
@@ -198,10 +224,14 @@ impl<'a> Allocator<'a> {
     fn new_segment(&mut self, pool: Pool, size: u64, state: State) -> Handle {
         let rank = match &self.settings.tie_break {
             TieBreak::OldestSegment => self.segments_made,
-            TieBreak::LowestAddress(known) => known.get(self.segments_made as usize).copied().unwrap_or((1 << 32) - self.segments_made),
+            TieBreak::LowestAddress(known) => known
+                .get(self.segments_made as usize)
+                .copied()
+                .unwrap_or((1 << 32) - self.segments_made),
         };
         self.segments_made += 1;
-        let handle = self.add(Piece { pool, rank, offset: 0, size, state, before: None, after: None });
+        let handle =
+            self.add(Piece { pool, rank, offset: 0, size, state, before: None, after: None });
         self.list(handle);
         handle
     }
@@ -210,12 +240,16 @@ impl<'a> Allocator<'a> {
     fn expand(&mut self, pool: Pool, size: u64) -> Option<Handle> {
         let is_available = |handle: &Handle| self.piece(*handle).state != State::Used;
         let has_room = |&start: &Handle| {
-            let run = std::iter::successors(Some(start), |&handle| self.piece(handle).after).take_while(is_available);
+            let run = std::iter::successors(Some(start), |&handle| self.piece(handle).after)
+                .take_while(is_available);
             run.map(|handle| self.piece(handle).size).sum::<u64>() >= size
         };
         let gaps = self.unmapped.iter().filter(|key| key.0 == pool).map(|key| key.4);
-        let start = gaps.map(|gap| self.piece(gap).before.filter(is_available).unwrap_or(gap)).find(has_room);
-        let mut block = start.unwrap_or_else(|| self.new_segment(pool, ADDRESS_SPACE, State::Unmapped));
+        let start = gaps
+            .map(|gap| self.piece(gap).before.filter(is_available).unwrap_or(gap))
+            .find(has_room);
+        let mut block =
+            start.unwrap_or_else(|| self.new_segment(pool, ADDRESS_SPACE, State::Unmapped));
         if self.piece(block).state == State::Unmapped {
             block = self.map(block, size)?;
         }
@@ -239,7 +273,8 @@ impl<'a> Allocator<'a> {
     /// Unmaps the whole pages inside a free block.
     fn unmap(&mut self, mut handle: Handle) {
         let Piece { pool, offset, size, .. } = *self.piece(handle);
-        let (from, to) = (offset.next_multiple_of(page(pool)), (offset + size) / page(pool) * page(pool));
+        let (from, to) =
+            (offset.next_multiple_of(page(pool)), (offset + size) / page(pool) * page(pool));
         if from >= to {
             return;
         }
@@ -259,15 +294,21 @@ impl<'a> Allocator<'a> {
 
     /// With `max_split_size_mb`, whole cached blocks above it go first. Returns whether that was enough.
     fn release_oversize(&mut self, pool: Pool, size: u64) -> bool {
-        let Some(limit) = self.settings.max_split_size.filter(|_| !self.settings.expandable) else { return false };
+        let Some(limit) = self.settings.max_split_size.filter(|_| !self.settings.expandable) else {
+            return false;
+        };
         let wanted = size.max(limit);
-        let is_whole = |handle: &Handle| self.piece(*handle).before.is_none() && self.piece(*handle).after.is_none();
+        let is_whole = |handle: &Handle| {
+            self.piece(*handle).before.is_none() && self.piece(*handle).after.is_none()
+        };
         let mut oversize: Vec<Handle> = self.free_from(pool, limit).filter(is_whole).collect();
         if let Some(&enough) = oversize.iter().find(|&&handle| self.piece(handle).size >= wanted) {
             oversize = vec![enough];
         }
         let mut released = 0;
-        while released < wanted && let Some(largest) = oversize.pop() {
+        while released < wanted
+            && let Some(largest) = oversize.pop()
+        {
             released += self.piece(largest).size;
             self.release(largest);
         }
@@ -283,12 +324,16 @@ impl<'a> Allocator<'a> {
     /// Gives an unlisted piece its new state, merges it with like neighbours, and lists it.
     fn settle(&mut self, mut handle: Handle, state: State) -> Handle {
         self.pieces[handle as usize].state = state;
-        if let Some(before) = self.piece(handle).before.filter(|&before| self.piece(before).state == state) {
+        if let Some(before) =
+            self.piece(handle).before.filter(|&before| self.piece(before).state == state)
+        {
             self.unlist(before);
             self.join(before, handle);
             handle = before;
         }
-        if let Some(after) = self.piece(handle).after.filter(|&after| self.piece(after).state == state) {
+        if let Some(after) =
+            self.piece(handle).after.filter(|&after| self.piece(after).state == state)
+        {
             self.unlist(after);
             self.join(handle, after);
         }
@@ -305,7 +350,8 @@ impl<'a> Allocator<'a> {
     /// Cuts an unlisted piece after `size` bytes, and returns the rest.
     fn split(&mut self, handle: Handle, size: u64) -> Handle {
         let whole = *self.piece(handle);
-        let rest = self.add(Piece { offset: whole.offset + size, size: whole.size - size, ..whole });
+        let rest =
+            self.add(Piece { offset: whole.offset + size, size: whole.size - size, ..whole });
         self.pieces[handle as usize].size = size;
         self.link(handle, Some(rest));
         self.link(rest, whole.after);

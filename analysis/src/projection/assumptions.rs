@@ -13,7 +13,12 @@ const WIDE: f64 = 1.1;
 
 impl Projector {
     /// `spread` is the peak under the least and the most that the laws allow.
-    pub(super) fn assumptions(&self, question: &Question, projection: &Projection, spread: (u64, u64)) -> Vec<String> {
+    pub(super) fn assumptions(
+        &self,
+        question: &Question,
+        projection: &Projection,
+        spread: (u64, u64),
+    ) -> Vec<String> {
         let (digest, device) = (&self.analysis.digest, self.digest());
         let mut all = Vec::new();
         if self.is_lower_bound() {
@@ -24,10 +29,15 @@ impl Projector {
             false => "The recorded batch size is unknown, so only the recorded size is shown.".into(),
         });
         if !self.paired_with.is_empty() {
-            all.push(format!("Call sites were compared with batch size {}.", list(self.paired_with.iter().map(|&batch| number(batch)))));
+            all.push(format!(
+                "Call sites were compared with batch size {}.",
+                list(self.paired_with.iter().map(|&batch| number(batch)))
+            ));
         }
         if words::ratio(spread.1, spread.0) > WIDE {
-            let prime = (self.batch + 1..).find(|&size| size > 2 && (2..size).take_while(|by| by * by <= size).all(|by| size % by != 0));
+            let prime = (self.batch + 1..).find(|&size| {
+                size > 2 && (2..size).take_while(|by| by * by <= size).all(|by| size % by != 0)
+            });
             all.push(format!(
                 "Some dimensions may be the batch or a fixed size, which one trace cannot tell apart. A second run at batch size {} settles it: pass both traces.",
                 number(prime.unwrap_or(self.batch))
@@ -43,26 +53,53 @@ impl Projector {
             _ => "This file has sizes and no shapes, so what grows with the batch is a guess. `whyoom run` records shapes.".into(),
         });
         let ignored = self.settings.iter().flat_map(|settings| &settings.ignored);
-        all.extend(ignored.map(|setting| format!("The allocator setting {} is not modelled.", code(setting))));
+        all.extend(
+            ignored
+                .map(|setting| format!("The allocator setting {} is not modelled.", code(setting))),
+        );
         if projection.capacity.is_some() {
-            let is_assumed = question.gpu.is_some() || (self.settings.is_none() && projection.outside == gpus::CONTEXT);
+            let is_assumed = question.gpu.is_some()
+                || (self.settings.is_none() && projection.outside == gpus::CONTEXT);
             all.push(match device.outside {
-                _ if is_assumed => format!("The CUDA context is assumed to take {}, and other processes nothing.", size(gpus::CONTEXT)),
-                Some(_) => format!("{} is used outside PyTorch, as measured.", size(projection.outside)),
+                _ if is_assumed => format!(
+                    "The CUDA context is assumed to take {}, and other processes nothing.",
+                    size(gpus::CONTEXT)
+                ),
+                Some(_) => {
+                    format!("{} is used outside PyTorch, as measured.", size(projection.outside))
+                }
                 None => "Nothing is counted outside PyTorch, since none was measured.".into(),
             });
         }
         let estimated = question.levers.iter().filter(|lever| lever.error() > 0.0);
-        all.extend(estimated.map(|lever| format!("The effect of \"{}\" is estimated to within {:.0}%.", lever.describe(), 100.0 * lever.error())));
+        all.extend(estimated.map(|lever| {
+            format!(
+                "The effect of \"{}\" is estimated to within {:.0}%.",
+                lever.describe(),
+                100.0 * lever.error()
+            )
+        }));
         all
     }
 
     fn leak(&self, question: &Question, projection: &Projection) -> Option<String> {
         let found = findings::find(&self.analysis.digest, None);
-        let unfixed = found.iter().filter(|one| one.kind.is_growth() && one.severity == Severity::Problem && !question.levers.contains(&Lever::Fix(one.kind)));
-        let per_step = unfixed.filter_map(|one| one.bytes_per_step).sum::<u64>() as f64 * words::ratio(projection.batch_size.unwrap_or(1), self.batch);
-        let spare = projection.capacity.map(|capacity| capacity as f64 - projection.outside as f64 - projection.peak_allocated as f64);
-        let until = spare.map(|spare| format!(", until about step {}", number((self.analysis.digest.steps as f64 + spare / per_step).max(1.0) as u64)));
+        let unfixed = found.iter().filter(|one| {
+            one.kind.is_growth()
+                && one.severity == Severity::Problem
+                && !question.levers.contains(&Lever::Fix(one.kind))
+        });
+        let per_step = unfixed.filter_map(|one| one.bytes_per_step).sum::<u64>() as f64
+            * words::ratio(projection.batch_size.unwrap_or(1), self.batch);
+        let spare = projection.capacity.map(|capacity| {
+            capacity as f64 - projection.outside as f64 - projection.peak_allocated as f64
+        });
+        let until = spare.map(|spare| {
+            format!(
+                ", until about step {}",
+                number((self.analysis.digest.steps as f64 + spare / per_step).max(1.0) as u64)
+            )
+        });
         (per_step >= 4096.0).then(|| format!("Memory leaks, so a smaller batch only delays the OOM{}. The figures are for the recorded number of steps.", until.unwrap_or_default()))
     }
 }

@@ -21,7 +21,12 @@ use self::{
     plan::{Action, Outcome, Plan, Planned, Request},
     scaling::{Estimate, Law},
 };
-use crate::{Analysis, categories::{Breakdown, Category}, digest::DeviceDigest, findings::Case};
+use crate::{
+    Analysis,
+    categories::{Breakdown, Category},
+    digest::DeviceDigest,
+    findings::Case,
+};
 
 /// Scratch memory that appears only at other sizes, and rounding, stay within this share.
 const MARGIN: f64 = 0.03;
@@ -103,8 +108,14 @@ struct Variant<'a> {
 impl Projector {
     /// Each run comes with its batch size, if the user gave one. The largest is projected from,
     /// and the others tell how each of its allocations scales.
-    pub fn new(runs: &[(Rc<Analysis>, Option<u64>)], device: Option<Device>) -> Result<Self, String> {
-        let mut runs: Vec<_> = runs.iter().map(|(run, batch)| (run, batch.or(run.digest.batch_size).filter(|&size| size > 0))).collect();
+    pub fn new(
+        runs: &[(Rc<Analysis>, Option<u64>)],
+        device: Option<Device>,
+    ) -> Result<Self, String> {
+        let mut runs: Vec<_> = runs
+            .iter()
+            .map(|(run, batch)| (run, batch.or(run.digest.batch_size).filter(|&size| size > 0)))
+            .collect();
         runs.sort_by_key(|&(_, batch)| std::cmp::Reverse(batch));
         let mut all = runs.into_iter().map(|(run, batch)| Projector::of_one(run, batch, device));
         let mut base = all.next().ok_or("there is no trace to project from")??;
@@ -117,17 +128,26 @@ impl Projector {
         Ok(base)
     }
 
-    fn of_one(analysis: &Rc<Analysis>, known_batch: Option<u64>, wanted: Option<Device>) -> Result<Self, String> {
+    fn of_one(
+        analysis: &Rc<Analysis>,
+        known_batch: Option<u64>,
+        wanted: Option<Device>,
+    ) -> Result<Self, String> {
         let devices = &analysis.digest.devices;
         let index = devices.iter().position(|one| wanted.is_none_or(|wanted| one.device == wanted));
-        let index = index.ok_or("this trace has no allocations to project; record a run that trains")?;
+        let index =
+            index.ok_or("this trace has no allocations to project; record a run that trains")?;
         let device = devices[index].device;
         let has_start = analysis.trace().spans().next().is_some_and(|span| span.start == 0);
         let survey = analysis.survey.device(device).filter(|_| has_start);
-        let survey = survey.ok_or("this trace was thinned to its findings; projecting needs the full .whyoom file")?;
+        let survey = survey.ok_or(
+            "this trace was thinned to its findings; projecting needs the full .whyoom file",
+        )?;
         let batch = known_batch.unwrap_or(1);
-        let short = analysis.short_step(batch).map_err(|error| error.to_string())?.filter(|_| index == 0);
-        let plan = Plan::new(analysis, device, &windows(analysis, survey)).map_err(|error| error.to_string())?;
+        let short =
+            analysis.short_step(batch).map_err(|error| error.to_string())?.filter(|_| index == 0);
+        let plan = Plan::new(analysis, device, &windows(analysis, survey))
+            .map_err(|error| error.to_string())?;
         let mut projector = Projector {
             analysis: analysis.clone(),
             device: index,
@@ -135,14 +155,20 @@ impl Projector {
             knows_batch: known_batch.is_some(),
             actions: plan.schedule(&plan.blocks),
             laws: scaling::laws(analysis, &plan, device, batch),
-            settings: (device != Device::Cpu).then(|| Settings::parse(&analysis.digest.environment.allocator_settings)),
+            settings: (device != Device::Cpu)
+                .then(|| Settings::parse(&analysis.digest.environment.allocator_settings)),
             plan,
             paired_with: Vec::new(),
         };
         projector.choose_tie_break();
         if let Some((window, size)) = short {
             let plan = Plan::new(analysis, device, &[window]).map_err(|error| error.to_string())?;
-            projector.pair(analysis, &plan, |block| block.step == plan.step_starts.len().checked_sub(1), size);
+            projector.pair(
+                analysis,
+                &plan,
+                |block| block.step == plan.step_starts.len().checked_sub(1),
+                size,
+            );
         }
         Ok(projector)
     }
@@ -150,8 +176,15 @@ impl Projector {
     /// Versions differ, so the trace decides: the rule that reproduces it is the one in use.
     fn choose_tie_break(&mut self) {
         let Some(settings) = self.settings.clone() else { return };
-        let mut version = self.analysis.digest.environment.torch.split('.').map(|part| part.parse::<u32>().unwrap_or(0));
-        let mut rules = [TieBreak::OldestSegment, TieBreak::LowestAddress(self.plan.segment_addresses.clone())];
+        let mut version = self
+            .analysis
+            .digest
+            .environment
+            .torch
+            .split('.')
+            .map(|part| part.parse::<u32>().unwrap_or(0));
+        let mut rules =
+            [TieBreak::OldestSegment, TieBreak::LowestAddress(self.plan.segment_addresses.clone())];
         if (version.next(), version.next()) < (Some(2), Some(12)) {
             rules.reverse();
         }
@@ -159,13 +192,20 @@ impl Projector {
         let candidates = rules.map(|tie_break| Settings { tie_break, ..settings.clone() });
         self.settings = candidates.into_iter().min_by_key(|settings| {
             let variant = Variant { settings: Some(settings.clone()), ..self.variant(&[]) };
-            let outcome = self.replay(&variant, self.batch, Estimate::Best, u64::MAX).unwrap_or_default();
+            let outcome =
+                self.replay(&variant, self.batch, Estimate::Best, u64::MAX).unwrap_or_default();
             self.plan.is_whole_run && (outcome.allocated, outcome.reserved) != recorded
         });
     }
 
     /// Replaces guessed laws with those that the same calls show at another batch size.
-    fn pair(&mut self, other: &Analysis, plan: &Plan, chosen: impl Fn(&Planned) -> bool, other_batch: u64) {
+    fn pair(
+        &mut self,
+        other: &Analysis,
+        plan: &Plan,
+        chosen: impl Fn(&Planned) -> bool,
+        other_batch: u64,
+    ) {
         let largest = |analysis: &Analysis, plan: &Plan, chosen: &dyn Fn(&Planned) -> bool| {
             let mut bytes: FxHashMap<scaling::Call, f64> = FxHashMap::default();
             for (call, block) in scaling::calls(analysis, plan).into_iter().zip(&plan.blocks) {
@@ -176,12 +216,16 @@ impl Projector {
             }
             bytes
         };
-        let (ours, theirs) = (largest(&self.analysis, &self.plan, &|_| true), largest(other, plan, &chosen));
+        let (ours, theirs) =
+            (largest(&self.analysis, &self.plan, &|_| true), largest(other, plan, &chosen));
         let ratio = self.batch as f64 / other_batch as f64;
         for (law, call) in self.laws.iter_mut().zip(scaling::calls(&self.analysis, &self.plan)) {
-            let measured = call.and_then(|call| scaling::measured(*ours.get(&call)?, *theirs.get(&call)?, ratio));
+            let measured = call
+                .and_then(|call| scaling::measured(*ours.get(&call)?, *theirs.get(&call)?, ratio));
             // With lengths that vary too, a whole power can be chance. So it must be one that was possible.
-            if let Some(measured) = measured.filter(|found| law.guess > 0 && (law.least..=2).contains(&found.guess)) {
+            if let Some(measured) =
+                measured.filter(|found| law.guess > 0 && (law.least..=2).contains(&found.guess))
+            {
                 *law = Law { is_scratch: law.is_scratch, ..measured };
             }
         }
@@ -193,14 +237,19 @@ impl Projector {
     }
 
     fn variant(&self, levers: &[Lever]) -> Variant<'_> {
-        let mut variant = Variant { blocks: (&self.plan.blocks).into(), actions: (&self.actions).into(), settings: self.settings.clone() };
+        let mut variant = Variant {
+            blocks: (&self.plan.blocks).into(),
+            actions: (&self.actions).into(),
+            settings: self.settings.clone(),
+        };
         let mut levers: Vec<&Lever> = levers.iter().collect();
         levers.sort_by_key(|lever| lever.order());
         for &lever in &levers {
             self.pull(lever, variant.blocks.to_mut());
             variant.blocks.to_mut().sort_by_key(|block| block.born);
             if let (Lever::Allocator(text), Some(settings)) = (lever, &mut variant.settings) {
-                *settings = Settings { tie_break: settings.tie_break.clone(), ..Settings::parse(text) };
+                *settings =
+                    Settings { tie_break: settings.tie_break.clone(), ..Settings::parse(text) };
             }
         }
         if !levers.is_empty() {
@@ -209,12 +258,34 @@ impl Projector {
         variant
     }
 
-    fn replay(&self, variant: &Variant, batch: u64, estimate: Estimate, room: u64) -> Option<Outcome> {
+    fn replay(
+        &self,
+        variant: &Variant,
+        batch: u64,
+        estimate: Estimate,
+        room: u64,
+    ) -> Option<Outcome> {
         let ratio = batch as f64 / self.batch as f64;
-        let size = |block: &Planned| (self.laws[block.origin].apply(block.bytes, ratio, estimate).round() as u64).min(limits::SIZE);
-        let leaks = |block: &Planned| self.analysis.profiles[block.site.index()].leaks && block.died > self.plan.step_end(block);
-        let category = |block: &Planned| if leaks(block) { Category::Leaked } else { block.category };
-        let requests: Vec<Request> = variant.blocks.iter().map(|block| Request { bytes: size(block), stream: block.stream, phase: block.phase, category: category(block) }).collect();
+        let size = |block: &Planned| {
+            (self.laws[block.origin].apply(block.bytes, ratio, estimate).round() as u64)
+                .min(limits::SIZE)
+        };
+        let leaks = |block: &Planned| {
+            self.analysis.profiles[block.site.index()].leaks
+                && block.died > self.plan.step_end(block)
+        };
+        let category =
+            |block: &Planned| if leaks(block) { Category::Leaked } else { block.category };
+        let requests: Vec<Request> = variant
+            .blocks
+            .iter()
+            .map(|block| Request {
+                bytes: size(block),
+                stream: block.stream,
+                phase: block.phase,
+                category: category(block),
+            })
+            .collect();
         plan::simulate(&requests, &variant.actions, variant.settings.as_ref(), room)
     }
 
@@ -225,7 +296,9 @@ impl Projector {
         let case = Case::new(&self.analysis.digest, self.digest(), question.capacity);
         match question.gpu.as_deref().and_then(gpus::capacity) {
             Some(capacity) => (Some(capacity), gpus::CONTEXT),
-            None if self.settings.is_none() && case.capacity >= Some(SMALLEST_GPU) => (case.capacity, gpus::CONTEXT),
+            None if self.settings.is_none() && case.capacity >= Some(SMALLEST_GPU) => {
+                (case.capacity, gpus::CONTEXT)
+            }
             None => (case.capacity, case.outside()),
         }
     }
@@ -237,13 +310,24 @@ impl Projector {
 
     pub fn project(&self, question: &Question) -> Result<Projection, String> {
         if !self.knows_batch && question.batch_size.is_some() {
-            return Err("the recorded batch size is not in this trace; give it with --recorded-batch-size".into());
+            return Err(
+                "the recorded batch size is not in this trace; give it with --recorded-batch-size"
+                    .into(),
+            );
         }
-        let (variant, batch) = (self.variant(&question.levers), question.batch_size.unwrap_or(self.batch));
-        let replay = |estimate| self.replay(&variant, batch, estimate, u64::MAX / 4).ok_or("that batch size is beyond any device; ask for a smaller one");
+        let (variant, batch) =
+            (self.variant(&question.levers), question.batch_size.unwrap_or(self.batch));
+        let replay = |estimate| {
+            self.replay(&variant, batch, estimate, u64::MAX / 4)
+                .ok_or("that batch size is beyond any device; ask for a smaller one")
+        };
         let best = replay(Estimate::Best)?;
         let is_sure = batch == self.batch || self.laws.iter().all(|law| law.least == law.most);
-        let [low, high] = if is_sure { [best.clone(), best.clone()] } else { [replay(Estimate::Low)?, replay(Estimate::High)?] };
+        let [low, high] = if is_sure {
+            [best.clone(), best.clone()]
+        } else {
+            [replay(Estimate::Low)?, replay(Estimate::High)?]
+        };
         let rescaling = match self.settings {
             _ if batch == self.batch && self.plan.is_whole_run => 0.0,
             Some(_) => MARGIN,
@@ -252,16 +336,27 @@ impl Projector {
         let margin = rescaling + question.levers.iter().map(Lever::error).sum::<f64>();
         let widen = |bytes: u64, by: f64| (bytes as f64 * (1.0 + by)).round() as u64;
         let (capacity, outside) = self.room(question);
-        let fits = capacity.map(|capacity| self.replay(&variant, batch, Estimate::Best, capacity.saturating_sub(outside)).is_some());
+        let fits = capacity.map(|capacity| {
+            self.replay(&variant, batch, Estimate::Best, capacity.saturating_sub(outside)).is_some()
+        });
         let width = best.curve.len().div_ceil(CURVE_POINTS).max(1);
-        let tops = |outcome: &Outcome| outcome.curve.chunks(width).map(|part| part.iter().copied().max().unwrap_or(0)).collect::<Vec<_>>();
+        let tops = |outcome: &Outcome| {
+            outcome
+                .curve
+                .chunks(width)
+                .map(|part| part.iter().copied().max().unwrap_or(0))
+                .collect::<Vec<_>>()
+        };
         let curve = tops(&low).into_iter().zip(tops(&best)).zip(tops(&high));
         let mut projection = Projection {
             device: self.digest().device.to_string(),
             recorded_batch_size: self.knows_batch.then_some(self.batch),
             batch_size: self.knows_batch.then_some(batch),
             peak_allocated: best.allocated,
-            peak_allocated_range: [widen(low.allocated.min(best.allocated), -margin), widen(high.allocated.max(best.allocated), margin)],
+            peak_allocated_range: [
+                widen(low.allocated.min(best.allocated), -margin),
+                widen(high.allocated.max(best.allocated), margin),
+            ],
             peak_reserved: best.reserved,
             is_lower_bound: self.is_lower_bound(),
             breakdown: best.breakdown,
@@ -271,37 +366,60 @@ impl Projector {
             // What is known to be too little can only show that something does not fit.
             fits: fits.filter(|&fits| !(fits && self.is_lower_bound())),
             assumptions: Vec::new(),
-            curve: curve.map(|((low, best), high)| [widen(low.min(best), -margin), best, widen(high.max(best), margin)]).collect(),
+            curve: curve
+                .map(|((low, best), high)| {
+                    [widen(low.min(best), -margin), best, widen(high.max(best), margin)]
+                })
+                .collect(),
         };
-        projection.assumptions = self.assumptions(question, &projection, (low.allocated, high.allocated));
+        projection.assumptions =
+            self.assumptions(question, &projection, (low.allocated, high.allocated));
         Ok(projection)
     }
 
     /// Fitting is not monotonic in the batch size, so the size that is recommended is itself replayed.
     pub fn advise(&self, question: &Question) -> Advice {
-        let ((Some(capacity), outside), true) = (self.room(question), self.knows_batch) else { return Advice::default() };
+        let ((Some(capacity), outside), true) = (self.room(question), self.knows_batch) else {
+            return Advice::default();
+        };
         let (variant, room) = (self.variant(&question.levers), capacity.saturating_sub(outside));
-        let safe = (room as f64 * (SAFE_SHARE - question.levers.iter().map(Lever::error).sum::<f64>())) as u64;
+        let safe = (room as f64
+            * (SAFE_SHARE - question.levers.iter().map(Lever::error).sum::<f64>()))
+            as u64;
         let fits_in = |batch, room| self.replay(&variant, batch, Estimate::Best, room).is_some();
         // Where the tensors alone would fill the room, by bisection. Fragmentation takes it down from there.
         let bare = Variant { settings: None, ..self.variant(&question.levers) };
         let (mut fitting, mut failing) = (0, LARGEST_BATCH);
         while failing - fitting > 1 {
             let middle = (fitting + failing) / 2;
-            *(if self.replay(&bare, middle, Estimate::Best, safe).is_some() { &mut fitting } else { &mut failing }) = middle;
+            *(if self.replay(&bare, middle, Estimate::Best, safe).is_some() {
+                &mut fitting
+            } else {
+                &mut failing
+            }) = middle;
         }
-        let downwards = std::iter::successors(Some(fitting), |&batch| batch.checked_sub(1 + batch / 200));
+        let downwards =
+            std::iter::successors(Some(fitting), |&batch| batch.checked_sub(1 + batch / 200));
         let fits = |&batch: &u64| batch > 0 && fits_in(batch, safe) && fits_in(batch, room);
-        let largest_batch_size = downwards.take(200).find(fits).filter(|_| fitting + 1 < LARGEST_BATCH);
-        let divisors = (2..=self.batch.min(4096)).filter(|steps| self.batch.is_multiple_of(*steps)).map(|steps| (self.batch / steps, steps));
-        let accumulation = largest_batch_size.filter(|&largest| largest < self.batch).and_then(|largest| divisors.filter(|&(batch, _)| batch <= largest).find(|(batch, _)| fits(batch)));
+        let largest_batch_size =
+            downwards.take(200).find(fits).filter(|_| fitting + 1 < LARGEST_BATCH);
+        let divisors = (2..=self.batch.min(4096))
+            .filter(|steps| self.batch.is_multiple_of(*steps))
+            .map(|steps| (self.batch / steps, steps));
+        let accumulation =
+            largest_batch_size.filter(|&largest| largest < self.batch).and_then(|largest| {
+                divisors.filter(|&(batch, _)| batch <= largest).find(|(batch, _)| fits(batch))
+            });
         Advice { largest_batch_size, accumulation }
     }
 
     /// What each further lever would save on its own, largest first.
     pub fn rank(&self, question: &Question) -> Vec<Saving> {
         let batch = question.batch_size.filter(|_| self.knows_batch).unwrap_or(self.batch);
-        let outcome = |levers: &[Lever]| self.replay(&self.variant(levers), batch, Estimate::Best, u64::MAX / 4).unwrap_or_default();
+        let outcome = |levers: &[Lever]| {
+            self.replay(&self.variant(levers), batch, Estimate::Best, u64::MAX / 4)
+                .unwrap_or_default()
+        };
         let now = outcome(&question.levers);
         let is_new = |lever: &Lever| !question.levers.contains(lever);
         let savings = self.levers().into_iter().filter(is_new).map(|lever| {
@@ -312,7 +430,8 @@ impl Projector {
             };
             Saving { lever, peak_allocated: then.allocated, saves }
         });
-        let mut savings: Vec<Saving> = savings.filter(|saving| saving.saves > now.allocated / 100).collect();
+        let mut savings: Vec<Saving> =
+            savings.filter(|saving| saving.saves > now.allocated / 100).collect();
         savings.sort_by_key(|saving| std::cmp::Reverse(saving.saves));
         savings
     }

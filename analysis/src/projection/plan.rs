@@ -53,9 +53,17 @@ pub struct Plan {
 impl Plan {
     pub fn new(analysis: &Analysis, device: Device, windows: &[Range<Position>]) -> Result<Plan> {
         let is_whole_run = windows.first() == Some(&(0..analysis.digest.end));
-        let mut planner = Planner { analysis, device, plan: Plan { is_whole_run, ..Plan::default() }, alive: FxHashMap::default(), step: None };
+        let mut planner = Planner {
+            analysis,
+            device,
+            plan: Plan { is_whole_run, ..Plan::default() },
+            alive: FxHashMap::default(),
+            step: None,
+        };
         for window in windows {
-            ledger::replay(analysis.trace(), window.clone(), |position, change, ledger| planner.visit(position, change, ledger))?;
+            ledger::replay(analysis.trace(), window.clone(), |position, change, ledger| {
+                planner.visit(position, change, ledger)
+            })?;
         }
         Ok(planner.plan)
     }
@@ -67,9 +75,15 @@ impl Plan {
 
     pub fn schedule(&self, blocks: &[Planned]) -> Vec<Action> {
         let lives = blocks.iter().enumerate().flat_map(|(index, block)| {
-            [(block.born, Action::Allocate(index as u32)), (block.died.max(block.born + 1), Action::Free(index as u32))]
+            [
+                (block.born, Action::Allocate(index as u32)),
+                (block.died.max(block.born + 1), Action::Free(index as u32)),
+            ]
         });
-        let mut timed: Vec<_> = lives.chain(self.cache_emptied.iter().map(|&time| (time, Action::EmptyCache))).filter(|one| one.0 != NEVER).collect();
+        let mut timed: Vec<_> = lives
+            .chain(self.cache_emptied.iter().map(|&time| (time, Action::EmptyCache)))
+            .filter(|one| one.0 != NEVER)
+            .collect();
         timed.sort_unstable();
         timed.into_iter().map(|(_, action)| action).collect()
     }
@@ -86,10 +100,18 @@ pub enum Action {
 /// The stretches of a run that show what it needs, in order.
 pub fn windows(analysis: &Analysis, survey: &DeviceSurvey) -> Vec<Range<Position>> {
     let (steps, end) = (&survey.steps, analysis.trace().end());
-    let Some(opening) = steps.first.last().filter(|_| survey.events > SHORT_RUN) else { return std::iter::once(0..end).collect() };
+    let Some(opening) = steps.first.last().filter(|_| survey.events > SHORT_RUN) else {
+        return std::iter::once(0..end).collect();
+    };
     let failed = steps.last.filter(|_| survey.failure_count > 0);
     let first_training = steps.samples[1].steps.iter().take(2);
-    let chosen = steps.first_evaluation.iter().chain(first_training).chain(&steps.steepest).chain(&steps.highest).chain(&failed);
+    let chosen = steps
+        .first_evaluation
+        .iter()
+        .chain(first_training)
+        .chain(&steps.steepest)
+        .chain(&steps.highest)
+        .chain(&failed);
     merged(chosen.map(|step| step.start..step.end).chain(std::iter::once(0..opening.end)).collect())
 }
 
@@ -124,20 +146,32 @@ impl Planner<'_> {
             self.plan.step_starts.push(now);
         }
         match change {
-            Change::Alloc { block, .. } if is_ours(block.site) => self.allocate(block, self.requested(&block)),
+            Change::Alloc { block, .. } if is_ours(block.site) => {
+                self.allocate(block, self.requested(&block))
+            }
             Change::Free(block) => self.free(block.id),
-            Change::Note(Note::Reserve(segment)) if segment.device == self.device => self.plan.segment_addresses.push(segment.address),
-            Change::Note(Note::Release { site, segment }) if segment.device == self.device && self.analysis.empties_cache(site) => {
+            Change::Note(Note::Reserve(segment)) if segment.device == self.device => {
+                self.plan.segment_addresses.push(segment.address)
+            }
+            Change::Note(Note::Release { site, segment })
+                if segment.device == self.device && self.analysis.empties_cache(site) =>
+            {
                 let now = self.tick();
                 self.plan.cache_emptied.push(now);
             }
             // The request that killed the program is the last thing known about what it needed.
-            Change::Note(Note::OutOfMemory { site, requested, .. }) if is_ours(site) && self.is_fatal(position) => {
-                self.allocate(Block { id: BlockId(u64::MAX), site, ..Block::default() }, requested.min(whyoom_trace::limits::SIZE));
+            Change::Note(Note::OutOfMemory { site, requested, .. })
+                if is_ours(site) && self.is_fatal(position) =>
+            {
+                self.allocate(
+                    Block { id: BlockId(u64::MAX), site, ..Block::default() },
+                    requested.min(whyoom_trace::limits::SIZE),
+                );
             }
             // Steps were skipped: catch up with what they freed and what they left.
             Change::Restart => {
-                let mut gone: Vec<BlockId> = self.alive.keys().copied().filter(|&id| ledger.get(id).is_none()).collect();
+                let mut gone: Vec<BlockId> =
+                    self.alive.keys().copied().filter(|&id| ledger.get(id).is_none()).collect();
                 gone.sort_unstable();
                 gone.into_iter().for_each(|id| self.free(id));
                 for block in ledger.blocks_on(self.device) {
@@ -151,7 +185,13 @@ impl Planner<'_> {
     }
 
     fn is_fatal(&self, position: Position) -> bool {
-        let oom = self.analysis.digest.devices.iter().find(|one| one.device == self.device).and_then(|one| one.oom.as_ref());
+        let oom = self
+            .analysis
+            .digest
+            .devices
+            .iter()
+            .find(|one| one.device == self.device)
+            .and_then(|one| one.oom.as_ref());
         oom.is_some_and(|oom| oom.fatal && oom.moment.position == position)
     }
 
@@ -213,7 +253,12 @@ pub struct Outcome {
 
 /// Replays `actions` through the allocator, or with no `settings`, simply adds sizes up.
 /// `None` if it runs out of `capacity`.
-pub fn simulate(requests: &[Request], actions: &[Action], settings: Option<&Settings>, capacity: u64) -> Option<Outcome> {
+pub fn simulate(
+    requests: &[Request],
+    actions: &[Action],
+    settings: Option<&Settings>,
+    capacity: u64,
+) -> Option<Outcome> {
     let mut allocator = settings.map(|settings| Allocator::new(settings, capacity));
     let mut taken = vec![(0, 0); requests.len()];
     let (mut outcome, mut breakdown, mut total) = (Outcome::default(), Breakdown::default(), 0u64);
@@ -230,9 +275,12 @@ pub fn simulate(requests: &[Request], actions: &[Action], settings: Option<&Sett
                 taken[index as usize] = (handle, size);
                 total = total.checked_add(size).filter(|&total| total <= capacity)?;
                 breakdown[block.category as usize] += size;
-                outcome.reserved = outcome.reserved.max(allocator.as_ref().map_or(total, |allocator| allocator.reserved));
+                outcome.reserved = outcome
+                    .reserved
+                    .max(allocator.as_ref().map_or(total, |allocator| allocator.reserved));
                 if total > outcome.allocated {
-                    (outcome.allocated, outcome.breakdown, outcome.phase) = (total, breakdown, block.phase);
+                    (outcome.allocated, outcome.breakdown, outcome.phase) =
+                        (total, breakdown, block.phase);
                 }
             }
             Action::Free(index) if requests[index as usize].bytes > 0 => {

@@ -74,8 +74,10 @@ impl Shapes {
     pub fn of_parameters(analysis: &Analysis, plan: &Plan) -> Self {
         let tables = analysis.catalog.tables();
         let blocks = plan.blocks.iter().filter(|block| block.category == Category::Parameters);
-        let allocated = blocks.clone().filter_map(|block| tables.shape(block.shape).dims.as_deref());
-        let all = allocated.chain(analysis.catalog.tensors(Role::Parameter).map(|tensor| &tensor.dims[..]));
+        let allocated =
+            blocks.clone().filter_map(|block| tables.shape(block.shape).dims.as_deref());
+        let all = allocated
+            .chain(analysis.catalog.tensors(Role::Parameter).map(|tensor| &tensor.dims[..]));
         let parameters: FxHashSet<Vec<u64>> = all.map(canonical).collect();
         Shapes {
             parameter_dims: parameters.iter().flatten().copied().collect(),
@@ -85,20 +87,51 @@ impl Shapes {
         }
     }
 
-    fn shaped(&self, block: &Planned, dims: &[u64], op: &str, batch: u64, outlives_backward: bool) -> Law {
+    fn shaped(
+        &self,
+        block: &Planned,
+        dims: &[u64],
+        op: &str,
+        batch: u64,
+        outlives_backward: bool,
+    ) -> Law {
         let shape = canonical(dims);
-        let (is_parameters, is_activations) = (self.parameters.contains(&shape), self.activations.contains(&shape));
+        let (is_parameters, is_activations) =
+            (self.parameters.contains(&shape), self.activations.contains(&shape));
         let exact = dims.iter().filter(|&&dim| dim == batch).count();
-        let is_cast = matches!(op, "aten::to" | "aten::_to_copy") && block.category != Category::Inputs;
+        let is_cast =
+            matches!(op, "aten::to" | "aten::_to_copy") && block.category != Category::Inputs;
         let square = match dims {
-            [a, b] | [a, b, _] if a == b && batch > 1 && (*a == batch || *a == 2 * batch) => Some(*a),
+            [a, b] | [a, b, _] if a == b && batch > 1 && (*a == batch || *a == 2 * batch) => {
+                Some(*a)
+            }
             _ => None,
         };
         match () {
-            () if !dims.iter().any(|dim| dim % batch == 0) || (batch == 1 && dims.len() <= 1 && is_parameters) => Law::CONSTANT,
-            () if is_parameters && block.phase == Phase::Backward && (outlives_backward || !is_activations) => Law::CONSTANT,
-            () if is_parameters && block.phase != Phase::Backward && (is_cast || (dims[0] != batch && !self.flattened.contains(&dims[0])) || (batch == 1 && !is_activations && dims[0] != 1)) => Law::CONSTANT,
-            () if square.is_some_and(|side| dims.len() == 2 && !self.parameter_dims.contains(&side)) => Law::between(1, 2, 2),
+            () if !dims.iter().any(|dim| dim % batch == 0)
+                || (batch == 1 && dims.len() <= 1 && is_parameters) =>
+            {
+                Law::CONSTANT
+            }
+            () if is_parameters
+                && block.phase == Phase::Backward
+                && (outlives_backward || !is_activations) =>
+            {
+                Law::CONSTANT
+            }
+            () if is_parameters
+                && block.phase != Phase::Backward
+                && (is_cast
+                    || (dims[0] != batch && !self.flattened.contains(&dims[0]))
+                    || (batch == 1 && !is_activations && dims[0] != 1)) =>
+            {
+                Law::CONSTANT
+            }
+            () if square
+                .is_some_and(|side| dims.len() == 2 && !self.parameter_dims.contains(&side)) =>
+            {
+                Law::between(1, 2, 2)
+            }
             () if square.is_some() => Law::between(u8::from(!is_parameters), 1, 2),
             () if is_parameters && block.phase == Phase::Backward => Law::between(0, 1, 1),
             () if exact > 0 || dims.iter().any(|dim| self.flattened.contains(dim)) => Law::LINEAR,
@@ -107,7 +140,14 @@ impl Shapes {
     }
 
     /// For scratch memory, and for imports, which have no shapes at all.
-    fn shapeless(&self, block: &Planned, op: &str, batch: u64, is_workspace: bool, outlives_backward: bool) -> Law {
+    fn shapeless(
+        &self,
+        block: &Planned,
+        op: &str,
+        batch: u64,
+        is_workspace: bool,
+        outlives_backward: bool,
+    ) -> Law {
         let bytes = block.bytes as u64;
         let is_parameters = self.parameter_bytes.contains(&bytes);
         let is_activations = self.activation_bytes.contains(&bytes);
@@ -116,7 +156,11 @@ impl Shapes {
             () if block.died == NEVER && block.step == Some(0) && is_workspace => Law::CONSTANT,
             () if is_workspace && !convolves && BLAS_WORKSPACES.contains(&bytes) => Law::CONSTANT,
             () if is_workspace => Law { is_scratch: !convolves, ..Law::between(0, 1, 1) },
-            () if !bytes.is_multiple_of(batch) || (is_parameters && (outlives_backward || !is_activations)) => Law::CONSTANT,
+            () if !bytes.is_multiple_of(batch)
+                || (is_parameters && (outlives_backward || !is_activations)) =>
+            {
+                Law::CONSTANT
+            }
             () if is_activations && !is_parameters => Law::LINEAR,
             () => Law::between(0, 1, 1),
         }
@@ -127,7 +171,9 @@ impl Shapes {
         let Some(dims) = dims else { return };
         self.activations.insert(canonical(dims));
         if dims.first() == Some(&batch) {
-            self.flattened.extend((1..=dims.len().min(3)).map(|count| dims[..count].iter().fold(1, |all: u64, &dim| all.saturating_mul(dim))));
+            self.flattened.extend((1..=dims.len().min(3)).map(|count| {
+                dims[..count].iter().fold(1, |all: u64, &dim| all.saturating_mul(dim))
+            }));
         }
     }
 }
@@ -144,17 +190,34 @@ pub fn laws(analysis: &Analysis, plan: &Plan, device: Device, batch: u64) -> Vec
         *end = next;
     }
     let laws = plan.blocks.iter().zip(backward_ends).map(|(block, backward_end)| {
-        let (dims, op) = (analysis.catalog.tables().shape(block.shape).dims.as_deref(), analysis.catalog.op(block.site));
+        let (dims, op) = (
+            analysis.catalog.tables().shape(block.shape).dims.as_deref(),
+            analysis.catalog.op(block.site),
+        );
         let outlives_backward = block.phase == Phase::Backward && block.died >= backward_end;
         let is_state = matches!(block.category, Category::Parameters | Category::OptimizerState);
-        let is_set_up = block.category == Category::SetUp || (block.step.is_none() && !plan.step_starts.is_empty());
+        let is_set_up = block.category == Category::SetUp
+            || (block.step.is_none() && !plan.step_starts.is_empty());
         let law = match dims {
             _ if is_state || block.phase == Phase::Optimizer => Law::CONSTANT,
             // One batch may be made once and used in every step. A dataset is not the batch's size.
-            Some([first, _, ..]) if is_set_up && *first == batch && block.died > plan.step_end(block) && !shapes.parameter_dims.contains(first) => Law::LINEAR,
+            Some([first, _, ..])
+                if is_set_up
+                    && *first == batch
+                    && block.died > plan.step_end(block)
+                    && !shapes.parameter_dims.contains(first) =>
+            {
+                Law::LINEAR
+            }
             _ if is_set_up => Law::CONSTANT,
             Some(dims) => shapes.shaped(block, dims, op, batch, outlives_backward),
-            None => shapes.shapeless(block, op, batch, has_shapes && device != Device::Cpu && block.shape != Default::default(), outlives_backward),
+            None => shapes.shapeless(
+                block,
+                op,
+                batch,
+                has_shapes && device != Device::Cpu && block.shape != Default::default(),
+                outlives_backward,
+            ),
         };
         if law.guess > 0 && block.phase != Phase::Backward && (dims.is_some() || !has_shapes) {
             shapes.saw_activation(block.bytes as u64, dims, batch);
@@ -183,7 +246,10 @@ pub fn calls(analysis: &Analysis, plan: &Plan) -> Vec<Option<Call>> {
     let numbered: Vec<_> = (plan.blocks.iter())
         .map(|block| {
             let site = *site_keys.entry(block.site).or_insert_with(|| {
-                let lines: Vec<_> = tables.ancestry(tables.site(block.site).stack).map(|at| (catalog.function(at), tables.frame(at).line)).collect();
+                let lines: Vec<_> = tables
+                    .ancestry(tables.site(block.site).stack)
+                    .map(|at| (catalog.function(at), tables.frame(at).line))
+                    .collect();
                 rustc_hash::FxBuildHasher.hash_one((lines, catalog.op(block.site), block.phase))
             });
             let key = (block.step?, site, tables.shape(block.shape).dims.as_ref().map(Vec::len));
@@ -192,11 +258,15 @@ pub fn calls(analysis: &Analysis, plan: &Plan) -> Vec<Option<Call>> {
             Some((key, *count))
         })
         .collect();
-    numbered.into_iter().map(|one| one.map(|(key, nth)| Call { site: key.1, rank: key.2, nth, of: counts[&key] })).collect()
+    numbered
+        .into_iter()
+        .map(|one| one.map(|(key, nth)| Call { site: key.1, rank: key.2, nth, of: counts[&key] }))
+        .collect()
 }
 
 /// The power that two sizes of one call show, if it is a whole one.
 pub fn measured(bytes: f64, other_bytes: f64, batch_ratio: f64) -> Option<Law> {
     let power = (bytes / other_bytes).ln() / batch_ratio.ln();
-    ((power - power.round()).abs() < 0.01 && (0.0..=2.0).contains(&power.round())).then(|| Law::sure(power.round() as u8))
+    ((power - power.round()).abs() < 0.01 && (0.0..=2.0).contains(&power.round()))
+        .then(|| Law::sure(power.round() as u8))
 }

@@ -25,9 +25,20 @@ pub fn all(digest: &Digest, capacity: Option<u64>) -> Vec<(String, String)> {
 }
 
 fn when(case: &Case) -> String {
-    let Some(oom) = &case.device.oom else { return "It did not run out of memory in this recording.".into() };
-    let times = if oom.count > 1 { format!(" It ran out {} in all.", count(oom.count, "time")) } else { String::new() };
-    format!("It ran out of memory {}, asking for {} at {}.{times}", words::when(case.digest, &oom.moment), size(oom.requested), code(&oom.place.label()))
+    let Some(oom) = &case.device.oom else {
+        return "It did not run out of memory in this recording.".into();
+    };
+    let times = if oom.count > 1 {
+        format!(" It ran out {} in all.", count(oom.count, "time"))
+    } else {
+        String::new()
+    };
+    format!(
+        "It ran out of memory {}, asking for {} at {}.{times}",
+        words::when(case.digest, &oom.moment),
+        size(oom.requested),
+        code(&oom.place.label())
+    )
 }
 
 fn steps(digest: &Digest) -> String {
@@ -35,14 +46,26 @@ fn steps(digest: &Digest) -> String {
     let kinds = match (digest.training_steps, others) {
         (0, _) => format!("{} with no training", count(others, "step")),
         (training, 0) => count(training, "training step"),
-        (training, _) => format!("{} training and {}", number(training), count(others, "validation step")),
+        (training, _) => {
+            format!("{} training and {}", number(training), count(others, "validation step"))
+        }
     };
-    let epochs = if digest.epochs > 1 { format!(" in {}", count(digest.epochs, "epoch")) } else { String::new() };
+    let epochs = if digest.epochs > 1 {
+        format!(" in {}", count(digest.epochs, "epoch"))
+    } else {
+        String::new()
+    };
     let optimizer = match (digest.optimizer_steps, digest.autograd.backwards) {
         (0, 0 | 1) => String::new(),
         (0, _) => " No optimizer step was seen.".into(),
-        (steps, _) if digest.optimizers.is_empty() => format!(" {}.", count(steps, "optimizer step")),
-        (steps, _) => format!(" {} ({}).", count(steps, "optimizer step"), list(digest.optimizers.iter().map(|name| code(name)))),
+        (steps, _) if digest.optimizers.is_empty() => {
+            format!(" {}.", count(steps, "optimizer step"))
+        }
+        (steps, _) => format!(
+            " {} ({}).",
+            count(steps, "optimizer step"),
+            list(digest.optimizers.iter().map(|name| code(name)))
+        ),
     };
     format!("{kinds}{epochs}.{optimizer}")
 }
@@ -53,8 +76,18 @@ fn batch(case: &Case) -> Option<String> {
         Some(usual) => usual.inputs.clone(),
         None => case.digest.input_dims.iter().map(|dims| format!("{dims:?}")).collect(),
     };
-    let varies = usual.map_or("", |usual| if usual.inputs_vary { ", which vary from step to step" } else { ", the same in the steps compared" });
-    let inputs = if shapes.is_empty() { String::new() } else { format!(" Inputs {}{varies}.", list(shapes.iter().map(|shape| code(shape)))) };
+    let varies = usual.map_or("", |usual| {
+        if usual.inputs_vary {
+            ", which vary from step to step"
+        } else {
+            ", the same in the steps compared"
+        }
+    });
+    let inputs = if shapes.is_empty() {
+        String::new()
+    } else {
+        format!(" Inputs {}{varies}.", list(shapes.iter().map(|shape| code(shape))))
+    };
     Some(format!("Size {}.{inputs}", number(case.digest.batch_size?)))
 }
 
@@ -62,42 +95,86 @@ fn batch(case: &Case) -> Option<String> {
 fn batch_of_one(case: &Case) -> Option<String> {
     use crate::categories::Category::{Activations, Inputs, Leaked, Temporaries};
     let (batch, moment) = (case.digest.batch_size?.max(1), case.worst());
-    let per_batch: u64 = [Inputs, Activations, Temporaries, Leaked].iter().map(|&category| moment.breakdown[category as usize]).sum();
+    let per_batch: u64 = [Inputs, Activations, Temporaries, Leaked]
+        .iter()
+        .map(|&category| moment.breakdown[category as usize])
+        .sum();
     let needs = moment.allocated.saturating_sub(per_batch) + per_batch / batch;
     Some(match case.capacity {
         _ if batch == 1 => "That is what was recorded.".into(),
-        _ if moment.breakdown[Leaked as usize] > moment.allocated / 10 => "It would only delay the OOM, since memory leaks.".into(),
-        _ if case.device.oom.is_some() => format!("It would have needed about {} up to the point of the OOM.", size(needs)),
-        Some(capacity) if needs + case.outside() > capacity => format!("It would need about {}, which does not fit either.", size(needs)),
+        _ if moment.breakdown[Leaked as usize] > moment.allocated / 10 => {
+            "It would only delay the OOM, since memory leaks.".into()
+        }
+        _ if case.device.oom.is_some() => {
+            format!("It would have needed about {} up to the point of the OOM.", size(needs))
+        }
+        Some(capacity) if needs + case.outside() > capacity => {
+            format!("It would need about {}, which does not fit either.", size(needs))
+        }
         _ => format!("It would need about {}.", size(needs)),
     })
 }
 
 fn driver(case: &Case) -> Option<String> {
     let device = Some(case.device).filter(|device| device.device != Device::Cpu)?;
-    let ours = format!("PyTorch's own peaks are {} allocated and {} reserved.", size(device.peak_allocated), size(device.peak_reserved));
+    let ours = format!(
+        "PyTorch's own peaks are {} allocated and {} reserved.",
+        size(device.peak_allocated),
+        size(device.peak_reserved)
+    );
     Some(match device.outside {
         Some(reading) => {
-            let others = reading.other_processes.filter(|&bytes| bytes > 0).map(|bytes| format!(", {} of it other processes'", size(bytes)));
-            format!("{ours} nvidia-smi shows reserved plus {} outside PyTorch{}.", size(reading.outside()), others.unwrap_or_default())
+            let others = reading
+                .other_processes
+                .filter(|&bytes| bytes > 0)
+                .map(|bytes| format!(", {} of it other processes'", size(bytes)));
+            format!(
+                "{ours} nvidia-smi shows reserved plus {} outside PyTorch{}.",
+                size(reading.outside()),
+                others.unwrap_or_default()
+            )
         }
-        None => format!("{ours} nvidia-smi shows reserved plus the CUDA context, which was not measured."),
+        None => format!(
+            "{ours} nvidia-smi shows reserved plus the CUDA context, which was not measured."
+        ),
     })
 }
 
 fn autograd(digest: &Digest) -> Option<String> {
     let samples = &digest.autograd.samples;
-    let (least, most) = (samples.iter().map(|one| one.nodes).min()?, samples.iter().map(|one| one.nodes).max()?);
-    let nodes = if least == most { count(most, "node") } else { format!("{} to {}", number(least), count(most, "node")) };
-    let saved = samples.iter().filter_map(|one| one.saved_bytes).max().map(|bytes| format!(", and saves up to {}", size(bytes)));
+    let (least, most) =
+        (samples.iter().map(|one| one.nodes).min()?, samples.iter().map(|one| one.nodes).max()?);
+    let nodes = if least == most {
+        count(most, "node")
+    } else {
+        format!("{} to {}", number(least), count(most, "node"))
+    };
+    let saved = samples
+        .iter()
+        .filter_map(|one| one.saved_bytes)
+        .max()
+        .map(|bytes| format!(", and saves up to {}", size(bytes)));
     Some(format!("A backward call runs {nodes}{}.", saved.unwrap_or_default()))
 }
 
 fn versions(digest: &Digest, case: Option<&Case>) -> Option<String> {
     let environment = &digest.environment;
-    let named = [("torch", &environment.torch), ("CUDA", &environment.cuda), ("Python", &environment.python), ("", &environment.platform)];
-    let mut parts: Vec<String> = named.iter().filter(|(_, version)| !version.is_empty()).map(|(name, version)| format!("{name} {}", plain(version)).trim().into()).collect();
-    parts.extend(case.and_then(|case| Some(format!("{} {}", plain(&case.device.gpu), size(case.device.capacity?)).trim().into())));
-    parts.extend((!environment.allocator_settings.is_empty()).then(|| code(&environment.allocator_settings)));
+    let named = [
+        ("torch", &environment.torch),
+        ("CUDA", &environment.cuda),
+        ("Python", &environment.python),
+        ("", &environment.platform),
+    ];
+    let mut parts: Vec<String> = named
+        .iter()
+        .filter(|(_, version)| !version.is_empty())
+        .map(|(name, version)| format!("{name} {}", plain(version)).trim().into())
+        .collect();
+    parts.extend(case.and_then(|case| {
+        Some(format!("{} {}", plain(&case.device.gpu), size(case.device.capacity?)).trim().into())
+    }));
+    parts.extend(
+        (!environment.allocator_settings.is_empty()).then(|| code(&environment.allocator_settings)),
+    );
     (!parts.is_empty()).then(|| parts.join(", "))
 }

@@ -43,7 +43,8 @@ impl Side<'_> {
         let Some(device) = digest.devices.first() else {
             return Ok(Default::default());
         };
-        let step = self.step.and_then(|index| device.steps.iter().rfind(|step| step.index <= index));
+        let step =
+            self.step.and_then(|index| device.steps.iter().rfind(|step| step.index <= index));
         let position: Position = step.map_or(device.peak.position, |step| step.peak_at);
         if !self.analysis.has_events(position..position) {
             return Ok((device.peak.clone(), device.peak.sites.clone()));
@@ -56,20 +57,35 @@ impl Side<'_> {
 impl Diff {
     pub fn new(before: &Side, after: &Side) -> Result<Self> {
         let ((first, first_sites), (second, second_sites)) = (before.moment()?, after.moment()?);
-        let difference = |name: &str, before, after| Difference { name: name.into(), before, after };
+        let difference =
+            |name: &str, before, after| Difference { name: name.into(), before, after };
         // A fix moves lines, so sites are matched by what they do, and labelled by where they are.
         let mut sites: BTreeMap<_, Difference> = BTreeMap::new();
-        for (is_after, share) in first_sites.iter().map(|one| (false, one)).chain(second_sites.iter().map(|one| (true, one))) {
+        for (is_after, share) in first_sites
+            .iter()
+            .map(|one| (false, one))
+            .chain(second_sites.iter().map(|one| (true, one)))
+        {
             let place = &share.place;
-            let line = place.innermost().map(|frame| if frame.source.is_empty() { frame.label() } else { frame.source.clone() });
-            let entry = sites.entry((line, &place.module, &place.op)).or_insert_with(|| difference(&place.label(), 0, 0));
+            let line = place.innermost().map(|frame| {
+                if frame.source.is_empty() { frame.label() } else { frame.source.clone() }
+            });
+            let entry = sites
+                .entry((line, &place.module, &place.op))
+                .or_insert_with(|| difference(&place.label(), 0, 0));
             *(if is_after { &mut entry.after } else { &mut entry.before }) += share.bytes;
         }
-        let mut sites: Vec<Difference> = sites.into_values().filter(|one| one.before != one.after).collect();
+        let mut sites: Vec<Difference> =
+            sites.into_values().filter(|one| one.before != one.after).collect();
         sites.sort_by_key(|one| std::cmp::Reverse(one.before.abs_diff(one.after)));
         sites.truncate(MOST_SITES);
-        let categories = Category::ALL.map(|one| difference(one.name(), first.breakdown[one as usize], second.breakdown[one as usize]));
-        let totals = [difference("allocated", first.allocated, second.allocated), difference("reserved", first.reserved, second.reserved)];
+        let categories = Category::ALL.map(|one| {
+            difference(one.name(), first.breakdown[one as usize], second.breakdown[one as usize])
+        });
+        let totals = [
+            difference("allocated", first.allocated, second.allocated),
+            difference("reserved", first.reserved, second.reserved),
+        ];
         let present = |one: &Difference| one.before > 0 || one.after > 0;
         Ok(Diff {
             totals: totals.into_iter().filter(present).collect(),
@@ -80,11 +96,19 @@ impl Diff {
     }
 
     pub fn document(&self) -> Document {
-        let row = |name: String, one: &Difference| [name, size(one.before), size(one.after), change(one.before, one.after)];
+        let row = |name: String, one: &Difference| {
+            [name, size(one.before), size(one.after), change(one.before, one.after)]
+        };
         let mut out = Document::default();
         out.labelled([("Before", self.verdicts[0].clone()), ("After", self.verdicts[1].clone())]);
-        out.table(["At the peak", "Before", "After", "Change"], self.totals.iter().chain(&self.categories).map(|one| row(one.name.clone(), one)));
-        out.table(["Call site", "Before", "After", "Change"], self.sites.iter().map(|one| row(code(&one.name), one)));
+        out.table(
+            ["At the peak", "Before", "After", "Change"],
+            self.totals.iter().chain(&self.categories).map(|one| row(one.name.clone(), one)),
+        );
+        out.table(
+            ["Call site", "Before", "After", "Change"],
+            self.sites.iter().map(|one| row(code(&one.name), one)),
+        );
         out
     }
 

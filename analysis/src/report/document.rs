@@ -36,27 +36,42 @@ impl Document {
     }
 
     pub fn labelled<'a>(&mut self, lines: impl IntoIterator<Item = (&'a str, String)>) {
-        self.0.push(Part::Labelled(lines.into_iter().map(|(label, text)| (label.into(), text)).collect()));
+        self.0.push(Part::Labelled(
+            lines.into_iter().map(|(label, text)| (label.into(), text)).collect(),
+        ));
     }
 
-    pub fn table<const N: usize>(&mut self, header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
-        let all: Vec<Vec<String>> = [header.map(String::from)].into_iter().chain(rows).map(Vec::from).collect();
+    pub fn table<const N: usize>(
+        &mut self,
+        header: [&str; N],
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) {
+        let all: Vec<Vec<String>> =
+            [header.map(String::from)].into_iter().chain(rows).map(Vec::from).collect();
         self.0.extend((all.len() > 1).then_some(Part::Table(all)));
     }
 
     pub fn to_text(&self) -> String {
         self.render(|part| match part {
-            Part::Heading(text) => format!("{text}\n{}", "─".repeat(text.chars().count().min(WIDTH))),
+            Part::Heading(text) => {
+                format!("{text}\n{}", "─".repeat(text.chars().count().min(WIDTH)))
+            }
             Part::Text(text) => wrap(text, "", ""),
             Part::Bullets(items) => lines(items.iter().map(|item| wrap(item, "  - ", "    "))),
             Part::Labelled(pairs) => {
                 let width = pairs.iter().map(|(label, _)| label.len()).max().unwrap_or(0) + 2;
-                lines(pairs.iter().map(|(label, text)| wrap(text, &format!("  {label:width$}"), &" ".repeat(width + 2))))
+                lines(pairs.iter().map(|(label, text)| {
+                    wrap(text, &format!("  {label:width$}"), &" ".repeat(width + 2))
+                }))
             }
             Part::Table(rows) => {
-                let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+                let width = |column: usize| {
+                    rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+                };
                 let cell = |(column, text): (usize, &String)| format!("  {text:0$}", width(column));
-                lines(rows.iter().map(|row| row.iter().enumerate().map(cell).collect::<String>().trim_end().into()))
+                lines(rows.iter().map(|row| {
+                    row.iter().enumerate().map(cell).collect::<String>().trim_end().into()
+                }))
             }
             Part::Code(code) => lines(code.lines().map(|line| format!("    {}", printable(line)))),
         })
@@ -67,13 +82,35 @@ impl Document {
             Part::Heading(text) => format!("### {text}"),
             Part::Text(text) => text.clone(),
             Part::Bullets(items) => lines(items.iter().map(|item| format!("- {item}"))),
-            Part::Labelled(pairs) => lines(pairs.iter().map(|(label, text)| if label.is_empty() { format!("  - {text}") } else { format!("- **{label}:** {text}") })),
+            Part::Labelled(pairs) => lines(pairs.iter().map(|(label, text)| {
+                if label.is_empty() {
+                    format!("  - {text}")
+                } else {
+                    format!("- **{label}:** {text}")
+                }
+            })),
             Part::Table(rows) => {
                 // A bar ends a cell even inside code, and a backslash could undo its escape.
-                let row = |cells: &Vec<String>| format!("| {} |", cells.iter().map(|cell| cell.replace('|', "¦")).collect::<Vec<_>>().join(" | "));
-                lines([row(&rows[0]), format!("|{}", "---|".repeat(rows[0].len()))].into_iter().chain(rows[1..].iter().map(row)))
+                let row = |cells: &Vec<String>| {
+                    format!(
+                        "| {} |",
+                        cells
+                            .iter()
+                            .map(|cell| cell.replace('|', "¦"))
+                            .collect::<Vec<_>>()
+                            .join(" | ")
+                    )
+                };
+                lines(
+                    [row(&rows[0]), format!("|{}", "---|".repeat(rows[0].len()))]
+                        .into_iter()
+                        .chain(rows[1..].iter().map(row)),
+                )
             }
-            Part::Code(code) => format!("```diff\n{}\n```", lines(code.lines().map(|line| printable(line).replace("```", "'''")))),
+            Part::Code(code) => format!(
+                "```diff\n{}\n```",
+                lines(code.lines().map(|line| printable(line).replace("```", "'''")))
+            ),
         })
     }
 

@@ -35,17 +35,32 @@ impl Explanation {
     pub fn new(pasted: &str) -> Result<Self> {
         let message = message::parse(pasted)?;
         let Message { requested, capacity, allocated, reserved, free, .. } = message;
-        let cached = reserved.zip(allocated).map(|(reserved, allocated)| reserved.saturating_sub(allocated));
-        let outside = capacity.zip(free).zip(reserved).map(|((capacity, free), reserved)| capacity.saturating_sub(free + reserved));
+        let cached =
+            reserved.zip(allocated).map(|(reserved, allocated)| reserved.saturating_sub(allocated));
+        let outside = capacity
+            .zip(free)
+            .zip(reserved)
+            .map(|((capacity, free), reserved)| capacity.saturating_sub(free + reserved));
         let parts = [
             ("allocated", "Tensors that the program holds.", allocated),
             ("cached", "Reserved by PyTorch for reuse, and not in use.", cached),
             ("outside PyTorch", "The CUDA context, other libraries and other processes.", outside),
             ("free", "What the driver still had.", free),
         ];
-        let portions = parts.into_iter().filter_map(|(name, meaning, bytes)| Some(Portion { name: name.into(), meaning: meaning.into(), bytes: bytes? }));
+        let portions = parts.into_iter().filter_map(|(name, meaning, bytes)| {
+            Some(Portion { name: name.into(), meaning: meaning.into(), bytes: bytes? })
+        });
         let (cause, headline, summary) = judge(&message, cached.unwrap_or(0), outside.unwrap_or(0));
-        Ok(Explanation { cause: cause.into(), headline: headline.into(), summary, portions: portions.collect(), requested, capacity, allocated, reserved })
+        Ok(Explanation {
+            cause: cause.into(),
+            headline: headline.into(),
+            summary,
+            portions: portions.collect(),
+            requested,
+            capacity,
+            allocated,
+            reserved,
+        })
     }
 
     pub fn render(&self, format: Format) -> String {
@@ -53,10 +68,20 @@ impl Explanation {
             let mut out = Document::default();
             out.heading(&self.headline);
             out.text(&self.summary);
-            let whole = self.capacity.unwrap_or(0).max(self.portions.iter().map(|part| part.bytes).sum());
-            let rows = self.portions.iter().map(|part| (part.name.as_str(), part.bytes)).chain(self.requested.map(|bytes| ("requested", bytes)));
-            let bar = |bytes| "█".repeat((ratio(bytes, whole).min(1.0) * BAR_WIDTH).ceil() as usize);
-            out.table(["Where", "Size", ""], rows.filter(|_| whole > 0).map(|(name, bytes)| [name.into(), size(bytes), bar(bytes)]));
+            let whole =
+                self.capacity.unwrap_or(0).max(self.portions.iter().map(|part| part.bytes).sum());
+            let rows = self
+                .portions
+                .iter()
+                .map(|part| (part.name.as_str(), part.bytes))
+                .chain(self.requested.map(|bytes| ("requested", bytes)));
+            let bar =
+                |bytes| "█".repeat((ratio(bytes, whole).min(1.0) * BAR_WIDTH).ceil() as usize);
+            out.table(
+                ["Where", "Size", ""],
+                rows.filter(|_| whole > 0)
+                    .map(|(name, bytes)| [name.into(), size(bytes), bar(bytes)]),
+            );
             out.text(WHAT_IT_CANNOT_SHOW);
             out
         };
@@ -77,27 +102,69 @@ fn judge(message: &Message, cached: u64, outside: u64) -> (&'static str, &'stati
     };
     let asked = format!("PyTorch asked for {}", size(requested));
     let Some(capacity) = message.capacity else {
-        let whose = if message.backend == "CPU" { "the host's memory, not the GPU's" } else { "the device" };
-        return ("unknown", "The message gives only the request", format!("{asked} of {whose}. If that is more than you expect, check the tensor's shape."));
+        let whose = if message.backend == "CPU" {
+            "the host's memory, not the GPU's"
+        } else {
+            "the device"
+        };
+        return (
+            "unknown",
+            "The message gives only the request",
+            format!(
+                "{asked} of {whose}. If that is more than you expect, check the tensor's shape."
+            ),
+        );
     };
     let (allocated, free) = (message.allocated.unwrap_or(0), message.free.unwrap_or(0));
-    let limit = message.allowed.filter(|&allowed| allowed < capacity && allocated + requested > allowed);
+    let limit =
+        message.allowed.filter(|&allowed| allowed < capacity && allocated + requested > allowed);
     let is_marked = |bytes| ratio(bytes, capacity) >= MARKED_SHARE;
     if requested > capacity {
-        let summary = format!("{asked}, and the whole device has {}. Freeing memory cannot help: check the shape on the failing line for a broadcast or a size that you did not mean.", size(capacity));
+        let summary = format!(
+            "{asked}, and the whole device has {}. Freeing memory cannot help: check the shape on the failing line for a broadcast or a size that you did not mean.",
+            size(capacity)
+        );
         ("request-too-large", "One request is larger than the device", summary)
     } else if let Some(allowed) = limit {
-        ("limit", "The program reached its own limit", format!("{asked}, but `set_per_process_memory_fraction` allows only {} of the {}.", size(allowed), size(capacity)))
-    } else if outside > LARGEST_CONTEXT && is_marked(outside) && outside + free + cached >= requested {
-        let summary = format!("{asked}, but {} of the device ({}) is not PyTorch's. Look for other processes with `nvidia-smi`, and for TensorFlow or JAX in this one.", size(outside), percent(outside, capacity));
+        (
+            "limit",
+            "The program reached its own limit",
+            format!(
+                "{asked}, but `set_per_process_memory_fraction` allows only {} of the {}.",
+                size(allowed),
+                size(capacity)
+            ),
+        )
+    } else if outside > LARGEST_CONTEXT
+        && is_marked(outside)
+        && outside + free + cached >= requested
+    {
+        let summary = format!(
+            "{asked}, but {} of the device ({}) is not PyTorch's. Look for other processes with `nvidia-smi`, and for TensorFlow or JAX in this one.",
+            size(outside),
+            percent(outside, capacity)
+        );
         ("outside-pytorch", "Something else holds much of the GPU", summary)
     } else if cached + free >= requested && is_marked(cached) {
-        let summary = format!("{asked} with {} unused in its cache, but in no single block that large. Try `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.", size(cached));
+        let summary = format!(
+            "{asked} with {} unused in its cache, but in no single block that large. Try `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.",
+            size(cached)
+        );
         ("fragmentation", "The cache is fragmented", summary)
     } else if allocated + requested + outside + cached > capacity {
-        let summary = format!("{asked} with {} of the {} already in tensors. The cache is small, so allocator settings and `empty_cache()` will not help.", size(allocated), size(capacity));
+        let summary = format!(
+            "{asked} with {} of the {} already in tensors. The cache is small, so allocator settings and `empty_cache()` will not help.",
+            size(allocated),
+            size(capacity)
+        );
         ("full", "The device is simply full", summary)
     } else {
-        ("unknown", "The numbers do not explain the failure", format!("{asked}, and by these figures it should have fitted. The driver may limit one allocation, or another process may have come and gone."))
+        (
+            "unknown",
+            "The numbers do not explain the failure",
+            format!(
+                "{asked}, and by these figures it should have fitted. The driver may limit one allocation, or another process may have come and gone."
+            ),
+        )
     }
 }

@@ -8,7 +8,11 @@ use crate::{
     findings::Finding,
 };
 
-pub fn report(runs: &[(&str, &Digest)], reports: &[Report], comparison: Option<&Comparison>) -> Value {
+pub fn report(
+    runs: &[(&str, &Digest)],
+    reports: &[Report],
+    comparison: Option<&Comparison>,
+) -> Value {
     let shown = comparison.map_or(0, |comparison| comparison.shown);
     let mut all = run(runs[shown].1, &reports[shown]);
     if let Some(comparison) = comparison {
@@ -18,7 +22,9 @@ pub fn report(runs: &[(&str, &Digest)], reports: &[Report], comparison: Option<&
             one
         });
         all["ranks"] = ranks.collect();
-        all["differing_rank"] = json!(comparison.differing.map(|index| runs[index].1.rank.map_or(index as u64, u64::from)));
+        all["differing_rank"] = json!(
+            comparison.differing.map(|index| runs[index].1.rank.map_or(index as u64, u64::from))
+        );
         all["complete"] = json!(runs.iter().all(|(_, digest)| digest.is_complete()));
     }
     all
@@ -61,7 +67,10 @@ pub fn key(name: &str) -> String {
 
 fn device(device: &DeviceDigest, capacity: Option<u64>) -> Value {
     let caches = device.device != whyoom_trace::Device::Cpu;
-    let breakdown: Map<String, Value> = portions(device, &device.peak).into_iter().map(|part| (key(&part.name), part.bytes.into())).collect();
+    let breakdown: Map<String, Value> = portions(device, &device.peak)
+        .into_iter()
+        .map(|part| (key(&part.name), part.bytes.into()))
+        .collect();
     let sites = device.peak.sites.iter().map(|share| {
         let frame = share.place.innermost();
         json!({

@@ -30,7 +30,11 @@ pub enum Format {
 }
 
 impl Format {
-    fn render(self, document: impl FnOnce() -> Document, json: impl FnOnce() -> serde_json::Value) -> String {
+    fn render(
+        self,
+        document: impl FnOnce() -> Document,
+        json: impl FnOnce() -> serde_json::Value,
+    ) -> String {
         match self {
             Format::Text => document().to_text(),
             Format::Markdown => document().to_markdown(),
@@ -72,21 +76,36 @@ pub struct Portion {
 
 /// A moment's allocated memory by category, then the cache and what is outside PyTorch.
 pub fn portions(device: &DeviceDigest, moment: &Moment) -> Vec<Portion> {
-    let categories = Category::ALL.iter().zip(moment.breakdown).map(|(category, bytes)| (category.name(), category.meaning(), bytes));
+    let categories = Category::ALL
+        .iter()
+        .zip(moment.breakdown)
+        .map(|(category, bytes)| (category.name(), category.meaning(), bytes));
     let others = [
-        ("cached", "Reserved by PyTorch for reuse, and not in use.", moment.reserved.saturating_sub(moment.allocated)),
-        ("outside PyTorch", "The CUDA context, other libraries and other processes.", device.outside_at(moment.position)),
+        (
+            "cached",
+            "Reserved by PyTorch for reuse, and not in use.",
+            moment.reserved.saturating_sub(moment.allocated),
+        ),
+        (
+            "outside PyTorch",
+            "The CUDA context, other libraries and other processes.",
+            device.outside_at(moment.position),
+        ),
     ];
-    categories.chain(others).map(|(name, meaning, bytes)| Portion { name: name.into(), meaning: meaning.into(), bytes }).collect()
+    categories
+        .chain(others)
+        .map(|(name, meaning, bytes)| Portion { name: name.into(), meaning: meaning.into(), bytes })
+        .collect()
 }
 
 impl Report {
     pub fn new(digest: &Digest, capacity: Option<u64>) -> Self {
         let findings = findings::find(digest, capacity);
-        let (verdict, headline, explanation) = match findings.first().filter(|first| first.severity == Severity::Problem) {
-            Some(first) => (Verdict::Problem, first.title.clone(), String::new()),
-            None => without_problem(digest),
-        };
+        let (verdict, headline, explanation) =
+            match findings.first().filter(|first| first.severity == Severity::Problem) {
+                Some(first) => (Verdict::Problem, first.title.clone(), String::new()),
+                None => without_problem(digest),
+            };
         Report {
             verdict,
             headline,
@@ -94,7 +113,11 @@ impl Report {
             caveats: caveats(digest),
             findings,
             answers: answers::all(digest, capacity),
-            capacities: digest.devices.iter().map(|device| Case::new(digest, device, capacity).capacity).collect(),
+            capacities: digest
+                .devices
+                .iter()
+                .map(|device| Case::new(digest, device, capacity).capacity)
+                .collect(),
         }
     }
 
@@ -105,20 +128,28 @@ impl Report {
         }
         self.caveats.iter().for_each(|caveat| out.text(caveat));
         self.findings.iter().for_each(|finding| write_finding(finding, out));
-        let worth_showing = digest.devices.iter().enumerate().filter(|(rank, one)| *rank == 0 || one.device != whyoom_trace::Device::Cpu);
+        let worth_showing = digest
+            .devices
+            .iter()
+            .enumerate()
+            .filter(|(rank, one)| *rank == 0 || one.device != whyoom_trace::Device::Cpu);
         worth_showing.for_each(|(_, device)| write_breakdown(digest, device, out));
         out.heading("What a helper will ask");
-        out.labelled(self.answers.iter().map(|(question, answer)| (question.as_str(), answer.clone())));
+        out.labelled(
+            self.answers.iter().map(|(question, answer)| (question.as_str(), answer.clone())),
+        );
     }
 }
 
 /// The report of one run, or of several ranks of one. Each comes with its file's name.
 pub fn render(runs: &[(&str, &Digest)], capacity: Option<u64>, format: Format) -> String {
-    let reports: Vec<Report> = runs.iter().map(|(_, digest)| Report::new(digest, capacity)).collect();
+    let reports: Vec<Report> =
+        runs.iter().map(|(_, digest)| Report::new(digest, capacity)).collect();
     let comparison = ranks::compare(runs, &reports);
     let shown = comparison.as_ref().map_or(0, |comparison| comparison.shown);
     let document = || {
-        let mut out = comparison.as_ref().map(|comparison| comparison.document.clone()).unwrap_or_default();
+        let mut out =
+            comparison.as_ref().map(|comparison| comparison.document.clone()).unwrap_or_default();
         reports[shown].write(runs[shown].1, &mut out);
         out
     };
@@ -127,30 +158,48 @@ pub fn render(runs: &[(&str, &Digest)], capacity: Option<u64>, format: Format) -
 
 /// Which of several runs [`render`] reports on.
 pub fn shown(runs: &[(&str, &Digest)], capacity: Option<u64>) -> usize {
-    let reports: Vec<Report> = runs.iter().map(|(_, digest)| Report::new(digest, capacity)).collect();
+    let reports: Vec<Report> =
+        runs.iter().map(|(_, digest)| Report::new(digest, capacity)).collect();
     ranks::compare(runs, &reports).map_or(0, |comparison| comparison.shown)
 }
 
 fn without_problem(digest: &Digest) -> (Verdict, String, String) {
-    let unknown = |why: String| (Verdict::Unknown, "Unknown: there is too little to judge".to_owned(), why);
+    let unknown =
+        |why: String| (Verdict::Unknown, "Unknown: there is too little to judge".to_owned(), why);
     let Some(device) = digest.devices.first() else {
-        return unknown("No tensor was allocated while recording. Record the part of the program that trains.".into());
+        return unknown(
+            "No tensor was allocated while recording. Record the part of the program that trains."
+                .into(),
+        );
     };
-    let peak = format!("The peak is {} on {}, {}.", size(device.peak_allocated), device.device, words::when(digest, &device.peak));
+    let peak = format!(
+        "The peak is {} on {}, {}.",
+        size(device.peak_allocated),
+        device.device,
+        words::when(digest, &device.peak)
+    );
     if digest.steps < STEPS_TO_JUDGE {
-        return unknown(format!("{peak} Growth cannot be ruled out in {}. Record at least ten, and a validation pass.", count(digest.steps, "step")));
+        return unknown(format!(
+            "{peak} Growth cannot be ruled out in {}. Record at least ten, and a validation pass.",
+            count(digest.steps, "step")
+        ));
     }
-    let growing = device.growths.iter().find(|growth| growth.bytes > device.peak_allocated / 100).map(|growth| {
-        let name = growth.holder.as_ref().map_or("Something".into(), |holder| code(&holder.path));
-        let why = match () {
-            () if growth.levelled_off => "and then stays level",
-            () if growth.is_read => "and the program reads it back",
-            () if growth.max_length.is_some() => "towards a fixed limit",
-            () => "which is little; a longer recording would show whether it stops",
-        };
-        format!("{name} grows by {}, {why}.", size(growth.bytes))
-    });
-    let growth = growing.unwrap_or_else(|| format!("Nothing piles up over {}.", count(digest.steps, "step")));
+    let growing =
+        device.growths.iter().find(|growth| growth.bytes > device.peak_allocated / 100).map(
+            |growth| {
+                let name =
+                    growth.holder.as_ref().map_or("Something".into(), |holder| code(&holder.path));
+                let why = match () {
+                    () if growth.levelled_off => "and then stays level",
+                    () if growth.is_read => "and the program reads it back",
+                    () if growth.max_length.is_some() => "towards a fixed limit",
+                    () => "which is little; a longer recording would show whether it stops",
+                };
+                format!("{name} grows by {}, {why}.", size(growth.bytes))
+            },
+        );
+    let growth = growing
+        .unwrap_or_else(|| format!("Nothing piles up over {}.", count(digest.steps, "step")));
     (Verdict::Healthy, "No memory problem found".into(), format!("{growth} {peak}"))
 }
 
@@ -163,16 +212,26 @@ fn caveats(digest: &Digest) -> Vec<String> {
     };
     let origin = match digest.environment.origin {
         Origin::Hooks => None,
-        Origin::History => Some("This was recorded through PyTorch's memory history, which has no CPU tensors, shapes or modules."),
-        Origin::Snapshot => Some("A PyTorch snapshot shows where memory was allocated. Recording with `whyoom run` would add who holds it, graphs, shapes and modules."),
-        Origin::Profiler => Some("A profiler trace has sizes and operators. Recording with `whyoom run` would add who holds the memory, your lines, graphs and shapes."),
+        Origin::History => Some(
+            "This was recorded through PyTorch's memory history, which has no CPU tensors, shapes or modules.",
+        ),
+        Origin::Snapshot => Some(
+            "A PyTorch snapshot shows where memory was allocated. Recording with `whyoom run` would add who holds it, graphs, shapes and modules.",
+        ),
+        Origin::Profiler => Some(
+            "A profiler trace has sizes and operators. Recording with `whyoom run` would add who holds the memory, your lines, graphs and shapes.",
+        ),
     };
     ending.into_iter().chain(origin.map(String::from)).collect()
 }
 
 /// `` `train.py:12` `total += loss` ``
 pub fn line(frame: &Frame) -> String {
-    if frame.source.is_empty() { code(&frame.label()) } else { format!("{} {}", code(&frame.label()), code(&frame.source)) }
+    if frame.source.is_empty() {
+        code(&frame.label())
+    } else {
+        format!("{} {}", code(&frame.label()), code(&frame.source))
+    }
 }
 
 /// A finding's line, holder, fix and saving, each with its label.
@@ -181,38 +240,75 @@ pub fn particulars(finding: &Finding) -> Vec<(&'static str, String)> {
     lines.extend(finding.locations.first().map(|first| ("Line", line(first))));
     lines.extend(finding.holder.as_ref().map(|holder| ("Holder", code(holder))));
     lines.push(("Fix", finding.fix.clone()));
-    lines.extend(finding.saves.filter(|&saves| saves >= 4096).map(|saves| ("Saves", format!("about {}", size(saves)))));
+    lines.extend(
+        finding
+            .saves
+            .filter(|&saves| saves >= 4096)
+            .map(|saves| ("Saves", format!("about {}", size(saves)))),
+    );
     lines
 }
 
 pub fn evidence(finding: &Finding) -> Vec<String> {
-    let related = finding.locations.iter().skip(1).take(2).map(|frame| format!("See also {}", line(frame)));
+    let related =
+        finding.locations.iter().skip(1).take(2).map(|frame| format!("See also {}", line(frame)));
     finding.evidence.iter().cloned().chain(related).collect()
 }
 
 fn write_finding(finding: &Finding, out: &mut Document) {
     let severity = if finding.severity == Severity::Problem { "Problem" } else { "Advice" };
-    out.heading(format!("{severity}: {} ({}, {})", finding.title, finding.kind.name(), finding.device));
+    out.heading(format!(
+        "{severity}: {} ({}, {})",
+        finding.title,
+        finding.kind.name(),
+        finding.device
+    ));
     out.text(&finding.summary);
     out.labelled(particulars(finding));
     if let Some(edit) = &finding.edit {
-        out.0.push(Part::Code(format!("- {}\n+ {}", edit.before, edit.after.replace('\n', "\n+ "))));
+        out.0.push(Part::Code(format!(
+            "- {}\n+ {}",
+            edit.before,
+            edit.after.replace('\n', "\n+ ")
+        )));
     }
     out.bullets(evidence(finding));
 }
 
 fn write_breakdown(digest: &Digest, device: &DeviceDigest, out: &mut Document) {
-    let (moment, what) = device.oom.as_ref().map_or((&device.peak, "peak"), |oom| (&oom.moment, "OOM"));
+    let (moment, what) =
+        device.oom.as_ref().map_or((&device.peak, "peak"), |oom| (&oom.moment, "OOM"));
     out.heading(format!("Memory on {} at the {what}", device.device));
     out.text(format!("{} allocated, {}.", size(moment.allocated), words::when(digest, moment)));
     let portions = portions(device, moment);
     let total: u64 = portions.iter().map(|portion| portion.bytes).sum();
     let shown = portions.into_iter().filter(|portion| portion.bytes > total / 1000);
-    out.table(["What", "Size", "Share"], shown.map(|portion| [portion.name, size(portion.bytes), percent(portion.bytes, total)]));
-    let holders = moment.holders.iter().filter_map(|share| Some((share, share.holder.as_ref()?))).filter(|(share, _)| share.bytes > moment.allocated / 50);
-    let through = |holder: &crate::digest::Holder| if holder.through_graph { ", through its graph" } else { "" };
-    out.table(["Held by", "Size"], holders.take(4).map(|(share, holder)| [format!("{}{}", code(&holder.path), through(holder)), size(share.bytes)]));
+    out.table(
+        ["What", "Size", "Share"],
+        shown.map(|portion| [portion.name, size(portion.bytes), percent(portion.bytes, total)]),
+    );
+    let holders = moment
+        .holders
+        .iter()
+        .filter_map(|share| Some((share, share.holder.as_ref()?)))
+        .filter(|(share, _)| share.bytes > moment.allocated / 50);
+    let through = |holder: &crate::digest::Holder| {
+        if holder.through_graph { ", through its graph" } else { "" }
+    };
+    out.table(
+        ["Held by", "Size"],
+        holders.take(4).map(|(share, holder)| {
+            [format!("{}{}", code(&holder.path), through(holder)), size(share.bytes)]
+        }),
+    );
     if moment.holders.is_empty() {
-        out.table(["Allocated at", "Size"], moment.sites.iter().take(5).map(|share| [code(&share.place.label()), size(share.bytes)]));
+        out.table(
+            ["Allocated at", "Size"],
+            moment
+                .sites
+                .iter()
+                .take(5)
+                .map(|share| [code(&share.place.label()), size(share.bytes)]),
+        );
     }
 }

@@ -10,24 +10,49 @@ use crate::{
 };
 
 pub fn headline(projection: &Projection) -> String {
-    let batch = projection.batch_size.map_or("The recorded batch".into(), |batch| format!("Batch size {}", number(batch)));
-    let needs = format!("needs {}{}", if projection.is_lower_bound { "at least " } else { "" }, size(projection.peak_allocated));
+    let batch = projection
+        .batch_size
+        .map_or("The recorded batch".into(), |batch| format!("Batch size {}", number(batch)));
+    let needs = format!(
+        "needs {}{}",
+        if projection.is_lower_bound { "at least " } else { "" },
+        size(projection.peak_allocated)
+    );
     match (projection.fits, projection.capacity) {
         (Some(true), Some(capacity)) => format!("{batch} {needs}, and fits in {}", size(capacity)),
-        (Some(false), Some(capacity)) => format!("{batch} {needs}, and does not fit in {}", size(capacity)),
+        (Some(false), Some(capacity)) => {
+            format!("{batch} {needs}, and does not fit in {}", size(capacity))
+        }
         _ => format!("{batch} {needs}"),
     }
 }
 
 pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'static str, String)> {
     let [low, high] = projection.peak_allocated_range;
-    let mut lines = vec![("Allocated", format!("{} ({} to {}), in {}", size(projection.peak_allocated), size(low), size(high), words::phase(projection.phase)))];
+    let mut lines = vec![(
+        "Allocated",
+        format!(
+            "{} ({} to {}), in {}",
+            size(projection.peak_allocated),
+            size(low),
+            size(high),
+            words::phase(projection.phase)
+        ),
+    )];
     if projection.device != "cpu" {
-        lines.push(("Reserved", format!("{}, if there is room for it", size(projection.peak_reserved))));
+        lines.push((
+            "Reserved",
+            format!("{}, if there is room for it", size(projection.peak_reserved)),
+        ));
     }
     lines.extend(advice.map(|advice| {
-        let largest = match (advice.largest_batch_size, projection.capacity, projection.batch_size) {
-            (Some(largest), ..) => format!("{}{}", if projection.is_lower_bound { "at most " } else { "" }, number(largest)),
+        let largest = match (advice.largest_batch_size, projection.capacity, projection.batch_size)
+        {
+            (Some(largest), ..) => format!(
+                "{}{}",
+                if projection.is_lower_bound { "at most " } else { "" },
+                number(largest)
+            ),
             (_, None, _) => "unknown without a capacity or a GPU's name".into(),
             (.., None) => "unknown without the recorded batch size".into(),
             _ if projection.fits == Some(true) => "any: nothing here grows with the batch".into(),
@@ -36,20 +61,43 @@ pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'stati
         ("Largest batch", largest)
     }));
     lines.extend(advice.and_then(|advice| advice.accumulation).map(|(batch, steps)| {
-        ("Accumulation", format!("batch size {} over {} keeps the effective batch of {}", number(batch), count(steps, "step"), number(batch * steps)))
+        (
+            "Accumulation",
+            format!(
+                "batch size {} over {} keeps the effective batch of {}",
+                number(batch),
+                count(steps, "step"),
+                number(batch * steps)
+            ),
+        )
     }));
     lines
 }
 
-pub fn render(projection: &Projection, advice: &Advice, savings: &[Saving], format: Format) -> String {
+pub fn render(
+    projection: &Projection,
+    advice: &Advice,
+    savings: &[Saving],
+    format: Format,
+) -> String {
     let parts = || Category::ALL.into_iter().zip(projection.breakdown);
     let document = || {
         let mut out = Document::default();
         out.heading(headline(projection));
         out.labelled(figures(projection, Some(advice)));
         let shown = parts().filter(|&(_, bytes)| bytes > projection.peak_allocated / 1000);
-        out.table(["At the peak", "Size", "Share"], shown.map(|(category, bytes)| [category.name().into(), size(bytes), percent(bytes, projection.peak_allocated)]));
-        out.table(["Other changes", "Saves", "Peak"], savings.iter().map(|one| [one.lever.describe(), size(one.saves), size(one.peak_allocated)]));
+        out.table(
+            ["At the peak", "Size", "Share"],
+            shown.map(|(category, bytes)| {
+                [category.name().into(), size(bytes), percent(bytes, projection.peak_allocated)]
+            }),
+        );
+        out.table(
+            ["Other changes", "Saves", "Peak"],
+            savings
+                .iter()
+                .map(|one| [one.lever.describe(), size(one.saves), size(one.peak_allocated)]),
+        );
         out.heading("Assumptions");
         out.bullets(projection.assumptions.clone());
         out

@@ -32,7 +32,8 @@ impl Climb {
 
     /// Whether the program went on for long after the last rise, with everything still alive.
     pub fn levelled_off(&self, final_step: u64) -> bool {
-        self.released_at.unwrap_or(final_step).saturating_sub(self.last_step) > 2 * self.longest_gap + 2
+        self.released_at.unwrap_or(final_step).saturating_sub(self.last_step)
+            > 2 * self.longest_gap + 2
     }
 }
 

@@ -132,7 +132,11 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub fn take(catalog: &Catalog, rhythm: &Rhythm, progress: &mut dyn FnMut(u64)) -> Result<Survey> {
+    pub fn take(
+        catalog: &Catalog,
+        rhythm: &Rhythm,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<Survey> {
         let mut surveyor = Surveyor::new(catalog, rhythm);
         let end = catalog.trace.end();
         let replayed = ledger::replay(&catalog.trace, 0..end, |position, change, ledger| {
@@ -144,7 +148,9 @@ impl Survey {
         surveyor.close_step(end);
         let mut survey = surveyor.survey;
         survey.devices.iter_mut().for_each(|one| one.end = replayed.ledger.totals(one.device));
-        survey.devices.retain(|one| one.events > 0 || one.peak_reserved > 0 || one.failure_count > 0);
+        survey
+            .devices
+            .retain(|one| one.events > 0 || one.peak_reserved > 0 || one.failure_count > 0);
         survey.ticks = thin_evenly(&replayed.ticks, MOST_TICKS);
         Ok(survey)
     }
@@ -155,7 +161,9 @@ impl Survey {
 
     /// The step in progress once `position` events have happened.
     pub fn step_at(&self, position: Position) -> Option<StepStart> {
-        self.starts[..self.starts.partition_point(|start| start.position < position)].last().copied()
+        self.starts[..self.starts.partition_point(|start| start.position < position)]
+            .last()
+            .copied()
     }
 
     /// The first block of the first step. Older ones are the program's set-up.
@@ -191,16 +199,29 @@ impl<'a> Surveyor<'a> {
         let tables = catalog.tables();
         let mut survey = Survey::default();
         for (index, site) in tables.sites.iter().enumerate() {
-            let (device, is_in_module) = (slot(&mut survey.devices, site.device), catalog.is_in_module(site.stack));
+            let (device, is_in_module) =
+                (slot(&mut survey.devices, site.device), catalog.is_in_module(site.stack));
             let op = catalog.op(SiteId(index as u32)).trim_start_matches("aten::");
-            let is_factory = ["rand", "empty", "zeros", "ones", "full", "arange"].iter().any(|name| op.starts_with(name));
-            let can_make_nodes = site.grad_enabled && site.phase != Phase::DataLoader && !is_factory;
-            survey.sites.push(SiteUse { device, phase: site.phase, is_in_module, can_make_nodes, ..SiteUse::default() });
+            let is_factory = ["rand", "empty", "zeros", "ones", "full", "arange"]
+                .iter()
+                .any(|name| op.starts_with(name));
+            let can_make_nodes =
+                site.grad_enabled && site.phase != Phase::DataLoader && !is_factory;
+            survey.sites.push(SiteUse {
+                device,
+                phase: site.phase,
+                is_in_module,
+                can_make_nodes,
+                ..SiteUse::default()
+            });
             let concatenates = ["cat", "concat", "concatenate", "vstack", "hstack"].contains(&op);
             survey.histories.push(SiteHistory { concatenates, ..SiteHistory::default() });
         }
         let has_notes = catalog.environment.origin == Origin::Hooks;
-        let shapes = tables.shapes.iter().map(|shape| (shape.dims.is_some() || !has_notes, shape.dtype == Dtype::FLOAT64));
+        let shapes = tables
+            .shapes
+            .iter()
+            .map(|shape| (shape.dims.is_some() || !has_notes, shape.dtype == Dtype::FLOAT64));
         Surveyor {
             catalog,
             stepper: Stepper::new(catalog, rhythm),
@@ -232,7 +253,9 @@ impl<'a> Surveyor<'a> {
             }
             Change::Free(block) => self.free(block),
             Change::Note(note) => {
-                if let Some(boundary) = rhythm::site_of(Event::Note(note)).and_then(|site| self.stepper.visit(site, 0)) {
+                if let Some(boundary) =
+                    rhythm::site_of(Event::Note(note)).and_then(|site| self.stepper.visit(site, 0))
+                {
                     self.open_step(boundary, position - 1, None, ledger);
                 }
                 self.note(position, note, ledger);
@@ -240,7 +263,10 @@ impl<'a> Surveyor<'a> {
             Change::Restart => {
                 self.survey.sites.iter_mut().for_each(|site| site.live = Level::default());
                 ledger.blocks().into_iter().for_each(|block| self.alloc(position, block, ledger));
-                ledger.segments.iter().for_each(|&segment| self.note(position, Note::Reserve(segment), ledger));
+                ledger
+                    .segments
+                    .iter()
+                    .for_each(|&segment| self.note(position, Note::Reserve(segment), ledger));
             }
         }
     }
@@ -257,7 +283,9 @@ impl<'a> Surveyor<'a> {
     /// Whether a block counts as carried if it outlives its step. Workspaces do not.
     #[inline]
     fn may_be_carried(&self, block: &Block, phase: Phase) -> bool {
-        matches!(phase, Phase::Forward | Phase::DataLoader) && block.id >= self.first_block && self.shapes[block.shape.index()].0
+        matches!(phase, Phase::Forward | Phase::DataLoader)
+            && block.id >= self.first_block
+            && self.shapes[block.shape.index()].0
     }
 
     #[inline]
@@ -275,27 +303,31 @@ impl<'a> Surveyor<'a> {
         if !self.has_notes {
             self.guess_scope(phase, block.id, ledger);
         }
-        let (may_be_carried, is_float64) = (self.may_be_carried(&block, phase), self.shapes[block.shape.index()].1);
+        let (may_be_carried, is_float64) =
+            (self.may_be_carried(&block, phase), self.shapes[block.shape.index()].1);
         let device = &mut self.survey.devices[slot];
         let totals = ledger.totals(device.device);
         device.events += 1;
         device.peak.raise(totals.allocated, position, phase);
         device.step_peak.raise(totals.allocated, position, phase);
         device.peak_requested = device.peak_requested.max(totals.requested);
-        device.peak_without_carried = device.peak_without_carried.max(totals.allocated.saturating_sub(device.carried));
+        device.peak_without_carried =
+            device.peak_without_carried.max(totals.allocated.saturating_sub(device.carried));
         if may_be_carried {
             device.young = device.young.saturating_add(block.size);
             device.float64_bytes.1 += block.size as f64;
             if is_float64 {
                 device.float64_bytes.0 += block.size as f64;
-                device.largest_float64 = device.largest_float64.filter(|known| known.size >= block.size).or(Some(block));
+                device.largest_float64 =
+                    device.largest_float64.filter(|known| known.size >= block.size).or(Some(block));
             }
         }
     }
 
     #[inline]
     fn free(&mut self, block: Block) {
-        let (in_backward, collecting) = (matches!(self.scope, Some((Phase::Backward, _))), self.collecting);
+        let (in_backward, collecting) =
+            (matches!(self.scope, Some((Phase::Backward, _))), self.collecting);
         let site = self.touch(block.site);
         site.live = Level { blocks: site.live.blocks - 1, bytes: site.live.bytes - block.size };
         site.frees += 1;
@@ -308,7 +340,8 @@ impl<'a> Surveyor<'a> {
         let device = &mut self.survey.devices[slot];
         device.events += 1;
         if may_be_carried {
-            let bytes = if block.id >= self.step_block { &mut device.young } else { &mut device.carried };
+            let bytes =
+                if block.id >= self.step_block { &mut device.young } else { &mut device.carried };
             *bytes = bytes.saturating_sub(block.size);
         }
     }
@@ -339,7 +372,10 @@ impl<'a> Surveyor<'a> {
         const MOST_SKIPPED: usize = 1 << 12;
         let number = |age: u64| self.nodes_at_backward.saturating_sub(age);
         let from = self.pending_nodes.partition_point(|&(made, ..)| made < number(oldest));
-        let to = self.pending_nodes.partition_point(|&(made, _, nodes)| made - u64::from(nodes) < number(newest)).max(from);
+        let to = self
+            .pending_nodes
+            .partition_point(|&(made, _, nodes)| made - u64::from(nodes) < number(newest))
+            .max(from);
         if from.min(self.pending_nodes.len() - to) <= MOST_SKIPPED.max(to - from) {
             for (_, site, nodes) in self.pending_nodes.drain(from..to) {
                 self.survey.sites[site.index()].nodes_used += u64::from(nodes);
@@ -352,18 +388,26 @@ impl<'a> Surveyor<'a> {
             Note::Reserve(segment) => {
                 let slot = slot(&mut self.survey.devices, segment.device);
                 let device = &mut self.survey.devices[slot];
-                device.step_reserved = device.step_reserved.max(ledger.totals(segment.device).reserved);
+                device.step_reserved =
+                    device.step_reserved.max(ledger.totals(segment.device).reserved);
                 device.peak_reserved = device.peak_reserved.max(device.step_reserved);
             }
             Note::Release { site, .. } => {
-                let (history, step) = (&mut self.survey.histories[site.index()], Some(self.survey.step_count));
-                history.releasing_steps += u64::from(std::mem::replace(&mut history.last_releasing_step, step) != step);
+                let (history, step) =
+                    (&mut self.survey.histories[site.index()], Some(self.survey.step_count));
+                history.releasing_steps +=
+                    u64::from(std::mem::replace(&mut history.last_releasing_step, step) != step);
             }
             Note::OutOfMemory { site, requested, device_free } => {
                 let device = &mut self.survey.devices[self.survey.sites[site.index()].device];
                 device.failure_count += 1;
                 device.failures.truncate(MOST_EVENTS_LISTED - 1);
-                device.failures.push(Failure { position, site, requested: requested.min(1 << 60), device_free });
+                device.failures.push(Failure {
+                    position,
+                    site,
+                    requested: requested.min(1 << 60),
+                    device_free,
+                });
             }
             Note::BackwardStart { site, nodes, options } => {
                 self.count_nodes(site, nodes);
@@ -372,11 +416,16 @@ impl<'a> Surveyor<'a> {
                 (history.backwards, history.backward_options) = (history.backwards + 1, options);
                 // What `autograd.grad(create_graph=True)` leaves behind is a graph, and no `.grad`.
                 let leaves_graph = options.create_graph && !options.accumulates;
-                self.open_scope(Phase::Backward, if leaves_graph { BlockId(u64::MAX) } else { ledger.next_block });
+                self.open_scope(
+                    Phase::Backward,
+                    if leaves_graph { BlockId(u64::MAX) } else { ledger.next_block },
+                );
             }
             Note::BackwardEnd { nodes_run, ages } => {
                 self.survey.most_nodes_run = self.survey.most_nodes_run.max(nodes_run.into());
-                self.step.iter_mut().for_each(|step| step.nodes_run = step.nodes_run.saturating_add(nodes_run.into()));
+                self.step.iter_mut().for_each(|step| {
+                    step.nodes_run = step.nodes_run.saturating_add(nodes_run.into())
+                });
                 self.use_nodes(ages.unwrap_or((0, u64::from(nodes_run) * 2)));
                 self.close_scope(ledger);
             }
@@ -418,13 +467,23 @@ impl<'a> Surveyor<'a> {
         const MOST_LOOKED_AT: usize = 1 << 20;
         let Some((phase, first)) = self.scope.take() else { return };
         // Later calls leave the same things, so they are only sampled.
-        let calls = if phase == Phase::Backward { self.survey.backwards } else { self.survey.optimizer_steps };
+        let calls = if phase == Phase::Backward {
+            self.survey.backwards
+        } else {
+            self.survey.optimizer_steps
+        };
         if calls > 64 && calls % 61 != 0 {
             return;
         }
-        for block in (first.0..ledger.next_block.0).take(MOST_LOOKED_AT).filter_map(|id| ledger.get(BlockId(id))) {
+        for block in (first.0..ledger.next_block.0)
+            .take(MOST_LOOKED_AT)
+            .filter_map(|id| ledger.get(BlockId(id)))
+        {
             let kept = &mut self.survey.histories[block.site.index()].kept;
-            if self.catalog.phase(block.site) == phase && kept.len() < MOST_KEPT_SHAPES && !kept.contains(&block.shape) {
+            if self.catalog.phase(block.site) == phase
+                && kept.len() < MOST_KEPT_SHAPES
+                && !kept.contains(&block.shape)
+            {
                 kept.push(block.shape);
             }
         }
@@ -432,7 +491,13 @@ impl<'a> Surveyor<'a> {
 
     /// `first` is the allocation that starts the step, which the ledger already has.
     #[cold]
-    fn open_step(&mut self, boundary: Boundary, position: Position, first: Option<Block>, ledger: &Ledger) {
+    fn open_step(
+        &mut self,
+        boundary: Boundary,
+        position: Position,
+        first: Option<Block>,
+        ledger: &Ledger,
+    ) {
         self.close_step(position);
         self.observe_sites();
         let survey = &mut self.survey;
@@ -441,7 +506,14 @@ impl<'a> Surveyor<'a> {
         }
         survey.training_steps += u64::from(boundary.trains);
         let (index, epoch) = (survey.step_count, survey.epochs.saturating_sub(1));
-        self.step = Some(Step { index, count: 1, epoch, trains: boundary.trains, start: position, ..Step::default() });
+        self.step = Some(Step {
+            index,
+            count: 1,
+            epoch,
+            trains: boundary.trains,
+            start: position,
+            ..Step::default()
+        });
         self.step_block = first.map_or(ledger.next_block, |block| block.id);
         self.first_block = self.first_block.min(self.step_block);
         self.inputs_are_over = false;
@@ -455,9 +527,15 @@ impl<'a> Surveyor<'a> {
         }
         for device in &mut survey.devices {
             let totals = ledger.totals(device.device);
-            let newest = first.filter(|block| ledger.device(block) == device.device).map_or(0, |block| block.size);
+            let newest = first
+                .filter(|block| ledger.device(block) == device.device)
+                .map_or(0, |block| block.size);
             device.step_start_bytes = totals.allocated - newest;
-            device.step_peak = Peak { bytes: device.step_start_bytes, position: position + 1, phase: Phase::Forward };
+            device.step_peak = Peak {
+                bytes: device.step_start_bytes,
+                position: position + 1,
+                phase: Phase::Forward,
+            };
             device.step_reserved = totals.reserved;
             device.carried = device.carried.saturating_add(std::mem::take(&mut device.young));
         }
@@ -476,7 +554,8 @@ impl<'a> Surveyor<'a> {
     fn observe_sites(&mut self) {
         let finished = self.survey.step_count.checked_sub(1);
         for id in self.touched.drain(..) {
-            let (site, history) = (&mut self.survey.sites[id.index()], &mut self.survey.histories[id.index()]);
+            let (site, history) =
+                (&mut self.survey.sites[id.index()], &mut self.survey.histories[id.index()]);
             let allocations = std::mem::take(&mut site.in_this_step);
             site.touched = false;
             history.climbs.observe(finished.unwrap_or(0), site.live, history.concatenates);

@@ -77,7 +77,8 @@ impl<'a> Stepper<'a> {
         self.ended &= !(1 << entered);
         let trains = loops[usize::from(entered)].trains;
         let last_trained = self.last_trained.replace(trains);
-        let new_epoch = trains && (std::mem::take(&mut self.epoch_ended) || last_trained == Some(false));
+        let new_epoch =
+            trains && (std::mem::take(&mut self.epoch_ended) || last_trained == Some(false));
         Some(Boundary { trains, new_epoch })
     }
 
@@ -86,8 +87,10 @@ impl<'a> Stepper<'a> {
             return None;
         }
         let (catalog, site) = (self.catalog, self.catalog.tables().site(site));
-        let works = site.phase == Phase::DataLoader || nodes > 0 || catalog.is_in_module(site.stack);
-        self.last_trained = (works && !catalog.builds_model(site.stack)).then_some(site.grad_enabled);
+        let works =
+            site.phase == Phase::DataLoader || nodes > 0 || catalog.is_in_module(site.stack);
+        self.last_trained =
+            (works && !catalog.builds_model(site.stack)).then_some(site.grad_enabled);
         Some(Boundary { trains: self.last_trained?, new_epoch: false })
     }
 
@@ -98,13 +101,19 @@ impl<'a> Stepper<'a> {
         let step = *self.moves.entry((before, site)).or_insert_with(|| {
             let stack = tables.site(site).stack;
             let jump = Jump::between(tables, tables.site(before).stack, stack);
-            let ended = loops.iter().enumerate().filter(|(_, one)| jump.is_some_and(|jump| jump.spans(tables, one.pivot)));
+            let ended = loops
+                .iter()
+                .enumerate()
+                .filter(|(_, one)| jump.is_some_and(|jump| jump.spans(tables, one.pivot)));
             let ends = ended.fold(0u8, |bits, (index, _)| bits | 1 << index);
             let enters = loops.iter().position(|one| one.body.spans(tables, stack));
             let training = loops.len() - 1;
             let leaves = loops[training].trains && ends >> training & 1 == 1 && enters.is_none();
             let is_loader = |at| tables.text(tables.frame(at).file).ends_with("dataloader.py");
-            let new_pass = enters == Some(training) && tables.ancestry(stack).any(|at| catalog.function(at) == "__iter__" && is_loader(at));
+            let new_pass = enters == Some(training)
+                && tables
+                    .ancestry(stack)
+                    .any(|at| catalog.function(at) == "__iter__" && is_loader(at));
             Move { ends, enters: enters.map(|index| index as u8), ends_epoch: leaves || new_pass }
         });
         self.usual[site.index()] = Some((before, step));

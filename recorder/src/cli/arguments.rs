@@ -12,13 +12,17 @@ use whyoom_trace::{Bytes, Device};
 
 /// Says why PyTorch's memory is still there: the cause, the line, the variable, and what would fit.
 #[derive(Parser)]
-#[command(name = "whyoom", version, after_help = "Examples:
+#[command(
+    name = "whyoom",
+    version,
+    after_help = "Examples:
   whyoom run train.py --epochs 1     record a script, and print the report
   whyoom view train.whyoom           see it in the browser
   whyoom share train.whyoom -o post.md
 
 FILE is a trace, a PyTorch snapshot, a profiler trace, a shared page or a forum post.
-SIZE is like 12GiB, 12GB, 12g or 1.5G. Every unit is binary.")]
+SIZE is like 12GiB, 12GB, 12g or 1.5G. Every unit is binary."
+)]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
@@ -113,7 +117,12 @@ pub struct Run {
     #[arg(long, value_name = "SIZE")]
     pub capacity: Option<Bytes>,
     /// SCRIPT or -m MODULE, then the program's own arguments
-    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true, value_name = "SCRIPT")]
+    #[arg(
+        required = true,
+        trailing_var_arg = true,
+        allow_hyphen_values = true,
+        value_name = "SCRIPT"
+    )]
     pub program: Vec<OsString>,
 }
 
@@ -255,19 +264,29 @@ impl Output {
 
 fn gpu(name: &str) -> Result<String, String> {
     let known = || gpus::GPUS.map(|(name, _)| name).join(", ");
-    gpus::capacity(name).map(|_| name.into()).ok_or_else(|| format!("give --capacity, or one of {}", known()))
+    gpus::capacity(name)
+        .map(|_| name.into())
+        .ok_or_else(|| format!("give --capacity, or one of {}", known()))
 }
 
 fn device(name: &str) -> Result<Device, String> {
-    let cuda = name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Device::Cuda);
-    cuda.or((name == "cpu").then_some(Device::Cpu)).ok_or("write cpu, or a device like cuda:0".into())
+    let cuda =
+        name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Device::Cuda);
+    cuda.or((name == "cpu").then_some(Device::Cpu))
+        .ok_or("write cpu, or a device like cuda:0".into())
 }
 
 fn kind(name: &str) -> Result<Kind, String> {
     let kind = serde_json::from_value::<Kind>(name.into()).ok().filter(|kind| kind.has_lever());
-    kind.ok_or("write graph-retained, tensors-accumulated, reference-cycle, grad-in-eval or carry-over".into())
+    kind.ok_or(
+        "write graph-retained, tensors-accumulated, reference-cycle, grad-in-eval or carry-over"
+            .into(),
+    )
 }
 
 fn factor(text: &str) -> Result<f64, String> {
-    text.parse().ok().filter(|factor| (0.001..=1000.0).contains(factor)).ok_or("write a factor from 0.001 to 1000, such as 0.5".into())
+    text.parse()
+        .ok()
+        .filter(|factor| (0.001..=1000.0).contains(factor))
+        .ok_or("write a factor from 0.001 to 1000, such as 0.5".into())
 }

@@ -26,7 +26,9 @@ pub fn io_problem(path: &Path, error: &io::Error) -> String {
         match error.kind() {
             io::ErrorKind::NotFound => "no such file or folder; check the path".into(),
             io::ErrorKind::IsADirectory => "this is a folder; name a file".into(),
-            io::ErrorKind::PermissionDenied => "permission denied; choose a place that you may use".into(),
+            io::ErrorKind::PermissionDenied => {
+                "permission denied; choose a place that you may use".into()
+            }
             _ => format!("{error}; check the path and the disk"),
         },
     )
@@ -44,19 +46,27 @@ pub fn open(path: &Path) -> Result<Vec<Trace>> {
         return Err(about(path, limits::too_large("a file", limits::FILE_BYTES)));
     }
     let bytes = File::open(path).and_then(|file| read_at_most(file, limits::FILE_BYTES));
-    whyoom_trace::import::open_all(bytes.map_err(|error| io_problem(path, &error))?).map_err(|error| about(path, error))
+    whyoom_trace::import::open_all(bytes.map_err(|error| io_problem(path, &error))?)
+        .map_err(|error| about(path, error))
 }
 
 pub fn open_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Trace)>> {
-    let opened: Result<Vec<_>> = paths.iter().map(|path| Ok(open(path)?.into_iter().map(|trace| (path.clone(), trace)))).collect();
+    let opened: Result<Vec<_>> = paths
+        .iter()
+        .map(|path| Ok(open(path)?.into_iter().map(|trace| (path.clone(), trace))))
+        .collect();
     Ok(opened?.into_iter().flatten().collect())
 }
 
 pub fn analyze(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Analysis)>> {
     let analyze = |(path, trace): (PathBuf, Trace)| {
         // indicatif draws only on a terminal.
-        let bar = if trace.end() >= MANY_EVENTS { ProgressBar::new(100) } else { ProgressBar::hidden() };
-        bar.set_style(ProgressStyle::with_template("Reading {wide_bar} {percent}%").expect("a fixed template"));
+        let bar =
+            if trace.end() >= MANY_EVENTS { ProgressBar::new(100) } else { ProgressBar::hidden() };
+        bar.set_style(
+            ProgressStyle::with_template("Reading {wide_bar} {percent}%")
+                .expect("a fixed template"),
+        );
         let analysis = Analysis::new(trace, &mut |done| bar.set_position((100.0 * done) as u64));
         bar.finish_and_clear();
         analysis.map_err(|error| about(&path, error)).map(|analysis| (path, analysis))
@@ -75,10 +85,13 @@ pub fn refuse_to_replace(output: &Path, inputs: &[PathBuf]) -> Result<()> {
 
 pub fn write(path: &Path, bytes: &[u8], inputs: &[PathBuf]) -> Result<()> {
     refuse_to_replace(path, inputs)?;
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder =
+        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let write = || {
         // Not tempfile's own way of creating it, which only its owner could read.
-        let mut file = tempfile::Builder::new().prefix(".whyoom-").make_in(folder, |path| File::create_new(path))?;
+        let mut file = tempfile::Builder::new()
+            .prefix(".whyoom-")
+            .make_in(folder, |path| File::create_new(path))?;
         file.write_all(bytes)?;
         file.persist(path).map(drop).map_err(|failure| failure.error)
     };

@@ -46,13 +46,17 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 fn main(py: Python<'_>, arguments: Vec<OsString>) -> i32 {
     let outcome = match Arguments::try_parse_from(arguments) {
         Ok(arguments) => execute(py, arguments.command),
-        Err(help) if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+        Err(help)
+            if !help.use_stderr()
+                || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
+        {
             let _ = help.print();
             Ok(help.exit_code())
         }
         Err(error) => {
             let text = error.to_string();
-            let cause: Vec<&str> = text.split("\n\n").next().unwrap_or_default().split_whitespace().skip(1).collect();
+            let cause: Vec<&str> =
+                text.split("\n\n").next().unwrap_or_default().split_whitespace().skip(1).collect();
             Err(format!("{}; see --help", cause.join(" ")))
         }
     };
@@ -79,8 +83,13 @@ fn execute(py: Python<'_>, command: Command) -> Result<i32> {
         Command::Whatif(options) => print(&what_if(options)?),
         Command::Diff { before, after, output } => {
             let (before, after) = (files::analyze(&[before])?, files::analyze(&[after])?);
-            let [before, after] = [&before, &after].map(|runs| Side { analysis: &runs[0].1, step: None });
-            print(&Diff::new(&before, &after).map_err(|error| error.to_string())?.render(output.format()));
+            let [before, after] =
+                [&before, &after].map(|runs| Side { analysis: &runs[0].1, step: None });
+            print(
+                &Diff::new(&before, &after)
+                    .map_err(|error| error.to_string())?
+                    .render(output.format()),
+            );
         }
         Command::Explain { message, output } => print(&explain(message)?.render(output.format())),
         Command::Convert { file, output } => {
@@ -100,23 +109,48 @@ fn execute(py: Python<'_>, command: Command) -> Result<i32> {
 /// The report, and whether any of the runs has a problem.
 fn report(paths: &[PathBuf], capacity: Option<u64>, format: Format) -> Result<(String, bool)> {
     let runs = files::analyze(paths)?;
-    let names: Vec<_> = runs.iter().map(|(path, _)| path.file_name().unwrap_or_default().to_string_lossy()).collect();
-    let named: Vec<_> = names.iter().zip(&runs).map(|(name, (_, run))| (&**name, &run.digest)).collect();
+    let names: Vec<_> = runs
+        .iter()
+        .map(|(path, _)| path.file_name().unwrap_or_default().to_string_lossy())
+        .collect();
+    let named: Vec<_> =
+        names.iter().zip(&runs).map(|(name, (_, run))| (&**name, &run.digest)).collect();
     let mut found = named.iter().flat_map(|(_, digest)| findings::find(digest, capacity));
-    Ok((report::render(&named, capacity, format), found.any(|one| one.severity == Severity::Problem)))
+    Ok((
+        report::render(&named, capacity, format),
+        found.any(|one| one.severity == Severity::Problem),
+    ))
 }
 
 fn what_if(options: WhatIf) -> Result<String> {
     let (runs, recorded) = (files::analyze(&options.files)?, options.recorded_batch_size);
     if !recorded.is_empty() && recorded.len() != runs.len() {
-        return Err(format!("--recorded-batch-size has {} sizes for {} traces; give one for each", recorded.len(), runs.len()));
+        return Err(format!(
+            "--recorded-batch-size has {} sizes for {} traces; give one for each",
+            recorded.len(),
+            runs.len()
+        ));
     }
-    let runs: Vec<_> = runs.into_iter().enumerate().map(|(index, (_, run))| (Rc::new(run), recorded.get(index).copied())).collect();
+    let runs: Vec<_> = runs
+        .into_iter()
+        .enumerate()
+        .map(|(index, (_, run))| (Rc::new(run), recorded.get(index).copied()))
+        .collect();
     let projector = Projector::new(&runs, options.device)?;
     let capacity = options.capacity.map(|size| size.0);
-    let question = Question { batch_size: options.batch_size, capacity, gpu: options.gpu, levers: options.levers.pulled() };
+    let question = Question {
+        batch_size: options.batch_size,
+        capacity,
+        gpu: options.gpu,
+        levers: options.levers.pulled(),
+    };
     let projection = projector.project(&question)?;
-    Ok(whatif::render(&projection, &projector.advise(&question), &projector.rank(&question), options.output.format()))
+    Ok(whatif::render(
+        &projection,
+        &projector.advise(&question),
+        &projector.rank(&question),
+        options.output.format(),
+    ))
 }
 
 fn explain(message: Option<String>) -> Result<Explanation> {
@@ -125,15 +159,23 @@ fn explain(message: Option<String>) -> Result<Explanation> {
             if std::io::stdin().is_terminal() {
                 say("paste the error, then press Ctrl-D.");
             }
-            files::read_at_most(std::io::stdin(), limits::MESSAGE_BYTES).map(|bytes| text::decode(&bytes).into_owned())
+            files::read_at_most(std::io::stdin(), limits::MESSAGE_BYTES)
+                .map(|bytes| text::decode(&bytes).into_owned())
         },
         Ok,
     );
     Explanation::new(&pasted.map_err(|error| error.to_string())?).map_err(|error| error.to_string())
 }
 
-fn call<'py, T: FromPyObjectOwned<'py>>(py: Python<'py>, module: &str, function: &str, arguments: impl PyCallArgs<'py>) -> Result<T> {
-    let result = py.import(module).and_then(|module| module.call_method1(function, arguments)?.extract().map_err(Into::into));
+fn call<'py, T: FromPyObjectOwned<'py>>(
+    py: Python<'py>,
+    module: &str,
+    function: &str,
+    arguments: impl PyCallArgs<'py>,
+) -> Result<T> {
+    let result = py
+        .import(module)
+        .and_then(|module| module.call_method1(function, arguments)?.extract().map_err(Into::into));
     result.map_err(|error| error.to_string())
 }
 
@@ -153,8 +195,12 @@ fn say(message: &str) {
 
 #[pyfunction(name = "report")]
 fn report_for_python(path: PathBuf, format: &str) -> PyResult<String> {
-    let format = arguments::Format::from_str(format, true).map_err(|_| "the format is text, markdown or json".to_owned());
-    format.and_then(|format| report(&[path], None, format.into())).map(|(text, _)| text).map_err(PyValueError::new_err)
+    let format = arguments::Format::from_str(format, true)
+        .map_err(|_| "the format is text, markdown or json".to_owned());
+    format
+        .and_then(|format| report(&[path], None, format.into()))
+        .map(|(text, _)| text)
+        .map_err(PyValueError::new_err)
 }
 
 #[pyfunction]

@@ -15,43 +15,70 @@ const SERVICE_WORKER: &str = include_str!("service-worker.js");
 
 /// A file that ships in the Python package.
 pub fn packaged(py: Python<'_>, name: &str) -> Result<String> {
-    let package = py.import("whyoom").and_then(|package| package.getattr("__file__")?.extract::<PathBuf>());
+    let package =
+        py.import("whyoom").and_then(|package| package.getattr("__file__")?.extract::<PathBuf>());
     let path = package.map_err(|error| error.to_string())?.with_file_name(name);
-    fs::read_to_string(&path).map_err(|_| files::about(&path, "this installation lacks it; install whyoom again with pip"))
+    fs::read_to_string(&path).map_err(|_| {
+        files::about(&path, "this installation lacks it; install whyoom again with pip")
+    })
 }
 
 pub fn temporary_folder() -> Result<PathBuf> {
     let folder = tempfile::Builder::new().prefix("whyoom-").tempdir();
-    folder.map(tempfile::TempDir::keep).map_err(|error| files::io_problem(&std::env::temp_dir(), &error))
+    folder
+        .map(tempfile::TempDir::keep)
+        .map_err(|error| files::io_problem(&std::env::temp_dir(), &error))
 }
 
 /// The page with the traces inside, unredacted.
 pub fn page_of(py: Python<'_>, paths: &[PathBuf]) -> Result<String> {
-    let traces: Vec<Vec<u8>> = files::open_all(paths)?.iter().map(|(_, trace)| trace.to_bytes()).collect();
+    let traces: Vec<Vec<u8>> =
+        files::open_all(paths)?.iter().map(|(_, trace)| trace.to_bytes()).collect();
     Ok(page::with_traces(&packaged(py, "page.html")?, &traces))
 }
 
 pub fn view(py: Python<'_>, paths: &[PathBuf], output: Option<PathBuf>) -> Result<i32> {
     let page = page_of(py, paths)?;
-    let output = output.map_or_else(|| temporary_folder().map(|folder| folder.join("trace.html")), Ok)?;
+    let output =
+        output.map_or_else(|| temporary_folder().map(|folder| folder.join("trace.html")), Ok)?;
     files::write(&output, page.as_bytes(), paths)?;
     let opened = call::<bool>(py, "whyoom._launch", "open_in_browser", (&output,))?;
-    say(&format!("wrote {}. {}", output.display(), if opened { "It is opening in your browser." } else { "Open it in a browser." }));
+    say(&format!(
+        "wrote {}. {}",
+        output.display(),
+        if opened { "It is opening in your browser." } else { "Open it in a browser." }
+    ));
     Ok(0)
 }
 
 pub fn share(py: Python<'_>, options: Share) -> Result<i32> {
     let Share { files: paths, output, max_size, no_source, anonymize } = options;
     let redaction = Redaction { drop_source: no_source, replace_names: anonymize };
-    let shareable = |(path, trace): (PathBuf, _)| Shareable::new(&trace, redaction).map_err(|error| files::about(&path, error));
+    let shareable = |(path, trace): (PathBuf, _)| {
+        Shareable::new(&trace, redaction).map_err(|error| files::about(&path, error))
+    };
     let runs = files::open_all(&paths)?.into_iter().map(shareable).collect::<Result<Vec<_>>>()?;
     let max_size = max_size.map(|size| size.0);
-    let bytes = match (output.extension().map(|end| end.to_string_lossy().to_lowercase()).as_deref(), runs.as_slice()) {
+    let bytes = match (
+        output.extension().map(|end| end.to_string_lossy().to_lowercase()).as_deref(),
+        runs.as_slice(),
+    ) {
         (Some("md"), _) => share::markdown(&runs, None, max_size).map(String::into_bytes),
-        (Some("html"), _) => share::html(&packaged(py, "page.html")?, &runs, max_size).map(String::into_bytes),
+        (Some("html"), _) => {
+            share::html(&packaged(py, "page.html")?, &runs, max_size).map(String::into_bytes)
+        }
         (Some("whyoom"), [run]) => run.file(max_size),
-        (Some("whyoom"), _) => return Err("a .whyoom file holds one trace; share several as .html, or one at a time".into()),
-        _ => return Err(files::about(&output, "unknown kind of file; end its name in .md, .html or .whyoom")),
+        (Some("whyoom"), _) => {
+            return Err(
+                "a .whyoom file holds one trace; share several as .html, or one at a time".into()
+            );
+        }
+        _ => {
+            return Err(files::about(
+                &output,
+                "unknown kind of file; end its name in .md, .html or .whyoom",
+            ));
+        }
     };
     let bytes = bytes.map_err(|error| error.to_string())?;
     files::write(&output, &bytes, &paths)?;
@@ -62,8 +89,15 @@ pub fn share(py: Python<'_>, options: Share) -> Result<i32> {
 
 pub fn site(py: Python<'_>, folder: &Path) -> Result<i32> {
     fs::create_dir_all(folder).map_err(|error| files::io_problem(folder, &error))?;
-    files::write(&folder.join("index.html"), page::hosted(&packaged(py, "page.html")?).as_bytes(), &[])?;
+    files::write(
+        &folder.join("index.html"),
+        page::hosted(&packaged(py, "page.html")?).as_bytes(),
+        &[],
+    )?;
     files::write(&folder.join("service-worker.js"), SERVICE_WORKER.as_bytes(), &[])?;
-    say(&format!("wrote the site to {}. Any static host can serve it, under any path.", folder.display()));
+    say(&format!(
+        "wrote the site to {}. Any static host can serve it, under any path.",
+        folder.display()
+    ));
     Ok(0)
 }

@@ -24,34 +24,57 @@ pub fn run(py: Python<'_>, run: Run) -> Result<i32> {
         Err(problem) => say(&problem),
     }
     let here = std::env::current_dir().unwrap_or_default();
-    let names: Vec<String> = traces.iter().map(|path| path.strip_prefix(&here).unwrap_or(path).display().to_string()).collect();
+    let names: Vec<String> = traces
+        .iter()
+        .map(|path| path.strip_prefix(&here).unwrap_or(path).display().to_string())
+        .collect();
     say(&format!("wrote {0}. See it with `whyoom view {0}`.", names.join(" ")));
     Ok(status)
 }
 
 fn record(py: Python<'_>, run: Run) -> Result<(i32, Vec<PathBuf>)> {
     let name = match run.program.as_slice() {
-        [flag] if flag == "-m" => return Err("-m needs a module; write `whyoom run -m MODULE`".into()),
-        [flag, module, ..] if flag == "-m" => module.to_string_lossy().rsplit('.').next().unwrap_or_default().to_owned(),
-        [flag, ..] if flag.to_string_lossy().starts_with('-') => {
-            return Err(format!("{} is no option of `whyoom run`; see `whyoom run --help`", flag.display()));
+        [flag] if flag == "-m" => {
+            return Err("-m needs a module; write `whyoom run -m MODULE`".into());
         }
-        [script, ..] if Path::new(script).exists() => Path::new(script).file_stem().unwrap_or("run".as_ref()).to_string_lossy().into(),
-        [script, ..] if script.to_string_lossy().starts_with("python") => return Err("leave out `python`; write `whyoom run train.py`".into()),
-        [script, ..] => return Err(files::about(script.as_ref(), "no such script; check the path")),
+        [flag, module, ..] if flag == "-m" => {
+            module.to_string_lossy().rsplit('.').next().unwrap_or_default().to_owned()
+        }
+        [flag, ..] if flag.to_string_lossy().starts_with('-') => {
+            return Err(format!(
+                "{} is no option of `whyoom run`; see `whyoom run --help`",
+                flag.display()
+            ));
+        }
+        [script, ..] if Path::new(script).exists() => {
+            Path::new(script).file_stem().unwrap_or("run".as_ref()).to_string_lossy().into()
+        }
+        [script, ..] if script.to_string_lossy().starts_with("python") => {
+            return Err("leave out `python`; write `whyoom run train.py`".into());
+        }
+        [script, ..] => {
+            return Err(files::about(script.as_ref(), "no such script; check the path"));
+        }
         [] => unreachable!("clap requires a program"),
     };
     if !call::<bool>(py, "whyoom._launch", "has_torch", ())? {
-        return Err("torch is not installed in this Python; install it, or install whyoom where torch is".into());
+        return Err(
+            "torch is not installed in this Python; install it, or install whyoom where torch is"
+                .into(),
+        );
     }
     let overwrite = run.output.is_some();
     let output = run.output.unwrap_or_else(|| format!("{name}.whyoom").into());
     files::refuse_to_replace(&output, &[run.program[0].clone().into()])?;
     let arguments = (run.program, &output, overwrite, run.capacity.map(|size| size.0));
     let launched: Result<(i32, Vec<PathBuf>)> = call(py, "whyoom._launch", "run", arguments);
-    let (status, mut traces) = launched.map_err(|problem| format!("the trace cannot be written ({problem}); choose another place with -o"))?;
+    let (status, mut traces) = launched.map_err(|problem| {
+        format!("the trace cannot be written ({problem}); choose another place with -o")
+    })?;
     // A launcher such as torchrun imports torch and allocates nothing. Its trace is only noise.
-    let is_empty = |path: &PathBuf| files::open(path).is_ok_and(|all| all.iter().all(|trace| trace.end() == 0));
+    let is_empty = |path: &PathBuf| {
+        files::open(path).is_ok_and(|all| all.iter().all(|trace| trace.end() == 0))
+    };
     let (empty, used): (Vec<_>, Vec<_>) = traces.iter().cloned().partition(is_empty);
     if !used.is_empty() {
         empty.iter().for_each(|path| drop(fs::remove_file(path)));
@@ -67,7 +90,14 @@ pub fn demo(py: Python<'_>, folder: Option<PathBuf>) -> Result<i32> {
     let script = folder.join("leaky_training.py");
     files::write(&script, pages::packaged(py, "demo.py")?.as_bytes(), &[])?;
     let program = vec![OsString::from(&script)];
-    let (status, traces) = record(py, Run { output: Some(folder.join("demo.whyoom")), capacity: Some(whyoom_trace::Bytes(8 << 30)), program })?;
+    let (status, traces) = record(
+        py,
+        Run {
+            output: Some(folder.join("demo.whyoom")),
+            capacity: Some(whyoom_trace::Bytes(8 << 30)),
+            program,
+        },
+    )?;
     if status != 0 || traces.is_empty() {
         return Err("the demo script failed; `whyoom doctor` checks this installation".into());
     }

@@ -52,7 +52,8 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
 #[pyfunction]
 fn prepare_frames(module_call: &Bound<'_, PyAny>, lookup: &Bound<'_, PyAny>) -> PyResult<()> {
-    frames::prepare(module_call, |name| lookup.call1((name,)).ok()?.extract().ok()).map_err(runtime_error)
+    frames::prepare(module_call, |name| lookup.call1((name,)).ok()?.extract().ok())
+        .map_err(runtime_error)
 }
 
 #[pyfunction]
@@ -92,7 +93,8 @@ fn rehearse(action: &Bound<'_, PyAny>) -> PyResult<Vec<Rehearsed>> {
     let collect = |_, event| {
         if let whyoom_trace::Event::Alloc { block, .. } = event {
             let frame = tables.frame(tables.site(block.site).stack);
-            let (shape, function) = (tables.shape(block.shape).to_string(), tables.text(frame.function));
+            let (shape, function) =
+                (tables.shape(block.shape).to_string(), tables.text(frame.function));
             seen.push((shape, function.to_owned(), frame.line, !alive.contains(&block.id)));
         }
         Ok(())
@@ -103,7 +105,12 @@ fn rehearse(action: &Bound<'_, PyAny>) -> PyResult<Vec<Rehearsed>> {
 
 /// `environment` is an [`Environment`] as JSON.
 #[pyfunction]
-fn start(path: PathBuf, environment: &str, probe: Py<PyAny>, set_eval_frame: Py<PyAny>) -> PyResult<()> {
+fn start(
+    path: PathBuf,
+    environment: &str,
+    probe: Py<PyAny>,
+    set_eval_frame: Py<PyAny>,
+) -> PyResult<()> {
     let environment: Environment = serde_json::from_str(environment).map_err(runtime_error)?;
     let file = OpenOptions::new().write(true).create(true).truncate(true).open(path)?;
     let has_hooks = environment.origin == Origin::Hooks;
@@ -114,7 +121,10 @@ fn start(path: PathBuf, environment: &str, probe: Py<PyAny>, set_eval_frame: Py<
     begin(environment.origin);
     with_state(|state| {
         state.sites.watching_ops = has_hooks;
-        state.journal.fact(Fact::Environment(Environment { whyoom: env!("CARGO_PKG_VERSION").into(), ..environment }));
+        state.journal.fact(Fact::Environment(Environment {
+            whyoom: env!("CARGO_PKG_VERSION").into(),
+            ..environment
+        }));
     });
     let started = Stream::start(file).inspect_err(|_| drop(end()))?;
     *stream() = Some((std::process::id(), started));

@@ -28,10 +28,15 @@ fn changed(last: &mut u64, now: u64) -> bool {
 impl Sampler {
     /// `failing` is a device that has just run out of memory: it is read whatever else holds.
     pub fn sample(&mut self, failing: Option<u8>) {
-        if let Some(bytes) = sys::resident_bytes().filter(|&bytes| changed(&mut self.resident, bytes)) {
-            with_state(|state| state.journal.fact(Fact::Resident { position: state.journal.position(), bytes }));
+        if let Some(bytes) =
+            sys::resident_bytes().filter(|&bytes| changed(&mut self.resident, bytes))
+        {
+            with_state(|state| {
+                state.journal.fact(Fact::Resident { position: state.journal.position(), bytes })
+            });
         }
-        let mut in_use = with_state(|state| state.journal.segments().ordinals()).unwrap_or_default();
+        let mut in_use =
+            with_state(|state| state.journal.segments().ordinals()).unwrap_or_default();
         in_use.extend(failing.filter(|ordinal| !in_use.contains(ordinal)));
         for ordinal in in_use {
             self.sample_device(ordinal, failing == Some(ordinal));
@@ -44,7 +49,11 @@ impl Sampler {
         let reading = self.driver.get_or_insert_with(Driver::load).as_ref()?.read(ordinal)?;
         with_state(|state| {
             let last = self.used.entry(ordinal).or_insert_with(|| {
-                state.journal.fact(Fact::Gpu { device, name: reading.name, capacity: reading.capacity });
+                state.journal.fact(Fact::Gpu {
+                    device,
+                    name: reading.name,
+                    capacity: reading.capacity,
+                });
                 0
             });
             // If the allocator moved meanwhile, the difference would pass for outside memory.
@@ -52,7 +61,14 @@ impl Sampler {
             if steady && (changed(last, reading.used) || always) {
                 let (this_process, other_processes) = reading.split.unzip();
                 let (position, used) = (state.journal.position(), reading.used);
-                let reading = DriverReading { position, device, used, reserved, this_process, other_processes };
+                let reading = DriverReading {
+                    position,
+                    device,
+                    used,
+                    reserved,
+                    this_process,
+                    other_processes,
+                };
                 state.journal.fact(Fact::Driver(reading));
             }
         })

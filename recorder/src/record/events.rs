@@ -64,7 +64,12 @@ pub enum Collection {
 
 /// Runs `work` with the site that the calling thread is at.
 #[inline]
-fn at_site<T>(thread: &Thread, device: Device, stream: u64, work: impl FnOnce(&mut State, SiteId, &Place) -> T) -> Option<T> {
+fn at_site<T>(
+    thread: &Thread,
+    device: Device,
+    stream: u64,
+    work: impl FnOnce(&mut State, SiteId, &Place) -> T,
+) -> Option<T> {
     if !is_recording() {
         return None;
     }
@@ -93,7 +98,11 @@ pub fn alloc(address: u64, request: Request, layout: Option<(&[u64], Dtype)>) {
             }
             let shape = state.sites.shape(&mut state.journal, requested, layout);
             state.journal.alloc(device, address, NewBlock { site, shape, size, nodes });
-            state.schedule.allocated(device, state.journal.allocated(device), state.sites.module_count());
+            state.schedule.allocated(
+                device,
+                state.journal.allocated(device),
+                state.sites.module_count(),
+            );
         })
     });
 }
@@ -115,7 +124,9 @@ pub fn reserve(segment: Segment) {
 
 pub fn release(segment: Segment) {
     THREAD.with(|thread| {
-        at_site(thread, segment.device, 0, |state, site, _| state.journal.note(Note::Release { segment, site }))
+        at_site(thread, segment.device, 0, |state, site, _| {
+            state.journal.note(Note::Release { segment, site })
+        })
     });
 }
 
@@ -132,7 +143,9 @@ pub fn out_of_memory(device: Device, requested: u64, device_free: Option<u64>) {
 }
 
 pub fn optimizer_starts(thread: &Thread) {
-    at_site(thread, Device::Cpu, 0, |state, site, _| state.journal.note(Note::OptimizerStart { site }));
+    at_site(thread, Device::Cpu, 0, |state, site, _| {
+        state.journal.note(Note::OptimizerStart { site })
+    });
 }
 
 /// Returns whether the collection's garbage is worth a look first.

@@ -47,11 +47,22 @@ impl State {
     }
 
     /// Sums by site the blocks that are not in `claimed` yet, and claims them.
-    fn claim(&self, addresses: &[Address], through_graph: bool, claimed: &mut FxHashSet<BlockId>) -> Vec<Held> {
+    fn claim(
+        &self,
+        addresses: &[Address],
+        through_graph: bool,
+        claimed: &mut FxHashSet<BlockId>,
+    ) -> Vec<Held> {
         let mut sites: BTreeMap<SiteId, Held> = BTreeMap::new();
         let blocks = addresses.iter().filter_map(|&address| self.block_at(address));
         for Block { id, site, size, .. } in blocks.filter(|block| claimed.insert(block.id)) {
-            let held = sites.entry(site).or_insert(Held { site, through_graph, count: 0, bytes: 0, age: 0 });
+            let held = sites.entry(site).or_insert(Held {
+                site,
+                through_graph,
+                count: 0,
+                bytes: 0,
+                age: 0,
+            });
             held.count += 1;
             held.bytes += size;
             held.age = held.age.max(self.journal.next_block().0 - 1 - id.0);
@@ -70,7 +81,9 @@ fn add_fact(json: &str) -> PyResult<()> {
 
 #[pyfunction]
 fn add_mark(label: String) {
-    with_state(|state| state.journal.fact(Fact::Mark { position: state.journal.position(), label }));
+    with_state(|state| {
+        state.journal.fact(Fact::Mark { position: state.journal.position(), label })
+    });
 }
 
 /// `whyoom._holders.Holding`.
@@ -93,28 +106,38 @@ struct Holding {
 #[pyfunction]
 fn add_search(occasion: &str, finished: bool, holdings: Vec<Holding>) -> PyResult<()> {
     let occasion = variant(occasion)?;
-    let roles = holdings.iter().map(|holding| variant(&holding.role)).collect::<PyResult<Vec<_>>>()?;
+    let roles =
+        holdings.iter().map(|holding| variant(&holding.role)).collect::<PyResult<Vec<_>>>()?;
     with_state(|state| {
         let mut claimed = FxHashSet::default();
-        let direct: Vec<_> = holdings.iter().map(|one| state.claim(&one.direct, false, &mut claimed)).collect();
-        let holders = holdings.into_iter().zip(roles).zip(direct).map(|((found, role), mut blocks)| {
-            blocks.extend(state.claim(&found.saved, true, &mut claimed));
-            let writes = found.writes.into_iter().map(|(file, line, source)| SourceLine { file, line, source });
-            Holder {
-                path: found.path,
-                role,
-                unreachable: found.unreachable,
-                tensors: found.direct.len() as u64,
-                visible_bytes: found.visible_bytes.min(whyoom_trace::limits::SIZE),
-                length: found.length,
-                max_length: found.max_length,
-                nodes: found.nodes,
-                backwards_since: found.oldest_node.map_or(0, |node| state.nodes.backwards_since(node)),
-                blocks,
-                writes: writes.collect(),
-            }
-        });
-        let holders = holders.filter(|holder| holder.nodes > 0 || !holder.blocks.is_empty()).collect();
+        let direct: Vec<_> =
+            holdings.iter().map(|one| state.claim(&one.direct, false, &mut claimed)).collect();
+        let holders =
+            holdings.into_iter().zip(roles).zip(direct).map(|((found, role), mut blocks)| {
+                blocks.extend(state.claim(&found.saved, true, &mut claimed));
+                let writes = found.writes.into_iter().map(|(file, line, source)| SourceLine {
+                    file,
+                    line,
+                    source,
+                });
+                Holder {
+                    path: found.path,
+                    role,
+                    unreachable: found.unreachable,
+                    tensors: found.direct.len() as u64,
+                    visible_bytes: found.visible_bytes.min(whyoom_trace::limits::SIZE),
+                    length: found.length,
+                    max_length: found.max_length,
+                    nodes: found.nodes,
+                    backwards_since: found
+                        .oldest_node
+                        .map_or(0, |node| state.nodes.backwards_since(node)),
+                    blocks,
+                    writes: writes.collect(),
+                }
+            });
+        let holders =
+            holders.filter(|holder| holder.nodes > 0 || !holder.blocks.is_empty()).collect();
         let position = state.journal.position();
         state.journal.fact(Fact::Search(Search { position, occasion, finished, holders }));
     });
@@ -127,7 +150,8 @@ fn unexplained_bytes(addresses: Vec<Address>) -> (u64, u64) {
     let count = |state: &mut State| {
         let mut explained = FxHashSet::default();
         state.claim(&addresses, false, &mut explained);
-        let tensors = state.journal.blocks().filter(|block| !state.sites.shapeless.contains(&block.shape));
+        let tensors =
+            state.journal.blocks().filter(|block| !state.sites.shapeless.contains(&block.shape));
         tensors.fold((0, 0), |(alive, unexplained), Block { id, size, .. }| {
             (alive + size, unexplained + if explained.contains(&id) { 0 } else { size })
         })
@@ -149,14 +173,27 @@ fn add_graph(
         let inputs_requiring_grad = state.claim(&inputs, false, &mut claimed.clone());
         let mut groups: BTreeMap<(SiteId, String), (u64, Option<u64>)> = BTreeMap::new();
         for (node, number, saved) in nodes {
-            let (count, bytes) = groups.entry((state.nodes.site_of(number), node)).or_insert((0, Some(0)));
+            let (count, bytes) =
+                groups.entry((state.nodes.site_of(number), node)).or_insert((0, Some(0)));
             let saved = saved.map(|saved| state.claim(&saved, true, &mut claimed));
             *count += 1;
-            *bytes = bytes.zip(saved).map(|(sum, saved)| sum + saved.iter().map(|held| held.bytes).sum::<u64>());
+            *bytes = bytes
+                .zip(saved)
+                .map(|(sum, saved)| sum + saved.iter().map(|held| held.bytes).sum::<u64>());
         }
-        let groups = groups.into_iter().map(|((site, node), (nodes, saved_bytes))| NodeGroup { node, site, nodes, saved_bytes });
+        let groups = groups.into_iter().map(|((site, node), (nodes, saved_bytes))| NodeGroup {
+            node,
+            site,
+            nodes,
+            saved_bytes,
+        });
         let position = state.journal.position();
-        state.journal.fact(Fact::Graph(Graph { position, finished, groups: groups.collect(), inputs_requiring_grad }));
+        state.journal.fact(Fact::Graph(Graph {
+            position,
+            finished,
+            groups: groups.collect(),
+            inputs_requiring_grad,
+        }));
     });
 }
 
@@ -187,7 +224,9 @@ fn add_earlier_tensor(address: u64, size: u64, dims: Vec<u64>, dtype: &str) {
 /// Catches up with a pickled `torch.cuda.memory._snapshot()`.
 #[pyfunction]
 fn add_snapshot(pickled: &[u8]) -> PyResult<()> {
-    with_state(|state| snapshot::feed(&mut state.journal, pickled)).unwrap_or(Ok(())).map_err(invalid)
+    with_state(|state| snapshot::feed(&mut state.journal, pickled))
+        .unwrap_or(Ok(()))
+        .map_err(invalid)
 }
 
 /// Each module is its address, its class's address and its name.

@@ -64,7 +64,10 @@ fn with_state<T>(work: impl FnOnce(&mut State) -> T) -> Option<T> {
 /// Ends the recording, and says why, once.
 fn fail(reason: &str) {
     if RECORDING.swap(false, Relaxed) {
-        let _ = writeln!(std::io::stderr(), "whyoom: recording stopped, because {reason}. The program goes on.");
+        let _ = writeln!(
+            std::io::stderr(),
+            "whyoom: recording stopped, because {reason}. The program goes on."
+        );
     }
 }
 

@@ -32,7 +32,10 @@ pub struct Prober {
 static PROBER: Mutex<Option<Arc<Prober>>> = Mutex::new(None);
 
 pub fn set(prober: Option<Prober>) {
-    let old = std::mem::replace(&mut *PROBER.lock().unwrap_or_else(PoisonError::into_inner), prober.map(Arc::new));
+    let old = std::mem::replace(
+        &mut *PROBER.lock().unwrap_or_else(PoisonError::into_inner),
+        prober.map(Arc::new),
+    );
     drop(old);
 }
 
@@ -76,16 +79,27 @@ impl BackwardHook {
     }
 
     #[pyo3(signature = (*arguments, **keywords))]
-    fn __call__(&self, arguments: &Bound<'_, PyTuple>, keywords: Option<&Bound<'_, PyDict>>) -> PyResult<Py<PyAny>> {
+    fn __call__(
+        &self,
+        arguments: &Bound<'_, PyTuple>,
+        keywords: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Py<PyAny>> {
         let py = arguments.py();
-        let is_set = |value: Option<Bound<'_, PyAny>>| value.is_some_and(|value| value.is_truthy().unwrap_or(false));
+        let is_set = |value: Option<Bound<'_, PyAny>>| {
+            value.is_some_and(|value| value.is_truthy().unwrap_or(false))
+        };
         let options = BackwardOptions {
             retain_graph: is_set(arguments.get_item(2).ok()),
             create_graph: is_set(arguments.get_item(3).ok()),
-            accumulates: is_set(keywords.and_then(|all| all.get_item(intern!(py, "accumulate_grad")).ok()?)),
+            accumulates: is_set(
+                keywords.and_then(|all| all.get_item(intern!(py, "accumulate_grad")).ok()?),
+            ),
         };
         let roots = arguments.get_item(0).ok();
-        let root = roots.as_ref().filter(|_| is_recording() && TALLY.needs_root()).and_then(sequence_number);
+        let root = roots
+            .as_ref()
+            .filter(|_| is_recording() && TALLY.needs_root())
+            .and_then(sequence_number);
         let backward = Backward::start(options, root);
         if backward.as_ref().is_some_and(|backward| backward.sampled) {
             look(py, Occasion::Backward, roots)?;

@@ -75,7 +75,8 @@ impl Schedule {
 
     #[cold]
     pub fn request(&mut self, occasion: Occasion) {
-        if self.due.is_none_or(|due| due == Occasion::Schedule) || occasion == Occasion::OutOfMemory {
+        if self.due.is_none_or(|due| due == Occasion::Schedule) || occasion == Occasion::OutOfMemory
+        {
             self.due = Some(occasion);
         }
         self.queued = self.queued || interpreter::request_safe_point();

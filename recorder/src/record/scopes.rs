@@ -67,7 +67,11 @@ thread_local! {
 impl Thread {
     #[inline]
     pub fn phase(&self) -> Phase {
-        if self.calls_backward.get() || self.runs_backward.get() { Phase::Backward } else { self.phase.get() }
+        if self.calls_backward.get() || self.runs_backward.get() {
+            Phase::Backward
+        } else {
+            self.phase.get()
+        }
     }
 
     pub fn set_node(&self, name: &[u8]) {
@@ -183,7 +187,10 @@ pub fn node_starts(name: &[u8], candidates: [i64; 2]) {
     }
     // The first node to run is the root.
     let root = TALLY.root.load(Relaxed);
-    if root > 0 && TALLY.count.load(Relaxed) == 0 && let Some(field) = candidates.iter().position(|&number| number == root) {
+    if root > 0
+        && TALLY.count.load(Relaxed) == 0
+        && let Some(field) = candidates.iter().position(|&number| number == root)
+    {
         TALLY.field.store(field, Relaxed);
     }
     // Plain loads and stores: a race between two devices' threads only blurs a count.

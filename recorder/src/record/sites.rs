@@ -38,10 +38,17 @@ impl Place {
             stack_hash = mix(stack_hash, frame.code_identity() ^ (frame.offset as u64) << 47);
             if !in_module && let Some(module) = frame.module() {
                 in_module = true;
-                stack_hash = mix(stack_hash, (module.address ^ module.class.rotate_left(32)) as u64);
+                stack_hash =
+                    mix(stack_hash, (module.address ^ module.class.rotate_left(32)) as u64);
             }
         });
-        Place { stack_hash, device, stream, phase: thread.phase(), grad_enabled: hooks::grad_enabled() }
+        Place {
+            stack_hash,
+            device,
+            stream,
+            phase: thread.phase(),
+            grad_enabled: hooks::grad_enabled(),
+        }
     }
 }
 
@@ -87,7 +94,9 @@ fn bounded<K, V>(map: &mut FxHashMap<K, V>, limit: usize) -> &mut FxHashMap<K, V
 impl Sites {
     #[inline]
     pub fn site(&mut self, journal: &mut Journal, thread: &Thread, place: &Place) -> SiteId {
-        let flags = (place.device.index() as u64) << 8 | (place.phase as u64) << 1 | u64::from(place.grad_enabled);
+        let flags = (place.device.index() as u64) << 8
+            | (place.phase as u64) << 1
+            | u64::from(place.grad_enabled);
         let mut key = mix(mix(place.stack_hash, flags), place.stream);
         if place.phase == Phase::Backward {
             let caller = if thread.runs_backward.get() { self.backward.0 } else { 0 };
@@ -102,7 +111,14 @@ impl Sites {
     }
 
     #[cold]
-    fn learn(&mut self, journal: &mut Journal, thread: &Thread, place: &Place, key: u64, known: Option<SiteId>) -> SiteId {
+    fn learn(
+        &mut self,
+        journal: &mut Journal,
+        thread: &Thread,
+        place: &Place,
+        key: u64,
+        known: Option<SiteId>,
+    ) -> SiteId {
         let site = known.unwrap_or_else(|| self.new_site(journal, thread, place));
         let op = if place.phase == Phase::Backward {
             Op::Known
@@ -122,7 +138,9 @@ impl Sites {
 
     fn new_site(&mut self, journal: &mut Journal, thread: &Thread, place: &Place) -> SiteId {
         let (mut stack, module) = self.own_frames(journal);
-        if thread.runs_backward.get() && let Some(caller) = self.backward_frames.get(&self.backward.1) {
+        if thread.runs_backward.get()
+            && let Some(caller) = self.backward_frames.get(&self.backward.1)
+        {
             stack.splice(0..0, caller.iter().copied());
         }
         let &Place { device, stream, phase, grad_enabled, .. } = place;
@@ -136,7 +154,9 @@ impl Sites {
         let (mut stack, mut module) = (Vec::new(), None);
         frames::walk(|frame| {
             module = module.or_else(|| Some(self.module(journal, frame.module()?)));
-            stack.extend(frame.location().map(|location| self.frame(journal, location, frame.offset)));
+            stack.extend(
+                frame.location().map(|location| self.frame(journal, location, frame.offset)),
+            );
         });
         stack.reverse();
         (stack, module.unwrap_or_default())
@@ -178,15 +198,22 @@ impl Sites {
     }
 
     #[inline]
-    pub fn shape(&mut self, journal: &mut Journal, requested: u64, layout: Option<(&[u64], Dtype)>) -> ShapeId {
+    pub fn shape(
+        &mut self,
+        journal: &mut Journal,
+        requested: u64,
+        layout: Option<(&[u64], Dtype)>,
+    ) -> ShapeId {
         let key = layout.map_or(mix(1, requested), |(dims, dtype)| {
-            dims.iter().fold(mix(mix(2, requested << 8), dtype.0.into()), |hash, &dim| mix(hash, dim))
+            dims.iter()
+                .fold(mix(mix(2, requested << 8), dtype.0.into()), |hash, &dim| mix(hash, dim))
         });
         match bounded(&mut self.shapes, INTERNED).entry(key) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(new) => {
                 let (dims, dtype) = layout.map(|(dims, dtype)| (dims.to_vec(), dtype)).unzip();
-                let shape = journal.shape(Shape { requested, dims, dtype: dtype.unwrap_or_default() });
+                let shape =
+                    journal.shape(Shape { requested, dims, dtype: dtype.unwrap_or_default() });
                 if layout.is_none() && self.shapeless.len() < INTERNED {
                     self.shapeless.insert(shape);
                 }

@@ -66,7 +66,10 @@ impl Stream {
     }
 }
 
-fn spawn(name: &str, work: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<JoinHandle<()>> {
+fn spawn(
+    name: &str,
+    work: impl FnOnce() -> io::Result<()> + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
     thread::Builder::new().name(name.into()).spawn(|| {
         match std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)) {
             Ok(Ok(())) => {}
@@ -76,7 +79,11 @@ fn spawn(name: &str, work: impl FnOnce() -> io::Result<()> + Send + 'static) -> 
     })
 }
 
-fn write_to_disk(mut file: File, pieces: &Receiver<Vec<u8>>, backlog: &AtomicUsize) -> io::Result<()> {
+fn write_to_disk(
+    mut file: File,
+    pieces: &Receiver<Vec<u8>>,
+    backlog: &AtomicUsize,
+) -> io::Result<()> {
     pieces.iter().try_for_each(|piece| {
         backlog.fetch_sub(piece.len(), Relaxed);
         file.write_all(&piece)
@@ -153,7 +160,8 @@ impl Encoder {
 
 fn steer_op_callbacks() {
     let change = with_state(|state| {
-        let wanted = state.origin == Origin::Hooks && state.sites.since_unseen_op < OPS_LEARNT_AFTER;
+        let wanted =
+            state.origin == Origin::Hooks && state.sites.since_unseen_op < OPS_LEARNT_AFTER;
         (wanted != state.sites.watching_ops).then_some(wanted)
     });
     if let Some(wanted) = change.flatten() {

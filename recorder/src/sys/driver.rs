@@ -36,7 +36,9 @@ impl Driver {
         // SAFETY: torch has loaded this library already, and the symbols are not called here.
         let complete = unsafe {
             cu::is_culib_present()
-                && SYMBOLS.iter().all(|name| cu::culib().get::<unsafe extern "C" fn()>(name.as_bytes()).is_ok())
+                && SYMBOLS
+                    .iter()
+                    .all(|name| cu::culib().get::<unsafe extern "C" fn()>(name.as_bytes()).is_ok())
         };
         complete.then(|| Driver { nvml: Nvml::init().ok() })
     }
@@ -51,7 +53,8 @@ impl Driver {
         // retained only if it is active, and is popped and released again on every path.
         unsafe {
             ok(cu::cuDeviceGet(&mut device, ordinal.into()))?;
-            ok(cu::cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)).filter(|()| active != 0)?;
+            ok(cu::cuDevicePrimaryCtxGetState(device, &mut flags, &mut active))
+                .filter(|()| active != 0)?;
             ok(cu::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
             ok(cu::cuDeviceGetUuid(&mut uuid, device))?;
             ok(cu::cuDevicePrimaryCtxRetain(&mut context, device))?;
@@ -79,7 +82,9 @@ impl Driver {
         let (mut ours, mut others) = (None, 0);
         for process in device.running_compute_processes().ok()? {
             match process.used_gpu_memory {
-                UsedGpuMemory::Used(bytes) if process.pid == std::process::id() => ours = Some(bytes),
+                UsedGpuMemory::Used(bytes) if process.pid == std::process::id() => {
+                    ours = Some(bytes)
+                }
                 UsedGpuMemory::Used(bytes) => others += bytes,
                 UsedGpuMemory::Unavailable => {}
             }

@@ -74,7 +74,8 @@ const PYTHON_3_12: Layout = Layout {
 };
 const PYTHON_3_13: Layout =
     Layout { thread_frame: 72, cframe_frame: None, bytecode: Some(200), ..PYTHON_3_12 };
-const PYTHON_3_14: Layout = Layout { owner: Some(74), locals: 80, bytecode: Some(208), ..PYTHON_3_13 };
+const PYTHON_3_14: Layout =
+    Layout { owner: Some(74), locals: 80, bytecode: Some(208), ..PYTHON_3_13 };
 
 /// Frames with this owner or a higher one are the interpreter's own entry shims.
 const OWNED_BY_INTERPRETER: u8 = 3;
@@ -182,7 +183,9 @@ pub fn walk(mut visit: impl for<'walk> FnMut(Frame<'walk>)) {
                 let code = read::<usize>(address, layout.code) & !TAG_BITS;
                 if code != 0 && read::<usize>(code, OB_TYPE) == python.code_type {
                     let offset = match layout.bytecode {
-                        Some(start) => read::<usize>(address, layout.instruction).wrapping_sub(code + start) as i32,
+                        Some(start) => read::<usize>(address, layout.instruction)
+                            .wrapping_sub(code + start)
+                            as i32,
                         None => read::<i32>(address, layout.instruction) * 2,
                     };
                     visit(Frame { python, address, code, offset, within: PhantomData });
@@ -212,7 +215,11 @@ impl<'walk> Frame<'walk> {
         // SAFETY: this function's first local is `self`, which the frame keeps alive.
         unsafe {
             let address = read::<usize>(self.address, self.python.layout.locals) & !TAG_BITS;
-            (address != 0).then(|| Module { address, class: read(address, OB_TYPE), within: PhantomData })
+            (address != 0).then(|| Module {
+                address,
+                class: read(address, OB_TYPE),
+                within: PhantomData,
+            })
         }
     }
 
@@ -237,7 +244,9 @@ impl<'walk> Frame<'walk> {
 impl Module<'_> {
     pub fn class_name(&self) -> String {
         // SAFETY: a live object keeps its type alive, and every type has a C string for a name.
-        unsafe { CStr::from_ptr(read::<*const c_char>(self.class, TP_NAME)) }.to_string_lossy().into()
+        unsafe { CStr::from_ptr(read::<*const c_char>(self.class, TP_NAME)) }
+            .to_string_lossy()
+            .into()
     }
 }
 
@@ -272,7 +281,10 @@ pub fn fast_locals<'py>(frame: &Bound<'py, PyAny>) -> PyResult<Vec<Option<Bound<
         return Ok(Vec::new());
     };
     // 3.10 gives every cell a slot after the locals. Later, an argument's cell is in its own slot.
-    let count = py.import("whyoom._frames")?.call_method1("slot_names", (frame.getattr("f_code")?,))?.len()?;
+    let count = py
+        .import("whyoom._frames")?
+        .call_method1("slot_names", (frame.getattr("f_code")?,))?
+        .len()?;
     let object = frame.as_ptr() as usize;
     // SAFETY: it is a frame object of this layout, with `count` slots that each hold null or an
     // object. We hold the GIL, and run no Python code between reading a slot and owning it.

@@ -46,13 +46,23 @@ impl Axis<'_> {
     pub fn position(&self, fraction: f64) -> Position {
         let values = self.values();
         let value = values.start + fraction.clamp(0.0, 1.0) * (values.end - values.start);
-        self.ticks.map_or(value, |ticks| interpolate(ticks.iter().map(|tick| (tick.millis, tick.position)), value)).round() as Position
+        self.ticks
+            .map_or(value, |ticks| {
+                interpolate(ticks.iter().map(|tick| (tick.millis, tick.position)), value)
+            })
+            .round() as Position
     }
 }
 
 /// `range` scaled by `factor` around a fraction of it, moved by `shift` of its length, and kept
 /// inside the run. `None` is the whole run.
-pub fn moved(range: &Range<Position>, factor: f64, around: f64, shift: f64, end: Position) -> Option<Range<Position>> {
+pub fn moved(
+    range: &Range<Position>,
+    factor: f64,
+    around: f64,
+    shift: f64,
+    end: Position,
+) -> Option<Range<Position>> {
     let length = (range.end - range.start) as f64;
     let new_length = (length * factor).round().max(SHORTEST);
     let start = range.start as f64 + around * (length - new_length) + shift * length;
@@ -66,5 +76,9 @@ pub fn moved(range: &Range<Position>, factor: f64, around: f64, shift: f64, end:
 pub fn round_step(span: f64, most: f64) -> f64 {
     let least = (span / most).max(1e-9);
     let magnitude = 10f64.powf(least.log10().floor());
-    [1.0, 2.0, 5.0, 10.0].into_iter().map(|step| step * magnitude).find(|&step| step >= least).unwrap_or(least)
+    [1.0, 2.0, 5.0, 10.0]
+        .into_iter()
+        .map(|step| step * magnitude)
+        .find(|&step| step >= least)
+        .unwrap_or(least)
 }

@@ -20,7 +20,12 @@ impl Theme {
     /// since only real properties resolve `light-dark()`.
     pub fn of(element: &HtmlCanvasElement) -> Self {
         let style = window().get_computed_style(element).ok().flatten();
-        let colour = |property| style.as_ref().and_then(|style| style.get_property_value(property).ok()).unwrap_or_default();
+        let colour = |property| {
+            style
+                .as_ref()
+                .and_then(|style| style.get_property_value(property).ok())
+                .unwrap_or_default()
+        };
         Theme {
             text: colour("color"),
             muted: colour("text-decoration-color"),
@@ -42,10 +47,20 @@ pub struct Canvas {
 
 impl Canvas {
     pub fn cleared(element: &HtmlCanvasElement) -> Option<Self> {
-        Self::sized(element, element.client_width().into(), element.client_height().into(), Theme::of(element))
+        Self::sized(
+            element,
+            element.client_width().into(),
+            element.client_height().into(),
+            Theme::of(element),
+        )
     }
 
-    pub fn sized(element: &HtmlCanvasElement, width: f64, height: f64, theme: Theme) -> Option<Self> {
+    pub fn sized(
+        element: &HtmlCanvasElement,
+        width: f64,
+        height: f64,
+        theme: Theme,
+    ) -> Option<Self> {
         let density = window().device_pixel_ratio();
         element.set_width((width * density) as u32);
         element.set_height((height * density) as u32);
@@ -73,9 +88,17 @@ impl Canvas {
         self.context.fill();
     }
 
-    pub fn line(&self, colour: &str, width: f64, dashes: &[f64], points: impl IntoIterator<Item = (f64, f64)>) {
+    pub fn line(
+        &self,
+        colour: &str,
+        width: f64,
+        dashes: &[f64],
+        points: impl IntoIterator<Item = (f64, f64)>,
+    ) {
         self.trace(points);
-        let _ = self.context.set_line_dash(&dashes.iter().map(|&dash| js_sys::Number::from(dash)).collect::<js_sys::Array>());
+        let _ = self.context.set_line_dash(
+            &dashes.iter().map(|&dash| js_sys::Number::from(dash)).collect::<js_sys::Array>(),
+        );
         self.context.set_stroke_style_str(colour);
         self.context.set_line_width(width);
         self.context.stroke();
@@ -89,6 +112,7 @@ impl Canvas {
     pub fn text(&self, colour: &str, text: &str, x: f64, y: f64, anchor: f64) {
         let width = self.text_width(text);
         self.context.set_fill_style_str(colour);
-        let _ = self.context.fill_text(text, (x - anchor * width).min(self.width - width).max(0.0), y);
+        let _ =
+            self.context.fill_text(text, (x - anchor * width).min(self.width - width).max(0.0), y);
     }
 }

@@ -14,15 +14,34 @@ const WIDTH: f64 = 1000.0;
 const HEIGHT: f64 = 100.0;
 
 /// `band` is a low and a high value for each point. `ends` label the left and the right edge.
-pub fn chart(title: &str, lines: Vec<Line>, band: &[(u64, u64)], ends: [String; 2], unit: fn(u64) -> String) -> AnyView {
-    let top = lines.iter().flat_map(|line| line.values.iter().copied()).chain(band.iter().map(|pair| pair.1)).max().unwrap_or(0).max(1);
+pub fn chart(
+    title: &str,
+    lines: Vec<Line>,
+    band: &[(u64, u64)],
+    ends: [String; 2],
+    unit: fn(u64) -> String,
+) -> AnyView {
+    let top = lines
+        .iter()
+        .flat_map(|line| line.values.iter().copied())
+        .chain(band.iter().map(|pair| pair.1))
+        .max()
+        .unwrap_or(0)
+        .max(1);
     let points = |values: &[u64]| -> Vec<String> {
         let doubled = if values.len() == 1 { [values, values].concat() } else { values.to_vec() };
         let x = |index: usize| WIDTH * index as f64 / (doubled.len() - 1) as f64;
-        doubled.iter().enumerate().map(|(index, &value)| format!("{:.1},{:.1}", x(index), HEIGHT * (1.0 - value as f64 / top as f64))).collect()
+        doubled
+            .iter()
+            .enumerate()
+            .map(|(index, &value)| {
+                format!("{:.1},{:.1}", x(index), HEIGHT * (1.0 - value as f64 / top as f64))
+            })
+            .collect()
     };
     let (low, high): (Vec<u64>, Vec<u64>) = band.iter().copied().unzip();
-    let around: Vec<String> = points(&high).into_iter().chain(points(&low).into_iter().rev()).collect();
+    let around: Vec<String> =
+        points(&high).into_iter().chain(points(&low).into_iter().rev()).collect();
     let [left, right] = ends;
     view! {
         <figure>

@@ -14,19 +14,31 @@ pub fn png(headline: &str, paragraphs: &[String], legend: &[(&str, String)]) -> 
     let timeline: HtmlCanvasElement = document().get_element_by_id("timeline")?.unchecked_into();
     let (width, height) = (f64::from(timeline.client_width()), f64::from(timeline.client_height()));
     let element: HtmlCanvasElement = document().create_element("canvas").ok()?.unchecked_into();
-    let canvas = |height| Canvas::sized(&element, width + 2.0 * MARGIN, height, Theme::of(&timeline)).inspect(|canvas| canvas.context.set_font(&format!("15px {FONT}")));
+    let canvas = |height| {
+        Canvas::sized(&element, width + 2.0 * MARGIN, height, Theme::of(&timeline))
+            .inspect(|canvas| canvas.context.set_font(&format!("15px {FONT}")))
+    };
     let ruler = canvas(1.0)?;
-    let lines: Vec<String> = paragraphs.iter().flat_map(|text| wrap(&ruler, &text.replace('`', ""), width)).collect();
+    let lines: Vec<String> =
+        paragraphs.iter().flat_map(|text| wrap(&ruler, &text.replace('`', ""), width)).collect();
     let chart_top = MARGIN + LINE * (lines.len() + 2) as f64;
     let per_row = (width / 150.0).max(1.0) as usize;
     let canvas = canvas(chart_top + height + LINE * (legend.len().div_ceil(per_row) + 1) as f64)?;
     for (index, line) in lines.iter().enumerate() {
         canvas.text(&canvas.theme.text, line, MARGIN, MARGIN + LINE * (index + 2) as f64, 0.0);
     }
-    canvas.context.draw_image_with_html_canvas_element_and_dw_and_dh(&timeline, MARGIN, chart_top, width, height).ok()?;
+    canvas
+        .context
+        .draw_image_with_html_canvas_element_and_dw_and_dh(
+            &timeline, MARGIN, chart_top, width, height,
+        )
+        .ok()?;
     canvas.context.set_font(&format!("13px {FONT}"));
     for (index, (colour, name)) in legend.iter().enumerate() {
-        let (x, y) = (MARGIN + 150.0 * (index % per_row) as f64, chart_top + height + LINE * (index / per_row + 1) as f64);
+        let (x, y) = (
+            MARGIN + 150.0 * (index % per_row) as f64,
+            chart_top + height + LINE * (index / per_row + 1) as f64,
+        );
         canvas.rectangle(colour, x, y - 10.0, 11.0, 11.0);
         canvas.text(&canvas.theme.text, name, x + 16.0, y, 0.0);
     }
@@ -39,7 +51,9 @@ fn wrap(canvas: &Canvas, text: &str, width: f64) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
     for word in text.split(' ') {
         match lines.last_mut() {
-            Some(last) if canvas.text_width(&format!("{last} {word}")) <= width => *last += &format!(" {word}"),
+            Some(last) if canvas.text_width(&format!("{last} {word}")) <= width => {
+                *last += &format!(" {word}")
+            }
             _ => lines.push(word.into()),
         }
     }

@@ -69,7 +69,10 @@ impl Plot<'_> {
 
     /// Left and right of each column. Each is a pixel wide at least, so that no spike is lost.
     fn edges(&self, columns: &[Column]) -> Vec<(f64, f64)> {
-        columns.iter().map(|column| (self.x(column.start).floor(), self.x(column.end).floor())).collect()
+        columns
+            .iter()
+            .map(|column| (self.x(column.start).floor(), self.x(column.end).floor()))
+            .collect()
     }
 
     fn outline(&self, edges: &[(f64, f64)], heights: impl Iterator<Item = u64>) -> Vec<(f64, f64)> {
@@ -78,7 +81,9 @@ impl Plot<'_> {
             let y = self.y(bytes);
             match points.as_mut_slice() {
                 // Columns in the same pixel show the highest of them.
-                [.., start, end] if left < end.0 => (start.1, end.1, end.0) = (start.1.min(y), end.1.min(y), end.0.max(right)),
+                [.., start, end] if left < end.0 => {
+                    (start.1, end.1, end.0) = (start.1.min(y), end.1.min(y), end.0.max(right))
+                }
                 _ => points.extend([(left, y), (right.max(left + 1.0), y)]),
             }
         }
@@ -86,7 +91,10 @@ impl Plot<'_> {
     }
 
     fn fill(&self, colour: &str, outline: Vec<(f64, f64)>) {
-        let corners = outline.last().zip(outline.first()).map(|(last, first)| [(last.0, self.bottom), (first.0, self.bottom)]);
+        let corners = outline
+            .last()
+            .zip(outline.first())
+            .map(|(last, first)| [(last.0, self.bottom), (first.0, self.bottom)]);
         self.canvas.area(colour, outline.into_iter().chain(corners.into_iter().flatten()));
     }
 
@@ -99,41 +107,72 @@ impl Plot<'_> {
 pub fn draw(canvas: &Canvas, scene: &Scene) {
     let (columns, device) = (&scene.timeline.columns, scene.device);
     let driver = device.readings.iter().map(|reading| reading.outside()).max().unwrap_or(0);
-    let highest = columns.iter().map(|column| column.total().max(column.reserved + driver)).max().unwrap_or(0).max(1);
+    let highest = columns
+        .iter()
+        .map(|column| column.total().max(column.reserved + driver))
+        .max()
+        .unwrap_or(0)
+        .max(1);
     let capacity = scene.capacity.filter(|&capacity| capacity <= CAPACITY_IN_VIEW * highest);
     let ceiling = 1.04 * highest.max(capacity.unwrap_or(0)) as f64;
-    let plot = Plot { canvas, axis: &scene.axis, top: TOP, bottom: canvas.height - BOTTOM, ceiling };
+    let plot =
+        Plot { canvas, axis: &scene.axis, top: TOP, bottom: canvas.height - BOTTOM, ceiling };
     let (edges, theme, count) = (plot.edges(columns), &canvas.theme, scene.timeline.series.len());
     size_labels(&plot);
     // From the top of the stack down, each series painted over the ones above it.
-    for series in (0..count).rev().filter(|&series| columns.iter().any(|column| column.bytes.get(series) > Some(&0))) {
+    for series in (0..count)
+        .rev()
+        .filter(|&series| columns.iter().any(|column| column.bytes.get(series) > Some(&0)))
+    {
         let heights = columns.iter().map(|column| column.bytes.iter().take(series + 1).sum());
         plot.fill(palette::of_series(scene.grouping, series, count), plot.outline(&edges, heights));
     }
     if device.device != Device::Cpu {
-        canvas.line(&theme.text, 1.5, &[], plot.outline(&edges, columns.iter().map(|column| column.reserved)));
+        canvas.line(
+            &theme.text,
+            1.5,
+            &[],
+            plot.outline(&edges, columns.iter().map(|column| column.reserved)),
+        );
     }
     if driver > 0 {
         let heights = columns.iter().map(|column| column.reserved + device.outside_at(column.end));
         canvas.line(&theme.text, 1.5, &[2.0, 3.0], plot.outline(&edges, heights));
     }
     if let Some(capacity) = capacity {
-        canvas.line(&theme.problem, 1.5, &[7.0, 4.0], [(LEFT, plot.y(capacity)), (plot.right(), plot.y(capacity))]);
+        canvas.line(
+            &theme.problem,
+            1.5,
+            &[7.0, 4.0],
+            [(LEFT, plot.y(capacity)), (plot.right(), plot.y(capacity))],
+        );
     }
     if scene.steps.len() as f64 * PIXELS_FOR_PHASES < plot_width(canvas.width) {
         for (column, (left, right)) in columns.iter().zip(&edges) {
-            canvas.rectangle(palette::of_phase(column.phase), *left, plot.bottom + 3.0, (right - left).max(1.0), 4.0);
+            canvas.rectangle(
+                palette::of_phase(column.phase),
+                *left,
+                plot.bottom + 3.0,
+                (right - left).max(1.0),
+                4.0,
+            );
         }
     }
     axis_labels(&plot, scene);
     events(&plot, scene);
-    scene.instant.into_iter().filter(|&at| plot.shows(at)).for_each(|at| plot.upright(&theme.accent, 2.0, &[], at));
+    scene
+        .instant
+        .into_iter()
+        .filter(|&at| plot.shows(at))
+        .for_each(|at| plot.upright(&theme.accent, 2.0, &[], at));
 }
 
 fn size_labels(plot: &Plot) {
     let (canvas, unit) = (plot.canvas, 1024f64.powf(plot.ceiling.log(1024.0).floor()));
     let step = (unit * round_step(plot.ceiling / unit, 5.0)).max(1.0);
-    for bytes in (0..).map(|index| f64::from(index) * step).take_while(|&bytes| bytes <= plot.ceiling) {
+    for bytes in
+        (0..).map(|index| f64::from(index) * step).take_while(|&bytes| bytes <= plot.ceiling)
+    {
         let y = plot.y(bytes as u64).floor() + 0.5;
         canvas.line(&canvas.theme.line, 1.0, &[], [(LEFT, y), (plot.right(), y)]);
         canvas.text(&canvas.theme.muted, &size(bytes as u64), LEFT - 6.0, y + 4.0, 1.0);
@@ -143,14 +182,26 @@ fn size_labels(plot: &Plot) {
 fn axis_labels(plot: &Plot, scene: &Scene) {
     let (canvas, width) = (plot.canvas, plot_width(plot.canvas.width));
     let label = |x: f64, text: String| {
-        canvas.line(&canvas.theme.muted, 1.0, &[], [(x.floor() + 0.5, plot.bottom), (x.floor() + 0.5, plot.bottom + 10.0)]);
+        canvas.line(
+            &canvas.theme.muted,
+            1.0,
+            &[],
+            [(x.floor() + 0.5, plot.bottom), (x.floor() + 0.5, plot.bottom + 10.0)],
+        );
         canvas.text(&canvas.theme.muted, &text, x, canvas.height - 6.0, 0.5);
     };
     if scene.axis.ticks.is_some() || scene.steps.is_empty() {
         let Range { start, end } = scene.axis.values();
         let step = round_step(end - start, width / PIXELS_PER_LABEL).max(1.0);
-        for value in (0..).map(|index| ((start / step).ceil() + f64::from(index)) * step).take_while(|&value| value <= end) {
-            let text = if scene.axis.ticks.is_some() { format!("{} s", value / 1000.0) } else { words::number(value as u64) };
+        for value in (0..)
+            .map(|index| ((start / step).ceil() + f64::from(index)) * step)
+            .take_while(|&value| value <= end)
+        {
+            let text = if scene.axis.ticks.is_some() {
+                format!("{} s", value / 1000.0)
+            } else {
+                words::number(value as u64)
+            };
             label(LEFT + width * (value - start) / (end - start).max(1e-9), text);
         }
         return;
@@ -171,7 +222,9 @@ fn events(plot: &Plot, scene: &Scene) {
     let mut flag = |position: Position, text: &str, colour: &str, dashes: &[f64]| {
         let width = canvas.text_width(text) + 8.0;
         let left = (plot.x(position) - width / 2.0).min(canvas.width - width).max(LEFT);
-        if plot.shows(position) && !taken.iter().any(|other| other.start < left + width && left < other.end) {
+        if plot.shows(position)
+            && !taken.iter().any(|other| other.start < left + width && left < other.end)
+        {
             taken.push(left..left + width);
             plot.upright(colour, 1.0, dashes, position);
             canvas.text(colour, text, left + 4.0, TOP - 7.0, 0.0);
@@ -180,18 +233,38 @@ fn events(plot: &Plot, scene: &Scene) {
     for &position in device.oom.iter().flat_map(|oom| oom.positions.iter().rev()) {
         flag(position, "▼ out of memory", &theme.problem, &[]);
     }
-    if let Some((finding, position)) = scene.finding.and_then(|finding| Some((finding, finding.position?))) {
-        flag(position, &format!("▼ {}: {}", finding.kind.name(), size(finding.bytes)), &theme.problem, &[]);
+    if let Some((finding, position)) =
+        scene.finding.and_then(|finding| Some((finding, finding.position?)))
+    {
+        flag(
+            position,
+            &format!("▼ {}: {}", finding.kind.name(), size(finding.bytes)),
+            &theme.problem,
+            &[],
+        );
     }
-    flag(device.peak.position, &format!("▼ peak {}", size(device.peak_allocated)), &theme.text, &[]);
+    flag(
+        device.peak.position,
+        &format!("▼ peak {}", size(device.peak_allocated)),
+        &theme.text,
+        &[],
+    );
     for mark in &scene.digest.marks {
-        flag(mark.position, &printable(&mark.label).chars().take(24).collect::<String>(), &theme.accent, &[2.0, 3.0]);
+        flag(
+            mark.position,
+            &printable(&mark.label).chars().take(24).collect::<String>(),
+            &theme.accent,
+            &[2.0, 3.0],
+        );
     }
     for pair in device.steps.windows(2).filter(|pair| pair[1].epoch > pair[0].epoch) {
         flag(pair[1].start, &format!("epoch {}", pair[1].epoch + 1), &theme.muted, &[2.0, 3.0]);
     }
     for x in scene.digest.collections.iter().filter(|&&at| plot.shows(at)).map(|&at| plot.x(at)) {
-        canvas.area(&theme.text, [(x, plot.bottom - 7.0), (x + 4.0, plot.bottom), (x - 4.0, plot.bottom)]);
+        canvas.area(
+            &theme.text,
+            [(x, plot.bottom - 7.0), (x + 4.0, plot.bottom), (x - 4.0, plot.bottom)],
+        );
     }
 }
 
@@ -201,9 +274,18 @@ pub fn draw_overview(canvas: &Canvas, whole: &Timeline, end: Position, range: &R
     let ceiling = whole.columns.iter().map(Column::total).max().unwrap_or(0).max(1) as f64;
     let plot = Plot { canvas, axis: &axis, top: 3.0, bottom: canvas.height - 1.0, ceiling };
     canvas.context.set_global_alpha(0.45);
-    plot.fill(&canvas.theme.muted, plot.outline(&plot.edges(&whole.columns), whole.columns.iter().map(Column::total)));
+    plot.fill(
+        &canvas.theme.muted,
+        plot.outline(&plot.edges(&whole.columns), whole.columns.iter().map(Column::total)),
+    );
     canvas.context.set_global_alpha(1.0);
-    let (left, right, bottom) = (plot.x(range.start), plot.x(range.end).max(plot.x(range.start) + 2.0), plot.bottom);
-    canvas.line(&canvas.theme.accent, 2.0, &[], [(left, 1.0), (right, 1.0), (right, bottom), (left, bottom), (left, 0.0)]);
+    let (left, right, bottom) =
+        (plot.x(range.start), plot.x(range.end).max(plot.x(range.start) + 2.0), plot.bottom);
+    canvas.line(
+        &canvas.theme.accent,
+        2.0,
+        &[],
+        [(left, 1.0), (right, 1.0), (right, bottom), (left, bottom), (left, 0.0)],
+    );
     canvas.text(&canvas.theme.muted, "all", LEFT - 6.0, canvas.height / 2.0 + 4.0, 1.0);
 }

@@ -19,7 +19,9 @@ use crate::{
 
 pub fn view(app: App, shown: Shown) -> AnyView {
     if shown.device().is_none_or(|device| device.device == Device::Cpu) {
-        return note("The CPU has no caching allocator: freed memory goes straight back to the system.");
+        return note(
+            "The CPU has no caching allocator: freed memory goes straight back to the system.",
+        );
     }
     if shown.run.digest.environment.origin == Origin::Profiler {
         return note("A profiler trace has only the total that is reserved, and no segments.");
@@ -27,9 +29,18 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     let (inspection, heading) = moment::chosen(app, &shown);
     let contents = move |inspection: Arc<Inspection>| {
         let moment = &inspection.moment;
-        let oom = shown.device().and_then(|device| device.oom.as_ref()).filter(|oom| oom.moment.position == moment.position);
-        let mut lines = vec![("Reserved", size(moment.reserved)), ("Free in the cache", size(moment.reserved.saturating_sub(moment.allocated)))];
-        lines.extend((!inspection.segments.is_empty()).then(|| ("Largest free block", size(inspection.largest_free_block))));
+        let oom = shown
+            .device()
+            .and_then(|device| device.oom.as_ref())
+            .filter(|oom| oom.moment.position == moment.position);
+        let mut lines = vec![
+            ("Reserved", size(moment.reserved)),
+            ("Free in the cache", size(moment.reserved.saturating_sub(moment.allocated))),
+        ];
+        lines.extend(
+            (!inspection.segments.is_empty())
+                .then(|| ("Largest free block", size(inspection.largest_free_block))),
+        );
         view! { {labelled(lines)}{oom.map(|oom| view! { <p><strong>{why_it_failed(oom)}</strong></p> })}{segments(&inspection.segments)} }.into_any()
     };
     view! {
@@ -46,19 +57,33 @@ fn why_it_failed(oom: &Oom) -> String {
         false => format!("The largest free block had {}", size(oom.largest_free_block)),
     };
     let driver = oom.device_free.map_or("no room".into(), size);
-    format!("A request for {} failed here. {cache}, and the driver had {driver} left for a new segment.", size(oom.requested))
+    format!(
+        "A request for {} failed here. {cache}, and the driver had {driver} left for a new segment.",
+        size(oom.requested)
+    )
 }
 
 fn segments(all: &[SegmentMap]) -> AnyView {
     let Some(largest) = all.iter().map(|segment| segment.size).max() else {
-        return note("There are no segments at this instant, or this trace was thinned and keeps none.");
+        return note(
+            "There are no segments at this instant, or this trace was thinned and keeps none.",
+        );
     };
     let row = |segment: &SegmentMap| {
         let gap = |&(offset, bytes): &(u64, u64)| {
             view! { <span class="placed" title=format!("{} free", size(bytes)) style:left=share(offset, segment.size) style:width=share(bytes, segment.size)></span> }
         };
         let bar = view! { <div class="map"><div class="bar used" style:width=share(segment.size, largest)>{segment.free.iter().map(gap).collect_view()}</div></div> };
-        vec![text(size(segment.size)), text(size(segment.free_bytes)), text(if segment.stream == 0 { "default".into() } else { format!("{:x}", segment.stream) }), bar.into_any()]
+        vec![
+            text(size(segment.size)),
+            text(size(segment.free_bytes)),
+            text(if segment.stream == 0 {
+                "default".into()
+            } else {
+                format!("{:x}", segment.stream)
+            }),
+            bar.into_any(),
+        ]
     };
     view! {
         <ul class="legend"><li>{swatch(palette::BLUE, "allocated")}</li><li>{swatch(palette::YELLOW, "free")}</li></ul>

@@ -20,18 +20,39 @@ use crate::{
 pub fn view(_: App, shown: Shown) -> AnyView {
     let autograd = &shown.run.digest.autograd;
     let Some(device) = shown.device().filter(|_| autograd.nodes_made > 0) else {
-        return note("This trace has no autograd nodes. Either nothing required grad, or it is a snapshot or a profile, which do not record them.");
+        return note(
+            "This trace has no autograd nodes. Either nothing required grad, or it is a snapshot or a profile, which do not record them.",
+        );
     };
-    let saved: Option<Vec<u64>> = autograd.samples.iter().map(|sample| sample.saved_bytes).collect();
+    let saved: Option<Vec<u64>> =
+        autograd.samples.iter().map(|sample| sample.saved_bytes).collect();
     let saved = match (saved, autograd.samples.first(), autograd.samples.last()) {
         (Some(values), Some(first), Some(last)) => {
-            let line = Line { name: "saved for backward, in sampled calls".into(), colour: palette::ORANGE, values };
-            chart("Saved bytes", vec![line], &[], [words::step(first.step), words::step(last.step)], size)
+            let line = Line {
+                name: "saved for backward, in sampled calls".into(),
+                colour: palette::ORANGE,
+                values,
+            };
+            chart(
+                "Saved bytes",
+                vec![line],
+                &[],
+                [words::step(first.step), words::step(last.step)],
+                size,
+            )
         }
         (None, ..) => note("This version of torch does not show what a node has saved."),
         _ => note("No backward call was recorded, so no graph was measured."),
     };
-    let nodes = per_step("Nodes in each step", &device.steps, [("made", palette::BLUE, |step| step.nodes_made), ("run by backward", palette::GREEN, |step| step.nodes_run)], number);
+    let nodes = per_step(
+        "Nodes in each step",
+        &device.steps,
+        [
+            ("made", palette::BLUE, |step| step.nodes_made),
+            ("run by backward", palette::GREEN, |step| step.nodes_run),
+        ],
+        number,
+    );
     view! {
         {note("Autograd makes a node for each operation, and the node saves the tensors that its gradient needs. Backward runs the nodes and frees what they saved. Nodes that are made and never run keep it all.")}
         <div class="columns"><div>{nodes}</div><div>{saved}</div></div>
@@ -52,12 +73,17 @@ fn call(call: &BackwardCall) -> String {
         () if call.retain_graph => ", with `retain_graph`",
         () => "",
     };
-    format!("{} ran {}{option}.", call.place.innermost().map_or("Backward".into(), report::line), count(call.count, "time"))
+    format!(
+        "{} ran {}{option}.",
+        call.place.innermost().map_or("Backward".into(), report::line),
+        count(call.count, "time")
+    )
 }
 
 fn parts(title: &str, all: &[GraphPart], name: fn(&GraphPart) -> &str) -> AnyView {
     let row = |part: &GraphPart| {
-        let name = if name(part).is_empty() { text("outside any module") } else { code(name(part)) };
+        let name =
+            if name(part).is_empty() { text("outside any module") } else { code(name(part)) };
         vec![name, text(number(part.nodes)), text(part.saved_bytes.map_or("unknown".into(), size))]
     };
     table(title, header([title, "Nodes", "Saved"]), all.iter().map(row).collect())

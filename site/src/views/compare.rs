@@ -10,16 +10,25 @@ use crate::{
 };
 
 pub fn view(app: App, shown: Shown) -> AnyView {
-    let names = Memo::new(move |_| app.runs.read().iter().map(|run| run.name.clone()).collect::<Vec<_>>());
+    let names =
+        Memo::new(move |_| app.runs.read().iter().map(|run| run.name.clone()).collect::<Vec<_>>());
     let sides = move || {
         let (names, ours) = (names.get(), shown.at.run);
         // With one trace, the usual step against the peak. With more, this one's peak against another's.
-        let usual = shown.device().and_then(|device| device.usual.as_ref()).map(|usual| usual.step.index);
-        let first = if names.len() > 1 { [(ours, None), ((ours + 1) % names.len(), None)] } else { [(ours, usual), (ours, None)] };
+        let usual =
+            shown.device().and_then(|device| device.usual.as_ref()).map(|usual| usual.step.index);
+        let first = if names.len() > 1 {
+            [(ours, None), ((ours + 1) % names.len(), None)]
+        } else {
+            [(ours, usual), (ours, None)]
+        };
         let sides = RwSignal::new(first);
         let diff = client::watch(move || Some(Compare { sides: sides.get() }));
         let side = |index: usize, label, step_label| {
-            let (run, step) = (Signal::derive(move || sides.get()[index].0), Signal::derive(move || sides.get()[index].1.map(|step: u64| step + 1)));
+            let (run, step) = (
+                Signal::derive(move || sides.get()[index].0),
+                Signal::derive(move || sides.get()[index].1.map(|step: u64| step + 1)),
+            );
             view! {
                 <div class="row">
                     {choice(label, names.clone(), run, move |run| sides.update(|sides| sides[index].0 = run))}

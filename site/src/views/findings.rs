@@ -14,7 +14,12 @@ use crate::{
 
 /// What happens, the line, the holder and the fix.
 pub fn essentials(finding: &Finding) -> AnyView {
-    let lines = |sign: &str, code: &str| code.lines().map(|line| format!("{sign} {}", printable(line))).collect::<Vec<_>>().join("\n");
+    let lines = |sign: &str, code: &str| {
+        code.lines()
+            .map(|line| format!("{sign} {}", printable(line)))
+            .collect::<Vec<_>>()
+            .join("\n")
+    };
     view! {
         <p>{prose(&finding.summary)}</p>
         {labelled(report::particulars(finding))}
@@ -28,9 +33,19 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     let one = |(index, finding): (usize, &Finding)| {
         let is_problem = finding.severity == Severity::Problem;
         let is_verdict = index == 0 && report.verdict == Verdict::Problem;
-        let device = shown.run.digest.devices.iter().position(|one| one.device.to_string() == finding.device).unwrap_or(0);
+        let device = shown
+            .run
+            .digest
+            .devices
+            .iter()
+            .position(|one| one.device.to_string() == finding.device)
+            .unwrap_or(0);
         let position = finding.position;
-        let look = move |_| app.spot.update(|spot| (spot.tab, spot.instant, spot.at.device) = ("moment".into(), position, device));
+        let look = move |_| {
+            app.spot.update(|spot| {
+                (spot.tab, spot.instant, spot.at.device) = ("moment".into(), position, device)
+            })
+        };
         view! {
             <article class="finding">
                 <div class="tag" class:problem=is_problem>{format!("{} · {}", if is_problem { "Problem" } else { "Advice" }, finding.kind.name())}</div>

@@ -16,8 +16,17 @@ use crate::{
 };
 
 /// A chart of some figures of each step.
-pub fn per_step(title: &str, steps: &[Step], figures: [(&str, &'static str, fn(&Step) -> u64); 2], unit: fn(u64) -> String) -> AnyView {
-    let lines = figures.map(|(name, colour, figure)| Line { name: name.into(), colour, values: steps.iter().map(figure).collect() });
+pub fn per_step(
+    title: &str,
+    steps: &[Step],
+    figures: [(&str, &'static str, fn(&Step) -> u64); 2],
+    unit: fn(u64) -> String,
+) -> AnyView {
+    let lines = figures.map(|(name, colour, figure)| Line {
+        name: name.into(),
+        colour,
+        values: steps.iter().map(figure).collect(),
+    });
     let last = steps.last().map_or(0, |step| step.index + step.count.max(1) - 1);
     chart(title, lines.into(), &[], [words::step(0), words::step(last)], unit)
 }
@@ -26,7 +35,8 @@ pub fn view(_: App, shown: Shown) -> AnyView {
     let Some(device) = shown.device().filter(|device| device.steps.len() > 1) else {
         return note("Growth shows only over several steps, and this trace has fewer than two.");
     };
-    let forecast = shown.run.report.findings.iter().find_map(|finding| finding.forecast.zip(shown.capacity()));
+    let forecast =
+        shown.run.report.findings.iter().find_map(|finding| finding.forecast.zip(shown.capacity()));
     view! {
         {per_step("Memory in each step", &device.steps, [("peak", palette::ORANGE, |step| step.peak), ("alive at its start", palette::BLUE, |step| step.at_start)], size)}
         {forecast.map(|(forecast, capacity)| view! { <p><strong>{forecast.describe(capacity)}</strong></p> })}
@@ -43,13 +53,38 @@ fn growth(growth: &Growth) -> AnyView {
         () => "It is still growing at the end.".into(),
     };
     let mut lines = vec![
-        ("Growth", format!("{} a step, {} in all. {ending}", size(growth.bytes_per_step), size(growth.bytes))),
-        ("When", format!("From {} to {}.", words::step(growth.first_step), words::step(growth.last_step))),
+        (
+            "Growth",
+            format!(
+                "{} a step, {} in all. {ending}",
+                size(growth.bytes_per_step),
+                size(growth.bytes)
+            ),
+        ),
+        (
+            "When",
+            format!(
+                "From {} to {}.",
+                words::step(growth.first_step),
+                words::step(growth.last_step)
+            ),
+        ),
     ];
-    lines.extend(growth.has_graph.then(|| ("Graph", format!("It holds autograd graphs: {} were counted.", count(growth.nodes, "node")))));
+    lines.extend(growth.has_graph.then(|| {
+        (
+            "Graph",
+            format!("It holds autograd graphs: {} were counted.", count(growth.nodes, "node")),
+        )
+    }));
     let row = |site: &whyoom_analysis::digest::Share| {
         let source = site.place.innermost().map_or("", |frame| &frame.source);
-        vec![text(size(site.bytes)), text(number(site.blocks)), code(&site.shape), code(&site.place.label()), code(source)]
+        vec![
+            text(size(site.bytes)),
+            text(number(site.blocks)),
+            code(&site.shape),
+            code(&site.place.label()),
+            code(source),
+        ]
     };
     view! {
         <article class="finding">

@@ -70,7 +70,10 @@ fn loaded(app: App, shown: Shown, repaint: Trigger) -> AnyView {
         let is_current = move || (current.get() == index).to_string();
         view! { <button aria-current=is_current on:click=move |_| app.spot.update(|spot| spot.tab = name.into())>{label}</button> }
     };
-    let (verdict, timeline) = (verdict::view(&shown), shown.device().is_some().then(|| timeline::view(app, shown.clone(), repaint)));
+    let (verdict, timeline) = (
+        verdict::view(&shown),
+        shown.device().is_some().then(|| timeline::view(app, shown.clone(), repaint)),
+    );
     view! {
         {verdict}
         {timeline}
@@ -88,11 +91,20 @@ fn loaded(app: App, shown: Shown, repaint: Trigger) -> AnyView {
 fn selectors(app: App, shown: &Shown) -> AnyView {
     let at = shown.at;
     let runs: Vec<String> = app.runs.read().iter().map(|run| run.name.clone()).collect();
-    let devices: Vec<String> = shown.run.digest.devices.iter().map(|device| device.device.to_string()).collect();
+    let devices: Vec<String> =
+        shown.run.digest.devices.iter().map(|device| device.device.to_string()).collect();
     let choose_run = move |run| {
-        app.spot.update(|spot| *spot = Spot { at: whyoom_analyzer_wasm::queries::Selection { run, device: 0 }, range: None, instant: None, ..spot.clone() });
+        app.spot.update(|spot| {
+            *spot = Spot {
+                at: whyoom_analyzer_wasm::queries::Selection { run, device: 0 },
+                range: None,
+                instant: None,
+                ..spot.clone()
+            }
+        });
     };
-    let choose_device = move |device| app.spot.update(|spot| (spot.at.device, spot.instant) = (device, None));
+    let choose_device =
+        move |device| app.spot.update(|spot| (spot.at.device, spot.instant) = (device, None));
     view! {
         <div class="row">
             {(runs.len() > 1).then(|| choice("Trace", runs, at.run.into(), choose_run))}
@@ -118,9 +130,18 @@ fn accept_drops(app: App) -> RwSignal<bool> {
         app.load_files(browser::files(event.data_transfer().and_then(|data| data.files())), false);
     });
     window_event_listener(ev::paste, move |event| {
-        let is_field = event.target().and_then(|target| target.dyn_into::<web_sys::Element>().ok()).is_some_and(|target| target.matches("input, textarea") == Ok(true));
-        let pasted = event.unchecked_ref::<web_sys::ClipboardEvent>().clipboard_data().and_then(|data| data.get_data("text").ok());
-        pasted.into_iter().filter(|text| !is_field && !text.is_empty()).for_each(|text| app.load_text(text));
+        let is_field = event
+            .target()
+            .and_then(|target| target.dyn_into::<web_sys::Element>().ok())
+            .is_some_and(|target| target.matches("input, textarea") == Ok(true));
+        let pasted = event
+            .unchecked_ref::<web_sys::ClipboardEvent>()
+            .clipboard_data()
+            .and_then(|data| data.get_data("text").ok());
+        pasted
+            .into_iter()
+            .filter(|text| !is_field && !text.is_empty())
+            .for_each(|text| app.load_text(text));
     });
     dragging
 }
@@ -128,11 +149,16 @@ fn accept_drops(app: App) -> RwSignal<bool> {
 /// Repaints when the system's theme changes. Returns the function that switches to the other one.
 fn follow_theme(repaint: Trigger) -> impl Fn() {
     let prefers_dark = window().match_media("(prefers-color-scheme: dark)").ok().flatten();
-    let on_change = wasm_bindgen::closure::Closure::<dyn Fn()>::new(move || repaint.notify()).into_js_value();
+    let on_change =
+        wasm_bindgen::closure::Closure::<dyn Fn()>::new(move || repaint.notify()).into_js_value();
     prefers_dark.iter().for_each(|query| query.set_onchange(Some(on_change.unchecked_ref())));
     move || {
         let Some(root) = document().document_element() else { return };
-        let is_dark = root.get_attribute("data-theme").map_or(prefers_dark.as_ref().is_some_and(|query| query.matches()), |theme| theme == "dark");
+        let is_dark = root
+            .get_attribute("data-theme")
+            .map_or(prefers_dark.as_ref().is_some_and(|query| query.matches()), |theme| {
+                theme == "dark"
+            });
         let _ = root.set_attribute("data-theme", if is_dark { "light" } else { "dark" });
         repaint.notify();
     }

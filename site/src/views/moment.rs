@@ -36,22 +36,44 @@ const COLUMNS: [(&str, Order); 6] = [
 ];
 
 fn holder(row: &Row) -> &str {
-    if row.name.is_empty() { row.share.holder.as_ref().map_or("", |holder| &holder.path) } else { &row.name }
+    if row.name.is_empty() {
+        row.share.holder.as_ref().map_or("", |holder| &holder.path)
+    } else {
+        &row.name
+    }
 }
 
 /// The chosen instant's contents, and a heading that says when it is.
 pub fn chosen(app: App, shown: &Shown) -> (ReadSignal<Answer<Inspect>>, AnyView) {
     let (at, worst, run) = (shown.at, shown.worst_position(), shown.run.clone());
     let instant = app.part(move |spot| spot.instant.filter(|&instant| instant != worst));
-    let inspection = client::watch(move || Some(Inspect { at, position: instant.get().unwrap_or(worst) }));
-    let what = if shown.device().is_some_and(|device| device.oom.is_some()) { "the OOM" } else { "the peak" };
+    let inspection =
+        client::watch(move || Some(Inspect { at, position: instant.get().unwrap_or(worst) }));
+    let what = if shown.device().is_some_and(|device| device.oom.is_some()) {
+        "the OOM"
+    } else {
+        "the peak"
+    };
     let heading = move || {
         let moment = inspection.get()?.ok()?.moment.clone();
-        let name = if moment.position == worst { format!("At {what}") } else { "At the chosen instant".into() };
-        Some(format!("{name}: {} allocated, {}", size(moment.allocated), words::when(&run.digest, &moment)))
+        let name = if moment.position == worst {
+            format!("At {what}")
+        } else {
+            "At the chosen instant".into()
+        };
+        Some(format!(
+            "{name}: {} allocated, {}",
+            size(moment.allocated),
+            words::when(&run.digest, &moment)
+        ))
     };
-    let back = move || instant.get().map(|_| view! { <button on:click=move |_| app.spot.update(|spot| spot.instant = None)>"Back to "{what}</button> });
-    (inspection, view! { <div class="row"><strong id="instant">{heading}</strong>{back}</div> }.into_any())
+    let back = move || {
+        instant.get().map(|_| view! { <button on:click=move |_| app.spot.update(|spot| spot.instant = None)>"Back to "{what}</button> })
+    };
+    (
+        inspection,
+        view! { <div class="row"><strong id="instant">{heading}</strong>{back}</div> }.into_any(),
+    )
 }
 
 pub fn view(app: App, shown: Shown) -> AnyView {
@@ -68,9 +90,12 @@ pub fn view(app: App, shown: Shown) -> AnyView {
 }
 
 fn flames(all: &[Flame], total: u64) -> AnyView {
-    let visible: Vec<&Flame> = all.iter().filter(|flame| flame.bytes >= total / NARROWEST_FLAME).collect();
+    let visible: Vec<&Flame> =
+        all.iter().filter(|flame| flame.bytes >= total / NARROWEST_FLAME).collect();
     let Some(deepest) = visible.iter().map(|flame| flame.depth).max() else {
-        return note("This trace keeps only the largest call sites of this moment, so there is no flame graph.");
+        return note(
+            "This trace keeps only the largest call sites of this moment, so there is no flame graph.",
+        );
     };
     let flame = |flame: &&Flame| {
         let (colour, label) = (palette::of_portion(flame.category.name()), printable(&flame.label));
@@ -91,10 +116,21 @@ fn flames(all: &[Flame], total: u64) -> AnyView {
 }
 
 fn rows(run: usize, inspection: Arc<Inspection>) -> AnyView {
-    let (search, order, site) = (RwSignal::new(String::new()), RwSignal::new(0), RwSignal::new(None));
+    let (search, order, site) =
+        (RwSignal::new(String::new()), RwSignal::new(0), RwSignal::new(None));
     let table = move || {
         let wanted = search.get().to_lowercase();
-        let matches = |row: &&Row| format!("{} {} {} {}", row.share.place.label(), row.share.shape, row.share.category.name(), holder(row)).to_lowercase().contains(&wanted);
+        let matches = |row: &&Row| {
+            format!(
+                "{} {} {} {}",
+                row.share.place.label(),
+                row.share.shape,
+                row.share.category.name(),
+                holder(row)
+            )
+            .to_lowercase()
+            .contains(&wanted)
+        };
         let mut rows: Vec<&Row> = inspection.rows.iter().filter(matches).collect();
         rows.sort_by(|a, b| COLUMNS[order.get()].1(a, b));
         let heading = |(index, (name, _)): (usize, &(&'static str, Order))| {
@@ -102,9 +138,20 @@ fn rows(run: usize, inspection: Arc<Inspection>) -> AnyView {
         };
         let cells = |row: &&Row| {
             let share = &row.share;
-            vec![text(size(share.bytes)), text(number(share.blocks)), category(share.category), code(&share.shape), site_button(row, site), code(holder(row))]
+            vec![
+                text(size(share.bytes)),
+                text(number(share.blocks)),
+                category(share.category),
+                code(&share.shape),
+                site_button(row, site),
+                code(holder(row)),
+            ]
         };
-        table("Live blocks", COLUMNS.iter().enumerate().map(heading).collect(), rows.iter().take(ROWS_SHOWN).map(cells).collect())
+        table(
+            "Live blocks",
+            COLUMNS.iter().enumerate().map(heading).collect(),
+            rows.iter().take(ROWS_SHOWN).map(cells).collect(),
+        )
     };
     view! {
         <h3>"Live blocks"</h3>
@@ -123,9 +170,15 @@ pub fn site_button(row: &Row, chosen: RwSignal<Option<SiteId>>) -> AnyView {
 /// The chosen site's stack: the user's frames first, and libraries' folded.
 pub fn stack(run: usize, site: RwSignal<Option<SiteId>>) -> AnyView {
     let frames = client::watch(move || Some(Stack { run, site: site.get()? }));
-    let list = |frames: &[&Frame]| widgets::bullets(frames.iter().map(|frame| format!("{} in {}", report::line(frame), words::code(&frame.function))));
+    let list =
+        |frames: &[&Frame]| {
+            widgets::bullets(frames.iter().map(|frame| {
+                format!("{} in {}", report::line(frame), words::code(&frame.function))
+            }))
+        };
     let show = move |frames: Arc<Vec<Frame>>| {
-        let (libraries, users): (Vec<&Frame>, Vec<&Frame>) = frames.iter().partition(|frame| is_library(&frame.file));
+        let (libraries, users): (Vec<&Frame>, Vec<&Frame>) =
+            frames.iter().partition(|frame| is_library(&frame.file));
         view! {
             <div id="stack">
                 <h3>"Stack, innermost first"</h3>

@@ -17,11 +17,23 @@ use crate::{
 pub fn view(app: App, shown: Shown) -> AnyView {
     let (run, redaction) = (shown.at.run, RwSignal::new(Redaction::default()));
     let (max_size, status) = (RwSignal::new(String::new()), RwSignal::new(String::new()));
-    let post = client::watch(move || Some(Export { run, form: Form::Markdown, redaction: redaction.get(), max_size: None }));
+    let post = client::watch(move || {
+        Some(Export { run, form: Form::Markdown, redaction: redaction.get(), max_size: None })
+    });
     let export = move |form: Form, then: Box<dyn FnOnce(Vec<u8>)>| {
-        let limit = Some(max_size.get()).filter(|text| !text.trim().is_empty()).map(|text| text.parse::<Bytes>()).transpose();
-        match limit.map(|limit| Export { run, form, redaction: redaction.get(), max_size: limit.map(|size| size.0) }) {
-            Ok(query) => client::ask(query, None, move |reply| drop(reply.map(then).map_err(|problem| status.try_set(problem)))),
+        let limit = Some(max_size.get())
+            .filter(|text| !text.trim().is_empty())
+            .map(|text| text.parse::<Bytes>())
+            .transpose();
+        match limit.map(|limit| Export {
+            run,
+            form,
+            redaction: redaction.get(),
+            max_size: limit.map(|size| size.0),
+        }) {
+            Ok(query) => client::ask(query, None, move |reply| {
+                drop(reply.map(then).map_err(|problem| status.try_set(problem)))
+            }),
             Err(problem) => status.set(problem),
         }
     };
@@ -36,7 +48,14 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         let copied = move |bytes: Vec<u8>| {
             spawn_local(async move {
                 let worked = browser::copy(&(prefix + &String::from_utf8_lossy(&bytes))).await;
-                status.try_set(if worked { "Copied." } else { "This browser does not let the page copy. Select the text below." }.into());
+                status.try_set(
+                    if worked {
+                        "Copied."
+                    } else {
+                        "This browser does not let the page copy. Select the text below."
+                    }
+                    .into(),
+                );
             });
         };
         export(form, Box::new(copied));
@@ -71,11 +90,21 @@ fn save_picture(app: App, shown: &Shown) {
     let (run, spot) = (shown.run.clone(), app.spot.get_untracked());
     let (range, grouping): (_, Grouping) = (spot.range.unwrap_or(0..run.digest.end), spot.grouping);
     client::ask(Draw { at: shown.at, range, grouping, columns: 200 }, None, move |drawing| {
-        let paragraphs: Vec<String> = match run.report.findings.first().filter(|_| run.report.explanation.is_empty()) {
-            Some(first) => [first.summary.clone()].into_iter().chain(report::particulars(first).into_iter().map(|(label, text)| format!("{label}: {text}"))).collect(),
-            None => vec![run.report.explanation.clone()],
-        };
+        let paragraphs: Vec<String> =
+            match run.report.findings.first().filter(|_| run.report.explanation.is_empty()) {
+                Some(first) => [first.summary.clone()]
+                    .into_iter()
+                    .chain(
+                        report::particulars(first)
+                            .into_iter()
+                            .map(|(label, text)| format!("{label}: {text}")),
+                    )
+                    .collect(),
+                None => vec![run.report.explanation.clone()],
+            };
         let legend = drawing.map(|drawing| legend(&drawing.timeline)).unwrap_or_default();
-        picture::png(&run.report.headline, &paragraphs, &legend).iter().for_each(|url| browser::save_url("trace.png", url));
+        picture::png(&run.report.headline, &paragraphs, &legend)
+            .iter()
+            .for_each(|url| browser::save_url("trace.png", url));
     });
 }

@@ -34,51 +34,116 @@ const HELP: &str = "Click to see what is alive. Drag to pan. Zoom with Ctrl and 
 
 /// Series names tell which grouping an answer has, which for a thinned trace is not the one asked for.
 fn grouping_of(timeline: &Timeline) -> Grouping {
-    if timeline.series.last().is_some_and(|last| last == "other") { Grouping::Site } else { Grouping::Category }
+    if timeline.series.last().is_some_and(|last| last == "other") {
+        Grouping::Site
+    } else {
+        Grouping::Category
+    }
 }
 
 /// A colour and a name for each series that has any bytes.
 pub fn legend(timeline: &Timeline) -> Vec<(&'static str, String)> {
-    let used = timeline.series.iter().enumerate().filter(|(index, _)| timeline.columns.iter().any(|column| column.bytes.get(*index) > Some(&0)));
-    used.map(|(index, name)| (palette::of_series(grouping_of(timeline), index, timeline.series.len()), name.clone())).collect()
+    let used = timeline.series.iter().enumerate().filter(|(index, _)| {
+        timeline.columns.iter().any(|column| column.bytes.get(*index) > Some(&0))
+    });
+    used.map(|(index, name)| {
+        (palette::of_series(grouping_of(timeline), index, timeline.series.len()), name.clone())
+    })
+    .collect()
 }
 
 pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
-    let (at, end, has_clock) = (shown.at, shown.run.digest.end.max(1), shown.run.digest.ticks.len() > 1);
-    let range = app.part(move |spot| spot.range.clone().filter(|range| range.end <= end).unwrap_or(0..end));
-    let (grouping, by_time, instant) = (app.part(|spot| spot.grouping), app.part(move |spot| spot.by_time && has_clock), app.part(|spot| spot.instant));
-    let drawing = client::watch(move || Some(Draw { at, range: range.get(), grouping: grouping.get(), columns: COLUMNS }));
-    let whole = client::watch(move || Some(Draw { at, range: 0..end, grouping: Grouping::Category, columns: COLUMNS }));
+    let (at, end, has_clock) =
+        (shown.at, shown.run.digest.end.max(1), shown.run.digest.ticks.len() > 1);
+    let range =
+        app.part(move |spot| spot.range.clone().filter(|range| range.end <= end).unwrap_or(0..end));
+    let (grouping, by_time, instant) = (
+        app.part(|spot| spot.grouping),
+        app.part(move |spot| spot.by_time && has_clock),
+        app.part(|spot| spot.instant),
+    );
+    let drawing = client::watch(move || {
+        Some(Draw { at, range: range.get(), grouping: grouping.get(), columns: COLUMNS })
+    });
+    let whole = client::watch(move || {
+        Some(Draw { at, range: 0..end, grouping: Grouping::Category, columns: COLUMNS })
+    });
     let (main, strip) = (NodeRef::<html::Canvas>::new(), NodeRef::<html::Canvas>::new());
     let shown = StoredValue::new(shown);
     let with_axis = move |work: &mut dyn FnMut(&Shown, Axis)| {
-        shown.with_value(|shown| work(shown, Axis { range: range.get(), ticks: by_time.get().then_some(&shown.run.digest.ticks[..]) }));
+        shown.with_value(|shown| {
+            work(
+                shown,
+                Axis {
+                    range: range.get(),
+                    ticks: by_time.get().then_some(&shown.run.digest.ticks[..]),
+                },
+            )
+        });
     };
     // The last answer is redrawn for each new range at once, and sharpens when the next arrives.
     Effect::new(move || {
         repaint.track();
         let (Some(element), Some(Ok(drawing))) = (main.get(), drawing.get()) else { return };
         with_axis(&mut |shown, axis| {
-            let (Some(canvas), Some(device)) = (Canvas::cleared(&element), shown.device()) else { return };
-            let (timeline, digest) = (&drawing.timeline.slice(axis.range.clone(), COLUMNS), &shown.run.digest);
-            let finding = shown.run.report.findings.first().filter(|finding| finding.device == device.device.to_string());
+            let (Some(canvas), Some(device)) = (Canvas::cleared(&element), shown.device()) else {
+                return;
+            };
+            let (timeline, digest) =
+                (&drawing.timeline.slice(axis.range.clone(), COLUMNS), &shown.run.digest);
+            let finding = shown
+                .run
+                .report
+                .findings
+                .first()
+                .filter(|finding| finding.device == device.device.to_string());
             let (grouping, capacity) = (grouping_of(timeline), shown.capacity());
-            timeline::draw(&canvas, &Scene { axis, timeline, grouping, steps: &drawing.steps, digest, device, capacity, finding, instant: instant.get() });
+            timeline::draw(
+                &canvas,
+                &Scene {
+                    axis,
+                    timeline,
+                    grouping,
+                    steps: &drawing.steps,
+                    digest,
+                    device,
+                    capacity,
+                    finding,
+                    instant: instant.get(),
+                },
+            );
             let _ = element.set_attribute("data-drawn", &format!("{:?}", range.get()));
         });
     });
     Effect::new(move || {
         repaint.track();
-        if let (Some(canvas), Some(Ok(whole))) = (strip.get().and_then(|element| Canvas::cleared(&element)), whole.get()) {
+        if let (Some(canvas), Some(Ok(whole))) =
+            (strip.get().and_then(|element| Canvas::cleared(&element)), whole.get())
+        {
             timeline::draw_overview(&canvas, &whole.timeline, end, &range.get());
         }
     });
 
-    let go = move |from: Range<Position>, factor, around, shift| app.spot.update(|spot| spot.range = axis::moved(&from, factor, around, shift, end));
-    let fraction = move |event: &ev::MouseEvent| (f64::from(event.offset_x()) - LEFT) / timeline::plot_width(main.get().map_or(0.0, |one| one.client_width().into()));
+    let go = move |from: Range<Position>, factor, around, shift| {
+        app.spot.update(|spot| spot.range = axis::moved(&from, factor, around, shift, end))
+    };
+    let fraction = move |event: &ev::MouseEvent| {
+        (f64::from(event.offset_x()) - LEFT)
+            / timeline::plot_width(main.get().map_or(0.0, |one| one.client_width().into()))
+    };
     let zoom = move |factor| {
-        let (now, focus) = (range.get(), instant.get().unwrap_or(shown.with_value(Shown::worst_position)));
-        go(now.clone(), factor, if now.contains(&focus) || now.end == focus { words::ratio(focus - now.start, now.end - now.start) } else { 0.5 }, 0.0);
+        let (now, focus) =
+            (range.get(), instant.get().unwrap_or(shown.with_value(Shown::worst_position)));
+        go(
+            now.clone(),
+            factor,
+            if now.contains(&focus) || now.end == focus {
+                words::ratio(focus - now.start, now.end - now.start)
+            } else {
+                0.5
+            },
+            0.0,
+        );
     };
     let column_at = move |fraction: f64| {
         let mut position = 0;
@@ -87,17 +152,29 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
         let column = drawing.timeline.columns.iter().find(|column| column.end >= position)?.clone();
         Some((drawing, column))
     };
-    let (press, readout) = (StoredValue::new(None::<(f64, f64, Range<Position>, bool)>), RwSignal::new(HELP.to_owned()));
-    let on_move = move |event: ev::PointerEvent| match press.get_value().filter(|_| event.buttons() > 0) {
-        Some((x, from, start, moved)) if moved || (f64::from(event.offset_x()) - x).abs() > CLICK_PIXELS => {
-            press.set_value(Some((x, from, start.clone(), true)));
-            go(start, 1.0, 0.0, from - fraction(&event));
-        }
-        _ => readout.set(column_at(fraction(&event)).map_or(HELP.into(), |(drawing, column)| describe(&drawing, &column))),
-    };
+    let (press, readout) = (
+        StoredValue::new(None::<(f64, f64, Range<Position>, bool)>),
+        RwSignal::new(HELP.to_owned()),
+    );
+    let on_move =
+        move |event: ev::PointerEvent| match press.get_value().filter(|_| event.buttons() > 0) {
+            Some((x, from, start, moved))
+                if moved || (f64::from(event.offset_x()) - x).abs() > CLICK_PIXELS =>
+            {
+                press.set_value(Some((x, from, start.clone(), true)));
+                go(start, 1.0, 0.0, from - fraction(&event));
+            }
+            _ => readout.set(
+                column_at(fraction(&event))
+                    .map_or(HELP.into(), |(drawing, column)| describe(&drawing, &column)),
+            ),
+        };
     let choose = move |fraction| {
         let chosen = column_at(fraction).map(|(_, column)| column.peak_at);
-        app.spot.update(|spot| (spot.instant, spot.tab) = (chosen, if spot.tab == "allocator" { "allocator" } else { "moment" }.into()));
+        app.spot.update(|spot| {
+            (spot.instant, spot.tab) =
+                (chosen, if spot.tab == "allocator" { "allocator" } else { "moment" }.into())
+        });
     };
     let on_release = move |event: ev::PointerEvent| {
         if let Some((.., false)) = press.try_update_value(Option::take).flatten() {
@@ -107,7 +184,12 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
     let on_wheel = move |event: ev::WheelEvent| {
         if event.ctrl_key() || event.meta_key() {
             event.prevent_default();
-            go(range.get(), (event.delta_y().clamp(-60.0, 60.0) / 150.0).exp(), fraction(&event).clamp(0.0, 1.0), 0.0);
+            go(
+                range.get(),
+                (event.delta_y().clamp(-60.0, 60.0) / 150.0).exp(),
+                fraction(&event).clamp(0.0, 1.0),
+                0.0,
+            );
         }
     };
     let on_key = move |event: ev::KeyboardEvent| {
@@ -125,10 +207,18 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
     let on_strip = move |event: ev::PointerEvent| {
         let now = range.get();
         if event.buttons() > 0 {
-            go(now.clone(), 1.0, 0.0, (fraction(&event) * end as f64 - (now.start + now.end) as f64 / 2.0) / (now.end - now.start) as f64);
+            go(
+                now.clone(),
+                1.0,
+                0.0,
+                (fraction(&event) * end as f64 - (now.start + now.end) as f64 / 2.0)
+                    / (now.end - now.start) as f64,
+            );
         }
     };
-    let chosen_grouping = Signal::derive(move || GROUPINGS.iter().position(|one| one.1 == grouping.get()).unwrap_or(0));
+    let chosen_grouping = Signal::derive(move || {
+        GROUPINGS.iter().position(|one| one.1 == grouping.get()).unwrap_or(0)
+    });
     view! {
         <section class="card" aria-label="Timeline">
             <div class="row">
@@ -154,21 +244,60 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
 }
 
 fn describe(drawing: &Drawing, column: &whyoom_analysis::timeline::Column) -> String {
-    let step = drawing.steps.iter().rfind(|step| step.0 < column.peak_at).map_or(String::new(), |step| format!("{}, ", words::step(step.1)));
-    let mut parts: Vec<_> = drawing.timeline.series.iter().zip(&column.bytes).filter(|(_, bytes)| **bytes > 0).collect();
+    let step = drawing
+        .steps
+        .iter()
+        .rfind(|step| step.0 < column.peak_at)
+        .map_or(String::new(), |step| format!("{}, ", words::step(step.1)));
+    let mut parts: Vec<_> = drawing
+        .timeline
+        .series
+        .iter()
+        .zip(&column.bytes)
+        .filter(|(_, bytes)| **bytes > 0)
+        .collect();
     parts.sort_by_key(|&(_, &bytes)| std::cmp::Reverse(bytes));
-    let largest = words::list(parts.iter().take(3).map(|(name, bytes)| format!("{} {}", whyoom_trace::text::printable(name), size(**bytes))));
-    words::capitalized(&format!("{step}{}: {} allocated. Largest: {largest}.", words::phase(column.phase), size(column.total())))
+    let largest =
+        words::list(parts.iter().take(3).map(|(name, bytes)| {
+            format!("{} {}", whyoom_trace::text::printable(name), size(**bytes))
+        }));
+    words::capitalized(&format!(
+        "{step}{}: {} allocated. Largest: {largest}.",
+        words::phase(column.phase),
+        size(column.total())
+    ))
 }
 
 fn key(shown: &Shown, drawing: &Drawing) -> AnyView {
-    let meaning = |name: &str| whyoom_analysis::categories::Category::ALL.iter().find(|one| one.name() == name).map(|one| one.meaning());
-    let series = legend(&drawing.timeline).into_iter().map(|(colour, name)| view! { <li title=meaning(&name)>{swatch(colour, &name)}</li> });
+    let meaning = |name: &str| {
+        whyoom_analysis::categories::Category::ALL
+            .iter()
+            .find(|one| one.name() == name)
+            .map(|one| one.meaning())
+    };
+    let series = legend(&drawing.timeline)
+        .into_iter()
+        .map(|(colour, name)| view! { <li title=meaning(&name)>{swatch(colour, &name)}</li> });
     let device = shown.device();
     let lines = [
-        ("solid", "reserved".into(), "What PyTorch has taken from the driver: allocated, plus its cache.", device.is_some_and(|one| one.device != Device::Cpu)),
-        ("dotted", "nvidia-smi".into(), "Reserved, plus the CUDA context and other processes.", device.is_some_and(|one| one.outside.is_some_and(|reading| reading.outside() > 0))),
-        ("dashed", format!("capacity {}", size(shown.capacity().unwrap_or(0))), "The device's size. It is drawn when memory comes near it.", shown.capacity().is_some()),
+        (
+            "solid",
+            "reserved".into(),
+            "What PyTorch has taken from the driver: allocated, plus its cache.",
+            device.is_some_and(|one| one.device != Device::Cpu),
+        ),
+        (
+            "dotted",
+            "nvidia-smi".into(),
+            "Reserved, plus the CUDA context and other processes.",
+            device.is_some_and(|one| one.outside.is_some_and(|reading| reading.outside() > 0)),
+        ),
+        (
+            "dashed",
+            format!("capacity {}", size(shown.capacity().unwrap_or(0))),
+            "The device's size. It is drawn when memory comes near it.",
+            shown.capacity().is_some(),
+        ),
     ];
     let lines = lines.into_iter().filter(|line| line.3).map(|(class, name, meaning, _): (_, String, _, _)| view! { <li title=meaning><span class=format!("swatch {class}")></span>{name}</li> });
     view! {
@@ -185,14 +314,22 @@ fn allocations(run: usize, all: &[Allocation], range: Range<Position>) -> AnyVie
     let (site, length) = (RwSignal::new(None), range.end - range.start);
     let row = |Allocation { row, born, died }: &Allocation| {
         let from = born.saturating_sub(range.start + 1);
-        let lifetime = died.map_or("outlives the view".into(), |died| words::count(died - born, "event"));
+        let lifetime =
+            died.map_or("outlives the view".into(), |died| words::count(died - born, "event"));
         let bar = view! {
             <div class="bar" aria-hidden="true">
                 <span class="placed" style:left=widgets::share(from, length) style:background=palette::of_portion(row.share.category.name())
                     style:width=widgets::share(died.map_or(length, |died| died - born), length)></span>
             </div>
         };
-        vec![text(size(row.share.bytes)), code(&row.share.shape), category(row.share.category), moment::site_button(row, site), bar.into_any(), text(lifetime)]
+        vec![
+            text(size(row.share.bytes)),
+            code(&row.share.shape),
+            category(row.share.category),
+            moment::site_button(row, site),
+            bar.into_any(),
+            text(lifetime),
+        ]
     };
     view! {
         <div id="allocations">

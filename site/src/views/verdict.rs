@@ -21,7 +21,10 @@ pub fn view(shown: &Shown) -> AnyView {
         (Verdict::Healthy, _) => ("healthy", "Healthy".into()),
         _ => ("unknown", "Unknown".into()),
     };
-    let body = first.map_or_else(|| view! { <p>{prose(&report.explanation)}</p> }.into_any(), findings::essentials);
+    let body = first.map_or_else(
+        || view! { <p>{prose(&report.explanation)}</p> }.into_any(),
+        findings::essentials,
+    );
     view! {
         <section class=format!("card verdict {class}") id="verdict">
             <div>
@@ -39,10 +42,17 @@ pub fn view(shown: &Shown) -> AnyView {
 fn glance(shown: &Shown) -> Vec<(&'static str, String)> {
     let (digest, device) = (&shown.run.digest, shown.device());
     let known = |text: &str| Some(plain(text)).filter(|text| !text.is_empty());
-    let input = device.and_then(|device| device.usual.as_ref()?.inputs.first().cloned()).or(digest.input_dims.first().map(|dims| format!("{dims:?}")));
+    let input = device
+        .and_then(|device| device.usual.as_ref()?.inputs.first().cloned())
+        .or(digest.input_dims.first().map(|dims| format!("{dims:?}")));
     let lines = [
         ("Peak", device.map(|device| size(device.peak_allocated))),
-        ("Reserved", device.filter(|device| device.device != Device::Cpu).map(|device| size(device.peak_reserved))),
+        (
+            "Reserved",
+            device
+                .filter(|device| device.device != Device::Cpu)
+                .map(|device| size(device.peak_reserved)),
+        ),
         ("Capacity", shown.capacity().map(size)),
         ("Device", device.map(|device| known(&device.gpu).unwrap_or(device.device.to_string()))),
         ("Batch", digest.batch_size.map(number)),

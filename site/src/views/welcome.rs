@@ -14,7 +14,11 @@ use crate::{
 };
 
 const SAMPLES: [(&str, &str, &str); 5] = [
-    ("segmentation", "Fine for epochs, then twice the memory", "A segmentation model with two masked losses."),
+    (
+        "segmentation",
+        "Fine for epochs, then twice the memory",
+        "A segmentation model with two masked losses.",
+    ),
     ("unet3d", "Batch size 1 does not fit", "A 3D U-Net that dies in its second step."),
     ("tagger", "Dies near step 500", "An LSTM tagger that sums a helper's result."),
     ("vae", "Fewer images, more epochs", "A VAE that logs its losses, and validates."),
@@ -24,10 +28,13 @@ const SAMPLES: [(&str, &str, &str); 5] = [
 pub fn view(app: App) -> AnyView {
     let pasted = RwSignal::new(String::new());
     let sample = |&(name, title, about): &(&'static str, &'static str, &'static str)| {
-        let open = move |_| app.load_source(Spot { source: Source::Sample(name.into()), ..Spot::default() });
+        let open = move |_| {
+            app.load_source(Spot { source: Source::Sample(name.into()), ..Spot::default() })
+        };
         view! { <button on:click=open><strong>{title}</strong><span class="muted">{about}</span></button> }
     };
-    let samples: Vec<_> = SAMPLES.iter().filter(|one| browser::sample(one.0).is_some()).map(sample).collect();
+    let samples: Vec<_> =
+        SAMPLES.iter().filter(|one| browser::sample(one.0).is_some()).map(sample).collect();
     view! {
         <section class="card welcome">
             <h2>"Why is that memory still there?"</h2>

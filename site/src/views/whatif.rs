@@ -32,9 +32,18 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     let known = RwSignal::new(Vec::<Lever>::new());
     let ask = move |batch_size: Option<u64>| {
         let spot = app.spot.read();
-        let levers = known.get().into_iter().filter(|lever| spot.levers.contains(&lever.describe())).collect();
-        let capacity = spot.capacity.as_ref().and_then(|text| text.parse::<Bytes>().ok()).map(|size| size.0);
-        WhatIf { at, recorded_batch_size: spot.recorded_batch, question: Question { batch_size, capacity, gpu: spot.gpu.clone(), levers } }
+        let levers = known
+            .get()
+            .into_iter()
+            .filter(|lever| spot.levers.contains(&lever.describe()))
+            .collect();
+        let capacity =
+            spot.capacity.as_ref().and_then(|text| text.parse::<Bytes>().ok()).map(|size| size.0);
+        WhatIf {
+            at,
+            recorded_batch_size: spot.recorded_batch,
+            question: Question { batch_size, capacity, gpu: spot.gpu.clone(), levers },
+        }
     };
     let projection = client::watch(move || Some(Project { ask: ask(batch.get()) }));
     // Slower, so it does not follow the slider.
@@ -45,10 +54,16 @@ pub fn view(app: App, shown: Shown) -> AnyView {
             known.set(one.levers.clone());
         }
     });
-    let furthest = move || (REACH * recorded.get().unwrap_or(1)).max(2 * recommendation().and_then(|one| one.advice.largest_batch_size).unwrap_or(0));
+    let furthest = move || {
+        (REACH * recorded.get().unwrap_or(1))
+            .max(2 * recommendation().and_then(|one| one.advice.largest_batch_size).unwrap_or(0))
+    };
     let set_batch = move |batch| app.spot.update(|spot| spot.batch = batch);
-    let gpus = ["as recorded".into()].into_iter().chain(GPUS.map(|(name, _)| name.into())).collect();
-    let gpu = app.part(|spot| GPUS.iter().position(|one| spot.gpu.as_deref() == Some(one.0)).map_or(0, |index| index + 1));
+    let gpus =
+        ["as recorded".into()].into_iter().chain(GPUS.map(|(name, _)| name.into())).collect();
+    let gpu = app.part(|spot| {
+        GPUS.iter().position(|one| spot.gpu.as_deref() == Some(one.0)).map_or(0, |index| index + 1)
+    });
     let capacity = app.part(|spot| spot.capacity.clone().unwrap_or_default());
     view! {
         <div class="row">
@@ -76,8 +91,16 @@ pub fn view(app: App, shown: Shown) -> AnyView {
 }
 
 fn result(projection: &Projection, recommendation: Option<Arc<Recommendation>>) -> AnyView {
-    let mut lines = vec![Line { name: "allocated, with its range".into(), colour: palette::BLUE, values: projection.curve.iter().map(|point| point[1]).collect() }];
-    lines.extend(projection.capacity.map(|capacity| Line { name: "room for PyTorch".into(), colour: palette::VERMILION, values: vec![capacity.saturating_sub(projection.outside)] }));
+    let mut lines = vec![Line {
+        name: "allocated, with its range".into(),
+        colour: palette::BLUE,
+        values: projection.curve.iter().map(|point| point[1]).collect(),
+    }];
+    lines.extend(projection.capacity.map(|capacity| Line {
+        name: "room for PyTorch".into(),
+        colour: palette::VERMILION,
+        values: vec![capacity.saturating_sub(projection.outside)],
+    }));
     let band: Vec<(u64, u64)> = projection.curve.iter().map(|point| (point[0], point[2])).collect();
     view! {
         <h3 aria-live="polite">{whatif::headline(projection)}</h3>
@@ -90,10 +113,16 @@ fn result(projection: &Projection, recommendation: Option<Arc<Recommendation>>) 
 /// Those in use first, then the rest by what they would save.
 fn levers(app: App, recommendation: &Recommendation) -> AnyView {
     let in_use = app.spot.read_untracked().levers.clone();
-    let pulled = recommendation.levers.iter().filter(|lever| in_use.contains(&lever.describe())).map(|lever| (lever.describe(), None));
-    let others = recommendation.savings.iter().map(|saving| (saving.lever.describe(), Some(saving.saves)));
+    let pulled = recommendation
+        .levers
+        .iter()
+        .filter(|lever| in_use.contains(&lever.describe()))
+        .map(|lever| (lever.describe(), None));
+    let others =
+        recommendation.savings.iter().map(|saving| (saving.lever.describe(), Some(saving.saves)));
     let one = |(name, saves): (String, Option<u64>)| {
-        let label = prose(&saves.map_or(name.clone(), |saves| format!("{name}: saves {}", size(saves))));
+        let label =
+            prose(&saves.map_or(name.clone(), |saves| format!("{name}: saves {}", size(saves))));
         let set = move |on: bool| {
             app.spot.update(|spot| {
                 spot.levers.retain(|lever| *lever != name);
@@ -103,12 +132,20 @@ fn levers(app: App, recommendation: &Recommendation) -> AnyView {
         view! { <div class="row">{checkbox(label, saves.is_none().into(), set)}</div> }
     };
     let all: Vec<_> = pulled.chain(others).map(one).collect();
-    let about = if all.is_empty() { "No other change would save much." } else { "They combine. Savings are at the recorded batch size." };
+    let about = if all.is_empty() {
+        "No other change would save much."
+    } else {
+        "They combine. Savings are at the recorded batch size."
+    };
     view! { <h3>"Other changes"</h3>{note(about)}{all} }.into_any()
 }
 
 fn details(projection: &Projection) -> AnyView {
-    let part = |(category, bytes): (Category, u64)| Portion { name: category.name().into(), meaning: category.meaning().into(), bytes };
+    let part = |(category, bytes): (Category, u64)| Portion {
+        name: category.name().into(),
+        meaning: category.meaning().into(),
+        bytes,
+    };
     view! {
         <h3>"At the projected peak"</h3>
         {portions(Category::ALL.into_iter().zip(projection.breakdown).map(part).collect())}

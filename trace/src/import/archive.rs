@@ -6,7 +6,12 @@ const WHAT: &str = "an unpacked file";
 
 pub fn gunzip(bytes: &[u8]) -> Result<Vec<u8>> {
     let mut out = Vec::new();
-    limits::unpack(flate2::bufread::MultiGzDecoder::new(bytes), &mut out, WHAT, limits::FILE_BYTES)?;
+    limits::unpack(
+        flate2::bufread::MultiGzDecoder::new(bytes),
+        &mut out,
+        WHAT,
+        limits::FILE_BYTES,
+    )?;
     Ok(out)
 }
 
@@ -27,7 +32,8 @@ pub fn unzip(bytes: &[u8]) -> Result<Vec<u8>> {
         return Err(Error::Checkpoint);
     }
     let files = members(bytes).ok_or(BROKEN)?.into_iter();
-    let member = files.filter(|m| !m.name.starts_with(b"__MACOSX")).max_by_key(|m| m.size).ok_or(BROKEN)?;
+    let member =
+        files.filter(|m| !m.name.starts_with(b"__MACOSX")).max_by_key(|m| m.size).ok_or(BROKEN)?;
     if member.size > limits::FILE_BYTES {
         return Err(limits::too_large(WHAT, limits::FILE_BYTES));
     }

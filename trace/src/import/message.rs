@@ -36,7 +36,8 @@ pub fn parse(pasted: &str) -> Result<Message> {
     let squeezed = text::squeeze(pasted).to_ascii_lowercase();
     let pattern = |source: &str| Regex::new(&source.replace('§', SIZE)).expect("a fixed pattern");
     // A traceback may hold several errors. The first with numbers is the cause of the rest.
-    let starts: Vec<usize> = pattern(START).find_iter(&squeezed).map(|m| m.start()).take(20).collect();
+    let starts: Vec<usize> =
+        pattern(START).find_iter(&squeezed).map(|m| m.start()).take(20).collect();
     let read = |start: usize| {
         let window: String = squeezed[start..].chars().take(LONGEST).collect();
         let next = pattern("triedtoallocate").find_iter(&window).nth(1).map(|m| m.start());
@@ -44,7 +45,11 @@ pub fn parse(pasted: &str) -> Result<Message> {
     };
     let mut messages = starts.iter().map(|&start| read(start));
     let first = messages.next().ok_or(Error::NoMessage)?;
-    Ok(if first.requested.is_some() { first } else { messages.find(|m| m.requested.is_some()).unwrap_or(first) })
+    Ok(if first.requested.is_some() {
+        first
+    } else {
+        messages.find(|m| m.requested.is_some()).unwrap_or(first)
+    })
 }
 
 fn read_numbers(text: &str, pattern: &impl Fn(&str) -> Regex) -> Message {
@@ -55,10 +60,15 @@ fn read_numbers(text: &str, pattern: &impl Fn(&str) -> Regex) -> Message {
         sizes.map(|size| size.0).filter(|&size| size <= 1 << 60).collect()
     };
     let first = |sources: &[&str]| sources.iter().find_map(|source| all(source).first().copied());
-    let allocated =
-        first(&["§alreadyallocated", "§isallocatedbypytorch", "mpsallocated:§", "currentlyallocated:§"]);
+    let allocated = first(&[
+        "§alreadyallocated",
+        "§isallocatedbypytorch",
+        "mpsallocated:§",
+        "currentlyallocated:§",
+    ]);
     let cached = first(&["§cached", "§isreservedbypytorchbutunallocated"]);
-    let backends = [("hip", "HIP"), ("xpu", "XPU"), ("mps", "MPS"), ("defaultcpu", "CPU"), ("posix", "CPU")];
+    let backends =
+        [("hip", "HIP"), ("xpu", "XPU"), ("mps", "MPS"), ("defaultcpu", "CPU"), ("posix", "CPU")];
     let other = first(&["otherallocations:§"]);
     Message {
         backend: backends.iter().find(|(start, _)| text.starts_with(start)).map_or("CUDA", |b| b.1),
@@ -105,7 +115,11 @@ mod tests {
         for (width, prefix) in [(7, "> "), (40, "&gt; &gt; "), (13, "# "), (30, "[rank1]: ")] {
             let lines = RECENT.as_bytes().chunks(width).map(String::from_utf8_lossy);
             let pasted: String = lines.map(|line| format!("{prefix}{line}\r\n")).collect();
-            assert_eq!(parse(&format!("Traceback:\n  x = f(3)\n{pasted}")), parse(RECENT), "{prefix}");
+            assert_eq!(
+                parse(&format!("Traceback:\n  x = f(3)\n{pasted}")),
+                parse(RECENT),
+                "{prefix}"
+            );
         }
     }
 
@@ -121,7 +135,10 @@ mod tests {
         let mps = "MPS backend out of memory (MPS allocated: 5.00 GB, other allocations: 1.00 GB, \
             max allowed: 6.50 GB). Tried to allocate 1024.00 MB on private pool.";
         let mps = parse(mps).unwrap();
-        assert_eq!((mps.backend, mps.requested, mps.capacity), ("MPS", Some(1024 * MIB), Some(6656 * MIB)));
+        assert_eq!(
+            (mps.backend, mps.requested, mps.capacity),
+            ("MPS", Some(1024 * MIB), Some(6656 * MIB))
+        );
         let pool = "Allocation on device 0 would exceed allowed memory. (out of memory)\n\
             Currently allocated     : 3.00 GiB\nRequested               : 2.00 GiB\n\
             Device limit            : 4.00 GiB\nFree (according to CUDA): 0 bytes\n\

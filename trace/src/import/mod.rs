@@ -43,7 +43,8 @@ fn unwrap(bytes: Vec<u8>, wrappers: usize) -> Result<Vec<Trace>> {
         },
     };
     drop(bytes);
-    let wrappers = wrappers.checked_sub(1).ok_or(limits::too_many("archives inside each other", WRAPPERS))?;
+    let wrappers =
+        wrappers.checked_sub(1).ok_or(limits::too_many("archives inside each other", WRAPPERS))?;
     let opened: Result<Vec<_>> = inner.into_iter().map(|bytes| unwrap(bytes, wrappers)).collect();
     Ok(opened?.into_iter().flatten().collect())
 }

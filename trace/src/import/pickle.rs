@@ -12,7 +12,10 @@ pub enum Value {
     Bool(bool),
     Int(i64),
     /// A range of the input.
-    Text { start: u32, length: u32 },
+    Text {
+        start: u32,
+        length: u32,
+    },
     /// A list, tuple or set: an index into the arena.
     List(u32),
     /// Keys and values alternate.

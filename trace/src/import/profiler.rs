@@ -98,7 +98,8 @@ pub fn import(json: &str) -> Result<Trace> {
         serde_json::error::Category::Eof => Error::Damaged("the JSON is cut short"),
         _ => Error::Foreign,
     })?;
-    let mut import = Import::new(Environment { origin: Origin::Profiler, ..Environment::default() });
+    let mut import =
+        Import::new(Environment { origin: Origin::Profiler, ..Environment::default() });
     let mut entries = file.trace_events;
     entries.sort_by(|a, b| a.ts.total_cmp(&b.ts).then(b.dur.total_cmp(&a.dur)));
     let (changes, earlier) = changes(&entries, &mut import.journal)?;
@@ -172,7 +173,8 @@ fn changes(entries: &[Entry], journal: &mut Journal) -> Result<(Vec<Change>, Vec
         let reserved = arguments.reserved.filter(|_| device != Device::Cpu);
         let reserved = reserved.map(|total| bounded(total as u64)).transpose()?;
         let millis = ((entry.ts - start) / 1000.0) as u64;
-        let same = live.entry((device, arguments.address.map_or(size, |at| at as u64))).or_default();
+        let same =
+            live.entry((device, arguments.address.map_or(size, |at| at as u64))).or_default();
         let made_up = index as u64 + 1;
         let (address, site) = if allocates {
             same.push(made_up);

@@ -127,7 +127,8 @@ impl<'a> Feeder<'a> {
         let size = self.size(value, "total_size")?;
         state.segments.reserve(Segment { device, address: next, size, stream, expandable });
         for &block in self.spend(pickle.list(value, "blocks"))? {
-            let (address, size) = (pickle.number(block, "address").unwrap_or(next), self.size(block, "size")?);
+            let (address, size) =
+                (pickle.number(block, "address").unwrap_or(next), self.size(block, "size")?);
             next = address.wrapping_add(size);
             if pickle.text(block, "state") == "active_allocated" {
                 // Up to torch 2.0, frames and the requested size are in the block's `history`.
@@ -143,7 +144,12 @@ impl<'a> Feeder<'a> {
     }
 
     /// Takes `state` back to the start of `history`, and returns the actions with their times.
-    fn rewind(&self, history: &[Value], device: Device, state: &mut State) -> Result<Vec<(Action, u64)>> {
+    fn rewind(
+        &self,
+        history: &[Value],
+        device: Device,
+        state: &mut State,
+    ) -> Result<Vec<(Action, u64)>> {
         let pickle = self.pickle;
         let mut actions = Vec::with_capacity(history.len());
         for &entry in history.iter().rev() {
@@ -154,7 +160,12 @@ impl<'a> Feeder<'a> {
             // A history has requested sizes. Only a block alive at the end shows its real one.
             let allocation = || {
                 let requested = self.size(entry, "size")?;
-                Ok::<_, Error>(Allocation { requested, size: requested.next_multiple_of(512), stream, frames })
+                Ok::<_, Error>(Allocation {
+                    requested,
+                    size: requested.next_multiple_of(512),
+                    stream,
+                    frames,
+                })
             };
             let segment = || {
                 let (size, expandable) = (self.size(entry, "size")?, name.ends_with("map"));
@@ -167,7 +178,9 @@ impl<'a> Feeder<'a> {
                     Action::Alloc(address, Allocation { size: size.max(new.requested), ..new })
                 }
                 "free_requested" => {
-                    state.blocks.insert(address, Allocation { frames: Value::None, ..allocation()? });
+                    state
+                        .blocks
+                        .insert(address, Allocation { frames: Value::None, ..allocation()? });
                     Action::Free(address)
                 }
                 "segment_alloc" | "segment_map" => {
@@ -219,7 +232,9 @@ impl<'a> Feeder<'a> {
         let mut millis = 0;
         for &(action, micros) in actions {
             match action {
-                Action::Alloc(address, allocation) => self.alloc(device, address, &allocation, None),
+                Action::Alloc(address, allocation) => {
+                    self.alloc(device, address, &allocation, None)
+                }
                 Action::Free(address) => self.journal.free(device, address),
                 Action::Reserve(segment) => self.journal.note(Note::Reserve(segment)),
                 Action::Release(segment, frames) => {
@@ -238,7 +253,12 @@ impl<'a> Feeder<'a> {
                 }
             }
             if let Some(writer) = &mut self.writer {
-                super::advance(self.journal, writer, &mut millis, micros.saturating_sub(start) / 1000);
+                super::advance(
+                    self.journal,
+                    writer,
+                    &mut millis,
+                    micros.saturating_sub(start) / 1000,
+                );
             }
         }
     }

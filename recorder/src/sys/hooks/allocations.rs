@@ -28,7 +28,11 @@ pub fn cpu_hooks() -> [Hook; 2] {
 }
 
 pub fn cuda_hooks() -> [Hook; 1] {
-    [Hook { original: &REPORT_USAGE, replacement: report_usage as *const () as usize, required: true }]
+    [Hook {
+        original: &REPORT_USAGE,
+        replacement: report_usage as *const () as usize,
+        required: true,
+    }]
 }
 
 /// "C-unwind", because the original throws when memory runs out.
@@ -65,8 +69,16 @@ thread_local! {
     static REQUEST: Cell<Option<(u64, u64)>> = const { Cell::new(None) };
 }
 
-extern "C-unwind" fn report_usage(address: usize, size: i64, allocated: usize, reserved: usize, device: u16) {
-    if size > 0 && let Some((requested, stream)) = REQUEST.take() {
+extern "C-unwind" fn report_usage(
+    address: usize,
+    size: i64,
+    allocated: usize,
+    reserved: usize,
+    device: u16,
+) {
+    if size > 0
+        && let Some((requested, stream)) = REQUEST.take()
+    {
         // A c10::Device is a type byte and an index byte.
         let (device, size) = (Device::Cuda((device >> 8) as u8), size as u64);
         let request = Request { device, stream, requested: requested.min(size), size };
@@ -91,7 +103,11 @@ pub fn attach_to_cuda_allocator() -> Result<(), String> {
     static ATTACHED: Once = Once::new();
     /// libstdc++'s `std::function`: captured state, a manager for it, and the function.
     #[repr(C)]
-    struct Function([usize; 2], extern "C" fn(usize, usize, i32) -> bool, extern "C" fn(usize, usize));
+    struct Function(
+        [usize; 2],
+        extern "C" fn(usize, usize, i32) -> bool,
+        extern "C" fn(usize, usize),
+    );
     extern "C" fn manage_nothing(_: usize, _: usize, _: i32) -> bool {
         false
     }
@@ -122,8 +138,9 @@ extern "C" fn track(_: usize, entry: usize) {
     const SEGMENT_UNMAP: i32 = 6;
     const OOM: i32 = 8;
     // SAFETY: these fields have been at these offsets since torch 2.2.
-    let (action, ordinal, address, stream, size): (i32, u8, u64, u64, u64) =
-        unsafe { (read(entry, 0), read(entry, 4), read(entry, 8), read(entry, 32), read(entry, 40)) };
+    let (action, ordinal, address, stream, size): (i32, u8, u64, u64, u64) = unsafe {
+        (read(entry, 0), read(entry, 4), read(entry, 8), read(entry, 32), read(entry, 40))
+    };
     let device = Device::Cuda(ordinal);
     let expandable = matches!(action, SEGMENT_MAP | SEGMENT_UNMAP);
     let segment = Segment { device, address, size, stream, expandable };

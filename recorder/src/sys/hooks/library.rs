@@ -58,13 +58,18 @@ impl Library {
     pub fn slots(&self, names: &[&str]) -> Result<Vec<Vec<Slot>>, String> {
         self.with_elf(|file| {
             let mut slots = vec![Vec::new(); names.len()];
-            let Some((relocations, symbols)) = file.dynamic_relocations().zip(file.dynamic_symbol_table()) else {
+            let Some((relocations, symbols)) =
+                file.dynamic_relocations().zip(file.dynamic_symbol_table())
+            else {
                 return slots;
             };
             for (offset, relocation) in relocations {
-                if let RelocationFlags::Elf { r_type: elf::R_X86_64_JUMP_SLOT | elf::R_X86_64_GLOB_DAT } = relocation.flags()
+                if let RelocationFlags::Elf {
+                    r_type: elf::R_X86_64_JUMP_SLOT | elf::R_X86_64_GLOB_DAT,
+                } = relocation.flags()
                     && let RelocationTarget::Symbol(index) = relocation.target()
-                    && let Ok(name) = symbols.symbol_by_index(index).and_then(|symbol| symbol.name_bytes())
+                    && let Ok(name) =
+                        symbols.symbol_by_index(index).and_then(|symbol| symbol.name_bytes())
                     && let Some(at) = names.iter().position(|wanted| wanted.as_bytes() == name)
                 {
                     slots[at].push(Slot(self.base + offset as usize));
@@ -76,7 +81,8 @@ impl Library {
 
     /// Maps the file, since reading half a gigabyte would be slow.
     fn with_elf<T>(&self, inspect: impl FnOnce(&ElfFile64<Endianness>) -> T) -> Result<T, String> {
-        let unreadable = |error: &dyn std::fmt::Display| format!("{}: {error}", self.path.display());
+        let unreadable =
+            |error: &dyn std::fmt::Display| format!("{}: {error}", self.path.display());
         let file = std::fs::File::open(&self.path).map_err(|error| unreadable(&error))?;
         // SAFETY: the process runs from this very file, so changing it would be fatal anyway.
         let bytes = unsafe { memmap2::Mmap::map(&file) }.map_err(|error| unreadable(&error))?;

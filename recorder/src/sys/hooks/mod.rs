@@ -64,7 +64,9 @@ static PEEK_SEQUENCE_NUMBER: Original = Original::new("_ZN2at15sequence_number4p
 pub fn install(libraries: &Path, cuda: bool) -> Result<(), String> {
     static OUTCOME: OnceLock<Result<(), String>> = OnceLock::new();
     let install = || {
-        let open = |name: &str| Library::loaded(&libraries.join(name)).ok_or(format!("{name} is not loaded"));
+        let open = |name: &str| {
+            Library::loaded(&libraries.join(name)).ok_or(format!("{name} is not loaded"))
+        };
         let (c10, torch) = (open("libc10.so")?, open("libtorch_cpu.so")?);
         GRAD_ENABLED.find(&c10)?;
         PEEK_SEQUENCE_NUMBER.find(&torch)?;
@@ -87,7 +89,12 @@ fn redirect(caller: &Library, hooks: &[Hook]) -> Result<(), String> {
     for (hook, slots) in hooks.iter().zip(caller.slots(&names)?) {
         if slots.is_empty() {
             match hook.required {
-                true => return Err(format!("this build of torch calls {} directly", hook.original.name)),
+                true => {
+                    return Err(format!(
+                        "this build of torch calls {} directly",
+                        hook.original.name
+                    ));
+                }
                 false => continue,
             }
         }

@@ -74,7 +74,8 @@ unsafe fn name<'a>(scope: usize) -> &'a [u8] {
 
 extern "C" fn node_starts(context: &mut usize, scope: usize) -> &mut usize {
     // SAFETY: torch passes a live RecordFunction, which is larger than either offset.
-    let (name, numbers) = unsafe { (name(scope), SEQUENCE_NUMBER.map(|offset| read(scope, offset))) };
+    let (name, numbers) =
+        unsafe { (name(scope), SEQUENCE_NUMBER.map(|offset| read(scope, offset))) };
     scopes::node_starts(name, numbers);
     *context = 0;
     context

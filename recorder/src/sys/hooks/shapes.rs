@@ -56,9 +56,29 @@ type Word = usize;
 macro_rules! shape_hook {
     ($name:ident, $original:ident, $dtype_word:expr) => {
         extern "C-unwind" fn $name(
-            a: Word, b: Word, c: Word, d: Word, e: Word, f: Word, g: Word, h: Word, i: Word, j: Word,
+            a: Word,
+            b: Word,
+            c: Word,
+            d: Word,
+            e: Word,
+            f: Word,
+            g: Word,
+            h: Word,
+            i: Word,
+            j: Word,
         ) -> Word {
-            type Any = extern "C-unwind" fn(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word) -> Word;
+            type Any = extern "C-unwind" fn(
+                Word,
+                Word,
+                Word,
+                Word,
+                Word,
+                Word,
+                Word,
+                Word,
+                Word,
+                Word,
+            ) -> Word;
             let dtype_word: Option<usize> = $dtype_word;
             FACTORY.with(|factory| {
                 if let Some(word) = dtype_word {
@@ -82,7 +102,11 @@ shape_hook!(resize_cuda, RESIZE_CUDA, None);
 shape_hook!(resize, RESIZE, None);
 
 pub fn hooks() -> [Hook; 5] {
-    let hook = |original, function: *const ()| Hook { original, replacement: function as usize, required: false };
+    let hook = |original, function: *const ()| Hook {
+        original,
+        replacement: function as usize,
+        required: false,
+    };
     [
         hook(&EMPTY, empty as _),
         hook(&EMPTY_STRIDED, empty_strided as _),
@@ -102,7 +126,10 @@ pub fn take(bytes: u64, with: impl FnOnce(Option<(&[u64], Dtype)>)) {
             // SAFETY: the factory that borrows these sizes is still running, further up the stack.
             count => unsafe { std::slice::from_raw_parts(pending.dims, count) },
         };
-        let fits = || dtype.bytes().map(|each| dims.iter().fold(each, |n, &dim| n.wrapping_mul(dim))) == Some(bytes);
+        let fits = || {
+            dtype.bytes().map(|each| dims.iter().fold(each, |n, &dim| n.wrapping_mul(dim)))
+                == Some(bytes)
+        };
         (dims, if !pending.resizes || fits() { dtype } else { Dtype::UNKNOWN })
     }));
 }
