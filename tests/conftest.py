@@ -1,8 +1,13 @@
+import functools
+import shutil
 import textwrap
+from pathlib import Path
 
 import pytest
-
 import stand_in
+import stories
+import whyoom
+from harness import PROGRAMS, run
 
 
 @pytest.fixture
@@ -21,6 +26,33 @@ def write(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def leaky(tmp_path_factory):
+    """The demo's trace, on the CPU."""
+    script = Path(whyoom.__file__).with_name("demo.py")
+    copy = shutil.copy(script, tmp_path_factory.mktemp("leaky"))
+    return run(copy, trace=Path(copy).with_name("leaky.whyoom")).trace
+
+
+@pytest.fixture(scope="session")
+def hostile(tmp_path_factory):
+    """A trace whose names hold HTML, Markdown and a terminal's escapes."""
+    trace = tmp_path_factory.mktemp("hostile") / "hostile.whyoom"
+    return run(PROGRAMS / "odd_names.py", trace=trace).trace
+
+
+@pytest.fixture(scope="session")
+def story(tmp_path_factory):
+    """Gives a story's trace, recorded once."""
+
+    @functools.cache
+    def story(name, *arguments):
+        trace = tmp_path_factory.mktemp(name) / f"{name}.whyoom"
+        return stories.run(name, *arguments, trace=trace).trace
+
+    return story
 
 
 def pytest_configure(config):

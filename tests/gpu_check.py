@@ -27,7 +27,12 @@ def exactness(name, folder, env=None):
     trace = folder / f"{name}.whyoom"
     printed = whyoom("run", "-o", trace, PROGRAMS / "cuda_workload.py", *arguments, env=env).stdout
     theirs, ours = json.loads(printed), device(ask("report", trace), "cuda:0")
-    return {"torch": theirs, "whyoom": {key: ours[key] for key in theirs}, "gpu": ours["gpu"], "outside": ours["outside"]}
+    return {
+        "torch": theirs,
+        "whyoom": {key: ours[key] for key in theirs},
+        "gpu": ours["gpu"],
+        "outside": ours["outside"],
+    }
 
 
 def projection(model, folder):
@@ -35,8 +40,14 @@ def projection(model, folder):
     batch, trace, script = PROJECTIONS[model], folder / f"{model}.whyoom", PROGRAMS / "models.py"
     whyoom("run", "-o", trace, script, model, batch)
     projected = ask("whatif", trace, "--batch-size", FACTOR * batch)
-    real = json.loads(call(sys.executable, script, model, FACTOR * batch).stdout)["max_memory_allocated"]
-    return {"real": real, "error": projected["peak_allocated"] / real - 1, "range": projected["peak_allocated_range"]}
+    real = json.loads(call(sys.executable, script, model, FACTOR * batch).stdout)[
+        "max_memory_allocated"
+    ]
+    return {
+        "real": real,
+        "error": projected["peak_allocated"] / real - 1,
+        "range": projected["peak_allocated_range"],
+    }
 
 
 def main(folder, models):

@@ -7,7 +7,6 @@ import json
 import re
 
 import pytest
-
 from harness import TESTS, marked_lines, problems, run
 
 CASES = {

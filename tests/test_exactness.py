@@ -4,13 +4,13 @@ import json
 import sys
 
 import pytest
-
 import stand_in
 from harness import CPU, PROGRAMS, TESTS, ask, call, device, run, whyoom
 
 
 @pytest.mark.parametrize(
-    "name", ["metric_side_branch", "needless_retain_graph", "eval_logits_concat", "ok_variable_length"]
+    "name",
+    ["metric_side_branch", "needless_retain_graph", "eval_logits_concat", "ok_variable_length"],
 )
 def test_cpu_totals_equal_the_profilers(name, trace):
     done = run(PROGRAMS / "under_profiler.py", TESTS / f"exam/scripts/{name}.py", trace=trace)
@@ -21,7 +21,9 @@ def test_cpu_totals_equal_the_profilers(name, trace):
 
 @pytest.mark.cuda
 def test_the_gpu_check_finds_cuda_totals_exact_on_the_stand_in(tmp_path):
-    done = call(sys.executable, TESTS / "gpu_check.py", tmp_path, "unet3d", env=stand_in.environment())
+    done = call(
+        sys.executable, TESTS / "gpu_check.py", tmp_path, "unet3d", env=stand_in.environment()
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     figures = json.loads((tmp_path / "figures.json").read_text())
     assert set(figures["exactness"]) == {"default", "expandable", "empty_cache", "oom"}

@@ -1,7 +1,6 @@
 """What a trace knows beside allocations: graphs, holders, the driver's view and OOMs."""
 
 import pytest
-
 from harness import MIB, device, problems, run
 
 
@@ -17,8 +16,16 @@ def test_a_graph_counts_nodes_and_each_saved_storage_once(write, trace):
     )
     autograd = done.report()["autograd"]
     by_node = {part["node"]: part for part in autograd["largest_graph"]}
-    assert {name: part["nodes"] for name, part in by_node.items()} == {"MulBackward0": 2, "ExpBackward0": 1, "SumBackward0": 1}
-    assert (autograd["nodes_made"], autograd["retain_graph"], autograd["create_graph"]) == (4, True, False)
+    assert {name: part["nodes"] for name, part in by_node.items()} == {
+        "MulBackward0": 2,
+        "ExpBackward0": 1,
+        "SumBackward0": 1,
+    }
+    assert (autograd["nodes_made"], autograd["retain_graph"], autograd["create_graph"]) == (
+        4,
+        True,
+        False,
+    )
     # The product saves `hidden` twice more, which adds nothing to what exp saved.
     assert by_node["ExpBackward0"]["saved_bytes"] == (4000 if done.printed() else None)
     assert (by_node["MulBackward0"]["saved_bytes"] or 0) < 100
@@ -35,7 +42,10 @@ HOLDERS = {
 
 @pytest.mark.parametrize("path", HOLDERS)
 def test_a_holder_is_named_by_its_path(path, write, trace):
-    script = write(HOLDERS[path] + "\nfor _ in range(20):\n    keep(torch.ones(1 << 17) * 2)\n", "übung/träin.py")
+    script = write(
+        HOLDERS[path] + "\nfor _ in range(20):\n    keep(torch.ones(1 << 17) * 2)\n",
+        "übung/träin.py",
+    )
     (finding,) = problems(run(script, trace=trace).report())
     assert finding["holder"] == path
     assert finding["locations"][0]["file"].endswith("übung/träin.py")
@@ -109,13 +119,18 @@ def test_tensors_from_before_the_recording_count(write, tmp_path):
     """)
     report = run(script, cuda={}).printed()
     assert device(report, "cpu")["allocated_at_end"] == 4 * MIB
-    assert (device(report, "cuda:0")["peak_allocated"], device(report, "cuda:0")["allocated_at_end"]) == (8 * MIB, 0)
+    assert (
+        device(report, "cuda:0")["peak_allocated"],
+        device(report, "cuda:0")["allocated_at_end"],
+    ) == (8 * MIB, 0)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("container", [False, True])
 def test_the_drivers_view_explains_nvidia_smi(container, write, trace):
-    settings = {"mb": 2048, "context_mb": 300, "others_mb": 1200} | ({"container": 1} if container else {})
+    settings = {"mb": 2048, "context_mb": 300, "others_mb": 1200} | (
+        {"container": 1} if container else {}
+    )
     script = write('big = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")')
     report = run(script, trace=trace, cuda=settings).report()
     gpu = device(report, "cuda:0")
@@ -156,7 +171,9 @@ TWO_DEVICES = """
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("used", "contexts"), [([0, 1], [1, 1]), ([0], [1, 0])])
-def test_each_gpu_has_its_own_ledger_and_an_unused_one_gets_no_context(used, contexts, write, trace):
+def test_each_gpu_has_its_own_ledger_and_an_unused_one_gets_no_context(
+    used, contexts, write, trace
+):
     done = run(write(TWO_DEVICES), *used, trace=trace, cuda={"devices": 2})
     gpus = [one for one in done.report()["devices"] if one["name"] != "cpu"]
     assert {one["name"]: one["peak_allocated"] for one in gpus} == done.printed()["peaks"]

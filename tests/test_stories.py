@@ -1,7 +1,6 @@
 """The forum's five stories, end to end on the stand-in, each with its fixed twin."""
 
 import pytest
-
 import stories
 from harness import MIB, ask, device, problems, whyoom
 
@@ -26,7 +25,12 @@ def test_a_rare_large_image_is_compared_with_the_usual_step(trace):
     done = stories.run("segmentation", trace=trace)
     (spike,) = problems(done.report())
     assert (done.error, spike["kind"]) == ("OutOfMemoryError", "spike")
-    for words in ("Step 37", "[8, 3, 512, 512]`, against the usual `float32[8, 3, 256, 256]", "allocated memory that jumps", "not being copied"):
+    for words in (
+        "Step 37",
+        "[8, 3, 512, 512]`, against the usual `float32[8, 3, 256, 256]",
+        "allocated memory that jumps",
+        "not being copied",
+    ):
         assert words in told(spike)
 
 
@@ -80,7 +84,10 @@ def test_the_vaes_oom_is_predicted_from_two_epochs(images, epochs, trace):
     found = problems(stories.run("vae", "--images", images, "--epochs", 2, trace=trace).report())
     assert abs(died["epoch"] - epochs) <= 1
     assert abs(found[0]["full_at"]["epoch"] - died["epoch"]) <= 1
-    assert [(one["kind"], one["holder"]) for one in found[:2]] == [("graph-retained", "val_losses[*]"), ("grad-in-eval", "val_losses[*]")]
+    assert [(one["kind"], one["holder"]) for one in found[:2]] == [
+        ("graph-retained", "val_losses[*]"),
+        ("grad-in-eval", "val_losses[*]"),
+    ]
 
 
 def test_the_gans_retained_graph_is_priced(tmp_path):
@@ -88,10 +95,20 @@ def test_the_gans_retained_graph_is_priced(tmp_path):
     report = stories.run("gan", trace=before).report()
     fixed = device(stories.run("gan", "--fixed", trace=after).report(), "cuda:0")
     (finding,), gpu = problems(report), device(report, "cuda:0")
-    assert (finding["kind"], finding["edit"]["after"]) == ("carry-over", "generator_loss.backward()")
-    assert finding["saves"] == pytest.approx(gpu["peak_allocated"] - fixed["peak_allocated"], rel=0.05)
-    assert gpu["peak_breakdown"]["outside_pytorch"] == 700 * MIB and gpu["peak_breakdown"]["cached"] > 0
-    changed = max(ask("diff", before, after)["categories"], key=lambda one: one["before"] - one["after"])
+    assert (finding["kind"], finding["edit"]["after"]) == (
+        "carry-over",
+        "generator_loss.backward()",
+    )
+    assert finding["saves"] == pytest.approx(
+        gpu["peak_allocated"] - fixed["peak_allocated"], rel=0.05
+    )
+    assert (
+        gpu["peak_breakdown"]["outside_pytorch"] == 700 * MIB
+        and gpu["peak_breakdown"]["cached"] > 0
+    )
+    changed = max(
+        ask("diff", before, after)["categories"], key=lambda one: one["before"] - one["after"]
+    )
     assert changed["name"] == "saved activations"
     whyoom("report", before, "--fail-on", "problem", status=1)
     whyoom("report", after, "--fail-on", "problem", status=0)

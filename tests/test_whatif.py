@@ -1,60 +1,46 @@
 """Projections against real reruns of the changed script."""
 
 import pytest
-
-import stories
-from harness import PROGRAMS, TESTS, ask, device, run, whyoom
-
-MODELS = PROGRAMS / "models.py"
-ROOMY, TIGHT = {"mb": 1_000_000}, {"mb": 4096}
-BATCHES = {"resnet18": 32, "mobilenet": 16, "vit": 8, "gpt": 8, "mlp": 1024, "lstm": 64, "unet3d": 1, "contrastive": 1024, "wgan_gp": 64, "embedding": 32}  # fmt: skip
-LEVERS = [
-    ["--in-place"],
-    ["--scoped"],
-    ["--input-scale", "0.5"],
-    ["--optimizer", "sgd"],
-    ["--optimizer", "momentum"],
-    ["--checkpoint"],
-    ["--mixed-precision"],
-    ["--mixed-precision", "--in-place", "--optimizer", "sgd"],
-]
+from harness import ask, device, run, whyoom
+from projections import BATCHES, FIXES, LEVERS, MODELS, ROOMY, TIGHT, WITH_LEVERS
 
 
-def error(answer, real, record_property):
+def error(answer, real):
     """The relative error, once the truth has been found inside the range."""
     low, high = answer["peak_allocated_range"]
-    record_property("error", answer["peak_allocated"] / real - 1)
-    print(f"ERROR {answer['peak_allocated'] / real - 1:+.3f}")
     assert low <= real <= high
     return abs(answer["peak_allocated"] / real - 1)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("model", BATCHES)
-def test_eight_times_the_batch_and_the_largest_that_fits(model, trace, record_property):
+def test_eight_times_the_batch_and_the_largest_that_fits(model, trace):
     batch = BATCHES[model]
     run(MODELS, model, batch, trace=trace, cuda=ROOMY)
     answer = ask("whatif", trace, "--batch-size", 8 * batch, "--capacity", "4GiB")
     real = run(MODELS, model, 8 * batch, cuda=ROOMY).printed()["max_memory_allocated"]
     assert answer["recorded_batch_size"] == batch
-    assert error(answer, real, record_property) <= 0.02
+    assert error(answer, real) <= 0.02
     largest = answer["largest_batch_size"]
     assert run(MODELS, model, largest, cuda=TIGHT).error is None
     assert run(MODELS, model, int(1.05 * largest) + 2, cuda=TIGHT).error == "OutOfMemoryError"
 
 
 @pytest.mark.cuda
-def test_a_second_trace_settles_what_one_cannot(tmp_path, record_property):
-    first, second = (run(MODELS, "contrastive", size, trace=tmp_path / f"{size}", cuda=ROOMY).trace for size in (512, 1024))
+def test_a_second_trace_settles_what_one_cannot(tmp_path):
+    first, second = (
+        run(MODELS, "contrastive", size, trace=tmp_path / f"{size}", cuda=ROOMY).trace
+        for size in (512, 1024)
+    )
     real = run(MODELS, "contrastive", 4096, cuda=ROOMY).printed()["max_memory_allocated"]
     alone = ask("whatif", first, "--batch-size", 4096)
-    assert error(alone, real, record_property) > 0.02
+    assert error(alone, real) > 0.02
     assert any("second run at batch size 521" in text for text in alone["assumptions"])
-    assert error(ask("whatif", first, second, "--batch-size", 4096), real, record_property) <= 0.02
+    assert error(ask("whatif", first, second, "--batch-size", 4096), real) <= 0.02
 
 
 @pytest.mark.cuda
-def test_a_short_last_batch_settles_it_too(write, trace, record_property):
+def test_a_short_last_batch_settles_it_too(write, trace):
     script = write("""
         import json, sys
         size = int(sys.argv[1])
@@ -65,53 +51,60 @@ def test_a_short_last_batch_settles_it_too(write, trace, record_property):
         print(json.dumps(torch.cuda.max_memory_allocated()))
     """)
     run(script, 512, trace=trace, cuda=ROOMY)
-    assert error(ask("whatif", trace, "--batch-size", 8192), run(script, 8192, cuda=ROOMY).printed(), record_property) <= 0.02
+    assert (
+        error(ask("whatif", trace, "--batch-size", 8192), run(script, 8192, cuda=ROOMY).printed())
+        <= 0.02
+    )
 
 
-@pytest.mark.parametrize(("model", "batch"), [("resnet18", 3), ("gpt", 1), ("lstm", 24), ("wgan_gp", 6)])
-def test_a_cpu_trace_projects_to_four_times(model, batch, tmp_path, record_property):
+@pytest.mark.parametrize(
+    ("model", "batch"), [("resnet18", 3), ("gpt", 1), ("lstm", 24), ("wgan_gp", 6)]
+)
+def test_a_cpu_trace_projects_to_four_times(model, batch, tmp_path):
     small = run(MODELS, model, batch, trace=tmp_path / "small").trace
-    real = device(run(MODELS, model, 4 * batch, trace=tmp_path / "large").report(), "cpu")["peak_allocated"]
-    assert error(ask("whatif", small, "--batch-size", 4 * batch), real, record_property) <= 0.05
+    real = device(run(MODELS, model, 4 * batch, trace=tmp_path / "large").report(), "cpu")[
+        "peak_allocated"
+    ]
+    assert error(ask("whatif", small, "--batch-size", 4 * batch), real) <= 0.05
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("model", ["cnn", "transformer"])
 @pytest.mark.parametrize("lever", LEVERS, ids=" ".join)
-def test_a_lever_against_the_changed_script(model, lever, trace, record_property):
-    run(PROGRAMS / "levers.py", model, trace=trace, cuda=ROOMY)
-    real = run(PROGRAMS / "levers.py", model, *lever, cuda=ROOMY).printed()["max_memory_allocated"]
-    assert error(ask("whatif", trace, *lever), real, record_property) <= 0.10
+def test_a_lever_against_the_changed_script(model, lever, trace):
+    run(WITH_LEVERS, model, trace=trace, cuda=ROOMY)
+    real = run(WITH_LEVERS, model, *lever, cuda=ROOMY).printed()["max_memory_allocated"]
+    assert error(ask("whatif", trace, *lever), real) <= 0.10
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("script", "arguments", "changed", "lever"),
-    [
-        (stories.script("gan"), [], ["--fixed"], ["--fix", "carry-over"]),
-        (stories.script("tagger"), [], ["--fixed"], ["--fix", "graph-retained"]),
-        (stories.script("vae"), ["--epochs", 3], ["--images", 40], ["--dataset-scale", 0.5]),
-        (stories.script("vae"), ["--epochs", 3], ["--fixed"], ["--fix", "graph-retained,grad-in-eval"]),
-        (TESTS / "exam/scripts/checkpoint_kept.py", [], ["--fixed"], ["--fix", "carry-over"]),
-    ],
-)
-def test_a_fix_against_the_fixed_script(script, arguments, changed, lever, tmp_path, record_property):
+@pytest.mark.parametrize(("script", "arguments", "changed", "lever"), FIXES)
+def test_a_fix_against_the_fixed_script(script, arguments, changed, lever, tmp_path):
     trace = run(script, *arguments, trace=tmp_path / "before", cuda=ROOMY).trace
-    real = device(run(script, *arguments, *changed, trace=tmp_path / "after", cuda=ROOMY).report(), "cuda:0")
-    assert error(ask("whatif", trace, *lever), real["peak_allocated"], record_property) <= 0.10
+    real = device(
+        run(script, *arguments, *changed, trace=tmp_path / "after", cuda=ROOMY).report(), "cuda:0"
+    )
+    assert error(ask("whatif", trace, *lever), real["peak_allocated"]) <= 0.10
 
 
 @pytest.mark.cuda
 def test_another_allocator_setting_is_projected_exactly(trace):
     run(MODELS, "gpt", 8, trace=trace, cuda=ROOMY)
     real = run(MODELS, "gpt", 8, cuda=ROOMY, allocator="expandable_segments:True").printed()
-    assert ask("whatif", trace, "--allocator", "expandable_segments:True")["peak_reserved"] == real["max_memory_reserved"]
+    assert (
+        ask("whatif", trace, "--allocator", "expandable_segments:True")["peak_reserved"]
+        == real["max_memory_reserved"]
+    )
 
 
 @pytest.mark.cuda
 def test_the_answer_counts_outside_memory_and_suggests_accumulation(trace):
     run(MODELS, "unet3d", 12, trace=trace, cuda={"others_mb": 1000})
     answer = ask("whatif", trace, "--capacity", "2400MiB")
-    assert (answer["fits"], answer["outside"], answer["accumulation"]) == (False, 1000 << 20, {"batch_size": 4, "steps": 3})
+    assert (answer["fits"], answer["outside"], answer["accumulation"]) == (
+        False,
+        1000 << 20,
+        {"batch_size": 4, "steps": 3},
+    )
     assert ask("whatif", trace, "--gpu", "t4")["outside"] == 512 << 20
     assert "unverified on a real GPU" in " ".join(whyoom("whatif", trace).stdout.split())

@@ -7,7 +7,6 @@ import traceback
 import types
 
 import torch._dynamo  # noqa: F401  The first optimizer would import it, which takes seconds.
-
 import whyoom
 
 

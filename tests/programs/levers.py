@@ -30,7 +30,9 @@ class Block(nn.Module):
         super().__init__()
         self.norm, self.qkv = nn.LayerNorm(width), nn.Linear(width, 3 * width)
         activation = nn.LeakyReLU(inplace=options.in_place)
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), activation, nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), activation, nn.Linear(4 * width, width)
+        )
 
     def forward(self, x):
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 6, -1)).permute(2, 0, 3, 1, 4)
@@ -57,7 +59,11 @@ else:
     net = Net(nn.Embedding(9000, 768), [Block(768) for _ in range(6)], nn.Linear(768, 9000))
 parameters = net.cuda().parameters()
 momentum = 0.9 if options.optimizer == "momentum" else 0
-optimizer = torch.optim.Adam(parameters) if options.optimizer == "adam" else torch.optim.SGD(parameters, 0.1, momentum)
+optimizer = (
+    torch.optim.Adam(parameters)
+    if options.optimizer == "adam"
+    else torch.optim.SGD(parameters, 0.1, momentum)
+)
 
 for _ in range(4):
     if options.model == "cnn":

@@ -18,5 +18,8 @@ for _ in range(1500):
     else:
         with torch.cuda.stream(streams[roll > 0.9]):
             alive.append(torch.empty(chance.choice(sizes), dtype=torch.uint8, device="cuda"))
-peaks = {"peak_allocated": torch.cuda.max_memory_allocated(), "peak_reserved": torch.cuda.max_memory_reserved()}
+peaks = {
+    "peak_allocated": torch.cuda.max_memory_allocated(),
+    "peak_reserved": torch.cuda.max_memory_reserved(),
+}
 print(json.dumps(peaks))

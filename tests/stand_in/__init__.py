@@ -12,7 +12,14 @@ from pathlib import Path
 
 SOURCE = Path(__file__).with_name("cuda.cpp")
 BUILDS = Path(__file__).parents[2] / "target" / "stand-in"
-CALLERS = ["torch_cuda", "c10_cuda", "torch_python", "torch_cpu", "torch_nvshmem", "torch_cuda_linalg"]
+CALLERS = [
+    "torch_cuda",
+    "c10_cuda",
+    "torch_python",
+    "torch_cpu",
+    "torch_nvshmem",
+    "torch_cuda_linalg",
+]
 FAKED = re.compile(r"__cuda|cuda[A-Z]|cublas|cudnn[A-Z]|cu[A-Z]")
 KEPT_REAL = re.compile(r"GetVersion|CudartVersion|cudnnGetErrorString")
 
@@ -40,24 +47,57 @@ def _build(folder):
     packages = _torch().parent
     runtime = next(packages.glob("nvidia/*/include/driver_types.h")).parent
     # The runtime's headers include crt/, which only triton's package has.
-    includes = [runtime, packages / "nvidia/cudnn/include", packages / "triton/backends/nvidia/include"]
+    includes = [
+        runtime,
+        packages / "nvidia/cudnn/include",
+        packages / "triton/backends/nvidia/include",
+    ]
     compile_ = ["c++", "-std=c++17", "-O1", "-fPIC", f"-DCUDA_VERSION_NUMBER={_cuda_version()}"]
-    subprocess.run([*compile_, *(f"-I{path}" for path in includes), "-c", SOURCE, "-o", folder / "cuda.o"], check=True)
+    subprocess.run(
+        [*compile_, *(f"-I{path}" for path in includes), "-c", SOURCE, "-o", folder / "cuda.o"],
+        check=True,
+    )
     callers = [path for name in CALLERS if (path := _torch() / f"lib/lib{name}.so").exists()]
-    wanted = {name for name in _symbols("-D", "-u", *callers) if FAKED.match(name) and not KEPT_REAL.search(name)}
+    wanted = {
+        name
+        for name in _symbols("-D", "-u", *callers)
+        if FAKED.match(name) and not KEPT_REAL.search(name)
+    }
     missing = sorted(wanted - _symbols("--defined-only", folder / "cuda.o"))
-    (folder / "rest.cpp").write_text("".join(f'extern "C" int {name}() {{ return 0; }}\n' for name in missing))
+    (folder / "rest.cpp").write_text(
+        "".join(f'extern "C" int {name}() {{ return 0; }}\n' for name in missing)
+    )
     link = [*compile_, "-shared", "-o"]
-    subprocess.run([*link, folder / "libcuda.so.1", "-Wl,-soname,libcuda.so.1", folder / "cuda.o", folder / "rest.cpp", "-ldl"], check=True)
+    subprocess.run(
+        [
+            *link,
+            folder / "libcuda.so.1",
+            "-Wl,-soname,libcuda.so.1",
+            folder / "cuda.o",
+            folder / "rest.cpp",
+            "-ldl",
+        ],
+        check=True,
+    )
     # NVML's functions are in that library too. These empty ones lend it their names.
     for name in ("libnvidia-ml.so.1", "libnvidia-ml.so", "libcuda.so"):
-        empty = ["-x", "c++", os.devnull, "-x", "none", "-Wl,--no-as-needed", folder / "libcuda.so.1"]
+        empty = [
+            "-x",
+            "c++",
+            os.devnull,
+            "-x",
+            "none",
+            "-Wl,--no-as-needed",
+            folder / "libcuda.so.1",
+        ]
         subprocess.run([*link, folder / name, f"-Wl,-soname,{name}", *empty], check=True)
 
 
 @functools.cache
 def _folder():
-    identity = SOURCE.read_bytes() + Path(__file__).read_bytes() + (_torch() / "version.py").read_bytes()
+    identity = (
+        SOURCE.read_bytes() + Path(__file__).read_bytes() + (_torch() / "version.py").read_bytes()
+    )
     folder = BUILDS / hashlib.sha256(identity).hexdigest()[:12]
     if not folder.exists():
         BUILDS.mkdir(parents=True, exist_ok=True)
@@ -75,7 +115,11 @@ def environment(**settings):
     names = ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
     variables = {f"FAKE_CUDA_{name.upper()}": str(value) for name, value in settings.items()}
     preload = " ".join(str(_folder() / name) for name in names)
-    return variables | {"LD_PRELOAD": preload, "TORCH_CUDNN_V8_API_DISABLED": "1", "CUDA_VISIBLE_DEVICES": "0,1"}
+    return variables | {
+        "LD_PRELOAD": preload,
+        "TORCH_CUDNN_V8_API_DISABLED": "1",
+        "CUDA_VISIBLE_DEVICES": "0,1",
+    }
 
 
 def main():

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import harness
+
 import stories
 
 folder = Path(sys.argv[1])

@@ -12,7 +12,9 @@ def describe() -> str:
         f"Python    {platform.python_version()} on {platform.system()} {platform.machine()} ({sys.executable})",
     ]
     if not _launch.has_torch():
-        return "\n".join([*lines, "torch     not installed: traces can be read here, but not recorded"])
+        return "\n".join(
+            [*lines, "torch     not installed: traces can be read here, but not recorded"]
+        )
     import torch
 
     from whyoom import _hooks, _tensors
@@ -20,7 +22,11 @@ def describe() -> str:
     names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     obstacle = _hooks.obstacle()
     fallback = f"PyTorch's memory history, because {obstacle}. It leaves out {_hooks.LEFT_OUT}."
-    sizes = "nodes and saved bytes" if _tensors.READS_SAVED else "nodes only: this torch hides saved tensors"
+    sizes = (
+        "nodes and saved bytes"
+        if _tensors.READS_SAVED
+        else "nodes only: this torch hides saved tensors"
+    )
     lines += [
         f"torch     {torch.__version__}",
         f"GPUs      {', '.join(names) or 'none'}",
@@ -28,5 +34,7 @@ def describe() -> str:
         f"Graphs    {sizes}",
     ]
     if names and torch.cuda.get_allocator_backend() != "native":
-        lines.append("Warning   CUDA memory is recorded only with the caching allocator (backend:native)")
+        lines.append(
+            "Warning   CUDA memory is recorded only with the caching allocator (backend:native)"
+        )
     return "\n".join(lines)

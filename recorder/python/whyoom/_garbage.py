@@ -24,7 +24,11 @@ def unreachable(generation: int) -> dict[int, Any]:
     inside = Counter(map(id, gc.get_referents(*objects)))
     counts = list(map(sys.getrefcount, objects))
     left = dict(zip(map(id, objects), objects, strict=True))
-    held = [key for key, count in zip(map(id, objects), counts, strict=True) if count - counts[-1] > inside.get(key, 0)]
+    held = [
+        key
+        for key, count in zip(map(id, objects), counts, strict=True)
+        if count - counts[-1] > inside.get(key, 0)
+    ]
     del objects, inside
     while held:
         found = [left.pop(key) for key in held if key in left]
@@ -34,7 +38,9 @@ def unreachable(generation: int) -> dict[int, Any]:
 
 def _on_cycles(garbage: dict[int, Any]) -> list[Any]:
     """Strips the objects that only hang off a cycle."""
-    children = {key: garbage.keys() & map(id, gc.get_referents(item)) for key, item in garbage.items()}
+    children = {
+        key: garbage.keys() & map(id, gc.get_referents(item)) for key, item in garbage.items()
+    }
     parents: dict[int, list[int]] = {}
     for key, targets in children.items():
         for target in targets:
@@ -58,10 +64,14 @@ def search(generation: int, deadline: float) -> Search:
     roots: dict[str, Holding] = {}
 
     def add(member: object, path: str, target: Target | None) -> None:
-        found.add(member, roots.setdefault(path, Holding(printable(path), target, unreachable=True)))
+        found.add(
+            member, roots.setdefault(path, Holding(printable(path), target, unreachable=True))
+        )
 
     for member in members:
-        if type(member) is types.FunctionType and not _native.is_library(member.__code__.co_filename):
+        if type(member) is types.FunctionType and not _native.is_library(
+            member.__code__.co_filename
+        ):
             add(member, f"{member.__name__}()", Target(member.__name__, member.__code__))
     found.run()
     for member in members:

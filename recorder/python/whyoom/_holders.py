@@ -75,31 +75,47 @@ class Search:
                 self._seen[id(value)] = value
                 self._queue.append((value, holding))
 
-    def add_variable(self, value: object, path: str, target: Target, unreachable: bool = False) -> None:
+    def add_variable(
+        self, value: object, path: str, target: Target, unreachable: bool = False
+    ) -> None:
         if not _is_atom(value):
             self.aliases.setdefault(id(value), []).append(target)
             if id(value) not in self._seen:
                 self.add(value, Holding(printable(path), target, unreachable=unreachable))
 
-    def add_frame(self, frame: types.FrameType, prefix: str = "", unreachable: bool = False) -> None:
+    def add_frame(
+        self, frame: types.FrameType, prefix: str = "", unreachable: bool = False
+    ) -> None:
         code = frame.f_code
         for name, value in _frames.variables(frame):
-            self.add_variable(value, f"{prefix}{code.co_name}(): {name}", Target(name, code), unreachable)
+            self.add_variable(
+                value, f"{prefix}{code.co_name}(): {name}", Target(name, code), unreachable
+            )
 
     def add_globals(self, namespace: dict[str, Any]) -> None:
         if id(namespace) in self._seen:
             return
         self._seen[id(namespace)] = namespace
         module, file = namespace.get("__name__"), namespace.get("__file__")
-        prefix = f"{module}." if type(module) is str and module not in ("__main__", "__mp_main__") else ""
+        prefix = (
+            f"{module}."
+            if type(module) is str and module not in ("__main__", "__mp_main__")
+            else ""
+        )
         for name, value in list(namespace.items()):
             if type(name) is str and not name.startswith("__"):
-                self.add_variable(value, prefix + name, Target(name, file=file if type(file) is str else ""))
+                self.add_variable(
+                    value, prefix + name, Target(name, file=file if type(file) is str else "")
+                )
 
     def add_every_module(self) -> None:
         for name, module in list(sys.modules.items()):
             if type(module) is types.ModuleType and not name.startswith("whyoom"):
-                data = {key: value for key, value in list(module.__dict__.items()) if not issubclass(type(value), _CODE)}
+                data = {
+                    key: value
+                    for key, value in list(module.__dict__.items())
+                    if not issubclass(type(value), _CODE)
+                }
                 self.add_globals(data)
 
     def run(self) -> None:
@@ -148,13 +164,23 @@ class Search:
 
     def _sequence(self, value: Any, holding: Holding) -> None:
         kind = type(value)
-        base: Any = next(base for base in (list, tuple, deque, set, frozenset) if issubclass(kind, base))
-        fields = _tensors.class_attribute(kind, "_fields") if base is tuple and kind is not tuple else None
+        base: Any = next(
+            base for base in (list, tuple, deque, set, frozenset) if issubclass(kind, base)
+        )
+        fields = (
+            _tensors.class_attribute(kind, "_fields")
+            if base is tuple and kind is not tuple
+            else None
+        )
         if type(fields) is tuple:
             for name, item in zip(fields, tuple.__iter__(value), strict=False):
                 self.add(item, holding.attribute(name))
         elif length := base.__len__(value):
-            ordered = base.__iter__(value) if base in (tuple, set, frozenset) else base.__reversed__(value)
+            ordered = (
+                base.__iter__(value)
+                if base in (tuple, set, frozenset)
+                else base.__reversed__(value)
+            )
             self._items(list(islice(ordered, MOST_ITEMS)), value, length, holding)
         if kind is not base:
             self._instance(value, holding)
@@ -162,13 +188,20 @@ class Search:
     def _mapping(self, value: Any, holding: Holding) -> None:
         length = dict.__len__(value)
         pairs = list(islice(reversed(dict.items(value)), MOST_ITEMS))
-        if length <= NAMED_KEYS and all(type(key) is str and key.isidentifier() for key, _ in pairs):
+        if length <= NAMED_KEYS and all(
+            type(key) is str and key.isidentifier() for key, _ in pairs
+        ):
             for key, item in pairs:
                 if not _is_atom(item):
                     self.add(item, holding.keyed(key))
         else:
             self._items([item for _, item in pairs], value, length, holding)
-            self._items([key for key, _ in pairs if issubclass(type(key), (torch.Tensor, tuple))], value, length, holding)
+            self._items(
+                [key for key, _ in pairs if issubclass(type(key), (torch.Tensor, tuple))],
+                value,
+                length,
+                holding,
+            )
 
     def _add_attributes(self, pairs: Iterable[tuple[Any, Any]], holding: Holding) -> None:
         for name, item in pairs:
@@ -187,7 +220,9 @@ class Search:
     def _cache(self, wrapper: object, holding: Holding) -> None:
         # An lru_cache shows its entries only to the garbage collector.
         own = attributes(wrapper)
-        entries = [item for item in gc.get_referents(wrapper) if not issubclass(type(item), type | dict)]
+        entries = [
+            item for item in gc.get_referents(wrapper) if not issubclass(type(item), type | dict)
+        ]
         self._items(entries[-MOST_ITEMS:], wrapper, len(entries), holding.child(".cache"))
         for table in gc.get_referents(wrapper):
             if type(table) is dict and "__wrapped__" not in table:
@@ -195,7 +230,11 @@ class Search:
         self.add(own.get("__wrapped__"), holding)
 
     def _module(self, root: Any, holding: Holding) -> None:
-        name = holding.target.name if holding.target and holding.target.name != "self" else class_name(root)
+        name = (
+            holding.target.name
+            if holding.target and holding.target.name != "self"
+            else class_name(root)
+        )
         parameters = holding.with_role(".parameters()", "Parameter")
         gradients = parameters.with_role("[*].grad", "Gradient")
         buffers = holding.with_role(".buffers()", "Buffer")
@@ -208,7 +247,10 @@ class Search:
                 self._parameter_names[id(parameter)] = f"{name}.{key}"
                 self.named.append(("Parameter", f"{name}.{key}", parameter))
                 self._claim(parameter, parameters)
-                if _tensors.is_plain(type(parameter)) and (grad := _tensors.grad(parameter)) is not None:
+                if (
+                    _tensors.is_plain(type(parameter))
+                    and (grad := _tensors.grad(parameter)) is not None
+                ):
                     self.named.append(("Gradient", f"{name}.{key}.grad", grad))
                     self._claim(grad, gradients)
             for key, buffer in _members(found, "_buffers"):
@@ -219,7 +261,11 @@ class Search:
                 if id(child) not in self._parameter_names:
                     self._seen[id(child)], self._parameter_names[id(child)] = child, ""
                     pending.append((child, printable(f"{name}.{key}"), path.attribute(key)))
-            rest = ((key, item) for key, item in found.items() if key not in _MODULE_PARTS and not _is_empty(item))
+            rest = (
+                (key, item)
+                for key, item in found.items()
+                if key not in _MODULE_PARTS and not _is_empty(item)
+            )
             self._add_attributes(rest, path)
 
     def _optimizer(self, optimizer: object, holding: Holding) -> None:
@@ -233,7 +279,9 @@ class Search:
                     self._optimizer_states.append((parameter, key, item))
                 else:
                     self.add(item, state)
-        self._add_attributes(((key, item) for key, item in found.items() if key != "state"), holding)
+        self._add_attributes(
+            ((key, item) for key, item in found.items() if key != "state"), holding
+        )
 
     def _batch_sampler(self, sampler: object, holding: Holding) -> None:
         if type(size := attributes(sampler).get("batch_size")) is int:
@@ -244,8 +292,15 @@ class Search:
         if _native.is_library(code.co_filename):
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
-            self.add(_frames.cell_contents(cell), holding.child(f" closure: {name}", Target(name, file=code.co_filename)))
-        for name, default in zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False):
+            self.add(
+                _frames.cell_contents(cell),
+                holding.child(f" closure: {name}", Target(name, file=code.co_filename)),
+            )
+        for name, default in zip(
+            code.co_varnames[: code.co_argcount][::-1],
+            (function.__defaults__ or ())[::-1],
+            strict=False,
+        ):
             self.add(default, holding.child(f"(): {name}", Target(name, code)))
         self._add_attributes(function.__dict__.items(), holding)
 
@@ -320,7 +375,11 @@ def _is_flat(value: Any) -> bool:
 
 
 def _is_empty(value: Any) -> bool:
-    return dict.__len__(value) == 0 if issubclass(type(value), dict) else type(value) is set and not value
+    return (
+        dict.__len__(value) == 0
+        if issubclass(type(value), dict)
+        else type(value) is set and not value
+    )
 
 
 def _is_torchs(kind: type) -> bool:

@@ -22,12 +22,16 @@ def has_torch() -> bool:
 
 def open_in_browser(page: Path) -> bool:
     """Does nothing without a display, where a text browser would take over the terminal."""
-    if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))):
+    if sys.platform == "linux" and not any(
+        map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))
+    ):
         return False
     return webbrowser.open(Path(page).absolute().as_uri())
 
 
-def run(arguments: list[str], output: Path, overwrite: bool, capacity: int | None) -> tuple[int, list[str]]:
+def run(
+    arguments: list[str], output: Path, overwrite: bool, capacity: int | None
+) -> tuple[int, list[str]]:
     """Returns the exit status, negative for a signal, and the traces that were written."""
     output = Path(output).absolute()
     existed = output.exists()
@@ -36,12 +40,24 @@ def run(arguments: list[str], output: Path, overwrite: bool, capacity: int | Non
     else:
         output, existed = _files.claim(output), False
     with tempfile.TemporaryDirectory(prefix="whyoom-") as folder:
-        order = {"output": str(output), "capacity": capacity, "folder": folder, "launcher": os.getpid()}
+        order = {
+            "output": str(output),
+            "capacity": capacity,
+            "folder": folder,
+            "launcher": os.getpid(),
+        }
         paths = [str(Path(__file__).with_name("_boot")), os.environ.get("PYTHONPATH")]
-        variables = {VARIABLE: json.dumps(order), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        variables = {
+            VARIABLE: json.dumps(order),
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        }
         listing = Path(folder, LIST)
         listing.touch()
-        status = _wait(subprocess.Popen([sys.executable, *arguments], env=os.environ | variables, close_fds=False))
+        status = _wait(
+            subprocess.Popen(
+                [sys.executable, *arguments], env=os.environ | variables, close_fds=False
+            )
+        )
         traces = [json.loads(line) for line in listing.read_text(encoding="utf-8").splitlines()]
     if str(output) not in traces and not existed:
         output.unlink(missing_ok=True)
@@ -53,7 +69,9 @@ def _wait(child: "subprocess.Popen[bytes]") -> int:
     handlers = {signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN)}
     for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         if number := getattr(signal, name, None):
-            handlers[number] = signal.signal(number, lambda received, _: child.send_signal(received))
+            handlers[number] = signal.signal(
+                number, lambda received, _: child.send_signal(received)
+            )
     try:
         return child.wait()
     finally:

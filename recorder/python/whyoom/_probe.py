@@ -134,7 +134,9 @@ class Probe:
             self._spent -= time.perf_counter() - start  # It must not use up the usual looks.
         return holdings, finished
 
-    def _report(self, occasion: str, search: Search, holdings: list[Holding], finished: bool) -> None:
+    def _report(
+        self, occasion: str, search: Search, holdings: list[Holding], finished: bool
+    ) -> None:
         for holding in holdings:
             if holding.target:
                 targets = [holding.target, *search.aliases.get(holding.container or 0, ())]
@@ -150,11 +152,15 @@ class Probe:
     def _tell_names(self, search: Search, inputs: list[tuple[str, Any]]) -> None:
         _native.name_modules(search.modules)
         paths = {id(tensor): holding.path for tensor, holding in search.tensors} if inputs else {}
-        named = search.named + [("Input", paths.get(id(tensor), name), tensor) for name, tensor in inputs]
+        named = search.named + [
+            ("Input", paths.get(id(tensor), name), tensor) for name, tensor in inputs
+        ]
         new = []
         for role, name, tensor in named:
             # A parameter moves when its model does.
-            moved = role == "Parameter" and _tensors.is_plain(type(tensor)) and _tensors.address(tensor)
+            moved = (
+                role == "Parameter" and _tensors.is_plain(type(tensor)) and _tensors.address(tensor)
+            )
             if self._is_new((role, name, moved)) and _tensors.is_plain(type(tensor)):
                 new.append((role, printable(name), _tensors.dims(tensor), _tensors.address(tensor)))
         _native.add_tensors(new)
@@ -174,7 +180,9 @@ def _unexplained(holdings: list[Holding]) -> int:
     """The bytes that none of `holdings` has, if they are much of what is alive."""
     if not _tensors.READS_SAVED and any(holding.nodes for holding in holdings):
         return 0  # Those graphs may hold all of it.
-    alive, unexplained = _native.unexplained_bytes([at for one in holdings for at in one.direct + one.saved])
+    alive, unexplained = _native.unexplained_bytes(
+        [at for one in holdings for at in one.direct + one.saved]
+    )
     return unexplained if unexplained > max(UNEXPLAINED_SHARE * alive, SMALLEST_UNEXPLAINED) else 0
 
 
@@ -189,7 +197,11 @@ def _inputs(call: dict[str, Any]) -> list[tuple[str, Any]]:
     """The tensors among a module call's arguments."""
     arguments = [*enumerate(call.get("args") or ()), *(call.get("kwargs") or {}).items()]
     module = class_name(call.get("self"))
-    return [(f"{module} input {key}", value) for key, value in arguments if issubclass(type(value), torch.Tensor)]
+    return [
+        (f"{module} input {key}", value)
+        for key, value in arguments
+        if issubclass(type(value), torch.Tensor)
+    ]
 
 
 def _holdings(searches: list[Search], deadline: float) -> tuple[list[Holding], bool]:
@@ -230,5 +242,7 @@ def _report_graph(roots: Any, deadline: float) -> None:
     parameters = [leaf for leaf in walk.leaves if issubclass(type(leaf), torch.nn.Parameter)]
     inputs = [leaf for leaf in walk.leaves if not issubclass(type(leaf), torch.nn.Parameter)]
     # Oldest first, so that a storage counts where it was first saved.
-    rows = [(node.name, node.number, node.saved) for node in sorted(nodes, key=lambda node: node.number)]
+    rows = [
+        (node.name, node.number, node.saved) for node in sorted(nodes, key=lambda node: node.number)
+    ]
     _native.add_graph(walk.finished, rows, _addresses(parameters), _addresses(inputs))

@@ -34,7 +34,9 @@ class Recording:
             self.path = Session.current.path
             say(f"`whyoom run` is already recording this program, to {self.path}.")
         elif Session.current is not None:
-            raise RuntimeError(f"whyoom is already recording to {Session.current.path}; stop that first")
+            raise RuntimeError(
+                f"whyoom is already recording to {Session.current.path}; stop that first"
+            )
         else:
             self.path = self._wanted or _files.claim(self.path)
             self._session = Session(self.path, self._capacity)
@@ -42,7 +44,9 @@ class Recording:
         _started.append(self)
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         from whyoom._session import is_out_of_memory
 
         if self in _started:
@@ -89,12 +93,16 @@ class Recording:
         return f"<whyoom recording {self.path}>"
 
 
-def record(path: str | os.PathLike[str] | None = None, *, capacity: str | int | None = None) -> Recording:
+def record(
+    path: str | os.PathLike[str] | None = None, *, capacity: str | int | None = None
+) -> Recording:
     """Records a `with` block. With no `path`, it picks a name that overwrites nothing."""
     return Recording(path, capacity)
 
 
-def start(path: str | os.PathLike[str] | None = None, *, capacity: str | int | None = None) -> Recording:
+def start(
+    path: str | os.PathLike[str] | None = None, *, capacity: str | int | None = None
+) -> Recording:
     """Records until `stop()`, or until the program ends."""
     return Recording(path, capacity).__enter__()
 

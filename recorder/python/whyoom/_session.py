@@ -24,14 +24,20 @@ def say(message: str) -> None:
 class Session:
     current: "Session | None" = None
 
-    def __init__(self, path: Path, capacity: int | None = None, from_the_start: bool = False) -> None:
+    def __init__(
+        self, path: Path, capacity: int | None = None, from_the_start: bool = False
+    ) -> None:
         if Session.current is not None:
-            raise RuntimeError(f"whyoom is already recording to {Session.current.path}; stop that first")
+            raise RuntimeError(
+                f"whyoom is already recording to {Session.current.path}; stop that first"
+            )
         self.path = path
         self._is_worker = False
         self._obstacle = _hooks.obstacle()
         if self._obstacle:
-            say(f"using PyTorch's memory history, because {self._obstacle}. It leaves out {_hooks.LEFT_OUT}.")
+            say(
+                f"using PyTorch's memory history, because {self._obstacle}. It leaves out {_hooks.LEFT_OUT}."
+            )
         environment = _environment("History" if self._obstacle else "Hooks", capacity)
         set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
         _native.start(path, json.dumps(environment), Probe(self._before_looking), set_eval_frame)
@@ -122,7 +128,11 @@ def _environment(origin: str, capacity: int | None) -> dict[str, object]:
         private = [getpass.getuser()]
     except (KeyError, OSError):  # A container's user may have no name.
         private = []
-    private += [platform.node(), platform.node().split(".")[0], os.path.basename(os.path.expanduser("~"))]
+    private += [
+        platform.node(),
+        platform.node().split(".")[0],
+        os.path.basename(os.path.expanduser("~")),
+    ]
     settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
     return {
         "origin": origin,
@@ -144,6 +154,12 @@ def _add_earlier_cpu_tensors() -> None:
         for tensor in plain + [grad for grad in map(_tensors.grad, plain) if grad is not None]:
             at = _tensors.address(tensor)
             # Storage that cannot be resized is NumPy's or a file's, and we would never see it freed.
-            if at and at[1] and tensor.is_cpu and (storage := tensor.untyped_storage()).resizable() and not storage.is_shared():
+            if (
+                at
+                and at[1]
+                and tensor.is_cpu
+                and (storage := tensor.untyped_storage()).resizable()
+                and not storage.is_shared()
+            ):
                 dtype = str(tensor.dtype).removeprefix("torch.")
                 _native.add_earlier_tensor(at[1], storage.nbytes(), _tensors.dims(tensor), dtype)

@@ -109,7 +109,9 @@ class GraphWalk:
         for name in self._saved_names[kind]:
             try:
                 raw = getattr(node, name)
-                values += [one.data for one in (raw if type(raw) is tuple else (raw,)) if one is not None]
+                values += [
+                    one.data for one in (raw if type(raw) is tuple else (raw,)) if one is not None
+                ]
             except RuntimeError:  # Backward has freed them.
                 continue
         tensors = (one for one in values if issubclass(type(one), _Base) and is_plain(type(one)))

@@ -59,9 +59,16 @@ class Writes:
                 ranked.append((ADDS, target.code.co_filename, target.code.co_firstlineno))
             for file, index in self._files.items():
                 writes = index.get(target.name, ())
-                ranked += [(write.rank, file, write.line) for write in writes if _matches(write, file, target)]
+                ranked += [
+                    (write.rank, file, write.line)
+                    for write in writes
+                    if _matches(write, file, target)
+                ]
         places = dict.fromkeys(place[1:] for place in sorted(ranked))
-        return [(printable(file), line, source_line(file, line)) for file, line in list(places)[:MOST_LINES]]
+        return [
+            (printable(file), line, source_line(file, line))
+            for file, line in list(places)[:MOST_LINES]
+        ]
 
 
 def _matches(write: _Write, file: str, target: Target) -> bool:
@@ -69,7 +76,10 @@ def _matches(write: _Write, file: str, target: Target) -> bool:
         return False
     if target.code is not None:
         code = target.code
-        here = write.function == code.co_firstlineno or target.name in code.co_cellvars + code.co_freevars
+        here = (
+            write.function == code.co_firstlineno
+            or target.name in code.co_cellvars + code.co_freevars
+        )
         return not write.is_attribute and file == code.co_filename and here
     if target.file is not None:
         # A function that sets the name makes a local of its own. One that adds to it may not.
@@ -91,28 +101,48 @@ def _writes(parent: ast.AST, function: int, initializing: bool) -> Iterator[tupl
                     key = written.slice.value if isinstance(written.slice, ast.Constant) else None
                     written = written.value
                 else:  # As in `log.setdefault(name, []).append(x)`.
-                    written = written.func.value if isinstance(written.func, ast.Attribute) else written.func
+                    written = (
+                        written.func.value
+                        if isinstance(written.func, ast.Attribute)
+                        else written.func
+                    )
             if name := _name(written):
                 rank = INITIALIZES if initializing else rank
-                yield name, _Write(rank, written.lineno, isinstance(written, ast.Attribute), function, key)
+                yield (
+                    name,
+                    _Write(rank, written.lineno, isinstance(written, ast.Attribute), function, key),
+                )
         yield from _writes(node, function, initializing)
 
 
 def _name(node: ast.AST) -> str | None:
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
+    return (
+        node.id
+        if isinstance(node, ast.Name)
+        else node.attr
+        if isinstance(node, ast.Attribute)
+        else None
+    )
 
 
 def _written(node: ast.AST) -> Iterator[tuple[ast.expr, int]]:
     match node:
         case ast.AugAssign(target=target, value=value):
             yield target, INITIALIZES if _is_harmless(value) else ADDS
-        case ast.Call(func=ast.Attribute(value=target, attr=method), args=values) if method in _ADDING:
+        case ast.Call(func=ast.Attribute(value=target, attr=method), args=values) if (
+            method in _ADDING
+        ):
             yield target, INITIALIZES if values and all(map(_is_harmless, values)) else ADDS
         case ast.For(target=target):
             yield from ((part, SETS) for part in _unpacked(target))
         case ast.Assign(targets=targets, value=value):
-            yield from ((part, _rank(part, value)) for target in targets for part in _unpacked(target))
-        case ast.AnnAssign(target=target, value=ast.expr() as value) | ast.NamedExpr(target=target, value=value):
+            yield from (
+                (part, _rank(part, value)) for target in targets for part in _unpacked(target)
+            )
+        case (
+            ast.AnnAssign(target=target, value=ast.expr() as value)
+            | ast.NamedExpr(target=target, value=value)
+        ):
             yield target, _rank(target, value)
 
 
@@ -128,7 +158,9 @@ def _is_harmless(value: ast.expr) -> bool:
         return _name(value.func) in ("item", "tolist", "float", "int", "len", "str")
     if isinstance(value, ast.Tuple | ast.List):
         return all(map(_is_harmless, value.elts))
-    return isinstance(value, ast.Constant) or (isinstance(value, ast.Dict) and all(map(_is_harmless, value.values)))
+    return isinstance(value, ast.Constant) or (
+        isinstance(value, ast.Dict) and all(map(_is_harmless, value.values))
+    )
 
 
 def _rank(target: ast.expr, value: ast.expr) -> int:

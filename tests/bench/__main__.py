@@ -1,0 +1,16 @@
+"""The benchmarks: `./run bench [NAME...]`. docs/benchmarks.md has their methods."""
+
+import sys
+
+from bench import importing, page, recorder, scale, size, whatif
+
+ALL = {
+    module.__name__.removeprefix("bench."): module
+    for module in (recorder, size, scale, page, importing, whatif)
+}
+
+if set(sys.argv[1:]) - set(ALL):
+    sys.exit(f"choose from {', '.join(ALL)}")
+for name in sys.argv[1:] or ALL:
+    print(f"\n{name}: {ALL[name].__doc__}", flush=True)
+    ALL[name].main()

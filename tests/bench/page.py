@@ -1,0 +1,121 @@
+"""The page in headless Chromium: opening, zooming and the slider."""
+
+import re
+import time
+from pathlib import Path
+from statistics import median
+
+import browsers
+from harness import run, whyoom
+
+from bench import FOLDER, HERE, long_run, row
+
+# Milliseconds of the page's own work for each of 60 frames, and between them.
+ZOOM_AND_PAN = """async canvas => {
+    const box = canvas.getBoundingClientRect(), work = [], gaps = [];
+    let last = await new Promise(requestAnimationFrame);
+    for (let frame = 0; frame < 120; frame++) {
+        const start = performance.now();
+        canvas.dispatchEvent(frame < 80
+            ? new WheelEvent("wheel", { deltaY: -15, ctrlKey: true, clientX: box.x + box.width / 2 })
+            : new KeyboardEvent("keydown", { key: "ArrowLeft" }));
+        await new Promise(done => new MutationObserver(done).observe(canvas, { attributeFilter: ["data-drawn"] }));
+        work.push(performance.now() - start);
+        const now = await new Promise(requestAnimationFrame);
+        gaps.push(now - last);
+        last = now;
+    }
+    return [work, gaps];
+}"""
+SLIDE = """async slider => {
+    const times = [], answer = document.getElementById("projection");
+    for (let size = 33; size < 54; size++) {
+        const start = performance.now();
+        slider.value = size;
+        slider.dispatchEvent(new Event("input", { bubbles: true }));
+        await new Promise(done => new MutationObserver(done).observe(answer, { subtree: true, childList: true }));
+        times.push(performance.now() - start);
+    }
+    return times;
+}"""
+
+
+def megabytes(browser):
+    """The most that the largest tab has had resident, its worker and the browser's code included."""
+    processes = browser.new_browser_cdp_session().send("SystemInfo.getProcessInfo")["processInfo"]
+    statuses = [
+        Path(f"/proc/{one['id']}/status").read_text()
+        for one in processes
+        if one["type"] == "renderer"
+    ]
+    return max(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses) * 1024 // 10**6
+
+
+def blank(browser):
+    page = browser.new_page()
+    page.set_default_timeout(120_000)
+    page.goto((FOLDER / "site/index.html").as_uri())
+    page.get_by_text("Record a trace").wait_for()
+    return page
+
+
+def first_drawing(page, trace):
+    drawn = page.evaluate_handle("""() => ({ after: new Promise(done => {
+        let start;
+        addEventListener("change", () => start = performance.now(), true);
+        new MutationObserver(() => done(performance.now() - start))
+            .observe(document.body, { subtree: true, attributeFilter: ["data-drawn"] });
+    }) })""")
+    page.get_by_label("Choose a file").set_input_files(trace)
+    return drawn.evaluate("drawn => drawn.after") / 1000
+
+
+def main():
+    whyoom("site", FOLDER / "site")
+    row("empty page, bytes", (FOLDER / "site/index.html").stat().st_size)
+    row(
+        "million events",
+        "first drawing, s",
+        "tab, MB",
+        "empty tab, MB",
+        "work per frame, ms",
+        "frame, ms",
+        "95th percentile",
+        "findings",
+    )
+    for trace, millions in [(long_run(millions), millions) for millions in (1, 10, 100)]:
+        with browsers.chromium() as browser:
+            page = blank(browser)
+            empty, seconds = megabytes(browser), first_drawing(page, trace)
+            opened = megabytes(browser)
+            work, gaps = page.locator("#timeline").evaluate(ZOOM_AND_PAN)
+            kinds = [
+                tag.split(" · ")[1] for tag in page.locator(".finding .tag").all_text_contents()
+            ]
+            row(
+                millions,
+                seconds,
+                opened,
+                empty,
+                float(median(work)),
+                float(median(gaps)),
+                float(sorted(gaps)[113]),
+                ", ".join(kinds),
+            )
+
+    start = time.perf_counter()
+    run(HERE / "deep_step.py", cuda={})
+    rerun = time.perf_counter() - start
+    trace = run(HERE / "deep_step.py", trace=FOLDER / "deep.whyoom", cuda={}).trace
+    with browsers.chromium() as browser:
+        page = blank(browser)
+        first_drawing(page, trace)
+        page.get_by_role("button", name="What if").click()
+        page.get_by_text("Largest batch").wait_for()
+        times = page.get_by_label("Batch size slider").evaluate(SLIDE)
+    row(
+        "slider, 10,000 allocations a step, ms",
+        float(median(times)),
+        "a rerun on the stand-in, ms",
+        round(1000 * rerun),
+    )

@@ -1,0 +1,44 @@
+"""Errors of projections against real reruns on the stand-in, beside a straight line."""
+
+from harness import ask, device, run
+from projections import BATCHES, FIXES, LEVERS, MODELS, ROOMY, WITH_LEVERS
+
+from bench import FOLDER, row
+
+
+def peak(*command):
+    return run(*command, cuda=ROOMY).printed()["max_memory_allocated"]
+
+
+def error(estimate, real):
+    return f"{estimate / real - 1:+.1%}"
+
+
+def main():
+    trace = FOLDER / "whatif.whyoom"
+    row("model", "batch", "whyoom at 8×, from one run", "a line through two runs")
+    for model, batch in BATCHES.items():
+        run(MODELS, model, batch, trace=trace, cuda=ROOMY)
+        once, twice, real = (peak(MODELS, model, factor * batch) for factor in (1, 2, 8))
+        projected = ask("whatif", trace, "--batch-size", 8 * batch)["peak_allocated"]
+        row(model, batch, error(projected, real), error(once + 7 * (twice - once), real))
+
+    row("model", "lever", "error")
+    for model in ("cnn", "transformer"):
+        run(WITH_LEVERS, model, trace=trace, cuda=ROOMY)
+        for lever in LEVERS:
+            row(
+                model,
+                " ".join(lever),
+                error(
+                    ask("whatif", trace, *lever)["peak_allocated"], peak(WITH_LEVERS, model, *lever)
+                ),
+            )
+    for script, arguments, changed, lever in FIXES:
+        real = device(run(script, *arguments, *changed, trace=trace, cuda=ROOMY).report(), "cuda:0")
+        run(script, *arguments, trace=trace, cuda=ROOMY)
+        row(
+            script.stem,
+            " ".join(map(str, lever)),
+            error(ask("whatif", trace, *lever)["peak_allocated"], real["peak_allocated"]),
+        )

@@ -1,0 +1,62 @@
+import browsers
+import pytest
+from harness import whyoom
+from playwright.sync_api import expect
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with browsers.chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """A host's root folder, with the site under a sub-path."""
+    root = tmp_path_factory.mktemp("host")
+    whyoom("site", root / "tools/whyoom")
+    return root
+
+
+@pytest.fixture(scope="session")
+def address(site):
+    with browsers.serve(site) as host:
+        yield f"{host}/tools/whyoom/"
+
+
+@pytest.fixture
+def errors():
+    """What the console has complained of. A test that expects any clears it."""
+    return []
+
+
+@pytest.fixture
+def page(browser, errors):
+    permissions = ["clipboard-read", "clipboard-write"]
+    with browser.new_context(
+        viewport={"width": 1280, "height": 900}, permissions=permissions
+    ) as context:
+        page = context.new_page()
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("pageerror", lambda error: errors.append(str(error)))
+        page.on("dialog", lambda dialog: errors.append("a dialog opened") or dialog.dismiss())
+        yield page
+    assert errors == []
+
+
+@pytest.fixture
+def show(page, address):
+    """Chooses traces on the hosted page, and opens a view."""
+
+    def show(*traces, view=None):
+        page.goto(address)
+        page.get_by_label("Choose a file").set_input_files(traces)
+        expect(page.locator("#timeline[data-drawn]")).to_be_visible()
+        expect(page.get_by_label("Progress")).to_be_hidden()
+        if view:
+            page.locator("nav").get_by_role("button", name=view).click()
+        return page.locator("#view")
+
+    return show

@@ -1,0 +1,79 @@
+"""Released traces keep opening, later additions are skipped, and limits hold."""
+
+import gzip
+import json
+import resource
+
+import pytest
+import trace_file
+from harness import TESTS, ask, whyoom
+from trace_file import FACTS_DEFLATE, HEADER, SPAN_START_DEFLATE, chunk, deflate, section, varint
+
+FIXTURES = TESTS / "fixtures"
+MIB = 1 << 20
+
+
+def within(old, new):
+    """`new`, without the keys that it has gained since `old`."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: within(old[key], new[key]) for key in old if key in new}
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return list(map(within, old, new))
+    return new
+
+
+@pytest.mark.parametrize("name", ["v1-recorded", "v1-thinned"])
+def test_a_released_trace_keeps_its_report(name):
+    released = json.loads((FIXTURES / "v1-report.json").read_text())
+    assert within(released, ask("report", FIXTURES / f"{name}.whyoom")) == released
+
+
+def test_unknown_chunks_and_sections_are_skipped(leaky, trace):
+    newer = chunk(99, b"from the future") + chunk(
+        FACTS_DEFLATE, deflate(section(varint(500) + b"?"))
+    )
+    known = b"".join(chunk(*one) for one in trace_file.chunks(leaky.read_bytes()))
+    trace.write_bytes(HEADER + newer + known)
+    assert ask("report", trace) == ask("report", leaky)
+
+
+def tables(texts=b"\0", stacks=b"\0"):
+    body = b"\0" + texts + b"\0" + stacks + b"\0\0"
+    return HEADER + chunk(FACTS_DEFLATE, deflate(section(body)))
+
+
+def nested(content, depth):
+    return nested(gzip.compress(content), depth - 1) if depth else content
+
+
+PAST_A_LIMIT = {
+    "unpacked names": lambda: HEADER + chunk(FACTS_DEFLATE, deflate(bytes(16 * MIB))) * 500,
+    "an unpacked span": lambda: (
+        HEADER + chunk(SPAN_START_DEFLATE, b"\0\1" + deflate(bytes(300 * MIB)))
+    ),
+    "an unpacked file": lambda: gzip.compress(bytes(16 * MIB)) * 500,
+    "a name": lambda: tables(texts=b"\1" + section(b"x" * MIB)),
+    "entries in a table": lambda: tables(texts=varint(100 * MIB) + bytes(100 * MIB)),
+    "frames in a stack": lambda: tables(
+        stacks=varint(999) + b"".join(varint(n) + b"\0" for n in range(999))
+    ),
+    "events": lambda: HEADER + chunk(SPAN_START_DEFLATE, b"\0" + varint(1 << 60)),
+    "archives inside": lambda: nested(b"{}", 20),
+    "values in a pickle": lambda: gzip.compress(b"\x80\x02" + b"]" * (100 * MIB), 1),
+}
+
+
+@pytest.mark.parametrize("limit", PAST_A_LIMIT)
+def test_input_past_a_limit_is_refused_under_a_memory_cap(limit, trace):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (1536 * MIB, 1536 * MIB))
+
+    trace.write_bytes(PAST_A_LIMIT[limit]())
+    error = whyoom("report", trace, status=2, preexec_fn=cap).stderr
+    assert "past the limit" in error and limit in error
+
+
+def test_a_huge_file_is_refused_unread(trace):
+    with trace.open("wb") as file:
+        file.truncate(1 << 36)
+    assert "past the limit of 1.00 GiB" in whyoom("report", trace, status=2).stderr

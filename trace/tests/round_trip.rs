@@ -1,0 +1,87 @@
+//! What is written is what is read, and a damaged file gives a flagged prefix of it or an error.
+
+use proptest::{prelude::*, test_runner::RngSeed};
+use whyoom_trace::*;
+
+/// Each action allocates at an address, or with no size, frees it.
+fn write(actions: &[(u8, Option<u32>)], mut writer: Writer) -> (Vec<u8>, Vec<Event>) {
+    let (mut journal, mut events, device) = (Journal::default(), Vec::new(), Device::Cuda(0));
+    for batch in actions.chunks(7) {
+        for &(address, size) in batch {
+            let Some(requested) = size.map(u64::from) else {
+                journal.free(device, address.into());
+                continue;
+            };
+            let frame = journal.frame("train.py", "step", address.into(), 0);
+            let stack = journal.stack(&[frame]);
+            let site = journal.site(Site { stack, device, ..Site::default() });
+            let shape = journal.shape(Shape { requested, ..Shape::default() });
+            let size = requested.next_multiple_of(512);
+            journal.alloc(device, address.into(), NewBlock { site, shape, size, nodes: 1 });
+        }
+        let batch = journal.take_batch();
+        writer.write(&batch).unwrap();
+        events.extend(batch.events);
+    }
+    writer.write_facts(&[Fact::End(Ending::Finished)]).unwrap();
+    (writer.take(), events)
+}
+
+/// The events, and whether the file claims to be whole.
+fn read(file: &[u8]) -> Result<(Vec<Event>, bool)> {
+    let (trace, mut events) = (open(file.to_vec())?, Vec::new());
+    for (index, span) in trace.spans().enumerate() {
+        trace.span(index)?.events(span.end, |_, event| {
+            events.push(event);
+            Ok(())
+        })?;
+    }
+    Ok((events, trace.intact && trace.facts.iter().any(|fact| matches!(fact, Fact::End(_)))))
+}
+
+fn writers() -> Vec<Writer> {
+    vec![
+        Writer::deflate(6),
+        #[cfg(feature = "zstd")]
+        Writer::zstd().unwrap(),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn events_survive_writing_and_rewriting(actions in prop::collection::vec((0..20u8, any::<Option<u32>>()), 0..200)) {
+        for writer in writers() {
+            let (file, events) = write(&actions, writer);
+            prop_assert_eq!(read(&file)?, (events.clone(), true));
+            prop_assert_eq!(read(&open(file)?.to_bytes())?, (events, true));
+        }
+    }
+}
+
+#[test]
+fn every_cut_and_every_flipped_bit_is_noticed() {
+    let actions: Vec<_> = (0..30u8).map(|n| (n % 5, (n % 3 > 0).then_some(u32::from(n)))).collect();
+    for writer in writers() {
+        let (file, events) = write(&actions, writer);
+        let cuts = (0..file.len()).map(|length| file[..length].to_vec());
+        let flips = (0..8 * file.len()).map(|bit| {
+            let mut flipped = file.clone();
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            flipped
+        });
+        let opened: Vec<_> = cuts.chain(flips).filter_map(|damaged| read(&damaged).ok()).collect();
+        assert!(opened.iter().all(|(some, whole)| !whole && events.starts_with(some)));
+        assert!(opened.iter().any(|(some, _)| *some == events));
+    }
+}
+
+#[test]
+fn tables_too_large_for_one_section_are_written_in_several() {
+    let mut journal = Journal::default();
+    let names: Vec<String> = (0..300).map(|index| format!("{index:060000}")).collect();
+    names.iter().for_each(|name| _ = journal.text(name));
+    let trace = journal.finish(Writer::deflate(0), Ending::Finished).unwrap();
+    assert!(trace.tables.texts[1..] == names);
+}
