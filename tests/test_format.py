@@ -53,7 +53,8 @@ PAST_A_LIMIT = {
     ),
     "an unpacked file": lambda: gzip.compress(bytes(16 * MIB)) * 500,
     "a name": lambda: tables(texts=b"\1" + section(b"x" * MIB)),
-    "entries in a table": lambda: tables(texts=varint(100 * MIB) + bytes(100 * MIB)),
+    "a section of facts": lambda: tables(texts=varint(100 * MIB) + bytes(100 * MIB)),
+    "entries in a table": lambda: tables(texts=varint(15 * MIB) + bytes(15 * MIB)),
     "frames in a stack": lambda: tables(
         stacks=varint(999) + b"".join(varint(n) + b"\0" for n in range(999))
     ),

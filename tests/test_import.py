@@ -118,7 +118,7 @@ def test_a_real_profile_peaks_where_its_own_counter_does():
     path = REAL / "profiler-2022.pt.trace.json.gz"
     events = [
         event["args"]
-        for event in json.load(gzip.open(path))["traceEvents"]
+        for event in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
         if event.get("name") == "[memory]"
     ]
     on_gpu = [event for event in events if event["Device Type"] == 1]

@@ -26,7 +26,8 @@ fn forge(json: &str, edits: &[(Index, u64)]) -> String {
 }
 
 fn edits(most: usize) -> impl Strategy<Value = Vec<(Index, u64)>> {
-    let number = prop_oneof![0..4u64, 0..256u64, Just(u32::MAX.into()), Just(1 << 48), Just(u64::MAX)];
+    let number =
+        prop_oneof![0..4u64, 0..256u64, Just(u32::MAX.into()), Just(1 << 48), Just(u64::MAX)];
     prop::collection::vec((any::<Index>(), number), 1..most)
 }
 

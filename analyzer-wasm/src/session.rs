@@ -61,7 +61,9 @@ impl Session {
         let pasted = (file.len() <= limits::MESSAGE_BYTES).then(|| file.clone());
         let traces = match (import::open_all(file), pasted) {
             (Err(Error::Message), Some(pasted)) => {
-                return Explanation::new(&text::decode(&pasted)).map(Opened::Message).map_err(words);
+                return Explanation::new(&text::decode(&pasted))
+                    .map(Opened::Message)
+                    .map_err(words);
             }
             (traces, _) => traces.map_err(words)?,
         };

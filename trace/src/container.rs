@@ -2,7 +2,10 @@
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Error, Position, Result};
+use crate::{
+    Error, Position, Result,
+    limits::{self, Limit},
+};
 
 pub const MAGIC: &[u8; 8] = b"\x89WHYOOM\n";
 pub const VERSION: u16 = 1;
@@ -80,12 +83,14 @@ pub(crate) fn write_section(out: &mut Vec<u8>, section: &impl Serialize) {
 }
 
 pub(crate) struct Section<'a> {
-    pub tag: u32,
-    pub body: &'a [u8],
+    body: &'a [u8],
 }
 
 impl Section<'_> {
-    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+    pub fn parse<T: DeserializeOwned>(&self, (what, limit): Limit) -> Result<T> {
+        if self.body.len() > limit {
+            return Err(limits::too_large(what, limit));
+        }
         Ok(postcard::from_bytes(self.body)?)
     }
 }
@@ -95,9 +100,8 @@ pub(crate) fn next_section<'a>(bytes: &mut &'a [u8], known: u32) -> Result<Optio
     while !bytes.is_empty() {
         let (body, rest) = postcard::take_from_bytes::<&[u8]>(bytes)?;
         *bytes = rest;
-        let tag = postcard::from_bytes(body)?;
-        if tag < known {
-            return Ok(Some(Section { tag, body }));
+        if postcard::from_bytes::<u32>(body)? < known {
+            return Ok(Some(Section { body }));
         }
     }
     Ok(None)

@@ -16,6 +16,8 @@ use crate::{
 const SPAN_EVENTS: u64 = 1 << 20;
 /// With very many live blocks, spans stretch so that checkpoints stay a small share of the file.
 const SPAN_EVENTS_PER_LIVE_BLOCK: u64 = 8;
+/// But not past what a reader unpacks: see [`limits::SPAN_BYTES`].
+const LONGEST_SPAN: u64 = 1 << 23;
 /// An interner forgets what it has seen past this, which bounds the recorder's memory.
 pub const INTERNED: usize = 100_000;
 
@@ -110,7 +112,7 @@ impl Journal {
         ShapeId(self.shapes.intern(shape, &mut self.unwritten.shapes))
     }
 
-    /// Whether a table is about to pass what readers accept.
+    /// Whether a table, or the number of live blocks, is about to pass what readers accept.
     pub fn is_full(&self) -> bool {
         let counts = [
             self.texts.count,
@@ -120,6 +122,11 @@ impl Journal {
             self.shapes.count,
         ];
         counts.iter().any(|&count| count as usize > limits::TABLE_ENTRIES - INTERNED)
+            || self.live_blocks() > limits::LIVE_BLOCKS - INTERNED
+    }
+
+    fn live_blocks(&self) -> usize {
+        self.memories.iter().map(|memory| memory.blocks.len()).sum()
     }
 
     pub fn fact(&mut self, fact: Fact) {
@@ -236,8 +243,8 @@ impl Journal {
     /// Whether the next batch taken will end the span.
     pub fn span_is_due(&self) -> bool {
         let length = self.position - self.span_start;
-        let live = || self.memories.iter().map(|memory| memory.blocks.len() as u64).sum::<u64>();
-        length >= SPAN_EVENTS && length >= SPAN_EVENTS_PER_LIVE_BLOCK * live()
+        length >= SPAN_EVENTS
+            && length >= LONGEST_SPAN.min(SPAN_EVENTS_PER_LIVE_BLOCK * self.live_blocks() as u64)
     }
 
     /// Writes the rest and the ending to `writer`, and opens the result.

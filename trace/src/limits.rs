@@ -10,6 +10,12 @@ pub const FILE_BYTES: usize = 1 << 30;
 pub const FACT_BYTES: usize = 128 << 20;
 /// One span, unpacked. The recorder writes about 8 MiB.
 pub const SPAN_BYTES: usize = 256 << 20;
+/// One section of facts. Parsed, it can take 24 times as much.
+pub const FACT_SECTION_BYTES: usize = 16 << 20;
+/// Facts, and the entries of their lists, in all.
+pub const FACT_ENTRIES: usize = 4_000_000;
+/// A checkpoint of [`LIVE_BLOCKS`] fits.
+pub const CHECKPOINT_BYTES: usize = 128 << 20;
 /// One section of events, unpacked. The writer's are at most 3 MiB.
 pub const EVENT_SECTION_BYTES: usize = 8 << 20;
 /// Any one name, path or source line.
@@ -21,7 +27,7 @@ pub const STACK_DEPTH: usize = 256;
 /// Dimensions of a tensor; PyTorch's own limit.
 pub const DIMENSIONS: usize = 64;
 /// Blocks alive at once.
-pub const LIVE_BLOCKS: usize = 20_000_000;
+pub const LIVE_BLOCKS: usize = 4_000_000;
 /// Any size or total: 256 TiB, so that sums of them cannot overflow.
 pub const SIZE: u64 = 1 << 48;
 /// Events in a trace: a month at a million a second.
@@ -30,6 +36,9 @@ pub const EVENTS: u64 = 1 << 42;
 pub const PICKLE_VALUES: usize = 60_000_000;
 /// A pasted error message, with its traceback.
 pub const MESSAGE_BYTES: usize = 4 << 20;
+
+/// What is limited, and to how many bytes.
+pub(crate) type Limit = (&'static str, usize);
 
 pub fn too_many(what: &'static str, limit: usize) -> Error {
     Error::TooLarge { what, limit: limit.to_string() }

@@ -6,7 +6,7 @@ use crate::{
     Batch, Checkpoint, Error, Event, Fact, Position, Result, SiteId, Tables, Tick, Writer,
     columns::{Cursor, SpanSection},
     container::{self, tag},
-    limits,
+    limits::{self, Limit},
 };
 
 #[derive(Clone)]
@@ -72,7 +72,7 @@ impl Trace {
         }
         unzstd(&packed, &mut bytes, SPAN)?;
         let mut rest = bytes.as_slice();
-        let first = container::next_section(&mut rest, 1)?.map(|section| section.parse());
+        let first = container::next_section(&mut rest, 1)?.map(|one| one.parse(CHECKPOINT));
         let Some(SpanSection::Checkpoint(checkpoint)) = first.transpose()? else {
             return Err(Error::Damaged("a span has no checkpoint"));
         };
@@ -143,18 +143,21 @@ fn index_span_chunk(spans: &mut Vec<SpanIndex>, chunk: &container::Chunk, at: us
 }
 
 fn read_facts(mut bytes: &[u8]) -> Result<(Tables, Vec<Fact>)> {
-    let (mut tables, mut facts) = (Tables::implied(), Vec::new());
+    let (mut tables, mut facts, mut count) = (Tables::implied(), Vec::new(), 0);
     while let Some(section) = container::next_section(&mut bytes, Fact::KNOWN)? {
-        match section.parse()? {
+        match section.parse(FACT_SECTION)? {
             Fact::Tables(more) => tables.append(more)?,
             Fact::SiteOp { site, op } => match tables.sites.get_mut(site.index()) {
                 Some(site) => site.op = op,
                 None => return Err(Error::Damaged("an operator has no site")),
             },
-            _ if facts.len() >= limits::TABLE_ENTRIES => {
-                return Err(limits::too_many("facts", limits::TABLE_ENTRIES));
+            fact => {
+                count += 1 + entries(&fact);
+                facts.push(fact);
             }
-            fact => facts.push(fact),
+        }
+        if count > limits::FACT_ENTRIES {
+            return Err(limits::too_many("facts", limits::FACT_ENTRIES));
         }
     }
     tables.validate()?;
@@ -162,6 +165,18 @@ fn read_facts(mut bytes: &[u8]) -> Result<(Tables, Vec<Fact>)> {
         return Err(Error::Damaged("a fact is out of range"));
     }
     Ok((tables, facts))
+}
+
+fn entries(fact: &Fact) -> usize {
+    match fact {
+        Fact::Environment(environment) => environment.command.len() + environment.private.len(),
+        Fact::Search(search) => {
+            search.holders.iter().map(|one| 1 + one.blocks.len() + one.writes.len()).sum()
+        }
+        Fact::Graph(graph) => graph.groups.len() + graph.inputs_requiring_grad.len(),
+        Fact::Tensor(tensor) => tensor.dims.len(),
+        _ => 0,
+    }
 }
 
 fn is_sound(fact: &Fact, tables: &Tables) -> bool {
@@ -192,8 +207,10 @@ fn within(sizes: impl Iterator<Item = u64>) -> bool {
     sizes.fold(0, u64::saturating_add) <= limits::SIZE
 }
 
-type Limit = (&'static str, usize);
 const FACTS: Limit = ("unpacked names and facts", limits::FACT_BYTES);
+const FACT_SECTION: Limit = ("a section of facts", limits::FACT_SECTION_BYTES);
+const CHECKPOINT: Limit = ("a checkpoint", limits::CHECKPOINT_BYTES);
+const EVENT_SECTION: Limit = ("a section of events", limits::EVENT_SECTION_BYTES);
 const SPAN: Limit = ("an unpacked span", limits::SPAN_BYTES);
 
 fn inflate(packed: &[u8], out: &mut Vec<u8>, (what, limit): Limit) -> Result<()> {
@@ -239,10 +256,7 @@ impl Span<'_> {
             let Some(section) = container::next_section(&mut rest, SpanSection::KNOWN)? else {
                 return Err(Error::Damaged("a span has fewer events than it says"));
             };
-            if section.body.len() > limits::EVENT_SECTION_BYTES || section.tag == 0 {
-                return Err(limits::too_large("a section of events", limits::EVENT_SECTION_BYTES));
-            }
-            if let SpanSection::Events(columns) = section.parse()? {
+            if let SpanSection::Events(columns) = section.parse(EVENT_SECTION)? {
                 columns.decode_ticks(&mut cursor, &mut ticks);
                 columns.decode(self.tables, &mut cursor, until, &mut visit)?;
             }

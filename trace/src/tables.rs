@@ -177,6 +177,17 @@ impl Tables {
         }
     }
 
+    pub(crate) fn halves(mut self) -> [Self; 2] {
+        let later = Tables {
+            texts: self.texts.split_off(self.texts.len() / 2),
+            frames: self.frames.split_off(self.frames.len() / 2),
+            stacks: self.stacks.split_off(self.stacks.len() / 2),
+            sites: self.sites.split_off(self.sites.len() / 2),
+            shapes: self.shapes.split_off(self.shapes.len() / 2),
+        };
+        [self, later]
+    }
+
     pub(crate) fn longest(&self) -> usize {
         let Tables { texts, frames, stacks, sites, shapes } = self;
         texts.len().max(frames.len()).max(stacks.len()).max(sites.len()).max(shapes.len())

@@ -6,6 +6,7 @@ use crate::{
     Checkpoint, Event, Fact, Tick,
     columns::{Columns, Cursor, SpanSection},
     container::{self, tag},
+    limits,
 };
 
 /// Keeps a section far below [`crate::limits::EVENT_SECTION_BYTES`].
@@ -123,7 +124,7 @@ impl Writer {
             if let Fact::Tables(tables) = fact {
                 self.requested.extend(tables.shapes.iter().map(|shape| shape.requested));
             }
-            container::write_section(&mut sections, fact);
+            write_fact(&mut sections, fact);
         }
         if !sections.is_empty() {
             container::write_chunk(&mut self.out, self.tags[0], &self.facts.pack(&sections)?);
@@ -138,5 +139,19 @@ impl Writer {
     /// The bytes written since the last call.
     pub fn take(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.out)
+    }
+}
+
+/// A whole run's tables may be too large for one section.
+fn write_fact(sections: &mut Vec<u8>, fact: &Fact) {
+    let start = sections.len();
+    container::write_section(sections, fact);
+    if let Fact::Tables(tables) = fact
+        && sections.len() - start > limits::FACT_SECTION_BYTES
+    {
+        sections.truncate(start);
+        for half in tables.clone().halves() {
+            write_fact(sections, &Fact::Tables(half));
+        }
     }
 }

@@ -7,7 +7,8 @@ from collections import Counter
 from typing import Any
 
 from whyoom import _native
-from whyoom._holders import Search, attributes, class_name
+from whyoom._holders import Search
+from whyoom._objects import attributes, class_name
 from whyoom._paths import Holding, Target, printable
 
 

@@ -1,8 +1,4 @@
-"""Searches from the program's variables to its tensors, breadth first, under a deadline.
-
-It runs none of the program's code: types are told by `type()`, and containers and attributes
-are read through the built-in base classes.
-"""
+"""Searches from the program's variables to its tensors, breadth first, under a deadline."""
 
 import functools
 import gc
@@ -18,6 +14,17 @@ import torch
 from torch.utils.data import BatchSampler
 
 from whyoom import _frames, _native, _tensors
+from whyoom._objects import (
+    attributes,
+    class_name,
+    is_atom,
+    is_empty,
+    is_flat,
+    is_torchs,
+    is_users,
+    members,
+    slots,
+)
 from whyoom._paths import Holding, Target, printable
 
 DEEPEST = 12
@@ -28,26 +35,9 @@ SAMPLED_ITEMS = 64
 NAMED_KEYS = 8
 """A larger dictionary's keys are data, not names, and data is never recorded."""
 
-_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, types.CodeType, torch.dtype,
-          torch.device, torch.Size, types.BuiltinFunctionType}  # fmt: skip
 _CODE = (type, types.FunctionType, types.ModuleType)
 _MODULE_PARTS = {"_parameters", "_buffers", "_modules"}
 _Visit = Callable[["Search", Any, Holding], None]
-
-
-def attributes(value: object) -> dict[str, Any]:
-    descriptor = _tensors.class_attribute(type(value), "__dict__")
-    if type(descriptor) not in (types.GetSetDescriptorType, types.MemberDescriptorType):
-        return {}
-    try:
-        found = descriptor.__get__(value)
-    except (AttributeError, TypeError):  # A proxy that forwards it.
-        return {}
-    return dict.copy(found) if issubclass(type(found), dict) else {}
-
-
-def class_name(value: object) -> str:
-    return str(type.__dict__["__name__"].__get__(type(value)))
 
 
 class Search:
@@ -70,15 +60,16 @@ class Search:
         self._optimizer_states: list[tuple[Any, str, Any]] = []
 
     def add(self, value: object, holding: Holding) -> None:
-        if id(value) not in self._seen and holding.depth <= DEEPEST and not _is_atom(value):
-            if self._within is None or id(value) in self._within:
-                self._seen[id(value)] = value
-                self._queue.append((value, holding))
+        if id(value) in self._seen or holding.depth > DEEPEST or is_atom(value):
+            return
+        if self._within is None or id(value) in self._within:
+            self._seen[id(value)] = value
+            self._queue.append((value, holding))
 
     def add_variable(
         self, value: object, path: str, target: Target, unreachable: bool = False
     ) -> None:
-        if not _is_atom(value):
+        if not is_atom(value):
             self.aliases.setdefault(id(value), []).append(target)
             if id(value) not in self._seen:
                 self.add(value, Holding(printable(path), target, unreachable=unreachable))
@@ -155,7 +146,7 @@ class Search:
             self._instance(tensor, holding)
 
     def _items(self, items: list[Any], container: object, length: int, holding: Holding) -> None:
-        if len(items) > SAMPLED_ITEMS and all(map(_is_flat, items[:: len(items) // SAMPLED_ITEMS])):
+        if len(items) > SAMPLED_ITEMS and all(map(is_flat, items[:: len(items) // SAMPLED_ITEMS])):
             return
         max_length = deque.maxlen.__get__(container) if issubclass(type(container), deque) else None
         inside = holding.items(container, length, max_length)
@@ -192,7 +183,7 @@ class Search:
             type(key) is str and key.isidentifier() for key, _ in pairs
         ):
             for key, item in pairs:
-                if not _is_atom(item):
+                if not is_atom(item):
                     self.add(item, holding.keyed(key))
         else:
             self._items([item for _, item in pairs], value, length, holding)
@@ -205,14 +196,14 @@ class Search:
 
     def _add_attributes(self, pairs: Iterable[tuple[Any, Any]], holding: Holding) -> None:
         for name, item in pairs:
-            if type(name) is str and not _is_atom(item):
+            if type(name) is str and not is_atom(item):
                 self.add(item, holding.attribute(name))
 
     def _instance(self, value: object, holding: Holding) -> None:
         found = attributes(value)
         self._add_attributes(found.items(), holding)
         if not found:  # Slots, or a built-in type such as a partial or an iterator.
-            self._add_attributes(_slots(value), holding)
+            self._add_attributes(slots(value), holding)
             for item in gc.get_referents(value)[:MOST_ITEMS]:
                 if not issubclass(type(item), type):
                     self.add(item, holding)
@@ -243,7 +234,7 @@ class Search:
             module, name, path = pending.pop()
             self.modules.append((id(module), id(type(module)), name))
             found = attributes(module)
-            for key, parameter in _members(found, "_parameters"):
+            for key, parameter in members(found, "_parameters"):
                 self._parameter_names[id(parameter)] = f"{name}.{key}"
                 self.named.append(("Parameter", f"{name}.{key}", parameter))
                 self._claim(parameter, parameters)
@@ -253,18 +244,18 @@ class Search:
                 ):
                     self.named.append(("Gradient", f"{name}.{key}.grad", grad))
                     self._claim(grad, gradients)
-            for key, buffer in _members(found, "_buffers"):
+            for key, buffer in members(found, "_buffers"):
                 # A buffer that the user's own module manages, or one with a graph, may be a leak.
-                usual = _is_torchs(type(module)) and _tensors.grad_fn(buffer) is None
+                usual = is_torchs(type(module)) and _tensors.grad_fn(buffer) is None
                 self._claim(buffer, buffers if usual else path.attribute(key))
-            for key, child in _members(found, "_modules"):
+            for key, child in members(found, "_modules"):
                 if id(child) not in self._parameter_names:
                     self._seen[id(child)], self._parameter_names[id(child)] = child, ""
                     pending.append((child, printable(f"{name}.{key}"), path.attribute(key)))
             rest = (
                 (key, item)
                 for key, item in found.items()
-                if key not in _MODULE_PARTS and not _is_empty(item)
+                if key not in _MODULE_PARTS and not is_empty(item)
             )
             self._add_attributes(rest, path)
 
@@ -272,8 +263,8 @@ class Search:
         self.optimizers.add(class_name(optimizer))
         found = attributes(optimizer)
         state = holding.with_role(".state", "OptimizerState")
-        for parameter, entries in _members(found, "state"):
-            for key, item in _members({"": entries}, ""):
+        for parameter, entries in members(found, "state"):
+            for key, item in members({"": entries}, ""):
                 if issubclass(type(item), torch.Tensor) and type(key) is str:
                     self._claim(item, state)
                     self._optimizer_states.append((parameter, key, item))
@@ -310,11 +301,11 @@ class Search:
     def _class(self, kind: type, holding: Holding) -> None:
         namespace = type.__dict__["__dict__"].__get__(kind)
         module = sys.modules.get(name) if type(name := namespace.get("__module__")) is str else None
-        if name == "__main__" or _is_users(module):
+        if name == "__main__" or is_users(module):
             self._add_attributes(list(namespace.items()), holding)
 
     def _python_module(self, module: types.ModuleType, holding: Holding) -> None:
-        if _is_users(module):
+        if is_users(module):
             self.add_globals(module.__dict__)
 
     def _exception(self, error: BaseException, holding: Holding) -> None:
@@ -332,7 +323,7 @@ class Search:
 
     def _frame(self, frame: types.FrameType, holding: Holding) -> None:
         for name, value in _frames.variables(frame):
-            if not _is_atom(value):
+            if not is_atom(value):
                 self.add(value, holding.child(f" → {frame.f_code.co_name}(): {name}"))
 
 
@@ -353,60 +344,8 @@ _VISITORS: list[tuple[Any, _Visit]] = [
     (types.FrameType, Search._frame),
     (type(functools.lru_cache(len)), Search._cache),
 ]
-_ATOM_IDS = {id(kind) for kind in _ATOMS}
 
 
 def _visitor(kind: type) -> _Visit:
     bases = {id(base) for base in type.__dict__["__mro__"].__get__(kind)}
     return next((visit for base, visit in _VISITORS if id(base) in bases), Search._instance)
-
-
-def _is_atom(value: object) -> bool:
-    return id(type(value)) in _ATOM_IDS
-
-
-def _is_flat(value: Any) -> bool:
-    """Whether it is an atom, or a small record of atoms."""
-    if type(value) is dict:
-        value = tuple(islice(value.values(), SAMPLED_ITEMS))
-    if type(value) is tuple or type(value) is list:
-        return all(map(_is_atom, value[:SAMPLED_ITEMS]))
-    return _is_atom(value)
-
-
-def _is_empty(value: Any) -> bool:
-    return (
-        dict.__len__(value) == 0
-        if issubclass(type(value), dict)
-        else type(value) is set and not value
-    )
-
-
-def _is_torchs(kind: type) -> bool:
-    module = _tensors.class_attribute(kind, "__module__")
-    return type(module) is str and module.startswith("torch.")
-
-
-def _is_users(module: object) -> bool:
-    file = module.__dict__.get("__file__") if type(module) is types.ModuleType else None
-    return type(file) is str and not _native.is_library(file)
-
-
-def _members(found: dict[str, Any], name: str) -> list[tuple[Any, Any]]:
-    table = found.get(name)
-    if not issubclass(type(table), dict):
-        return []
-    return [pair for pair in list(dict.items(table)) if pair[1] is not None]  # type: ignore[arg-type]
-
-
-def _slots(value: object) -> list[tuple[str, Any]]:
-    names = _tensors.class_attribute(type(value), "__slots__")
-    found = []
-    for name in names if type(names) in (tuple, list) else ():
-        slot = _tensors.class_attribute(type(value), name)
-        try:
-            if type(slot) is types.MemberDescriptorType:
-                found.append((name, slot.__get__(value)))
-        except AttributeError:
-            continue
-    return found

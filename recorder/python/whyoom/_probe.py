@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from whyoom import _frames, _garbage, _native, _tensors
-from whyoom._holders import Search, class_name
+from whyoom._holders import Search
+from whyoom._objects import class_name
 from whyoom._paths import Holding, printable
 from whyoom._writes import Writes, source_line
 

@@ -15,7 +15,7 @@ use super::{Result, arguments::Run, call, files, pages, print, report, say};
 pub fn run(py: Python<'_>, run: Run) -> Result<i32> {
     let (status, traces) = record(py, run)?;
     if traces.is_empty() {
-        say("nothing was recorded: the program did not import torch.");
+        say("there is no trace to report on. Recording starts at `import torch`.");
         return Ok(status);
     }
     // Whatever becomes of the report, the status is the program's.

@@ -1,6 +1,6 @@
 //! Takes what the Python half has found. It knows tensors by address; the journal knows blocks.
 
-use std::collections::BTreeMap;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use pyo3::{exceptions::PyValueError, prelude::*};
 use rustc_hash::FxHashSet;
@@ -14,6 +14,9 @@ use super::{State, with_state};
 
 /// A device's ordinal, negative for the CPU, and where a tensor's storage starts.
 type Address = (i16, u64);
+
+/// Keeps a search within one section of the trace.
+const MOST_HOLDERS: usize = 4096;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     [
@@ -136,8 +139,14 @@ fn add_search(occasion: &str, finished: bool, holdings: Vec<Holding>) -> PyResul
                     writes: writes.collect(),
                 }
             });
-        let holders =
+        let mut holders: Vec<_> =
             holders.filter(|holder| holder.nodes > 0 || !holder.blocks.is_empty()).collect();
+        if holders.len() > MOST_HOLDERS {
+            holders.sort_by_key(|one| {
+                Reverse(one.nodes + one.blocks.iter().map(|held| held.bytes).sum::<u64>())
+            });
+            holders.truncate(MOST_HOLDERS);
+        }
         let position = state.journal.position();
         state.journal.fact(Fact::Search(Search { position, occasion, finished, holders }));
     });

@@ -139,7 +139,9 @@ impl Encoder {
             journal.tick(self.started.elapsed().as_millis() as u64);
         }
         if journal.is_full() {
-            fail("the run has more distinct shapes or call sites than a trace may hold");
+            fail(
+                "the run has more live tensors, distinct shapes or call sites than a trace may hold",
+            );
         }
         if is_time && state.origin == Origin::History {
             state.schedule.request(Occasion::Schedule);

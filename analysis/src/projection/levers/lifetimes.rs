@@ -1,0 +1,147 @@
+//! Levers that free blocks sooner.
+
+use whyoom_trace::Phase;
+
+use crate::{
+    categories::Category,
+    digest::moment::outer_module,
+    projection::{
+        Projector,
+        plan::{NEVER, Planned, TICK},
+    },
+};
+
+impl Projector {
+    pub(super) fn end_with_step(&self, blocks: &mut [Planned], chosen: impl Fn(&Planned) -> bool) {
+        blocks
+            .iter_mut()
+            .filter(|block| chosen(block))
+            .for_each(|block| block.died = block.died.min(self.plan.step_end(block)));
+    }
+
+    /// Without a graph, a result lives until the next layer has made its own.
+    pub(super) fn drop_unused_graphs(&self, blocks: &mut [Planned]) {
+        let mut next_birth = NEVER;
+        for block in blocks.iter_mut().rev().filter(|block| {
+            self.analysis.profiles[block.site.index()].unused_graph
+                && block.category != Category::Workspaces
+        }) {
+            block.died =
+                block.died.min(next_birth.saturating_add(1)).min(self.plan.step_end(block));
+            if self.follows_batch(block) {
+                next_birth = block.born;
+            }
+        }
+    }
+
+    /// A checkpoint goes before the first step, and a retained graph during its backward call.
+    pub(super) fn drop_carried(&self, blocks: &mut [Planned]) {
+        let loaded = |block: &Planned| {
+            block.category == Category::SetUp && self.analysis.catalog.is_loading(block.site)
+        };
+        self.end_with_step(blocks, loaded);
+        let retains = self
+            .analysis
+            .digest
+            .autograd
+            .calls
+            .iter()
+            .any(|call| call.retain_graph && !call.create_graph);
+        for step in
+            blocks.chunk_by_mut(|a, b| a.step == b.step).filter(|step| step[0].step.is_some())
+        {
+            let end = self.plan.step_end(&step[0]);
+            let last_backward = step
+                .iter()
+                .rposition(|block| block.phase == Phase::Backward)
+                .map_or(0, |at| at + 1);
+            let from = step[..last_backward]
+                .iter()
+                .rposition(|block| block.phase != Phase::Backward)
+                .map_or(0, |at| at + 1);
+            let gradients: Vec<_> = step[from..last_backward]
+                .iter()
+                .filter(|block| retains && self.follows_batch(block))
+                .map(|block| block.born)
+                .collect();
+            let carried = |block: &&mut Planned| {
+                self.is_forward(block)
+                    && block.died >= end
+                    && !self.analysis.profiles[block.site.index()].grows
+            };
+            let mut dead: Vec<&mut Planned> = step.iter_mut().filter(carried).collect();
+            let count = dead.len();
+            // Backward frees what was saved in the reverse order, at about the pace that it allocates.
+            for (index, block) in dead.iter_mut().rev().enumerate() {
+                let freed = gradients
+                    .get(
+                        ((index + 1) * gradients.len() / count)
+                            .min(gradients.len().saturating_sub(1)),
+                    )
+                    .filter(|_| block.category == Category::Activations);
+                block.died = freed.map_or(end, |born| born + 1);
+            }
+        }
+    }
+
+    /// The activation's result takes its input's place.
+    pub(super) fn run_in_place(&self, blocks: &mut [Planned]) {
+        const LOOK_BACK: usize = 8;
+        for index in 0..blocks.len() {
+            let result = blocks[index];
+            let op = self.analysis.catalog.op(result.site).trim_start_matches("aten::");
+            if result.phase != Phase::Forward
+                || !["relu", "leaky_relu", "elu", "selu", "celu"].contains(&op)
+            {
+                continue;
+            }
+            let mut earlier = blocks[index.saturating_sub(LOOK_BACK)..index].iter_mut().rev();
+            if let Some(input) =
+                earlier.find(|block| block.bytes == result.bytes && block.died > result.born)
+            {
+                (input.died, input.category) = (input.died.max(result.died), result.category);
+                blocks[index].bytes = 0.0;
+            }
+        }
+    }
+
+    /// What a module saves is freed as it goes, and made again when backward reaches it.
+    pub(super) fn checkpoint(&self, blocks: &mut Vec<Planned>, modules: &[String]) {
+        let segment = |block: &Planned| {
+            let name = self.analysis.catalog.module(block.site);
+            let is_inside = |chosen: &&String| format!(".{name}.").contains(&format!(".{chosen}."));
+            match modules {
+                [] => Some(outer_module(name)).filter(|part| part.contains('.')),
+                _ => modules.iter().find(is_inside).map(String::as_str),
+            }
+        };
+        let mut recomputed = Vec::new();
+        for call in blocks.chunk_by_mut(|a, b| a.phase == b.phase && segment(a) == segment(b)) {
+            let output = call.iter().rposition(|block| {
+                self.follows_batch(block) && block.died > call[call.len() - 1].born + 8 * TICK
+            });
+            let (Some(output), Some(_), Phase::Forward) =
+                (output, segment(&call[0]), call[0].phase)
+            else {
+                continue;
+            };
+            let end = call[call.len() - 1].born;
+            let is_saved = |block: &Planned| {
+                block.category == Category::Activations
+                    && block.died > end + 8 * TICK
+                    && block.died != NEVER
+            };
+            let Some(needed) =
+                call[..output].iter().filter(|block| is_saved(block)).map(|block| block.died).min()
+            else {
+                continue;
+            };
+            for index in (0..output).filter(|&index| is_saved(&call[index])).collect::<Vec<_>>() {
+                // Its gradients are allocated a few events before the first saved tensor goes.
+                recomputed.push(Planned { born: needed - 4 * TICK - 1, ..call[index] });
+                call[index].died = call.get(index + 2).map_or(end, |later| later.born) + 1;
+            }
+        }
+        blocks.extend(recomputed);
+    }
+}
