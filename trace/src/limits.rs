@@ -34,6 +34,8 @@ pub const SIZE: u64 = 1 << 48;
 pub const EVENTS: u64 = 1 << 42;
 /// Values in a pickle. A million-event snapshot has about 8 million.
 pub const PICKLE_VALUES: usize = 60_000_000;
+/// Values that are in no finished container yet. Python's pickler has a thousand for each level.
+pub const PICKLE_STACK: usize = 1_000_000;
 /// A pasted error message, with its traceback.
 pub const MESSAGE_BYTES: usize = 4 << 20;
 

@@ -85,6 +85,11 @@ pub fn refuse_to_replace(output: &Path, inputs: &[PathBuf]) -> Result<()> {
 
 pub fn write(path: &Path, bytes: &[u8], inputs: &[PathBuf]) -> Result<()> {
     refuse_to_replace(path, inputs)?;
+    // A device or a pipe is written to, and a link is followed. Renaming would replace them.
+    if path.exists() && !path.is_file() {
+        return fs::write(path, bytes).map_err(|error| io_problem(path, &error));
+    }
+    let path = &fs::canonicalize(path).ok().filter(|_| path.is_symlink()).unwrap_or(path.into());
     let folder =
         path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let write = || {

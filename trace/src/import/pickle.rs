@@ -102,6 +102,12 @@ impl<'a> Machine<'a> {
                 b'.' => return self.stack.pop().ok_or(MALFORMED),
                 opcode => self.step(opcode)?,
             }
+            if self.stack.len() + self.marks.len() > limits::PICKLE_STACK {
+                return Err(limits::too_many(
+                    "unfinished values in a pickle",
+                    limits::PICKLE_STACK,
+                ));
+            }
         }
         Err(limits::too_many("values in a pickle", limits::PICKLE_VALUES))
     }
