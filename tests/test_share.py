@@ -116,3 +116,11 @@ def test_a_strangers_text_stays_text(hostile):
     markdown = whyoom("report", hostile, "--format", "markdown").stdout
     outside_code = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", markdown)
     assert "<img" in markdown and "<" not in outside_code and "](" not in outside_code
+
+
+def test_an_output_that_is_a_link_or_a_pipe_is_written_through(leaky, tmp_path):
+    (tmp_path / "real").write_text("old")
+    (tmp_path / "link").symlink_to("real")
+    whyoom("convert", leaky, "-o", tmp_path / "link")
+    piped = whyoom("convert", leaky, "-o", "/dev/stdout", text=False).stdout
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "real").read_bytes() == piped

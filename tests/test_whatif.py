@@ -1,5 +1,7 @@
 """Projections against real reruns of the changed script."""
 
+import re
+
 import pytest
 from harness import ask, device, run, whyoom
 from projections import BATCHES, FIXES, LEVERS, MODELS, ROOMY, TIGHT, WITH_LEVERS
@@ -108,3 +110,36 @@ def test_the_answer_counts_outside_memory_and_suggests_accumulation(trace):
     )
     assert ask("whatif", trace, "--gpu", "t4")["outside"] == 512 << 20
     assert "unverified on a real GPU" in " ".join(whyoom("whatif", trace).stdout.split())
+
+
+@pytest.mark.cuda
+def test_variable_lengths_project_from_the_worst_step(write, trace):
+    script = write("""
+        import sys
+        model = torch.nn.Sequential(torch.nn.Linear(100, 900), torch.nn.Tanh(), torch.nn.Linear(900, 1)).cuda()
+        for step in range(3000):
+            length = 401 if step == 2222 else 101 + step % 50
+            model(torch.randn(int(sys.argv[1]), length, 100, device="cuda")).sum().backward()
+        print(torch.cuda.max_memory_allocated())
+    """)
+    run(script, 7, trace=trace, cuda=ROOMY)
+    answer = ask("whatif", trace, "--batch-size", 56)
+    assert error(answer, run(script, 56, cuda=ROOMY).printed()) <= 0.02
+    assert any("worst recorded step" in text for text in answer["assumptions"])
+
+
+@pytest.mark.cuda
+def test_with_a_leak_a_smaller_batch_only_delays_the_oom(write, tmp_path):
+    script = write("""
+        import sys
+        model, kept = torch.nn.Linear(100, 30000).cuda(), []
+        for _ in range(int(sys.argv[2])):
+            output = model(torch.randn(int(sys.argv[1]), 100, device="cuda"))
+            output.sum().backward()
+            kept.append(output.detach())
+    """)
+    trace = run(script, 256, 20, trace=tmp_path / "short", cuda=TIGHT).trace
+    assumptions = " ".join(ask("whatif", trace, "--batch-size", 128)["assumptions"])
+    step = int(re.search(r"only delays the OOM, until about step (\d+)", assumptions)[1])
+    died = device(run(script, 128, 999, trace=tmp_path / "long", cuda=TIGHT).report(), "cuda:0")
+    assert step == pytest.approx(died["oom"]["step"], rel=0.1)

@@ -1,5 +1,7 @@
 """Errors of projections against real reruns on the stand-in, beside a straight line."""
 
+from statistics import linear_regression
+
 from harness import ask, device, run
 from projections import BATCHES, FIXES, LEVERS, MODELS, ROOMY, WITH_LEVERS
 
@@ -16,12 +18,13 @@ def error(estimate, real):
 
 def main():
     trace = FOLDER / "whatif.whyoom"
-    row("model", "batch", "whyoom at 8×, from one run", "a line through two runs")
+    row("model", "batch", "whyoom at 8×, from one run", "a line through three runs")
     for model, batch in BATCHES.items():
         run(MODELS, model, batch, trace=trace, cuda=ROOMY)
-        once, twice, real = (peak(MODELS, model, factor * batch) for factor in (1, 2, 8))
+        *peaks, real = (peak(MODELS, model, factor * batch) for factor in (1, 2, 3, 8))
+        slope, intercept = linear_regression((1, 2, 3), peaks)
         projected = ask("whatif", trace, "--batch-size", 8 * batch)["peak_allocated"]
-        row(model, batch, error(projected, real), error(once + 7 * (twice - once), real))
+        row(model, batch, error(projected, real), error(intercept + 8 * slope, real))
 
     row("model", "lever", "error")
     for model in ("cnn", "transformer"):
