@@ -122,7 +122,7 @@ def test_a_real_profile_peaks_where_its_own_counter_does():
         if event.get("name") == "[memory]"
     ]
     on_gpu = [event for event in events if event["Device Type"] == 1]
-    gpu = device(ask("report", path), "cuda:0")
+    gpu = device(ask("report", path), f"cuda:{on_gpu[0]['Device Id']}")
     assert gpu["peak_allocated"] == max(event["Total Allocated"] for event in on_gpu)
     assert gpu["peak_reserved"] == max(event["Total Reserved"] for event in on_gpu)
 

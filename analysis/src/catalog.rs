@@ -1,6 +1,6 @@
 //! A trace's names and facts, indexed for look-up.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_trace::{
     Ending, Environment, Fact, Graph, ModuleId, NamedTensor, Phase, Role, Search, Site, SiteId,
     StackId, Tables, Trace, is_library,
@@ -21,6 +21,8 @@ pub struct Catalog {
     loading: Vec<bool>,
     sources: FxHashMap<(String, u32), String>,
     modules: FxHashMap<ModuleId, String>,
+    /// Numbered modules that have modules inside them, such as `net.blocks.0`.
+    blocks: FxHashSet<String>,
 }
 
 impl Catalog {
@@ -40,9 +42,20 @@ impl Catalog {
                 _ => {}
             }
         }
+        let blocks =
+            modules.values().filter_map(|name| up_to_index(name).filter(|block| block != name));
+        let blocks = blocks.map(String::from).collect();
         let library = trace.tables.texts.iter().map(|text| is_library(text)).collect();
-        let mut catalog =
-            Catalog { trace, environment, ending, library, loading: Vec::new(), sources, modules };
+        let mut catalog = Catalog {
+            trace,
+            environment,
+            ending,
+            library,
+            loading: Vec::new(),
+            sources,
+            modules,
+            blocks,
+        };
         let loads =
             |site: &Site| catalog.is_under(site.stack, &["_load", "_legacy_load", "load_file"]);
         catalog.loading = catalog.tables().sites.iter().map(loads).collect();
@@ -79,6 +92,14 @@ impl Catalog {
     /// The module's name in the program, or its class's, or nothing.
     pub fn module(&self, site: SiteId) -> &str {
         self.modules.get(&self.tables().site(site).module).map_or("", String::as_str)
+    }
+
+    /// The model's top-level part: `net.blocks.0.conv` is in `net.blocks.0`, but a single layer
+    /// such as `net.features.3` is in `net.features`.
+    pub fn outer_module(&self, site: SiteId) -> &str {
+        let name = self.module(site);
+        let two_parts = name.match_indices('.').nth(1).map_or(name, |(at, _)| &name[..at]);
+        up_to_index(name).filter(|block| self.blocks.contains(*block)).unwrap_or(two_parts)
     }
 
     pub fn function(&self, stack: StackId) -> &str {
@@ -152,4 +173,13 @@ impl Catalog {
     pub fn phase(&self, site: SiteId) -> Phase {
         self.tables().site(site).phase
     }
+}
+
+/// `net.blocks.0` of `net.blocks.0.conv`.
+fn up_to_index(name: &str) -> Option<&str> {
+    let mut ends = name.match_indices('.').map(|(at, _)| at).chain([name.len()]);
+    let is_index = |&end: &usize| {
+        name[..end].rsplit('.').next().is_some_and(|last| last.parse::<u32>().is_ok())
+    };
+    ends.find(is_index).map(|end| &name[..end])
 }

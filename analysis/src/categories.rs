@@ -1,7 +1,7 @@
 //! What a block is for, told from what became of its site's blocks.
 
 use serde::{Deserialize, Serialize};
-use whyoom_trace::{Block, BlockId, Device, Origin, Phase, Role, SiteId};
+use whyoom_trace::{Block, BlockId, Device, Dtype, Origin, Phase, Role, Shape, SiteId};
 
 use crate::{Analysis, catalog::Catalog, digest::Holder, holders, survey::Survey};
 
@@ -80,6 +80,7 @@ pub struct Profile {
     pub leaks: bool,
     /// It makes autograd nodes that no backward call runs.
     pub unused_graph: bool,
+    pub convolves: bool,
     pub old_holder: Option<Holder>,
     pub young_holder: Option<Holder>,
 }
@@ -122,6 +123,7 @@ pub fn profiles(
         Profile {
             category,
             unused_graph: unused(id),
+            convolves: catalog.op(id).to_lowercase().contains("conv"),
             old_holder,
             young_holder,
             ..Profile::default()
@@ -137,9 +139,12 @@ impl Analysis {
         let (profile, tables) = (&self.profiles[block.site.index()], self.catalog.tables());
         let site = tables.site(block.site);
         let is_kept = || self.survey.histories[block.site.index()].kept.contains(&block.shape);
-        let is_shapeless = || {
-            self.catalog.environment.origin == Origin::Hooks
-                && tables.shape(block.shape).dims.is_none()
+        // cuDNN's older interface gets its scratch memory as a tensor of bytes.
+        let is_scratch = || match tables.shape(block.shape) {
+            Shape { dims: None, .. } => self.catalog.environment.origin == Origin::Hooks,
+            Shape { dims: Some(dims), dtype, .. } => {
+                profile.convolves && dims.len() == 1 && *dtype == Dtype::UINT8
+            }
         };
         match (profile.category, site.phase) {
             (Category::Parameters | Category::OptimizerState | Category::Gradients, _) => {
@@ -153,7 +158,7 @@ impl Analysis {
                 Category::Leaked
             }
             _ if site.device != Device::Cpu
-                && is_shapeless()
+                && is_scratch()
                 && !self.catalog.is_loading(block.site) =>
             {
                 Category::Workspaces

@@ -82,7 +82,10 @@ impl Succession {
         let threads = tables.sites.iter().map(|site| {
             let root = tables.frame(tables.ancestry(site.stack).last()?);
             let next = roots.len().min(255) as u8;
-            let follows = !matches!(site.phase, Phase::Backward | Phase::Earlier);
+            // A shuffling sampler allocates once more after the last batch, which starts no step.
+            let shuffles = tables.text(tables.frame(site.stack).file).ends_with("sampler.py")
+                && site.phase == Phase::DataLoader;
+            let follows = !shuffles && !matches!(site.phase, Phase::Backward | Phase::Earlier);
             follows.then(|| *roots.entry((root.file, root.function)).or_insert(next))
         });
         Succession { threads: threads.collect(), last: [SiteId::NONE; 256] }

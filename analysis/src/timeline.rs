@@ -10,7 +10,6 @@ use whyoom_trace::{Block, BlockId, Device, Phase, Position, Result, SiteId};
 use crate::{
     Analysis,
     categories::Category,
-    digest::moment::outer_module,
     ledger::{self, Change, Ledger},
 };
 
@@ -115,7 +114,7 @@ impl Analysis {
     /// The series' names, and unless they are categories, the series of each site.
     fn series(&self, device: Device, grouping: Grouping) -> (Vec<String>, Option<Vec<usize>>) {
         let label = |site: SiteId| match grouping {
-            Grouping::Module => outer_module(self.catalog.module(site)).to_owned(),
+            Grouping::Module => self.catalog.outer_module(site).to_owned(),
             _ => {
                 self.catalog.place(site).innermost().map(|frame| frame.label()).unwrap_or_default()
             }

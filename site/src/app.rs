@@ -84,10 +84,14 @@ impl App {
         Effect::new(move |timer: Option<Option<TimeoutHandle>>| {
             let fragment = app.spot.read().to_fragment();
             timer.flatten().iter().for_each(TimeoutHandle::clear);
-            (fragment != browser::fragment()).then(|| {
-                set_timeout_with_handle(move || browser::set_fragment(&fragment), ADDRESS_DELAY)
-                    .ok()
-            })?
+            let old = browser::fragment();
+            let write = move || {
+                // The user may have entered another address meanwhile.
+                if old != fragment && old == browser::fragment() {
+                    browser::set_fragment(&fragment);
+                }
+            };
+            set_timeout_with_handle(write, ADDRESS_DELAY).ok()
         });
         app
     }

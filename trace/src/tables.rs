@@ -109,6 +109,7 @@ const DTYPE_NAMES: [&str; 16] = [
 
 impl Dtype {
     pub const UNKNOWN: Self = Self(255);
+    pub const UINT8: Self = Self(0);
     pub const FLOAT32: Self = Self(6);
     pub const FLOAT64: Self = Self(7);
 

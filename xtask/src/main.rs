@@ -76,7 +76,9 @@ fn page() -> Result<()> {
     packed.write_all(&bindings.wasm_mut().emit_wasm())?;
     let read =
         |name: &str| fs::read_to_string(format!("site/static/{name}")).context(name.to_owned());
-    let (glue, boot, style) = (bindings.js().to_owned(), read("boot.js")?, read("style.css")?);
+    // The glue resolves its own address, which throws in a notebook's frame. It is never used.
+    let glue = bindings.js().replace("new URL(document.currentScript.src, location.href)", "''");
+    let (boot, style) = (read("boot.js")?, read("style.css")?);
     let hash = |text: &str| format!("'sha256-{}'", STANDARD.encode(Sha256::digest(text)));
     let fields = [
         ("script_hashes", format!("{} {}", hash(&glue), hash(&boot))),

@@ -263,7 +263,9 @@ impl Analysis {
             peak: last.peak.saturating_add(failure.requested),
             ..last
         });
-        let Some(step) = failed.into_iter().chain(steps.steepest).max_by_key(Step::rise) else {
+        let excess = |step: &Step| step.peak.saturating_sub(usual.expected_peak(step));
+        let candidates = [steps.highest, failed, steps.steepest].into_iter().flatten();
+        let Some(step) = candidates.filter(|step| excess(step) > 0).max_by_key(excess) else {
             return Ok(None);
         };
         if steps.main_samples().seen < FEWEST_STEPS

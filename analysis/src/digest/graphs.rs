@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use whyoom_trace::{Graph, NodeGroup, SiteId};
 
-use super::{Autograd, BackwardCall, GraphPart, GraphSample, Share, moment::outer_module};
+use super::{Autograd, BackwardCall, GraphPart, GraphSample, Share};
 use crate::Analysis;
 
 const MOST_PARTS: usize = 12;
@@ -69,7 +69,7 @@ impl Analysis {
             backwards: survey.backwards,
             calls: calls.collect(),
             samples: super::thin_evenly(&samples.collect::<Vec<_>>(), 64),
-            by_module: parts(largest, |group| (outer_module(catalog.module(group.site)), "")),
+            by_module: parts(largest, |group| (catalog.outer_module(group.site), "")),
             by_node: parts(largest, |group| ("", &group.node)),
             inputs_requiring_grad: input.map(|held| Share {
                 bytes: held.bytes,

@@ -300,6 +300,14 @@ impl Reading {
     }
 }
 
+impl Usual {
+    /// How high `step` would have got as one of the higher usual ones. A step that starts low, as
+    /// the first does with no gradients yet, rises further and gets no higher.
+    pub fn expected_peak(&self, step: &Step) -> u64 {
+        (step.at_start + self.high_rise).max(self.step.peak)
+    }
+}
+
 impl Step {
     pub fn rise(&self) -> u64 {
         self.peak.saturating_sub(self.at_start)

@@ -111,9 +111,8 @@ impl Analysis {
         let mut breakdown = [0; Category::ALL.len()];
         blocks.iter().for_each(|alive| breakdown[alive.category as usize] += alive.block.size);
         let activations = blocks.iter().filter(|alive| alive.category == Category::Activations);
-        let modules = self.shares(activations, LARGEST, |alive| {
-            outer_module(self.catalog.module(alive.block.site))
-        });
+        let modules =
+            self.shares(activations, LARGEST, |alive| self.catalog.outer_module(alive.block.site));
         let modules =
             modules.into_iter().filter(|(name, _)| !name.is_empty()).map(|(name, mut share)| {
                 share.place.module = name.to_owned();
@@ -140,18 +139,6 @@ impl Analysis {
 
 pub fn without_keys<K>(shares: Vec<(K, Share)>) -> Vec<Share> {
     shares.into_iter().map(|(_, share)| share).collect()
-}
-
-/// A model's top-level part: `net.encoder.0.conv` is in `net.encoder.0`, and `net.fc` in itself.
-pub fn outer_module(name: &str) -> &str {
-    let is_index = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
-    let parts: Vec<&str> = name.split('.').collect();
-    // Cut after the first index, unless what it counts is single layers.
-    let kept = match parts.iter().position(|part| is_index(part)) {
-        Some(at) if at + 1 < parts.len() => at + 1,
-        _ => 2,
-    };
-    &name[..parts.iter().take(kept).map(|part| part.len() + 1).sum::<usize>() - 1]
 }
 
 impl Snapshot {

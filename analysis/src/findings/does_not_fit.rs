@@ -1,5 +1,7 @@
 //! Nothing leaks; one step needs more than the capacity.
 
+use whyoom_trace::Phase;
+
 use super::{Case, Finding, Kind, Severity, is_explained, locations};
 use crate::{
     categories::Category,
@@ -25,12 +27,12 @@ pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
             .map(|(category, bytes)| format!("{} ({})", category.name(), size(*bytes))),
     );
     let mut evidence = Vec::new();
-    if !moment.modules.is_empty() {
-        let modules = moment
-            .modules
-            .iter()
-            .take(4)
-            .map(|share| format!("{} ({})", code(&share.place.module), size(share.bytes)));
+    let modules = moment.modules.iter().filter(|share| share.bytes > moment.allocated / 100);
+    let modules: Vec<String> = modules
+        .take(4)
+        .map(|share| format!("{} ({})", code(&share.place.module), size(share.bytes)))
+        .collect();
+    if !modules.is_empty() {
         evidence.push(format!("The most activations are saved by {}.", list(modules)));
     }
     if let Some(first) = device.first_step_peak.filter(|_| moment.step > Some(0)) {
@@ -97,7 +99,16 @@ pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
             }
         });
     let failing = device.oom.iter().map(|oom| &oom.place).filter(|_| request.is_some());
-    let places = failing.chain(moment.sites.iter().map(|share| &share.place));
+    // Backward has no line worth changing: its sizes are chosen in the forward pass.
+    let main = match largest.first() {
+        Some(&(Category::Temporaries, _)) if moment.phase == Phase::Backward => {
+            Category::Activations
+        }
+        first => first.map_or(Category::Activations, |&(category, _)| category),
+    };
+    let mut sites: Vec<_> = moment.sites.iter().collect();
+    sites.sort_by_key(|share| (share.place.phase == Phase::Backward, share.category != main));
+    let places = failing.chain(sites.into_iter().map(|share| &share.place));
     let caught = device.oom.as_ref().is_some_and(|oom| !oom.fatal) && case.digest.is_complete();
     let leaks = if found.iter().any(|one| one.kind.is_growth() && one.severity == Severity::Problem)
     {

@@ -15,7 +15,7 @@ const RARE_SHARE: f64 = 0.34;
 pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
     let device = case.device;
     let (Some(usual), Some(high)) = (&device.usual, &device.unusual) else { return Vec::new() };
-    let expected = high.step.at_start + usual.high_rise;
+    let expected = usual.expected_peak(&high.step);
     let extra = high.step.peak.saturating_sub(expected);
     let died = device.oom.as_ref().is_some_and(|oom| oom.moment.step == Some(high.step.index));
     let is_spike = words::ratio(high.step.peak, expected)

@@ -47,7 +47,7 @@ pub fn find(case: &Case, _: &[Finding]) -> Vec<Finding> {
         fix: fix.into(),
         saves: Some(bytes),
         evidence: vec![format!(
-            "{} took {} with no shape, {}.",
+            "{} took {} {}.",
             code(&largest.place.label()),
             size(largest.bytes),
             words::when(case.digest, peak)

@@ -154,7 +154,7 @@ impl Projector {
             batch,
             knows_batch: known_batch.is_some(),
             actions: plan.schedule(&plan.blocks),
-            laws: scaling::laws(analysis, &plan, device, batch),
+            laws: scaling::laws(analysis, &plan, batch),
             settings: (device != Device::Cpu)
                 .then(|| Settings::parse(&analysis.digest.environment.allocator_settings)),
             plan,

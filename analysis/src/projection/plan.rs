@@ -37,6 +37,8 @@ pub struct Planned {
     pub step: Option<usize>,
     /// Its index among the recorded blocks. A lever's own blocks have their model's.
     pub origin: usize,
+    /// A step that is not replayed left it behind.
+    pub is_left_over: bool,
 }
 
 #[derive(Clone, Default)]
@@ -70,6 +72,9 @@ impl Plan {
 
     /// When the step that a block was born in ends.
     pub fn step_end(&self, block: &Planned) -> Time {
+        if block.is_left_over {
+            return block.born;
+        }
         self.step_starts.get(block.step.map_or(0, |step| step + 1)).copied().unwrap_or(NEVER)
     }
 
@@ -147,7 +152,7 @@ impl Planner<'_> {
         }
         match change {
             Change::Alloc { block, .. } if is_ours(block.site) => {
-                self.allocate(block, self.requested(&block))
+                self.allocate(block, self.requested(&block), false)
             }
             Change::Free(block) => self.free(block.id),
             Change::Note(Note::Reserve(segment)) if segment.device == self.device => {
@@ -166,6 +171,7 @@ impl Planner<'_> {
                 self.allocate(
                     Block { id: BlockId(u64::MAX), site, ..Block::default() },
                     requested.min(whyoom_trace::limits::SIZE),
+                    false,
                 );
             }
             // Steps were skipped: catch up with what they freed and what they left.
@@ -176,7 +182,7 @@ impl Planner<'_> {
                 gone.into_iter().for_each(|id| self.free(id));
                 for block in ledger.blocks_on(self.device) {
                     if !self.alive.contains_key(&block.id) {
-                        self.allocate(block, self.requested(&block));
+                        self.allocate(block, self.requested(&block), true);
                     }
                 }
             }
@@ -204,7 +210,7 @@ impl Planner<'_> {
         self.plan.end
     }
 
-    fn allocate(&mut self, block: Block, requested: u64) {
+    fn allocate(&mut self, block: Block, requested: u64, is_left_over: bool) {
         let origin = self.plan.blocks.len();
         if origin >= MOST_BLOCKS {
             self.plan.is_whole_run = false;
@@ -223,6 +229,7 @@ impl Planner<'_> {
             died: NEVER,
             step: self.plan.step_starts.len().checked_sub(1),
             origin,
+            is_left_over,
         });
     }
 

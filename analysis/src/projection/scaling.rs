@@ -1,7 +1,7 @@
 //! How each allocation grows with the batch size: not at all, in proportion, or as its square.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use whyoom_trace::{Device, Origin, Phase, Role};
+use whyoom_trace::{Origin, Phase, Role};
 
 use super::plan::{NEVER, Plan, Planned};
 use crate::{Analysis, categories::Category};
@@ -179,7 +179,7 @@ impl Shapes {
 }
 
 /// The law of each of the plan's blocks, from one trace.
-pub fn laws(analysis: &Analysis, plan: &Plan, device: Device, batch: u64) -> Vec<Law> {
+pub fn laws(analysis: &Analysis, plan: &Plan, batch: u64) -> Vec<Law> {
     let mut shapes = Shapes::of_parameters(analysis, plan);
     let has_shapes = analysis.catalog.environment.origin == Origin::Hooks;
     // When each block's backward call ends: at the next allocation that is not backward's.
@@ -190,10 +190,10 @@ pub fn laws(analysis: &Analysis, plan: &Plan, device: Device, batch: u64) -> Vec
         *end = next;
     }
     let laws = plan.blocks.iter().zip(backward_ends).map(|(block, backward_end)| {
-        let (dims, op) = (
-            analysis.catalog.tables().shape(block.shape).dims.as_deref(),
-            analysis.catalog.op(block.site),
-        );
+        let is_workspace = block.category == Category::Workspaces;
+        let dims =
+            analysis.catalog.tables().shape(block.shape).dims.as_deref().filter(|_| !is_workspace);
+        let op = analysis.catalog.op(block.site);
         let outlives_backward = block.phase == Phase::Backward && block.died >= backward_end;
         let is_state = matches!(block.category, Category::Parameters | Category::OptimizerState);
         let is_set_up = block.category == Category::SetUp
@@ -215,7 +215,7 @@ pub fn laws(analysis: &Analysis, plan: &Plan, device: Device, batch: u64) -> Vec
                 block,
                 op,
                 batch,
-                has_shapes && device != Device::Cpu && block.shape != Default::default(),
+                is_workspace && block.shape != Default::default(),
                 outlives_backward,
             ),
         };

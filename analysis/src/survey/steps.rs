@@ -15,7 +15,7 @@ pub struct Steps {
     width: u64,
     /// Evenly spread over the run: the steps without a backward call, then those with one.
     pub samples: [Samples; 2],
-    /// The step that rose highest over its own start.
+    /// The step that rose highest over its own start, but for the first, which makes lasting state.
     pub steepest: Option<Step>,
     pub highest: Option<Step>,
     pub highest_without_backward: Option<Step>,
@@ -71,7 +71,9 @@ impl Steps {
                 *kept = Some(step);
             }
         };
-        keep_greater(&mut self.steepest, Step::rise);
+        if step.index > 0 {
+            keep_greater(&mut self.steepest, Step::rise);
+        }
         keep_greater(&mut self.highest, |step| step.peak);
         if step.backwards == 0 {
             keep_greater(&mut self.highest_without_backward, |step| step.peak);

@@ -21,6 +21,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         Some(Export { run, form: Form::Markdown, redaction: redaction.get(), max_size: None })
     });
     let export = move |form: Form, then: Box<dyn FnOnce(Vec<u8>)>| {
+        status.set("Preparing it…".into());
         let limit = Some(max_size.get())
             .filter(|text| !text.trim().is_empty())
             .map(|text| text.parse::<Bytes>())

@@ -4,7 +4,6 @@ use whyoom_trace::Phase;
 
 use crate::{
     categories::Category,
-    digest::moment::outer_module,
     projection::{
         Projector,
         plan::{NEVER, Planned, TICK},
@@ -111,7 +110,8 @@ impl Projector {
             let name = self.analysis.catalog.module(block.site);
             let is_inside = |chosen: &&String| format!(".{name}.").contains(&format!(".{chosen}."));
             match modules {
-                [] => Some(outer_module(name)).filter(|part| part.contains('.')),
+                [] => Some(self.analysis.catalog.outer_module(block.site))
+                    .filter(|part| part.contains('.')),
                 _ => modules.iter().find(is_inside).map(String::as_str),
             }
         };
@@ -137,8 +137,12 @@ impl Projector {
                 continue;
             };
             for index in (0..output).filter(|&index| is_saved(&call[index])).collect::<Vec<_>>() {
-                // Its gradients are allocated a few events before the first saved tensor goes.
-                recomputed.push(Planned { born: needed - 4 * TICK - 1, ..call[index] });
+                // All are alive together until backward frees the first of them.
+                recomputed.push(Planned {
+                    born: needed - 1,
+                    phase: Phase::Backward,
+                    ..call[index]
+                });
                 call[index].died = call.get(index + 2).map_or(end, |later| later.born) + 1;
             }
         }
