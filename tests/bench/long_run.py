@@ -5,7 +5,7 @@ import sys
 import torch
 from torch import nn
 
-EVENTS_PER_STEP = 370
+EVENTS_PER_STEP = 528
 steps = int(sys.argv[1]) * 1_000_000 // EVENTS_PER_STEP
 if sys.argv[2:]:
     torch.cuda.memory._record_memory_history(stacks="python")

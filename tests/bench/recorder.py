@@ -1,31 +1,48 @@
-"""Time over a bare run: the median, least and greatest ratio of interleaved rounds."""
+"""Time over a bare run's, with start and stop: the median, least and greatest of the rounds."""
 
+import os
+import subprocess
+import sys
 from statistics import median
 
-from harness import run
+import stand_in
+from harness import CPU
 
 from bench import FOLDER, HERE, row
 
-ROUNDS = 9
-WORKLOADS = [
-    ("tiny", 12_000, {}, ["bare", "whyoom", "history"]),
-    # The profiler keeps everything in memory, so it gets a shorter run.
-    ("tiny", 1500, {}, ["profiler"]),
-    ("resnet18", 30, None, ["bare", "whyoom", "profiler"]),
-]
+ROUNDS = 3
+# Steps in a turn, and each observer's turns. The profiler keeps all in memory, so it gets fewer.
+WORKLOADS = {
+    "tiny": (100, {"base": 120, "bare": 120, "whyoom": 120, "history": 120, "profiler": 10}),
+    "resnet18": (1, {"base": 40, "bare": 40, "whyoom": 40, "profiler": 10}),
+}
+
+
+def ratios(name):
+    """The processes take short turns, so that the machine's changing speed affects all alike."""
+    steps, turns = WORKLOADS[name]
+    env = os.environ | (stand_in.environment() if name == "tiny" else CPU)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": env}
+    processes, times = {}, {observer: [] for observer in turns}
+    for observer, count in turns.items():
+        command = [sys.executable, HERE / "workloads.py", name, observer, FOLDER, steps, count]
+        processes[observer] = subprocess.Popen(map(str, command), **pipes)
+    assert all(process.stdout.readline() == "ready\n" for process in processes.values())
+    for turn in range(turns["base"]):
+        for observer, process in processes.items():
+            if turn < turns[observer]:
+                print(file=process.stdin, flush=True)
+                times[observer].append(float(process.stdout.readline()))
+            if turn + 1 == turns[observer]:
+                process.communicate()
+    base = times.pop("base")
+    return {observer: sum(own) / sum(base[: len(own)]) for observer, own in times.items()}
 
 
 def main():
-    row("workload", "observer", "wall", "least", "greatest", "CPU")
-    for name, steps, cuda, observers in WORKLOADS:
-        ratios = {observer: [] for observer in observers}
-        for _ in range(ROUNDS):
-            base, *others = (
-                run(HERE / "workloads.py", name, steps, observer, FOLDER, cuda=cuda).printed()
-                for observer in ["bare", *observers]
-            )
-            for observer, (wall, cpu) in zip(observers, others, strict=True):
-                ratios[observer].append((wall / base[0], cpu / base[1]))
-        for observer, pairs in ratios.items():
-            walls, cpus = zip(*pairs, strict=True)
-            row(name, observer, median(walls), min(walls), max(walls), median(cpus))
+    row("workload", "observer", "ratio", "least", "greatest")
+    for name in WORKLOADS:
+        rounds = [ratios(name) for _ in range(ROUNDS)]
+        for observer in rounds[0]:
+            own = [one[observer] for one in rounds]
+            row(name, observer, median(own), min(own), max(own))

@@ -1,16 +1,19 @@
 """Bytes per event, beside the same run's snapshot under xz."""
 
 import lzma
+import sys
 
-from harness import ask, run
+import stand_in
+from harness import ask, call
 
 from bench import FOLDER, HERE, row
 
 
 def main():
     row("workload", "events", "whyoom", "snapshot under xz")
-    for name, steps in [("resnet18", 2000), ("transformer", 2000)]:
-        run(HERE / "workloads.py", name, steps, "both", FOLDER, cuda={})
+    for name, steps in [("resnet18", 1000), ("transformer", 1000)]:
+        command = [sys.executable, HERE / "workloads.py", name, "both", FOLDER, steps, 1]
+        call(*command, input="\n", env=stand_in.environment(), check=True)
         trace, snapshot = FOLDER / f"{name}.whyoom", FOLDER / f"{name}.pickle"
         events = ask("report", trace)["events"]
         packed = len(lzma.compress(snapshot.read_bytes()))

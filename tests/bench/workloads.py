@@ -1,7 +1,9 @@
-"""Times one workload under one observer: WORKLOAD STEPS OBSERVER FOLDER."""
+"""One workload under one observer: WORKLOAD OBSERVER FOLDER STEPS TURNS.
+
+It takes a turn of STEPS for each line of input, and prints how long that took.
+"""
 
 import contextlib
-import json
 import random
 import sys
 import time
@@ -10,7 +12,7 @@ import torch
 import whyoom
 from torch import nn
 
-name, steps, observer, folder = sys.argv[1:]
+name, observer, folder, steps, turns = sys.argv[1:]
 device = "cuda" if torch.cuda.is_available() else "cpu"
 random.seed(0)
 
@@ -38,23 +40,29 @@ def train(steps):
         optimizer.step()
 
 
-train(2)
-wall, cpu = time.perf_counter(), time.process_time()
-with contextlib.ExitStack() as observers:
+def observe():
+    observers = contextlib.ExitStack()
     if observer in ("history", "both"):
         torch.cuda.memory._record_memory_history(stacks="python")
     if observer in ("whyoom", "both"):
         observers.enter_context(whyoom.record(f"{folder}/{name}.whyoom"))
     if observer == "profiler":
-        observers.enter_context(
-            torch.profiler.profile(
-                profile_memory=True,
-                with_stack=True,
-                record_shapes=True,
-                activities=[torch.profiler.ProfilerActivity.CPU],
-            )
-        )
+        options = {"profile_memory": True, "with_stack": True, "record_shapes": True}
+        only_cpu = [torch.profiler.ProfilerActivity.CPU]
+        observers.enter_context(torch.profiler.profile(activities=only_cpu, **options))
+    return observers
+
+
+train(2)
+print("ready", flush=True)
+for turn in range(int(turns)):
+    input()
+    start = time.perf_counter()
+    if turn == 0:
+        observers = observe()
     train(int(steps))
-print(json.dumps([time.perf_counter() - wall, time.process_time() - cpu]))
+    if turn + 1 == int(turns):
+        observers.close()
+    print(time.perf_counter() - start, flush=True)
 if observer == "both":
     torch.cuda.memory._dump_snapshot(f"{folder}/{name}.pickle")
