@@ -11,7 +11,8 @@ pub fn exercise(file: &[u8]) {
 pub fn wrap(facts: &[u8], events: u64, span: &[u8]) -> Vec<u8> {
     let stored = |bytes: &[u8]| {
         let length = bytes.len() as u16;
-        [&[1][..], &length.to_le_bytes(), &(!length).to_le_bytes(), &bytes[..length.into()]].concat()
+        [&[1][..], &length.to_le_bytes(), &(!length).to_le_bytes(), &bytes[..length.into()]]
+            .concat()
     };
     let chunk = |tag: u8, payload: &[u8]| {
         let checked = postcard::to_stdvec(&(tag, payload)).unwrap();

@@ -60,6 +60,7 @@ PAST_A_LIMIT = {
     ),
     "events": lambda: HEADER + chunk(SPAN_START_DEFLATE, b"\0" + varint(1 << 60)),
     "archives inside": lambda: nested(b"{}", 20),
+    "objects in a pickle": lambda: gzip.compress(b"\x80\x02]" + b"]a" * (50 * MIB), 1),
     "values in a pickle": lambda: gzip.compress(b"\x80\x02" + b"]" * (100 * MIB), 1),
 }
 

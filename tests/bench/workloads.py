@@ -42,8 +42,10 @@ def train(steps):
 
 def observe():
     observers = contextlib.ExitStack()
-    if observer in ("history", "both"):
+    if observer == "history":
         torch.cuda.memory._record_memory_history(stacks="python")
+    if observer == "both":  # xz is slow, so the snapshot has only the run's end.
+        torch.cuda.memory._record_memory_history(stacks="python", max_entries=300_000)
     if observer in ("whyoom", "both"):
         observers.enter_context(whyoom.record(f"{folder}/{name}.whyoom"))
     if observer == "profiler":

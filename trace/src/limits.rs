@@ -32,8 +32,10 @@ pub const LIVE_BLOCKS: usize = 4_000_000;
 pub const SIZE: u64 = 1 << 48;
 /// Events in a trace: a month at a million a second.
 pub const EVENTS: u64 = 1 << 42;
-/// Values in a pickle. A million-event snapshot has about 8 million.
-pub const PICKLE_VALUES: usize = 60_000_000;
+/// Values in a pickle. A million-event snapshot has about 55 million.
+pub const PICKLE_VALUES: usize = 240_000_000;
+/// Its containers and strings. A million-event snapshot has about 3 million.
+pub const PICKLE_OBJECTS: usize = 16_000_000;
 /// Values that are in no finished container yet. Python's pickler has a thousand for each level.
 pub const PICKLE_STACK: usize = 1_000_000;
 /// A pasted error message, with its traceback.

@@ -12,6 +12,10 @@ use crate::{
 /// Keeps a section far below [`crate::limits::EVENT_SECTION_BYTES`].
 const EVENTS_PER_SECTION: usize = 1 << 16;
 
+/// Finds a long step's repeats, which the default of 3 often misses, for 4 MiB more memory.
+#[cfg(feature = "zstd")]
+const ZSTD_LEVEL: i32 = 7;
+
 /// What happened since the last batch.
 #[derive(Default)]
 pub struct Batch {
@@ -31,7 +35,7 @@ enum Compressor {
 impl Compressor {
     #[cfg(feature = "zstd")]
     fn zstd() -> io::Result<Self> {
-        let mut encoder = zstd::stream::write::Encoder::new(Vec::new(), 3)?;
+        let mut encoder = zstd::stream::write::Encoder::new(Vec::new(), ZSTD_LEVEL)?;
         encoder.window_log(container::WINDOW_LOG)?;
         Ok(Compressor::Zstd(Box::new(encoder)))
     }

@@ -6,17 +6,14 @@
 
 use crate::{Error, Result, limits};
 
+/// Each number is an index into the [`Pickle`], which keeps a value to eight bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value {
     None,
     Bool(bool),
-    Int(i64),
-    /// A range of the input.
-    Text {
-        start: u32,
-        length: u32,
-    },
-    /// A list, tuple or set: an index into the arena.
+    Int(u32),
+    Text(u32),
+    /// A list, tuple or set.
     List(u32),
     /// Keys and values alternate.
     Dict(u32),
@@ -27,6 +24,8 @@ pub enum Value {
 pub struct Pickle<'a> {
     input: &'a [u8],
     containers: Vec<Vec<Value>>,
+    numbers: Vec<i64>,
+    texts: Vec<&'a [u8]>,
     pub root: Value,
 }
 
@@ -37,7 +36,8 @@ impl<'a> Pickle<'a> {
     pub fn parse(input: &'a [u8]) -> Result<Self> {
         let mut machine = Machine { input, ..Machine::default() };
         let root = machine.run()?;
-        Ok(Pickle { input, containers: machine.containers, root })
+        let Machine { containers, numbers, texts, .. } = machine;
+        Ok(Pickle { input, containers, numbers, texts, root })
     }
 
     /// The length of the input, which no count of its unshared values can pass.
@@ -54,7 +54,7 @@ impl<'a> Pickle<'a> {
 
     pub fn bytes(&self, value: Value) -> &'a [u8] {
         match value {
-            Value::Text { start, length } => &self.input[start as usize..][..length as usize],
+            Value::Text(index) => self.texts[index as usize],
             _ => &[],
         }
     }
@@ -75,7 +75,7 @@ impl<'a> Pickle<'a> {
 
     pub fn number(&self, dict: Value, key: &str) -> Option<u64> {
         match self.get(dict, key) {
-            Value::Int(number) => Some(number as u64),
+            Value::Int(index) => Some(self.numbers[index as usize] as u64),
             _ => None,
         }
     }
@@ -93,6 +93,8 @@ struct Machine<'a> {
     marks: Vec<usize>,
     memo: Vec<Value>,
     containers: Vec<Vec<Value>>,
+    numbers: Vec<i64>,
+    texts: Vec<&'a [u8]>,
 }
 
 impl<'a> Machine<'a> {
@@ -101,6 +103,9 @@ impl<'a> Machine<'a> {
             match self.uint(1)? as u8 {
                 b'.' => return self.stack.pop().ok_or(MALFORMED),
                 opcode => self.step(opcode)?,
+            }
+            if self.containers.len() + self.texts.len() > limits::PICKLE_OBJECTS {
+                return Err(limits::too_many("objects in a pickle", limits::PICKLE_OBJECTS));
             }
             if self.stack.len() + self.marks.len() > limits::PICKLE_STACK {
                 return Err(limits::too_many(
@@ -132,9 +137,9 @@ impl<'a> Machine<'a> {
             b'N' => Value::None,
             0x88 => Value::Bool(true),
             0x89 => Value::Bool(false),
-            b'K' => Value::Int(self.uint(1)? as i64),
-            b'M' => Value::Int(self.uint(2)? as i64),
-            b'J' => Value::Int((self.uint(4)? as i32).into()),
+            b'K' => self.uint(1).map(|number| self.number(number as i64))?,
+            b'M' => self.uint(2).map(|number| self.number(number as i64))?,
+            b'J' => self.uint(4).map(|number| self.number((number as i32).into()))?,
             0x8a => self.long(1)?,
             0x8b => self.long(4)?,
             b'G' => self.take(8).map(|_| Value::Other)?,
@@ -171,13 +176,19 @@ impl<'a> Machine<'a> {
         let bytes = self.take(length)?;
         let sign = if bytes.last().is_some_and(|&byte| byte >= 0x80) { -1 } else { 0 };
         let low = bytes.iter().take(8).rev();
-        Ok(Value::Int(low.fold(sign, |number, &byte| number << 8 | i64::from(byte))))
+        Ok(self.number(low.fold(sign, |number, &byte| number << 8 | i64::from(byte))))
+    }
+
+    fn number(&mut self, number: i64) -> Value {
+        self.numbers.push(number);
+        Value::Int(self.numbers.len() as u32 - 1)
     }
 
     fn text(&mut self, width: u64) -> Result<Value> {
         let length = self.uint(width)?;
-        let start = self.at as u32;
-        self.take(length).map(|_| Value::Text { start, length: length as u32 })
+        let text = self.take(length)?;
+        self.texts.push(text);
+        Ok(Value::Text(self.texts.len() as u32 - 1))
     }
 
     fn recall(&mut self, width: u64) -> Result<Value> {

@@ -136,9 +136,10 @@ impl Projector {
             else {
                 continue;
             };
-            let again = Planned { born: needed - 1, died: needed, phase: Phase::Backward, ..call[output] };
-recomputed.push(again);
-for index in (0..output).filter(|&index| is_saved(&call[index])).collect::<Vec<_>>() {
+            let again =
+                Planned { born: needed - 1, died: needed, phase: Phase::Backward, ..call[output] };
+            recomputed.push(again);
+            for index in (0..output).filter(|&index| is_saved(&call[index])).collect::<Vec<_>>() {
                 // All are alive together until backward frees the first of them.
                 recomputed.push(Planned {
                     born: needed - 1,
