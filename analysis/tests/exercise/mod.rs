@@ -40,5 +40,5 @@ pub fn everything(file: &[u8]) -> Result<()> {
         }
     }
     let redaction = Redaction { drop_source: false, replace_names: file.len().is_multiple_of(2) };
-    share::capsule(&Shareable::new(analysis.trace(), redaction)?, 4000).map(drop)
+    share::capsule(&Shareable::new(analysis.trace(), redaction)?, 5000).map(drop)
 }

@@ -18,6 +18,6 @@ def load_ipython_extension(shell: Any) -> None:
         finally:
             recording.__exit__(None, error, None)
         recording.report()
-        display(recording)  # type: ignore[no-untyped-call]
+        display(recording)
 
     shell.register_magic_function(whyoom, "cell")

@@ -31,7 +31,7 @@ class Session:
             raise RuntimeError(
                 f"whyoom is already recording to {Session.current.path}; stop that first"
             )
-        self.path = path
+        self.path: Path = path
         self._is_worker = False
         self._obstacle = _hooks.obstacle()
         if self._obstacle:
@@ -106,7 +106,7 @@ def _watched(engine: Any) -> Any:
 
 @functools.cache
 def _observe_ooms() -> None:
-    torch._C._cuda_attach_out_of_memory_observer(_native.on_out_of_memory)
+    torch._C._cuda_attach_out_of_memory_observer(_native.on_out_of_memory)  # type: ignore[attr-defined]
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

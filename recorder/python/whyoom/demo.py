@@ -16,7 +16,7 @@ def train(steps: int) -> None:
         logits = model(features)
         loss = nn.functional.cross_entropy(logits, labels)
         optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         confidence = logits.softmax(dim=1).amax(dim=1).mean()
         confidences.append(confidence)
