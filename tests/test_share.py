@@ -124,3 +124,13 @@ def test_an_output_that_is_a_link_or_a_pipe_is_written_through(leaky, tmp_path):
     whyoom("convert", leaky, "-o", tmp_path / "link")
     piped = whyoom("convert", leaky, "-o", "/dev/stdout", text=False).stdout
     assert (tmp_path / "link").is_symlink() and (tmp_path / "real").read_bytes() == piped
+
+
+@pytest.mark.cuda
+def test_a_thinned_trace_still_knows_its_leak_and_its_oom(story, tmp_path):
+    whyoom("share", story("tagger"), "-o", tmp_path / "thin.whyoom", "--max-size", "48k")
+    thin, whole = ask("whatif", tmp_path / "thin.whyoom"), ask("whatif", story("tagger"))
+    assert thin["fits"] is whole["fits"] is False
+    assert thin["levers"][0]["lever"] == whole["levers"][0]["lever"] == "fix graph-retained"
+    before, after = ask("diff", tmp_path / "thin.whyoom", story("tagger"))["verdicts"]
+    assert before == after

@@ -32,6 +32,7 @@ def test_a_rare_large_image_is_compared_with_the_usual_step(trace):
         "not being copied",
     ):
         assert words in told(spike)
+    assert ask("whatif", trace)["lower_bound"]
 
 
 def test_masks_of_varying_size_fragment_the_cache(trace):
@@ -50,6 +51,7 @@ def test_the_unet_dies_in_its_first_forward_pass_on_12_gb(trace):
         assert words in told(finding)
     answer = ask("whatif", trace)
     assert (answer["lower_bound"], answer["fits"]) == (True, False)
+    assert "activation checkpointing" in [one["lever"] for one in answer["levers"]]
 
 
 def test_the_unet_dies_in_its_second_step_on_16_gb(trace):

@@ -1,7 +1,7 @@
 //! What a block is for, told from what became of its site's blocks.
 
 use serde::{Deserialize, Serialize};
-use whyoom_trace::{Block, BlockId, Device, Dtype, Origin, Phase, Role, Shape, SiteId};
+use whyoom_trace::{Block, BlockId, Device, Dtype, Origin, Phase, Role, Shape, ShapeId, SiteId};
 
 use crate::{Analysis, catalog::Catalog, digest::Holder, holders, survey::Survey};
 
@@ -141,6 +141,8 @@ impl Analysis {
         let is_kept = || self.survey.histories[block.site.index()].kept.contains(&block.shape);
         // cuDNN's older interface gets its scratch memory as a tensor of bytes.
         let is_scratch = || match tables.shape(block.shape) {
+            // A request that failed.
+            _ if block.shape == ShapeId::NONE => false,
             Shape { dims: None, .. } => self.catalog.environment.origin == Origin::Hooks,
             Shape { dims: Some(dims), dtype, .. } => {
                 profile.convolves && dims.len() == 1 && *dtype == Dtype::UINT8

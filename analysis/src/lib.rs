@@ -78,6 +78,7 @@ impl Analysis {
             Some(digest) => digest,
             None => analysis.make_digest()?,
         };
+        analysis.adopt_excerpts();
         Ok(analysis)
     }
 

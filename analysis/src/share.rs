@@ -5,13 +5,13 @@
 use std::ops::Range;
 
 use whyoom_trace::{
-    Batch, Bytes, Ending, Error, Event, Fact, Journal, Position, Redaction, Result, Trace, Writer,
-    capsule, limits, page, redact,
+    Batch, Bytes, Ending, Error, Event, Fact, Journal, Position, Redaction, Result, SiteId, Trace,
+    Writer, capsule, limits, page, redact,
 };
 
 use crate::{
     Analysis, Digest,
-    digest::{merge_steps, thin_evenly},
+    digest::{Excerpts, merge_steps, thin_evenly},
     ledger::{self, Change},
     projection,
     report::{self, Format},
@@ -25,6 +25,9 @@ const RESOLUTIONS: [usize; 6] = [1000, 400, 200, 100, 40, 10];
 const CAPSULE_LINE: usize = 100;
 /// An excerpt is one chunk, and is built in memory.
 const LONGEST_EXCERPT: u64 = 4_000_000;
+
+/// In any list of a stored digest.
+const MOST_ITEMS: usize = 4096;
 
 /// A redacted run.
 pub struct Shareable(Analysis);
@@ -53,8 +56,11 @@ impl Shareable {
                 Fact::Digest(_) | Fact::Resident { .. } | Fact::Driver(_) | Fact::Graph(_)
             )
         });
-        thinned.facts.push(digest_fact(&coarsen(digest.clone(), RESOLUTIONS[1])));
         let mut windows = self.windows();
+        let excerpts = Some(self.0.describe_excerpts(&windows));
+        thinned
+            .facts
+            .push(digest_fact(&Digest { excerpts, ..coarsen(digest.clone(), RESOLUTIONS[1]) }));
         while !windows.is_empty() {
             let file = thinned.to_bytes_with(&self.excerpts(windows.clone())?);
             if fits(&file) {
@@ -75,7 +81,7 @@ impl Shareable {
     }
 
     fn with_overview(&self) -> Result<Digest> {
-        let mut digest = self.0.digest.clone();
+        let mut digest = Digest { excerpts: None, ..self.0.digest.clone() };
         for device in digest.devices.iter_mut().filter(|device| device.overview.is_none()) {
             device.overview = Some(self.0.timeline(
                 device.device,
@@ -123,6 +129,41 @@ impl Shareable {
             })?;
         }
         Ok(batches)
+    }
+}
+
+impl Analysis {
+    fn describe_excerpts(&self, windows: &[Range<Position>]) -> Excerpts {
+        let first_step = |window: &Range<Position>| {
+            (window.start, self.survey.step_at(window.start + 1).map_or(0, |step| step.index))
+        };
+        let growing = self.profiles.iter().zip(0..).filter(|(profile, _)| profile.grows);
+        Excerpts {
+            first_steps: windows.iter().map(first_step).collect(),
+            growing_sites: growing
+                .map(|(profile, site)| (SiteId(site), profile.leaks))
+                .take(MOST_ITEMS)
+                .collect(),
+        }
+    }
+
+    /// Gives a thinned trace's steps the numbers, and its sites the leaks, of the whole run.
+    pub(crate) fn adopt_excerpts(&mut self) {
+        let Some(excerpts) = &self.digest.excerpts else { return };
+        for &(site, leaks) in &excerpts.growing_sites {
+            if let Some(profile) = self.profiles.get_mut(site.index()) {
+                (profile.grows, profile.leaks) = (true, leaks);
+            }
+        }
+        let mut first_steps = excerpts.first_steps.clone();
+        first_steps.sort_unstable();
+        let (mut first_steps, mut next) = (first_steps.into_iter().peekable(), 0);
+        for start in &mut self.survey.starts {
+            while let Some((_, index)) = first_steps.next_if(|first| first.0 <= start.position) {
+                next = index;
+            }
+            (start.index, next) = (next, next + 1);
+        }
     }
 }
 
@@ -199,7 +240,7 @@ fn digest_fact(digest: &Digest) -> Fact {
 /// A stored digest comes from a stranger too. Its numbers are bounded, so that no sum overflows.
 pub(crate) fn read_digest(json: &str) -> Result<Digest> {
     const LARGEST: usize = 16 << 20;
-    const MOST_ITEMS: usize = 4096;
+
     fn is_bounded(value: &serde_json::Value, key: &str) -> bool {
         match value {
             serde_json::Value::Number(number) => number

@@ -5,12 +5,14 @@ import tempfile
 from pathlib import Path
 
 import harness
+import stand_in
 
 import stories
 
 folder = Path(sys.argv[1])
 folder.mkdir(parents=True, exist_ok=True)
 with tempfile.TemporaryDirectory() as scratch:
-    for name in stories.SETTINGS:
-        trace = stories.run(name, trace=Path(scratch, "story.whyoom")).trace
+    for name, settings in stories.SETTINGS.items():
+        trace, env = Path(scratch, f"{name}.whyoom"), stand_in.environment(**settings)
+        harness.call(*harness.WHYOOM, "run", "-o", trace, stories.script(name), env=env)
         harness.whyoom("share", trace, "-o", folder / f"{name}.whyoom", "--max-size", "48KiB")

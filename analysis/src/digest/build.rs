@@ -97,6 +97,7 @@ impl Analysis {
             collections: survey.collections.clone(),
             autograd: self.autograd(),
             devices,
+            excerpts: None,
         })
     }
 
@@ -235,14 +236,21 @@ impl Analysis {
         Ok(largest)
     }
 
-    /// The shapes of a step's largest inputs.
+    /// The shapes of a step's inputs: the model's own, then the largest.
     fn inputs(&self, device: Device, step: &Step) -> Result<Vec<String>> {
         let largest = self
             .largest_blocks(device, step)?
             .into_values()
             .filter(|alive| alive.category == Category::Inputs);
-        let mut inputs: Vec<_> =
-            largest.map(|alive| (Reverse(alive.block.size), alive.block.shape)).collect();
+        let is_the_models = |shape| {
+            let dims = self.catalog.tables().shape(shape).dims.as_ref();
+            self.catalog.tensors(Role::Input).any(|input| Some(&input.dims) == dims)
+        };
+        let mut inputs: Vec<_> = largest
+            .map(|Alive { block, .. }| {
+                (Reverse((is_the_models(block.shape), block.size)), block.shape)
+            })
+            .collect();
         inputs.sort_unstable();
         inputs.dedup();
         let shapes = inputs.iter().map(|&(_, shape)| self.catalog.tables().shape(shape));
@@ -260,7 +268,7 @@ impl Analysis {
             .zip(steps.last)
             .filter(|(failure, last)| failure.position > last.start);
         let failed = failed.map(|(failure, last)| Step {
-            peak: last.peak.saturating_add(failure.requested),
+            peak: last.peak.max(failure.allocated + failure.requested),
             ..last
         });
         let excess = |step: &Step| step.peak.saturating_sub(usual.expected_peak(step));

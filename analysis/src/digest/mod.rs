@@ -9,7 +9,7 @@ pub(crate) mod growth;
 pub(crate) mod moment;
 
 use serde::{Deserialize, Serialize};
-use whyoom_trace::{Device, Ending, Environment, Phase, Position, SourceLine, Tick};
+use whyoom_trace::{Device, Ending, Environment, Phase, Position, SiteId, SourceLine, Tick};
 
 use crate::{
     categories::{Breakdown, Category},
@@ -53,6 +53,15 @@ facts! {
         pub autograd: Autograd,
         /// The one that matters most comes first.
         pub devices: Vec<DeviceDigest>,
+        /// Only in a thinned trace that has some events, which cannot show these by themselves.
+        pub excerpts: Option<Excerpts>,
+    }
+
+    pub struct Excerpts {
+        /// Where each excerpt starts, and the index of its first step.
+        pub first_steps: Vec<(Position, u64)>,
+        /// The sites whose blocks pile up, and whether that is a leak.
+        pub growing_sites: Vec<(SiteId, bool)>,
     }
 
     pub struct Mark {

@@ -118,7 +118,14 @@ impl Analysis {
                 share.place.module = name.to_owned();
                 share
             });
-        let steps = self.survey.devices.first().map_or(&[][..], |device| &device.steps.buckets);
+        let surveyed = self.survey.devices.first().map(|device| &device.steps.buckets);
+        let steps = self
+            .digest
+            .devices
+            .first()
+            .map(|device| &device.steps)
+            .or(surveyed)
+            .map_or(&[][..], Vec::as_slice);
         let newest = blocks.last().map(|alive| self.catalog.phase(alive.block.site));
         Moment {
             position,

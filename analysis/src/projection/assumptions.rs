@@ -22,7 +22,7 @@ impl Projector {
         let (digest, device) = (&self.analysis.digest, self.digest());
         let mut all = Vec::new();
         if self.is_lower_bound() {
-            all.push("The run died before a whole step was seen, so every figure is a lower bound, and the largest batch an upper one. Record a smaller batch for a real answer.".into());
+            all.push("The run died before its largest step had ended, so every figure is a lower bound, and the largest batch an upper one. Record a smaller batch for a real answer.".into());
         }
         all.push(match self.knows_batch {
             true => format!("The recorded batch size is {}. If that is wrong, so is everything here: correct it.", number(self.batch)),

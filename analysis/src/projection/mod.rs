@@ -12,7 +12,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use whyoom_trace::{Device, Phase, limits};
+use whyoom_trace::{Device, Phase, Position, limits};
 
 pub use self::levers::{Lever, Optimizer};
 pub(crate) use self::plan::{merged, windows};
@@ -24,7 +24,7 @@ use self::{
 use crate::{
     Analysis,
     categories::{Breakdown, Category},
-    digest::DeviceDigest,
+    digest::{DeviceDigest, Oom},
     findings::Case,
 };
 
@@ -55,7 +55,7 @@ pub struct Projection {
     pub peak_allocated: u64,
     pub peak_allocated_range: [u64; 2],
     pub peak_reserved: u64,
-    /// The run died before a whole step was seen.
+    /// The run died before its largest step had ended.
     pub is_lower_bound: bool,
     pub breakdown: Breakdown,
     pub phase: Phase,
@@ -303,9 +303,28 @@ impl Projector {
         }
     }
 
-    /// Whether the run died before the second step's end, by when a training loop has its state.
+    fn fatal_oom(&self) -> Option<&Oom> {
+        self.digest().oom.as_ref().filter(|oom| oom.fatal)
+    }
+
+    /// Skipped steps fragment the cache too, so a replay may get through where the run did not.
+    fn fits(&self, question: &Question, variant: &Variant, batch: u64, room: u64) -> bool {
+        let had = self
+            .digest()
+            .capacity
+            .map(|capacity| capacity.saturating_sub(self.digest().outside_at(Position::MAX)));
+        let is_what_failed = self.fatal_oom().is_some()
+            && question.levers.is_empty()
+            && batch == self.batch
+            && Some(room) <= had;
+        !is_what_failed && self.replay(variant, batch, Estimate::Best, room).is_some()
+    }
+
+    /// Whether the run died in an unusual step, or before the second step's end, by when a
+    /// training loop has its state.
     fn is_lower_bound(&self) -> bool {
-        self.digest().oom.as_ref().is_some_and(|oom| oom.fatal && oom.moment.step <= Some(1))
+        let unusual = self.digest().unusual.as_ref().map(|unusual| unusual.step.index);
+        self.fatal_oom().is_some_and(|oom| oom.moment.step <= Some(1) || oom.moment.step == unusual)
     }
 
     pub fn project(&self, question: &Question) -> Result<Projection, String> {
@@ -336,9 +355,8 @@ impl Projector {
         let margin = rescaling + question.levers.iter().map(Lever::error).sum::<f64>();
         let widen = |bytes: u64, by: f64| (bytes as f64 * (1.0 + by)).round() as u64;
         let (capacity, outside) = self.room(question);
-        let fits = capacity.map(|capacity| {
-            self.replay(&variant, batch, Estimate::Best, capacity.saturating_sub(outside)).is_some()
-        });
+        let fits = capacity
+            .map(|capacity| self.fits(question, &variant, batch, capacity.saturating_sub(outside)));
         let width = best.curve.len().div_ceil(CURVE_POINTS).max(1);
         let tops = |outcome: &Outcome| {
             outcome
@@ -386,7 +404,7 @@ impl Projector {
         let safe = (room as f64
             * (SAFE_SHARE - question.levers.iter().map(Lever::error).sum::<f64>()))
             as u64;
-        let fits_in = |batch, room| self.replay(&variant, batch, Estimate::Best, room).is_some();
+        let fits_in = |batch, room| self.fits(question, &variant, batch, room);
         // Where the tensors alone would fill the room, by bisection. Fragmentation takes it down from there.
         let bare = Variant { settings: None, ..self.variant(&question.levers) };
         let (mut fitting, mut failing) = (0, LARGEST_BATCH);

@@ -54,7 +54,8 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(analysis: &Analysis, device: Device, windows: &[Range<Position>]) -> Result<Plan> {
-        let is_whole_run = windows.first() == Some(&(0..analysis.digest.end));
+        let is_whole_run =
+            !analysis.is_thinned && windows.first() == Some(&(0..analysis.digest.end));
         let mut planner = Planner {
             analysis,
             device,

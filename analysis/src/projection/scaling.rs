@@ -211,13 +211,7 @@ pub fn laws(analysis: &Analysis, plan: &Plan, batch: u64) -> Vec<Law> {
             }
             _ if is_set_up => Law::CONSTANT,
             Some(dims) => shapes.shaped(block, dims, op, batch, outlives_backward),
-            None => shapes.shapeless(
-                block,
-                op,
-                batch,
-                is_workspace && block.shape != Default::default(),
-                outlives_backward,
-            ),
+            None => shapes.shapeless(block, op, batch, is_workspace, outlives_backward),
         };
         if law.guess > 0 && block.phase != Phase::Backward && (dims.is_some() || !has_shapes) {
             shapes.saw_activation(block.bytes as u64, dims, batch);

@@ -11,7 +11,7 @@ use crate::{
     Analysis,
     categories::Category,
     digest::{Moment, Share},
-    words::{change, code, size},
+    words::{self, change, code, size},
 };
 
 const MOST_SITES: usize = 12;
@@ -38,6 +38,19 @@ pub struct Side<'a> {
 }
 
 impl Side<'_> {
+    fn describe(&self, moment: &Moment) -> String {
+        let digest = &self.analysis.digest;
+        let when = words::when(digest, moment);
+        match self.step {
+            None => format!("{}. The peak is {when}.", Report::new(digest, None).headline),
+            step if step == moment.step => format!("The step's peak, {when}."),
+            Some(step) => format!(
+                "This trace does not keep {} by itself. Shown is the peak {when}.",
+                words::step(step)
+            ),
+        }
+    }
+
     fn moment(&self) -> Result<(Moment, Vec<Share>)> {
         let digest = &self.analysis.digest;
         let Some(device) = digest.devices.first() else {
@@ -91,7 +104,7 @@ impl Diff {
             totals: totals.into_iter().filter(present).collect(),
             categories: categories.into_iter().filter(present).collect(),
             sites,
-            verdicts: [before, after].map(|side| Report::new(&side.analysis.digest, None).headline),
+            verdicts: [before.describe(&first), after.describe(&second)],
         })
     }
 

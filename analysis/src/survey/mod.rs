@@ -60,6 +60,7 @@ pub struct SiteHistory {
 pub struct Failure {
     pub position: Position,
     pub site: SiteId,
+    pub allocated: u64,
     pub requested: u64,
     pub device_free: Option<u64>,
 }

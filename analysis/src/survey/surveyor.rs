@@ -284,6 +284,7 @@ impl<'a> Surveyor<'a> {
                 device.failures.push(Failure {
                     position,
                     site,
+                    allocated: ledger.totals(device.device).allocated,
                     requested: requested.min(1 << 60),
                     device_free,
                 });

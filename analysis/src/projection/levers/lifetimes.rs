@@ -129,7 +129,7 @@ impl Projector {
             let is_saved = |block: &Planned| {
                 block.category == Category::Activations
                     && block.died > end + 8 * TICK
-                    && block.died != NEVER
+                    && !self.analysis.profiles[block.site.index()].leaks
             };
             let Some(needed) =
                 call[..output].iter().filter(|block| is_saved(block)).map(|block| block.died).min()
@@ -138,14 +138,16 @@ impl Projector {
             };
             let again =
                 Planned { born: needed - 1, died: needed, phase: Phase::Backward, ..call[output] };
-            recomputed.push(again);
+            // A run that died never came to recompute them.
+            let comes_back = needed != NEVER;
+            recomputed.extend(comes_back.then_some(again));
             for index in (0..output).filter(|&index| is_saved(&call[index])).collect::<Vec<_>>() {
                 // All are alive together until backward frees the first of them.
-                recomputed.push(Planned {
+                recomputed.extend(comes_back.then_some(Planned {
                     born: needed - 1,
                     phase: Phase::Backward,
                     ..call[index]
-                });
+                }));
                 call[index].died = call.get(index + 2).map_or(end, |later| later.born) + 1;
             }
         }

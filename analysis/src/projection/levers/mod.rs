@@ -92,6 +92,7 @@ impl Projector {
             .filter(|one| one.severity == Severity::Problem && one.kind.has_lever())
             .map(|one| Lever::Fix(one.kind))
             .collect();
+        fixes.sort_by_key(Lever::describe);
         fixes.dedup();
         let has_shapes = self.analysis.digest.environment.origin == whyoom_trace::Origin::Hooks;
         let with_shapes = [
