@@ -12,6 +12,7 @@ from harness import TESTS, marked_lines, problems, run
 CASES = {
     "history_dict": ("graph-retained", "self.history['val'][*]"),
     "running_statistic": ("graph-retained", "average"),
+    "comprehension": ("graph-retained", "predict(): scores[*]"),
     "meter": ("graph-retained", "losses.sum"),
     "retained_hidden_state": ("graph-retained", "hidden"),
     "hook_features": ("tensors-accumulated", "captured[*]"),
@@ -105,3 +106,13 @@ def test_a_loop_of_one_allocation_has_steps_too(write, trace):
     """)
     (finding,) = problems(run(script, trace=trace).report())
     assert (finding["holder"], finding["bytes_per_step"]) == ("kept[*]", 1 << 20)
+
+
+def test_a_spike_does_not_hide_a_slow_leak(write, trace):
+    script = write("""
+        weight, kept = torch.ones(1 << 18, requires_grad=True), []
+        for step in range(200):
+            (weight * torch.ones(40 if step == 150 else 1, 1 << 18)).sum().backward()
+            kept.append(torch.ones(1 << 11))
+    """)
+    assert kinds(run(script, trace=trace).report()) == {"spike", "tensors-accumulated"}

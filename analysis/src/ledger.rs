@@ -97,7 +97,7 @@ impl<'a> Ledger<'a> {
         Checkpoint { position, next_block: self.next_block, blocks: self.blocks(), segments }
     }
 
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, block: Block) -> Result<()> {
         let totals = &mut self.totals[self.tables.site(block.site).device.index()];
         totals.allocated += block.size;
@@ -114,7 +114,7 @@ impl<'a> Ledger<'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn apply(&mut self, event: Event) -> Result<Change> {
         match event {
             Event::Alloc { block, nodes } => {
@@ -184,15 +184,19 @@ pub fn replay<'a>(
                 visit(positions.start, Change::Restart, &ledger);
             }
         }
-        ticks.extend(span.events(range.end, |position, event| {
-            let change = ledger.apply(event)?;
-            if position >= range.start {
-                visit(position + 1, change, &ledger);
-            } else if position + 1 == range.start {
-                visit(range.start, Change::Restart, &ledger);
-            }
-            Ok(())
-        })?);
+        ticks.extend(span.events(
+            range.end,
+            #[inline(always)]
+            |position, event| {
+                let change = ledger.apply(event)?;
+                if position >= range.start {
+                    visit(position + 1, change, &ledger);
+                } else if position + 1 == range.start {
+                    visit(range.start, Change::Restart, &ledger);
+                }
+                Ok(())
+            },
+        )?);
         reached = Some(positions.end);
     }
     Ok(Replayed { ledger, ticks })

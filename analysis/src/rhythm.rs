@@ -5,7 +5,7 @@
 //! the commonest `backward()` call. Loops that call a model outside it, or rarely, evaluate.
 
 use rustc_hash::FxHashMap;
-use whyoom_trace::{Event, Note, Phase, Result, SiteId, StackId, Tables};
+use whyoom_trace::{Note, Phase, Result, SiteId, StackId, Tables};
 
 use crate::catalog::Catalog;
 
@@ -98,18 +98,10 @@ impl Succession {
     }
 }
 
-/// The site at which an event shows the program to be.
+/// The site at which a note shows the program to be. A release may be the allocator's own doing.
 #[inline]
-pub fn site_of(event: Event) -> Option<SiteId> {
-    match event {
-        Event::Alloc { block, .. } => Some(block.site),
-        Event::Note(
-            Note::BackwardStart { site, .. }
-            | Note::OptimizerStart { site }
-            | Note::OutOfMemory { site, .. },
-        ) => Some(site),
-        _ => None,
-    }
+pub fn site_of(note: &Note) -> Option<SiteId> {
+    note.site().filter(|_| !matches!(note, Note::Release { .. }))
 }
 
 /// The first pass over a trace.
@@ -121,14 +113,13 @@ pub fn find(catalog: &Catalog, progress: &mut dyn FnMut(u64)) -> Result<Rhythm> 
     let mut usual = vec![(SiteId::NONE, 0u64); tables.sites.len()];
     let mut pairs: FxHashMap<(SiteId, SiteId), u64> = FxHashMap::default();
     for (index, span) in catalog.trace.spans().enumerate() {
-        catalog.trace.span(index)?.events(span.end, |_, event| {
-            if let Some(site) = site_of(event)
+        catalog.trace.span(index)?.sites(|site, note| {
+            if note.is_none_or(|note| site_of(note).is_some())
                 && let Some(before) = succession.follow(site)
             {
                 let visits = &mut visits[site.index()];
                 visits.count += 1;
-                visits.backwards +=
-                    u64::from(matches!(event, Event::Note(Note::BackwardStart { .. })));
+                visits.backwards += u64::from(matches!(note, Some(Note::BackwardStart { .. })));
                 if before != site {
                     visits.returns += 1;
                     let usual = &mut usual[site.index()];
@@ -139,7 +130,6 @@ pub fn find(catalog: &Catalog, progress: &mut dyn FnMut(u64)) -> Result<Rhythm> 
                     usual.1 += 1;
                 }
             }
-            Ok(())
         })?;
         progress(span.end);
     }

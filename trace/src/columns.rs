@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Block, BlockId, Checkpoint, Error, Event, Note, Position, Result, ShapeId, SiteId, Tables,
-    Tick, limits,
+    Tick, limits, varints::Varints,
 };
 
 /// The sections of a span. Like [`crate::Fact`], it only ever gains variants.
@@ -15,6 +15,7 @@ pub(crate) enum SpanSection {
 }
 
 impl SpanSection {
+    const EVENTS: u32 = 1;
     pub const KNOWN: u32 = 2;
 }
 
@@ -75,6 +76,36 @@ impl Columns {
         }
         columns
     }
+}
+
+/// [`Columns`] as they lie in an unpacked span.
+pub(crate) struct Stored<'a> {
+    codes: Varints<'a>,
+    shapes: Varints<'a>,
+    nodes: Varints<'a>,
+    paddings: Varints<'a>,
+    addresses: Varints<'a>,
+    notes: Vec<Note>,
+    ticks: Vec<(u64, u64)>,
+}
+
+const WRONG: Error = Error::Damaged("an event is out of range");
+
+impl<'a> Stored<'a> {
+    /// `None` for a section of another kind.
+    pub fn parse(section: &'a [u8], tables: &Tables) -> Result<Option<Self>> {
+        let (SpanSection::EVENTS, mut rest) = postcard::take_from_bytes(section)? else {
+            return Ok(None);
+        };
+        let mut column = || Varints::take(&mut rest);
+        let (codes, shapes, nodes, paddings, addresses) =
+            (column()?, column()?, column()?, column()?, column()?);
+        let (notes, ticks): (Vec<Note>, _) = postcard::from_bytes(rest)?;
+        if notes.iter().filter_map(Note::site).any(|site| site.index() >= tables.sites.len()) {
+            return Err(WRONG);
+        }
+        Ok(Some(Stored { codes, shapes, nodes, paddings, addresses, notes, ticks }))
+    }
 
     pub fn decode_ticks(&self, at: &mut Cursor, out: &mut Vec<Tick>) {
         for &(events, millis) in &self.ticks {
@@ -87,49 +118,63 @@ impl Columns {
     /// Calls `visit` with each event before position `end`. Every index in them is in range.
     #[inline]
     pub fn decode(
-        &self,
+        self,
         tables: &Tables,
         at: &mut Cursor,
         end: Position,
         visit: &mut impl FnMut(Position, Event) -> Result<()>,
     ) -> Result<()> {
-        const WRONG: Error = Error::Damaged("an event is out of range");
-        let mut notes = self.notes.iter();
-        let mut allocations =
-            self.shapes.iter().zip(&self.nodes).zip(self.paddings.iter().zip(&self.addresses));
-        let wanted = end.saturating_sub(at.position).min(self.codes.len() as u64);
-        for &code in &self.codes[..wanted as usize] {
-            let event = if code & 1 == 1 {
+        let Stored { mut codes, mut shapes, mut nodes, mut paddings, mut addresses, notes, .. } =
+            self;
+        let mut notes = notes.into_iter();
+        while at.position < end
+            && let Some(code) = codes.next()
+        {
+            if code & 1 == 1 {
                 let Some(id) = at.next_block.checked_sub(code / 2 + 1) else { return Err(WRONG) };
-                Event::Free(BlockId(id))
+                visit(at.position, Event::Free(BlockId(id)))?;
             } else if code == 0 {
-                match notes.next() {
-                    Some(note) if is_sound(note, tables) => Event::Note(*note),
-                    _ => return Err(WRONG),
-                }
+                visit(at.position, Event::Note(notes.next().ok_or(WRONG)?))?;
             } else {
-                let Some(((&shape, &nodes), (&padding, &address))) = allocations.next() else {
+                let (
+                    Some(shape @ ..=0xffff_ffff),
+                    Some(nodes),
+                    Some(padding @ ..=limits::SIZE),
+                    Some(address),
+                ) = (shapes.next(), nodes.next(), paddings.next(), addresses.next())
+                else {
                     return Err(WRONG);
                 };
-                let Some(known) = tables.shapes.get(shape as usize) else { return Err(WRONG) };
-                if code / 2 > tables.sites.len() as u64 || padding > limits::SIZE {
+                let (Some(known), Some(site)) =
+                    (tables.shapes.get(shape as usize), site_in(code, tables))
+                else {
                     return Err(WRONG);
-                }
-                let (site, size) = (SiteId((code / 2 - 1) as u32), known.requested + padding);
-                let id = BlockId(at.next_block);
+                };
+                let (id, shape) = (BlockId(at.next_block), ShapeId(shape as u32));
                 at.next_block += 1;
-                Event::Alloc {
-                    block: Block { id, site, shape: ShapeId(shape), size, address },
-                    nodes,
-                }
-            };
-            visit(at.position, event)?;
+                let block = Block { id, site, shape, size: known.requested + padding, address };
+                visit(at.position, Event::Alloc { block, nodes: nodes as u32 })?;
+            }
             at.position += 1;
         }
         Ok(())
     }
+
+    /// Calls `visit` with the site of each event that has one, and the event if it is a note.
+    #[inline]
+    pub fn decode_sites(&self, tables: &Tables, visit: &mut impl FnMut(SiteId, Option<&Note>)) {
+        let mut notes = self.notes.iter();
+        for code in self.codes.filter(|code| code & 1 == 0) {
+            let note = if code == 0 { notes.next() } else { None };
+            if let Some(site) = note.map_or(site_in(code, tables), Note::site) {
+                visit(site, note);
+            }
+        }
+    }
 }
 
-fn is_sound(note: &Note, tables: &Tables) -> bool {
-    note.site().is_none_or(|site| site.index() < tables.sites.len())
+#[inline]
+fn site_in(code: u64, tables: &Tables) -> Option<SiteId> {
+    let index = (code / 2).checked_sub(1)?;
+    (index < tables.sites.len() as u64).then_some(SiteId(index as u32))
 }

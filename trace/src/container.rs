@@ -86,12 +86,13 @@ pub(crate) struct Section<'a> {
     body: &'a [u8],
 }
 
-impl Section<'_> {
-    pub fn parse<T: DeserializeOwned>(&self, (what, limit): Limit) -> Result<T> {
-        if self.body.len() > limit {
-            return Err(limits::too_large(what, limit));
-        }
-        Ok(postcard::from_bytes(self.body)?)
+impl<'a> Section<'a> {
+    pub fn within(&self, (what, limit): Limit) -> Result<&'a [u8]> {
+        if self.body.len() > limit { Err(limits::too_large(what, limit)) } else { Ok(self.body) }
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self, limit: Limit) -> Result<T> {
+        Ok(postcard::from_bytes(self.within(limit)?)?)
     }
 }
 

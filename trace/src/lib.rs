@@ -34,6 +34,7 @@ mod redact;
 mod segments;
 mod tables;
 pub mod text;
+mod varints;
 mod writer;
 
 pub use bytes::Bytes;

@@ -3,8 +3,8 @@
 use std::{io::Read, ops::Range, sync::Arc};
 
 use crate::{
-    Batch, Checkpoint, Error, Event, Fact, Position, Result, SiteId, Tables, Tick, Writer,
-    columns::{Cursor, SpanSection},
+    Batch, Checkpoint, Error, Event, Fact, Note, Position, Result, SiteId, Tables, Tick, Writer,
+    columns::{Cursor, SpanSection, Stored},
     container::{self, tag},
     limits::{self, Limit},
 };
@@ -256,11 +256,24 @@ impl Span<'_> {
             let Some(section) = container::next_section(&mut rest, SpanSection::KNOWN)? else {
                 return Err(Error::Damaged("a span has fewer events than it says"));
             };
-            if let SpanSection::Events(columns) = section.parse(EVENT_SECTION)? {
+            if let Some(columns) = Stored::parse(section.within(EVENT_SECTION)?, self.tables)? {
                 columns.decode_ticks(&mut cursor, &mut ticks);
                 columns.decode(self.tables, &mut cursor, until, &mut visit)?;
             }
         }
         Ok(ticks)
+    }
+
+    /// Quicker than [`Span::events`], for when only the order of sites matters. `visit` gets each
+    /// allocation's site, and each note that has one.
+    #[inline]
+    pub fn sites(&self, mut visit: impl FnMut(SiteId, Option<&Note>)) -> Result<()> {
+        let mut rest = &self.bytes[self.events_from..];
+        while let Some(section) = container::next_section(&mut rest, SpanSection::KNOWN)? {
+            if let Some(columns) = Stored::parse(section.within(EVENT_SECTION)?, self.tables)? {
+                columns.decode_sites(self.tables, &mut visit);
+            }
+        }
+        Ok(())
     }
 }

@@ -19,6 +19,7 @@ impl Device {
     /// How many different values [`Device::index`] has.
     pub const COUNT: usize = 257;
 
+    #[inline]
     pub fn index(self) -> usize {
         match self {
             Device::Cpu => 0,
@@ -239,10 +240,12 @@ impl Tables {
         &self.texts[id.index()]
     }
 
+    #[inline]
     pub fn site(&self, id: SiteId) -> &Site {
         &self.sites[id.index()]
     }
 
+    #[inline]
     pub fn shape(&self, id: ShapeId) -> &Shape {
         &self.shapes[id.index()]
     }

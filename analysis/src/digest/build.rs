@@ -35,10 +35,16 @@ impl Analysis {
         let mut devices = Vec::new();
         for index in 0..self.survey.devices.len() {
             let DeviceSurvey { device, peak, failure_count, .. } = self.survey.devices[index];
+            let usual = self.survey.devices[index].steps.main_samples().quantile(0.5);
+            let usual_peak = usual.map_or(peak.bytes, |step| step.peak);
             let (growths, sites): (Vec<Growth>, Vec<_>) =
                 self.growths(device, index == 0).into_iter().unzip();
             for (growth, sites) in growths.iter().zip(sites) {
-                let leaks = findings::is_leak(growth, peak.bytes, failure_count > 0);
+                let leaks = findings::is_leak(
+                    growth,
+                    usual_peak,
+                    (failure_count > 0).then_some(peak.bytes),
+                );
                 for site in sites {
                     (self.profiles[site.index()].grows, self.profiles[site.index()].leaks) =
                         (true, leaks);

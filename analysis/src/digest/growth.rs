@@ -110,9 +110,12 @@ impl Analysis {
         let rank = |one: &&Sighting| {
             (one.is_users(), one.search.occasion != Occasion::End, one.held.bytes)
         };
+        let holds_most = seen.iter().copied().find(|one| 2 * one.held.count > climb.top.blocks);
         let seen = seen.iter().filter(holds_many).max_by_key(rank).copied();
-        // Parameters and their state fill up once. Whole models in a container do pile up.
+        // Parameters and their state fill up once, or layer by layer as those are unfrozen. Whole
+        // models in a container do pile up.
         let is_state = seen
+            .or(holds_most)
             .is_some_and(|one| one.holder.role != Role::Other && one.holder.length.is_none())
             || self.catalog.phase(site) == Phase::Earlier;
         (!is_state).then_some(Pile { site, climb, seen })

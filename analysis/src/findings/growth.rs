@@ -2,11 +2,11 @@
 
 use super::{Case, Finding, Forecast, Kind, Severity, holder_then_place, path};
 use crate::{
-    digest::Growth,
+    digest::{DeviceDigest, Growth},
     words::{self, code, count, size},
 };
 
-/// Detached tensors are a leak from this share of the peak, or at this rate: a rate that looks
+/// Detached tensors are a leak from this share of the usual peak, or at this rate: a rate that looks
 /// harmless in a short recording fills a GPU in a day.
 const LEAK_SHARE: f64 = 0.1;
 const LEAK_BYTES_PER_STEP: u64 = 256 << 10;
@@ -16,9 +16,9 @@ const ALWAYS_A_LEAK: u64 = 64 << 20;
 pub const PINNING_RATIO: f64 = 4.0;
 
 /// Bounded growth of data that the program uses is no leak. Graphs and garbage always are.
-pub fn is_leak(growth: &Growth, peak: u64, ran_out: bool) -> bool {
-    let share = words::ratio(growth.bytes, peak);
-    let large = share >= LEAK_SHARE
+/// It is measured against the usual step's peak, so that a spike does not hide it.
+pub fn is_leak(growth: &Growth, usual_peak: u64, peak_if_ran_out: Option<u64>) -> bool {
+    let large = words::ratio(growth.bytes, usual_peak) >= LEAK_SHARE
         || growth.bytes_per_step >= LEAK_BYTES_PER_STEP
         || growth.bytes >= ALWAYS_A_LEAK;
     let large = large && growth.bytes >= SMALLEST_LEAK;
@@ -27,7 +27,14 @@ pub fn is_leak(growth: &Growth, peak: u64, ran_out: bool) -> bool {
         () if growth.is_garbage => large,
         () if growth.has_graph => growth.holder.is_some() || large,
         () if growth.pinned_ratio >= PINNING_RATIO => large,
-        () => large && (!bounded || (ran_out && share >= 0.5)),
+        () => large && (!bounded || peak_if_ran_out.is_some_and(|peak| 2 * growth.bytes >= peak)),
+    }
+}
+
+impl DeviceDigest {
+    pub(super) fn leaks(&self, growth: &Growth) -> bool {
+        let usual_peak = self.usual.as_ref().map_or(self.peak_allocated, |usual| usual.step.peak);
+        is_leak(growth, usual_peak, self.oom.as_ref().map(|_| self.peak_allocated))
     }
 }
 
@@ -39,9 +46,7 @@ pub fn leaks<'a>(case: &Case<'a>, kind: Kind) -> impl Iterator<Item = &'a Growth
         (_, true) => Kind::GraphRetained,
         _ => Kind::TensorsAccumulated,
     };
-    device.growths.iter().filter(move |one| {
-        its_kind(one) == kind && is_leak(one, device.peak_allocated, device.oom.is_some())
-    })
+    device.growths.iter().filter(move |one| its_kind(one) == kind && device.leaks(one))
 }
 
 /// A finding with the figures, lines and evidence of a growth. Its kind adds the words.
@@ -104,10 +109,7 @@ pub fn holder_name(growth: &Growth) -> String {
 fn forecast(case: &Case, growth: &Growth) -> Option<Forecast> {
     let (digest, device) = (case.digest, case.device);
     let lasts = |one: &Growth| one.resets == 0 && !one.levelled_off && one.max_length.is_none();
-    let leaks = device
-        .growths
-        .iter()
-        .filter(|one| lasts(one) && is_leak(one, device.peak_allocated, false));
+    let leaks = device.growths.iter().filter(|one| lasts(one) && device.leaks(one));
     let per_step: u64 = leaks.map(|one| one.bytes_per_step).sum();
     if !lasts(growth) || growth.bytes_per_step == 0 || device.oom.is_some() {
         return None;

@@ -10,10 +10,8 @@ pub fn find(case: &Case, _: &[Finding]) -> Vec<Finding> {
         .map(|growth| describe(case, growth))
         .collect();
     // Growth towards a stated bound is no leak, but the user may not know where it ends.
-    let filling = case.device.growths.iter().filter(|one| {
-        !one.levelled_off
-            && !growth::is_leak(one, case.device.peak_allocated, case.device.oom.is_some())
-    });
+    let filling =
+        case.device.growths.iter().filter(|one| !one.levelled_off && !case.device.leaks(one));
     for (growth, bound) in filling.filter_map(|one| Some((one, one.max_length?))) {
         if case.severity_of(growth.bytes).is_some() {
             found.push(Finding {

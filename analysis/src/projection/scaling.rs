@@ -68,6 +68,8 @@ pub struct Shapes {
     activation_bytes: FxHashSet<u64>,
     /// The batch dimension times those after it, as in a flattened `[batch * time, channels]`.
     flattened: FxHashSet<u64>,
+    /// Then `[B, B, channels]` is a batch of sequences, and not of pairs.
+    has_square_input: bool,
 }
 
 impl Shapes {
@@ -82,6 +84,11 @@ impl Shapes {
         Shapes {
             parameter_dims: parameters.iter().flatten().copied().collect(),
             parameter_bytes: blocks.map(|block| block.bytes as u64).collect(),
+            has_square_input: analysis
+                .digest
+                .input_dims
+                .iter()
+                .any(|dims| matches!(dims[..], [a, b, ..] if a == b)),
             parameters,
             ..Shapes::default()
         }
@@ -127,8 +134,9 @@ impl Shapes {
             {
                 Law::CONSTANT
             }
-            () if square
-                .is_some_and(|side| dims.len() == 2 && !self.parameter_dims.contains(&side)) =>
+            () if square.is_some_and(|side| {
+                !self.parameter_dims.contains(&side) && (dims.len() == 2 || !self.has_square_input)
+            }) =>
             {
                 Law::between(1, 2, 2)
             }

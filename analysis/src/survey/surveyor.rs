@@ -2,9 +2,7 @@
 
 use std::collections::VecDeque;
 
-use whyoom_trace::{
-    Block, BlockId, Device, Dtype, Event, Note, Origin, Phase, Position, Result, SiteId,
-};
+use whyoom_trace::{Block, BlockId, Device, Dtype, Note, Origin, Phase, Position, Result, SiteId};
 
 use super::{
     DeviceSurvey, Failure, SiteHistory, SiteUse, StepStart, Survey,
@@ -34,12 +32,17 @@ impl Survey {
     ) -> Result<Survey> {
         let mut surveyor = Surveyor::new(catalog, rhythm);
         let end = catalog.trace.end();
-        let replayed = ledger::replay(&catalog.trace, 0..end, |position, change, ledger| {
-            surveyor.visit(position, change, ledger);
-            if position % (1 << 20) == 0 {
-                progress(position);
-            }
-        })?;
+        let replayed = ledger::replay(
+            &catalog.trace,
+            0..end,
+            #[inline(always)]
+            |position, change, ledger| {
+                surveyor.visit(position, change, ledger);
+                if position % (1 << 20) == 0 {
+                    progress(position);
+                }
+            },
+        )?;
         surveyor.close_step(end);
         let mut survey = surveyor.survey;
         survey.devices.iter_mut().for_each(|one| one.end = replayed.ledger.totals(one.device));
@@ -120,7 +123,7 @@ impl<'a> Surveyor<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn visit(&mut self, position: Position, change: Change, ledger: &Ledger) {
         match change {
             Change::Alloc { block, nodes } => {
@@ -133,21 +136,24 @@ impl<'a> Surveyor<'a> {
             Change::Free(block) => self.free(block),
             Change::Note(note) => {
                 if let Some(boundary) =
-                    rhythm::site_of(Event::Note(note)).and_then(|site| self.stepper.visit(site, 0))
+                    rhythm::site_of(&note).and_then(|site| self.stepper.visit(site, 0))
                 {
                     self.open_step(boundary, position - 1, None, ledger);
                 }
                 self.note(position, note, ledger);
             }
-            Change::Restart => {
-                self.survey.sites.iter_mut().for_each(|site| site.live = Level::default());
-                ledger.blocks().into_iter().for_each(|block| self.alloc(position, block, ledger));
-                ledger
-                    .segments
-                    .iter()
-                    .for_each(|&segment| self.note(position, Note::Reserve(segment), ledger));
-            }
+            Change::Restart => self.restart(position, ledger),
         }
+    }
+
+    #[cold]
+    fn restart(&mut self, position: Position, ledger: &Ledger) {
+        self.survey.sites.iter_mut().for_each(|site| site.live = Level::default());
+        ledger.blocks().into_iter().for_each(|block| self.alloc(position, block, ledger));
+        ledger
+            .segments
+            .iter()
+            .for_each(|&segment| self.note(position, Note::Reserve(segment), ledger));
     }
 
     #[inline]
@@ -167,7 +173,7 @@ impl<'a> Surveyor<'a> {
             && self.shapes[block.shape.index()].0
     }
 
-    #[inline]
+    #[inline(always)]
     fn alloc(&mut self, position: Position, block: Block, ledger: &Ledger) {
         let inputs_are_over = self.inputs_are_over;
         let site = self.touch(block.site);
@@ -262,6 +268,7 @@ impl<'a> Surveyor<'a> {
         }
     }
 
+    #[inline(never)]
     fn note(&mut self, position: Position, note: Note, ledger: &Ledger) {
         match note {
             Note::Reserve(segment) => {

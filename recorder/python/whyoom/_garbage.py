@@ -6,9 +6,11 @@ import types
 from collections import Counter
 from typing import Any
 
+import torch
+
 from whyoom import _native
 from whyoom._holders import Search
-from whyoom._objects import attributes, class_name
+from whyoom._objects import attributes, class_name, is_atom
 from whyoom._paths import Holding, Target, printable
 
 
@@ -35,6 +37,22 @@ def unreachable(generation: int) -> dict[int, Any]:
         found = [left.pop(key) for key in held if key in left]
         held = list(left.keys() & map(id, gc.get_referents(*found)))
     return left
+
+
+def unowned_lists() -> list[list[Any]]:
+    """Lists of tensors, or of records with one, that no object refers to."""
+
+    def has_tensor(item: object) -> bool:
+        parts = (item, *gc.get_referents(item)[:16], *attributes(item).values())
+        return any(issubclass(type(part), torch.Tensor) for part in parts)
+
+    lists = [one for one in gc.get_objects() if type(one) is list]
+    lists = [one for one in lists if one and not is_atom(one[-1]) and has_tensor(one[-1])]
+    owners = [owner for owner in gc.get_referrers(*lists) if owner is not lists]
+    # The arguments of the call above were a tuple of them all.
+    owners = [one for one in owners if type(one) is not tuple or len(one) != len(lists)]
+    owned = set(map(id, gc.get_referents(*owners)))
+    return [one for one in lists if id(one) not in owned]
 
 
 def _on_cycles(garbage: dict[int, Any]) -> list[Any]:

@@ -52,6 +52,8 @@ class Search:
         self.batch_sizes: set[int] = set()
         self.optimizers: set[str] = set()
         self.aliases: dict[int, list[Target]] = {}
+        self.being_built: tuple[str, Target] | None = None
+        """The variable that a running list comprehension will be assigned to."""
         self._within = within
         self._queue: deque[tuple[Any, Holding]] = deque()
         self._seen: dict[int, Any] = {}

@@ -7,6 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ import torch
 from whyoom import _frames, _garbage, _native, _tensors
 from whyoom._holders import Search
 from whyoom._objects import class_name
-from whyoom._paths import Holding, printable
+from whyoom._paths import Holding, Target, printable
 from whyoom._writes import Writes, source_line
 
 ALLOWANCE = 1.0
@@ -106,6 +107,7 @@ class Probe:
             self._writes.add_file(frame.f_code.co_filename)
             search.add_frame(frame)
             search.add_globals(frame.f_globals)
+            search.being_built = search.being_built or self._being_built(frame)
         search.run()
         for frame in frames[::-1][:64]:
             search.add_frame(frame)
@@ -113,12 +115,26 @@ class Probe:
         call = next((frame for frame in frames if frame.f_code is _MODULE_CALL), None)
         return search, _inputs(dict(_frames.variables(call))) if call else []
 
+    def _being_built(self, frame: FrameType) -> tuple[str, Target] | None:
+        code = frame.f_code
+        name = self._writes.list_being_built(code.co_filename, frame.f_lineno)
+        if name is None:
+            return None
+        if code.co_name == "<module>":
+            return name, Target(name, file=code.co_filename)
+        return f"{code.co_name}(): {name}", Target(name, code)
+
     def _widen(self, occasion: str, search: Search, seconds: float) -> tuple[list[Holding], bool]:
         """While much memory has no holder, looks further: at young garbage, which is quick, then
         at all garbage and in every library's globals, which is slow and so is done rarely."""
         searches = [search]
         holdings, finished = _holdings(searches, time.perf_counter() + seconds)
         if finished and _unexplained(holdings):
+            if search.being_built:  # Such a list is on the interpreter's stack, and in no variable.
+                for unowned in _garbage.unowned_lists():
+                    search.add_variable(unowned, *search.being_built)
+                search.deadline = time.perf_counter() + seconds
+                search.run()
             searches = [search, _garbage.search(1, time.perf_counter() + seconds)]
             holdings, finished = _holdings(searches, time.perf_counter() + seconds)
         unexplained = _unexplained(holdings) if finished else 0

@@ -35,6 +35,7 @@ def source_line(file: str, line: int) -> str:
 class Writes:
     def __init__(self) -> None:
         self._files: dict[str, dict[str, list[_Write]]] = {}
+        self._comprehensions: dict[tuple[str, int], str] = {}
 
     def add_file(self, file: str) -> None:
         if file in self._files:
@@ -47,8 +48,13 @@ class Writes:
                 tree = ast.parse("".join(lines) if len(lines) <= _LARGEST_FILE else "")
             for name, write in _writes(tree, 0, False):
                 index.setdefault(name, []).append(write)
+            self._comprehensions |= {(file, line): name for line, name in _comprehensions(tree)}
         except (SyntaxError, ValueError, RecursionError):
             return
+
+    def list_being_built(self, file: str, line: int) -> str | None:
+        """If the line is in a list comprehension, the name that its result will get."""
+        return self._comprehensions.get((file, line))
 
     def lines(self, targets: Iterable[Target]) -> list[tuple[str, int, str]]:
         """File, line and source, likeliest first."""
@@ -113,6 +119,14 @@ def _writes(parent: ast.AST, function: int, initializing: bool) -> Iterator[tupl
                     _Write(rank, written.lineno, isinstance(written, ast.Attribute), function, key),
                 )
         yield from _writes(node, function, initializing)
+
+
+def _comprehensions(tree: ast.AST) -> Iterator[tuple[int, str]]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign | ast.Return) and ast.ListComp in map(type, ast.walk(node)):
+            name = _name(node.targets[0]) if isinstance(node, ast.Assign) else None
+            for line in range(node.lineno, (node.end_lineno or node.lineno) + 1):
+                yield line, name or "result"
 
 
 def _name(node: ast.AST) -> str | None:
