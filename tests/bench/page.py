@@ -33,7 +33,7 @@ SLIDE = """async slider => {
         const start = performance.now();
         slider.value = size;
         slider.dispatchEvent(new Event("input", { bubbles: true }));
-        await new Promise(done => new MutationObserver(done).observe(answer, { subtree: true, childList: true }));
+        await new Promise(done => new MutationObserver(done).observe(answer, { subtree: true, childList: true, characterData: true }));
         times.push(performance.now() - start);
     }
     return times;
@@ -70,8 +70,7 @@ def first_drawing(page, trace):
     return drawn.evaluate("drawn => drawn.after") / 1000
 
 
-def main():
-    whyoom("site", FOLDER / "site")
+def opening():
     row("empty page, bytes", (FOLDER / "site/index.html").stat().st_size)
     row(
         "million events",
@@ -103,6 +102,8 @@ def main():
                 ", ".join(kinds),
             )
 
+
+def slider():
     start = time.perf_counter()
     run(HERE / "deep_step.py", cuda={})
     rerun = time.perf_counter() - start
@@ -119,3 +120,9 @@ def main():
         "a rerun on the stand-in, ms",
         round(1000 * rerun),
     )
+
+
+def main():
+    whyoom("site", FOLDER / "site")
+    opening()
+    slider()

@@ -1,6 +1,8 @@
 //! Opens a file: its facts at once, its events span by span on demand.
 
-use std::{io::Read, ops::Range, sync::Arc};
+use std::{cell::RefCell, io::Read, ops::Range, rc::Rc};
+
+use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
 use crate::{
     Batch, Checkpoint, Error, Event, Fact, Note, Position, Result, SiteId, Tables, Tick, Writer,
@@ -16,8 +18,18 @@ pub struct Trace {
     pub facts: Vec<Fact>,
     /// False if the file ends in a chunk that is cut short or fails its checksum.
     pub intact: bool,
-    file: Arc<Vec<u8>>,
+    file: Rc<Vec<u8>>,
     spans: Vec<SpanIndex>,
+    unpacked: Rc<RefCell<Unpacked>>,
+}
+
+/// The span that was unpacked last. Zooming asks for it again, and the next one reuses its memory,
+/// which saves a third of a long trace's time.
+#[derive(Default)]
+struct Unpacked {
+    index: Option<usize>,
+    bytes: Rc<Vec<u8>>,
+    decoder: FrameDecoder,
 }
 
 #[derive(Clone)]
@@ -44,12 +56,19 @@ impl Trace {
             }
             offset += chunk.length;
         }
-        unzstd(&zstd_facts, &mut facts, FACTS)?;
+        unzstd(&mut FrameDecoder::new(), &zstd_facts, &mut facts, FACTS)?;
         let (tables, facts) = read_facts(&facts)?;
         if facts.is_empty() && spans.is_empty() {
             return Err(Error::Damaged("it ends before its first record"));
         }
-        Ok(Trace { tables, facts, intact: offset == file.len(), file: Arc::new(file), spans })
+        Ok(Trace {
+            tables,
+            facts,
+            intact: offset == file.len(),
+            file: Rc::new(file),
+            spans,
+            unpacked: Rc::default(),
+        })
     }
 
     /// The positions that each span covers, in order. A thinned trace has gaps between them.
@@ -62,15 +81,27 @@ impl Trace {
         self.spans.last().map_or(0, |span| span.positions.end)
     }
 
-    pub fn span(&self, index: usize) -> Result<Span<'_>> {
-        let span = &self.spans[index];
-        let (mut packed, mut bytes) = (Vec::new(), Vec::new());
+    fn unpack(&self, index: usize) -> Result<Rc<Vec<u8>>> {
+        let last = &mut *self.unpacked.borrow_mut();
+        if last.index == Some(index) {
+            return Ok(last.bytes.clone());
+        }
+        last.index = None;
+        let (span, mut packed, bytes) =
+            (&self.spans[index], Vec::new(), Rc::make_mut(&mut last.bytes));
+        bytes.clear();
         for range in &span.chunks {
             let chunk = container::read_chunk(&self.file[range.clone()]).expect("read before");
             let (_, payload) = container::split_span_payload(chunk.payload)?;
-            if span.zstd { packed.extend(payload) } else { inflate(payload, &mut bytes, SPAN)? }
+            if span.zstd { packed.extend(payload) } else { inflate(payload, bytes, SPAN)? }
         }
-        unzstd(&packed, &mut bytes, SPAN)?;
+        unzstd(&mut last.decoder, &packed, bytes, SPAN)?;
+        last.index = Some(index);
+        Ok(last.bytes.clone())
+    }
+
+    pub fn span(&self, index: usize) -> Result<Span<'_>> {
+        let (span, bytes) = (&self.spans[index], self.unpack(index)?);
         let mut rest = bytes.as_slice();
         let first = container::next_section(&mut rest, 1)?.map(|one| one.parse(CHECKPOINT));
         let Some(SpanSection::Checkpoint(checkpoint)) = first.transpose()? else {
@@ -217,16 +248,21 @@ fn inflate(packed: &[u8], out: &mut Vec<u8>, (what, limit): Limit) -> Result<()>
     limits::unpack(flate2::bufread::DeflateDecoder::new(packed), out, what, limit)
 }
 
-fn unzstd(packed: &[u8], out: &mut Vec<u8>, (what, limit): Limit) -> Result<()> {
+fn unzstd(
+    frame: &mut FrameDecoder,
+    packed: &[u8],
+    out: &mut Vec<u8>,
+    (what, limit): Limit,
+) -> Result<()> {
     // Frames are only ever flushed, and ruzstd returns nothing from one that has not ended.
     const EMPTY_LAST_BLOCK: &[u8] = &[1, 0, 0];
     if packed.is_empty() {
         return Ok(());
     }
-    let mut frame = ruzstd::decoding::FrameDecoder::new();
+
     frame.set_max_window_size(1 << container::WINDOW_LOG);
     let source = packed.chain(EMPTY_LAST_BLOCK);
-    let decoder = ruzstd::decoding::StreamingDecoder::new_with_decoder(source, frame)
+    let decoder = StreamingDecoder::new_with_decoder(source, frame)
         .map_err(|_| Error::Damaged("it does not decompress"))?;
     limits::unpack(decoder, out, what, limit)
 }
@@ -236,7 +272,7 @@ pub struct Span<'a> {
     pub checkpoint: Checkpoint,
     tables: &'a Tables,
     end: Position,
-    bytes: Vec<u8>,
+    bytes: Rc<Vec<u8>>,
     events_from: usize,
 }
 

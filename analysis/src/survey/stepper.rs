@@ -53,7 +53,7 @@ impl<'a> Stepper<'a> {
     }
 
     /// Whether a step starts with this visit to `site`.
-    #[inline]
+    #[inline(always)]
     pub fn visit(&mut self, site: SiteId, nodes: u32) -> Option<Boundary> {
         let before = self.succession.follow(site)?;
         let loops = match self.rhythm {

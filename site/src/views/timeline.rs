@@ -1,6 +1,6 @@
 //! The timeline: zooming, panning, choosing an instant, and single allocations up close.
 
-use std::ops::Range;
+use std::{ops::Range, time::Duration};
 
 use leptos::{ev, html, prelude::*};
 use whyoom_analysis::{
@@ -26,6 +26,8 @@ use crate::{
 };
 
 const COLUMNS: usize = 1200;
+/// A table of hundreds of rows is too slow to build in each frame of a zoom.
+const LIST_DELAY: Duration = Duration::from_millis(120);
 const ZOOM: f64 = 2.0;
 const PAN: f64 = 0.2;
 /// A press that moves less than this is a click.
@@ -68,6 +70,9 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
     let whole = client::watch(move || {
         Some(Draw { at, range: 0..end, grouping: Grouping::Category, columns: COLUMNS })
     });
+    let settled = RwSignal::new(None);
+    let mut settle = debounce(LIST_DELAY, move |drawing| drop(settled.try_set(drawing)));
+    Effect::new(move || settle(drawing.get().and_then(Result::ok)));
     let (main, strip) = (NodeRef::<html::Canvas>::new(), NodeRef::<html::Canvas>::new());
     let shown = StoredValue::new(shown);
     let with_axis = move |work: &mut dyn FnMut(&Shown, Axis)| {
@@ -237,7 +242,7 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
             <canvas id="overview" node_ref=strip aria-hidden="true" on:pointerdown=on_strip on:pointermove=on_strip></canvas>
             {move || widgets::answered(drawing.get(), |drawing| shown.with_value(|shown| key(shown, &drawing)))}
             <p class="muted readout">{readout}</p>
-            {move || drawing.get().and_then(Result::ok).filter(|one| !one.allocations.is_empty()).map(|drawing| allocations(at.run, &drawing.allocations, range.get_untracked()))}
+            {move || settled.get().filter(|one| !one.allocations.is_empty()).map(|drawing| allocations(at.run, &drawing.allocations, range.get_untracked()))}
         </section>
     }
     .into_any()
