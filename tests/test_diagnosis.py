@@ -108,6 +108,18 @@ def test_a_loop_of_one_allocation_has_steps_too(write, trace):
     assert (finding["holder"], finding["bytes_per_step"]) == ("kept[*]", 1 << 20)
 
 
+def test_a_detached_copy_of_a_slice_is_no_unused_graph(write, trace):
+    script = write("""
+        model, kept = torch.nn.Linear(16, 4096), []
+        for _ in range(60):
+            output = model(torch.randn(32, 16))
+            output.sum().backward()
+            kept.append(output[:16].detach().clone())
+    """)
+    found = run(script, trace=trace).report()["findings"]
+    assert [finding["kind"] for finding in found] == ["tensors-accumulated"]
+
+
 def test_a_spike_does_not_hide_a_slow_leak(write, trace):
     script = write("""
         weight, kept = torch.ones(1 << 18, requires_grad=True), []

@@ -97,7 +97,9 @@ pub fn profiles(
         let seen = sightings.get(&id).map_or(&[][..], Vec::as_slice);
         let has_role = |role| seen.iter().any(|one| one.holder.role == role);
         let in_graph = seen.iter().any(|one| one.held.through_graph);
-        let never_freed = used.nodes_made > 0 && used.frees == 0;
+        // In `x[:8].detach().clone()`, the slice's node is counted at the clone, which has no graph.
+        let is_detached = seen.iter().any(|one| one.holder.nodes == 0) && !in_graph;
+        let never_freed = used.nodes_made > 0 && used.frees == 0 && !is_detached;
         let category = match site.phase {
             _ if has_role(Role::Parameter) || has_role(Role::Buffer) => Category::Parameters,
             Phase::Earlier if has_role(Role::Gradient) => Category::Gradients,
@@ -122,7 +124,7 @@ pub fn profiles(
         let young_holder = holders::of_young_blocks(seen).map(Holder::from);
         Profile {
             category,
-            unused_graph: unused(id),
+            unused_graph: unused(id) && !is_detached,
             convolves: catalog.op(id).to_lowercase().contains("conv"),
             old_holder,
             young_holder,

@@ -308,16 +308,15 @@ impl Projector {
     }
 
     /// Skipped steps fragment the cache too, so a replay may get through where the run did not.
-    fn fits(&self, question: &Question, variant: &Variant, batch: u64, room: u64) -> bool {
+    fn is_what_failed(&self, question: &Question, batch: u64, room: u64) -> bool {
         let had = self
             .digest()
             .capacity
             .map(|capacity| capacity.saturating_sub(self.digest().outside_at(Position::MAX)));
-        let is_what_failed = self.fatal_oom().is_some()
+        self.fatal_oom().is_some()
             && question.levers.is_empty()
             && batch == self.batch
-            && Some(room) <= had;
-        !is_what_failed && self.replay(variant, batch, Estimate::Best, room).is_some()
+            && Some(room) <= had
     }
 
     /// Whether the run died in an unusual step, or before the second step's end, by when a
@@ -341,12 +340,13 @@ impl Projector {
                 .ok_or("that batch size is beyond any device; ask for a smaller one")
         };
         let best = replay(Estimate::Best)?;
-        let is_sure = batch == self.batch || self.laws.iter().all(|law| law.least == law.most);
-        let [low, high] = if is_sure {
-            [best.clone(), best.clone()]
-        } else {
-            [replay(Estimate::Low)?, replay(Estimate::High)?]
+        let extreme = |estimate| {
+            let ratio = batch as f64 / self.batch as f64;
+            let is_best =
+                |law: &Law| batch == self.batch || law.power(ratio, estimate) == law.guess;
+            if self.laws.iter().all(is_best) { Ok(best.clone()) } else { replay(estimate) }
         };
+        let (low, high) = (extreme(Estimate::Low)?, extreme(Estimate::High)?);
         let rescaling = match self.settings {
             _ if batch == self.batch && self.plan.is_whole_run => 0.0,
             Some(_) => MARGIN,
@@ -355,8 +355,14 @@ impl Projector {
         let margin = rescaling + question.levers.iter().map(Lever::error).sum::<f64>();
         let widen = |bytes: u64, by: f64| (bytes as f64 * (1.0 + by)).round() as u64;
         let (capacity, outside) = self.room(question);
-        let fits = capacity
-            .map(|capacity| self.fits(question, &variant, batch, capacity.saturating_sub(outside)));
+        let fits = capacity.map(|capacity| capacity.saturating_sub(outside)).map(|room| {
+            let gets_through = || {
+                best.reserved <= room
+                    || (best.allocated <= room
+                        && self.replay(&variant, batch, Estimate::Best, room).is_some())
+            };
+            !self.is_what_failed(question, batch, room) && gets_through()
+        });
         let width = best.curve.len().div_ceil(CURVE_POINTS).max(1);
         let tops = |outcome: &Outcome| {
             outcome
@@ -404,7 +410,10 @@ impl Projector {
         let safe = (room as f64
             * (SAFE_SHARE - question.levers.iter().map(Lever::error).sum::<f64>()))
             as u64;
-        let fits_in = |batch, room| self.fits(question, &variant, batch, room);
+        let fits_in = |batch, room| {
+            !self.is_what_failed(question, batch, room)
+                && self.replay(&variant, batch, Estimate::Best, room).is_some()
+        };
         // Where the tensors alone would fill the room, by bisection. Fragmentation takes it down from there.
         let bare = Variant { settings: None, ..self.variant(&question.levers) };
         let (mut fitting, mut failing) = (0, LARGEST_BATCH);

@@ -40,13 +40,16 @@ impl Law {
         Law { guess, least, most, is_scratch: false }
     }
 
-    pub fn apply(&self, bytes: f64, ratio: f64, estimate: Estimate) -> f64 {
-        let power = match (estimate, ratio >= 1.0) {
+    pub fn power(&self, ratio: f64, estimate: Estimate) -> u8 {
+        match (estimate, ratio >= 1.0) {
             (Estimate::Best, _) => self.guess,
             (Estimate::High, true) | (Estimate::Low, false) => self.most,
             _ => self.least,
-        };
-        let scaled = bytes * ratio.powi(power.into());
+        }
+    }
+
+    pub fn apply(&self, bytes: f64, ratio: f64, estimate: Estimate) -> f64 {
+        let scaled = bytes * [1.0, ratio, ratio * ratio][usize::from(self.power(ratio, estimate))];
         if self.is_scratch { scaled.min(bytes.max(MOST_REDUCTION_SCRATCH)) } else { scaled }
     }
 }
