@@ -14,7 +14,7 @@ ROUNDS = 3
 # Steps in a turn, and each observer's turns. The profiler keeps all in memory, so it gets fewer.
 WORKLOADS = {
     "tiny": (100, {"base": 120, "bare": 120, "whyoom": 120, "history": 120, "profiler": 10}),
-    "resnet18": (1, {"base": 40, "bare": 40, "whyoom": 40, "profiler": 10}),
+    "resnet18": (1, {"base": 25, "bare": 25, "whyoom": 25, "profiler": 5}),
 }
 
 

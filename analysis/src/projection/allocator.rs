@@ -1,6 +1,6 @@
 //! A model of PyTorch's CUDA caching allocator, exact to the byte.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 const MIB: u64 = 1 << 20;
 const ROUNDING: u64 = 512;
@@ -66,7 +66,7 @@ enum State {
     Unmapped,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 struct Pool {
     stream: u64,
     small: bool,
@@ -84,17 +84,23 @@ struct Piece {
     after: Option<Handle>,
 }
 
-/// Ordered as the allocator searches: best fit, then the tie-break.
-type Key = (Pool, u64, u64, u64, Handle);
+/// Ordered as the allocator searches: by pool, best fit, the tie-break, and then address. They
+/// are packed in pairs, since comparing keys is most of a replay's time.
+type Key = (u128, u128);
+
+fn key(pool: Pool, size: u64, rank: u64, offset: u64) -> Key {
+    let pair = |high: u64, low: u64| u128::from(high) << 64 | u128::from(low);
+    (pair(pool.stream, u64::from(pool.small) << 63 | size), pair(rank, offset))
+}
 
 pub struct Allocator<'a> {
     settings: &'a Settings,
     capacity: u64,
     pieces: Vec<Piece>,
     spare: Vec<Handle>,
-    free: BTreeSet<Key>,
+    free: BTreeMap<Key, Handle>,
     /// Ordered by address: their sizes are left out of the key.
-    unmapped: BTreeSet<Key>,
+    unmapped: BTreeMap<Key, Handle>,
     segments_made: u64,
     pub allocated: u64,
     pub reserved: u64,
@@ -152,7 +158,7 @@ impl<'a> Allocator<'a> {
     }
 
     pub fn empty_cache(&mut self) {
-        let free: Vec<Handle> = self.free.iter().map(|key| key.4).collect();
+        let free: Vec<Handle> = self.free.values().copied().collect();
         for handle in free {
             if self.settings.expandable {
                 self.unmap(handle);
@@ -172,10 +178,8 @@ impl<'a> Allocator<'a> {
     }
 
     fn free_from(&self, pool: Pool, size: u64) -> impl Iterator<Item = Handle> {
-        self.free
-            .range((pool, size, 0, 0, 0)..)
-            .take_while(move |key| key.0 == pool)
-            .map(|key| key.4)
+        let from = self.free.range(key(pool, size, 0, 0)..).map(|(_, &handle)| handle);
+        from.take_while(move |&handle| self.piece(handle).pool == pool)
     }
 
     fn best_fit(&self, pool: Pool, size: u64) -> Option<Handle> {
@@ -224,10 +228,12 @@ impl<'a> Allocator<'a> {
     fn new_segment(&mut self, pool: Pool, size: u64, state: State) -> Handle {
         let rank = match &self.settings.tie_break {
             TieBreak::OldestSegment => self.segments_made,
-            TieBreak::LowestAddress(known) => known
-                .get(self.segments_made as usize)
-                .copied()
-                .unwrap_or((1 << 32) - self.segments_made),
+            TieBreak::LowestAddress(known) => {
+                let falling = (1u64 << 42).saturating_sub(self.segments_made * MIB);
+                let address = known.get(self.segments_made as usize).copied().unwrap_or(falling);
+                // An address may have been used twice, and ranks must differ.
+                address / MIB * MIB + self.segments_made % MIB
+            }
         };
         self.segments_made += 1;
         let handle =
@@ -244,7 +250,7 @@ impl<'a> Allocator<'a> {
                 .take_while(is_available);
             run.map(|handle| self.piece(handle).size).sum::<u64>() >= size
         };
-        let gaps = self.unmapped.iter().filter(|key| key.0 == pool).map(|key| key.4);
+        let gaps = self.unmapped.values().copied().filter(|&gap| self.piece(gap).pool == pool);
         let start = gaps
             .map(|gap| self.piece(gap).before.filter(is_available).unwrap_or(gap))
             .find(has_room);
@@ -378,17 +384,17 @@ impl<'a> Allocator<'a> {
         &self.pieces[handle as usize]
     }
 
-    fn entry(&mut self, handle: Handle) -> (&mut BTreeSet<Key>, Key) {
+    fn entry(&mut self, handle: Handle) -> (&mut BTreeMap<Key, Handle>, Key) {
         let Piece { pool, size, rank, offset, state, .. } = *self.piece(handle);
         match state {
-            State::Unmapped => (&mut self.unmapped, (pool, 0, rank, offset, handle)),
-            _ => (&mut self.free, (pool, size, rank, offset, handle)),
+            State::Unmapped => (&mut self.unmapped, key(pool, 0, rank, offset)),
+            _ => (&mut self.free, key(pool, size, rank, offset)),
         }
     }
 
     fn list(&mut self, handle: Handle) {
         let (set, key) = self.entry(handle);
-        set.insert(key);
+        set.insert(key, handle);
     }
 
     fn unlist(&mut self, handle: Handle) {

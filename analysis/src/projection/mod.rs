@@ -335,9 +335,20 @@ impl Projector {
         }
         let (variant, batch) =
             (self.variant(&question.levers), question.batch_size.unwrap_or(self.batch));
+        // The allocator only adds to the tensors' sizes, so the low end can do without its slow replay.
+        let bare = Variant {
+            blocks: (&*variant.blocks).into(),
+            actions: (&*variant.actions).into(),
+            settings: None,
+        };
         let replay = |estimate| {
-            self.replay(&variant, batch, estimate, u64::MAX / 4)
-                .ok_or("that batch size is beyond any device; ask for a smaller one")
+            self.replay(
+                if estimate == Estimate::Low { &bare } else { &variant },
+                batch,
+                estimate,
+                u64::MAX / 4,
+            )
+            .ok_or("that batch size is beyond any device; ask for a smaller one")
         };
         let best = replay(Estimate::Best)?;
         let extreme = |estimate| {
