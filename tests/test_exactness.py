@@ -45,7 +45,9 @@ def test_the_fallback_has_exact_requested_and_reserved_bytes(trace):
 
 def test_losses_are_bit_identical_with_the_recorder(write, trace):
     script = write("""
+        import warnings
         from torch.utils.checkpoint import checkpoint
+        warnings.simplefilter("ignore", FutureWarning)
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.Dropout(), torch.nn.Linear(64, 1))
         optimizer = torch.optim.Adam(model.parameters())

@@ -145,3 +145,19 @@ def test_an_uncaught_oom_prints_the_report_under_the_traceback(api, write, trace
     assert done.returncode == 1
     assert report.splitlines()[2].startswith("Problem: Tensors pile up") and "`hoard[*]`" in report
     assert device(ask("report", trace), "cuda:0")["oom"]["fatal"]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("handling", "verdict"), [("break", "problem"), ("continue", "healthy")])
+def test_a_caught_oom_is_a_problem_unless_training_goes_on(handling, verdict, write, trace):
+    script = write(f"""
+        weight = torch.ones(1 << 20, device="cuda", requires_grad=True)
+        for step in range(20):
+            try:
+                (weight * 2).sum().backward()
+                if step == 10:
+                    hog = torch.empty(1 << 17, device="cuda").repeat(4096)
+            except torch.cuda.OutOfMemoryError:
+                {handling}
+    """)
+    assert run(script, trace=trace, cuda={"mb": 1024}).report()["verdict"] == verdict

@@ -60,6 +60,23 @@ def test_a_snapshot_shows_the_leaking_line_and_says_what_it_lacks(both):
     assert low <= ask("whatif", both / "run.whyoom", "--batch-size", 512)["peak_allocated"] <= high
 
 
+@pytest.mark.cuda
+def test_a_snapshot_of_two_gpus_shows_the_leak_on_the_first(write, trace):
+    script = write("""
+        import sys
+        torch.cuda.memory._record_memory_history(stacks="python")
+        kept = []
+        for _ in range(30):
+            kept.append(torch.empty(1 << 18, device="cuda:0"))
+            first = torch.empty(9, device="cuda:1")
+            second = torch.empty(9, device="cuda:1")
+        torch.cuda.memory._dump_snapshot(sys.argv[1])
+    """)
+    run(script, trace, cuda={"devices": 2})
+    report = ask("report", trace)
+    assert (report["steps"], [one["device"] for one in problems(report)]) == (30, ["cuda:0"])
+
+
 def zipped(content):
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as members:
@@ -147,6 +164,11 @@ def message(requested, free, allocated, cached):
 )
 def test_a_message_is_judged_by_its_numbers(numbers, cause):
     assert ask("explain", message(*numbers))["cause"] == cause
+
+
+def test_an_mps_message_counts_its_other_allocations():
+    text = "MPS backend out of memory (MPS allocated: 5.05 GB, other allocations: 2.43 GB, max allowed: 6.77 GB). Tried to allocate 1024.00 KB"
+    assert ask("explain", text)["cause"] == "full"
 
 
 def quoted(text):

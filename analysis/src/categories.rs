@@ -91,6 +91,7 @@ pub fn profiles(
     unused: impl Fn(SiteId) -> bool,
 ) -> Vec<Profile> {
     let sightings = holders::sightings(catalog);
+    let retained = holders::of_hidden_retained_graph(catalog, survey);
     let ids = (0..survey.sites.len() as u32).map(SiteId);
     ids.map(|id| {
         let (site, used) = (catalog.tables().site(id), &survey.sites[id.index()]);
@@ -120,7 +121,14 @@ pub fn profiles(
             _ if used.frees_in_backward > 0 || in_graph || never_freed => Category::Activations,
             _ => Category::Temporaries,
         };
-        let old_holder = holders::of_old_blocks(seen).map(Holder::from);
+        let old_holder = match (holders::of_old_blocks(seen), retained) {
+            (seen, Some(holder))
+                if used.nodes_made > 0 && seen.is_none_or(|one| !one.is_users()) =>
+            {
+                Some(Holder::new(holder, true))
+            }
+            (seen, _) => seen.map(Holder::from),
+        };
         let young_holder = holders::of_young_blocks(seen).map(Holder::from);
         Profile {
             category,

@@ -3,7 +3,10 @@
 use rustc_hash::FxHashMap;
 use whyoom_trace::{Held, Holder, Occasion, Role, Search, SiteId};
 
-use crate::catalog::Catalog;
+use crate::{
+    catalog::Catalog,
+    survey::{SiteHistory, Survey},
+};
 
 #[derive(Clone, Copy)]
 pub struct Sighting<'a> {
@@ -45,4 +48,17 @@ pub fn of_young_blocks<'a>(seen: &[Sighting<'a>]) -> Option<Sighting<'a>> {
     seen.iter().copied().max_by_key(|one| {
         (one.is_users(), at_the_top(one), std::cmp::Reverse(one.held.age / one.held.count.max(1)))
     })
+}
+
+/// An old torch hides what a graph has saved. Its holder is then the variable that a call with
+/// `retain_graph=True` names.
+pub fn of_hidden_retained_graph<'a>(catalog: &'a Catalog, survey: &Survey) -> Option<&'a Holder> {
+    catalog.graphs().flat_map(|graph| &graph.groups).find(|group| group.saved_bytes.is_none())?;
+    let retains = |history: &SiteHistory| {
+        history.backward_options.retain_graph && !history.backward_options.create_graph
+    };
+    let call = catalog.place(SiteId(survey.histories.iter().rposition(retains)? as u32));
+    let (variable, _) = call.innermost()?.source.split_once(".backward(")?;
+    let mut all = catalog.searches().flat_map(|search| &search.holders);
+    all.find(|holder| holder.nodes > 0 && holder.path.rsplit(' ').next() == Some(variable))
 }

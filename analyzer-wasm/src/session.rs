@@ -82,6 +82,7 @@ impl Session {
             *self = Session::default();
         }
         self.runs.extend(analyses);
+        self.projector = None;
         let all: Vec<_> = self.runs.iter().map(|run| ("", &run.digest)).collect();
         Ok(Opened::Runs(runs, report::shown(&all, None)))
     }

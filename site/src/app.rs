@@ -52,9 +52,7 @@ impl Shown {
 
     /// The OOM, or else the peak.
     pub fn worst_position(&self) -> Position {
-        self.device().map_or(0, |device| {
-            device.oom.as_ref().map_or(&device.peak, |oom| &oom.moment).position
-        })
+        self.device().map_or(0, |device| device.worst().position)
     }
 }
 

@@ -273,14 +273,25 @@ pub fn is_library(file: &str) -> bool {
         "dist-packages/",
         "lib/python3",
         "/Lib/",
-        "torch/nn/",
-        "torch/autograd/",
-        "torch/optim/",
-        "torch/utils/",
-        "torch/_",
+        "/torch/nn/",
+        "/torch/autograd/",
+        "/torch/optim/",
+        "/torch/utils/",
+        "/torch/_",
         "torchinductor_",
     ];
     let file = file.replace('\\', "/");
+    let rooted = format!("/{file}");
     let generated = file.starts_with('<') && !file.starts_with("<ipython") && file != "<stdin>";
-    generated || PLACES.iter().any(|place| file.contains(place))
+    generated || PLACES.iter().any(|place| rooted.contains(place))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_project_whose_name_ends_in_torch_is_no_library() {
+        let files =
+            ["/src/yolo-pytorch/utils/fit.py", "torch/utils/data.py", "/src/pytorch/torch/nn/a.py"];
+        assert_eq!(files.map(super::is_library), [false, true, true]);
+    }
 }

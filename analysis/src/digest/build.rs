@@ -324,6 +324,7 @@ impl Analysis {
         Ok(Some(Oom {
             count: survey.failure_count,
             fatal: self.catalog.ending == Some(Ending::OutOfMemory),
+            is_last: self.survey.last_work < failure.position,
             requested: failure.requested,
             device_free: failure.device_free,
             largest_free_block: free.map(|(_, size)| size).max().unwrap_or(0),

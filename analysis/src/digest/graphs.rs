@@ -54,6 +54,7 @@ impl Analysis {
         });
         let samples = catalog.graphs().map(|graph| GraphSample {
             step: survey.step_at(graph.position).map_or(0, |start| start.index),
+            is_partial: !graph.finished,
             nodes: nodes(&graph.groups),
             saved_bytes: saved_bytes(&graph.groups),
         });

@@ -91,6 +91,8 @@ facts! {
 
     pub struct GraphSample {
         pub step: u64,
+        /// The walk ran out of time.
+        pub is_partial: bool,
         pub nodes: u64,
         pub saved_bytes: Option<u64>,
     }
@@ -238,6 +240,8 @@ facts! {
         pub count: u64,
         /// Whether the program died of it.
         pub fatal: bool,
+        /// No step or backward call follows it.
+        pub is_last: bool,
         pub requested: u64,
         pub device_free: Option<u64>,
         pub largest_free_block: u64,
@@ -296,10 +300,22 @@ impl Digest {
 }
 
 impl DeviceDigest {
+    /// The OOM, or else the peak.
+    pub fn worst(&self) -> &Moment {
+        self.oom.as_ref().map_or(&self.peak, |oom| &oom.moment)
+    }
+
     /// The memory outside PyTorch, by the last reading before `position`.
     pub fn outside_at(&self, position: Position) -> u64 {
         let after = self.readings.partition_point(|reading| reading.position <= position);
         self.readings.get(after.saturating_sub(1)).map_or(0, Reading::outside)
+    }
+}
+
+impl Oom {
+    /// A launcher such as `multiprocessing.spawn` catches the error only to pass it on.
+    pub fn ended_the_work(&self) -> bool {
+        self.fatal || self.is_last
     }
 }
 

@@ -13,7 +13,7 @@ pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
     if !(device.oom.is_some() || case.exceeds_capacity()) || is_explained(case, found) {
         return Vec::new();
     }
-    let moment = case.worst();
+    let moment = device.worst();
     let mut largest: Vec<(Category, u64)> = Category::ALL
         .into_iter()
         .zip(moment.breakdown)
@@ -109,7 +109,8 @@ pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
     let mut sites: Vec<_> = moment.sites.iter().collect();
     sites.sort_by_key(|share| (share.place.phase == Phase::Backward, share.category != main));
     let places = failing.chain(sites.into_iter().map(|share| &share.place));
-    let caught = device.oom.as_ref().is_some_and(|oom| !oom.fatal) && case.digest.is_complete();
+    let caught =
+        device.oom.as_ref().is_some_and(|oom| !oom.ended_the_work()) && case.digest.is_complete();
     let leaks = if found.iter().any(|one| one.kind.is_growth() && one.severity == Severity::Problem)
     {
         "No leak explains this"

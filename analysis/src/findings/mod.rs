@@ -19,7 +19,7 @@ use whyoom_trace::{Device, Position};
 
 pub(crate) use self::growth::is_leak;
 use crate::{
-    digest::{DeviceDigest, Digest, Frame, Holder, Moment, Place},
+    digest::{DeviceDigest, Digest, Frame, Holder, Place},
     words,
 };
 
@@ -156,13 +156,9 @@ impl<'a> Case<'a> {
         Case { digest, device, capacity }
     }
 
+    /// At the OOM or the peak: a neighbour that had left by then took nothing away.
     pub fn outside(&self) -> u64 {
-        self.device.outside.map_or(0, |reading| reading.outside())
-    }
-
-    /// The OOM, or else the peak.
-    pub fn worst(&self) -> &'a Moment {
-        self.device.oom.as_ref().map_or(&self.device.peak, |oom| &oom.moment)
+        self.device.outside_at(self.device.worst().position)
     }
 
     /// The least that PyTorch needed: after an OOM, the true figure is unknown.
@@ -186,9 +182,10 @@ impl<'a> Case<'a> {
     }
 
     fn finding(&self, kind: Kind, severity: Severity, title: &str) -> Finding {
-        let (device, position) = (self.device.device.to_string(), Some(self.worst().position));
+        let (device, position) =
+            (self.device.device.to_string(), Some(self.device.worst().position));
         // Every finding names a holder. The rule's own replaces this one.
-        let holder = self.worst().holders.first().and_then(|share| path(&share.holder));
+        let holder = self.device.worst().holders.first().and_then(|share| path(&share.holder));
         Finding {
             kind,
             severity,

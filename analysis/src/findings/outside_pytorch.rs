@@ -1,17 +1,19 @@
 //! Another process, the context or a library holds the memory.
 
 use super::{Case, Finding, Kind, Severity, locations};
-use crate::words::{self, percent, size};
+use crate::{
+    projection::gpus::LARGEST_CONTEXT,
+    words::{self, percent, size},
+};
 
-/// A CUDA context takes up to about a gigabyte on any card, and nothing can be done about it.
-const LARGEST_CONTEXT: u64 = 1 << 30;
 const MARKED_SHARE_OF_DEVICE: f64 = 0.25;
 
 pub fn find(case: &Case, _: &[Finding]) -> Vec<Finding> {
-    let (device, outside) = (case.device, case.outside());
+    let device = case.device;
     let (Some(reading), Some(capacity)) = (device.outside, case.capacity) else {
         return Vec::new();
     };
+    let outside = reading.outside();
     let others = reading.other_processes.filter(|&bytes| bytes >= outside / 2);
     if words::ratio(outside, capacity) < MARKED_SHARE_OF_DEVICE
         || (others.is_none() && outside <= LARGEST_CONTEXT)

@@ -21,7 +21,9 @@ impl Projector {
     ) -> Vec<String> {
         let (digest, device) = (&self.analysis.digest, self.digest());
         let mut all = Vec::new();
-        if self.is_lower_bound() {
+        if self.plan.is_cut {
+            all.push("Only the first million allocations were replayed, so every figure is a lower bound.".into());
+        } else if self.is_lower_bound() {
             all.push("The run died before its largest step had ended, so every figure is a lower bound, and the largest batch an upper one. Record a smaller batch for a real answer.".into());
         }
         all.push(match self.knows_batch {

@@ -5,6 +5,9 @@ const MIB: u64 = 1 << 20;
 /// What a CUDA context and its kernels are assumed to take where nothing was measured.
 pub const CONTEXT: u64 = 512 * MIB;
 
+/// No context takes more than this on any card, and nothing can be done about one.
+pub const LARGEST_CONTEXT: u64 = 1280 * MIB;
+
 /// Slightly under what the cards report, since that varies with the driver and with ECC.
 pub const GPUS: [(&str, u64); 12] = [
     ("RTX-4060", 7_700 * MIB),

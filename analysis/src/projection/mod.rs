@@ -7,6 +7,7 @@ pub mod gpus;
 mod levers;
 mod plan;
 mod scaling;
+mod simulate;
 
 use std::rc::Rc;
 
@@ -18,8 +19,9 @@ pub use self::levers::{Lever, Optimizer};
 pub(crate) use self::plan::{merged, windows};
 use self::{
     allocator::{Settings, TieBreak},
-    plan::{Action, Outcome, Plan, Planned, Request},
+    plan::{Action, Plan, Planned},
     scaling::{Estimate, Law},
+    simulate::{Outcome, Request, simulate},
 };
 use crate::{
     Analysis,
@@ -71,6 +73,8 @@ pub struct Projection {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Advice {
     pub largest_batch_size: Option<u64>,
+    /// There is no largest, since every size fits.
+    pub is_unbounded: bool,
     /// A batch that fits, and the steps over which to accumulate it to keep the recorded batch.
     pub accumulation: Option<(u64, u64)>,
 }
@@ -286,7 +290,7 @@ impl Projector {
                 category: category(block),
             })
             .collect();
-        plan::simulate(&requests, &variant.actions, variant.settings.as_ref(), room)
+        simulate(&requests, &variant.actions, variant.settings.as_ref(), room)
     }
 
     /// The capacity, and how much of it is not PyTorch's.
@@ -304,7 +308,7 @@ impl Projector {
     }
 
     fn fatal_oom(&self) -> Option<&Oom> {
-        self.digest().oom.as_ref().filter(|oom| oom.fatal)
+        self.digest().oom.as_ref().filter(|oom| oom.ended_the_work())
     }
 
     /// Skipped steps fragment the cache too, so a replay may get through where the run did not.
@@ -320,10 +324,13 @@ impl Projector {
     }
 
     /// Whether the run died in an unusual step, or before the second step's end, by when a
-    /// training loop has its state.
+    /// training loop has its state. Or else the plan leaves steps out that may be higher.
     fn is_lower_bound(&self) -> bool {
         let unusual = self.digest().unusual.as_ref().map(|unusual| unusual.step.index);
-        self.fatal_oom().is_some_and(|oom| oom.moment.step <= Some(1) || oom.moment.step == unusual)
+        self.plan.is_cut
+            || self
+                .fatal_oom()
+                .is_some_and(|oom| oom.moment.step <= Some(1) || oom.moment.step == unusual)
     }
 
     pub fn project(&self, question: &Question) -> Result<Projection, String> {
@@ -439,8 +446,8 @@ impl Projector {
         let downwards =
             std::iter::successors(Some(fitting), |&batch| batch.checked_sub(1 + batch / 200));
         let fits = |&batch: &u64| batch > 0 && fits_in(batch, safe) && fits_in(batch, room);
-        let largest_batch_size =
-            downwards.take(200).find(fits).filter(|_| fitting + 1 < LARGEST_BATCH);
+        let is_unbounded = fitting + 1 == LARGEST_BATCH;
+        let largest_batch_size = downwards.take(200).find(fits).filter(|_| !is_unbounded);
         let divisors = (2..=self.batch.min(4096))
             .filter(|steps| self.batch.is_multiple_of(*steps))
             .map(|steps| (self.batch / steps, steps));
@@ -448,7 +455,7 @@ impl Projector {
             largest_batch_size.filter(|&largest| largest < self.batch).and_then(|largest| {
                 divisors.filter(|&(batch, _)| batch <= largest).find(|(batch, _)| fits(batch))
             });
-        Advice { largest_batch_size, accumulation }
+        Advice { largest_batch_size, is_unbounded, accumulation }
     }
 
     /// What each further lever would save on its own, largest first.

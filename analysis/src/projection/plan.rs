@@ -5,10 +5,9 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 use whyoom_trace::{Block, BlockId, Device, Note, Phase, Position, Result, ShapeId, SiteId};
 
-use super::allocator::{Allocator, Settings};
 use crate::{
     Analysis,
-    categories::{Breakdown, Category},
+    categories::Category,
     ledger::{self, Change},
     survey::DeviceSurvey,
 };
@@ -49,6 +48,8 @@ pub struct Plan {
     pub cache_emptied: Vec<Time>,
     pub segment_addresses: Vec<u64>,
     pub is_whole_run: bool,
+    /// It reached [`MOST_BLOCKS`].
+    pub is_cut: bool,
     end: Time,
 }
 
@@ -199,7 +200,7 @@ impl Planner<'_> {
             .iter()
             .find(|one| one.device == self.device)
             .and_then(|one| one.oom.as_ref());
-        oom.is_some_and(|oom| oom.fatal && oom.moment.position == position)
+        oom.is_some_and(|oom| oom.ended_the_work() && oom.moment.position == position)
     }
 
     fn requested(&self, block: &Block) -> u64 {
@@ -214,7 +215,7 @@ impl Planner<'_> {
     fn allocate(&mut self, block: Block, requested: u64, is_left_over: bool) {
         let origin = self.plan.blocks.len();
         if origin >= MOST_BLOCKS {
-            self.plan.is_whole_run = false;
+            (self.plan.is_whole_run, self.plan.is_cut) = (false, true);
             return;
         }
         let (site, born) = (self.analysis.catalog.tables().site(block.site), self.tick());
@@ -239,68 +240,4 @@ impl Planner<'_> {
             self.plan.blocks[index].died = self.tick();
         }
     }
-}
-
-/// A planned block at its projected size. One of no bytes is skipped.
-pub struct Request {
-    pub bytes: u64,
-    pub stream: u64,
-    pub phase: Phase,
-    pub category: Category,
-}
-
-#[derive(Clone, Default)]
-pub struct Outcome {
-    pub allocated: u64,
-    pub reserved: u64,
-    pub breakdown: Breakdown,
-    pub phase: Phase,
-    /// Allocated bytes after each action.
-    pub curve: Vec<u64>,
-}
-
-/// Replays `actions` through the allocator, or with no `settings`, simply adds sizes up.
-/// `None` if it runs out of `capacity`.
-pub fn simulate(
-    requests: &[Request],
-    actions: &[Action],
-    settings: Option<&Settings>,
-    capacity: u64,
-) -> Option<Outcome> {
-    let mut allocator = settings.map(|settings| Allocator::new(settings, capacity));
-    let mut taken = vec![(0, 0); requests.len()];
-    let (mut outcome, mut breakdown, mut total) = (Outcome::default(), Breakdown::default(), 0u64);
-    outcome.curve.reserve(actions.len());
-    for &action in actions {
-        match action {
-            Action::Allocate(index) if requests[index as usize].bytes > 0 => {
-                let block = &requests[index as usize];
-                let (mut size, mut handle) = (block.bytes, 0);
-                if let Some(allocator) = &mut allocator {
-                    handle = allocator.allocate(size, block.stream)?;
-                    size = allocator.size(handle);
-                }
-                taken[index as usize] = (handle, size);
-                total = total.checked_add(size).filter(|&total| total <= capacity)?;
-                breakdown[block.category as usize] += size;
-                outcome.reserved = outcome
-                    .reserved
-                    .max(allocator.as_ref().map_or(total, |allocator| allocator.reserved));
-                if total > outcome.allocated {
-                    (outcome.allocated, outcome.breakdown, outcome.phase) =
-                        (total, breakdown, block.phase);
-                }
-            }
-            Action::Free(index) if requests[index as usize].bytes > 0 => {
-                let (handle, size) = taken[index as usize];
-                allocator.iter_mut().for_each(|allocator| allocator.free(handle));
-                total -= size;
-                breakdown[requests[index as usize].category as usize] -= size;
-            }
-            Action::EmptyCache => allocator.iter_mut().for_each(Allocator::empty_cache),
-            _ => {}
-        }
-        outcome.curve.push(total);
-    }
-    Some(outcome)
 }

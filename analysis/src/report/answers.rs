@@ -94,7 +94,7 @@ fn batch(case: &Case) -> Option<String> {
 /// A rough answer from the breakdown. `whyoom whatif` has the exact one.
 fn batch_of_one(case: &Case) -> Option<String> {
     use crate::categories::Category::{Activations, Inputs, Leaked, Temporaries};
-    let (batch, moment) = (case.digest.batch_size?.max(1), case.worst());
+    let (batch, moment) = (case.digest.batch_size?.max(1), case.device.worst());
     let per_batch: u64 = [Inputs, Activations, Temporaries, Leaked]
         .iter()
         .map(|&category| moment.breakdown[category as usize])
@@ -144,7 +144,9 @@ fn autograd(digest: &Digest) -> Option<String> {
     let samples = &digest.autograd.samples;
     let (least, most) =
         (samples.iter().map(|one| one.nodes).min()?, samples.iter().map(|one| one.nodes).max()?);
-    let nodes = if least == most {
+    let nodes = if samples.iter().any(|one| one.is_partial) {
+        format!("at least {}", count(most, "node"))
+    } else if least == most {
         count(most, "node")
     } else {
         format!("{} to {}", number(least), count(most, "node"))
@@ -153,6 +155,7 @@ fn autograd(digest: &Digest) -> Option<String> {
         .iter()
         .filter_map(|one| one.saved_bytes)
         .max()
+        .filter(|_| samples.iter().all(|one| !one.is_partial))
         .map(|bytes| format!(", and saves up to {}", size(bytes)));
     Some(format!("A backward call runs {nodes}{}.", saved.unwrap_or_default()))
 }

@@ -7,11 +7,12 @@ use whyoom_trace::{
     import::message::{self, Message},
 };
 
-use super::{Document, Format, Portion};
-use crate::words::{percent, ratio, size};
+use super::{CACHED_MEANS, Document, Format, OUTSIDE_MEANS, Portion};
+use crate::{
+    projection::gpus::LARGEST_CONTEXT,
+    words::{percent, ratio, size},
+};
 
-/// More than this outside PyTorch is no CUDA context.
-const LARGEST_CONTEXT: u64 = 3 << 29;
 const MARKED_SHARE: f64 = 0.15;
 const BAR_WIDTH: f64 = 40.0;
 
@@ -41,10 +42,15 @@ impl Explanation {
             .zip(free)
             .zip(reserved)
             .map(|((capacity, free), reserved)| capacity.saturating_sub(free + reserved));
+        // MPS does not print what is free.
+        let outside = outside.or(message
+            .this_process
+            .zip(reserved.or(allocated))
+            .map(|(all, ours)| all.saturating_sub(ours)));
         let parts = [
             ("allocated", "Tensors that the program holds.", allocated),
-            ("cached", "Reserved by PyTorch for reuse, and not in use.", cached),
-            ("outside PyTorch", "The CUDA context, other libraries and other processes.", outside),
+            ("cached", CACHED_MEANS, cached),
+            ("outside PyTorch", OUTSIDE_MEANS, outside),
             ("free", "What the driver still had.", free),
         ];
         let portions = parts.into_iter().filter_map(|(name, meaning, bytes)| {
@@ -135,7 +141,8 @@ fn judge(message: &Message, cached: u64, outside: u64) -> (&'static str, &'stati
                 size(capacity)
             ),
         )
-    } else if outside > LARGEST_CONTEXT
+    } else if message.backend != "MPS"
+        && outside > LARGEST_CONTEXT
         && is_marked(outside)
         && outside + free + cached >= requested
     {

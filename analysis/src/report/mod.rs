@@ -21,6 +21,8 @@ use crate::{
 
 /// Growth shows as three rises, so fewer steps cannot rule it out.
 const STEPS_TO_JUDGE: u64 = 5;
+const CACHED_MEANS: &str = "Reserved by PyTorch for reuse, and not in use.";
+const OUTSIDE_MEANS: &str = "The CUDA context, other libraries and other processes.";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -81,16 +83,8 @@ pub fn portions(device: &DeviceDigest, moment: &Moment) -> Vec<Portion> {
         .zip(moment.breakdown)
         .map(|(category, bytes)| (category.name(), category.meaning(), bytes));
     let others = [
-        (
-            "cached",
-            "Reserved by PyTorch for reuse, and not in use.",
-            moment.reserved.saturating_sub(moment.allocated),
-        ),
-        (
-            "outside PyTorch",
-            "The CUDA context, other libraries and other processes.",
-            device.outside_at(moment.position),
-        ),
+        ("cached", CACHED_MEANS, moment.reserved.saturating_sub(moment.allocated)),
+        ("outside PyTorch", OUTSIDE_MEANS, device.outside_at(moment.position)),
     ];
     categories
         .chain(others)
@@ -276,8 +270,7 @@ fn write_finding(finding: &Finding, out: &mut Document) {
 }
 
 fn write_breakdown(digest: &Digest, device: &DeviceDigest, out: &mut Document) {
-    let (moment, what) =
-        device.oom.as_ref().map_or((&device.peak, "peak"), |oom| (&oom.moment, "OOM"));
+    let (moment, what) = (device.worst(), if device.oom.is_some() { "OOM" } else { "peak" });
     out.heading(format!("Memory on {} at the {what}", device.device));
     out.text(format!("{} allocated, {}.", size(moment.allocated), words::when(digest, moment)));
     let portions = portions(device, moment);

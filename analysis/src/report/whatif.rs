@@ -55,7 +55,10 @@ pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'stati
             ),
             (_, None, _) => "unknown without a capacity or a GPU's name".into(),
             (.., None) => "unknown without the recorded batch size".into(),
-            _ if projection.fits == Some(true) => "any: nothing here grows with the batch".into(),
+            _ if advice.is_unbounded => "any: nothing here grows with the batch".into(),
+            _ if projection.fits == Some(true) => {
+                "none is safe: this fits with next to no room to spare".into()
+            }
             _ => "none: not even batch size 1 fits".into(),
         };
         ("Largest batch", largest)

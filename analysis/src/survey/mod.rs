@@ -110,6 +110,8 @@ pub struct Survey {
     pub last_epoch_start: u64,
     pub optimizer_steps: u64,
     pub backwards: u64,
+    /// Where the last step or backward call began.
+    pub last_work: Position,
     pub nodes_made: u64,
     pub most_nodes_run: u64,
     pub collection_count: u64,

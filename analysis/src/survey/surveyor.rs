@@ -299,6 +299,7 @@ impl<'a> Surveyor<'a> {
             Note::BackwardStart { site, nodes, options } => {
                 self.count_nodes(site, nodes);
                 self.nodes_at_backward = self.survey.nodes_made;
+                self.survey.last_work = position;
                 let history = &mut self.survey.histories[site.index()];
                 (history.backwards, history.backward_options) = (history.backwards + 1, options);
                 // What `autograd.grad(create_graph=True)` leaves behind is a graph, and no `.grad`.
@@ -405,6 +406,7 @@ impl<'a> Surveyor<'a> {
         self.first_block = self.first_block.min(self.step_block);
         self.inputs_are_over = false;
         survey.step_count += 1;
+        survey.last_work = position;
         if index.trailing_zeros() >= self.start_halvings {
             survey.starts.push(StepStart { position, block: self.step_block, index });
         }

@@ -10,7 +10,7 @@ import torch
 
 from whyoom import _native
 from whyoom._holders import Search
-from whyoom._objects import attributes, class_name, is_atom
+from whyoom._objects import attributes, class_name
 from whyoom._paths import Holding, Target, printable
 
 
@@ -46,13 +46,10 @@ def unowned_lists() -> list[list[Any]]:
         parts = (item, *gc.get_referents(item)[:16], *attributes(item).values())
         return any(issubclass(type(part), torch.Tensor) for part in parts)
 
-    lists = [one for one in gc.get_objects() if type(one) is list]
-    lists = [one for one in lists if one and not is_atom(one[-1]) and has_tensor(one[-1])]
-    owners = [owner for owner in gc.get_referrers(*lists) if owner is not lists]
-    # The arguments of the call above were a tuple of them all.
-    owners = [one for one in owners if type(one) is not tuple or len(one) != len(lists)]
-    owned = set(map(id, gc.get_referents(*owners)))
-    return [one for one in lists if id(one) not in owned]
+    objects = gc.get_objects()
+    owned = {id(one) for one in gc.get_referents(*objects) if type(one) is list}
+    lists = [one for one in objects if type(one) is list and one and id(one) not in owned]
+    return [one for one in lists if has_tensor(one[-1])]
 
 
 def _on_cycles(garbage: dict[int, Any]) -> list[Any]:

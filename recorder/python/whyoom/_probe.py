@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import signal
 import sys
 import time
 import traceback
@@ -67,8 +68,8 @@ class Probe:
             pass  # The program is near a limit. There will be other looks.
         except Exception as error:
             last = traceback.extract_tb(error.__traceback__)[-1]
-            if not last.filename.startswith(_HERE) and not _native.is_library(last.filename):
-                raise  # From one of the program's signal handlers.
+            if _is_from_signal_handler(error):
+                raise
             if "changed size during" not in str(error) and "mutated during" not in str(error):
                 return f"{error!r} at {os.path.basename(last.filename)}:{last.lineno}"
         finally:
@@ -129,12 +130,14 @@ class Probe:
         at all garbage and in every library's globals, which is slow and so is done rarely."""
         searches = [search]
         holdings, finished = _holdings(searches, time.perf_counter() + seconds)
+        if search.being_built and (not _tensors.READS_SAVED or _unexplained(holdings)):
+            # Such a list is on the interpreter's stack, and in no variable.
+            for unowned in _garbage.unowned_lists():
+                search.add_variable(unowned, *search.being_built)
+            search.deadline = time.perf_counter() + seconds
+            search.run()
+            holdings, finished = _holdings(searches, time.perf_counter() + seconds)
         if finished and _unexplained(holdings):
-            if search.being_built:  # Such a list is on the interpreter's stack, and in no variable.
-                for unowned in _garbage.unowned_lists():
-                    search.add_variable(unowned, *search.being_built)
-                search.deadline = time.perf_counter() + seconds
-                search.run()
             searches = [search, _garbage.search(1, time.perf_counter() + seconds)]
             holdings, finished = _holdings(searches, time.perf_counter() + seconds)
         unexplained = _unexplained(holdings) if finished else 0
@@ -201,6 +204,17 @@ def _unexplained(holdings: list[Holding]) -> int:
         [at for one in holdings for at in one.direct + one.saved]
     )
     return unexplained if unexplained > max(UNEXPLAINED_SHARE * alive, SMALLEST_UNEXPLAINED) else 0
+
+
+def _is_from_signal_handler(error: Exception) -> bool:
+    """The program's handlers run wherever the main thread is, which may be in a look."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = [getattr(handler, "__code__", None) for handler in handlers]
+    frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_users = not frames[-1].co_filename.startswith(_HERE) and not _native.is_library(
+        frames[-1].co_filename
+    )
+    return is_users or any(code in codes for code in frames)
 
 
 def _rank() -> list[tuple[str, int]]:

@@ -110,9 +110,12 @@ def _observe_ooms() -> None:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    if isinstance(error, torch.cuda.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    """Also for an error that was raised from one."""
+    return any(
+        isinstance(one, torch.cuda.OutOfMemoryError)
+        or (isinstance(one, RuntimeError) and "DefaultCPUAllocator" in str(one))
+        for one in (error, error and error.__cause__)
+    )
 
 
 def _ending(error: BaseException | None) -> object:

@@ -89,7 +89,7 @@ fn add_mark(label: String) {
     });
 }
 
-/// `whyoom._holders.Holding`.
+/// `whyoom._paths.Holding`.
 #[derive(FromPyObject)]
 struct Holding {
     path: String,

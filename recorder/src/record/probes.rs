@@ -9,6 +9,7 @@ use std::sync::{
 };
 
 use pyo3::{
+    exceptions::PyKeyboardInterrupt,
     intern,
     prelude::*,
     types::{PyDict, PyTuple},
@@ -125,7 +126,13 @@ pub fn on_collection(py: Python<'_>, phase: &str, details: &Bound<'_, PyAny>) ->
     }
     let generation = details.get_item(intern!(py, "generation"))?;
     if events::collection_starts(generation.extract()?) {
-        return look(py, Occasion::Collection, Some(generation));
+        // Python drops what a collector's callback raises, so Ctrl-C is sent again.
+        return look(py, Occasion::Collection, Some(generation)).or_else(|error| {
+            match error.is_instance_of::<PyKeyboardInterrupt>(py) {
+                true => py.import("_thread")?.call_method0("interrupt_main").map(drop),
+                false => Err(error),
+            }
+        });
     }
     Ok(())
 }

@@ -32,7 +32,7 @@ const OPS_LEARNT_AFTER: u64 = 2000;
 const DISK_BACKLOG: usize = 32 << 20;
 
 pub struct Stream {
-    stop: Sender<Option<Ending>>,
+    stop: Sender<Ending>,
     threads: [JoinHandle<()>; 2],
     pub sampler: Arc<Mutex<Sampler>>,
 }
@@ -57,8 +57,8 @@ impl Stream {
         Ok(Stream { stop, threads, sampler })
     }
 
-    /// Writes what is left. With no `ending`, the file says that it was cut.
-    pub fn finish(self, ending: Option<Ending>) {
+    /// Writes what is left.
+    pub fn finish(self, ending: Ending) {
         let _ = self.stop.send(ending);
         for thread in self.threads {
             let _ = thread.join();
@@ -100,7 +100,7 @@ struct Encoder {
 }
 
 impl Encoder {
-    fn run(&mut self, stopped: &Receiver<Option<Ending>>) -> io::Result<()> {
+    fn run(&mut self, stopped: &Receiver<Ending>) -> io::Result<()> {
         let mut flushed: Option<Instant> = None;
         let ending = loop {
             let is_time = flushed.is_none_or(|at| at.elapsed() >= FLUSH_EVERY);
@@ -115,7 +115,7 @@ impl Encoder {
             steer_op_callbacks();
             match stopped.recv_timeout(WAKE_EVERY) {
                 Err(RecvTimeoutError::Timeout) => {}
-                message => break message.ok().flatten(),
+                message => break message.ok(),
             }
         };
         self.sample();
@@ -166,7 +166,10 @@ fn steer_op_callbacks() {
             state.origin == Origin::Hooks && state.sites.since_unseen_op < OPS_LEARNT_AFTER;
         (wanted != state.sites.watching_ops).then_some(wanted)
     });
-    if let Some(wanted) = change.flatten() {
+    if change.is_none() {
+        // The recording has failed.
+        hooks::watch_ops(false);
+    } else if let Some(wanted) = change.flatten() {
         // Sites count as seen only while the callbacks really are on.
         with_state(|state| state.sites.watching_ops = false);
         hooks::watch_ops(wanted);

@@ -18,8 +18,6 @@ pub struct Message {
     pub allowed: Option<u64>,
     /// This process's use, PyTorch's or not.
     pub this_process: Option<u64>,
-    /// What each process listed by its id uses. In a container, this one is among them.
-    pub processes: Vec<u64>,
 }
 
 /// Patterns match text with its white space removed, since pastes wrap even inside words.
@@ -53,13 +51,12 @@ pub fn parse(pasted: &str) -> Result<Message> {
 }
 
 fn read_numbers(text: &str, pattern: &impl Fn(&str) -> Regex) -> Message {
-    let all = |source: &str| -> Vec<u64> {
-        let regex = pattern(source);
-        let sizes = regex.captures_iter(text).filter_map(|found| found[1].parse::<Bytes>().ok());
+    let find = |source: &&str| {
+        let size = pattern(source).captures(text)?[1].parse::<Bytes>().ok()?;
         // 2^64 bytes stands for "unknown" in some versions.
-        sizes.map(|size| size.0).filter(|&size| size <= 1 << 60).collect()
+        Some(size.0).filter(|&size| size <= 1 << 60)
     };
-    let first = |sources: &[&str]| sources.iter().find_map(|source| all(source).first().copied());
+    let first = |sources: &[&str]| sources.iter().find_map(find);
     let allocated = first(&[
         "§alreadyallocated",
         "§isallocatedbypytorch",
@@ -79,7 +76,6 @@ fn read_numbers(text: &str, pattern: &impl Fn(&str) -> Regex) -> Message {
         free: first(&["accordingtocuda\\):§", "§(?:is)?free"]),
         allowed: first(&["§allowed;", "memoryfraction\\):§"]),
         this_process: first(&["thisprocesshas§"]).or(allocated.zip(other).map(|(a, b)| a + b)),
-        processes: all(r"process\d+has§"),
     }
 }
 
@@ -105,7 +101,6 @@ mod tests {
             free: Some(4 * MIB),
             allowed: None,
             this_process: Some(5632 * MIB),
-            processes: vec![2048 * MIB],
         };
         assert_eq!(parse(RECENT), Ok(expected));
     }

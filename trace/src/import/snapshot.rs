@@ -100,17 +100,25 @@ impl<'a> Feeder<'a> {
         for ordinal in 0..histories.len().min(256) {
             states.entry(ordinal as u8).or_default();
         }
-        let mut died = false;
+        let (mut died, mut all) = (false, Vec::new());
         for (ordinal, mut state) in states {
             let device = Device::Cuda(ordinal);
             let history = histories.get(ordinal as usize).map_or(&[][..], |&all| pickle.items(all));
             let history = self.spend(history)?;
             let actions = self.rewind(history, device, &mut state)?;
             self.match_state(device, &state);
-            self.replay(device, &actions);
+
             let last = actions.iter().rev().find(|(action, _)| !matches!(action, Action::Free(_)));
             died |= matches!(last, Some((Action::OutOfMemory { .. }, _)));
+            // Each device's own order is kept, whatever its clock does.
+            let mut latest = 0;
+            all.extend(actions.into_iter().map(|(action, micros)| {
+                latest = micros.max(latest);
+                (device, action, latest)
+            }));
         }
+        all.sort_by_key(|&(.., micros)| micros);
+        self.replay(&all);
         Ok(died)
     }
 
@@ -227,10 +235,10 @@ impl<'a> Feeder<'a> {
         }
     }
 
-    fn replay(&mut self, device: Device, actions: &[(Action, u64)]) {
-        let start = actions.first().map_or(0, |&(_, micros)| micros);
+    fn replay(&mut self, actions: &[(Device, Action, u64)]) {
+        let start = actions.first().map_or(0, |&(.., micros)| micros);
         let mut millis = 0;
-        for &(action, micros) in actions {
+        for &(device, action, micros) in actions {
             match action {
                 Action::Alloc(address, allocation) => {
                     self.alloc(device, address, &allocation, None)
