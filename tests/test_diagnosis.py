@@ -128,3 +128,19 @@ def test_a_spike_does_not_hide_a_slow_leak(write, trace):
             kept.append(torch.ones(1 << 11))
     """)
     assert kinds(run(script, trace=trace).report()) == {"spike", "tensors-accumulated"}
+
+
+def test_the_request_that_killed_the_run_comes_before_a_small_leak(write, trace):
+    script = write("""
+        weight, kept = torch.ones(1 << 17, requires_grad=True), []
+        for _ in range(20):
+            weight.sum().backward()
+            kept.append(weight.detach() * 2)
+        try:
+            torch.empty(10**14)  # cause
+        except RuntimeError:
+            pass
+    """)
+    first, second = problems(run(script, trace=trace).report())
+    assert (first["kind"], second["kind"]) == ("does-not-fit", "tensors-accumulated")
+    assert first["locations"][0]["line"] in marked_lines(script)

@@ -99,6 +99,7 @@ def test_thinning_keeps_the_report(name, story, tmp_path):
         (["convert", "in.whyoom", "-o", "./in.whyoom"], "would be replaced"),
         (["view", "in.whyoom", "-o", "in.whyoom"], "would be replaced"),
         (["share", "in.whyoom", "-o", "old.html", "--max-size", "100k"], "allow a larger size"),
+        (["convert", "in.whyoom", "-o", "old.html"], "ends in .whyoom"),
         (["share", "in.whyoom", "-o", "out.pdf"], ".md, .html or .whyoom"),
     ],
 )

@@ -60,7 +60,7 @@ def test_a_short_last_batch_settles_it_too(write, trace):
 
 
 @pytest.mark.parametrize(
-    ("model", "batch"), [("resnet18", 3), ("gpt", 1), ("lstm", 24), ("wgan_gp", 6)]
+    ("model", "batch"), [("resnet18", 3), ("gpt", 1), ("lstm", 24), ("wgan_gp", 16)]
 )
 def test_a_cpu_trace_projects_to_four_times(model, batch, tmp_path):
     small = run(MODELS, model, batch, trace=tmp_path / "small").trace
@@ -143,3 +143,24 @@ def test_with_a_leak_a_smaller_batch_only_delays_the_oom(write, tmp_path):
     step = int(re.search(r"only delays the OOM, until about step (\d+)", assumptions)[1])
     died = device(run(script, 128, 999, trace=tmp_path / "long", cuda=TIGHT).report(), "cuda:0")
     assert step == pytest.approx(died["oom"]["step"], rel=0.1)
+
+
+def test_a_leak_over_a_loader_has_the_size_of_the_dataset(write, tmp_path):
+    script = write("""
+        import sys
+        def loader(count): return torch.utils.data.DataLoader(torch.randn(count, 3, 20, 20), int(sys.argv[1]), shuffle=True)
+        model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(1200, 50), torch.nn.Linear(50, 9000), torch.nn.Tanh())
+        training, validation = loader(288), loader(192)
+        for _ in range(2):
+            for batch in training:
+                model(batch).sum().backward()
+            total = 0
+            for batch in validation:
+                total += model(batch).sum()
+    """)
+    large, small = (run(script, size, trace=tmp_path / str(size)) for size in (24, 6))
+    answer = ask("whatif", large.trace, "--batch-size", 6, "--capacity", "1GiB")
+    assert error(answer, device(small.report(), "cpu")["peak_allocated"]) <= 0.05
+    assert not any("delays" in text or "vary" in text for text in answer["assumptions"])
+    assert "`float32[24, 3, 20, 20]`, the same" in whyoom("report", large.trace).stdout
+    assert "`model.1`" in whyoom("whatif", large.trace, "--checkpoint", "nope", status=2).stderr

@@ -85,6 +85,10 @@ impl Catalog {
         })
     }
 
+    pub fn loader_batch_sizes(&self) -> impl Iterator<Item = u64> {
+        self.facts(|fact| if let Fact::BatchSize(size) = fact { Some(*size) } else { None })
+    }
+
     pub fn op(&self, site: SiteId) -> &str {
         self.tables().text(self.tables().site(site).op)
     }

@@ -151,8 +151,6 @@ impl Analysis {
         let is_kept = || self.survey.histories[block.site.index()].kept.contains(&block.shape);
         // cuDNN's older interface gets its scratch memory as a tensor of bytes.
         let is_scratch = || match tables.shape(block.shape) {
-            // A request that failed.
-            _ if block.shape == ShapeId::NONE => false,
             Shape { dims: None, .. } => self.catalog.environment.origin == Origin::Hooks,
             Shape { dims: Some(dims), dtype, .. } => {
                 profile.convolves && dims.len() == 1 && *dtype == Dtype::UINT8
@@ -163,6 +161,8 @@ impl Analysis {
                 profile.category
             }
             (_, Phase::Earlier) => Category::SetUp,
+            // A request that failed.
+            _ if block.shape == ShapeId::NONE => Category::Temporaries,
             _ if profile.leaks
                 && block.id < step_block
                 && block.id >= self.survey.first_step_block() =>

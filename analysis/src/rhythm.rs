@@ -5,7 +5,7 @@
 //! the commonest `backward()` call. Loops that call a model outside it, or rarely, evaluate.
 
 use rustc_hash::FxHashMap;
-use whyoom_trace::{Note, Phase, Result, SiteId, StackId, Tables};
+use whyoom_trace::{Note, Phase, Result, Site, SiteId, StackId, Tables};
 
 use crate::catalog::Catalog;
 
@@ -82,10 +82,9 @@ impl Succession {
         let threads = tables.sites.iter().map(|site| {
             let root = tables.frame(tables.ancestry(site.stack).last()?);
             let next = roots.len().min(255) as u8;
-            // A shuffling sampler allocates once more after the last batch, which starts no step.
-            let shuffles = tables.text(tables.frame(site.stack).file).ends_with("sampler.py")
-                && site.phase == Phase::DataLoader;
-            let follows = !shuffles && !matches!(site.phase, Phase::Backward | Phase::Earlier);
+            // A sampler allocates once more after the last batch, which starts no step.
+            let follows =
+                !shuffles(tables, site) && !matches!(site.phase, Phase::Backward | Phase::Earlier);
             follows.then(|| *roots.entry((root.file, root.function)).or_insert(next))
         });
         Succession { threads: threads.collect(), last: [SiteId::NONE; 256] }
@@ -96,6 +95,12 @@ impl Succession {
     pub fn follow(&mut self, site: SiteId) -> Option<SiteId> {
         Some(std::mem::replace(&mut self.last[usize::from(self.threads[site.index()]?)], site))
     }
+}
+
+/// Whether a site is a DataLoader's sampler, which allocates indexes and no batch.
+pub fn shuffles(tables: &Tables, site: &Site) -> bool {
+    site.phase == Phase::DataLoader
+        && tables.text(tables.frame(site.stack).file).ends_with("sampler.py")
 }
 
 /// The site at which a note shows the program to be. A release may be the allocator's own doing.

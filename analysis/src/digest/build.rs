@@ -1,8 +1,13 @@
 //! Makes the digest, from the survey and a closer look at a few moments.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
-use whyoom_trace::{BlockId, Device, Ending, Fact, Phase, Result, Role, SiteId};
+use whyoom_trace::{
+    BlockId, Device, Ending, Fact, NamedTensor, Phase, Result, Role, Shape, SiteId,
+};
 
 use super::{
     DeviceDigest, Digest, Growth, Mark, Oom, Reading, Share, Step, UnusedGraph, Unusual, Usual,
@@ -14,6 +19,7 @@ use crate::{
     categories::Category,
     findings,
     ledger::{self, Change},
+    rhythm,
     survey::DeviceSurvey,
 };
 
@@ -244,25 +250,41 @@ impl Analysis {
 
     /// The shapes of a step's inputs: the model's own, then the largest.
     fn inputs(&self, device: Device, step: &Step) -> Result<Vec<String>> {
-        let largest = self
-            .largest_blocks(device, step)?
-            .into_values()
-            .filter(|alive| alive.category == Category::Inputs);
-        let is_the_models = |shape| {
-            let dims = self.catalog.tables().shape(shape).dims.as_ref();
-            self.catalog.tensors(Role::Input).any(|input| Some(&input.dims) == dims)
+        let tables = self.catalog.tables();
+        let is_input = |alive: &Alive| {
+            alive.category == Category::Inputs
+                && !rhythm::shuffles(tables, tables.site(alive.block.site))
         };
-        let mut inputs: Vec<_> = largest
-            .map(|Alive { block, .. }| {
-                (Reverse((is_the_models(block.shape), block.size)), block.shape)
-            })
-            .collect();
-        inputs.sort_unstable();
-        inputs.dedup();
-        let shapes = inputs.iter().map(|&(_, shape)| self.catalog.tables().shape(shape));
-        let batches =
-            shapes.filter(|shape| shape.dims.as_ref().is_some_and(|dims| !dims.is_empty()));
-        Ok(batches.take(MOST_INPUTS).map(ToString::to_string).collect())
+        let blocks = self.largest_blocks(device, step)?.into_values().filter(is_input);
+        let ranked = blocks.filter_map(|Alive { block, .. }| {
+            let shape = tables.shape(block.shape);
+            let dims =
+                self.unflattened(block.site, shape.dims.as_ref().filter(|dims| !dims.is_empty())?);
+            let is_the_models = self.catalog.tensors(Role::Input).any(|input| input.dims == dims);
+            Some((
+                Reverse((is_the_models, block.size)),
+                Shape { dims: Some(dims), ..*shape }.to_string(),
+            ))
+        });
+        let ranked: BTreeSet<_> = ranked.collect();
+        Ok(ranked.into_iter().take(MOST_INPUTS).map(|(_, shape)| shape).collect())
+    }
+
+    /// `torch.stack` allocates a batch with its first two dimensions as one.
+    fn unflattened(&self, site: SiteId, dims: &[u64]) -> Vec<u64> {
+        let split = |input: &NamedTensor| match (&input.dims[..], dims) {
+            (&[batch, second, ref rest @ ..], &[both, ref ours @ ..])
+                if rest.len() == ours.len() && both > batch =>
+            {
+                let by = |part: u64| both.checked_div(part).filter(|_| both % part == 0);
+                let pair = by(second).map(|batch| [batch, second]).filter(|pair| pair[0] <= batch);
+                Some([&pair.or(by(batch).map(|second| [batch, second]))?, ours].concat())
+            }
+            _ => None,
+        };
+        let mut stacked =
+            self.catalog.tensors(Role::Input).filter(|_| self.catalog.op(site) == "aten::stack");
+        stacked.find_map(split).unwrap_or_else(|| dims.to_vec())
     }
 
     fn unusual(&self, survey: &DeviceSurvey, usual: &Usual) -> Result<Option<Unusual>> {

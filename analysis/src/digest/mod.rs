@@ -312,6 +312,13 @@ impl DeviceDigest {
     }
 }
 
+impl Growth {
+    /// Whether it goes on until the device is full.
+    pub fn lasts(&self) -> bool {
+        self.resets == 0 && !self.levelled_off && self.max_length.is_none()
+    }
+}
+
 impl Oom {
     /// A launcher such as `multiprocessing.spawn` catches the error only to pass it on.
     pub fn ended_the_work(&self) -> bool {

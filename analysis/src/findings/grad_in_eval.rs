@@ -16,8 +16,11 @@ pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
     let is_kept = device.growths.iter().any(|growth| growth.has_graph && growth.graph_is_unused);
     // The peak cannot fall below training's, unless that too is made of these graphs.
     let floor = if in_training_step || is_kept { 0 } else { unused.training_peak };
-    let saves =
-        if is_the_peak { wasted.min(device.peak_allocated.saturating_sub(floor)) } else { 0 };
+    let saves = if is_the_peak || is_kept {
+        wasted.min(device.peak_allocated.saturating_sub(floor))
+    } else {
+        0
+    };
     let validates =
         case.digest.training_steps > 0 && case.digest.training_steps < case.digest.steps;
     let has_leak = found.iter().any(|one| one.kind == Kind::GraphRetained);

@@ -32,7 +32,7 @@ pub fn is_leak(growth: &Growth, usual_peak: u64, peak_if_ran_out: Option<u64>) -
 }
 
 impl DeviceDigest {
-    pub(super) fn leaks(&self, growth: &Growth) -> bool {
+    pub(crate) fn leaks(&self, growth: &Growth) -> bool {
         let usual_peak = self.usual.as_ref().map_or(self.peak_allocated, |usual| usual.step.peak);
         is_leak(growth, usual_peak, self.oom.as_ref().map(|_| self.peak_allocated))
     }
@@ -63,8 +63,10 @@ pub fn finding(case: &Case, growth: &Growth, kind: Kind, title: &str) -> Finding
         evidence.push(format!("It reaches {}.", count(growth.nodes, "autograd node")));
     }
     if growth.resets > 0 {
-        evidence
-            .push(format!("It was released {}, and built up again.", count(growth.resets, "time")));
+        evidence.push(format!(
+            "It was released {}, and built up again, so it grows no further than this.",
+            count(growth.resets, "time")
+        ));
     }
     evidence.extend(growth.sites.iter().take(3).filter(|site| site.bytes > growth.bytes / 20).map(
         |site| {
@@ -108,10 +110,10 @@ pub fn holder_name(growth: &Growth) -> String {
 /// All lasting leaks fill the device together, so each gets the same forecast.
 fn forecast(case: &Case, growth: &Growth) -> Option<Forecast> {
     let (digest, device) = (case.digest, case.device);
-    let lasts = |one: &Growth| one.resets == 0 && !one.levelled_off && one.max_length.is_none();
-    let leaks = device.growths.iter().filter(|one| lasts(one) && device.leaks(one));
+
+    let leaks = device.growths.iter().filter(|one| one.lasts() && device.leaks(one));
     let per_step: u64 = leaks.map(|one| one.bytes_per_step).sum();
-    if !lasts(growth) || growth.bytes_per_step == 0 || device.oom.is_some() {
+    if !growth.lasts() || growth.bytes_per_step == 0 || device.oom.is_some() {
         return None;
     }
     // The allocator's padding grows with what it holds.

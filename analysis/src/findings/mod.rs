@@ -223,7 +223,11 @@ pub fn find(digest: &Digest, capacity: Option<u64>) -> Vec<Finding> {
 /// Growth that matters comes first, largest first. Growth of next to nothing comes last.
 fn weight(case: &Case, finding: &Finding) -> (u8, u64) {
     match finding.kind.is_growth() {
-        true if case.severity_of(finding.bytes).is_some() => (0, u64::MAX - finding.bytes),
+        true if case.severity_of(finding.bytes).is_some()
+            && words::ratio(finding.bytes, case.needed()) >= NOTABLE_SHARE =>
+        {
+            (0, u64::MAX - finding.bytes)
+        }
         true => (2, u64::MAX - finding.bytes),
         false => (1, 0),
     }
@@ -231,8 +235,7 @@ fn weight(case: &Case, finding: &Finding) -> (u8, u64) {
 
 /// Whether an earlier finding accounts for much of the peak.
 fn is_explained(case: &Case, found: &[Finding]) -> bool {
-    let marked =
-        |one: &Finding| words::ratio(one.bytes, case.device.peak_allocated) >= MARKED_SHARE;
+    let marked = |one: &Finding| words::ratio(one.bytes, case.needed()) >= MARKED_SHARE;
     found
         .iter()
         .any(|one| one.severity == Severity::Problem && (marked(one) || !one.kind.is_growth()))

@@ -32,7 +32,9 @@ pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
     };
     let joins_a_pile =
         device.growths.iter().any(|growth| growth.concatenates && growth.bytes >= extra / 2);
-    if !is_spike || is_routine || joins_a_pile || found.iter().any(explains) {
+    // Nothing was larger than usual but the request that failed, which is another finding.
+    let is_one_request = died && high.changes.is_empty();
+    if !is_spike || is_one_request || is_routine || joins_a_pile || found.iter().any(explains) {
         return Vec::new();
     }
     let shapes = |inputs: &[String]| list(inputs.iter().map(|shape| code(shape)));

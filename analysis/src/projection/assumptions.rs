@@ -10,6 +10,8 @@ use crate::{
 
 /// A spread between the laws' extremes that is worth a second run to settle.
 const WIDE: f64 = 1.1;
+/// Less is a few scalars, which fill no device.
+const SMALLEST_LEAK_PER_STEP: f64 = 4096.0;
 
 impl Projector {
     /// `spread` is the peak under the least and the most that the laws allow.
@@ -91,17 +93,33 @@ impl Projector {
                 && one.severity == Severity::Problem
                 && !question.levers.contains(&Lever::Fix(one.kind))
         });
-        let per_step = unfixed.filter_map(|one| one.bytes_per_step).sum::<u64>() as f64
-            * words::ratio(projection.batch_size.unwrap_or(1), self.batch);
+        let ratio = words::ratio(projection.batch_size.unwrap_or(1), self.batch);
+        let per_step = unfixed.filter_map(|one| one.bytes_per_step).sum::<u64>() as f64 * ratio;
+        if per_step < SMALLEST_LEAK_PER_STEP {
+            return None;
+        }
+        let (steps, device) = (self.analysis.digest.steps as f64, self.digest());
+        let (steps, extent) = match self.analysis.catalog.loader_batch_sizes().next() {
+            Some(_) => (
+                steps / ratio,
+                "the recorded number of samples, which leak as much at any batch size",
+            ),
+            None => (steps, "the recorded number of steps"),
+        };
+        if !device.growths.iter().any(|one| one.lasts() && device.leaks(one)) {
+            return Some(format!(
+                "Memory piles up until it is released. The figures are for {extent}."
+            ));
+        }
         let spare = projection.capacity.map(|capacity| {
             capacity as f64 - projection.outside as f64 - projection.peak_allocated as f64
         });
         let until = spare.map(|spare| {
-            format!(
-                ", until about step {}",
-                number((self.analysis.digest.steps as f64 + spare / per_step).max(1.0) as u64)
-            )
+            format!(", until about step {}", number((steps + spare / per_step).max(1.0) as u64))
         });
-        (per_step >= 4096.0).then(|| format!("Memory leaks, so a smaller batch only delays the OOM{}. The figures are for the recorded number of steps.", until.unwrap_or_default()))
+        Some(format!(
+            "Memory leaks, so a smaller batch only delays the OOM{}. The figures are for {extent}.",
+            until.unwrap_or_default()
+        ))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use whyoom_trace::{Fact, Position, Result, Role};
+use whyoom_trace::{Position, Result, Role};
 
 use crate::{
     Analysis,
@@ -20,9 +20,7 @@ impl Analysis {
             .map(|input| &input.dims[..])
             .filter(|dims| !dims.is_empty())
             .collect();
-        let mut loaders = self
-            .catalog
-            .facts(|fact| if let Fact::BatchSize(size) = fact { Some(*size) } else { None });
+        let mut loaders = self.catalog.loader_batch_sizes();
         let agrees =
             |size: &u64| inputs.is_empty() || inputs.iter().any(|dims| dims.contains(size));
         let stated = loaders.find(agrees).or(inputs.first().map(|dims| dims[0]));

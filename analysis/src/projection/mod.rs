@@ -340,6 +340,11 @@ impl Projector {
                     .into(),
             );
         }
+        for lever in &question.levers {
+            if let Lever::Checkpoint(modules) = lever {
+                self.check_modules(modules)?;
+            }
+        }
         let (variant, batch) =
             (self.variant(&question.levers), question.batch_size.unwrap_or(self.batch));
         // The allocator only adds to the tensors' sizes, so the low end can do without its slow replay.

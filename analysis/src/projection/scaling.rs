@@ -192,6 +192,7 @@ impl Shapes {
 /// The law of each of the plan's blocks, from one trace.
 pub fn laws(analysis: &Analysis, plan: &Plan, batch: u64) -> Vec<Law> {
     let mut shapes = Shapes::of_parameters(analysis, plan);
+    let has_loader = analysis.catalog.loader_batch_sizes().next().is_some();
     let has_shapes = analysis.catalog.environment.origin == Origin::Hooks;
     // When each block's backward call ends: at the next allocation that is not backward's.
     let mut backward_ends = vec![NEVER; plan.blocks.len()];
@@ -227,7 +228,10 @@ pub fn laws(analysis: &Analysis, plan: &Plan, batch: u64) -> Vec<Law> {
         if law.guess > 0 && block.phase != Phase::Backward && (dims.is_some() || !has_shapes) {
             shapes.saw_activation(block.bytes as u64, dims, batch);
         }
-        law
+        // A DataLoader takes more steps over smaller batches, so a leak has the dataset's size.
+        let leaks =
+            analysis.profiles[block.site.index()].leaks && block.died > plan.step_end(block);
+        if leaks && has_loader && law.guess == 1 { Law::CONSTANT } else { law }
     });
     laws.collect()
 }

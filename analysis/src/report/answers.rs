@@ -103,7 +103,7 @@ fn batch_of_one(case: &Case) -> Option<String> {
     Some(match case.capacity {
         _ if batch == 1 => "That is what was recorded.".into(),
         _ if moment.breakdown[Leaked as usize] > moment.allocated / 10 => {
-            "It would only delay the OOM, since memory leaks.".into()
+            "It would not cure this, since memory piles up from step to step.".into()
         }
         _ if case.device.oom.is_some() => {
             format!("It would have needed about {} up to the point of the OOM.", size(needs))

@@ -23,7 +23,8 @@ pub fn html(viewer: &str, runs: &[Shareable], max_size: Option<u64>) -> Result<S
     let overhead = (viewer.len() + 64 * runs.len()) as u64;
     let room = max_size
         .map(|most| {
-            most.checked_sub(overhead).ok_or(Error::NoRoom("the viewer itself", Bytes(most)))
+            most.checked_sub(overhead)
+                .ok_or(Error::NoRoom("the viewer itself, of about 1.5 MB,", Bytes(most)))
         })
         .transpose()?;
     Ok(page::with_traces(viewer, &files(runs, room, 4.0 / 3.0)?))

@@ -45,7 +45,7 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
         /// The device's size that verdicts assume
-        #[arg(long, value_name = "SIZE")]
+        #[arg(long, value_name = "SIZE", value_parser = capacity)]
         capacity: Option<Bytes>,
         /// Exit with status 1 if there is such a finding
         #[arg(long, value_name = "SEVERITY")]
@@ -80,8 +80,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  python train.py 2>&1 | whyoom explain")]
     Explain {
         /// The message, or - to read it from standard input
-        #[arg(allow_hyphen_values = true)]
-        message: Option<String>,
+        message: Vec<String>,
         #[command(flatten)]
         output: Output,
     },
@@ -114,7 +113,7 @@ pub struct Run {
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     /// The device's size that verdicts assume
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = capacity)]
     pub capacity: Option<Bytes>,
     /// SCRIPT or -m MODULE, then the program's own arguments
     #[arg(
@@ -149,13 +148,14 @@ pub struct WhatIf {
     /// One trace, or several of the same program at different batch sizes
     #[arg(required = true, value_name = "FILE")]
     pub files: Vec<PathBuf>,
+    /// The batch size to project [default: the recorded one]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 32))]
     pub batch_size: Option<u64>,
     /// Correct the batch size found in each trace
     #[arg(long, value_name = "N[,N...]", value_delimiter = ',', value_parser = clap::value_parser!(u64).range(1..1 << 32))]
     pub recorded_batch_size: Vec<u64>,
     /// The device's size [default: the recorded GPU's]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = capacity)]
     pub capacity: Option<Bytes>,
     /// A common GPU, such as T4 or RTX-4090
     #[arg(long, value_name = "NAME", conflicts_with = "capacity", value_parser = gpu)]
@@ -193,6 +193,7 @@ pub struct Levers {
     /// Run the forward pass under autocast
     #[arg(long)]
     mixed_precision: bool,
+    /// Use this optimizer instead
     #[arg(long)]
     optimizer: Option<OptimizerName>,
     /// As in PYTORCH_CUDA_ALLOC_CONF
@@ -225,6 +226,7 @@ impl Levers {
 enum OptimizerName {
     Sgd,
     Momentum,
+    #[value(alias = "adamw")]
     Adam,
 }
 
@@ -259,6 +261,13 @@ impl From<Format> for report::Format {
 impl Output {
     pub fn format(&self) -> report::Format {
         self.format.into()
+    }
+}
+
+pub fn capacity(text: &str) -> Result<Bytes, String> {
+    match text.parse()? {
+        Bytes(bare @ ..1024) => Err(format!("that is {bare} bytes; add a unit, as in 12GiB")),
+        size => Ok(size),
     }
 }
 

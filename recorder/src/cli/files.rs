@@ -74,11 +74,25 @@ pub fn analyze(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Analysis)>> {
     open_all(paths)?.into_iter().map(analyze).collect()
 }
 
-pub fn refuse_to_replace(output: &Path, inputs: &[PathBuf]) -> Result<()> {
+fn refuse_to_replace(output: &Path, inputs: &[PathBuf]) -> Result<()> {
     let is_output = |input: &PathBuf| same_file::is_same_file(input, output).unwrap_or(false);
     // Only regular files are compared, since opening a pipe to compare it could block.
     match output.is_file() && inputs.iter().filter(|input| input.is_file()).any(is_output) {
         true => Err(about(output, "this is an input, and would be replaced; choose another name")),
+        false => Ok(()),
+    }
+}
+
+/// `-o train.py` is a slip, and would cost the user that file.
+pub fn refuse_other_kind(output: &Path, ending: &str, inputs: &[PathBuf]) -> Result<()> {
+    refuse_to_replace(output, inputs)?;
+    match output.is_file()
+        && output.extension().is_some_and(|its| !its.eq_ignore_ascii_case(ending))
+    {
+        true => Err(about(
+            output,
+            format!("this would be replaced; choose a name that ends in .{ending}"),
+        )),
         false => Ok(()),
     }
 }

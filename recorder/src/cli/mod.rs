@@ -24,7 +24,7 @@ use whyoom_analysis::{
         whatif,
     },
 };
-use whyoom_trace::{Bytes, limits, text};
+use whyoom_trace::{limits, text};
 
 use self::arguments::{Arguments, Command, WhatIf};
 
@@ -57,7 +57,13 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> i32 {
             let text = error.to_string();
             let cause: Vec<&str> =
                 text.split("\n\n").next().unwrap_or_default().split_whitespace().skip(1).collect();
-            Err(format!("{}; see --help", cause.join(" ")))
+            let next = match error.kind() {
+                ErrorKind::InvalidSubcommand => {
+                    "record a script with `whyoom run SCRIPT`, or see --help"
+                }
+                _ => "see --help",
+            };
+            Err(format!("{}; {next}", cause.join(" ")))
         }
     };
     outcome.unwrap_or_else(|problem| {
@@ -91,9 +97,13 @@ fn execute(py: Python<'_>, command: Command) -> Result<i32> {
                     .render(output.format()),
             );
         }
-        Command::Explain { message, output } => print(&explain(message)?.render(output.format())),
+        Command::Explain { message, output } => {
+            print(&explain(message.join(" "))?.render(output.format()))
+        }
         Command::Convert { file, output } => {
-            files::write(&output, &files::open(&file)?[0].to_bytes(), std::slice::from_ref(&file))?;
+            let inputs = [file];
+            files::refuse_other_kind(&output, "whyoom", &inputs)?;
+            files::write(&output, &files::open(&inputs[0])?[0].to_bytes(), &inputs)?;
             say(&format!("wrote {}.", output.display()));
         }
         Command::Doctor => print(&(call::<String>(py, "whyoom._doctor", "describe", ())? + "\n")),
@@ -153,17 +163,18 @@ fn what_if(options: WhatIf) -> Result<String> {
     ))
 }
 
-fn explain(message: Option<String>) -> Result<Explanation> {
-    let pasted = message.filter(|message| message != "-").map_or_else(
-        || {
-            if std::io::stdin().is_terminal() {
-                say("paste the error, then press Ctrl-D.");
-            }
-            files::read_at_most(std::io::stdin(), limits::MESSAGE_BYTES)
-                .map(|bytes| text::decode(&bytes).into_owned())
-        },
-        Ok,
-    );
+fn explain(message: String) -> Result<Explanation> {
+    let pasted =
+        Some(message).filter(|message| !["", "-"].contains(&message.as_str())).map_or_else(
+            || {
+                if std::io::stdin().is_terminal() {
+                    say("paste the error, then press Ctrl-D.");
+                }
+                files::read_at_most(std::io::stdin(), limits::MESSAGE_BYTES)
+                    .map(|bytes| text::decode(&bytes).into_owned())
+            },
+            Ok,
+        );
     Explanation::new(&pasted.map_err(|error| error.to_string())?).map_err(|error| error.to_string())
 }
 
@@ -210,5 +221,5 @@ fn notebook_page(py: Python<'_>, path: PathBuf) -> PyResult<String> {
 
 #[pyfunction]
 fn parse_size(text: &str) -> PyResult<u64> {
-    text.parse::<Bytes>().map(|size| size.0).map_err(PyValueError::new_err)
+    arguments::capacity(text).map(|size| size.0).map_err(PyValueError::new_err)
 }

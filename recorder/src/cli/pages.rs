@@ -41,6 +41,7 @@ pub fn view(py: Python<'_>, paths: &[PathBuf], output: Option<PathBuf>) -> Resul
     let page = page_of(py, paths)?;
     let output =
         output.map_or_else(|| temporary_folder().map(|folder| folder.join("trace.html")), Ok)?;
+    files::refuse_other_kind(&output, "html", paths)?;
     files::write(&output, page.as_bytes(), paths)?;
     let opened = call::<bool>(py, "whyoom._launch", "open_in_browser", (&output,))?;
     say(&format!(

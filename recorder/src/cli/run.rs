@@ -65,7 +65,7 @@ fn record(py: Python<'_>, run: Run) -> Result<(i32, Vec<PathBuf>)> {
     }
     let overwrite = run.output.is_some();
     let output = run.output.unwrap_or_else(|| format!("{name}.whyoom").into());
-    files::refuse_to_replace(&output, &[run.program[0].clone().into()])?;
+    files::refuse_other_kind(&output, "whyoom", &[run.program[0].clone().into()])?;
     let arguments = (run.program, &output, overwrite, run.capacity.map(|size| size.0));
     let launched: Result<(i32, Vec<PathBuf>)> = call(py, "whyoom._launch", "run", arguments);
     let (status, mut traces) = launched.map_err(|problem| {
@@ -89,6 +89,7 @@ pub fn demo(py: Python<'_>, folder: Option<PathBuf>) -> Result<i32> {
     fs::create_dir_all(&folder).map_err(|error| files::io_problem(&folder, &error))?;
     let script = folder.join("leaky_training.py");
     files::write(&script, pages::packaged(py, "demo.py")?.as_bytes(), &[])?;
+    say("recording a small script that leaks, and judging it against a GPU of 8 GiB.");
     let program = vec![OsString::from(&script)];
     let (status, traces) = record(
         py,

@@ -15,11 +15,14 @@ use crate::{
     widgets::{self, code, header, labelled, note, table, text},
 };
 
+/// Its name, its colour, and how to read it from a step.
+type Figure = (&'static str, &'static str, fn(&Step) -> u64);
+
 /// A chart of some figures of each step.
 pub fn per_step(
     title: &str,
     steps: &[Step],
-    figures: [(&str, &'static str, fn(&Step) -> u64); 2],
+    figures: [Figure; 2],
     unit: fn(u64) -> String,
 ) -> AnyView {
     let lines = figures.map(|(name, colour, figure)| Line {

@@ -1,5 +1,7 @@
 //! Levers that free blocks sooner.
 
+use std::collections::BTreeSet;
+
 use whyoom_trace::Phase;
 
 use crate::{
@@ -8,9 +10,27 @@ use crate::{
         Projector,
         plan::{NEVER, Planned, TICK},
     },
+    words::{code, list},
 };
 
+/// Whether a module is the chosen one, or a part of it. `encoder` chooses `net.encoder.0`.
+fn is_inside(name: &str, chosen: &str) -> bool {
+    format!(".{name}.").contains(&format!(".{chosen}."))
+}
+
 impl Projector {
+    /// A name that matches nothing would read as "checkpointing does not help".
+    pub(in crate::projection) fn check_modules(&self, chosen: &[String]) -> Result<(), String> {
+        let catalog = &self.analysis.catalog;
+        let sites = || self.plan.blocks.iter().map(|block| block.site);
+        let is_known =
+            |chosen: &&String| sites().any(|site| is_inside(catalog.module(site), chosen));
+        let Some(unknown) = chosen.iter().find(|chosen| !is_known(chosen)) else { return Ok(()) };
+        let known: BTreeSet<&str> = sites().map(|site| catalog.outer_module(site)).collect();
+        let known = known.into_iter().filter(|name| !name.is_empty()).take(8).map(code);
+        Err(format!("no module is called {}; this trace has {}", code(unknown), list(known)))
+    }
+
     pub(super) fn end_with_step(&self, blocks: &mut [Planned], chosen: impl Fn(&Planned) -> bool) {
         blocks
             .iter_mut()
@@ -108,11 +128,11 @@ impl Projector {
     pub(super) fn checkpoint(&self, blocks: &mut Vec<Planned>, modules: &[String]) {
         let segment = |block: &Planned| {
             let name = self.analysis.catalog.module(block.site);
-            let is_inside = |chosen: &&String| format!(".{name}.").contains(&format!(".{chosen}."));
+
             match modules {
                 [] => Some(self.analysis.catalog.outer_module(block.site))
                     .filter(|part| part.contains('.')),
-                _ => modules.iter().find(is_inside).map(String::as_str),
+                _ => modules.iter().find(|chosen| is_inside(name, chosen)).map(String::as_str),
             }
         };
         let mut recomputed = Vec::new();

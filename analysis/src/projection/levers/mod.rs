@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     categories::Category,
+    digest::Growth,
     findings::{self, Kind, Severity},
 };
 
@@ -117,7 +118,16 @@ impl Projector {
     pub(super) fn pull(&self, lever: &Lever, blocks: &mut Vec<Planned>) {
         let profile = |block: &Planned| &self.analysis.profiles[block.site.index()];
         match lever {
-            Lever::Fix(Kind::GradInEval) => self.drop_unused_graphs(blocks),
+            Lever::Fix(Kind::GradInEval) => {
+                self.drop_unused_graphs(blocks);
+                // The inputs that those graphs saved go with them.
+                let is_unused = |growth: &Growth| growth.has_graph && growth.graph_is_unused;
+                if self.digest().growths.first().is_some_and(is_unused) {
+                    self.end_with_step(blocks, |block| {
+                        profile(block).leaks && block.category == Category::Inputs
+                    });
+                }
+            }
             Lever::Fix(Kind::CarryOver) => self.drop_carried(blocks),
             Lever::Fix(_) => self.end_with_step(blocks, |block| profile(block).leaks),
             Lever::Scope => {
