@@ -115,7 +115,7 @@ class Search:
         count = 0
         while self._queue:
             count += 1
-            if not count % 64 and time.perf_counter() > self.deadline:
+            if not count % 64 and time.thread_time() > self.deadline:
                 self.finished = False
                 self._queue.clear()
                 break

@@ -20,7 +20,8 @@ from whyoom._paths import Holding, Target, printable
 from whyoom._writes import Writes, source_line
 
 ALLOWANCE = 1.0
-"""Seconds that looking may take in all, beyond its share of the run."""
+"""Seconds that looking may take in all, beyond its share of the run. All are CPU time, so that a
+busy machine finds the same holders."""
 SHARE = 0.02
 USUAL_LOOK = 0.05
 THOROUGH_LOOK = 1.5
@@ -45,7 +46,8 @@ class Probe:
     def __init__(self, before_looking: Callable[[], bool]) -> None:
         """`before_looking` returns whether to go on."""
         self._before_looking = before_looking
-        self._started = time.perf_counter()
+        self._started = time.monotonic()
+        self._knows_inputs = False
         self._spent = 0.0
         self._ooms = 0
         self._unexplained_looks = 0
@@ -55,7 +57,7 @@ class Probe:
 
     def __call__(self, occasion: str, detail: Any) -> str | None:
         """Returns a description of our own bug, if it hits one."""
-        start = time.perf_counter()
+        start = time.thread_time()
         # A collection in the middle would free memory that the program's own would have freed
         # later, and ours are the only objects that could set one off.
         collecting = gc.isenabled()
@@ -73,7 +75,7 @@ class Probe:
             if "changed size during" not in str(error) and "mutated during" not in str(error):
                 return f"{error!r} at {os.path.basename(last.filename)}:{last.lineno}"
         finally:
-            self._spent += time.perf_counter() - start
+            self._spent += time.thread_time() - start
             if collecting:
                 gc.enable()
         return None
@@ -82,16 +84,22 @@ class Probe:
         self._ooms += occasion == "OutOfMemory"
         thorough = occasion == "End" or (occasion == "OutOfMemory" and self._ooms <= THOROUGH_OOMS)
         self._read_sources()
-        if not thorough and self._spent > ALLOWANCE + SHARE * (start - self._started):
+        is_spent = self._spent > ALLOWANCE + SHARE * (time.monotonic() - self._started)
+        # Projections need the first model call's inputs, whatever building the model has cost.
+        shows_inputs = not self._knows_inputs and any(
+            frame.f_code is _MODULE_CALL for frame in _frames.stack(sys._getframe())
+        )
+        self._knows_inputs |= shows_inputs and occasion != "Collection"
+        if is_spent and not thorough and not shows_inputs:
             return
         seconds = THOROUGH_LOOK if thorough else USUAL_LOOK
         if occasion == "Collection":
             search = _garbage.search(detail, start + THOROUGH_LOOK)
-            self._report(occasion, search, *_holdings([search], time.perf_counter() + seconds))
+            self._report(occasion, search, *_holdings([search], time.thread_time() + seconds))
             return
         if occasion == "Backward":
             _report_graph(detail, start + 4 * USUAL_LOOK)
-        search, inputs = self._search_frames(time.perf_counter() + seconds)
+        search, inputs = self._search_frames(time.thread_time() + seconds)
         self._report(occasion, search, *self._widen(occasion, search, seconds))
         self._tell_names(search, inputs)
 
@@ -129,29 +137,29 @@ class Probe:
         """While much memory has no holder, looks further: at young garbage, which is quick, then
         at all garbage and in every library's globals, which is slow and so is done rarely."""
         searches = [search]
-        holdings, finished = _holdings(searches, time.perf_counter() + seconds)
-        if search.being_built and (not _tensors.READS_SAVED or _unexplained(holdings)):
+        holdings, finished = _holdings(searches, time.thread_time() + seconds)
+        if search.being_built and (not _tensors.may_read_saved() or _unexplained(holdings)):
             # Such a list is on the interpreter's stack, and in no variable.
             for unowned in _garbage.unowned_lists():
                 search.add_variable(unowned, *search.being_built)
-            search.deadline = time.perf_counter() + seconds
+            search.deadline = time.thread_time() + seconds
             search.run()
-            holdings, finished = _holdings(searches, time.perf_counter() + seconds)
+            holdings, finished = _holdings(searches, time.thread_time() + seconds)
         if finished and _unexplained(holdings):
-            searches = [search, _garbage.search(1, time.perf_counter() + seconds)]
-            holdings, finished = _holdings(searches, time.perf_counter() + seconds)
+            searches = [search, _garbage.search(1, time.thread_time() + seconds)]
+            holdings, finished = _holdings(searches, time.thread_time() + seconds)
         unexplained = _unexplained(holdings) if finished else 0
         # While a model is being built or loaded, its tensors are in nobody's hands for a moment.
         self._unexplained_looks = self._unexplained_looks + 1 if unexplained else 0
         lasts = self._unexplained_looks >= LASTING_LOOKS or occasion == "OutOfMemory"
         if lasts and unexplained > 4 * self._widened_at:
-            self._widened_at, start = unexplained, time.perf_counter()
+            self._widened_at, start = unexplained, time.thread_time()
             searches = [search, _garbage.search(2, start + THOROUGH_LOOK)]
-            search.deadline = time.perf_counter() + THOROUGH_LOOK
+            search.deadline = time.thread_time() + THOROUGH_LOOK
             search.add_every_module()
             search.run()
-            holdings, finished = _holdings(searches, time.perf_counter() + seconds)
-            self._spent -= time.perf_counter() - start  # It must not use up the usual looks.
+            holdings, finished = _holdings(searches, time.thread_time() + seconds)
+            self._spent -= time.thread_time() - start  # It must not use up the usual looks.
         return holdings, finished
 
     def _report(
@@ -198,7 +206,7 @@ class Probe:
 
 def _unexplained(holdings: list[Holding]) -> int:
     """The bytes that none of `holdings` has, if they are much of what is alive."""
-    if not _tensors.READS_SAVED and any(holding.nodes for holding in holdings):
+    if not _tensors.may_read_saved() and any(holding.nodes for holding in holdings):
         return 0  # Those graphs may hold all of it.
     alive, unexplained = _native.unexplained_bytes(
         [at for one in holdings for at in one.direct + one.saved]

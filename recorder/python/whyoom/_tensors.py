@@ -11,12 +11,19 @@ from typing import Any
 
 import torch
 
+from whyoom import _native
+
 Address = tuple[int, int]
 """A device's ordinal, or -1 for the CPU, and where a storage starts."""
 
 _Base: Any = torch._C.TensorBase
 _PLAIN_DISPATCH = torch._C._disabled_torch_dispatch_impl
 READS_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
+
+
+def may_read_saved() -> bool:
+    """Not while backward, on another thread, may free them in the middle of the reading."""
+    return READS_SAVED and not _native.backward_is_running()
 
 
 def class_attribute(kind: type, name: str) -> Any:
@@ -62,7 +69,8 @@ def grad_fn(tensor: Any) -> Any:
 
 def grad(tensor: Any) -> Any:
     """A leaf's gradient. Asking any other tensor would print a warning."""
-    return _Base.grad.__get__(tensor) if _Base.is_leaf.__get__(tensor) else None
+    is_readable = _Base.is_leaf.__get__(tensor) and not _native.backward_is_running()
+    return _Base.grad.__get__(tensor) if is_readable else None
 
 
 @dataclass(slots=True)
@@ -80,6 +88,7 @@ class GraphWalk:
         self.deadline = deadline
         self.finished = True
         self.leaves: list[Any] = []
+        self._reads_saved = may_read_saved()
         self._seen: dict[int, Any] = {}  # Holds the wrappers, so that their ids stay theirs.
         self._saved_names: dict[type, list[str]] = {}
 
@@ -89,7 +98,7 @@ class GraphWalk:
             node = pending.pop()
             if node is None or id(node) in self._seen:
                 continue
-            if not len(self._seen) % 64 and time.perf_counter() > self.deadline:
+            if not len(self._seen) % 64 and time.thread_time() > self.deadline:
                 self.finished = False
                 return
             self._seen[id(node)] = node
@@ -98,7 +107,7 @@ class GraphWalk:
                 self.leaves.append(node.variable)
                 continue
             pending += [edge[0] for edge in node.next_functions]
-            yield Node(name, node._sequence_nr(), self._saved(node) if READS_SAVED else None)
+            yield Node(name, node._sequence_nr(), self._saved(node) if self._reads_saved else None)
 
     def _saved(self, node: Any) -> list[Address]:
         # `_saved_*` would unpack, which reruns a checkpointed forward. `_raw_saved_*` does not.

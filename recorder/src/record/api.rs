@@ -42,6 +42,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         wrap_pyfunction!(start, module),
         wrap_pyfunction!(stop, module),
         wrap_pyfunction!(is_library, module),
+        wrap_pyfunction!(probes::backward_is_running, module),
         wrap_pyfunction!(probes::on_collection, module),
         wrap_pyfunction!(probes::on_out_of_memory, module),
     ]

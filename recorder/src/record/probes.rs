@@ -3,9 +3,12 @@
 //! These are native functions, so they add no frame to a traceback, and they turn torch.compile's
 //! frame hook off first, so that it never sees the recorder's code.
 
-use std::sync::{
-    Arc, Mutex, PoisonError,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
 };
 
 use pyo3::{
@@ -32,6 +35,26 @@ pub struct Prober {
 
 static PROBER: Mutex<Option<Arc<Prober>>> = Mutex::new(None);
 
+// Backward frees saved tensors and sets gradients without the GIL, so a look must not read those
+// while one runs. Both of these change only under the GIL.
+static LOOKING: AtomicBool = AtomicBool::new(false);
+static BACKWARDS_RUNNING: AtomicUsize = AtomicUsize::new(0);
+
+/// During a look, a "no" holds until its end.
+#[pyfunction]
+pub fn backward_is_running() -> bool {
+    BACKWARDS_RUNNING.load(Relaxed) > 0
+}
+
+fn wait_for_look(py: Python<'_>) {
+    /// Longer than any look, in case a signal handler inside one waits for this thread.
+    const PATIENCE: Duration = Duration::from_secs(20);
+    let start = Instant::now();
+    while LOOKING.load(Relaxed) && is_recording() && start.elapsed() < PATIENCE {
+        py.detach(|| std::thread::sleep(Duration::from_millis(1)));
+    }
+}
+
 pub fn set(prober: Option<Prober>) {
     let old = std::mem::replace(
         &mut *PROBER.lock().unwrap_or_else(PoisonError::into_inner),
@@ -44,7 +67,6 @@ pub fn set(prober: Option<Prober>) {
 ///
 /// An error comes back only if it is the program's own, such as Ctrl-C's.
 pub fn look(py: Python<'_>, occasion: Occasion, detail: Option<Bound<'_, PyAny>>) -> PyResult<()> {
-    static LOOKING: AtomicBool = AtomicBool::new(false);
     let prober = PROBER.lock().unwrap_or_else(PoisonError::into_inner).clone();
     let Some(prober) = prober.filter(|_| is_recording() && !LOOKING.swap(true, Relaxed)) else {
         return Ok(());
@@ -108,7 +130,11 @@ impl BackwardHook {
             // Pending calls run only on the main thread, which may be waiting for this one.
             at_safe_point(py)?;
         }
-        self.0.call(py, arguments, keywords)
+        wait_for_look(py);
+        BACKWARDS_RUNNING.fetch_add(1, Relaxed);
+        let result = self.0.call(py, arguments, keywords);
+        BACKWARDS_RUNNING.fetch_sub(1, Relaxed);
+        result
     }
 }
 
