@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 model = nn.Sequential(
-    *(layer for _ in range(1250) for layer in (nn.Linear(100, 100), nn.Tanh()))
+    *(layer for _ in range(935) for layer in (nn.Linear(100, 100), nn.Tanh()))
 ).cuda()
 optimizer = torch.optim.Adam(model.parameters())
 for _ in range(10):
