@@ -12,10 +12,6 @@ use crate::{
 /// Keeps a section far below [`crate::limits::EVENT_SECTION_BYTES`].
 const EVENTS_PER_SECTION: usize = 1 << 16;
 
-/// Finds a long step's repeats, which the default of 3 often misses, for 4 MiB more memory.
-#[cfg(feature = "zstd")]
-const ZSTD_LEVEL: i32 = 7;
-
 /// What happened since the last batch.
 #[derive(Default)]
 pub struct Batch {
@@ -35,8 +31,14 @@ enum Compressor {
 impl Compressor {
     #[cfg(feature = "zstd")]
     fn zstd() -> io::Result<Self> {
-        let mut encoder = zstd::stream::write::Encoder::new(Vec::new(), ZSTD_LEVEL)?;
-        encoder.window_log(container::WINDOW_LOG)?;
+        use zstd::zstd_safe::CParameter::{HashLog, MinMatch, SearchLog, WindowLog};
+        // Steps differ in a few addresses, so the best earlier one is far back among many alike.
+        // A deep search for long matches finds it, which makes a steady trace a quarter smaller.
+        let mut encoder = zstd::stream::write::Encoder::new(Vec::new(), 9)?;
+        for parameter in [WindowLog(container::WINDOW_LOG), MinMatch(7), SearchLog(6), HashLog(20)]
+        {
+            encoder.set_parameter(parameter)?;
+        }
         Ok(Compressor::Zstd(Box::new(encoder)))
     }
 

@@ -78,6 +78,9 @@ fn page() -> Result<()> {
         |name: &str| fs::read_to_string(format!("site/static/{name}")).context(name.to_owned());
     // The glue resolves its own address, which throws in a notebook's frame. It is never used.
     let glue = bindings.js().replace("new URL(document.currentScript.src, location.href)", "''");
+    let is_code =
+        |line: &&str| !["/**", "* ", "*/", "//"].iter().any(|mark| line.starts_with(mark));
+    let glue = glue.lines().map(str::trim).filter(is_code).collect::<Vec<_>>().join("\n");
     let (boot, style) = (read("boot.js")?, read("style.css")?);
     let hash = |text: &str| format!("'sha256-{}'", STANDARD.encode(Sha256::digest(text)));
     let fields = [
