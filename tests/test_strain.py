@@ -29,6 +29,19 @@ def test_many_threads_allocate_while_another_polls(write, trace):
     assert [gpu["peak_allocated"], gpu["peak_reserved"]] == done.printed()
 
 
+@pytest.mark.parametrize("fallback", ["", "1"])
+def test_no_look_reads_what_a_running_backward_may_free(write, trace, fallback):
+    script = write("""
+        from whyoom._native import backward_is_running
+        weight = torch.ones(3, requires_grad=True)
+        weight.register_hook(lambda _: print(backward_is_running()))
+        weight.exp().sum().backward()
+        print(backward_is_running())
+    """)
+    done = whyoom("run", "-o", trace, script, env=CPU | {"WHYOOM_FALLBACK": fallback})
+    assert done.stdout.split() == ["True", "False"]
+
+
 def test_a_leak_in_a_thread_is_found(write, trace):
     script = write("""
         import threading

@@ -43,8 +43,8 @@ class Session:
         _native.start(path, json.dumps(environment), Probe(self._before_looking), set_eval_frame)
         Session.current = self
         self._engine = torch.autograd.Variable._execution_engine
+        torch.autograd.Variable._execution_engine = _watched(self._engine)
         if not self._obstacle:
-            torch.autograd.Variable._execution_engine = _watched(self._engine)
             gc.callbacks.append(_native.on_collection)
             if not from_the_start:
                 _add_earlier_cpu_tensors()

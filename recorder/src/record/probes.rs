@@ -17,7 +17,7 @@ use pyo3::{
     prelude::*,
     types::{PyDict, PyTuple},
 };
-use whyoom_trace::{BackwardOptions, Occasion};
+use whyoom_trace::{BackwardOptions, Occasion, Origin};
 
 use super::{
     api,
@@ -108,34 +108,42 @@ impl BackwardHook {
         keywords: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Py<PyAny>> {
         let py = arguments.py();
-        let is_set = |value: Option<Bound<'_, PyAny>>| {
-            value.is_some_and(|value| value.is_truthy().unwrap_or(false))
-        };
-        let options = BackwardOptions {
-            retain_graph: is_set(arguments.get_item(2).ok()),
-            create_graph: is_set(arguments.get_item(3).ok()),
-            accumulates: is_set(
-                keywords.and_then(|all| all.get_item(intern!(py, "accumulate_grad")).ok()?),
-            ),
-        };
-        let roots = arguments.get_item(0).ok();
-        let root = roots
-            .as_ref()
-            .filter(|_| is_recording() && TALLY.needs_root())
-            .and_then(sequence_number);
-        let backward = Backward::start(options, root);
-        if backward.as_ref().is_some_and(|backward| backward.sampled) {
-            look(py, Occasion::Backward, roots)?;
-        } else if with_state(|state| state.schedule.is_due()) == Some(true) {
-            // Pending calls run only on the main thread, which may be waiting for this one.
-            at_safe_point(py)?;
-        }
+        // The fallback's events arrive later, in batches, so a note would be out of order there.
+        let has_hooks = with_state(|state| state.origin == Origin::Hooks) == Some(true);
+        let _backward = if has_hooks { note_backward(arguments, keywords)? } else { None };
         wait_for_look(py);
         BACKWARDS_RUNNING.fetch_add(1, Relaxed);
         let result = self.0.call(py, arguments, keywords);
         BACKWARDS_RUNNING.fetch_sub(1, Relaxed);
         result
     }
+}
+
+fn note_backward(
+    arguments: &Bound<'_, PyTuple>,
+    keywords: Option<&Bound<'_, PyDict>>,
+) -> PyResult<Option<Backward>> {
+    let py = arguments.py();
+    let is_set = |value: Option<Bound<'_, PyAny>>| {
+        value.is_some_and(|value| value.is_truthy().unwrap_or(false))
+    };
+    let options = BackwardOptions {
+        retain_graph: is_set(arguments.get_item(2).ok()),
+        create_graph: is_set(arguments.get_item(3).ok()),
+        accumulates: is_set(
+            keywords.and_then(|all| all.get_item(intern!(py, "accumulate_grad")).ok()?),
+        ),
+    };
+    let roots = arguments.get_item(0).ok();
+    let root = roots.as_ref().filter(|_| TALLY.needs_root()).and_then(sequence_number);
+    let backward = Backward::start(options, root);
+    if backward.as_ref().is_some_and(|backward| backward.sampled) {
+        look(py, Occasion::Backward, roots)?;
+    } else if with_state(|state| state.schedule.is_due()) == Some(true) {
+        // Pending calls run only on the main thread, which may be waiting for this one.
+        at_safe_point(py)?;
+    }
+    Ok(backward)
 }
 
 fn sequence_number(roots: &Bound<'_, PyAny>) -> Option<i64> {
