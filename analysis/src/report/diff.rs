@@ -67,6 +67,20 @@ impl Side<'_> {
     }
 }
 
+/// A site that left and one that came under the same label are one line, whose text was edited.
+fn join_edited_lines(sites: impl Iterator<Item = Difference>) -> Vec<Difference> {
+    let (new, mut sites): (Vec<_>, Vec<_>) = sites.partition(|one| one.before == 0);
+    let gone = sites.iter().enumerate().filter(|(_, one)| one.after == 0);
+    let mut gone: BTreeMap<_, _> = gone.map(|(index, one)| (one.name.clone(), index)).collect();
+    for one in new {
+        match gone.remove(&one.name) {
+            Some(index) => sites[index].after = one.after,
+            None => sites.push(one),
+        }
+    }
+    sites
+}
+
 impl Diff {
     pub fn new(before: &Side, after: &Side) -> Result<Self> {
         let ((first, first_sites), (second, second_sites)) = (before.moment()?, after.moment()?);
@@ -88,8 +102,8 @@ impl Diff {
                 .or_insert_with(|| difference(&place.label(), 0, 0));
             *(if is_after { &mut entry.after } else { &mut entry.before }) += share.bytes;
         }
-        let mut sites: Vec<Difference> =
-            sites.into_values().filter(|one| one.before != one.after).collect();
+        let mut sites = join_edited_lines(sites.into_values());
+        sites.retain(|one| one.before != one.after);
         sites.sort_by_key(|one| std::cmp::Reverse(one.before.abs_diff(one.after)));
         sites.truncate(MOST_SITES);
         let categories = Category::ALL.map(|one| {
