@@ -317,6 +317,10 @@ impl Growth {
     pub fn lasts(&self) -> bool {
         self.resets == 0 && !self.levelled_off && self.max_length.is_none()
     }
+
+    pub fn has_unused_graph(&self) -> bool {
+        self.has_graph && self.graph_is_unused
+    }
 }
 
 impl Oom {

@@ -13,7 +13,7 @@ pub fn find(case: &Case, found: &[Finding]) -> Vec<Finding> {
     let wasted = unused.share.bytes.saturating_sub(BLOCKS_WITHOUT_GRAPH * unused.largest_block);
     let is_the_peak = unused.allocated == device.peak_allocated;
     let in_training_step = unused.training_peak == device.peak_allocated;
-    let is_kept = device.growths.iter().any(|growth| growth.has_graph && growth.graph_is_unused);
+    let is_kept = device.growths.iter().any(|growth| growth.has_unused_graph());
     // The peak cannot fall below training's, unless that too is made of these graphs.
     let floor = if in_training_step || is_kept { 0 } else { unused.training_peak };
     let saves = if is_the_peak || is_kept {

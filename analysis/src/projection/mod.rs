@@ -109,6 +109,13 @@ struct Variant<'a> {
     settings: Option<Settings>,
 }
 
+impl Variant<'_> {
+    /// Its replay simply adds the tensors' sizes up.
+    fn without_allocator(&self) -> Variant<'_> {
+        Variant { blocks: (&*self.blocks).into(), actions: (&*self.actions).into(), settings: None }
+    }
+}
+
 impl Projector {
     /// Each run comes with its batch size, if the user gave one. The largest is projected from,
     /// and the others tell how each of its allocations scales.
@@ -348,19 +355,11 @@ impl Projector {
         let (variant, batch) =
             (self.variant(&question.levers), question.batch_size.unwrap_or(self.batch));
         // The allocator only adds to the tensors' sizes, so the low end can do without its slow replay.
-        let bare = Variant {
-            blocks: (&*variant.blocks).into(),
-            actions: (&*variant.actions).into(),
-            settings: None,
-        };
+        let bare = variant.without_allocator();
         let replay = |estimate| {
-            self.replay(
-                if estimate == Estimate::Low { &bare } else { &variant },
-                batch,
-                estimate,
-                u64::MAX / 4,
-            )
-            .ok_or("that batch size is beyond any device; ask for a smaller one")
+            let variant = if estimate == Estimate::Low { &bare } else { &variant };
+            self.replay(variant, batch, estimate, u64::MAX / 4)
+                .ok_or("that batch size is beyond any device; ask for a smaller one")
         };
         let best = replay(Estimate::Best)?;
         let extreme = |estimate| {
@@ -438,7 +437,7 @@ impl Projector {
                 && self.replay(&variant, batch, Estimate::Best, room).is_some()
         };
         // Where the tensors alone would fill the room, by bisection. Fragmentation takes it down from there.
-        let bare = Variant { settings: None, ..self.variant(&question.levers) };
+        let bare = variant.without_allocator();
         let (mut fitting, mut failing) = (0, LARGEST_BATCH);
         while failing - fitting > 1 {
             let middle = (fitting + failing) / 2;

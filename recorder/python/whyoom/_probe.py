@@ -95,7 +95,7 @@ class Probe:
         seconds = THOROUGH_LOOK if thorough else USUAL_LOOK
         if occasion == "Collection":
             search = _garbage.search(detail, start + THOROUGH_LOOK)
-            self._report(occasion, search, *_holdings([search], time.thread_time() + seconds))
+            self._report(occasion, search, *_holdings([search], seconds))
             return
         if occasion == "Backward":
             _report_graph(detail, start + 4 * USUAL_LOOK)
@@ -137,17 +137,17 @@ class Probe:
         """While much memory has no holder, looks further: at young garbage, which is quick, then
         at all garbage and in every library's globals, which is slow and so is done rarely."""
         searches = [search]
-        holdings, finished = _holdings(searches, time.thread_time() + seconds)
+        holdings, finished = _holdings(searches, seconds)
         if search.being_built and (not _tensors.may_read_saved() or _unexplained(holdings)):
             # Such a list is on the interpreter's stack, and in no variable.
             for unowned in _garbage.unowned_lists():
                 search.add_variable(unowned, *search.being_built)
             search.deadline = time.thread_time() + seconds
             search.run()
-            holdings, finished = _holdings(searches, time.thread_time() + seconds)
+            holdings, finished = _holdings(searches, seconds)
         if finished and _unexplained(holdings):
             searches = [search, _garbage.search(1, time.thread_time() + seconds)]
-            holdings, finished = _holdings(searches, time.thread_time() + seconds)
+            holdings, finished = _holdings(searches, seconds)
         unexplained = _unexplained(holdings) if finished else 0
         # While a model is being built or loaded, its tensors are in nobody's hands for a moment.
         self._unexplained_looks = self._unexplained_looks + 1 if unexplained else 0
@@ -158,7 +158,7 @@ class Probe:
             search.deadline = time.thread_time() + THOROUGH_LOOK
             search.add_every_module()
             search.run()
-            holdings, finished = _holdings(searches, time.thread_time() + seconds)
+            holdings, finished = _holdings(searches, seconds)
             self._spent -= time.thread_time() - start  # It must not use up the usual looks.
         return holdings, finished
 
@@ -219,9 +219,8 @@ def _is_from_signal_handler(error: Exception) -> bool:
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     codes = [getattr(handler, "__code__", None) for handler in handlers]
     frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    is_users = not frames[-1].co_filename.startswith(_HERE) and not _native.is_library(
-        frames[-1].co_filename
-    )
+    file = frames[-1].co_filename
+    is_users = not file.startswith(_HERE) and not _native.is_library(file)
     return is_users or any(code in codes for code in frames)
 
 
@@ -243,8 +242,9 @@ def _inputs(call: dict[str, Any]) -> list[tuple[str, Any]]:
     ]
 
 
-def _holdings(searches: list[Search], deadline: float) -> tuple[list[Holding], bool]:
+def _holdings(searches: list[Search], seconds: float) -> tuple[list[Holding], bool]:
     """Fills in what each path holds, and says whether there was time for it all."""
+    deadline = time.thread_time() + seconds
     found = [pair for search in searches for pair in search.tensors]
     holdings = list(dict.fromkeys(holding for _, holding in found))
     for holding in holdings:

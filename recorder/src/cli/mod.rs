@@ -163,19 +163,15 @@ fn what_if(options: WhatIf) -> Result<String> {
     ))
 }
 
-fn explain(message: String) -> Result<Explanation> {
-    let pasted =
-        Some(message).filter(|message| !["", "-"].contains(&message.as_str())).map_or_else(
-            || {
-                if std::io::stdin().is_terminal() {
-                    say("paste the error, then press Ctrl-D.");
-                }
-                files::read_at_most(std::io::stdin(), limits::MESSAGE_BYTES)
-                    .map(|bytes| text::decode(&bytes).into_owned())
-            },
-            Ok,
-        );
-    Explanation::new(&pasted.map_err(|error| error.to_string())?).map_err(|error| error.to_string())
+fn explain(mut message: String) -> Result<Explanation> {
+    if message.is_empty() || message == "-" {
+        if std::io::stdin().is_terminal() {
+            say("paste the error, then press Ctrl-D.");
+        }
+        let pasted = files::read_at_most(std::io::stdin(), limits::MESSAGE_BYTES);
+        message = text::decode(&pasted.map_err(|error| error.to_string())?).into_owned();
+    }
+    Explanation::new(&message).map_err(|error| error.to_string())
 }
 
 fn call<'py, T: FromPyObjectOwned<'py>>(

@@ -166,13 +166,14 @@ fn steer_op_callbacks() {
             state.origin == Origin::Hooks && state.sites.since_unseen_op < OPS_LEARNT_AFTER;
         (wanted != state.sites.watching_ops).then_some(wanted)
     });
-    if change.is_none() {
-        // The recording has failed.
-        hooks::watch_ops(false);
-    } else if let Some(wanted) = change.flatten() {
-        // Sites count as seen only while the callbacks really are on.
-        with_state(|state| state.sites.watching_ops = false);
-        hooks::watch_ops(wanted);
-        with_state(|state| state.sites.watching_ops = wanted);
+    match change {
+        None => hooks::watch_ops(false), // The recording has failed.
+        Some(None) => {}
+        Some(Some(wanted)) => {
+            // Sites count as seen only while the callbacks really are on.
+            with_state(|state| state.sites.watching_ops = false);
+            hooks::watch_ops(wanted);
+            with_state(|state| state.sites.watching_ops = wanted);
+        }
     }
 }

@@ -121,8 +121,7 @@ impl Projector {
             Lever::Fix(Kind::GradInEval) => {
                 self.drop_unused_graphs(blocks);
                 // The inputs that those graphs saved go with them.
-                let is_unused = |growth: &Growth| growth.has_graph && growth.graph_is_unused;
-                if self.digest().growths.first().is_some_and(is_unused) {
+                if self.digest().growths.first().is_some_and(Growth::has_unused_graph) {
                     self.end_with_step(blocks, |block| {
                         profile(block).leaks && block.category == Category::Inputs
                     });
