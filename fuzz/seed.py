@@ -60,7 +60,7 @@ with tempfile.TemporaryDirectory() as name:
     done = run(Path(name, "train.py"), name, trace=Path(name, "run.whyoom"), cuda={})
     whyoom("share", done.trace, "-o", "post.md")
     recorded, post = done.trace.read_bytes(), Path("post.md").read_bytes()
-    thinned = trace_file.facts((TESTS / "fixtures/v1-thinned.whyoom").read_bytes())
+    thinned = trace_file.facts((TESTS / "fixtures/v1/thinned.whyoom").read_bytes())
     snapshot = pickle.loads(Path("snapshot.pickle").read_bytes())
     profile = json.loads(Path("profile.json").read_text())
     with zipfile.ZipFile("post.zip", "w", zipfile.ZIP_DEFLATED) as archive:

@@ -22,10 +22,11 @@ def within(old, new):
     return new
 
 
-@pytest.mark.parametrize("name", ["v1-recorded", "v1-thinned"])
-def test_a_released_trace_keeps_its_report(name):
-    released = json.loads((FIXTURES / "v1-report.json").read_text())
-    assert within(released, ask("report", FIXTURES / f"{name}.whyoom")) == released
+@pytest.mark.parametrize("path", sorted((FIXTURES / "v1").glob("*.*")), ids=lambda path: path.stem)
+def test_a_released_trace_keeps_its_report(path):
+    for command, released in json.loads((path.parent / f"released/{path.stem}.json").read_text()).items():
+        assert within(released, ask(command, path)) == released
+    assert whyoom("report", path).stdout == (FIXTURES / f"reports/v1-{path.stem}.txt").read_text()
 
 
 def test_unknown_chunks_and_sections_are_skipped(leaky, trace):

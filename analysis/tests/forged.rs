@@ -5,8 +5,8 @@ mod exercise;
 use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 use whyoom_trace::{Ending, Fact, Journal, MAGIC, Writer};
 
-const RECORDED: &[u8] = include_bytes!("../../tests/fixtures/v1-recorded.whyoom");
-const THINNED: &[u8] = include_bytes!("../../tests/fixtures/v1-thinned.whyoom");
+const RECORDED: &[u8] = include_bytes!("../../tests/fixtures/v1/recorded.whyoom");
+const THINNED: &[u8] = include_bytes!("../../tests/fixtures/v1/thinned.whyoom");
 
 /// Replaces some of the numbers in a JSON text.
 fn forge(json: &str, edits: &[(Index, u64)]) -> String {

@@ -26,7 +26,7 @@ def main():
             cost(decode, trace).seconds,
             ", ".join(kinds),
         )
-    small = cost(*WHYOOM, "report", TESTS / "fixtures/v1-recorded.whyoom", rounds=15)
+    small = cost(*WHYOOM, "report", TESTS / "fixtures/v1/recorded.whyoom", rounds=15)
     row(
         "a small trace, s",
         small.seconds,
