@@ -51,7 +51,7 @@ def sections(file: bytes) -> bytes:
             count, start = trace_file.read_varint(payload, trace_file.read_varint(payload, 0)[1])
             events, span = events + count, span + payload[start:]
     facts, span = (ZstdDecompressor().decompressobj().decompress(one) for one in (facts, span))
-    return struct.pack("<HH", events, len(facts)) + facts + span
+    return struct.pack("<BHH", file[8], events, len(facts)) + facts + span
 
 
 with tempfile.TemporaryDirectory() as name:
@@ -60,14 +60,16 @@ with tempfile.TemporaryDirectory() as name:
     done = run(Path(name, "train.py"), name, trace=Path(name, "run.whyoom"), cuda={})
     whyoom("share", done.trace, "-o", "post.md")
     recorded, post = done.trace.read_bytes(), Path("post.md").read_bytes()
-    thinned = trace_file.facts((TESTS / "fixtures/v1/thinned.whyoom").read_bytes())
+    released_thinned = (TESTS / "fixtures/v1/thinned.whyoom").read_bytes()
+    thinned = trace_file.facts((TESTS / "fixtures/v2/thinned.whyoom").read_bytes())
     snapshot = pickle.loads(Path("snapshot.pickle").read_bytes())
     profile = json.loads(Path("profile.json").read_text())
     with zipfile.ZipFile("post.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.write("post.md")
     page = b'<script type="application/x-whyoom">%s</script>' % base64.b64encode(recorded)
 
-    seed("trace", recorded, sections(recorded))
+    released = (TESTS / "fixtures/v1/recorded.whyoom").read_bytes()
+    seed("trace", recorded, sections(recorded), released, released_thinned)
     seed("digest", thinned[thinned.index(b'{"') : thinned.rindex(b"}") + 1])
     seed("capsule", post, page, gzip.compress(recorded), Path("post.zip").read_bytes())
     seed("pickle", *(pickle.dumps(snapshot, protocol)[2:] for protocol in (2, 5)))

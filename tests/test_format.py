@@ -24,7 +24,9 @@ def within(old, new):
 
 @pytest.mark.parametrize("path", sorted((FIXTURES / "v1").glob("*.*")), ids=lambda path: path.stem)
 def test_a_released_trace_keeps_its_report(path):
-    for command, released in json.loads((path.parent / f"released/{path.stem}.json").read_text()).items():
+    for command, released in json.loads(
+        (path.parent / f"released/{path.stem}.json").read_text()
+    ).items():
         assert within(released, ask(command, path)) == released
     assert whyoom("report", path).stdout == (FIXTURES / f"reports/v1-{path.stem}.txt").read_text()
 

@@ -2,7 +2,7 @@
 
 import zlib
 
-HEADER = b"\x89WHYOOM\n\x01\x00"
+HEADER = b"\x89WHYOOM\n\x02\x00"
 FACTS_ZSTD, FACTS_DEFLATE, SPAN_START_DEFLATE = 1, 4, 5
 
 
@@ -25,7 +25,7 @@ def chunk(tag, payload):
 
 
 def chunks(file):
-    assert file.startswith(HEADER)
+    assert file.startswith(HEADER[:-2])
     at = len(HEADER)
     while at < len(file):
         length, start = read_varint(file, at + 1)

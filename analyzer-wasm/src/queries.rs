@@ -3,13 +3,15 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use whyoom_analysis::{
-    Digest,
-    digest::Frame,
+use whyoom_model::{
+    digest::{Digest, Frame, Timeline},
+    timeline::Grouping,
+};
+use whyoom_projection::{Advice, Lever, Projection, Question, Saving};
+use whyoom_report::{
+    Document, Report,
+    explain::Explanation,
     inspect::{Allocation, Inspection},
-    projection::{Advice, Lever, Projection, Question, Saving},
-    report::{Document, Report, explain::Explanation},
-    timeline::{Grouping, Timeline},
 };
 use whyoom_trace::{Position, Redaction, SiteId};
 
@@ -78,12 +80,12 @@ pub struct Selection {
 #[derive(Serialize, Deserialize)]
 pub enum Opened {
     /// The new runs, and which of all the runs matters most.
-    Runs(Vec<Run>, usize),
+    Runs(Vec<Loaded>, usize),
     Message(Explanation),
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
-pub struct Run {
+pub struct Loaded {
     pub name: String,
     pub digest: Digest,
     pub report: Report,
@@ -91,7 +93,10 @@ pub struct Run {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Drawing {
+    /// With a name for every series.
     pub timeline: Timeline,
+    /// For a thinned trace, it may not be the one asked for.
+    pub grouping: Grouping,
     /// Positions and numbers of the steps that start in range.
     pub steps: Vec<(Position, u64)>,
     /// Only when the range is short enough to list them.

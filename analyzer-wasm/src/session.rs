@@ -5,18 +5,19 @@ use std::{
     rc::Rc,
 };
 
-use whyoom_analysis::{
-    Analysis,
-    digest::{DeviceDigest, Frame},
-    inspect::Inspection,
-    projection::{Projection, Projector},
-    report::{
-        self, Document, Report,
-        diff::{Diff, Side},
-        explain::Explanation,
-    },
+use whyoom_model::{
+    digest::{DeviceDigest, Frame, Role, Timeline},
+    run::Run,
+    timeline::{self, Grouping},
+};
+use whyoom_projection::{Projection, Projector};
+use whyoom_report::{
+    Document, Report,
+    diff::{Diff, Side},
+    explain::Explanation,
+    inspect::{self, Inspection},
     share::{self, Shareable},
-    timeline::{Grouping, Timeline},
+    whatif,
 };
 use whyoom_trace::{Error, import, limits, text};
 
@@ -38,7 +39,7 @@ const LINK_CHARACTERS: usize = 8000;
 pub struct Session {
     /// The file that came with the request being answered.
     pub file: Option<Vec<u8>>,
-    runs: Vec<Rc<Analysis>>,
+    runs: Vec<Rc<Run>>,
     overviews: HashMap<(Selection, Grouping), Timeline>,
     projector: Option<((Selection, Option<u64>), Projector)>,
 }
@@ -48,11 +49,11 @@ fn words(error: Error) -> String {
 }
 
 impl Session {
-    fn run(&self, index: usize) -> Answer<Rc<Analysis>> {
+    fn run(&self, index: usize) -> Answer<Rc<Run>> {
         self.runs.get(index).cloned().ok_or("that trace is not loaded".into())
     }
 
-    fn device(run: &Analysis, at: Selection) -> Answer<&DeviceDigest> {
+    fn device(run: &Run, at: Selection) -> Answer<&DeviceDigest> {
         run.digest.devices.get(at.device).ok_or("No tensor was allocated in this trace.".into())
     }
 
@@ -67,24 +68,24 @@ impl Session {
             }
             (traces, _) => traces.map_err(words)?,
         };
-        let analyses = traces.into_iter().map(|trace| Analysis::new(trace, progress).map(Rc::new));
-        let analyses = analyses.collect::<Result<Vec<_>, _>>().map_err(words)?;
-        let run = |analysis: &Rc<Analysis>| Run {
-            name: analysis
+        let opened = traces.into_iter().map(|trace| Run::new(trace, progress).map(Rc::new));
+        let opened = opened.collect::<Result<Vec<_>, _>>().map_err(words)?;
+        let loaded = |run: &Rc<Run>| Loaded {
+            name: run
                 .digest
                 .rank
                 .map_or(text::printable(&query.name), |rank| format!("rank {rank}")),
-            digest: analysis.digest.clone(),
-            report: Report::new(&analysis.digest, None),
+            digest: run.digest.clone(),
+            report: Report::new(&run.digest, None),
         };
-        let runs = analyses.iter().map(run).collect();
+        let runs = opened.iter().map(loaded).collect();
         if query.replace {
             *self = Session::default();
         }
-        self.runs.extend(analyses);
+        self.runs.extend(opened);
         self.projector = None;
         let all: Vec<_> = self.runs.iter().map(|run| ("", &run.digest)).collect();
-        Ok(Opened::Runs(runs, report::shown(&all, None)))
+        Ok(Opened::Runs(runs, whyoom_report::shown(&all, None)))
     }
 
     pub fn draw(
@@ -96,33 +97,52 @@ impl Session {
         let (digest, length) = (Self::device(&run, at)?, range.end.saturating_sub(range.start));
         let mut drawing = Drawing {
             steps: run.step_starts(range.clone(), MOST_STEP_MARKS),
+            grouping,
             ..Drawing::default()
         };
         if !run.has_events(range.clone()) {
             drawing.timeline =
                 digest.overview.as_ref().map(|all| all.slice(range, columns)).unwrap_or_default();
-            drawing.note = Some("This trace was thinned for sharing: here it has only a coarse outline, by category.".into());
+            drawing.grouping = Grouping::Role;
+            drawing.note = Some(
+                "This trace was thinned for sharing: here it has only a coarse outline, by role."
+                    .into(),
+            );
         } else if length > LONGEST_REPLAY || length == run.digest.end {
             let whole = match self.overviews.entry((at, grouping)) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => new.insert(
-                    run.timeline(digest.device, 0..run.digest.end, grouping, OVERVIEW_COLUMNS)
-                        .map_err(words)?,
+                    timeline::draw(
+                        &run.stages,
+                        digest.device,
+                        0..run.digest.end,
+                        grouping,
+                        OVERVIEW_COLUMNS,
+                    )
+                    .map_err(words)?,
                 ),
             };
             drawing.timeline = whole.slice(range.clone(), columns);
         } else {
             drawing.timeline =
-                run.timeline(digest.device, range.clone(), grouping, columns).map_err(words)?;
+                timeline::draw(&run.stages, digest.device, range.clone(), grouping, columns)
+                    .map_err(words)?;
+        }
+        match drawing.grouping {
+            Grouping::Role => {
+                drawing.timeline.series =
+                    Role::ALL.map(|role| whyoom_report::words::role(role).into()).into()
+            }
+            _ => drawing.timeline.series.push("other".into()),
         }
         if length <= LONGEST_LISTED && drawing.note.is_none() {
             let shown = drawing.timeline.columns.first().zip(drawing.timeline.columns.last());
-            drawing.allocations = run
-                .allocations(
-                    digest.device,
-                    shown.map_or(0..0, |(first, last)| first.start..last.end),
-                )
-                .map_err(words)?;
+            drawing.allocations = inspect::allocations(
+                &run.stages,
+                digest.device,
+                shown.map_or(0..0, |(first, last)| first.start..last.end),
+            )
+            .map_err(words)?;
         }
         Ok(drawing)
     }
@@ -135,7 +155,7 @@ impl Session {
         let run = self.run(at.run)?;
         let digest = Self::device(&run, at)?;
         if run.has_events(position..position) {
-            return run.inspect(digest.device, position).map_err(words);
+            return inspect::at(&run.stages, digest.device, position).map_err(words);
         }
         let kept = [
             Some(&digest.peak),
@@ -147,7 +167,7 @@ impl Session {
     }
 
     pub fn stack(&mut self, query: Stack, _: Progress) -> Answer<Vec<Frame>> {
-        Ok(self.run(query.run)?.stack(query.site))
+        Ok(self.run(query.run)?.stages.catalog.stack(query.site))
     }
 
     /// Other loaded runs of the same script at other batch sizes tell how allocations scale.
@@ -155,10 +175,10 @@ impl Session {
         let key = (ask.at, ask.recorded_batch_size);
         if self.projector.as_ref().is_none_or(|(known, _)| *known != key) {
             let run = self.run(ask.at.run)?;
-            let is_smaller_twin = |other: &&Rc<Analysis>| {
+            let is_smaller_twin = |other: &&Rc<Run>| {
                 let (ours, theirs) = (&run.digest, &other.digest);
-                theirs.environment.command.first() == ours.environment.command.first()
-                    && theirs.batch_size < ours.batch_size
+                theirs.environment.script == ours.environment.script
+                    && theirs.axes.batch_size < ours.axes.batch_size
                     && !other.is_thinned
             };
             let mut runs: Vec<_> = self
@@ -168,21 +188,24 @@ impl Session {
                 .map(|other| (other.clone(), None))
                 .collect();
             runs.push((run.clone(), ask.recorded_batch_size));
-            self.projector =
-                Some((key, Projector::new(&runs, Some(Self::device(&run, ask.at)?.device))?));
+            self.projector = Some((
+                key,
+                Projector::new(&runs, Some(Self::device(&run, ask.at)?.device))
+                    .map_err(whatif::refusal)?,
+            ));
         }
         Ok(&self.projector.as_ref().expect("just set").1)
     }
 
     pub fn project(&mut self, Project { ask }: Project, _: Progress) -> Answer<Projection> {
-        self.projector(&ask)?.project(&ask.question)
+        self.projector(&ask)?.project(&ask.question).map_err(whatif::refusal)
     }
 
     pub fn advise(&mut self, Advise { ask }: Advise, _: Progress) -> Answer<Recommendation> {
         let projector = self.projector(&ask)?;
         Ok(Recommendation {
             advice: projector.advise(&ask.question),
-            savings: projector.rank(&ask.question),
+            savings: projector.savings(&ask.question),
             levers: projector.levers(),
         })
     }
@@ -193,10 +216,8 @@ impl Session {
         _: Progress,
     ) -> Answer<Document> {
         let (first, second) = (self.run(before.0)?, self.run(after.0)?);
-        let diff = Diff::new(
-            &Side { analysis: &first, step: before.1 },
-            &Side { analysis: &second, step: after.1 },
-        );
+        let diff =
+            Diff::new(&Side { run: &first, step: before.1 }, &Side { run: &second, step: after.1 });
         Ok(diff.map_err(words)?.document())
     }
 

@@ -1,6 +1,6 @@
 #![no_main]
 
-use whyoom_analysis::report::{Format, explain::Explanation};
+use whyoom_report::{Format, explain::Explanation};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     if let Ok(explanation) = Explanation::new(&whyoom_trace::text::decode(data)) {

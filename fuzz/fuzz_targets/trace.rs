@@ -1,12 +1,12 @@
 #![no_main]
 
-// A whole file, or a count of events, the length of the facts, the facts and a span.
+// A whole file, or a version, a count of events, the length of the facts, the facts and a span.
 libfuzzer_sys::fuzz_target!(|data: &[u8]| match *data {
     [0x89, b'W', ..] => whyoom_fuzz::exercise(data),
-    [a, b, c, d, ref sections @ ..] => {
+    [version, a, b, c, d, ref sections @ ..] => {
         let length = usize::from(u16::from_le_bytes([c, d])).min(sections.len());
         let (facts, span) = sections.split_at(length);
-        whyoom_fuzz::exercise(&whyoom_fuzz::wrap(facts, u16::from_le_bytes([a, b]).into(), span));
+        whyoom_fuzz::exercise(&whyoom_fuzz::wrap(version, facts, u16::from_le_bytes([a, b]).into(), span));
     }
     _ => {}
 });

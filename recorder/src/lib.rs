@@ -1,10 +1,10 @@
 //! `whyoom._native`: the recorder, and the `whyoom` command.
 //!
 //! [`sys`] sees torch's allocations and Python's frames, [`record`] turns them into a trace, and
-//! [`cli`] reads traces back. The Python package beside this crate launches programs, and finds
+//! [`command`] calls the command's crate. The Python package beside this crate launches programs, and finds
 //! which variables hold which tensors.
 
-mod cli;
+mod command;
 mod record;
 mod sys;
 
@@ -13,6 +13,6 @@ use pyo3::prelude::*;
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
-    cli::register(module)?;
+    command::register(module)?;
     record::api::register(module)
 }

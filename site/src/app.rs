@@ -4,8 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use js_sys::Uint8Array;
 use leptos::{ev, prelude::*, task::spawn_local};
-use whyoom_analysis::{digest::DeviceDigest, report::explain::Explanation};
-use whyoom_analyzer_wasm::queries::{Open, Opened, Run, Selection};
+use whyoom_analyzer_wasm::queries::{Loaded, Open, Opened, Selection};
+use whyoom_model::digest::DeviceDigest;
+use whyoom_report::explain::Explanation;
 use whyoom_trace::Position;
 
 use crate::{
@@ -18,7 +19,7 @@ const ADDRESS_DELAY: Duration = Duration::from_millis(150);
 
 #[derive(Clone, Copy)]
 pub struct App {
-    pub runs: RwSignal<Vec<Arc<Run>>>,
+    pub runs: RwSignal<Vec<Arc<Loaded>>>,
     pub spot: RwSignal<Spot>,
     /// The share done, while a trace is loading.
     pub loading: RwSignal<Option<f64>>,
@@ -32,7 +33,7 @@ pub struct App {
 #[derive(Clone)]
 pub struct Shown {
     pub at: Selection,
-    pub run: Arc<Run>,
+    pub run: Arc<Loaded>,
 }
 
 impl PartialEq for Shown {
@@ -179,7 +180,7 @@ impl App {
                 Ok(Opened::Message(explanation)) => self.explanation.set(Some(explanation)),
                 Err(problem) => self
                     .error
-                    .set(Some(format!("{}: {problem}.", whyoom_analysis::words::code(&name)))),
+                    .set(Some(format!("{}: {problem}.", whyoom_report::words::code(&name)))),
             }
             self.open_each(files, replace && !has_opened, spot);
         };
@@ -189,7 +190,7 @@ impl App {
         }
     }
 
-    fn add_runs(self, runs: Vec<Run>, replace: bool, spot: Option<Spot>, most_important: usize) {
+    fn add_runs(self, runs: Vec<Loaded>, replace: bool, spot: Option<Spot>, most_important: usize) {
         self.explanation.set(None);
         self.runs.update(|all| {
             all.retain(|_| !replace);

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use web_sys::UrlSearchParams;
-use whyoom_analysis::timeline::Grouping;
 use whyoom_analyzer_wasm::queries::Selection;
+use whyoom_model::timeline::Grouping;
 use whyoom_trace::{Position, capsule};
 
 #[derive(Clone, Default, PartialEq)]
@@ -37,7 +37,7 @@ pub enum Source {
 }
 
 pub const GROUPINGS: [(&str, Grouping); 3] =
-    [("category", Grouping::Category), ("module", Grouping::Module), ("line", Grouping::Site)];
+    [("category", Grouping::Role), ("module", Grouping::Module), ("line", Grouping::Site)];
 
 impl Spot {
     pub fn parse(fragment: &str) -> Spot {

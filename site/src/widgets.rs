@@ -1,10 +1,9 @@
 //! Small pieces that several views use. Text always goes in as text nodes, never as HTML.
 
 use leptos::prelude::*;
-use whyoom_analysis::{
-    categories::Category,
-    digest::Frame,
-    report::{self, Document, Part, Portion},
+use whyoom_model::digest::{Frame, Role, ratio};
+use whyoom_report::{
+    Document, Part, Portion,
     words::{self, capitalized, size},
 };
 
@@ -37,7 +36,7 @@ pub fn bullets(items: impl IntoIterator<Item = String>) -> AnyView {
 }
 
 pub fn source_lines(frames: &[Frame]) -> AnyView {
-    bullets(frames.iter().map(report::line))
+    bullets(frames.iter().map(words::line))
 }
 
 pub fn labelled(lines: impl IntoIterator<Item = (impl ToString, String)>) -> AnyView {
@@ -79,23 +78,23 @@ pub fn document(document: &Document) -> AnyView {
 }
 
 /// A CSS length.
-pub fn share(part: u64, whole: u64) -> String {
-    format!("{:.3}%", 100.0 * words::ratio(part, whole).min(1.0))
+pub fn percentage(part: u64, whole: u64) -> String {
+    format!("{:.3}%", 100.0 * ratio(part, whole).min(1.0))
 }
 
 pub fn swatch(colour: &'static str, name: &str) -> AnyView {
     view! { <span class="swatch" style:background=colour></span>{whyoom_trace::text::printable(name)} }.into_any()
 }
 
-pub fn category(category: Category) -> AnyView {
-    view! { <span title=category.meaning()>{swatch(palette::of_portion(category.name()), category.name())}</span> }.into_any()
+pub fn role(role: Role) -> AnyView {
+    view! { <span title=words::role_meaning(role)>{swatch(palette::of_role(role), words::role(role))}</span> }.into_any()
 }
 
 /// One bar of the parts, and a table that says what each is.
 pub fn portions(parts: Vec<Portion>) -> AnyView {
     let total: u64 = parts.iter().map(|part| part.bytes).sum();
     let parts: Vec<Portion> = parts.into_iter().filter(|part| part.bytes > 0).collect();
-    let piece = |part: &Portion| view! { <span style:width=share(part.bytes, total) style:background=palette::of_portion(&part.name)></span> };
+    let piece = |part: &Portion| view! { <span style:width=percentage(part.bytes, total) style:background=palette::of_portion(&part.name)></span> };
     let row = |part: &Portion| {
         let meaning = view! { <span class="muted">{part.meaning.clone()}</span> }.into_any();
         vec![

@@ -103,6 +103,7 @@ int succeed() { return kOk; }
 }  // namespace
 
 // For tests: whether anything has made a context on a device.
+API whyoom_virtual_gpu() { return 1; }
 API fake_cuda_has_context(int device) { return machine.has_context[device]; }
 
 // ---- Runtime ----

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Block, BlockId, Checkpoint, Error, Event, Note, Position, Result, ShapeId, SiteId, Tables,
-    Tick, limits, varints::Varints,
+    Block, BlockId, Checkpoint, Error, Event, Note, Occurrence, Position, Result, ShapeId, SiteId,
+    Tables, Tick, Time, limits, varints::Varints,
 };
 
 /// The sections of a span. Like [`crate::Fact`], it only ever gains variants.
@@ -30,6 +30,8 @@ pub(crate) struct Columns {
     notes: Vec<Note>,
     /// Events and milliseconds since the previous tick of the span.
     ticks: Vec<(u64, u64)>,
+    /// One per free, without the zeros at its end. Version 1 has no such column.
+    idles: Vec<u64>,
 }
 
 /// What carries over from one section of a span to the next.
@@ -60,7 +62,10 @@ impl Columns {
                     columns.addresses.push(block.address);
                     2 * u64::from(block.site.0) + 2
                 }
-                Event::Free(id) => 2 * (at.next_block - 1 - id.0) + 1,
+                Event::Free { block, idle } => {
+                    columns.idles.push(idle);
+                    2 * (at.next_block - 1 - block.0) + 1
+                }
                 Event::Note(note) => {
                     columns.notes.push(note);
                     0
@@ -68,6 +73,9 @@ impl Columns {
             };
             columns.codes.push(code);
         }
+        columns
+            .idles
+            .truncate(columns.idles.iter().rposition(|&idle| idle > 0).map_or(0, |at| at + 1));
         at.position += events.len() as u64;
         for &tick in ticks {
             let millis = tick.millis.saturating_sub(at.tick.millis);
@@ -85,6 +93,7 @@ pub(crate) struct Stored<'a> {
     nodes: Varints<'a>,
     paddings: Varints<'a>,
     addresses: Varints<'a>,
+    idles: Varints<'a>,
     notes: Vec<Note>,
     ticks: Vec<(u64, u64)>,
 }
@@ -100,11 +109,12 @@ impl<'a> Stored<'a> {
         let mut column = || Varints::take(&mut rest);
         let (codes, shapes, nodes, paddings, addresses) =
             (column()?, column()?, column()?, column()?, column()?);
-        let (notes, ticks): (Vec<Note>, _) = postcard::from_bytes(rest)?;
+        let ((notes, ticks), mut rest): ((Vec<Note>, _), _) = postcard::take_from_bytes(rest)?;
+        let idles = if rest.is_empty() { Varints::default() } else { Varints::take(&mut rest)? };
         if notes.iter().filter_map(Note::site).any(|site| site.index() >= tables.sites.len()) {
             return Err(WRONG);
         }
-        Ok(Some(Stored { codes, shapes, nodes, paddings, addresses, notes, ticks }))
+        Ok(Some(Stored { codes, shapes, nodes, paddings, addresses, idles, notes, ticks }))
     }
 
     pub fn decode_ticks(&self, at: &mut Cursor, out: &mut Vec<Tick>) {
@@ -124,15 +134,24 @@ impl<'a> Stored<'a> {
         end: Position,
         visit: &mut impl FnMut(Position, Event) -> Result<()>,
     ) -> Result<()> {
-        let Stored { mut codes, mut shapes, mut nodes, mut paddings, mut addresses, notes, .. } =
-            self;
+        let Stored {
+            mut codes,
+            mut shapes,
+            mut nodes,
+            mut paddings,
+            mut addresses,
+            mut idles,
+            notes,
+            ..
+        } = self;
         let mut notes = notes.into_iter();
         while at.position < end
             && let Some(code) = codes.next()
         {
             if code & 1 == 1 {
                 let Some(id) = at.next_block.checked_sub(code / 2 + 1) else { return Err(WRONG) };
-                visit(at.position, Event::Free(BlockId(id)))?;
+                let idle = idles.next().unwrap_or(0).min(at.next_block - id - 1);
+                visit(at.position, Event::Free { block: BlockId(id), idle })?;
             } else if code == 0 {
                 visit(at.position, Event::Note(notes.next().ok_or(WRONG)?))?;
             } else {
@@ -160,16 +179,27 @@ impl<'a> Stored<'a> {
         Ok(())
     }
 
-    /// Calls `visit` with the site of each event that has one, and the event if it is a note.
+    /// Calls `visit` with each allocation's site, and with each note.
     #[inline]
-    pub fn decode_sites(&self, tables: &Tables, visit: &mut impl FnMut(SiteId, Option<&Note>)) {
+    pub fn decode_sites(
+        &self,
+        tables: &Tables,
+        at: &mut Cursor,
+        end: Position,
+        visit: &mut impl FnMut(Time, Occurrence),
+    ) -> Result<()> {
         let mut notes = self.notes.iter();
-        for code in self.codes.filter(|code| code & 1 == 0) {
-            let note = if code == 0 { notes.next() } else { None };
-            if let Some(site) = note.map_or(site_in(code, tables), Note::site) {
-                visit(site, note);
+        for code in self.codes.take((end - at.position).min(u32::MAX.into()) as usize) {
+            let time = Time { position: at.position, next_block: BlockId(at.next_block) };
+            if code == 0 {
+                visit(time, Occurrence::Note(notes.next().ok_or(WRONG)?));
+            } else if code & 1 == 0 {
+                visit(time, Occurrence::Alloc(site_in(code, tables).ok_or(WRONG)?));
+                at.next_block += 1;
             }
+            at.position += 1;
         }
+        Ok(())
     }
 }
 

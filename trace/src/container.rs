@@ -8,7 +8,7 @@ use crate::{
 };
 
 pub const MAGIC: &[u8; 8] = b"\x89WHYOOM\n";
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 
 /// The zstd window, as a power of two: 8 MiB.
 pub(crate) const WINDOW_LOG: u32 = 23;
@@ -29,15 +29,17 @@ pub(crate) fn header() -> Vec<u8> {
     [&MAGIC[..], &VERSION.to_le_bytes()].concat()
 }
 
-/// The length of the header, if it is one that this version reads.
-pub(crate) fn check_header(file: &[u8]) -> Result<usize> {
+pub(crate) const HEADER_BYTES: usize = MAGIC.len() + 2;
+
+/// The format's version, if it is one that this release reads.
+pub(crate) fn check_header(file: &[u8]) -> Result<u16> {
     match file.strip_prefix(MAGIC).map(<[u8]>::first_chunk) {
         None if file.is_empty() => Err(Error::Empty),
         None if !MAGIC.starts_with(file) => Err(Error::Foreign),
         None | Some(None) => Err(Error::Damaged("it ends inside its header")),
         Some(Some(&version)) => match u16::from_le_bytes(version) {
             0 => Err(Error::Damaged("its format version is 0")),
-            VERSION => Ok(MAGIC.len() + 2),
+            known @ 1..=VERSION => Ok(known),
             newer => Err(Error::Newer(newer)),
         },
     }

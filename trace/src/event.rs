@@ -11,8 +11,26 @@ pub enum Event {
         block: Block,
         nodes: u32,
     },
-    Free(BlockId),
+    /// `idle` is the number of allocations since its last read, or 0 if reads were not watched.
+    Free {
+        block: BlockId,
+        idle: u64,
+    },
     Note(Note),
+}
+
+/// An event other than a free, with only its place in the program.
+#[derive(Clone, Copy)]
+pub enum Occurrence<'a> {
+    Alloc(SiteId),
+    Note(&'a Note),
+}
+
+/// The moment before an event, by both of a trace's clocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Time {
+    pub position: Position,
+    pub next_block: BlockId,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +87,19 @@ pub enum Note {
         generation: u8,
     },
     CollectionEnd,
+    /// A DataLoader is asked for a batch.
+    Fetch {
+        site: SiteId,
+    },
+    /// The next allocation is the first of a new call of a model, from outside any other.
+    ModelCall,
+    /// The program says that a step starts, as with a profiler's `step()`.
+    Step,
+    /// Room for later releases. A reader ignores the kinds that it does not know.
+    Extension {
+        kind: u32,
+        values: [u64; 3],
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,6 +116,7 @@ impl Note {
             Note::Release { site, .. }
             | Note::OutOfMemory { site, .. }
             | Note::BackwardStart { site, .. }
+            | Note::Fetch { site }
             | Note::OptimizerStart { site } => Some(site),
             _ => None,
         }
@@ -106,3 +138,5 @@ pub struct Tick {
     pub position: Position,
     pub millis: u64,
 }
+
+crate::textless!(Tick);

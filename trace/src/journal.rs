@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     Batch, Block, BlockId, Checkpoint, Device, Ending, Event, Fact, Frame, FrameId, Note, Position,
-    Result, Segment, Segments, Shape, ShapeId, Site, SiteId, Stack, StackId, Tables, TextId, Tick,
-    Trace, Writer, limits,
+    Reads, Result, Segments, Shape, ShapeId, Site, SiteId, Stack, StackId, Tables, TextId, Tick,
+    Time, Trace, Writer, limits,
 };
 
 /// Short enough to decode while the user zooms, long enough that checkpoints cost little.
@@ -18,6 +18,8 @@ const SPAN_EVENTS: u64 = 1 << 20;
 const SPAN_EVENTS_PER_LIVE_BLOCK: u64 = 8;
 /// But not past what a reader unpacks: see [`limits::SPAN_BYTES`].
 const LONGEST_SPAN: u64 = 1 << 23;
+/// Blocks in one [`Reads`], so that the hundred or so of a long run stay within a reader's limits.
+const MOST_LISTED: usize = 50_000;
 /// An interner forgets what it has seen past this, which bounds the recorder's memory.
 pub const INTERNED: usize = 100_000;
 
@@ -55,7 +57,12 @@ struct Live {
     site: SiteId,
     shape: ShapeId,
     size: u64,
+    /// The next block's id when it was last read, or [`EXPORTED`].
+    last_read: u64,
 }
+
+/// Code whose reads cannot be seen has the block, so it may be read at any time.
+const EXPORTED: u64 = u64::MAX;
 
 #[derive(Default)]
 struct Memory {
@@ -79,6 +86,8 @@ pub struct Journal {
     next_block: u64,
     span_start: Position,
     started: bool,
+    /// Since when every read has been reported, if that is so.
+    watched_from: Option<Time>,
 }
 
 impl Journal {
@@ -166,12 +175,18 @@ impl Journal {
         if self.memories.len() <= device.index() {
             self.memories.resize_with(device.index() + 1, Memory::default);
         }
-        let live = Live { id: BlockId(self.next_block), site, shape, size };
+        let live = Live {
+            id: BlockId(self.next_block),
+            site,
+            shape,
+            size,
+            last_read: self.next_block + 1,
+        };
         let memory = &mut self.memories[device.index()];
         memory.allocated = memory.allocated.wrapping_add(size);
         if let Some(stale) = memory.blocks.insert(address, live) {
             memory.allocated = memory.allocated.wrapping_sub(stale.size);
-            self.push(Event::Free(stale.id));
+            self.push(Event::Free { block: stale.id, idle: 0 });
         }
         self.next_block += 1;
         self.push(Event::Alloc { block: live.at(device.index(), address), nodes });
@@ -184,8 +199,75 @@ impl Journal {
         let Some(memory) = self.memories.get_mut(device.index()) else { return };
         if let Some(live) = memory.blocks.remove(&address) {
             memory.allocated = memory.allocated.wrapping_sub(live.size);
-            self.push(Event::Free(live.id));
+            self.push(Event::Free { block: live.id, idle: self.idle(&live) });
         }
+    }
+
+    /// The block at `address` is in use now.
+    #[inline]
+    pub fn read(&mut self, device: Device, address: u64) {
+        self.read_until(device, address, self.next_block)
+    }
+
+    /// The block at `address` goes to code whose reads cannot be seen.
+    pub fn export(&mut self, device: Device, address: u64) {
+        self.read_until(device, address, EXPORTED)
+    }
+
+    #[inline]
+    fn read_until(&mut self, device: Device, address: u64, until: u64) {
+        let memory = self.memories.get_mut(device.index());
+        if let Some(live) = memory.and_then(|memory| memory.blocks.get_mut(&address)) {
+            live.last_read = live.last_read.max(until);
+        }
+    }
+
+    #[inline]
+    fn idle(&self, live: &Live) -> u64 {
+        let since = |from: Time| live.last_read.max(from.next_block.0);
+        self.watched_from.map_or(0, |from| self.next_block.saturating_sub(since(from)))
+    }
+
+    /// From now on, every read will be reported.
+    pub fn start_watching(&mut self) {
+        self.watched_from = Some(Time { position: self.position, next_block: self.next_block() });
+    }
+
+    /// Stores when each live block was last read. With very many, only the oldest are listed.
+    pub fn list_reads(&mut self) {
+        let Some(from) = self.watched_from else { return };
+        let live = self.memories.iter().flat_map(|memory| memory.blocks.values());
+        let visible = live.filter(|live| live.last_read != EXPORTED);
+        let mut all: Vec<(BlockId, u64)> = visible.map(|live| (live.id, self.idle(live))).collect();
+        all.sort_unstable();
+        all.truncate(MOST_LISTED);
+        self.fact(Fact::Reads(Reads {
+            start: from.position,
+            end: self.position,
+            first_block: from.next_block,
+            next_block: self.next_block(),
+            blocks: all.iter().map(|&(id, _)| id).collect(),
+            idle: all.iter().map(|&(_, idle)| idle).collect(),
+        }));
+    }
+
+    pub fn stop_watching(&mut self) {
+        self.watched_from = None;
+    }
+
+    /// Makes all that has happened the state at the start, with no history. Nothing may have been
+    /// written yet.
+    pub fn forget_history(&mut self) {
+        (self.position, self.started) = (0, true);
+        self.batch.events.clear();
+        self.batch.checkpoint = Some(self.checkpoint());
+    }
+
+    fn checkpoint(&self) -> Checkpoint {
+        let mut blocks: Vec<Block> = self.blocks().collect();
+        blocks.sort_unstable_by_key(|block| block.id);
+        let segments = self.segments.iter().copied().collect();
+        Checkpoint { position: self.position, next_block: self.next_block(), blocks, segments }
     }
 
     pub fn note(&mut self, note: Note) {
@@ -230,12 +312,8 @@ impl Journal {
             batch.facts.insert(0, Fact::Tables(mem::take(&mut self.unwritten)));
         }
         if self.span_is_due() {
-            let mut blocks: Vec<Block> = self.blocks().collect();
-            blocks.sort_unstable_by_key(|block| block.id);
-            let segments: Vec<Segment> = self.segments.iter().copied().collect();
-            let (position, next_block) = (self.position, self.next_block());
-            self.batch.checkpoint = Some(Checkpoint { position, next_block, blocks, segments });
-            self.span_start = position;
+            self.batch.checkpoint = Some(self.checkpoint());
+            self.span_start = self.position;
         }
         batch
     }
@@ -250,7 +328,7 @@ impl Journal {
     /// Writes the rest and the ending to `writer`, and opens the result.
     pub fn finish(mut self, mut writer: Writer, ending: Ending) -> Result<Trace> {
         (writer.write(&self.take_batch()))
-            .and_then(|()| writer.write_facts(&[Fact::End(ending)]))
+            .and_then(|()| writer.write_facts(&[Fact::End(ending.into())]))
             .expect("writing to memory does not fail");
         Trace::parse(writer.take())
     }
@@ -267,7 +345,7 @@ pub struct NewBlock {
 
 impl Live {
     fn at(self, device_index: usize, address: u64) -> Block {
-        let Live { id, site, shape, size } = self;
+        let Live { id, site, shape, size, .. } = self;
         let address = if device_index == Device::Cpu.index() { 0 } else { address };
         Block { id, site, shape, size, address }
     }

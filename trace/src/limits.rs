@@ -20,6 +20,12 @@ pub const CHECKPOINT_BYTES: usize = 128 << 20;
 pub const EVENT_SECTION_BYTES: usize = 8 << 20;
 /// Any one name, path or source line.
 pub const TEXT_BYTES: usize = 64 << 10;
+/// Parts of a holder's path. The recorder's have at most a few dozen.
+pub const PATH_PARTS: usize = 256;
+/// The JSON of a thinned trace's digest.
+pub const DIGEST_BYTES: usize = 16 << 20;
+/// Ids of blocks in all searches and reads.
+pub const LISTED_BLOCKS: usize = 16_000_000;
 /// Entries in any one table.
 pub const TABLE_ENTRIES: usize = 4_000_000;
 /// Frames in a stack. Writers keep the outermost and the innermost of a deeper one.

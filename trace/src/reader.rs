@@ -3,12 +3,15 @@
 use std::{cell::RefCell, io::Read, ops::Range, rc::Rc};
 
 use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
+use whyoom_semantics::Activity;
 
 use crate::{
-    Batch, Checkpoint, Error, Event, Fact, Note, Position, Result, SiteId, Tables, Tick, Writer,
+    Batch, Checkpoint, Error, Event, Fact, Occurrence, Position, Result, Tables, Tick, Time,
+    Writer,
     columns::{Cursor, SpanSection, Stored},
     container::{self, tag},
     limits::{self, Limit},
+    read_facts::read_facts,
 };
 
 #[derive(Clone)]
@@ -42,7 +45,7 @@ struct SpanIndex {
 impl Trace {
     /// Reads whyoom's own format. [`crate::open`] reads every format.
     pub fn parse(file: Vec<u8>) -> Result<Trace> {
-        let mut offset = container::check_header(&file)?;
+        let (version, mut offset) = (container::check_header(&file)?, container::HEADER_BYTES);
         let (mut zstd_facts, mut facts, mut spans) = (Vec::new(), Vec::new(), Vec::new());
         while let Some(chunk) = container::read_chunk(&file[offset..]) {
             match chunk.tag {
@@ -57,7 +60,7 @@ impl Trace {
             offset += chunk.length;
         }
         unzstd(&mut FrameDecoder::new(), &zstd_facts, &mut facts, FACTS)?;
-        let (tables, facts) = read_facts(&facts)?;
+        let (tables, facts) = read_facts(&facts, version)?;
         if facts.is_empty() && spans.is_empty() {
             return Err(Error::Damaged("it ends before its first record"));
         }
@@ -79,6 +82,25 @@ impl Trace {
     /// The position after the last event.
     pub fn end(&self) -> Position {
         self.spans.last().map_or(0, |span| span.positions.end)
+    }
+
+    /// By frame. What was noted before a redaction counts where the names no longer tell.
+    pub fn activities(&self) -> Vec<Activity> {
+        let noted = self.facts.iter().find_map(|fact| match fact {
+            Fact::Activities(numbers) => Some(&numbers[..]),
+            _ => None,
+        });
+        let mut known = rustc_hash::FxHashMap::default();
+        let (tables, noted) = (&self.tables, noted.unwrap_or_default());
+        let activities = tables.frames.iter().enumerate().map(|(index, frame)| {
+            let by_name = *known.entry((frame.file, frame.function)).or_insert_with(|| {
+                Activity::of_frame(tables.text(frame.file), tables.text(frame.function))
+            });
+            let noted =
+                noted.get(index).filter(|&&number| number > 0 && by_name == Activity::Other);
+            noted.map_or(by_name, |&number| Activity::from_number(number))
+        });
+        activities.collect()
     }
 
     fn unpack(&self, index: usize) -> Result<Rc<Vec<u8>>> {
@@ -173,73 +195,7 @@ fn index_span_chunk(spans: &mut Vec<SpanIndex>, chunk: &container::Chunk, at: us
     }
 }
 
-fn read_facts(mut bytes: &[u8]) -> Result<(Tables, Vec<Fact>)> {
-    let (mut tables, mut facts, mut count) = (Tables::implied(), Vec::new(), 0);
-    while let Some(section) = container::next_section(&mut bytes, Fact::KNOWN)? {
-        match section.parse(FACT_SECTION)? {
-            Fact::Tables(more) => tables.append(more)?,
-            Fact::SiteOp { site, op } => match tables.sites.get_mut(site.index()) {
-                Some(site) => site.op = op,
-                None => return Err(Error::Damaged("an operator has no site")),
-            },
-            fact => {
-                count += 1 + entries(&fact);
-                facts.push(fact);
-            }
-        }
-        if count > limits::FACT_ENTRIES {
-            return Err(limits::too_many("facts", limits::FACT_ENTRIES));
-        }
-    }
-    tables.validate()?;
-    if !facts.iter().all(|fact| is_sound(fact, &tables)) {
-        return Err(Error::Damaged("a fact is out of range"));
-    }
-    Ok((tables, facts))
-}
-
-fn entries(fact: &Fact) -> usize {
-    match fact {
-        Fact::Environment(environment) => environment.command.len() + environment.private.len(),
-        Fact::Search(search) => {
-            search.holders.iter().map(|one| 1 + one.blocks.len() + one.writes.len()).sum()
-        }
-        Fact::Graph(graph) => graph.groups.len() + graph.inputs_requiring_grad.len(),
-        Fact::Tensor(tensor) => tensor.dims.len(),
-        _ => 0,
-    }
-}
-
-fn is_sound(fact: &Fact, tables: &Tables) -> bool {
-    let site = |id: SiteId| id.index() < tables.sites.len();
-    let held = |all: &[crate::Held]| {
-        all.iter().all(|held| site(held.site))
-            && within(all.iter().flat_map(|held| [held.bytes, held.count]))
-    };
-    match fact {
-        Fact::Search(search) => search.holders.iter().all(|holder| {
-            held(&holder.blocks)
-                && holder.path.len() <= limits::TEXT_BYTES
-                && within([holder.nodes, holder.tensors, holder.visible_bytes].into_iter())
-        }),
-        Fact::Graph(graph) => {
-            let sizes = graph.groups.iter().flat_map(|g| [g.nodes, g.saved_bytes.unwrap_or(0)]);
-            graph.groups.iter().all(|group| site(group.site))
-                && within(sizes)
-                && held(&graph.inputs_requiring_grad)
-        }
-        Fact::Driver(reading) => within([reading.used, reading.reserved].into_iter()),
-        Fact::Gpu { capacity, .. } => *capacity <= limits::SIZE,
-        _ => true,
-    }
-}
-
-fn within(sizes: impl Iterator<Item = u64>) -> bool {
-    sizes.fold(0, u64::saturating_add) <= limits::SIZE
-}
-
 const FACTS: Limit = ("unpacked names and facts", limits::FACT_BYTES);
-const FACT_SECTION: Limit = ("a section of facts", limits::FACT_SECTION_BYTES);
 const CHECKPOINT: Limit = ("a checkpoint", limits::CHECKPOINT_BYTES);
 const EVENT_SECTION: Limit = ("a section of events", limits::EVENT_SECTION_BYTES);
 const SPAN: Limit = ("an unpacked span", limits::SPAN_BYTES);
@@ -300,14 +256,14 @@ impl Span<'_> {
         Ok(ticks)
     }
 
-    /// Quicker than [`Span::events`], for when only the order of sites matters. `visit` gets each
-    /// allocation's site, and each note that has one.
+    /// Quicker than [`Span::events`], for when only the order of sites and notes matters.
     #[inline]
-    pub fn sites(&self, mut visit: impl FnMut(SiteId, Option<&Note>)) -> Result<()> {
-        let mut rest = &self.bytes[self.events_from..];
+    pub fn occurrences(&self, mut visit: impl FnMut(Time, Occurrence)) -> Result<()> {
+        let (mut rest, mut cursor) =
+            (&self.bytes[self.events_from..], Cursor::at(&self.checkpoint));
         while let Some(section) = container::next_section(&mut rest, SpanSection::KNOWN)? {
             if let Some(columns) = Stored::parse(section.within(EVENT_SECTION)?, self.tables)? {
-                columns.decode_sites(self.tables, &mut visit);
+                columns.decode_sites(self.tables, &mut cursor, self.end, &mut visit)?;
             }
         }
         Ok(())

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use regex_lite::{Captures, Regex};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use whyoom_semantics::{is_builtin_node, is_library};
 
-use crate::{Environment, Fact, SourceLine, TextId, Trace, is_library};
+use crate::{Censor, Fact, Redact, Tables, TextId, Trace};
 
 /// Names of users and hosts, absolute paths and command-line arguments always go.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,45 +17,7 @@ pub struct Redaction {
     pub replace_names: bool,
 }
 
-impl Redaction {
-    /// What a trace redacted in this way still holds, for the user to read before sharing.
-    pub fn describe(self) -> String {
-        let names = match self {
-            Redaction { replace_names: true, .. } => "made-up names in place of yours",
-            Redaction { drop_source: true, .. } => "your file, function, module and variable names",
-            _ => {
-                "your file, function, module and variable names, and the source lines that they point at"
-            }
-        };
-        format!(
-            "Shared: sizes, shapes, timings, versions, the GPU's name, {names}. \
-             Not shared: user and host names, folders, command-line arguments, tensor values."
-        )
-    }
-}
-
-pub fn redact(trace: &Trace, options: Redaction) -> Trace {
-    let mut trace = trace.clone();
-    let mut redactor = Redactor::new(&trace, options);
-    let original = trace.tables.texts.clone();
-    trace.tables.texts.iter_mut().for_each(|text| *text = redactor.text(text));
-    for frame in &trace.tables.frames {
-        let (file, function) = (&original[frame.file.index()], &original[frame.function.index()]);
-        trace.tables.texts[frame.file.index()] = redactor.file(file);
-        if !is_library(file) && frame.function != TextId::NONE {
-            trace.tables.texts[frame.function.index()] = redactor.name(function);
-        }
-    }
-    for site in
-        trace.tables.sites.iter().filter(|site| !original[site.op.index()].starts_with("aten::"))
-    {
-        trace.tables.texts[site.op.index()] = redactor.node(&original[site.op.index()]);
-    }
-    trace.facts.iter_mut().for_each(|fact| redactor.fact(fact));
-    trace
-}
-
-struct Redactor {
+pub struct Redactor {
     options: Redaction,
     private: Option<Regex>,
     paths: Regex,
@@ -80,7 +43,7 @@ const PLAIN_WORDS: [&str; 12] = [
 ];
 
 impl Redactor {
-    fn new(trace: &Trace, options: Redaction) -> Self {
+    pub fn new(trace: &Trace, options: Redaction) -> Self {
         let pattern = |source: &str| Regex::new(source).expect("a fixed pattern");
         let homes = pattern(r"(?:/home|/Users|\\Users)[/\\]([^/\\]{1,64})");
         let mut private: Vec<&str> = trace
@@ -91,7 +54,7 @@ impl Redactor {
             .collect();
         for fact in &trace.facts {
             if let Fact::Environment(environment) = fact {
-                private.extend(environment.private.iter().map(String::as_str));
+                private.extend(environment.private.iter().map(|name| &**name));
             }
         }
         // These name nobody, and are common in code.
@@ -115,7 +78,73 @@ impl Redactor {
         }
     }
 
-    fn text(&self, text: &str) -> String {
+    /// The redacted trace. It has no digest, whose fields only the analysis knows.
+    pub fn trace(&mut self, original: &Trace) -> Trace {
+        let mut trace = original.clone();
+        trace.tables = self.tables(&original.tables);
+        trace.facts.retain_mut(|fact| self.fact(fact));
+        let activities = original.activities().into_iter().map(|activity| activity as u8);
+        trace.facts.push(Fact::Activities(activities.collect()));
+        trace
+    }
+
+    /// Texts are listed anew, since one that has two uses may be private in only one of them.
+    fn tables(&mut self, original: &Tables) -> Tables {
+        type Method = fn(&mut Redactor, &str) -> String;
+        const METHODS: [Method; 4] = [Censor::file, Censor::name, Censor::text, Censor::operator];
+        let [file, name, text, operator] = [0, 1, 2, 3];
+        let mut tables = Tables { texts: vec![String::new()], ..original.clone() };
+        let mut known = FxHashMap::default();
+        let mut redact = |id: TextId, method: usize| {
+            *known.entry((id, method)).or_insert_with(|| {
+                if id == TextId::NONE {
+                    return id;
+                }
+                tables.texts.push(METHODS[method](self, original.text(id)));
+                TextId(tables.texts.len() as u32 - 1)
+            })
+        };
+        for frame in &mut tables.frames {
+            let method = if is_library(original.text(frame.file)) { text } else { name };
+            (frame.file, frame.function) =
+                (redact(frame.file, file), redact(frame.function, method));
+        }
+        tables.sites.iter_mut().for_each(|site| site.op = redact(site.op, operator));
+        tables
+    }
+
+    /// Returns whether to keep it.
+    fn fact(&mut self, fact: &mut Fact) -> bool {
+        match fact {
+            Fact::Environment(environment) => {
+                (environment.arguments, environment.private) = Default::default();
+                environment.redact(self)
+            }
+            Fact::Module(record) => record.redact(self),
+            Fact::Source(record) => record.redact(self),
+            Fact::Gpu(record) => record.redact(self),
+            Fact::Driver(record) => record.redact(self),
+            Fact::Search(record) => record.redact(self),
+            Fact::Graph(record) => record.redact(self),
+            Fact::Tensor(record) => record.redact(self),
+            Fact::Optimizer(record) => record.redact(self),
+            Fact::Membership(record) => record.redact(self),
+            Fact::Mark(record) => record.redact(self),
+            Fact::End(record) => record.redact(self),
+            Fact::Call(record) => record.redact(self),
+            Fact::Reads(record) => record.redact(self),
+            Fact::Pool(record) => record.redact(self),
+            Fact::Resident { position: _, bytes: _ } | Fact::BatchSize(_) => {}
+            Fact::Tables(_) | Fact::SiteOp { .. } | Fact::Digest(_) | Fact::Activities(_) => {
+                return false;
+            }
+        }
+        true
+    }
+}
+
+impl Censor for Redactor {
+    fn text(&mut self, text: &str) -> String {
         let mut text = self.paths.replace_all(text, "$1$2<path>").into_owned();
         if let Some(private) = &self.private {
             // Twice, since two names that share a separator overlap as matches.
@@ -140,14 +169,15 @@ impl Redactor {
         renamed.into_owned()
     }
 
-    /// PyTorch's own nodes end in a digit; the others are named after the user's classes.
-    fn node(&mut self, text: &str) -> String {
-        let builtin = text.ends_with(|c: char| c.is_ascii_digit()) || text.starts_with("torch::");
-        if builtin || text.starts_with("aten::") { self.text(text) } else { self.name(text) }
+    fn operator(&mut self, text: &str) -> String {
+        if is_builtin_node(text) { self.text(text) } else { self.name(text) }
     }
 
     /// A library's file keeps its path inside the package, and the user's only its name.
     fn file(&mut self, path: &str) -> String {
+        if path.is_empty() {
+            return String::new();
+        }
         if let Some(known) = self.files.get(path) {
             return known.clone();
         }
@@ -169,74 +199,8 @@ impl Redactor {
         short
     }
 
-    fn source(&self, source: &str) -> String {
+    fn code(&mut self, source: &str) -> String {
         let dropped = self.options.drop_source || self.options.replace_names;
         if dropped { String::new() } else { self.text(source) }
-    }
-
-    fn line(&mut self, line: &mut SourceLine) {
-        line.file = self.file(&line.file);
-        line.source = self.source(&line.source);
-    }
-
-    fn environment(&mut self, environment: &mut Environment) {
-        environment.private.clear();
-        environment.command =
-            environment.command.iter().take(1).map(|script| self.file(script)).collect();
-        environment.platform = self.text(&environment.platform);
-    }
-
-    fn fact(&mut self, fact: &mut Fact) {
-        match fact {
-            Fact::Environment(environment) => self.environment(environment),
-            Fact::Module { class, name, .. } => {
-                (*class, *name) = (self.name(class), self.name(name))
-            }
-            Fact::Source(line) => self.line(line),
-            Fact::Search(search) => {
-                for holder in &mut search.holders {
-                    holder.path = self.name(&holder.path);
-                    holder.writes.iter_mut().for_each(|line| self.line(line));
-                }
-            }
-            Fact::Graph(graph) => graph.groups.iter_mut().for_each(|g| g.node = self.node(&g.node)),
-            Fact::Tensor(crate::NamedTensor { name, .. })
-            | Fact::Optimizer(name)
-            | Fact::Mark { label: name, .. }
-            | Fact::End(crate::Ending::Exception(name)) => *name = self.name(name),
-            Fact::Digest(json) => {
-                let mut digest = serde_json::from_str(json).unwrap_or_default();
-                self.digest("", &mut digest);
-                *json = Value::to_string(&digest);
-            }
-            Fact::Tables(_)
-            | Fact::SiteOp { .. }
-            | Fact::Gpu { .. }
-            | Fact::Driver(_)
-            | Fact::Resident { .. }
-            | Fact::BatchSize(_)
-            | Fact::Rank(_)
-            | Fact::End(_) => {}
-        }
-    }
-
-    /// A digest's strings are told apart by the keys that they stand under.
-    fn digest(&mut self, key: &str, value: &mut Value) {
-        match value {
-            Value::Object(fields) => {
-                fields.iter_mut().for_each(|(key, value)| self.digest(key, value))
-            }
-            Value::Array(items) => items.iter_mut().for_each(|item| self.digest(key, item)),
-            Value::String(text) => match key {
-                "file" | "command" => *text = self.file(text),
-                "source" => *text = self.source(text),
-                "op" => *text = self.node(text),
-                "function" | "path" | "module" | "label" | "optimizers" | "Exception" => {
-                    *text = self.name(text)
-                }
-                _ => {}
-            },
-            _ => {}
-        }
     }
 }

@@ -4,49 +4,21 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, FrameId, ModuleId, Result, ShapeId, SiteId, StackId, TextId, limits};
+use crate::{
+    Device, Error, FrameId, ModuleId, Result, ShapeId, SiteId, StackId, TextId, limits, open_enum,
+};
 
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
-)]
-pub enum Device {
-    #[default]
-    Cpu,
-    Cuda(u8),
-}
-
-impl Device {
-    /// How many different values [`Device::index`] has.
-    pub const COUNT: usize = 257;
-
-    #[inline]
-    pub fn index(self) -> usize {
-        match self {
-            Device::Cpu => 0,
-            Device::Cuda(ordinal) => 1 + ordinal as usize,
-        }
+open_enum! {
+    /// The innermost of these scopes that a block was allocated in.
+    pub enum Phase {
+        /// The program's own code: set-up, forward passes, metrics.
+        Forward,
+        Backward,
+        Optimizer,
+        DataLoader,
+        /// Allocated before the recording began.
+        Earlier,
     }
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Device::Cpu => write!(f, "cpu"),
-            Device::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Phase {
-    /// The program's own code: set-up, forward passes, metrics.
-    #[default]
-    Forward,
-    Backward,
-    Optimizer,
-    DataLoader,
-    /// Allocated before the recording began.
-    Earlier,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -124,6 +96,10 @@ impl Dtype {
     /// The size of one element.
     pub fn bytes(self) -> Option<u64> {
         [1, 1, 2, 4, 8, 2, 4, 8, 4, 8, 16, 1, 1, 1, 4, 2].get(self.0 as usize).copied()
+    }
+
+    pub fn is_floating(self) -> bool {
+        self.name().is_some_and(|name| name.contains("float"))
     }
 
     pub fn name(self) -> Option<&'static str> {
@@ -266,32 +242,4 @@ impl Tables {
     }
 }
 
-/// Whether a source file belongs to Python or an installed package, not to the user.
-pub fn is_library(file: &str) -> bool {
-    const PLACES: [&str; 10] = [
-        "site-packages/",
-        "dist-packages/",
-        "lib/python3",
-        "/Lib/",
-        "/torch/nn/",
-        "/torch/autograd/",
-        "/torch/optim/",
-        "/torch/utils/",
-        "/torch/_",
-        "torchinductor_",
-    ];
-    let file = file.replace('\\', "/");
-    let rooted = format!("/{file}");
-    let generated = file.starts_with('<') && !file.starts_with("<ipython") && file != "<stdin>";
-    generated || PLACES.iter().any(|place| rooted.contains(place))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_project_whose_name_ends_in_torch_is_no_library() {
-        let files =
-            ["/src/yolo-pytorch/utils/fit.py", "torch/utils/data.py", "/src/pytorch/torch/nn/a.py"];
-        assert_eq!(files.map(super::is_library), [false, true, true]);
-    }
-}
+crate::textless!(Shape, Dtype);

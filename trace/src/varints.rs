@@ -5,7 +5,7 @@ use crate::Result;
 /// The bit of each byte that says that another follows.
 const CONTINUES: u64 = 0x8080_8080_8080_8080;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Varints<'a> {
     /// They run on past the sequence, so that whole words can be read near its end.
     bytes: &'a [u8],

@@ -6,6 +6,7 @@ use whyoom_trace::*;
 /// Each action allocates at an address, or with no size, frees it.
 fn write(actions: &[(u8, Option<u32>)], mut writer: Writer) -> (Vec<u8>, Vec<Event>) {
     let (mut journal, mut events, device) = (Journal::default(), Vec::new(), Device::Cuda(0));
+    journal.start_watching();
     for batch in actions.chunks(7) {
         for &(address, size) in batch {
             let Some(requested) = size.map(u64::from) else {
@@ -23,7 +24,7 @@ fn write(actions: &[(u8, Option<u32>)], mut writer: Writer) -> (Vec<u8>, Vec<Eve
         writer.write(&batch).unwrap();
         events.extend(batch.events);
     }
-    writer.write_facts(&[Fact::End(Ending::Finished)]).unwrap();
+    writer.write_facts(&[Fact::End(Ending::Finished.into())]).unwrap();
     (writer.take(), events)
 }
 
@@ -84,4 +85,27 @@ fn tables_too_large_for_one_section_are_written_in_several() {
     names.iter().for_each(|name| _ = journal.text(name));
     let trace = journal.finish(Writer::deflate(0), Ending::Finished).unwrap();
     assert!(trace.tables.texts[1..] == names);
+}
+
+#[test]
+fn a_variant_from_a_later_release_reads_as_the_first() {
+    assert_eq!(postcard::from_bytes(&[99]), Ok(TensorKind::Other));
+    assert_eq!(serde_json::from_str::<Ending>("\"Evicted\"").unwrap(), Ending::Stopped);
+}
+
+#[test]
+fn a_block_is_idle_from_its_last_read_and_an_exported_one_never() {
+    let (mut journal, cpu) = (Journal::default(), Device::Cpu);
+    let block = NewBlock { site: SiteId::NONE, shape: ShapeId::NONE, size: 8, nodes: 0 };
+    journal.start_watching();
+    for address in 0..5 {
+        journal.alloc(cpu, address, block);
+        if address == 2 {
+            journal.read(cpu, 0);
+            journal.export(cpu, 1);
+        }
+    }
+    (0..2).for_each(|address| journal.free(cpu, address));
+    let frees = [(0, 2), (1, 0)].map(|(id, idle)| Event::Free { block: BlockId(id), idle });
+    assert_eq!(journal.take_batch().events[5..], frees);
 }

@@ -1,4 +1,5 @@
-//! `cargo xtask page` builds the viewer into one HTML file. `cargo xtask lint` lints its crates.
+//! `cargo xtask page` builds the viewer into one HTML file. `cargo xtask wasm` only compiles it, and
+//! `cargo xtask lint` lints its crates.
 
 mod toolchain;
 
@@ -25,26 +26,19 @@ fn main() -> ExitCode {
 fn run() -> Result<()> {
     env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))?;
     match env::args().nth(1).as_deref() {
+        Some("wasm") => wasm(),
         Some("page") => page(),
         Some("lint") => cargo_for_web(
             "clippy",
-            &["--package", "whyoom-analyzer-wasm", "--", "--deny", "warnings"],
+            &["--quiet", "--package", "whyoom-analyzer-wasm", "--", "--deny", "warnings"],
         ),
-        _ => bail!("usage: cargo xtask page | lint"),
+        _ => bail!("usage: cargo xtask wasm | page | lint"),
     }
 }
 
 fn cargo_for_web(verb: &str, more: &[&str]) -> Result<()> {
     let mut cargo = toolchain::cargo()?;
-    cargo.args([
-        verb,
-        "--quiet",
-        "--locked",
-        "--package",
-        "whyoom-site",
-        "--target",
-        toolchain::TARGET,
-    ]);
+    cargo.args([verb, "--locked", "--package", "whyoom-site", "--target", toolchain::TARGET]);
     if verb == "build" {
         // Panic messages would carry the builder's home folder into every shared page.
         let home = env::var_os("CARGO_HOME")
@@ -62,8 +56,12 @@ fn cargo_for_web(verb: &str, more: &[&str]) -> Result<()> {
     Ok(())
 }
 
+fn wasm() -> Result<()> {
+    cargo_for_web("build", &["--profile", "web"])
+}
+
 fn page() -> Result<()> {
-    cargo_for_web("build", &["--profile", "web"])?;
+    wasm()?;
     // A module worker does not start from file://, so the glue is a classic script.
     let mut bindings = wasm_bindgen_cli_support::Bindgen::new()
         .input_path(format!("target/web/{}/web/whyoom_site.wasm", toolchain::TARGET))

@@ -1,11 +1,15 @@
 """Reads a frame's variables without keeping any of them alive."""
 
+import os
 import sys
 from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
 from types import CellType, CodeType, FrameType
 
 from whyoom import _native
+
+OURS = os.path.dirname(__file__) + os.sep + "_"
+"""How the names of our own files start. The demo script's does not."""
 
 
 def slot_names(code: CodeType) -> tuple[str, ...]:
@@ -35,8 +39,18 @@ def cell_contents(cell: CellType) -> object:
         return None
 
 
-def stack(innermost: FrameType | None) -> list[FrameType]:
-    """A thread's frames, outermost first."""
+def running() -> list[FrameType]:
+    """Each thread's frames, outermost first. Ours are left out: a frame that held itself would be a
+    cycle, and keep its callers' tensors alive."""
+    return [
+        frame
+        for top in sys._current_frames().values()
+        for frame in _stack(top)
+        if not frame.f_code.co_filename.startswith(OURS)
+    ]
+
+
+def _stack(innermost: FrameType | None) -> list[FrameType]:
     frames = []
     while innermost is not None:
         frames.append(innermost)

@@ -11,7 +11,7 @@ import torch
 from whyoom import _native
 from whyoom._holders import Search
 from whyoom._objects import attributes, class_name
-from whyoom._paths import Holding, Target, printable
+from whyoom._paths import Holding, Path, Target, path
 
 
 def unreachable(generation: int) -> dict[int, Any]:
@@ -23,7 +23,7 @@ def unreachable(generation: int) -> dict[int, Any]:
     objects = gc.get_objects(0)  # First, so that the list does not come to hold itself.
     for age in range(1, min(generation, 2) + 1):
         objects += gc.get_objects(age)
-    objects.append([])  # Held only here, so its count is what looking costs.
+    objects.append([])  # Held only here, so its count is what counting costs.
     inside = Counter(map(id, gc.get_referents(*objects)))
     counts = list(map(sys.getrefcount, objects))
     left = dict(zip(map(id, objects), objects, strict=True))
@@ -77,26 +77,24 @@ def search(generation: int, deadline: float) -> Search:
     found = Search(deadline, within=garbage)
     members = _on_cycles(garbage)
     cyclic = set(map(id, members))
-    roots: dict[str, Holding] = {}
+    roots: dict[Path, Holding] = {}
 
-    def add(member: object, path: str, target: Target | None) -> None:
-        found.add(
-            member, roots.setdefault(path, Holding(printable(path), target, unreachable=True))
-        )
+    def add(member: object, root: Path, target: Target | None) -> None:
+        found.add(member, roots.setdefault(root, Holding(root, target, unreachable=True)))
 
     for member in members:
         if type(member) is types.FunctionType and not _native.is_library(
             member.__code__.co_filename
         ):
-            add(member, f"{member.__name__}()", Target(member.__name__, member.__code__))
+            add(member, path(("Call", member.__name__)), Target(member.__name__, member.__code__))
     found.run()
     for member in members:
         if type(member) is types.FrameType:
-            add(member, "traceback", None)
+            add(member, path(("Root", "traceback")), None)
         elif links := [name for name, item in attributes(member).items() if id(item) in cyclic]:
-            add(member, f"{class_name(member)} (cycle: {links[0]})", Target(links[0]))
+            add(member, path(("Root", class_name(member)), ("Cycle", links[0])), Target(links[0]))
     found.run()
     for member in members:
-        add(member, class_name(member), None)
+        add(member, path(("Root", class_name(member))), None)
     found.run()
     return found

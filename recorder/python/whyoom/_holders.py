@@ -17,17 +17,18 @@ from whyoom import _frames, _native, _tensors
 from whyoom._objects import (
     attributes,
     class_name,
+    inner_tensors,
     is_atom,
     is_empty,
     is_flat,
-    is_torchs,
     is_users,
     members,
+    module_of,
     slots,
 )
-from whyoom._paths import Holding, Target, printable
+from whyoom._paths import EVERY_ITEM, Holding, Path, Target, local, path, printable
 
-DEEPEST = 12
+DEEPEST = 14
 MOST_ITEMS = 20_000
 """Of one container. The newest are taken, since those are what a leak adds."""
 SAMPLED_ITEMS = 64
@@ -47,12 +48,12 @@ class Search:
         self.finished = True
         self.tensors: list[tuple[Any, Holding]] = []
         self.named: list[tuple[str, str, Any]] = []
-        """Role, name and tensor."""
+        """Kind, name and tensor."""
         self.modules: list[tuple[int, int, str]] = []
         self.batch_sizes: set[int] = set()
         self.optimizers: set[str] = set()
         self.aliases: dict[int, list[Target]] = {}
-        self.being_built: tuple[str, Target] | None = None
+        self.being_built: tuple[Path, Target] | None = None
         """The variable that a running list comprehension will be assigned to."""
         self._within = within
         self._queue: deque[tuple[Any, Holding]] = deque()
@@ -68,38 +69,30 @@ class Search:
             self._seen[id(value)] = value
             self._queue.append((value, holding))
 
-    def add_variable(
-        self, value: object, path: str, target: Target, unreachable: bool = False
-    ) -> None:
+    def add_variable(self, value: object, root: Path, target: Target) -> None:
         if not is_atom(value):
             self.aliases.setdefault(id(value), []).append(target)
             if id(value) not in self._seen:
-                self.add(value, Holding(printable(path), target, unreachable=unreachable))
+                self.add(value, Holding(root, target))
 
-    def add_frame(
-        self, frame: types.FrameType, prefix: str = "", unreachable: bool = False
-    ) -> None:
+    def add_frame(self, frame: types.FrameType) -> None:
         code = frame.f_code
         for name, value in _frames.variables(frame):
-            self.add_variable(
-                value, f"{prefix}{code.co_name}(): {name}", Target(name, code), unreachable
-            )
+            if not is_atom(value):
+                self.add_variable(value, local(code.co_name, name), Target(name, code))
 
     def add_globals(self, namespace: dict[str, Any]) -> None:
         if id(namespace) in self._seen:
             return
         self._seen[id(namespace)] = namespace
         module, file = namespace.get("__name__"), namespace.get("__file__")
-        prefix = (
-            f"{module}."
-            if type(module) is str and module not in ("__main__", "__mp_main__")
-            else ""
-        )
+        prefix = module if type(module) is str and module not in ("__main__", "__mp_main__") else ""
         for name, value in list(namespace.items()):
-            if type(name) is str and not name.startswith("__"):
-                self.add_variable(
-                    value, prefix + name, Target(name, file=file if type(file) is str else "")
+            if type(name) is str and not name.startswith("__") and not is_atom(value):
+                root = (
+                    path(("Root", prefix), ("Attribute", name)) if prefix else path(("Root", name))
                 )
+                self.add_variable(value, root, Target(name, file=file if type(file) is str else ""))
 
     def add_every_module(self) -> None:
         for name, module in list(sys.modules.items()):
@@ -130,20 +123,18 @@ class Search:
                 self.named.append(("OptimizerState", f"{name} {key}", tensor))
 
     def _claim(self, tensor: Any, holding: Holding) -> None:
-        """Takes a tensor for a role, even if a variable has reached it first."""
-        if _tensors.is_plain(type(tensor)):
-            self._seen[id(tensor)] = tensor
-            self.tensors.append((tensor, holding))
-        else:
-            self.add(tensor, holding)
+        """Takes a tensor for a kind, even if a variable has reached it first."""
+        self._seen[id(tensor)] = tensor
+        self.tensors += [(inner, holding) for inner in inner_tensors(tensor)]
 
     def _tensor(self, tensor: Any, holding: Holding) -> None:
         if _tensors.is_plain(type(tensor)):
             if issubclass(type(tensor), torch.nn.Parameter):
-                holding = holding.with_role(".data", "Parameter")
+                holding = holding.of_kind(("Attribute", "data"), _kind_of_parameter(tensor))
             self.tensors.append((tensor, holding))
             if (grad := _tensors.grad(tensor)) is not None:
-                self.add(grad, holding.child(".grad"))
+                kind = "" if holding.kind == "Other" else "Gradient"
+                self.add(grad, holding.child(("Attribute", "grad"), kind=kind))
         if type(tensor) is not torch.Tensor:
             self._instance(tensor, holding)
 
@@ -204,8 +195,8 @@ class Search:
     def _instance(self, value: object, holding: Holding) -> None:
         found = attributes(value)
         self._add_attributes(found.items(), holding)
-        if not found:  # Slots, or a built-in type such as a partial or an iterator.
-            self._add_attributes(slots(value), holding)
+        self._add_attributes(slots(value), holding)
+        if not found:  # A built-in type such as a partial or an iterator.
             for item in gc.get_referents(value)[:MOST_ITEMS]:
                 if not issubclass(type(item), type):
                     self.add(item, holding)
@@ -216,10 +207,12 @@ class Search:
         entries = [
             item for item in gc.get_referents(wrapper) if not issubclass(type(item), type | dict)
         ]
-        self._items(entries[-MOST_ITEMS:], wrapper, len(entries), holding.child(".cache"))
+        self._items(
+            entries[-MOST_ITEMS:], wrapper, len(entries), holding.child(("Attribute", "cache"))
+        )
         for table in gc.get_referents(wrapper):
             if type(table) is dict and "__wrapped__" not in table:
-                self.add(table, holding.child(".cache"))
+                self.add(table, holding.child(("Attribute", "cache")))
         self.add(own.get("__wrapped__"), holding)
 
     def _module(self, root: Any, holding: Holding) -> None:
@@ -228,43 +221,47 @@ class Search:
             if holding.target and holding.target.name != "self"
             else class_name(root)
         )
-        parameters = holding.with_role(".parameters()", "Parameter")
-        gradients = parameters.with_role("[*].grad", "Gradient")
-        buffers = holding.with_role(".buffers()", "Buffer")
+        every_parameter = ("Call", "parameters")
+        gradients = holding.child(every_parameter).child(EVERY_ITEM)
+        gradients = gradients.of_kind(("Attribute", "grad"), "Gradient")
+        buffers = holding.of_kind(("Call", "buffers"), "Buffer")
         pending = [(root, printable(name), holding)]
         while pending:
-            module, name, path = pending.pop()
+            module, name, inside = pending.pop()
             self.modules.append((id(module), id(type(module)), name))
             found = attributes(module)
             for key, parameter in members(found, "_parameters"):
+                if not issubclass(type(parameter), torch.Tensor):
+                    continue
                 self._parameter_names[id(parameter)] = f"{name}.{key}"
                 self.named.append(("Parameter", f"{name}.{key}", parameter))
-                self._claim(parameter, parameters)
-                if (
-                    _tensors.is_plain(type(parameter))
-                    and (grad := _tensors.grad(parameter)) is not None
-                ):
+                self._claim(
+                    parameter, holding.of_kind(every_parameter, _kind_of_parameter(parameter))
+                )
+                if (grad := _tensors.grad(parameter)) is not None:
                     self.named.append(("Gradient", f"{name}.{key}.grad", grad))
                     self._claim(grad, gradients)
             for key, buffer in members(found, "_buffers"):
+                if not issubclass(type(buffer), torch.Tensor):
+                    continue
                 # A buffer that the user's own module manages, or one with a graph, may be a leak.
-                usual = is_torchs(type(module)) and _tensors.grad_fn(buffer) is None
-                self._claim(buffer, buffers if usual else path.attribute(key))
+                usual = not is_users(module_of(type(module))) and _tensors.grad_fn(buffer) is None
+                self._claim(buffer, buffers if usual else inside.attribute(key))
             for key, child in members(found, "_modules"):
                 if id(child) not in self._parameter_names:
                     self._seen[id(child)], self._parameter_names[id(child)] = child, ""
-                    pending.append((child, printable(f"{name}.{key}"), path.attribute(key)))
+                    pending.append((child, printable(f"{name}.{key}"), inside.attribute(key)))
             rest = (
                 (key, item)
                 for key, item in found.items()
                 if key not in _MODULE_PARTS and not is_empty(item)
             )
-            self._add_attributes(rest, path)
+            self._add_attributes(rest, inside)
 
     def _optimizer(self, optimizer: object, holding: Holding) -> None:
         self.optimizers.add(class_name(optimizer))
         found = attributes(optimizer)
-        state = holding.with_role(".state", "OptimizerState")
+        state = holding.of_kind(("Attribute", "state"), "OptimizerState")
         for parameter, entries in members(found, "state"):
             for key, item in members({"": entries}, ""):
                 if issubclass(type(item), torch.Tensor) and type(key) is str:
@@ -287,23 +284,22 @@ class Search:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
             self.add(
                 _frames.cell_contents(cell),
-                holding.child(f" closure: {name}", Target(name, file=code.co_filename)),
+                holding.child(("Closure", name), Target(name, file=code.co_filename)),
             )
         for name, default in zip(
             code.co_varnames[: code.co_argcount][::-1],
             (function.__defaults__ or ())[::-1],
             strict=False,
         ):
-            self.add(default, holding.child(f"(): {name}", Target(name, code)))
+            self.add(default, holding.child(("Default", name), Target(name, code)))
         self._add_attributes(function.__dict__.items(), holding)
 
     def _method(self, method: types.MethodType, holding: Holding) -> None:
-        self.add(method.__self__, holding.child(".__self__"))
+        self.add(method.__self__, holding.child(("Attribute", "__self__")))
 
     def _class(self, kind: type, holding: Holding) -> None:
         namespace = type.__dict__["__dict__"].__get__(kind)
-        module = sys.modules.get(name) if type(name := namespace.get("__module__")) is str else None
-        if name == "__main__" or is_users(module):
+        if is_users(module_of(kind)):
             self._add_attributes(list(namespace.items()), holding)
 
     def _python_module(self, module: types.ModuleType, holding: Holding) -> None:
@@ -312,7 +308,9 @@ class Search:
 
     def _exception(self, error: BaseException, holding: Holding) -> None:
         for name in ("__traceback__", "__context__", "args"):
-            self.add(BaseException.__dict__[name].__get__(error), holding.child("." + name))
+            self.add(
+                BaseException.__dict__[name].__get__(error), holding.child(("Attribute", name))
+            )
         self._add_attributes(attributes(error).items(), holding)
 
     def _traceback(self, traceback: types.TracebackType | None, holding: Holding) -> None:
@@ -326,7 +324,21 @@ class Search:
     def _frame(self, frame: types.FrameType, holding: Holding) -> None:
         for name, value in _frames.variables(frame):
             if not is_atom(value):
-                self.add(value, holding.child(f" → {frame.f_code.co_name}(): {name}"))
+                self.add(
+                    value, holding.child(("Frame", frame.f_code.co_name)).child(("Local", name))
+                )
+
+
+def _kind_of_parameter(parameter: Any) -> str:
+    sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    if any(
+        "float" not in (name := _tensors.dtype(part)) and "complex" not in name
+        for part in inner_tensors(parameter)
+    ):
+        return "QuantisedParameter"
+    if issubclass(type(parameter), sharded):
+        return "ShardedParameter"
+    return "Parameter" if _tensors.requires_grad(parameter) else "FrozenParameter"
 
 
 _VISITORS: list[tuple[Any, _Visit]] = [

@@ -23,11 +23,21 @@ def obstacle() -> str | None:
             return "WHYOOM_FALLBACK is set"
         if torch.version.hip:
             return "this is a ROCm build of torch"
-        _native.install_hooks(_library_folder(), torch.version.cuda is not None)
-        _rehearse()
+        operators = torch._C._dispatch_get_all_op_names()
+        _native.install_hooks(_library_folder(), torch.version.cuda is not None, operators)
+        _test_hooks()
     except RuntimeError as error:
         return str(error)
     return None
+
+
+@functools.cache
+def sees_reads() -> bool:
+    """Whether the hooks, once installed, can find an operator's arguments in this torch."""
+    with torch._C.DisableTorchFunction():
+        tensor = torch.empty(3, device="cpu")
+        addresses = tensor._cdata, tensor.untyped_storage()._cdata, tensor.data_ptr()
+        return _native.learn_arguments(addresses, lambda: torch.cat([tensor, tensor], 0))
 
 
 def _prepare_frames() -> None:
@@ -48,12 +58,12 @@ def _library_folder() -> Path:
     return next((folder for folder in folders if (folder / "libc10.so").exists()), folders[0])
 
 
-def _rehearse() -> None:
+def _test_hooks() -> None:
     def allocate() -> None:
         torch.empty(3, 5, dtype=torch.float64, device="cpu")
 
     expected = ("float64[3, 5]", "allocate", allocate.__code__.co_firstlineno + 1, True)
     with torch._C.DisableTorchFunction():
-        seen = _native.rehearse(allocate)
+        seen = _native.self_test(allocate)
     if expected not in seen:
         raise RuntimeError(f"the hooks failed their self-test: they saw {seen}")

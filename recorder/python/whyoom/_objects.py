@@ -3,6 +3,8 @@
 Types are told by `type()`, and containers and attributes are read through the built-in classes.
 """
 
+import contextlib
+import sys
 import types
 from itertools import islice
 from typing import Any
@@ -53,12 +55,14 @@ def is_empty(value: Any) -> bool:
     )
 
 
-def is_torchs(kind: type) -> bool:
-    module = _tensors.class_attribute(kind, "__module__")
-    return type(module) is str and module.startswith("torch.")
+def module_of(kind: type) -> object:
+    name = _tensors.class_attribute(kind, "__module__")
+    return sys.modules.get(name) if type(name) is str else None
 
 
 def is_users(module: object) -> bool:
+    if module is sys.modules.get("__main__"):  # A notebook's has no file.
+        return True
     file = module.__dict__.get("__file__") if type(module) is types.ModuleType else None
     return type(file) is str and not _native.is_library(file)
 
@@ -71,13 +75,21 @@ def members(found: dict[str, Any], name: str) -> list[tuple[Any, Any]]:
 
 
 def slots(value: object) -> list[tuple[str, Any]]:
-    names = _tensors.class_attribute(type(value), "__slots__")
+    """Those of all its classes, under the names that their descriptors have."""
     found = []
-    for name in names if type(names) in (tuple, list) else ():
-        slot = _tensors.class_attribute(type(value), name)
-        try:
+    for base in type.__dict__["__mro__"].__get__(type(value)):
+        namespace = type.__dict__["__dict__"].__get__(base)
+        for name, slot in namespace.items() if "__slots__" in namespace else ():
             if type(slot) is types.MemberDescriptorType:
-                found.append((name, slot.__get__(value)))
-        except AttributeError:
-            continue
+                with contextlib.suppress(AttributeError, TypeError):  # Unset, or another class's.
+                    found.append((name, slot.__get__(value)))
     return found
+
+
+def inner_tensors(tensor: Any) -> list[Any]:
+    """The tensor itself, or those that a subclass such as DTensor keeps its values in."""
+    if _tensors.is_plain(type(tensor)):
+        return [tensor]
+    parts = [*attributes(tensor).values(), *(part for _, part in slots(tensor))]
+    tensors = (part for part in parts if issubclass(type(part), torch.Tensor))
+    return [inner for part in tensors if part is not tensor for inner in inner_tensors(part)]

@@ -7,8 +7,11 @@ from types import CodeType
 
 from whyoom._tensors import Address
 
-EVERY_ITEM = "[*]"
-_LONGEST = 200
+Part = tuple[str, str]
+"""The name of a `whyoom_trace::Link`, and the program's name that it leads to."""
+Path = tuple[Part, ...]
+EVERY_ITEM = ("Items", "")
+_LONGEST_NAME = 100
 
 
 @dataclass(slots=True, frozen=True)
@@ -27,9 +30,9 @@ class Target:
 class Holding:
     """A path, and what was found at its end. All items of a container share one."""
 
-    path: str
+    path: Path
     target: Target | None = None
-    role: str = "Other"
+    kind: str = "Other"
     unreachable: bool = False
     depth: int = 0
     length: int | None = None
@@ -42,19 +45,19 @@ class Holding:
     nodes: int = 0
     oldest_node: int | None = None
     writes: list[tuple[str, int, str]] = field(default_factory=list)
-    _children: dict[str, Holding] = field(default_factory=dict)
+    _children: dict[tuple[Part, str], Holding] = field(default_factory=dict)
 
-    def child(self, step: str, target: Target | None = None) -> Holding:
-        """The path one step on. Inside a container or a cycle, that stays the thing to change."""
-        found = self._children.get(step)
+    def child(self, part: Part, target: Target | None = None, kind: str = "") -> Holding:
+        """The path one part on. Inside a container or a cycle, that stays the thing to change."""
+        found = self._children.get((part, kind))
         if found is None:
-            if step[0] == "." and self.path.endswith(step):  # A linked list.
+            if part[0] == "Attribute" and self.path[-1] == part:  # A linked list.
                 return self
             inside = self.container is not None or self.unreachable
-            found = self._children[step] = Holding(
-                (self.path + printable(step))[:_LONGEST],
+            found = self._children[part, kind] = Holding(
+                self.path + path(part),
                 self.target if inside or target is None else target,
-                self.role,
+                kind or self.kind,
                 self.unreachable,
                 self.depth + 1,
                 self.length,
@@ -64,11 +67,11 @@ class Holding:
         return found
 
     def attribute(self, name: str) -> Holding:
-        return self._children.get("." + name) or self.child("." + name, Target(name))
+        return self.child(("Attribute", name), Target(name))
 
     def keyed(self, key: str) -> Holding:
         old = self.target
-        return self.child(f"[{key!r}]", old and Target(old.name, old.code, old.file, key))
+        return self.child(("Key", key), old and Target(old.name, old.code, old.file, key))
 
     def items(self, container: object, length: int, max_length: int | None = None) -> Holding:
         found = self.child(EVERY_ITEM)
@@ -78,12 +81,19 @@ class Holding:
             found.length, found.max_length = length, max_length
         return found
 
-    def with_role(self, step: str, role: str) -> Holding:
-        found = self.child(step)
-        found.role = role
+    def of_kind(self, part: Part, kind: str) -> Holding:
+        found = self.child(part, kind=kind)
         if found.container is None:
             found.target = None
         return found
+
+
+def path(*parts: Part) -> Path:
+    return tuple((link, printable(name[:_LONGEST_NAME])) for link, name in parts)
+
+
+def local(function: str, name: str) -> Path:
+    return path(("Call", function), ("Local", name))
 
 
 def printable(text: str) -> str:

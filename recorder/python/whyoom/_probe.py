@@ -1,13 +1,15 @@
-"""What the recorder does at a safe point: look at holders and graphs, within a time budget."""
+"""What the recorder does at a safe point: search for holders, and sample graphs and inputs, within a time budget."""
 
 import gc
 import json
 import os
+import platform
 import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -15,27 +17,24 @@ import torch
 
 from whyoom import _frames, _garbage, _native, _tensors
 from whyoom._holders import Search
-from whyoom._objects import class_name
-from whyoom._paths import Holding, Target, printable
+from whyoom._paths import Holding, Path, Target, local, path, printable
 from whyoom._writes import Writes, source_line
 
 ALLOWANCE = 1.0
-"""Seconds that looking may take in all, beyond its share of the run. All are CPU time, so that a
+"""Seconds that searching may take in all, beyond its share of the run. All are CPU time, so that a
 busy machine finds the same holders."""
 SHARE = 0.02
-USUAL_LOOK = 0.05
-THOROUGH_LOOK = 1.5
-"""Seconds for a look at an OOM, at the end, or when much memory has no known holder."""
+USUAL_SEARCH = 0.05
+THOROUGH_SEARCH = 1.5
+"""Seconds for a search at an OOM, at the end, or when much memory has no known holder."""
 THOROUGH_OOMS = 3
-"""A batch-size finder may catch hundreds of OOMs. Later ones get a usual look."""
+"""A batch-size finder may catch hundreds of OOMs. Later ones get a usual search."""
 UNEXPLAINED_SHARE = 0.25
 SMALLEST_UNEXPLAINED = 1 << 20
-LASTING_LOOKS = 4
+LASTING_SEARCHES = 4
 
-_HERE = os.path.dirname(__file__) + os.sep + "_"
-"""How the names of our own files start. The demo script's does not."""
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
-_ROLES_FIRST = ("Parameter", "Gradient", "OptimizerState", "Buffer", "Input", "Other")
+_MOST_INPUTS = 8
 
 
 def add_fact(kind: str, value: object) -> None:
@@ -43,14 +42,14 @@ def add_fact(kind: str, value: object) -> None:
 
 
 class Probe:
-    def __init__(self, before_looking: Callable[[], bool]) -> None:
-        """`before_looking` returns whether to go on."""
-        self._before_looking = before_looking
+    def __init__(self, before_searching: Callable[[], bool]) -> None:
+        """`before_searching` returns whether to go on."""
+        self._before_searching = before_searching
         self._started = time.monotonic()
-        self._knows_inputs = False
+        self._started_at = time.time_ns() // 10**6
         self._spent = 0.0
         self._ooms = 0
-        self._unexplained_looks = 0
+        self._unexplained_searches = 0
         self._widened_at = 0
         self._writes = Writes()
         self._told: set[object] = set()
@@ -63,11 +62,11 @@ class Probe:
         collecting = gc.isenabled()
         gc.disable()
         try:
-            if self._before_looking():
+            if self._before_searching():
                 with torch._C.DisableTorchFunction():
-                    self._look(occasion, detail, start)
+                    self._search(occasion, detail, start)
         except (RecursionError, MemoryError):
-            pass  # The program is near a limit. There will be other looks.
+            pass  # The program is near a limit. There will be other searches.
         except Exception as error:
             last = traceback.extract_tb(error.__traceback__)[-1]
             if _is_from_signal_handler(error):
@@ -80,36 +79,33 @@ class Probe:
                 gc.enable()
         return None
 
-    def _look(self, occasion: str, detail: Any, start: float) -> None:
+    def _search(self, occasion: str, detail: Any, start: float) -> None:
+        if occasion == "Inputs":
+            _report_inputs()
+            return
         self._ooms += occasion == "OutOfMemory"
         thorough = occasion == "End" or (occasion == "OutOfMemory" and self._ooms <= THOROUGH_OOMS)
         self._read_sources()
         is_spent = self._spent > ALLOWANCE + SHARE * (time.monotonic() - self._started)
-        # Projections need the first model call's inputs, whatever building the model has cost.
-        shows_inputs = not self._knows_inputs and any(
-            frame.f_code is _MODULE_CALL for frame in _frames.stack(sys._getframe())
-        )
-        self._knows_inputs |= shows_inputs and occasion != "Collection"
-        if is_spent and not thorough and not shows_inputs:
+        if is_spent and not thorough:
             return
-        seconds = THOROUGH_LOOK if thorough else USUAL_LOOK
+        seconds = THOROUGH_SEARCH if thorough else USUAL_SEARCH
         if occasion == "Collection":
-            search = _garbage.search(detail, start + THOROUGH_LOOK)
+            search = _garbage.search(detail, start + THOROUGH_SEARCH)
             self._report(occasion, search, *_holdings([search], seconds))
             return
         if occasion == "Backward":
-            _report_graph(detail, start + 4 * USUAL_LOOK)
-        search, inputs = self._search_frames(time.thread_time() + seconds)
+            _report_graph(detail, start + 4 * USUAL_SEARCH)
+        search = self._search_frames(time.thread_time() + seconds)
         self._report(occasion, search, *self._widen(occasion, search, seconds))
-        self._tell_names(search, inputs)
+        self._tell_names(search)
 
-    def _search_frames(self, deadline: float) -> tuple[Search, list[tuple[str, Any]]]:
+    def _search_frames(self, deadline: float) -> Search:
         """Searches from the user's frames first, so that paths start at the user's own names."""
         search = Search(deadline)
         # The frames of an uncaught exception have ended, but still hold all that they did.
         frames = [frame for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None))]
-        frames += [frame for top in sys._current_frames().values() for frame in _frames.stack(top)]
-        frames = [frame for frame in frames if not frame.f_code.co_filename.startswith(_HERE)]
+        frames += _frames.running()
         users = [frame for frame in frames if not _native.is_library(frame.f_code.co_filename)]
         search.add_globals(vars(sys.modules["__main__"]))
         for frame in users:
@@ -121,20 +117,19 @@ class Probe:
         for frame in frames[::-1][:64]:
             search.add_frame(frame)
         search.run()
-        call = next((frame for frame in frames if frame.f_code is _MODULE_CALL), None)
-        return search, _inputs(dict(_frames.variables(call))) if call else []
+        return search
 
-    def _being_built(self, frame: FrameType) -> tuple[str, Target] | None:
+    def _being_built(self, frame: FrameType) -> tuple[Path, Target] | None:
         code = frame.f_code
         name = self._writes.list_being_built(code.co_filename, frame.f_lineno)
         if name is None:
             return None
         if code.co_name == "<module>":
-            return name, Target(name, file=code.co_filename)
-        return f"{code.co_name}(): {name}", Target(name, code)
+            return path(("Root", name)), Target(name, file=code.co_filename)
+        return local(code.co_name, name), Target(name, code)
 
     def _widen(self, occasion: str, search: Search, seconds: float) -> tuple[list[Holding], bool]:
-        """While much memory has no holder, looks further: at young garbage, which is quick, then
+        """While much memory has no holder, searches further: at young garbage, which is quick, then
         at all garbage and in every library's globals, which is slow and so is done rarely."""
         searches = [search]
         holdings, finished = _holdings(searches, seconds)
@@ -150,16 +145,16 @@ class Probe:
             holdings, finished = _holdings(searches, seconds)
         unexplained = _unexplained(holdings) if finished else 0
         # While a model is being built or loaded, its tensors are in nobody's hands for a moment.
-        self._unexplained_looks = self._unexplained_looks + 1 if unexplained else 0
-        lasts = self._unexplained_looks >= LASTING_LOOKS or occasion == "OutOfMemory"
+        self._unexplained_searches = self._unexplained_searches + 1 if unexplained else 0
+        lasts = self._unexplained_searches >= LASTING_SEARCHES or occasion == "OutOfMemory"
         if lasts and unexplained > 4 * self._widened_at:
             self._widened_at, start = unexplained, time.thread_time()
-            searches = [search, _garbage.search(2, start + THOROUGH_LOOK)]
-            search.deadline = time.thread_time() + THOROUGH_LOOK
+            searches = [search, _garbage.search(2, start + THOROUGH_SEARCH)]
+            search.deadline = time.thread_time() + THOROUGH_SEARCH
             search.add_every_module()
             search.run()
             holdings, finished = _holdings(searches, seconds)
-            self._spent -= time.thread_time() - start  # It must not use up the usual looks.
+            self._spent -= time.thread_time() - start  # It must not use up the usual searches.
         return holdings, finished
 
     def _report(
@@ -177,25 +172,22 @@ class Probe:
             self._told.add(key)
         return new
 
-    def _tell_names(self, search: Search, inputs: list[tuple[str, Any]]) -> None:
+    def _tell_names(self, search: Search) -> None:
         _native.name_modules(search.modules)
-        paths = {id(tensor): holding.path for tensor, holding in search.tensors} if inputs else {}
-        named = search.named + [
-            ("Input", paths.get(id(tensor), name), tensor) for name, tensor in inputs
-        ]
         new = []
-        for role, name, tensor in named:
-            # A parameter moves when its model does.
-            moved = (
-                role == "Parameter" and _tensors.is_plain(type(tensor)) and _tensors.address(tensor)
-            )
-            if self._is_new((role, name, moved)) and _tensors.is_plain(type(tensor)):
-                new.append((role, printable(name), _tensors.dims(tensor), _tensors.address(tensor)))
+        for kind, name, tensor in search.named:
+            if _tensors.is_plain(type(tensor)):
+                address = _tensors.address(tensor)
+                # A parameter moves when its model does.
+                if self._is_new((kind, name, kind == "Parameter" and address)):
+                    new.append((kind, printable(name), _tensors.dims(tensor), address))
         _native.add_tensors(new)
         facts = [("BatchSize", size) for size in search.batch_sizes if size > 0]
-        for fact in [*facts, *(("Optimizer", name) for name in search.optimizers), *_rank()]:
+        for fact in [*facts, *(("Optimizer", name) for name in search.optimizers)]:
             if self._is_new(fact):
                 add_fact(*fact)
+        if (place := _place_in_job()) and self._is_new(("Membership", *place.values())):
+            add_fact("Membership", place | {"started": self._started_at})
 
     def _read_sources(self) -> None:
         for file, line in _native.take_unread_lines():
@@ -215,31 +207,51 @@ def _unexplained(holdings: list[Holding]) -> int:
 
 
 def _is_from_signal_handler(error: Exception) -> bool:
-    """The program's handlers run wherever the main thread is, which may be in a look."""
+    """The program's handlers run wherever the main thread is, which may be in a search."""
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     codes = [getattr(handler, "__code__", None) for handler in handlers]
     frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     file = frames[-1].co_filename
-    is_users = not file.startswith(_HERE) and not _native.is_library(file)
+    is_users = not file.startswith(_frames.OURS) and not _native.is_library(file)
     return is_users or any(code in codes for code in frames)
 
 
-def _rank() -> list[tuple[str, int]]:
+def _place_in_job() -> dict[str, object]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return [("Rank", torch.distributed.get_rank())]
-    rank = os.environ.get("RANK", "")
-    return [("Rank", int(rank))] if rank.isdecimal() else []
+        rank, size = str(torch.distributed.get_rank()), str(torch.distributed.get_world_size())
+    else:
+        rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if not rank.isdecimal():
+        return {}
+    return {
+        "job": printable(os.environ.get("TORCHELASTIC_RUN_ID", "")),
+        "rank": int(rank),
+        "world_size": int(size) if size.isdecimal() else None,
+        "host": printable(platform.node()),
+    }
 
 
-def _inputs(call: dict[str, Any]) -> list[tuple[str, Any]]:
-    """The tensors among a module call's arguments."""
-    arguments = [*enumerate(call.get("args") or ()), *(call.get("kwargs") or {}).items()]
-    module = class_name(call.get("self"))
-    return [
-        (f"{module} input {key}", value)
-        for key, value in arguments
-        if issubclass(type(value), torch.Tensor)
-    ]
+def _report_inputs() -> None:
+    """The tensors among the outermost module call's arguments, or in a record that is one."""
+    if call := next((frame for frame in _frames.running() if frame.f_code is _MODULE_CALL), None):
+        variables = dict(_frames.variables(call))
+        parts = [*_parts(variables.get("args")), *_parts(variables.get("kwargs"))]
+        parts = [inner for part in parts for inner in (part, *_parts(part))]
+        tensors = [part for part in parts if issubclass(type(part), torch.Tensor)]
+        _native.add_call(
+            [
+                (_tensors.dims(tensor), _tensors.dtype(tensor), _tensors.address(tensor))
+                for tensor in tensors[:_MOST_INPUTS]
+                if _tensors.is_plain(type(tensor))
+            ]
+        )
+
+
+def _parts(value: Any) -> list[Any]:
+    for base, items in ((dict, dict.values), (tuple, tuple.__iter__), (list, list.__iter__)):
+        if issubclass(type(value), base):
+            return list(islice(items(value), 4 * _MOST_INPUTS))  # type: ignore[operator]
+    return []
 
 
 def _holdings(searches: list[Search], seconds: float) -> tuple[list[Holding], bool]:
@@ -254,7 +266,10 @@ def _holdings(searches: list[Search], seconds: float) -> tuple[list[Holding], bo
         if at := _tensors.address(tensor):
             holding.direct.append(at)
             holding.visible_bytes += _tensors.visible_bytes(tensor)
-        if holding.role != "Parameter" and (node := _tensors.grad_fn(tensor)) is not None:
+        if (
+            not holding.kind.endswith("Parameter")
+            and (node := _tensors.grad_fn(tensor)) is not None
+        ):
             roots.append((node._sequence_nr(), node, holding))
     # The oldest tensor claims a shared graph: `hidden` holds the chain, not the output after it.
     walk = _tensors.GraphWalk(deadline)
@@ -265,7 +280,9 @@ def _holdings(searches: list[Search], seconds: float) -> tuple[list[Holding], bo
             holding.saved += node.saved or ()
             holding.oldest_node = min(node.number, holding.oldest_node or node.number)
         holding.saved += _addresses(walk.leaves[known_leaves:])
-    holdings.sort(key=lambda holding: _ROLES_FIRST.index(holding.role))
+    holdings.sort(
+        key=lambda holding: (not holding.kind.endswith("Parameter"), holding.kind == "Other")
+    )
     return holdings, walk.finished and all(search.finished for search in searches)
 
 

@@ -1,7 +1,6 @@
 """One recording in this process, from start to stop. Importing this imports torch."""
 
 import functools
-import gc
 import getpass
 import json
 import os
@@ -12,7 +11,7 @@ from typing import Any
 
 import torch
 
-from whyoom import _history, _hooks, _native, _tensors
+from whyoom import _backends, _native
 from whyoom._paths import printable
 from whyoom._probe import Probe
 
@@ -33,43 +32,38 @@ class Session:
             )
         self.path: Path = path
         self._is_worker = False
-        self._obstacle = _hooks.obstacle()
-        if self._obstacle:
-            say(
-                f"using PyTorch's memory history, because {self._obstacle}. It leaves out {_hooks.LEFT_OUT}."
-            )
-        environment = _environment("History" if self._obstacle else "Hooks", capacity)
+        self._backend = _backends.choose(say)
+        environment = json.dumps(_environment(self._backend.origin, capacity))
         set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-        _native.start(path, json.dumps(environment), Probe(self._before_looking), set_eval_frame)
+        _native.start(
+            path,
+            environment,
+            self._backend.sees_reads,
+            Probe(self._before_searching),
+            set_eval_frame,
+        )
         Session.current = self
         self._engine = torch.autograd.Variable._execution_engine
         torch.autograd.Variable._execution_engine = _watched(self._engine)
-        if not self._obstacle:
-            gc.callbacks.append(_native.on_collection)
-            if not from_the_start:
-                _add_earlier_cpu_tensors()
+        self._backend.start(from_the_start)
         torch.cuda._lazy_call(self._watch_cuda)
-        _history.add_present_state()
+        _backends.add_present_cuda_state()
 
     def _watch_cuda(self) -> None:
         if Session.current is not self:
             return
         try:
-            if self._obstacle:
-                _history.begin()
-            else:
-                _native.attach_to_cuda_allocator()
+            self._backend.watch_cuda()
             _observe_ooms()
         except RuntimeError as error:
             say(f"CUDA memory is not recorded, because {error}.")
 
-    def _before_looking(self) -> bool:
+    def _before_searching(self) -> bool:
         if torch.utils.data.get_worker_info() is not None and not self._is_worker:
             # A spawned DataLoader worker. Like a forked one, it gets no trace.
             self._is_worker = True
             self.path.unlink(missing_ok=True)
-        if self._obstacle:
-            _history.drain()
+        self._backend.catch_up()
         return not self._is_worker
 
     def stop(self, error: BaseException | None = None) -> None:
@@ -79,14 +73,12 @@ class Session:
             _native.stop(json.dumps(_ending(error)))
         finally:
             self.detach()
-            if self._obstacle:
-                _history.end()
+            self._backend.stop()
 
     def detach(self) -> None:
         Session.current = None
         torch.autograd.Variable._execution_engine = self._engine
-        if _native.on_collection in gc.callbacks:
-            gc.callbacks.remove(_native.on_collection)
+        self._backend.detach()
 
 
 def _forget_parents_session() -> None:
@@ -118,12 +110,14 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     )
 
 
-def _ending(error: BaseException | None) -> object:
+def _ending(error: BaseException | None) -> dict[str, str]:
     if error is None or isinstance(error, SystemExit):
-        return "Finished"
+        return {"ending": "Finished"}
     if isinstance(error, KeyboardInterrupt):
-        return "Interrupted"
-    return "OutOfMemory" if is_out_of_memory(error) else {"Exception": type(error).__name__}
+        return {"ending": "Interrupted"}
+    if is_out_of_memory(error):
+        return {"ending": "OutOfMemory"}
+    return {"ending": "Exception", "exception": type(error).__name__}
 
 
 def _environment(origin: str, capacity: int | None) -> dict[str, object]:
@@ -143,26 +137,9 @@ def _environment(origin: str, capacity: int | None) -> dict[str, object]:
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda or "",
         "platform": f"{platform.system()} {platform.machine()}",
-        "command": [printable(word) for word in sys.argv],
+        "script": printable("".join(sys.argv[:1])),
+        "arguments": [printable(word) for word in sys.argv[1:]],
         "allocator_settings": printable(settings),
         "capacity": capacity,
         "private": [printable(name) for name in private],
     }
-
-
-def _add_earlier_cpu_tensors() -> None:
-    tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
-    with torch._C.DisableTorchFunction():
-        plain = [tensor for tensor in tensors if _tensors.is_plain(type(tensor))]
-        for tensor in plain + [grad for grad in map(_tensors.grad, plain) if grad is not None]:
-            at = _tensors.address(tensor)
-            # Storage that cannot be resized is NumPy's or a file's, and we would never see it freed.
-            if (
-                at
-                and at[1]
-                and tensor.is_cpu
-                and (storage := tensor.untyped_storage()).resizable()
-                and not storage.is_shared()
-            ):
-                dtype = str(tensor.dtype).removeprefix("torch.")
-                _native.add_earlier_tensor(at[1], storage.nbytes(), _tensors.dims(tensor), dtype)

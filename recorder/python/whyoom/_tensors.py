@@ -56,6 +56,14 @@ def dims(tensor: Any) -> list[int]:
         return []
 
 
+def dtype(tensor: Any) -> str:
+    return str(_Base.dtype.__get__(tensor)).removeprefix("torch.")
+
+
+def requires_grad(tensor: Any) -> bool:
+    return bool(_Base.requires_grad.__get__(tensor))
+
+
 def visible_bytes(tensor: Any) -> int:
     return int(_Base.numel(tensor) * _Base.element_size(tensor))
 

@@ -1,31 +1,19 @@
 //! Starting and stopping, as the Python package calls them.
 
-use std::{
-    fs::OpenOptions,
-    path::PathBuf,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::{fs::OpenOptions, path::PathBuf};
 
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
-use whyoom_trace::{Ending, Environment, Fact, Occasion, Origin, Writer};
+use whyoom_trace::{Capability, Ending, Environment, Fact, Occasion, Origin, Writer};
 
 use super::{
-    begin, end, facts,
+    facts,
+    listener::Listener,
     probes::{self, Prober},
-    scopes::THREAD,
-    stream::Stream,
-    with_state,
+    state::{begin, end, with_state},
+    stream::{self, Stream},
+    thread::THREAD,
 };
-use crate::sys::{frames, hooks};
-
-/// With the id of the process that started it: its threads do not exist in a forked child.
-static STREAM: Mutex<Option<(u32, Stream)>> = Mutex::new(None);
-
-fn stream() -> MutexGuard<'static, Option<(u32, Stream)>> {
-    let mut stream = STREAM.lock().unwrap_or_else(PoisonError::into_inner);
-    std::mem::forget(stream.take_if(|(process, _)| *process != std::process::id()));
-    stream
-}
+use crate::sys::{frames, hooks, interpreter};
 
 fn runtime_error(error: impl ToString) -> PyErr {
     PyRuntimeError::new_err(error.to_string())
@@ -38,7 +26,8 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         wrap_pyfunction!(fast_locals, module),
         wrap_pyfunction!(install_hooks, module),
         wrap_pyfunction!(attach_to_cuda_allocator, module),
-        wrap_pyfunction!(rehearse, module),
+        wrap_pyfunction!(learn_arguments, module),
+        wrap_pyfunction!(self_test, module),
         wrap_pyfunction!(start, module),
         wrap_pyfunction!(stop, module),
         wrap_pyfunction!(is_library, module),
@@ -63,30 +52,35 @@ fn fast_locals<'py>(frame: &Bound<'py, PyAny>) -> PyResult<Vec<Option<Bound<'py,
 }
 
 #[pyfunction]
-fn install_hooks(libraries: PathBuf, cuda: bool) -> PyResult<()> {
-    hooks::install(&libraries, cuda).map_err(runtime_error)
+fn install_hooks(libraries: PathBuf, cuda: bool, operators: Vec<String>) -> PyResult<()> {
+    hooks::install::<Listener>(&libraries, cuda, &operators).map_err(runtime_error)
+}
+
+#[pyfunction]
+fn learn_arguments(tensor: [usize; 3], concatenate: &Bound<'_, PyAny>) -> PyResult<bool> {
+    hooks::learn_arguments(tensor, || concatenate.call0().map(drop))
 }
 
 #[pyfunction]
 fn attach_to_cuda_allocator() -> PyResult<()> {
-    hooks::attach_to_cuda_allocator().map_err(runtime_error)
+    hooks::attach_to_cuda_allocator::<Listener>().map_err(runtime_error)
 }
 
 #[pyfunction]
 fn is_library(file: &Bound<'_, pyo3::types::PyString>) -> bool {
-    whyoom_trace::is_library(&file.to_string_lossy())
+    whyoom_semantics::is_library(&file.to_string_lossy())
 }
 
 /// What the hooks saw of an allocation: its shape, its innermost function and line, and whether
 /// it was freed.
-type Rehearsed = (String, String, u32, bool);
+type Seen = (String, String, u32, bool);
 
 /// Records one call in memory, so that Python can check the hooks against what it knows.
 #[pyfunction]
-fn rehearse(action: &Bound<'_, PyAny>) -> PyResult<Vec<Rehearsed>> {
-    begin(Origin::Hooks);
+fn self_test(action: &Bound<'_, PyAny>) -> PyResult<Vec<Seen>> {
+    begin(&Environment::of(Origin::Hooks));
     let outcome = action.call0();
-    let journal = end().ok_or_else(|| runtime_error("the rehearsal failed"))?.journal;
+    let journal = end().ok_or_else(|| runtime_error("the self-test failed"))?.journal;
     outcome?;
     let alive: Vec<_> = journal.blocks().map(|block| block.id).collect();
     let trace = journal.finish(Writer::deflate(0), Ending::Finished).map_err(runtime_error)?;
@@ -109,35 +103,36 @@ fn rehearse(action: &Bound<'_, PyAny>) -> PyResult<Vec<Rehearsed>> {
 fn start(
     path: PathBuf,
     environment: &str,
+    sees_reads: bool,
     probe: Py<PyAny>,
     set_eval_frame: Py<PyAny>,
 ) -> PyResult<()> {
-    let environment: Environment = serde_json::from_str(environment).map_err(runtime_error)?;
+    let mut environment: Environment = serde_json::from_str(environment).map_err(runtime_error)?;
+    environment.whyoom = env!("CARGO_PKG_VERSION").into();
+    environment.capabilities = Environment::of(environment.origin).capabilities;
+    environment.capabilities.extend(sees_reads.then_some(Capability::Reads));
     let file = OpenOptions::new().write(true).create(true).truncate(true).open(path)?;
-    let has_hooks = environment.origin == Origin::Hooks;
+    interpreter::AT_SAFE_POINT.get_or_init(|| probes::at_safe_point);
     probes::set(Some(Prober { probe, set_eval_frame }));
     THREAD.with(|thread| thread.nodes_seen.set(Some(hooks::nodes_made())));
-    hooks::watch_scopes(has_hooks);
-    hooks::watch_ops(has_hooks);
-    begin(environment.origin);
+    begin(&environment);
     with_state(|state| {
-        state.sites.watching_ops = has_hooks;
-        state.journal.fact(Fact::Environment(Environment {
-            whyoom: env!("CARGO_PKG_VERSION").into(),
-            ..environment
-        }));
+        hooks::watch_scopes(state.has_hooks);
+        state.reads.steer(&mut state.journal);
+        state.journal.fact(Fact::Environment(environment));
     });
     let started = Stream::start(file).inspect_err(|_| drop(end()))?;
-    *stream() = Some((std::process::id(), started));
+    *stream::current() = Some((std::process::id(), started));
     Ok(())
 }
 
-/// `ending` is an [`Ending`] as JSON.
+/// `ending` is a [`whyoom_trace::End`] as JSON.
 #[pyfunction]
 fn stop(py: Python<'_>, ending: &str) -> PyResult<()> {
     let ending = serde_json::from_str(ending).map_err(runtime_error)?;
-    let last_look = probes::look(py, Occasion::End, None);
-    let stream = stream().take();
+    with_state(|state| state.reads.stop(&mut state.journal));
+    let last_search = probes::search(py, Occasion::End, None);
+    let stream = stream::current().take();
     py.detach(|| {
         if let Some((_, stream)) = stream {
             stream.finish(ending);
@@ -147,12 +142,5 @@ fn stop(py: Python<'_>, ending: &str) -> PyResult<()> {
     hooks::watch_scopes(false);
     hooks::watch_ops(false);
     probes::set(None);
-    last_look
-}
-
-pub fn sample_failing_device(py: Python<'_>, ordinal: u8) {
-    let sampler = stream().as_ref().map(|(_, stream)| stream.sampler.clone());
-    if let Some(sampler) = sampler {
-        py.detach(|| sampler.lock().unwrap_or_else(PoisonError::into_inner).sample(Some(ordinal)));
-    }
+    last_search
 }

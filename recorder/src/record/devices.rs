@@ -1,10 +1,10 @@
 //! Samples what the driver and the operating system say about memory.
 
 use rustc_hash::FxHashMap;
-use whyoom_trace::{Device, DriverReading, Fact};
+use whyoom_trace::{Device, DriverReading, Fact, Gpu, Text};
 
-use super::with_state;
-use crate::sys::{self, driver::Driver};
+use super::state::with_state;
+use crate::sys::{driver::Driver, process};
 
 /// A reading is kept only if it differs from the last by this share, so a flat run costs nothing.
 const CHANGE_WORTH_KEEPING: u64 = 128;
@@ -29,7 +29,7 @@ impl Sampler {
     /// `failing` is a device that has just run out of memory: it is read whatever else holds.
     pub fn sample(&mut self, failing: Option<u8>) {
         if let Some(bytes) =
-            sys::resident_bytes().filter(|&bytes| changed(&mut self.resident, bytes))
+            process::resident_bytes().filter(|&bytes| changed(&mut self.resident, bytes))
         {
             with_state(|state| {
                 state.journal.fact(Fact::Resident { position: state.journal.position(), bytes })
@@ -46,14 +46,12 @@ impl Sampler {
     fn sample_device(&mut self, ordinal: u8, always: bool) -> Option<()> {
         let device = Device::Cuda(ordinal);
         let reserved = with_state(|state| state.journal.segments().reserved(device))?;
-        let reading = self.driver.get_or_insert_with(Driver::load).as_ref()?.read(ordinal)?;
+        let driver = self.driver.get_or_insert_with(Driver::load).as_ref()?;
+        let (reading, is_virtual) = (driver.read(ordinal)?, driver.is_virtual);
         with_state(|state| {
             let last = self.used.entry(ordinal).or_insert_with(|| {
-                state.journal.fact(Fact::Gpu {
-                    device,
-                    name: reading.name,
-                    capacity: reading.capacity,
-                });
+                let (name, capacity) = (Text(reading.name), reading.capacity);
+                state.journal.fact(Fact::Gpu(Gpu { device, name, capacity, is_virtual }));
                 0
             });
             // If the allocator moved meanwhile, the difference would pass for outside memory.

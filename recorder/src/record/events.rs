@@ -1,66 +1,17 @@
 //! What the hooks report, turned into the journal's events.
 
-use std::collections::VecDeque;
-
-use whyoom_trace::{BackwardOptions, Device, Dtype, NewBlock, Note, Occasion, Segment, SiteId};
+use whyoom_trace::{BackwardOptions, Device, Dtype, NewBlock, Note, Occasion, Phase, SiteId};
 
 use super::{
-    State, is_recording,
-    scopes::{TALLY, THREAD, Thread},
+    nodes::TALLY,
     sites::Place,
-    with_state,
+    state::{Collection, State, is_recording, with_state},
+    thread::{THREAD, Thread},
 };
-use crate::sys::hooks;
-
-#[derive(Clone, Copy)]
-pub struct Request {
-    pub device: Device,
-    pub stream: u64,
-    pub requested: u64,
-    pub size: u64,
-}
-
-/// Recent history in terms of autograd's sequence numbers, which is all that a node knows.
-#[derive(Default)]
-pub struct Nodes {
-    /// The first allocation after each run of new nodes, with the count of nodes by then.
-    sites: VecDeque<(u64, SiteId)>,
-    backwards: VecDeque<u64>,
-}
-
-impl Nodes {
-    const SITES: usize = 1 << 16;
-    const BACKWARDS: usize = 1 << 10;
-
-    /// The forward site that made a node.
-    pub fn site_of(&self, number: u64) -> SiteId {
-        match self.sites.partition_point(|&(made, _)| made <= number) {
-            0 if self.sites.len() == Self::SITES => SiteId::NONE,
-            at => self.sites.get(at).map_or(SiteId::NONE, |&(_, site)| site),
-        }
-    }
-
-    pub fn backwards_since(&self, number: u64) -> u32 {
-        self.backwards.iter().filter(|&&made| made > number).count() as u32
-    }
-}
-
-#[inline]
-fn push_bounded<T>(queue: &mut VecDeque<T>, limit: usize, item: T) {
-    if queue.len() == limit {
-        queue.pop_front();
-    }
-    queue.push_back(item);
-}
-
-#[derive(Default)]
-pub enum Collection {
-    #[default]
-    Idle,
-    /// Running, and noted only once it frees a block.
-    Running(u8),
-    Freeing,
-}
+use crate::sys::{
+    hooks,
+    observer::{Request, Storage},
+};
 
 /// Runs `work` with the site that the calling thread is at.
 #[inline]
@@ -91,20 +42,36 @@ fn count_nodes(thread: &Thread) -> (u64, u32) {
 pub fn alloc(address: u64, request: Request, layout: Option<(&[u64], Dtype)>) {
     let Request { device, stream, requested, size } = request;
     THREAD.with(|thread| {
-        at_site(thread, device, stream, |state, site, _| {
+        at_site(thread, device, stream, |state, site, place| {
+            let is_new_site = state.sites.take_is_new();
+            if place.call.is_some() && thread.call.replace(place.call) != place.call {
+                model_is_called(state, is_new_site);
+            }
             let (made, nodes) = count_nodes(thread);
             if nodes > 0 && !thread.runs_backward.get() {
-                push_bounded(&mut state.nodes.sites, Nodes::SITES, (made, site));
+                state.nodes.made_at(made, site);
             }
             let shape = state.sites.shape(&mut state.journal, requested, layout);
             state.journal.alloc(device, address, NewBlock { site, shape, size, nodes });
-            state.schedule.allocated(
-                device,
-                state.journal.allocated(device),
-                state.sites.module_count(),
-            );
+            if thread.operator.get() != 0 {
+                state
+                    .reads
+                    .use_until(thread.operator.get(), [Storage { device, address }].into_iter());
+            }
+            if state.schedule.allocated(device, state.journal.allocated(device)) || is_new_site {
+                state.reads.want_window();
+            }
+            state.reads.allocated(&mut state.journal);
         })
     });
+}
+
+fn model_is_called(state: &mut State, is_new_site: bool) {
+    state.journal.note(Note::ModelCall);
+    state.schedule.model_is_called(is_new_site);
+    if !state.schedule.has_seen_backward() {
+        state.reads.count_step();
+    }
 }
 
 #[inline]
@@ -114,38 +81,28 @@ pub fn free(device: Device, address: u64) {
             state.collection = Collection::Freeing;
             state.journal.note(Note::CollectionStart { generation });
         }
+        // A node reads what it saved and then frees it, whatever kernel it runs.
+        let is_in_use =
+            |thread: &Thread| thread.operator.get() != 0 || thread.phase() == Phase::Backward;
+        if state.reads.is_watching && THREAD.with(is_in_use) {
+            state.journal.read(device, address);
+        }
         state.journal.free(device, address);
     });
 }
 
-pub fn reserve(segment: Segment) {
-    with_state(|state| state.journal.note(Note::Reserve(segment)));
-}
-
-pub fn release(segment: Segment) {
-    THREAD.with(|thread| {
-        at_site(thread, segment.device, 0, |state, site, _| {
-            state.journal.note(Note::Release { segment, site })
-        })
-    });
+/// Notes something that happens at the calling thread's site.
+pub fn note_here(device: Device, note: impl FnOnce(SiteId) -> Note) {
+    THREAD
+        .with(|thread| at_site(thread, device, 0, |state, site, _| state.journal.note(note(site))));
 }
 
 pub fn out_of_memory(device: Device, requested: u64, device_free: Option<u64>) {
-    THREAD.with(|thread| {
-        at_site(thread, device, 0, |state, site, _| {
-            state.journal.note(Note::OutOfMemory { site, requested, device_free });
-            // On CUDA, torch calls an observer while the frames still live. The CPU has none.
-            if device == Device::Cpu {
-                state.schedule.request(Occasion::OutOfMemory);
-            }
-        })
-    });
-}
-
-pub fn optimizer_starts(thread: &Thread) {
-    at_site(thread, Device::Cpu, 0, |state, site, _| {
-        state.journal.note(Note::OptimizerStart { site })
-    });
+    note_here(device, |site| Note::OutOfMemory { site, requested, device_free });
+    // On CUDA, torch calls an observer while the frames still live. The CPU has none.
+    if device == Device::Cpu {
+        with_state(|state| state.schedule.request(Occasion::OutOfMemory));
+    }
 }
 
 /// Returns whether the collection's garbage is worth a look first.
@@ -181,7 +138,8 @@ impl Backward {
             }
             let backward = at_site(thread, Device::Cpu, 0, |state, site, place| {
                 let (nodes_made, nodes) = count_nodes(thread);
-                push_bounded(&mut state.nodes.backwards, Nodes::BACKWARDS, nodes_made);
+                state.nodes.backward_starts(nodes_made);
+                state.reads.count_step();
                 state.journal.note(Note::BackwardStart { site, nodes, options });
                 let new_site = state.sites.enter_backward(&mut state.journal, place, site);
                 Backward { nodes_made, sampled: state.schedule.wants_graph(new_site) }

@@ -6,11 +6,12 @@ use pyo3::{exceptions::PyValueError, prelude::*};
 use rustc_hash::FxHashSet;
 use serde::de::DeserializeOwned;
 use whyoom_trace::{
-    Block, BlockId, Device, Dtype, Fact, Graph, Held, Holder, NamedTensor, NewBlock, NodeGroup,
-    Phase, Search, Site, SiteId, SourceLine, import::snapshot,
+    Block, BlockId, Call, Code, Device, Dtype, Fact, File, Graph, Held, Holder, Input, Mark,
+    Module, Name, NamedTensor, NewBlock, NodeGroup, OperatorName, Part, Path, Phase, Search, Site,
+    SiteId, SourceLine, import::snapshot,
 };
 
-use super::{State, with_state};
+use super::state::{State, with_state};
 
 /// A device's ordinal, negative for the CPU, and where a tensor's storage starts.
 type Address = (i16, u64);
@@ -25,6 +26,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         wrap_pyfunction!(add_search, module),
         wrap_pyfunction!(add_graph, module),
         wrap_pyfunction!(add_tensors, module),
+        wrap_pyfunction!(add_call, module),
         wrap_pyfunction!(add_earlier_tensor, module),
         wrap_pyfunction!(add_snapshot, module),
         wrap_pyfunction!(name_modules, module),
@@ -56,21 +58,21 @@ impl State {
         through_graph: bool,
         claimed: &mut FxHashSet<BlockId>,
     ) -> Vec<Held> {
-        let mut sites: BTreeMap<SiteId, Held> = BTreeMap::new();
+        let mut sites: BTreeMap<SiteId, Vec<Block>> = BTreeMap::new();
         let blocks = addresses.iter().filter_map(|&address| self.block_at(address));
-        for Block { id, site, size, .. } in blocks.filter(|block| claimed.insert(block.id)) {
-            let held = sites.entry(site).or_insert(Held {
-                site,
-                through_graph,
-                count: 0,
-                bytes: 0,
-                age: 0,
-            });
-            held.count += 1;
-            held.bytes += size;
-            held.age = held.age.max(self.journal.next_block().0 - 1 - id.0);
+        for block in blocks.filter(|block| claimed.insert(block.id)) {
+            sites.entry(block.site).or_default().push(block);
         }
-        sites.into_values().collect()
+        let age = |block: &Block| self.journal.next_block().0 - 1 - block.id.0;
+        let held = |(site, blocks): (SiteId, Vec<Block>)| Held {
+            site,
+            through_graph,
+            count: blocks.len() as u64,
+            bytes: blocks.iter().map(|block| block.size).sum(),
+            age: blocks.iter().map(age).max().unwrap_or(0),
+            ids: blocks.iter().map(|block| block.id).collect(),
+        };
+        sites.into_iter().map(held).collect()
     }
 }
 
@@ -85,15 +87,18 @@ fn add_fact(json: &str) -> PyResult<()> {
 #[pyfunction]
 fn add_mark(label: String) {
     with_state(|state| {
-        state.journal.fact(Fact::Mark { position: state.journal.position(), label })
+        state
+            .journal
+            .fact(Fact::Mark(Mark { position: state.journal.position(), label: Name(label) }))
     });
 }
 
 /// `whyoom._paths.Holding`.
 #[derive(FromPyObject)]
 struct Holding {
-    path: String,
-    role: String,
+    /// Links and names.
+    path: Vec<(String, String)>,
+    kind: String,
     unreachable: bool,
     direct: Vec<Address>,
     saved: Vec<Address>,
@@ -109,23 +114,29 @@ struct Holding {
 #[pyfunction]
 fn add_search(occasion: &str, finished: bool, holdings: Vec<Holding>) -> PyResult<()> {
     let occasion = variant(occasion)?;
-    let roles =
-        holdings.iter().map(|holding| variant(&holding.role)).collect::<PyResult<Vec<_>>>()?;
+    let describe = |holding: &Holding| {
+        let part = |(link, name): &(String, String)| {
+            Ok(Part { link: variant(link)?, name: name.as_str().into() })
+        };
+        let parts = holding.path.iter().map(part).collect::<PyResult<_>>()?;
+        Ok((Path { parts }, variant(&holding.kind)?))
+    };
+    let described = holdings.iter().map(describe).collect::<PyResult<Vec<_>>>()?;
     with_state(|state| {
         let mut claimed = FxHashSet::default();
         let direct: Vec<_> =
             holdings.iter().map(|one| state.claim(&one.direct, false, &mut claimed)).collect();
-        let holders =
-            holdings.into_iter().zip(roles).zip(direct).map(|((found, role), mut blocks)| {
+        let holders = holdings.into_iter().zip(described).zip(direct).map(
+            |((found, (path, kind)), mut blocks)| {
                 blocks.extend(state.claim(&found.saved, true, &mut claimed));
                 let writes = found.writes.into_iter().map(|(file, line, source)| SourceLine {
-                    file,
+                    file: File(file),
                     line,
-                    source,
+                    source: Code(source),
                 });
                 Holder {
-                    path: found.path,
-                    role,
+                    path,
+                    kind,
                     unreachable: found.unreachable,
                     tensors: found.direct.len() as u64,
                     visible_bytes: found.visible_bytes.min(whyoom_trace::limits::SIZE),
@@ -138,7 +149,8 @@ fn add_search(occasion: &str, finished: bool, holdings: Vec<Holding>) -> PyResul
                     blocks,
                     writes: writes.collect(),
                 }
-            });
+            },
+        );
         let mut holders: Vec<_> =
             holders.filter(|holder| holder.nodes > 0 || !holder.blocks.is_empty()).collect();
         if holders.len() > MOST_HOLDERS {
@@ -191,7 +203,7 @@ fn add_graph(
                 .map(|(sum, saved)| sum + saved.iter().map(|held| held.bytes).sum::<u64>());
         }
         let groups = groups.into_iter().map(|((site, node), (nodes, saved_bytes))| NodeGroup {
-            node,
+            node: OperatorName(node),
             site,
             nodes,
             saved_bytes,
@@ -208,14 +220,28 @@ fn add_graph(
 
 #[pyfunction]
 fn add_tensors(tensors: Vec<(String, String, Vec<u64>, Option<Address>)>) -> PyResult<()> {
-    for (role, name, dims, address) in tensors {
-        let role = variant(&role)?;
+    for (kind, name, dims, address) in tensors {
+        let (kind, name) = (variant(&kind)?, Name(name));
         with_state(|state| {
             let block = address.and_then(|address| state.block_at(address)).map(|block| block.id);
-            state.journal.fact(Fact::Tensor(NamedTensor { role, name, dims, block }));
+            state.journal.fact(Fact::Tensor(NamedTensor { kind, name, dims, block }));
         });
     }
     Ok(())
+}
+
+/// Each of a model's inputs is its dimensions, its dtype and its address.
+#[pyfunction]
+fn add_call(inputs: Vec<(Vec<u64>, String, Option<Address>)>) {
+    with_state(|state| {
+        let input = |(dims, dtype, address): (_, String, Option<Address>)| Input {
+            dims,
+            dtype: Dtype::named(&dtype),
+            site: address.and_then(|address| state.block_at(address)).map(|block| block.site),
+        };
+        let inputs = inputs.into_iter().map(input).collect();
+        state.journal.fact(Fact::Call(Call { position: state.journal.position(), inputs }));
+    });
 }
 
 /// A CPU storage that was allocated before the recording began.
@@ -244,7 +270,11 @@ fn name_modules(modules: Vec<(usize, usize, String)>) {
     with_state(|state| {
         for (address, class, name) in modules {
             if let Some((id, class)) = state.sites.unnamed_modules.remove(&(address, class)) {
-                state.journal.fact(Fact::Module { id, class, name });
+                state.journal.fact(Fact::Module(Module {
+                    id,
+                    class: Name(class),
+                    name: Name(name),
+                }));
             }
         }
     });

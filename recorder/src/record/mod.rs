@@ -1,113 +1,15 @@
-//! The recorder: hooks add to one [`State`], and a background thread streams it to the file.
-//!
-//! The state's lock is the innermost one. Code that holds it never waits for the GIL or for
-//! torch, and never makes or drops a Python object, since that could free a tensor.
+//! The recorder: hooks add to one [`state::State`], and a background thread streams it to the file.
 
 pub mod api;
 mod devices;
-pub mod events;
+mod events;
 mod facts;
-pub mod probes;
+mod listener;
+mod nodes;
+mod probes;
+mod reads;
 mod schedule;
-pub mod scopes;
 mod sites;
+mod state;
 mod stream;
-
-use std::{
-    cell::RefCell,
-    io::Write,
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::{
-        Mutex, MutexGuard, Once, PoisonError,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-};
-
-use whyoom_trace::{Journal, Origin};
-
-pub struct State {
-    journal: Journal,
-    origin: Origin,
-    sites: sites::Sites,
-    schedule: schedule::Schedule,
-    nodes: events::Nodes,
-    collection: events::Collection,
-}
-
-static STATE: Mutex<Option<State>> = Mutex::new(None);
-/// Lets hooks pass calls on without taking the lock.
-static RECORDING: AtomicBool = AtomicBool::new(false);
-
-fn lock() -> MutexGuard<'static, Option<State>> {
-    STATE.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-#[inline]
-fn is_recording() -> bool {
-    RECORDING.load(Relaxed)
-}
-
-/// Runs `work` if a recording is going on. A panic in it ends the recording, and nothing else.
-#[inline]
-fn with_state<T>(work: impl FnOnce(&mut State) -> T) -> Option<T> {
-    if !is_recording() {
-        return None;
-    }
-    catch_unwind(AssertUnwindSafe(|| lock().as_mut().map(work))).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
-        fail(&format!("it hit a bug of its own ({text})"));
-        None
-    })
-}
-
-/// Ends the recording, and says why, once.
-fn fail(reason: &str) {
-    if RECORDING.swap(false, Relaxed) {
-        let _ = writeln!(
-            std::io::stderr(),
-            "whyoom: recording stopped, because {reason}. The program goes on."
-        );
-    }
-}
-
-fn begin(origin: Origin) {
-    static PROCESS_SET_UP: Once = Once::new();
-    PROCESS_SET_UP.call_once(|| {
-        crate::sys::around_fork(before_fork, in_parent, in_child);
-        // `fail` reports a panic of the recorder's in one line.
-        let default = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |panic| {
-            if !is_recording() {
-                default(panic);
-            }
-        }));
-    });
-    let (journal, sites, schedule, nodes, collection) = Default::default();
-    *lock() = Some(State { journal, origin, sites, schedule, nodes, collection });
-    RECORDING.store(true, Relaxed);
-}
-
-fn end() -> Option<State> {
-    RECORDING.store(false, Relaxed);
-    lock().take()
-}
-
-thread_local! {
-    /// Held across `fork()`, so that the child does not inherit the lock from a vanished thread.
-    static HELD: RefCell<Option<MutexGuard<'static, Option<State>>>> = const { RefCell::new(None) };
-}
-
-extern "C" fn before_fork() {
-    HELD.set(Some(lock()));
-}
-
-extern "C" fn in_parent() {
-    HELD.take();
-}
-
-/// A forked child, such as a DataLoader worker, records nothing and leaves the file alone.
-extern "C" fn in_child() {
-    RECORDING.store(false, Relaxed);
-    std::mem::forget(HELD.take().and_then(|mut state| state.take()));
-}
+mod thread;

@@ -17,14 +17,13 @@ use pyo3::{
     prelude::*,
     types::{PyDict, PyTuple},
 };
-use whyoom_trace::{BackwardOptions, Occasion, Origin};
+use whyoom_trace::{BackwardOptions, Occasion};
 
 use super::{
-    api,
     events::{self, Backward},
-    fail, is_recording,
-    scopes::TALLY,
-    with_state,
+    nodes::TALLY,
+    state::{fail, is_recording, with_state},
+    stream,
 };
 
 pub struct Prober {
@@ -35,22 +34,22 @@ pub struct Prober {
 
 static PROBER: Mutex<Option<Arc<Prober>>> = Mutex::new(None);
 
-// Backward frees saved tensors and sets gradients without the GIL, so a look must not read those
+// Backward frees saved tensors and sets gradients without the GIL, so a search must not read those
 // while one runs. Both of these change only under the GIL.
-static LOOKING: AtomicBool = AtomicBool::new(false);
+static SEARCHING: AtomicBool = AtomicBool::new(false);
 static BACKWARDS_RUNNING: AtomicUsize = AtomicUsize::new(0);
 
-/// During a look, a "no" holds until its end.
+/// During a search, a "no" holds until its end.
 #[pyfunction]
 pub fn backward_is_running() -> bool {
     BACKWARDS_RUNNING.load(Relaxed) > 0
 }
 
-fn wait_for_look(py: Python<'_>) {
-    /// Longer than any look, in case a signal handler inside one waits for this thread.
+fn wait_for_search(py: Python<'_>) {
+    /// Longer than any search, in case a signal handler inside one waits for this thread.
     const PATIENCE: Duration = Duration::from_secs(20);
     let start = Instant::now();
-    while LOOKING.load(Relaxed) && is_recording() && start.elapsed() < PATIENCE {
+    while SEARCHING.load(Relaxed) && is_recording() && start.elapsed() < PATIENCE {
         py.detach(|| std::thread::sleep(Duration::from_millis(1)));
     }
 }
@@ -63,20 +62,27 @@ pub fn set(prober: Option<Prober>) {
     drop(old);
 }
 
-/// Looks for holders, and at the graph under `roots` if there are any.
-///
+/// Searches for holders. `detail` is a backward call's roots, or a collection's generation.
+pub fn search(
+    py: Python<'_>,
+    occasion: Occasion,
+    detail: Option<Bound<'_, PyAny>>,
+) -> PyResult<()> {
+    probe(py, &format!("{occasion:?}"), detail)
+}
+
 /// An error comes back only if it is the program's own, such as Ctrl-C's.
-pub fn look(py: Python<'_>, occasion: Occasion, detail: Option<Bound<'_, PyAny>>) -> PyResult<()> {
+fn probe(py: Python<'_>, task: &str, detail: Option<Bound<'_, PyAny>>) -> PyResult<()> {
     let prober = PROBER.lock().unwrap_or_else(PoisonError::into_inner).clone();
-    let Some(prober) = prober.filter(|_| is_recording() && !LOOKING.swap(true, Relaxed)) else {
+    let Some(prober) = prober.filter(|_| is_recording() && !SEARCHING.swap(true, Relaxed)) else {
         return Ok(());
     };
     let outcome = prober.set_eval_frame.call1(py, (py.None(),)).and_then(|hook| {
-        let bug = prober.probe.call1(py, (format!("{occasion:?}"), detail));
+        let bug = prober.probe.call1(py, (task, detail));
         prober.set_eval_frame.call1(py, (hook,))?;
         bug?.extract::<Option<String>>(py)
     });
-    LOOKING.store(false, Relaxed);
+    SEARCHING.store(false, Relaxed);
     if let Some(bug) = outcome? {
         fail(&format!("it hit a bug of its own ({bug})"));
     }
@@ -84,10 +90,12 @@ pub fn look(py: Python<'_>, occasion: Occasion, detail: Option<Bound<'_, PyAny>>
 }
 
 pub fn at_safe_point(py: Python<'_>) -> PyResult<()> {
-    match with_state(|state| state.schedule.take_due()).flatten() {
-        Some(occasion) => look(py, occasion, None),
-        None => Ok(()),
+    let due = with_state(|state| (state.schedule.take_inputs_are_due(), state.schedule.take_due()));
+    let (inputs, occasion) = due.unwrap_or_default();
+    if inputs {
+        probe(py, "Inputs", None)?;
     }
+    occasion.map_or(Ok(()), |occasion| search(py, occasion, None))
 }
 
 /// Stands in for the autograd engine's `run_backward`.
@@ -109,9 +117,9 @@ impl BackwardHook {
     ) -> PyResult<Py<PyAny>> {
         let py = arguments.py();
         // The fallback's events arrive later, in batches, so a note would be out of order there.
-        let has_hooks = with_state(|state| state.origin == Origin::Hooks) == Some(true);
+        let has_hooks = with_state(|state| state.has_hooks) == Some(true);
         let _backward = if has_hooks { note_backward(arguments, keywords)? } else { None };
-        wait_for_look(py);
+        wait_for_search(py);
         BACKWARDS_RUNNING.fetch_add(1, Relaxed);
         let result = self.0.call(py, arguments, keywords);
         BACKWARDS_RUNNING.fetch_sub(1, Relaxed);
@@ -138,7 +146,7 @@ fn note_backward(
     let root = roots.as_ref().filter(|_| TALLY.needs_root()).and_then(sequence_number);
     let backward = Backward::start(options, root);
     if backward.as_ref().is_some_and(|backward| backward.sampled) {
-        look(py, Occasion::Backward, roots)?;
+        search(py, Occasion::Backward, roots)?;
     } else if with_state(|state| state.schedule.is_due()) == Some(true) {
         // Pending calls run only on the main thread, which may be waiting for this one.
         at_safe_point(py)?;
@@ -161,7 +169,7 @@ pub fn on_collection(py: Python<'_>, phase: &str, details: &Bound<'_, PyAny>) ->
     let generation = details.get_item(intern!(py, "generation"))?;
     if events::collection_starts(generation.extract()?) {
         // Python drops what a collector's callback raises, so Ctrl-C is sent again.
-        return look(py, Occasion::Collection, Some(generation)).or_else(|error| {
+        return search(py, Occasion::Collection, Some(generation)).or_else(|error| {
             match error.is_instance_of::<PyKeyboardInterrupt>(py) {
                 true => py.import("_thread")?.call_method0("interrupt_main").map(drop),
                 false => Err(error),
@@ -175,7 +183,7 @@ pub fn on_collection(py: Python<'_>, phase: &str, details: &Bound<'_, PyAny>) ->
 #[pyfunction]
 #[pyo3(signature = (device, *_sizes))]
 pub fn on_out_of_memory(py: Python<'_>, device: u8, _sizes: &Bound<'_, PyTuple>) -> PyResult<()> {
-    look(py, Occasion::OutOfMemory, None)?;
-    api::sample_failing_device(py, device);
+    search(py, Occasion::OutOfMemory, None)?;
+    py.detach(|| stream::sample_failing_device(device));
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! When to look for holders and at graphs: often at first, then ever more rarely.
+//! When to search for holders, and to sample graphs and inputs: often at first, then ever more rarely.
 
 use whyoom_trace::{Device, Occasion};
 
@@ -6,12 +6,17 @@ use crate::sys::interpreter;
 
 /// Below this a peak explains nothing.
 const SMALLEST_PEAK: u64 = 256 << 10;
+/// The inputs of this many calls in a row show which of their dimensions vary.
+const FIRST_CALLS: u64 = 16;
+const MOST_SAMPLED_CALLS: u64 = 256;
 
 #[derive(Default)]
 pub struct Schedule {
     allocations: u64,
     next_search: u64,
-    modules: u32,
+    calls: u64,
+    sampled_calls: u64,
+    inputs_are_due: bool,
     /// By [`Device::index`].
     peaks: Vec<Peak>,
     backwards: u64,
@@ -32,21 +37,42 @@ struct Peak {
 }
 
 impl Schedule {
+    /// Returns whether the peak has risen markedly.
     #[inline]
-    pub fn allocated(&mut self, device: Device, bytes: u64, modules: u32) {
+    pub fn allocated(&mut self, device: Device, bytes: u64) -> bool {
         self.allocations += 1;
-        // The first module call shows what the inputs are.
-        if self.allocations >= self.next_search || (self.modules == 0 && modules > 0) {
+        if self.allocations >= self.next_search {
             self.next_search = self.allocations + self.allocations / 2 + 16;
-            self.modules = modules;
             self.request(Occasion::Schedule);
         }
         if self.peaks.len() <= device.index() {
             self.peaks.resize(device.index() + 1, Peak::default());
         }
-        if self.peaks[device.index()].deserves_search(bytes, self.allocations) {
+        let is_higher = self.peaks[device.index()].deserves_search(bytes, self.allocations);
+        if is_higher {
             self.request(Occasion::Peak);
         }
+        is_higher
+    }
+
+    pub fn model_is_called(&mut self, is_new_site: bool) {
+        self.calls += 1;
+        if self.calls == 1 {
+            self.request(Occasion::Schedule);
+        }
+        let is_sample = is_new_site || self.calls <= FIRST_CALLS || self.calls.is_power_of_two();
+        if is_sample && self.sampled_calls < MOST_SAMPLED_CALLS {
+            (self.inputs_are_due, self.sampled_calls) = (true, self.sampled_calls + 1);
+            self.queue();
+        }
+    }
+
+    pub fn take_inputs_are_due(&mut self) -> bool {
+        std::mem::take(&mut self.inputs_are_due)
+    }
+
+    pub fn has_seen_backward(&self) -> bool {
+        self.backwards > 0
     }
 
     /// The DataLoader's frames are the one sure place to find its batch size.
@@ -79,6 +105,10 @@ impl Schedule {
         {
             self.due = Some(occasion);
         }
+        self.queue();
+    }
+
+    fn queue(&mut self) {
         self.queued = self.queued || interpreter::request_safe_point();
     }
 

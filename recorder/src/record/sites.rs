@@ -3,12 +3,13 @@
 use std::collections::hash_map::Entry;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use whyoom_semantics::is_library;
 use whyoom_trace::{
-    Device, Dtype, Fact, FrameId, INTERNED, Journal, ModuleId, Phase, Shape, ShapeId, Site, SiteId,
-    is_library,
+    Device, Dtype, Fact, FrameId, INTERNED, Journal, ModuleId, Name, Phase, Shape, ShapeId, Site,
+    SiteId,
 };
 
-use super::scopes::Thread;
+use super::thread::Thread;
 use crate::sys::{
     frames::{self, Location, Module},
     hooks,
@@ -28,42 +29,38 @@ pub struct Place {
     stream: u64,
     phase: Phase,
     grad_enabled: bool,
+    /// The outermost module call, unless a DataLoader or backward makes it.
+    pub call: Option<u64>,
 }
 
 impl Place {
     #[inline]
     pub fn here(thread: &Thread, device: Device, stream: u64) -> Self {
-        let (mut stack_hash, mut in_module) = (1, false);
+        let (mut stack_hash, mut in_module, mut call) = (1, false, None);
         frames::walk(|frame| {
             stack_hash = mix(stack_hash, frame.code_identity() ^ (frame.offset as u64) << 47);
+            call = frame.call_identity().or(call);
             if !in_module && let Some(module) = frame.module() {
                 in_module = true;
                 stack_hash =
                     mix(stack_hash, (module.address ^ module.class.rotate_left(32)) as u64);
             }
         });
+        let phase = thread.phase();
         Place {
+            call: call.filter(|_| matches!(phase, Phase::Forward | Phase::Optimizer)),
             stack_hash,
             device,
             stream,
-            phase: thread.phase(),
+            phase,
             grad_enabled: hooks::grad_enabled(),
         }
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Op {
-    /// The site has not run while operator callbacks were on.
-    Unseen,
-    /// It has, but outside any operator.
-    Outside,
-    Known,
-}
-
 #[derive(Default)]
 pub struct Sites {
-    sites: FxHashMap<u64, (SiteId, Op)>,
+    sites: FxHashMap<u64, SiteId>,
     shapes: FxHashMap<u64, ShapeId>,
     /// The shapes of workspaces, which no variable holds.
     pub shapeless: FxHashSet<ShapeId>,
@@ -78,9 +75,7 @@ pub struct Sites {
     /// The stack of the last `backward()` call, for autograd's own threads.
     backward: (u64, SiteId),
     backward_frames: FxHashMap<SiteId, Vec<FrameId>>,
-    pub watching_ops: bool,
-    /// Allocations since one came from a site whose operator was unknown.
-    pub since_unseen_op: u64,
+    is_new: bool,
 }
 
 /// Caches start again when full, which bounds the recorder's memory.
@@ -102,40 +97,21 @@ impl Sites {
             let caller = if thread.runs_backward.get() { self.backward.0 } else { 0 };
             key = mix(mix(key, thread.node_hash.get()), caller);
         }
-        self.since_unseen_op += 1;
-        match self.sites.get(&key) {
-            Some(&(site, Op::Known)) => site,
-            Some(&(site, Op::Outside)) if thread.op_scope.get() == 0 => site,
-            known => self.learn(journal, thread, place, key, known.map(|known| known.0)),
+        if let Some(&site) = self.sites.get(&key) {
+            return site;
         }
-    }
-
-    #[cold]
-    fn learn(
-        &mut self,
-        journal: &mut Journal,
-        thread: &Thread,
-        place: &Place,
-        key: u64,
-        known: Option<SiteId>,
-    ) -> SiteId {
-        let site = known.unwrap_or_else(|| self.new_site(journal, thread, place));
-        let op = if place.phase == Phase::Backward {
-            Op::Known
-        } else if thread.op_scope.get() != 0 {
-            let op = journal.text(&thread.op.get().text());
-            journal.fact(Fact::SiteOp { site, op });
-            Op::Known
-        } else if self.watching_ops {
-            Op::Outside
-        } else {
-            Op::Unseen
-        };
-        self.since_unseen_op = 0;
-        bounded(&mut self.sites, INTERNED).insert(key, (site, op));
+        let site = self.new_site(journal, thread, place);
+        bounded(&mut self.sites, INTERNED).insert(key, site);
         site
     }
 
+    /// Whether a site has appeared since the last call.
+    #[inline]
+    pub fn take_is_new(&mut self) -> bool {
+        std::mem::take(&mut self.is_new)
+    }
+
+    #[cold]
     fn new_site(&mut self, journal: &mut Journal, thread: &Thread, place: &Place) -> SiteId {
         let (mut stack, module) = self.own_frames(journal);
         if thread.runs_backward.get()
@@ -144,8 +120,12 @@ impl Sites {
             stack.splice(0..0, caller.iter().copied());
         }
         let &Place { device, stream, phase, grad_enabled, .. } = place;
-        let node = if phase == Phase::Backward { thread.node.get().text() } else { String::new() };
-        let (stack, op) = (journal.stack(&stack), journal.text(&node));
+        let op = match phase {
+            Phase::Backward => journal.text(&thread.node.get().text()),
+            _ => journal.text(hooks::running_operator().unwrap_or_default()),
+        };
+        let stack = journal.stack(&stack);
+        self.is_new = true;
         journal.site(Site { stack, device, stream, phase, grad_enabled, module, op })
     }
 
@@ -177,13 +157,13 @@ impl Sites {
             self.module_count += 1;
             let (id, class) = (ModuleId(self.module_count), module.class_name());
             bounded(&mut self.unnamed_modules, INTERNED).insert(key, (id, class.clone()));
-            journal.fact(Fact::Module { id, class, name: String::new() });
+            journal.fact(Fact::Module(whyoom_trace::Module {
+                id,
+                class: Name(class),
+                name: Name::default(),
+            }));
             id
         })
-    }
-
-    pub fn module_count(&self) -> u32 {
-        self.module_count
     }
 
     /// Makes `site` the caller of what autograd's threads do next. Returns whether it is new.

@@ -6,7 +6,7 @@ use std::{
     fs::File,
     io::{self, Write},
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicUsize, Ordering::Relaxed},
         mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
@@ -14,9 +14,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use whyoom_trace::{Batch, Ending, Fact, Occasion, Origin, Position, Writer};
+use whyoom_trace::{Batch, End, Fact, Occasion, Position, Writer};
 
-use super::{State, devices::Sampler, fail, with_state};
+use super::{
+    devices::Sampler,
+    state::{State, fail, is_recording, with_state},
+};
 use crate::sys::hooks;
 
 const WAKE_EVERY: Duration = Duration::from_millis(20);
@@ -26,15 +29,29 @@ const FLUSH_EVERY: Duration = Duration::from_millis(500);
 const FLUSH_EVENTS: usize = 1 << 16;
 /// A clock tick costs a few bytes, so it has to cover this many events, or a whole flush.
 const TICK_EVENTS: u64 = 1000;
-/// Operator callbacks go off after this many allocations from known sites.
-const OPS_LEARNT_AFTER: u64 = 2000;
 /// Compressed bytes that may wait for the disk: hours of a typical run.
 const DISK_BACKLOG: usize = 32 << 20;
 
 pub struct Stream {
-    stop: Sender<Ending>,
+    stop: Sender<End>,
     threads: [JoinHandle<()>; 2],
-    pub sampler: Arc<Mutex<Sampler>>,
+    sampler: Arc<Mutex<Sampler>>,
+}
+
+/// With the id of the process that started it: its threads do not exist in a forked child.
+static CURRENT: Mutex<Option<(u32, Stream)>> = Mutex::new(None);
+
+pub fn current() -> MutexGuard<'static, Option<(u32, Stream)>> {
+    let mut stream = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
+    std::mem::forget(stream.take_if(|(process, _)| *process != std::process::id()));
+    stream
+}
+
+pub fn sample_failing_device(ordinal: u8) {
+    let sampler = current().as_ref().map(|(_, stream)| stream.sampler.clone());
+    if let Some(sampler) = sampler {
+        sampler.lock().unwrap_or_else(PoisonError::into_inner).sample(Some(ordinal));
+    }
 }
 
 impl Stream {
@@ -58,7 +75,7 @@ impl Stream {
     }
 
     /// Writes what is left.
-    pub fn finish(self, ending: Ending) {
+    pub fn finish(self, ending: End) {
         let _ = self.stop.send(ending);
         for thread in self.threads {
             let _ = thread.join();
@@ -100,7 +117,7 @@ struct Encoder {
 }
 
 impl Encoder {
-    fn run(&mut self, stopped: &Receiver<Ending>) -> io::Result<()> {
+    fn run(&mut self, stopped: &Receiver<End>) -> io::Result<()> {
         let mut flushed: Option<Instant> = None;
         let ending = loop {
             let is_time = flushed.is_none_or(|at| at.elapsed() >= FLUSH_EVERY);
@@ -112,7 +129,9 @@ impl Encoder {
                 self.writer.write(&batch)?;
                 self.send()?;
             }
-            steer_op_callbacks();
+            if !is_recording() {
+                hooks::watch_ops(false);
+            }
             match stopped.recv_timeout(WAKE_EVERY) {
                 Err(RecvTimeoutError::Timeout) => {}
                 message => break message.ok(),
@@ -143,7 +162,7 @@ impl Encoder {
                 "the run has more live tensors, distinct shapes or call sites than a trace may hold",
             );
         }
-        if is_time && state.origin == Origin::History {
+        if is_time && !state.has_hooks {
             state.schedule.request(Occasion::Schedule);
         }
         (is_time || journal.unwritten_events() >= FLUSH_EVENTS).then(|| journal.take_batch())
@@ -157,23 +176,5 @@ impl Encoder {
         // If the other thread is gone, it has said why.
         let _ = self.to_disk.send(bytes);
         Ok(())
-    }
-}
-
-fn steer_op_callbacks() {
-    let change = with_state(|state| {
-        let wanted =
-            state.origin == Origin::Hooks && state.sites.since_unseen_op < OPS_LEARNT_AFTER;
-        (wanted != state.sites.watching_ops).then_some(wanted)
-    });
-    match change {
-        None => hooks::watch_ops(false), // The recording has failed.
-        Some(None) => {}
-        Some(Some(wanted)) => {
-            // Sites count as seen only while the callbacks really are on.
-            with_state(|state| state.sites.watching_ops = false);
-            hooks::watch_ops(wanted);
-            with_state(|state| state.sites.watching_ops = wanted);
-        }
     }
 }

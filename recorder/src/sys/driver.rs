@@ -18,8 +18,12 @@ const SYMBOLS: [&str; 9] = [
     "cuMemGetInfo_v2",
 ];
 
+/// Only a library that stands in for a GPU has this symbol.
+const VIRTUAL: &[u8] = b"whyoom_virtual_gpu";
+
 pub struct Driver {
     nvml: Option<Nvml>,
+    pub is_virtual: bool,
 }
 
 pub struct Reading {
@@ -40,7 +44,9 @@ impl Driver {
                     .iter()
                     .all(|name| cu::culib().get::<unsafe extern "C" fn()>(name.as_bytes()).is_ok())
         };
-        complete.then(|| Driver { nvml: Nvml::init().ok() })
+        // SAFETY: the library is loaded, and the symbol is not called.
+        let is_virtual = || unsafe { cu::culib().get::<unsafe extern "C" fn()>(VIRTUAL).is_ok() };
+        complete.then(|| Driver { nvml: Nvml::init().ok(), is_virtual: is_virtual() })
     }
 
     /// `None` for a device on which the program has no context: reading it would create one.

@@ -12,7 +12,7 @@ use std::{
 
 use pyo3::{ffi, prelude::*};
 
-use super::read;
+use super::memory::read;
 
 /// Byte offsets into CPython's private structures, on 64-bit builds with a GIL.
 #[derive(Clone, Copy)]
@@ -34,6 +34,7 @@ struct Layout {
     characters: [usize; 2],
     /// From a frame object to the interpreter's frame. In 3.10 they are the same.
     frame_data: Option<usize>,
+    tuple_items: usize,
 }
 
 const PYTHON_3_11: Layout = Layout {
@@ -49,6 +50,7 @@ const PYTHON_3_11: Layout = Layout {
     linetable: 136,
     characters: [48, 72],
     frame_data: Some(24),
+    tuple_items: 24,
 };
 const PYTHON_3_10: Layout = Layout {
     thread_frame: 24,
@@ -75,13 +77,16 @@ const PYTHON_3_12: Layout = Layout {
 const PYTHON_3_13: Layout =
     Layout { thread_frame: 72, cframe_frame: None, bytecode: Some(200), ..PYTHON_3_12 };
 const PYTHON_3_14: Layout =
-    Layout { owner: Some(74), locals: 80, bytecode: Some(208), ..PYTHON_3_13 };
+    Layout { owner: Some(74), locals: 80, bytecode: Some(208), tuple_items: 32, ..PYTHON_3_13 };
 
 /// Frames with this owner or a higher one are the interpreter's own entry shims.
 const OWNED_BY_INTERPRETER: u8 = 3;
 /// 3.14 keeps flags in the low bits of its references.
 const TAG_BITS: usize = 3;
 const OB_TYPE: usize = 8;
+const OB_SIZE: usize = 16;
+/// Up to 3.13, a number that no other dictionary has had.
+const DICT_VERSION: usize = 24;
 const TP_NAME: usize = 24;
 
 type Addr2Line = unsafe extern "C" fn(usize, c_int) -> c_int;
@@ -220,6 +225,31 @@ impl<'walk> Frame<'walk> {
                 class: read(address, OB_TYPE),
                 within: PhantomData,
             })
+        }
+    }
+
+    /// Tells one call of a module from the next, though the frame's address is the same: by its
+    /// `kwargs`, which are new, and by its first argument.
+    #[inline]
+    pub fn call_identity(&self) -> Option<u64> {
+        if self.code != self.python.module_call {
+            return None;
+        }
+        let layout = &self.python.layout;
+        // SAFETY: this function's locals are `self`, a tuple and a dictionary, which the frame
+        // keeps alive.
+        unsafe {
+            let [module, arguments, keywords] =
+                read::<[usize; 3]>(self.address, layout.locals).map(|word| word & !TAG_BITS);
+            if arguments == 0 || keywords == 0 {
+                return None;
+            }
+            let first = match read::<usize>(arguments, OB_SIZE) {
+                0 => 0,
+                _ => read(arguments, layout.tuple_items),
+            };
+            let version: usize = read(keywords, DICT_VERSION);
+            Some((module ^ usize::rotate_left(first, 21) ^ version.rotate_left(42)) as u64)
         }
     }
 

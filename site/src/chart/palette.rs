@@ -1,6 +1,7 @@
-//! Okabe and Ito's colours, which colour-blind readers can tell apart, and a violet.
+//! Okabe and Ito's colours, which colour-blind readers can tell apart, and a few darker ones.
 
-use whyoom_analysis::{categories::Category, timeline::Grouping};
+use whyoom_model::{digest::Role, timeline::Grouping};
+use whyoom_report::words;
 use whyoom_trace::Phase;
 
 pub const BLUE: &str = "#0072b2";
@@ -11,23 +12,31 @@ const SKY: &str = "#56b4e9";
 pub const YELLOW: &str = "#f0e442";
 const PINK: &str = "#cc79a7";
 const VIOLET: &str = "#7b5cc4";
+const TEAL: &str = "#1b5e5a";
+const BROWN: &str = "#8c5a2b";
+const SAND: &str = "#d9d2c0";
 const GREY: &str = "#999999";
 
-/// In the order of [`Category::ALL`].
-const CATEGORIES: [&str; 9] = [BLUE, SKY, GREY, VERMILION, GREEN, YELLOW, ORANGE, PINK, VIOLET];
+/// In the order of [`Role::ALL`].
+const ROLES: [&str; Role::ALL.len()] =
+    [BLUE, SKY, GREY, VERMILION, GREEN, YELLOW, ORANGE, PINK, VIOLET, TEAL, BROWN, SAND];
 const OTHER_SERIES: [&str; 7] = [BLUE, ORANGE, GREEN, PINK, SKY, VERMILION, YELLOW];
 
 pub fn of_series(grouping: Grouping, index: usize, count: usize) -> &'static str {
     match grouping {
-        Grouping::Category => CATEGORIES[index % CATEGORIES.len()],
+        Grouping::Role => ROLES[index % ROLES.len()],
         _ if index + 1 == count => GREY,
         _ => OTHER_SERIES[index % OTHER_SERIES.len()],
     }
 }
 
+pub fn of_role(role: Role) -> &'static str {
+    ROLES[role.index()]
+}
+
 pub fn of_portion(name: &str) -> &'static str {
-    match (Category::ALL.iter().position(|category| category.name() == name), name) {
-        (Some(index), _) => CATEGORIES[index],
+    match (Role::ALL.iter().position(|&role| words::role(role) == name), name) {
+        (Some(index), _) => ROLES[index],
         (_, "allocated") => BLUE,
         (_, "cached") => "#b9c4cf",
         (_, "free") => GREEN,
@@ -47,5 +56,5 @@ pub fn of_phase(phase: Phase) -> &'static str {
 
 /// Black or white, whichever reads on a colour.
 pub fn ink_on(colour: &str) -> &'static str {
-    if [BLUE, VIOLET].contains(&colour) { "#fff" } else { "#000" }
+    if [BLUE, VIOLET, TEAL, BROWN].contains(&colour) { "#fff" } else { "#000" }
 }

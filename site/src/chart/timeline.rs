@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 
-use whyoom_analysis::{
-    digest::{DeviceDigest, Digest},
-    findings::Finding,
-    timeline::{Column, Grouping, Timeline},
+use whyoom_model::{
+    digest::{Column, DeviceDigest, Digest, Timeline},
+    timeline::Grouping,
+};
+use whyoom_report::{
+    Finding,
     words::{self, size},
 };
-use whyoom_trace::{Device, Position, text::printable};
+use whyoom_trace::{Position, text::printable};
 
 use super::{
     axis::{Axis, round_step},
@@ -127,7 +129,7 @@ pub fn draw(canvas: &Canvas, scene: &Scene) {
         let heights = columns.iter().map(|column| column.bytes.iter().take(series + 1).sum());
         plot.fill(palette::of_series(scene.grouping, series, count), plot.outline(&edges, heights));
     }
-    if device.device != Device::Cpu {
+    if !device.device.is_host() {
         canvas.line(
             &theme.text,
             1.5,
@@ -233,12 +235,10 @@ fn events(plot: &Plot, scene: &Scene) {
     for &position in device.oom.iter().flat_map(|oom| oom.positions.iter().rev()) {
         flag(position, "▼ out of memory", &theme.problem, &[]);
     }
-    if let Some((finding, position)) =
-        scene.finding.and_then(|finding| Some((finding, finding.position?)))
-    {
+    if let Some((finding, position)) = scene.finding.map(|finding| (finding, finding.position)) {
         flag(
             position,
-            &format!("▼ {}: {}", finding.kind.name(), size(finding.bytes)),
+            &format!("▼ {}: {}", words::kind(finding.kind), size(finding.bytes)),
             &theme.problem,
             &[],
         );

@@ -3,27 +3,27 @@
 use std::sync::Arc;
 
 use leptos::prelude::*;
-use whyoom_analysis::{
-    digest::Oom,
+use whyoom_model::digest::Oom;
+use whyoom_report::{
     inspect::{Inspection, SegmentMap},
     words::size,
 };
-use whyoom_trace::{Device, Origin};
+use whyoom_trace::Capability;
 
 use super::moment;
 use crate::{
     app::{App, Shown},
     chart::palette,
-    widgets::{answered, header, labelled, note, share, swatch, table, text},
+    widgets::{answered, header, labelled, note, percentage, swatch, table, text},
 };
 
 pub fn view(app: App, shown: Shown) -> AnyView {
-    if shown.device().is_none_or(|device| device.device == Device::Cpu) {
+    if shown.device().is_none_or(|device| device.device.is_host()) {
         return note(
             "The CPU has no caching allocator: freed memory goes straight back to the system.",
         );
     }
-    if shown.run.digest.environment.origin == Origin::Profiler {
+    if !shown.run.digest.environment.has(Capability::Addresses) {
         return note("A profiler trace has only the total that is reserved, and no segments.");
     }
     let (inspection, heading) = moment::chosen(app, &shown);
@@ -71,9 +71,9 @@ fn segments(all: &[SegmentMap]) -> AnyView {
     };
     let row = |segment: &SegmentMap| {
         let gap = |&(offset, bytes): &(u64, u64)| {
-            view! { <span class="placed" title=format!("{} free", size(bytes)) style:left=share(offset, segment.size) style:width=share(bytes, segment.size)></span> }
+            view! { <span class="placed" title=format!("{} free", size(bytes)) style:left=percentage(offset, segment.size) style:width=percentage(bytes, segment.size)></span> }
         };
-        let bar = view! { <div class="map"><div class="bar used" style:width=share(segment.size, largest)>{segment.free.iter().map(gap).collect_view()}</div></div> };
+        let bar = view! { <div class="map"><div class="bar used" style:width=percentage(segment.size, largest)>{segment.free.iter().map(gap).collect_view()}</div></div> };
         vec![
             text(size(segment.size)),
             text(size(segment.free_bytes)),

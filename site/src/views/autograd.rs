@@ -1,11 +1,8 @@
 //! Nodes and saved bytes: per step, by module and by node type.
 
 use leptos::prelude::*;
-use whyoom_analysis::{
-    digest::{BackwardCall, GraphPart},
-    report,
-    words::{self, count, number, size},
-};
+use whyoom_model::digest::{BackwardCall, GraphPart};
+use whyoom_report::words::{self, count, number, size};
 
 use super::leaks::per_step;
 use crate::{
@@ -75,7 +72,7 @@ fn call(call: &BackwardCall) -> String {
     };
     format!(
         "{} ran {}{option}.",
-        call.place.innermost().map_or("Backward".into(), report::line),
+        call.place.innermost().map_or("Backward".into(), words::line),
         count(call.count, "time")
     )
 }

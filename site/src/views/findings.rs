@@ -1,15 +1,13 @@
 //! Every finding with its evidence, and the answers to helpers' usual questions.
 
 use leptos::prelude::*;
-use whyoom_analysis::{
-    findings::{Finding, Severity},
-    report::{self, Verdict},
-};
+use whyoom_report::{Finding, Verdict, words};
+use whyoom_rules::Severity;
 use whyoom_trace::text::printable;
 
 use crate::{
     app::{App, Shown},
-    widgets::{bullets, labelled, note, prose},
+    widgets::{bullets, document, labelled, note, prose},
 };
 
 /// What happens, the line, the holder and the fix.
@@ -22,7 +20,7 @@ pub fn essentials(finding: &Finding) -> AnyView {
     };
     view! {
         <p>{prose(&finding.summary)}</p>
-        {labelled(report::particulars(finding))}
+        {labelled(finding.particulars())}
         {finding.edit.as_ref().map(|edit| view! { <pre><del>{lines("-", &edit.before)}</del><ins>{lines("+", &edit.after)}</ins></pre> })}
     }
     .into_any()
@@ -38,9 +36,9 @@ pub fn view(app: App, shown: Shown) -> AnyView {
             .digest
             .devices
             .iter()
-            .position(|one| one.device.to_string() == finding.device)
+            .position(|one| one.device == finding.device)
             .unwrap_or(0);
-        let position = finding.position;
+        let position = Some(finding.position);
         let look = move |_| {
             app.spot.update(|spot| {
                 (spot.tab, spot.instant, spot.at.device) = ("moment".into(), position, device)
@@ -48,10 +46,10 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         };
         view! {
             <article class="finding">
-                <div class="tag" class:problem=is_problem>{format!("{} · {}", if is_problem { "Problem" } else { "Advice" }, finding.kind.name())}</div>
+                <div class="tag" class:problem=is_problem>{format!("{} · {}", finding.weight(), words::kind(finding.kind))}</div>
                 <h3>{if is_verdict { "The evidence".into() } else { finding.title.clone() }}</h3>
                 {(!is_verdict).then(|| essentials(finding))}
-                {bullets(report::evidence(finding))}
+                {bullets(finding.details())}
                 <button class="link" on:click=look>"See what is alive then"</button>
             </article>
         }
@@ -61,6 +59,13 @@ pub fn view(app: App, shown: Shown) -> AnyView {
             <div>
                 {report.findings.iter().enumerate().map(one).collect_view()}
                 {report.findings.is_empty().then(|| note("There are no findings. The Moment view shows what fills the peak."))}
+                {shown.device().map(|device| view! {
+                    <article class="finding" id="needed">
+                        <h3>"Needed and dead memory"</h3>
+                        <p>{whyoom_report::needed_peak(&shown.run.digest, device)}</p>
+                        {document(&whyoom_report::dead_table(device))}
+                    </article>
+                })}
             </div>
             <div><h3>"What a helper will ask"</h3>{labelled(report.answers.clone())}</div>
         </div>

@@ -1,10 +1,8 @@
 //! What survives step after step, by holder and call site.
 
 use leptos::prelude::*;
-use whyoom_analysis::{
-    digest::{Growth, Step},
-    words::{self, count, number, size},
-};
+use whyoom_model::digest::{Group, Growth, Step};
+use whyoom_report::words::{self, count, number, size};
 
 use crate::{
     app::{App, Shown},
@@ -42,7 +40,7 @@ pub fn view(_: App, shown: Shown) -> AnyView {
         shown.run.report.findings.iter().find_map(|finding| finding.forecast.zip(shown.capacity()));
     view! {
         {per_step("Memory in each step", &device.steps, [("peak", palette::ORANGE, |step| step.peak), ("alive at its start", palette::BLUE, |step| step.at_start)], size)}
-        {forecast.map(|(forecast, capacity)| view! { <p><strong>{forecast.describe(capacity)}</strong></p> })}
+        {forecast.map(|(forecast, capacity)| view! { <p><strong>{words::forecast(forecast, capacity)}</strong></p> })}
         {device.growths.is_empty().then(|| note("Nothing piles up: no call site leaves more and more behind."))}
         {device.growths.iter().map(growth).collect_view()}
     }
@@ -73,25 +71,26 @@ fn growth(growth: &Growth) -> AnyView {
             ),
         ),
     ];
+    lines.extend(words::usage(growth.usage).map(|usage| ("Reads", usage.into())));
     lines.extend(growth.has_graph.then(|| {
         (
             "Graph",
             format!("It holds autograd graphs: {} were counted.", count(growth.nodes, "node")),
         )
     }));
-    let row = |site: &whyoom_analysis::digest::Share| {
+    let row = |site: &Group| {
         let source = site.place.innermost().map_or("", |frame| &frame.source);
         vec![
             text(size(site.bytes)),
             text(number(site.blocks)),
-            code(&site.shape),
-            code(&site.place.label()),
+            code(&site.shape.to_string()),
+            code(&words::place(&site.place)),
             code(source),
         ]
     };
     view! {
         <article class="finding">
-            <h3>{growth.holder.as_ref().map_or(text("No known holder"), |holder| code(&holder.path))}</h3>
+            <h3>{growth.holder.as_ref().map_or(text("No known holder"), |holder| code(&words::path(&holder.path)))}</h3>
             {labelled(lines)}
             {growth.holder.as_ref().filter(|holder| !holder.writes.is_empty()).map(|holder| view! { <p>"Lines that write to it:"</p>{widgets::source_lines(&holder.writes)} })}
             {(!growth.sites.is_empty()).then(|| table("Growing call sites", header(["Grew by", "Blocks", "Shape", "Allocated at", "Source"]), growth.sites.iter().map(row).collect()))}

@@ -3,20 +3,20 @@
 use std::sync::Arc;
 
 use leptos::prelude::*;
-use whyoom_analysis::{
-    digest::Frame,
+use whyoom_analyzer_wasm::queries::{Inspect, Stack};
+use whyoom_model::digest::Frame;
+use whyoom_report::{
     inspect::{Flame, Inspection, Row},
-    report,
     words::{self, number, size},
 };
-use whyoom_analyzer_wasm::queries::{Inspect, Stack};
-use whyoom_trace::{SiteId, is_library, text::printable};
+use whyoom_semantics::is_library;
+use whyoom_trace::{SiteId, text::printable};
 
 use crate::{
     app::{App, Shown},
     chart::palette,
     client::{self, Answer},
-    widgets::{self, answered, category, code, note, portions, table, text},
+    widgets::{self, answered, code, note, portions, role, table, text},
 };
 
 const ROWS_SHOWN: usize = 200;
@@ -27,19 +27,19 @@ const NARROWEST_FLAME: u64 = 400;
 type Order = fn(&Row, &Row) -> std::cmp::Ordering;
 
 const COLUMNS: [(&str, Order); 6] = [
-    ("Size", |a, b| b.share.bytes.cmp(&a.share.bytes)),
-    ("Blocks", |a, b| b.share.blocks.cmp(&a.share.blocks)),
-    ("What", |a, b| a.share.category.cmp(&b.share.category)),
-    ("Shape", |a, b| a.share.shape.cmp(&b.share.shape)),
-    ("Where", |a, b| a.share.place.frames.cmp(&b.share.place.frames)),
-    ("Held by", |a, b| holder(a).cmp(holder(b))),
+    ("Size", |a, b| b.group.bytes.cmp(&a.group.bytes)),
+    ("Blocks", |a, b| b.group.blocks.cmp(&a.group.blocks)),
+    ("What", |a, b| a.group.role.index().cmp(&b.group.role.index())),
+    ("Shape", |a, b| a.group.shape.dims.cmp(&b.group.shape.dims)),
+    ("Where", |a, b| a.group.place.frames.cmp(&b.group.place.frames)),
+    ("Held by", |a, b| holder(a).cmp(&holder(b))),
 ];
 
-fn holder(row: &Row) -> &str {
+fn holder(row: &Row) -> String {
     if row.name.is_empty() {
-        row.share.holder.as_ref().map_or("", |holder| &holder.path)
+        row.group.holder.as_ref().map_or(String::new(), |holder| words::path(&holder.path))
     } else {
-        &row.name
+        row.name.clone()
     }
 }
 
@@ -80,7 +80,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     let (inspection, heading) = chosen(app, &shown);
     let contents = move |inspection: Arc<Inspection>| {
         view! {
-            {shown.device().map(|device| portions(report::portions(device, &inspection.moment)))}
+            {shown.device().map(|device| portions(whyoom_report::portions(device, &inspection.moment)))}
             {flames(&inspection.flames, inspection.moment.allocated)}
             {rows(shown.at.run, inspection.clone())}
         }
@@ -98,11 +98,11 @@ fn flames(all: &[Flame], total: u64) -> AnyView {
         );
     };
     let flame = |flame: &&Flame| {
-        let (colour, label) = (palette::of_portion(flame.category.name()), printable(&flame.label));
+        let (colour, label) = (palette::of_role(flame.role), printable(&flame.label));
         view! {
             <div title=format!("{label}: {}", size(flame.bytes)) style:background=colour style:color=palette::ink_on(colour)
-                style:top=format!("{}px", flame.depth * FLAME_HEIGHT) style:left=widgets::share(flame.offset, total)
-                style:width=widgets::share(flame.bytes, total) style:padding=(flame.bytes < total / 50).then_some("0")>
+                style:top=format!("{}px", flame.depth * FLAME_HEIGHT) style:left=widgets::percentage(flame.offset, total)
+                style:width=widgets::percentage(flame.bytes, total) style:padding=(flame.bytes < total / 50).then_some("0")>
                 {(flame.bytes >= total / 50).then(|| label.clone())}
             </div>
         }
@@ -123,9 +123,9 @@ fn rows(run: usize, inspection: Arc<Inspection>) -> AnyView {
         let matches = |row: &&Row| {
             format!(
                 "{} {} {} {}",
-                row.share.place.label(),
-                row.share.shape,
-                row.share.category.name(),
+                words::place(&row.group.place),
+                row.group.shape,
+                words::role(row.group.role),
                 holder(row)
             )
             .to_lowercase()
@@ -137,14 +137,14 @@ fn rows(run: usize, inspection: Arc<Inspection>) -> AnyView {
             view! { <button class="link" on:click=move |_| order.set(index)>{*name}{(order.get() == index).then_some(" ▾")}</button> }.into_any()
         };
         let cells = |row: &&Row| {
-            let share = &row.share;
+            let group = &row.group;
             vec![
-                text(size(share.bytes)),
-                text(number(share.blocks)),
-                category(share.category),
-                code(&share.shape),
+                text(size(group.bytes)),
+                text(number(group.blocks)),
+                role(group.role),
+                code(&group.shape.to_string()),
                 site_button(row, site),
-                code(holder(row)),
+                code(&holder(row)),
             ]
         };
         table(
@@ -164,18 +164,19 @@ fn rows(run: usize, inspection: Arc<Inspection>) -> AnyView {
 
 pub fn site_button(row: &Row, chosen: RwSignal<Option<SiteId>>) -> AnyView {
     let site = row.site;
-    view! { <button class="link" on:click=move |_| chosen.set(Some(site))>{printable(&row.share.place.label())}</button> }.into_any()
+    view! { <button class="link" on:click=move |_| chosen.set(Some(site))>{printable(&words::place(&row.group.place))}</button> }.into_any()
 }
 
 /// The chosen site's stack: the user's frames first, and libraries' folded.
 pub fn stack(run: usize, site: RwSignal<Option<SiteId>>) -> AnyView {
     let frames = client::watch(move || Some(Stack { run, site: site.get()? }));
-    let list =
-        |frames: &[&Frame]| {
-            widgets::bullets(frames.iter().map(|frame| {
-                format!("{} in {}", report::line(frame), words::code(&frame.function))
-            }))
-        };
+    let list = |frames: &[&Frame]| {
+        widgets::bullets(
+            frames
+                .iter()
+                .map(|frame| format!("{} in {}", words::line(frame), words::code(&frame.function))),
+        )
+    };
     let show = move |frames: Arc<Vec<Frame>>| {
         let (libraries, users): (Vec<&Frame>, Vec<&Frame>) =
             frames.iter().partition(|frame| is_library(&frame.file));

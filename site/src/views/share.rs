@@ -1,8 +1,9 @@
 //! Redacted copies for a helper: a post, a link, a page, a trace or a picture.
 
 use leptos::{prelude::*, task::spawn_local};
-use whyoom_analysis::{report, timeline::Grouping};
 use whyoom_analyzer_wasm::queries::{Draw, Export, Form};
+use whyoom_model::timeline::Grouping;
+use whyoom_report::words;
 use whyoom_trace::{Bytes, Redaction};
 
 use super::timeline::legend;
@@ -70,7 +71,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
             {checkbox(text("Replace my names"), Signal::derive(move || redaction.get().replace_names), move |on| redaction.update(|one| one.replace_names = on))}
             <label>"At most"<input class="short" placeholder="any size" bind:value=max_size /></label>
         </div>
-        {move || note(&redaction.get().describe())}
+        {move || note(&words::redaction(redaction.get()))}
         <div class="row">
             <button class="primary" on:click=move |_| copy(Form::Markdown, String::new())>"Copy forum post"</button>
             {browser::public_address().map(|address| view! { <button on:click=move |_| copy(Form::Link, format!("{address}#"))>"Copy link"</button> })}
@@ -96,14 +97,15 @@ fn save_picture(app: App, shown: &Shown) {
                 Some(first) => [first.summary.clone()]
                     .into_iter()
                     .chain(
-                        report::particulars(first)
+                        first
+                            .particulars()
                             .into_iter()
                             .map(|(label, text)| format!("{label}: {text}")),
                     )
                     .collect(),
                 None => vec![run.report.explanation.clone()],
             };
-        let legend = drawing.map(|drawing| legend(&drawing.timeline)).unwrap_or_default();
+        let legend = drawing.map(|drawing| legend(&drawing)).unwrap_or_default();
         picture::png(&run.report.headline, &paragraphs, &legend)
             .iter()
             .for_each(|url| browser::save_url("trace.png", url));

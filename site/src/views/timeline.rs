@@ -3,13 +3,16 @@
 use std::{ops::Range, time::Duration};
 
 use leptos::{ev, html, prelude::*};
-use whyoom_analysis::{
+use whyoom_analyzer_wasm::queries::{Draw, Drawing};
+use whyoom_model::{
+    digest::{Column, Role, ratio},
+    timeline::Grouping,
+};
+use whyoom_report::{
     inspect::Allocation,
-    timeline::{Grouping, Timeline},
     words::{self, size},
 };
-use whyoom_analyzer_wasm::queries::{Draw, Drawing};
-use whyoom_trace::{Device, Position};
+use whyoom_trace::Position;
 
 use super::moment;
 use crate::{
@@ -22,7 +25,7 @@ use crate::{
     },
     client,
     spot::GROUPINGS,
-    widgets::{self, category, choice, code, header, note, swatch, table, text},
+    widgets::{self, choice, code, header, note, role, swatch, table, text},
 };
 
 const COLUMNS: usize = 1200;
@@ -34,22 +37,13 @@ const PAN: f64 = 0.2;
 const CLICK_PIXELS: f64 = 4.0;
 const HELP: &str = "Click to see what is alive. Drag to pan. Zoom with Ctrl and the wheel, or with + and -; the arrow keys pan.";
 
-/// Series names tell which grouping an answer has, which for a thinned trace is not the one asked for.
-fn grouping_of(timeline: &Timeline) -> Grouping {
-    if timeline.series.last().is_some_and(|last| last == "other") {
-        Grouping::Site
-    } else {
-        Grouping::Category
-    }
-}
-
 /// A colour and a name for each series that has any bytes.
-pub fn legend(timeline: &Timeline) -> Vec<(&'static str, String)> {
+pub fn legend(Drawing { timeline, grouping, .. }: &Drawing) -> Vec<(&'static str, String)> {
     let used = timeline.series.iter().enumerate().filter(|(index, _)| {
         timeline.columns.iter().any(|column| column.bytes.get(*index) > Some(&0))
     });
     used.map(|(index, name)| {
-        (palette::of_series(grouping_of(timeline), index, timeline.series.len()), name.clone())
+        (palette::of_series(*grouping, index, timeline.series.len()), name.to_string())
     })
     .collect()
 }
@@ -68,7 +62,7 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
         Some(Draw { at, range: range.get(), grouping: grouping.get(), columns: COLUMNS })
     });
     let whole = client::watch(move || {
-        Some(Draw { at, range: 0..end, grouping: Grouping::Category, columns: COLUMNS })
+        Some(Draw { at, range: 0..end, grouping: Grouping::Role, columns: COLUMNS })
     });
     let settled = RwSignal::new(None);
     let mut settle = debounce(LIST_DELAY, move |drawing| drop(settled.try_set(drawing)));
@@ -96,13 +90,9 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
             };
             let (timeline, digest) =
                 (&drawing.timeline.slice(axis.range.clone(), COLUMNS), &shown.run.digest);
-            let finding = shown
-                .run
-                .report
-                .findings
-                .first()
-                .filter(|finding| finding.device == device.device.to_string());
-            let (grouping, capacity) = (grouping_of(timeline), shown.capacity());
+            let finding =
+                shown.run.report.findings.first().filter(|finding| finding.device == device.device);
+            let (grouping, capacity) = (drawing.grouping, shown.capacity());
             timeline::draw(
                 &canvas,
                 &Scene {
@@ -143,7 +133,7 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
             now.clone(),
             factor,
             if now.contains(&focus) || now.end == focus {
-                words::ratio(focus - now.start, now.end - now.start)
+                ratio(focus - now.start, now.end - now.start)
             } else {
                 0.5
             },
@@ -248,7 +238,7 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
     .into_any()
 }
 
-fn describe(drawing: &Drawing, column: &whyoom_analysis::timeline::Column) -> String {
+fn describe(drawing: &Drawing, column: &Column) -> String {
     let step = drawing
         .steps
         .iter()
@@ -275,12 +265,9 @@ fn describe(drawing: &Drawing, column: &whyoom_analysis::timeline::Column) -> St
 
 fn key(shown: &Shown, drawing: &Drawing) -> AnyView {
     let meaning = |name: &str| {
-        whyoom_analysis::categories::Category::ALL
-            .iter()
-            .find(|one| one.name() == name)
-            .map(|one| one.meaning())
+        Role::ALL.into_iter().find(|&role| words::role(role) == name).map(words::role_meaning)
     };
-    let series = legend(&drawing.timeline)
+    let series = legend(drawing)
         .into_iter()
         .map(|(colour, name)| view! { <li title=meaning(&name)>{swatch(colour, &name)}</li> });
     let device = shown.device();
@@ -289,7 +276,7 @@ fn key(shown: &Shown, drawing: &Drawing) -> AnyView {
             "solid",
             "reserved".into(),
             "What PyTorch has taken from the driver: allocated, plus its cache.",
-            device.is_some_and(|one| one.device != Device::Cpu),
+            device.is_some_and(|one| !one.device.is_host()),
         ),
         (
             "dotted",
@@ -323,14 +310,14 @@ fn allocations(run: usize, all: &[Allocation], range: Range<Position>) -> AnyVie
             died.map_or("outlives the view".into(), |died| words::count(died - born, "event"));
         let bar = view! {
             <div class="bar" aria-hidden="true">
-                <span class="placed" style:left=widgets::share(from, length) style:background=palette::of_portion(row.share.category.name())
-                    style:width=widgets::share(died.map_or(length, |died| died - born), length)></span>
+                <span class="placed" style:left=widgets::percentage(from, length) style:background=palette::of_role(row.group.role)
+                    style:width=widgets::percentage(died.map_or(length, |died| died - born), length)></span>
             </div>
         };
         vec![
-            text(size(row.share.bytes)),
-            code(&row.share.shape),
-            category(row.share.category),
+            text(size(row.group.bytes)),
+            code(&row.group.shape.to_string()),
+            role(row.group.role),
             moment::site_button(row, site),
             bar.into_any(),
             text(lifetime),

@@ -1,11 +1,10 @@
 //! The first screen: the answer, and the run at a glance.
 
 use leptos::prelude::*;
-use whyoom_analysis::{
-    report::Verdict,
-    words::{number, plain, size},
+use whyoom_report::{
+    Verdict,
+    words::{self, number, plain, size},
 };
-use whyoom_trace::Device;
 
 use super::findings;
 use crate::{
@@ -17,7 +16,7 @@ pub fn view(shown: &Shown) -> AnyView {
     let report = &shown.run.report;
     let first = report.findings.first().filter(|_| report.verdict == Verdict::Problem);
     let (class, tag) = match (report.verdict, first) {
-        (_, Some(first)) => ("problem", format!("Problem · {}", first.kind.name())),
+        (_, Some(first)) => ("problem", format!("Problem · {}", words::kind(first.kind))),
         (Verdict::Healthy, _) => ("healthy", "Healthy".into()),
         _ => ("unknown", "Unknown".into()),
     };
@@ -43,20 +42,26 @@ fn glance(shown: &Shown) -> Vec<(&'static str, String)> {
     let (digest, device) = (&shown.run.digest, shown.device());
     let known = |text: &str| Some(plain(text)).filter(|text| !text.is_empty());
     let input = device
-        .and_then(|device| device.usual.as_ref()?.inputs.first().cloned())
+        .and_then(|device| device.usual.as_ref()?.inputs.first().map(ToString::to_string))
         .or(digest.input_dims.first().map(|dims| format!("{dims:?}")));
     let lines = [
         ("Peak", device.map(|device| size(device.peak_allocated))),
         (
+            "Needed",
+            device.map(|device| {
+                device.needed.as_ref().map_or("unknown".into(), |needed| size(needed.bytes))
+            }),
+        ),
+        (
             "Reserved",
             device
-                .filter(|device| device.device != Device::Cpu)
+                .filter(|device| !device.device.is_host())
                 .map(|device| size(device.peak_reserved)),
         ),
         ("Capacity", shown.capacity().map(size)),
         ("Device", device.map(|device| known(&device.gpu).unwrap_or(device.device.to_string()))),
-        ("Batch", digest.batch_size.map(number)),
-        ("Input", input.map(|shape| whyoom_analysis::words::code(&shape))),
+        ("Batch", digest.axes.batch_size.map(number)),
+        ("Input", input.map(|shape| words::code(&shape))),
         ("Steps", Some(number(digest.steps))),
         ("torch", known(&digest.environment.torch)),
         ("Python", known(&digest.environment.python)),

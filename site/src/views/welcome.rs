@@ -1,8 +1,8 @@
 //! The page with no trace: where to drop one, how to record one, samples, and a pasted error.
 
 use leptos::prelude::*;
-use whyoom_analysis::{
-    report::explain::{Explanation, WHAT_IT_CANNOT_SHOW},
+use whyoom_report::{
+    explain::{Explanation, WHAT_IT_CANNOT_SHOW},
     words::size,
 };
 

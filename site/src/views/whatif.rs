@@ -3,13 +3,9 @@
 use std::sync::Arc;
 
 use leptos::prelude::*;
-use whyoom_analysis::{
-    categories::Category,
-    projection::{Lever, Projection, Question, gpus::GPUS},
-    report::{Portion, whatif},
-    words::size,
-};
 use whyoom_analyzer_wasm::queries::{Advise, Project, Recommendation, WhatIf};
+use whyoom_projection::{Lever, Projection, Question, gpus::GPUS};
+use whyoom_report::{Portion, whatif, words::size};
 use whyoom_trace::Bytes;
 
 use crate::{
@@ -26,7 +22,7 @@ use crate::{
 const REACH: u64 = 8;
 
 pub fn view(app: App, shown: Shown) -> AnyView {
-    let (at, found) = (shown.at, shown.run.digest.batch_size);
+    let (at, found) = (shown.at, shown.run.digest.axes.batch_size);
     let recorded = app.part(move |spot| spot.recorded_batch.or(found));
     let batch = app.part(move |spot| spot.batch.or(spot.recorded_batch).or(found));
     let known = RwSignal::new(Vec::<Lever>::new());
@@ -35,7 +31,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         let levers = known
             .get()
             .into_iter()
-            .filter(|lever| spot.levers.contains(&lever.describe()))
+            .filter(|lever| spot.levers.contains(&whatif::lever(lever)))
             .collect();
         let capacity =
             spot.capacity.as_ref().and_then(|text| text.parse::<Bytes>().ok()).map(|size| size.0);
@@ -116,10 +112,12 @@ fn levers(app: App, recommendation: &Recommendation) -> AnyView {
     let pulled = recommendation
         .levers
         .iter()
-        .filter(|lever| in_use.contains(&lever.describe()))
-        .map(|lever| (lever.describe(), None));
-    let others =
-        recommendation.savings.iter().map(|saving| (saving.lever.describe(), Some(saving.saves)));
+        .filter(|lever| in_use.contains(&whatif::lever(lever)))
+        .map(|lever| (whatif::lever(lever), None));
+    let others = recommendation
+        .savings
+        .iter()
+        .map(|saving| (whatif::lever(&saving.lever), Some(saving.saves)));
     let one = |(name, saves): (String, Option<u64>)| {
         let label =
             prose(&saves.map_or(name.clone(), |saves| format!("{name}: saves {}", size(saves))));
@@ -141,16 +139,11 @@ fn levers(app: App, recommendation: &Recommendation) -> AnyView {
 }
 
 fn details(projection: &Projection) -> AnyView {
-    let part = |(category, bytes): (Category, u64)| Portion {
-        name: category.name().into(),
-        meaning: category.meaning().into(),
-        bytes,
-    };
     view! {
         <h3>"At the projected peak"</h3>
-        {portions(Category::ALL.into_iter().zip(projection.breakdown).map(part).collect())}
+        {portions(projection.breakdown.parts().map(Portion::from).into())}
         <h3>"Assumptions"</h3>
-        {bullets(projection.assumptions.clone())}
+        {bullets(projection.assumptions.iter().map(whatif::assumption))}
     }
     .into_any()
 }

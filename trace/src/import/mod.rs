@@ -1,16 +1,14 @@
 //! Opens any supported file, told by its content.
 
 mod archive;
+mod building;
 mod html;
 pub mod message;
 mod pickle;
 mod profiler;
 pub mod snapshot;
 
-use crate::{
-    Ending, Environment, Error, Fact, Journal, Result, Trace, Writer, capsule, container, limits,
-    text,
-};
+use crate::{Error, Result, Trace, capsule, container, limits, text};
 
 /// A zipped page that holds a trace is two wrappers; nobody brings more than this.
 const WRAPPERS: usize = 4;
@@ -65,34 +63,4 @@ fn inside_text(text: &str) -> Result<Vec<Vec<u8>>> {
 fn is_checkpoint(bytes: &[u8]) -> bool {
     matches!(bytes, [0x80, _, 0x8a, 0x0a, 0x6c, 0xfc, 0x9c, 0x46, ..])
         || matches!(bytes, [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..])
-}
-
-/// A trace being built from another tool's file.
-struct Import {
-    journal: Journal,
-    writer: Writer,
-}
-
-impl Import {
-    fn new(environment: Environment) -> Self {
-        let mut journal = Journal::default();
-        journal.fact(Fact::Environment(environment));
-        Import { journal, writer: Writer::deflate(3) }
-    }
-
-    fn finish(self, ending: Ending) -> Result<Trace> {
-        self.journal.finish(self.writer, ending)
-    }
-}
-
-/// Moves an import's clock to `now`, and writes its span out once that is long enough.
-fn advance(journal: &mut Journal, writer: &mut Writer, millis: &mut u64, now: u64) {
-    const TICK_MILLIS: u64 = 2;
-    if now.saturating_sub(*millis) >= TICK_MILLIS {
-        *millis = now;
-        journal.tick(now);
-    }
-    if journal.span_is_due() {
-        writer.write(&journal.take_batch()).expect("writing to memory does not fail");
-    }
 }

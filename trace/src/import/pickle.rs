@@ -74,7 +74,11 @@ impl<'a> Pickle<'a> {
     }
 
     pub fn number(&self, dict: Value, key: &str) -> Option<u64> {
-        match self.get(dict, key) {
+        self.integer(self.get(dict, key))
+    }
+
+    pub fn integer(&self, value: Value) -> Option<u64> {
+        match value {
             Value::Int(index) => Some(self.numbers[index as usize] as u64),
             _ => None,
         }

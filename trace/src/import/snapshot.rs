@@ -6,31 +6,52 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
+use whyoom_semantics::{Activity, Scope, is_python_file};
 
 use super::{
-    Import,
+    building::Import,
     pickle::{Pickle, Value},
 };
 use crate::{
-    Device, Ending, Environment, Error, Fact, FrameId, Journal, NewBlock, Note, Origin, Phase,
-    Result, Segment, Segments, Shape, Site, SiteId, StackId, Trace, limits,
+    Device, Ending, Environment, Error, Fact, FrameId, Gpu, Journal, NewBlock, Note, Origin, Phase,
+    Pool, Result, Segment, Segments, Shape, Site, SiteId, StackId, Trace, limits,
 };
 
 pub fn import(bytes: &[u8]) -> Result<Trace> {
     let pickle = Pickle::parse(bytes)?;
     let settings = pickle.get(pickle.root, "allocator_settings");
     let mut import = Import::new(Environment {
-        origin: Origin::Snapshot,
-        allocator_settings: pickle.text(settings, "PYTORCH_CUDA_ALLOC_CONF").to_owned(),
-        ..Environment::default()
+        allocator_settings: pickle.text(settings, "PYTORCH_CUDA_ALLOC_CONF").into(),
+        ..Environment::of(Origin::Snapshot)
     });
-    let died = Feeder::new(&pickle, &mut import.journal, Some(&mut import.writer)).feed()?;
+    let mut feeder = Feeder::new(&pickle);
+    let mut history = feeder.catch_up(&mut import.journal)?;
+    let last = history.iter().rfind(|one| !matches!(one.action, Action::Free(_)));
+    let died = last.is_some_and(|one| matches!(one.action, Action::OutOfMemory { .. }));
+    import.journal.forget_history();
+    feeder.annotate(&mut history, &mut import.journal)?;
+    let start = history.first().map_or(0, |first| first.micros);
+    for Timed { device, action, micros } in history {
+        if let Action::OutOfMemory { device_free: Some(free), .. } = action {
+            // The only hint of the device's size: what PyTorch could have had.
+            let usable = import.journal.segments().reserved(device).saturating_add(free);
+            let capacity = usable.min(limits::SIZE);
+            import.journal.fact(Fact::Gpu(Gpu { device, capacity, ..Gpu::default() }));
+        }
+        feeder.apply(device, action, &mut import.journal);
+        import.advance(micros.saturating_sub(start) / 1000);
+    }
     import.finish(if died { Ending::OutOfMemory } else { Ending::Finished })
 }
 
 /// Brings a live journal up to date with a snapshot of the same process.
 pub fn feed(journal: &mut Journal, bytes: &[u8]) -> Result<()> {
-    Feeder::new(&Pickle::parse(bytes)?, journal, None).feed().map(drop)
+    let pickle = Pickle::parse(bytes)?;
+    let mut feeder = Feeder::new(&pickle);
+    for Timed { device, action, .. } in feeder.catch_up(journal)? {
+        feeder.apply(device, action, journal);
+    }
+    Ok(())
 }
 
 #[derive(Clone, Copy)]
@@ -54,12 +75,17 @@ enum Action {
     Reserve(Segment),
     Release(Segment, Value),
     OutOfMemory { requested: u64, device_free: Option<u64>, frames: Value },
+    Annotation(Note),
+}
+
+struct Timed {
+    device: Device,
+    action: Action,
+    micros: u64,
 }
 
 struct Feeder<'a> {
     pickle: &'a Pickle<'a>,
-    journal: &'a mut Journal,
-    writer: Option<&'a mut crate::Writer>,
     /// By arena index, so that what the pickle shares is read once.
     frames: FxHashMap<u32, (Option<FrameId>, Phase)>,
     stacks: FxHashMap<u32, (StackId, Phase)>,
@@ -68,13 +94,9 @@ struct Feeder<'a> {
 }
 
 impl<'a> Feeder<'a> {
-    fn new(
-        pickle: &'a Pickle<'a>,
-        journal: &'a mut Journal,
-        writer: Option<&'a mut crate::Writer>,
-    ) -> Self {
+    fn new(pickle: &'a Pickle<'a>) -> Self {
         let (frames, stacks) = Default::default();
-        Feeder { pickle, journal, writer, frames, stacks, budget: pickle.size() }
+        Feeder { pickle, frames, stacks, budget: pickle.size() }
     }
 
     fn spend(&mut self, items: &'a [Value]) -> Result<&'a [Value]> {
@@ -83,8 +105,8 @@ impl<'a> Feeder<'a> {
         Ok(items)
     }
 
-    /// Returns whether the history ends in an OOM.
-    fn feed(mut self) -> Result<bool> {
+    /// Gives the journal the state at the history's start, and returns the history.
+    fn catch_up(&mut self, journal: &mut Journal) -> Result<Vec<Timed>> {
         let (pickle, root) = (self.pickle, self.pickle.root);
         let segments = match (root, pickle.get(root, "segments")) {
             (Value::List(_), _) => pickle.items(root),
@@ -95,31 +117,70 @@ impl<'a> Feeder<'a> {
         for &segment in segments {
             let ordinal = pickle.number(segment, "device").unwrap_or(0) as u8;
             self.read_segment(segment, Device::Cuda(ordinal), states.entry(ordinal).or_default())?;
+            if let Some(pool) = self.private_pool(segment) {
+                let (position, device) = (journal.position(), Device::Cuda(ordinal));
+                let address = pickle.number(segment, "address").unwrap_or(0);
+                journal.fact(Fact::Pool(Pool { position, device, address, pool }));
+            }
         }
         let histories = pickle.list(root, "device_traces");
         for ordinal in 0..histories.len().min(256) {
             states.entry(ordinal as u8).or_default();
         }
-        let (mut died, mut all) = (false, Vec::new());
+        let mut all = Vec::new();
         for (ordinal, mut state) in states {
             let device = Device::Cuda(ordinal);
             let history = histories.get(ordinal as usize).map_or(&[][..], |&all| pickle.items(all));
             let history = self.spend(history)?;
             let actions = self.rewind(history, device, &mut state)?;
-            self.match_state(device, &state);
-
-            let last = actions.iter().rev().find(|(action, _)| !matches!(action, Action::Free(_)));
-            died |= matches!(last, Some((Action::OutOfMemory { .. }, _)));
+            self.match_state(device, &state, journal);
             // Each device's own order is kept, whatever its clock does.
             let mut latest = 0;
             all.extend(actions.into_iter().map(|(action, micros)| {
                 latest = micros.max(latest);
-                (device, action, latest)
+                Timed { device, action, micros: latest }
             }));
         }
-        all.sort_by_key(|&(.., micros)| micros);
-        self.replay(&all);
-        Ok(died)
+        all.sort_by_key(|one| one.micros);
+        Ok(all)
+    }
+
+    fn private_pool(&self, segment: Value) -> Option<u64> {
+        let parts = self.pickle.list(segment, "segment_pool_id").iter().take(2);
+        let id = parts.fold(0, |id, &part| id << 32 ^ self.pickle.integer(part).unwrap_or(0));
+        (id != 0).then_some(id)
+    }
+
+    /// Adds the optimizer's and a profiler's steps that fall within the history.
+    fn annotate(&mut self, history: &mut Vec<Timed>, journal: &mut Journal) -> Result<()> {
+        let pickle = self.pickle;
+        let Some(start) = history.first().map(|first| first.micros).filter(|&start| start > 0)
+        else {
+            return Ok(());
+        };
+        let mut optimizer = None;
+        for &annotation in self.spend(pickle.list(pickle.root, "external_annotations"))? {
+            let starts = pickle.text(annotation, "stage") == "START";
+            let note = match Scope::named(pickle.text(annotation, "name")) {
+                Some(Scope::OptimizerStep(class)) if starts => {
+                    optimizer = Some(class);
+                    Note::OptimizerStart { site: SiteId::NONE }
+                }
+                Some(Scope::OptimizerStep(_)) => Note::OptimizerEnd,
+                Some(Scope::ProfilerStep) if starts => Note::Step,
+                _ => continue,
+            };
+            if let Some(micros) = pickle.number(annotation, "time_us").filter(|&at| at >= start) {
+                history.push(Timed {
+                    device: Device::Cpu,
+                    action: Action::Annotation(note),
+                    micros,
+                });
+            }
+        }
+        optimizer.into_iter().for_each(|class| journal.fact(Fact::Optimizer(class.into())));
+        history.sort_by_key(|one| one.micros);
+        Ok(())
     }
 
     fn size(&self, dict: Value, key: &str) -> Result<u64> {
@@ -213,86 +274,87 @@ impl<'a> Feeder<'a> {
     }
 
     /// Adds and removes whatever the journal needs to agree with `state`.
-    fn match_state(&mut self, device: Device, state: &State) {
-        for address in self.journal.addresses(device) {
+    fn match_state(&mut self, device: Device, state: &State, journal: &mut Journal) {
+        for address in journal.addresses(device) {
             if !state.blocks.contains_key(&address) {
-                self.journal.free(device, address);
+                journal.free(device, address);
             }
         }
-        let mut surplus = self.journal.segments().clone();
+        let mut surplus = journal.segments().clone();
         for &segment in state.segments.iter() {
             if surplus.release(segment) < segment.size {
-                self.journal.note(Note::Reserve(segment));
+                journal.note(Note::Reserve(segment));
             }
         }
         for &segment in surplus.iter().filter(|segment| segment.device == device) {
-            self.journal.note(Note::Release { segment, site: SiteId::NONE });
+            journal.note(Note::Release { segment, site: SiteId::NONE });
         }
         for (&address, allocation) in &state.blocks {
-            if self.journal.block_at(device, address).is_none() {
-                self.alloc(device, address, allocation, Some(Phase::Earlier));
+            if journal.block_at(device, address).is_none() {
+                self.alloc(device, address, allocation, Some(Phase::Earlier), journal);
             }
         }
     }
 
-    fn replay(&mut self, actions: &[(Device, Action, u64)]) {
-        let start = actions.first().map_or(0, |&(.., micros)| micros);
-        let mut millis = 0;
-        for &(device, action, micros) in actions {
-            match action {
-                Action::Alloc(address, allocation) => {
-                    self.alloc(device, address, &allocation, None)
-                }
-                Action::Free(address) => self.journal.free(device, address),
-                Action::Reserve(segment) => self.journal.note(Note::Reserve(segment)),
-                Action::Release(segment, frames) => {
-                    let site = self.site(device, segment.stream, frames, None);
-                    self.journal.note(Note::Release { segment, site });
-                }
-                Action::OutOfMemory { requested, device_free, frames } => {
-                    let site = self.site(device, 0, frames, None);
-                    if let Some(free) = device_free.filter(|_| self.writer.is_some()) {
-                        // The only hint of the device's size: what PyTorch could have had.
-                        let usable = self.journal.segments().reserved(device).saturating_add(free);
-                        let capacity = usable.min(limits::SIZE);
-                        self.journal.fact(Fact::Gpu { device, name: String::new(), capacity });
-                    }
-                    self.journal.note(Note::OutOfMemory { site, requested, device_free });
-                }
+    fn apply(&mut self, device: Device, action: Action, journal: &mut Journal) {
+        let note = match action {
+            Action::Alloc(address, new) => return self.alloc(device, address, &new, None, journal),
+            Action::Free(address) => return journal.free(device, address),
+            Action::Reserve(segment) => Note::Reserve(segment),
+            Action::Release(segment, frames) => {
+                let site = self.site(device, segment.stream, frames, None, journal);
+                Note::Release { segment, site }
             }
-            if let Some(writer) = &mut self.writer {
-                super::advance(
-                    self.journal,
-                    writer,
-                    &mut millis,
-                    micros.saturating_sub(start) / 1000,
-                );
+            Action::OutOfMemory { requested, device_free, frames } => {
+                let site = self.site(device, 0, frames, None, journal);
+                Note::OutOfMemory { site, requested, device_free }
             }
-        }
+            Action::Annotation(note) => note,
+        };
+        journal.note(note);
     }
 
-    fn alloc(&mut self, device: Device, address: u64, new: &Allocation, phase: Option<Phase>) {
-        let site = self.site(device, new.stream, new.frames, phase);
-        let shape = self.journal.shape(Shape { requested: new.requested, ..Shape::default() });
-        self.journal.alloc(device, address, NewBlock { site, shape, size: new.size, nodes: 0 });
+    fn alloc(
+        &mut self,
+        device: Device,
+        address: u64,
+        new: &Allocation,
+        phase: Option<Phase>,
+        journal: &mut Journal,
+    ) {
+        let site = self.site(device, new.stream, new.frames, phase, journal);
+        let shape = journal.shape(Shape { requested: new.requested, ..Shape::default() });
+        journal.alloc(device, address, NewBlock { site, shape, size: new.size, nodes: 0 });
     }
 
-    fn site(&mut self, device: Device, stream: u64, frames: Value, phase: Option<Phase>) -> SiteId {
-        let (stack, guessed) = self.stack(frames);
-        let phase = phase.unwrap_or(guessed);
-        self.journal.site(Site { stack, device, stream, phase, ..Site::default() })
+    fn site(
+        &mut self,
+        device: Device,
+        stream: u64,
+        frames: Value,
+        phase: Option<Phase>,
+        journal: &mut Journal,
+    ) -> SiteId {
+        let (stack, guessed) = self.stack(frames, journal);
+        journal.site(Site {
+            stack,
+            device,
+            stream,
+            phase: phase.unwrap_or(guessed),
+            ..Site::default()
+        })
     }
 
-    fn stack(&mut self, list: Value) -> (StackId, Phase) {
+    fn stack(&mut self, list: Value, journal: &mut Journal) -> (StackId, Phase) {
         let Value::List(index) = list else { return Default::default() };
         if let Some(&known) = self.stacks.get(&index) {
             return known;
         }
         let (mut python, mut phase) = (Vec::new(), Phase::Forward);
         for &frame in self.pickle.items(list).iter().rev() {
-            let (id, hint) = self.frame(frame);
+            let (id, hint) = self.frame(frame, journal);
             python.extend(id);
-            if phase == Phase::Forward {
+            if hint != Phase::Forward {
                 phase = hint;
             }
         }
@@ -300,27 +362,25 @@ impl<'a> Feeder<'a> {
             // Backward runs on a thread of its own, which has no Python frames.
             phase = Phase::Backward;
         }
-        let stack = (self.journal.stack(&python), phase);
+        let stack = (journal.stack(&python), phase);
         self.stacks.insert(index, stack);
         stack
     }
 
     /// The frame, unless it is a C++ one, and the phase that it points to.
-    fn frame(&mut self, frame: Value) -> (Option<FrameId>, Phase) {
+    fn frame(&mut self, frame: Value, journal: &mut Journal) -> (Option<FrameId>, Phase) {
         let Value::Dict(index) = frame else { return Default::default() };
-        let (pickle, journal) = (self.pickle, &mut *self.journal);
+        let pickle = self.pickle;
         *self.frames.entry(index).or_insert_with(|| {
             let (file, name) = (pickle.text(frame, "filename"), pickle.text(frame, "name"));
             let line = pickle.number(frame, "line").unwrap_or(0) as u32;
-            let inside = |part: &str| file.replace('\\', "/").contains(part);
-            let phase = match name {
-                "wrapper" | "step" if inside("torch/optim/") => Phase::Optimizer,
-                "backward" if inside("torch/autograd/") => Phase::Backward,
-                "__next__" if inside("torch/utils/data/") => Phase::DataLoader,
+            let phase = match Activity::of_frame(file, name) {
+                Activity::Optimizes => Phase::Optimizer,
+                Activity::Backward | Activity::Grad => Phase::Backward,
+                Activity::Fetches => Phase::DataLoader,
                 _ => Phase::Forward,
             };
-            let python = file.ends_with(".py") || (file.starts_with('<') && line > 0);
-            (python.then(|| journal.frame(file, name, line, line)), phase)
+            (is_python_file(file, line).then(|| journal.frame(file, name, line, line)), phase)
         })
     }
 }

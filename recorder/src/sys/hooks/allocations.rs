@@ -4,10 +4,14 @@ use std::{cell::Cell, sync::Once};
 
 use whyoom_trace::{Device, Segment};
 
-use super::{Hook, Original, library::Library, shapes};
-use crate::{
-    record::events::{self, Request},
-    sys::read,
+use super::{
+    library::Library,
+    original::{Hook, Original},
+    shapes,
+};
+use crate::sys::{
+    memory::read,
+    observer::{Observer, Request},
 };
 
 static ALLOC_CPU: Original = Original::new("_ZN3c109alloc_cpuEm");
@@ -20,45 +24,53 @@ static ATTACH_TRACKER: Original = Original::new(
     "_ZN3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocator27attachAllocatorTraceTracker",
 );
 
-pub fn cpu_hooks() -> [Hook; 2] {
+pub fn cpu_hooks<O: Observer>() -> [Hook; 2] {
     [
-        Hook { original: &FREE_CPU, replacement: free_cpu as *const () as usize, required: true },
-        Hook { original: &ALLOC_CPU, replacement: alloc_cpu as *const () as usize, required: true },
+        Hook {
+            original: &FREE_CPU,
+            replacement: free_cpu::<O> as *const () as usize,
+            required: true,
+        },
+        Hook {
+            original: &ALLOC_CPU,
+            replacement: alloc_cpu::<O> as *const () as usize,
+            required: true,
+        },
     ]
 }
 
-pub fn cuda_hooks() -> [Hook; 1] {
+pub fn cuda_hooks<O: Observer>() -> [Hook; 1] {
     [Hook {
         original: &REPORT_USAGE,
-        replacement: report_usage as *const () as usize,
+        replacement: report_usage::<O> as *const () as usize,
         required: true,
     }]
 }
 
 /// "C-unwind", because the original throws when memory runs out.
-extern "C-unwind" fn alloc_cpu(bytes: usize) -> usize {
-    struct NoteIfThrown(u64);
+extern "C-unwind" fn alloc_cpu<O: Observer>(bytes: usize) -> usize {
+    struct NoteIfThrown(u64, fn(Device, u64, Option<u64>));
     impl Drop for NoteIfThrown {
         fn drop(&mut self) {
-            events::out_of_memory(Device::Cpu, self.0, None);
+            self.1(Device::Cpu, self.0, None);
         }
     }
     let size = bytes as u64;
-    let guard = NoteIfThrown(size);
+    let guard = NoteIfThrown(size, O::out_of_memory);
     // SAFETY: found before the hook was installed, and it is `void*(size_t)`.
     let address = unsafe { ALLOC_CPU.get::<extern "C-unwind" fn(usize) -> usize>()(bytes) };
     std::mem::forget(guard);
     if address != 0 {
         let request = Request { device: Device::Cpu, stream: 0, requested: size, size };
-        shapes::take(size, |layout| events::alloc(address as u64, request, layout));
+        shapes::take(size, |layout| O::alloc(address as u64, request, layout));
     }
     address
 }
 
-extern "C-unwind" fn free_cpu(address: usize) {
+extern "C-unwind" fn free_cpu<O: Observer>(address: usize) {
     // First, or another thread could be given the address and record that before this.
     if address != 0 {
-        events::free(Device::Cpu, address as u64);
+        O::free(Device::Cpu, address as u64);
     }
     // SAFETY: found before the hook was installed, and it is `void(void*)`.
     unsafe { FREE_CPU.get::<extern "C-unwind" fn(usize)>()(address) }
@@ -69,7 +81,7 @@ thread_local! {
     static REQUEST: Cell<Option<(u64, u64)>> = const { Cell::new(None) };
 }
 
-extern "C-unwind" fn report_usage(
+extern "C-unwind" fn report_usage<O: Observer>(
     address: usize,
     size: i64,
     allocated: usize,
@@ -82,7 +94,7 @@ extern "C-unwind" fn report_usage(
         // A c10::Device is a type byte and an index byte.
         let (device, size) = (Device::Cuda((device >> 8) as u8), size as u64);
         let request = Request { device, stream, requested: requested.min(size), size };
-        shapes::take(requested, |layout| events::alloc(address as u64, request, layout));
+        shapes::take(requested, |layout| O::alloc(address as u64, request, layout));
     }
     type ReportUsage = extern "C-unwind" fn(usize, i64, usize, usize, u16);
     // SAFETY: found before the hook was installed, and this is its signature.
@@ -97,7 +109,7 @@ pub fn find_cuda_allocator(c10_cuda: &Library) -> Result<(), String> {
 }
 
 /// Call it once CUDA is initialized: trackers attach to the devices that exist by then.
-pub fn attach_to_cuda_allocator() -> Result<(), String> {
+pub fn attach_to_cuda_allocator<O: Observer>() -> Result<(), String> {
     /// Above the allocator's own number of virtual methods, whatever its class.
     const SEARCHED_SLOTS: usize = 64;
     static ATTACHED: Once = Once::new();
@@ -123,13 +135,13 @@ pub fn attach_to_cuda_allocator() -> Result<(), String> {
             return Err("CUDA memory does not come from PyTorch's caching allocator".into());
         }
         let attach = ATTACH_TRACKER.get::<extern "C-unwind" fn(usize, &mut Function)>();
-        ATTACHED.call_once(|| attach(allocator, &mut Function([0; 2], manage_nothing, track)));
+        ATTACHED.call_once(|| attach(allocator, &mut Function([0; 2], manage_nothing, track::<O>)));
     }
     Ok(())
 }
 
 /// Called with each `TraceEntry`, under the allocator's lock.
-extern "C" fn track(_: usize, entry: usize) {
+extern "C" fn track<O: Observer>(_: usize, entry: usize) {
     const ALLOC: i32 = 0;
     const FREE_REQUESTED: i32 = 1;
     const SEGMENT_ALLOC: i32 = 3;
@@ -146,11 +158,11 @@ extern "C" fn track(_: usize, entry: usize) {
     let segment = Segment { device, address, size, stream, expandable };
     match action {
         ALLOC => REQUEST.set(Some((size, stream))),
-        FREE_REQUESTED => events::free(device, address),
-        SEGMENT_ALLOC | SEGMENT_MAP => events::reserve(segment),
-        SEGMENT_FREE | SEGMENT_UNMAP => events::release(segment),
+        FREE_REQUESTED => O::free(device, address),
+        SEGMENT_ALLOC | SEGMENT_MAP => O::reserve(segment),
+        SEGMENT_FREE | SEGMENT_UNMAP => O::release(segment),
         // An OOM's entry has the device's free bytes in place of an address.
-        OOM => events::out_of_memory(device, size, Some(address)),
+        OOM => O::out_of_memory(device, size, Some(address)),
         _ => {}
     }
 }

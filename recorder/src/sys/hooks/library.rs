@@ -54,6 +54,22 @@ impl Library {
         found.map(|address| self.base + address as usize).ok_or_else(|| self.missing(prefix))
     }
 
+    /// The address of each exported function whose name starts with `prefix`, with what `describe`
+    /// makes of the rest of that name.
+    pub fn exported_with<T>(
+        &self,
+        prefix: &str,
+        describe: impl Fn(&str) -> Option<T>,
+    ) -> Result<Vec<(usize, T)>, String> {
+        self.with_elf(|file| {
+            let described = file.dynamic_symbols().filter_map(|symbol| {
+                let rest = symbol.name_bytes().ok()?.strip_prefix(prefix.as_bytes())?;
+                Some((self.base + symbol.address() as usize, describe(str::from_utf8(rest).ok()?)?))
+            });
+            described.collect()
+        })
+    }
+
     /// For each name, the slots of the global offset table that hold its address.
     pub fn slots(&self, names: &[&str]) -> Result<Vec<Vec<Slot>>, String> {
         self.with_elf(|file| {

@@ -5,8 +5,8 @@ use std::{
     sync::OnceLock,
 };
 
-use super::{Original, library::Library};
-use crate::{record::scopes, sys::read};
+use super::{arguments, library::Library, original::Original};
+use crate::sys::{memory::read, observer::Observer};
 
 static ADD: Original = Original::new("_ZN2at17addGlobalCallbackENS_22RecordFunctionCallbackE");
 static DISABLE: Original = Original::new("_ZN2at15disableCallbackEm");
@@ -35,34 +35,63 @@ struct Callback {
     needs: [bool; 3],
 }
 
-pub fn find(torch: &Library) -> Result<(), String> {
-    [&NAME, &DISABLE, &REENABLE, &ADD].iter().try_for_each(|function| function.find(torch))
+/// torch's handles of our callbacks.
+struct Handles {
+    scopes: [u64; 2],
+    ops: u64,
 }
 
-/// Adds the callback at first use, and then turns it on or off.
-fn switch(handle: &OnceLock<u64>, on: bool, scope: usize, start: Start, end: Option<End>) {
-    if !ADD.is_found() {
-        return;
-    }
-    let scopes = std::array::from_fn(|index| index == scope);
-    let callback = Callback { start, end, sampling_probability: 1.0, scopes, needs: [false; 3] };
-    // SAFETY: all three were found, have these signatures, and take torch's own lock.
-    unsafe {
-        let handle = *handle.get_or_init(|| ADD.get::<extern "C" fn(Callback) -> u64>()(callback));
-        (if on { &REENABLE } else { &DISABLE }).get::<extern "C" fn(u64)>()(handle);
-    }
+static HANDLES: OnceLock<Handles> = OnceLock::new();
+
+/// They start switched off.
+pub fn add_callbacks<O: Observer>(torch: &Library) -> Result<(), String> {
+    [&NAME, &DISABLE, &REENABLE, &ADD].iter().try_for_each(|function| function.find(torch))?;
+    let add = |scope: usize, start: Start, end: Option<End>| {
+        let (scopes, needs) =
+            (std::array::from_fn(|index| index == scope), [scope == FUNCTION, false, false]);
+        let callback = Callback { start, end, sampling_probability: 1.0, scopes, needs };
+        // SAFETY: it was found, has this signature, and takes torch's own lock.
+        let handle = unsafe { ADD.get::<extern "C" fn(Callback) -> u64>()(callback) };
+        switch(handle, false);
+        handle
+    };
+    HANDLES.get_or_init(|| Handles {
+        scopes: [
+            add(BACKWARD_FUNCTION, node_starts::<O>, None),
+            add(USER_SCOPE, scope_starts::<O>, Some(scope_ends::<O>)),
+        ],
+        ops: add(FUNCTION, op_starts::<O>, Some(op_ends::<O>)),
+    });
+    Ok(())
+}
+
+fn switch(handle: u64, on: bool) {
+    // SAFETY: there is a handle only once both were found. They take torch's own lock.
+    unsafe { (if on { &REENABLE } else { &DISABLE }).get::<extern "C" fn(u64)>()(handle) }
 }
 
 pub fn watch_scopes(on: bool) {
-    static HANDLES: [OnceLock<u64>; 2] = [OnceLock::new(), OnceLock::new()];
-    switch(&HANDLES[0], on, BACKWARD_FUNCTION, node_starts, None);
-    switch(&HANDLES[1], on, USER_SCOPE, scope_starts, Some(scope_ends));
+    HANDLES.get().iter().flat_map(|all| all.scopes).for_each(|handle| switch(handle, on));
 }
 
-/// Operator callbacks slow every op, so they are on only while there are names to learn.
+/// Operator callbacks slow every operator down.
 pub fn watch_ops(on: bool) {
-    static HANDLE: OnceLock<u64> = OnceLock::new();
-    switch(&HANDLE, on, FUNCTION, op_starts, Some(op_ends));
+    HANDLES.get().iter().for_each(|all| switch(all.ops, on));
+}
+
+/// Returns whether operators' arguments can be read. `concatenate` must call
+/// `torch.cat([tensor, tensor], 0)`, and `tensor` is the addresses of that CPU tensor's
+/// `TensorImpl`, `StorageImpl` and data.
+pub fn learn_arguments<E>(
+    tensor: [usize; 3],
+    concatenate: impl FnOnce() -> Result<(), E>,
+) -> Result<bool, E> {
+    arguments::expect(Some(tensor));
+    watch_ops(true);
+    let outcome = concatenate();
+    watch_ops(false);
+    arguments::expect(None);
+    outcome.map(|()| arguments::are_readable())
 }
 
 /// # Safety
@@ -72,33 +101,34 @@ unsafe fn name<'a>(scope: usize) -> &'a [u8] {
     unsafe { CStr::from_ptr(NAME.get::<extern "C" fn(usize) -> *const c_char>()(scope)).to_bytes() }
 }
 
-extern "C" fn node_starts(context: &mut usize, scope: usize) -> &mut usize {
+extern "C" fn node_starts<O: Observer>(context: &mut usize, scope: usize) -> &mut usize {
     // SAFETY: torch passes a live RecordFunction, which is larger than either offset.
     let (name, numbers) =
         unsafe { (name(scope), SEQUENCE_NUMBER.map(|offset| read(scope, offset))) };
-    scopes::node_starts(name, numbers);
+    O::node_starts(name, numbers);
     *context = 0;
     context
 }
 
-extern "C" fn scope_starts(context: &mut usize, scope: usize) -> &mut usize {
+extern "C" fn scope_starts<O: Observer>(context: &mut usize, scope: usize) -> &mut usize {
     // SAFETY: torch passes a live RecordFunction.
-    scopes::scope_starts(scope, unsafe { name(scope) });
+    O::scope_starts(scope, unsafe { name(scope) });
     *context = 0;
     context
 }
 
-extern "C" fn scope_ends(scope: usize, _: usize) {
-    scopes::scope_ends(scope);
+extern "C" fn scope_ends<O: Observer>(scope: usize, _: usize) {
+    O::scope_ends(scope);
 }
 
-extern "C" fn op_starts(context: &mut usize, scope: usize) -> &mut usize {
-    // SAFETY: torch passes a live RecordFunction, and the name is used before this returns.
-    scopes::op_starts(scope, || unsafe { name(scope) });
+extern "C" fn op_starts<O: Observer>(context: &mut usize, scope: usize) -> &mut usize {
+    // SAFETY: torch passes a live RecordFunction, and both are used before this returns.
+    let (name, arguments) = unsafe { (name(scope), arguments::storages(scope)) };
+    O::op_starts(scope, name, arguments);
     *context = 0;
     context
 }
 
-extern "C" fn op_ends(scope: usize, _: usize) {
-    scopes::op_ends(scope);
+extern "C" fn op_ends<O: Observer>(scope: usize, _: usize) {
+    O::op_ends(scope);
 }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use whyoom_trace::{Dtype, limits};
 
-use super::{Hook, Original};
+use super::original::{Hook, Original};
 
 static EMPTY: Original = Original::new(
     "_ZN2at6detail13empty_genericEN3c108ArrayRefIlEEPNS1_9AllocatorENS1_14DispatchKeySetENS1_10ScalarTypeESt8optionalINS1_12MemoryFormatEE",

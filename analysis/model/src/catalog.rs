@@ -1,0 +1,133 @@
+//! A trace's names and facts, indexed for look-up.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use whyoom_semantics::is_library;
+use whyoom_trace::{
+    Capability, Code, End, Ending, Environment, Fact, ModuleId, NamedTensor, SiteId, StackId,
+    Tables, TensorKind, Trace,
+};
+
+use crate::digest::Frame;
+
+/// The facts of one kind: `facts!(catalog, Search)`.
+#[macro_export]
+macro_rules! facts {
+    ($catalog:expr, $kind:ident) => {
+        $catalog.trace.facts.iter().filter_map(|fact| match fact {
+            whyoom_trace::Fact::$kind(found) => Some(found),
+            _ => None,
+        })
+    };
+}
+
+pub struct Catalog {
+    pub trace: Trace,
+    pub environment: Environment,
+    pub end: Option<End>,
+    /// By text id.
+    library: Vec<bool>,
+    sources: FxHashMap<(String, u32), Code>,
+    modules: FxHashMap<ModuleId, String>,
+    /// Numbered modules that have modules inside them, such as `net.blocks.0`.
+    blocks: FxHashSet<String>,
+}
+
+impl Catalog {
+    pub fn new(trace: Trace) -> Self {
+        let (mut environment, mut end) = (Environment::default(), None);
+        let (mut sources, mut modules) = (FxHashMap::default(), FxHashMap::default());
+        for fact in &trace.facts {
+            match fact {
+                Fact::Environment(found) => environment = found.clone(),
+                Fact::End(found) => end = Some(found.clone()),
+                Fact::Source(at) => {
+                    sources.insert((at.file.to_string(), at.line), at.source.clone());
+                }
+                Fact::Module(module) => {
+                    let name = if module.name.is_empty() { &module.class } else { &module.name };
+                    modules.insert(module.id, name.to_string());
+                }
+                _ => {}
+            }
+        }
+        let blocks =
+            modules.values().filter_map(|name| up_to_index(name).filter(|block| block != name));
+        let blocks = blocks.map(String::from).collect();
+        let library = trace.tables.texts.iter().map(|text| is_library(text)).collect();
+        Catalog { trace, environment, end, library, sources, modules, blocks }
+    }
+
+    pub fn tables(&self) -> &Tables {
+        &self.trace.tables
+    }
+
+    pub fn has(&self, capability: Capability) -> bool {
+        self.environment.has(capability)
+    }
+
+    pub fn ended(&self, ending: Ending) -> bool {
+        self.end.as_ref().is_some_and(|end| end.ending == ending)
+    }
+
+    pub fn site_ids(&self) -> impl Iterator<Item = SiteId> + use<> {
+        (0..self.tables().sites.len() as u32).map(SiteId)
+    }
+
+    pub fn parameters(&self) -> impl Iterator<Item = &NamedTensor> {
+        facts!(self, Tensor).filter(|tensor| tensor.kind.is_parameter())
+    }
+
+    /// The dimensions of sampled inputs of models. Version 1 has them as tensors, without calls.
+    pub fn input_dims(&self) -> impl Iterator<Item = &Vec<u64>> {
+        let named = facts!(self, Tensor).filter(|tensor| tensor.kind == TensorKind::Input);
+        let called = facts!(self, Call).flat_map(|call| &call.inputs).map(|input| &input.dims);
+        named.map(|tensor| &tensor.dims).chain(called).filter(|dims| !dims.is_empty())
+    }
+
+    pub fn op(&self, site: SiteId) -> &str {
+        self.tables().text(self.tables().site(site).op)
+    }
+
+    /// The module's name in the program, or its class's, or nothing.
+    pub fn module(&self, site: SiteId) -> &str {
+        self.modules.get(&self.tables().site(site).module).map_or("", String::as_str)
+    }
+
+    /// The model's top-level part: `net.blocks.0.conv` is in `net.blocks.0`, but a single layer
+    /// such as `net.features.3` is in `net.features`.
+    pub fn outer_module(&self, site: SiteId) -> &str {
+        let name = self.module(site);
+        let two_parts = name.match_indices('.').nth(1).map_or(name, |(at, _)| &name[..at]);
+        up_to_index(name).filter(|block| self.blocks.contains(*block)).unwrap_or(two_parts)
+    }
+
+    pub fn function(&self, stack: StackId) -> &str {
+        self.tables().text(self.tables().frame(stack).function)
+    }
+
+    pub fn is_library(&self, stack: StackId) -> bool {
+        self.library[self.tables().frame(stack).file.index()]
+    }
+
+    pub fn frame(&self, stack: StackId) -> Frame {
+        let frame = self.tables().frame(stack);
+        let file = self.tables().text(frame.file);
+        let source = self.sources.get(&(file.into(), frame.line)).cloned().unwrap_or_default();
+        Frame { file: file.into(), line: frame.line, function: self.function(stack).into(), source }
+    }
+
+    /// Every frame of a site, innermost first.
+    pub fn stack(&self, site: SiteId) -> Vec<Frame> {
+        let stack = self.tables().sites.get(site.index()).map_or(StackId::NONE, |site| site.stack);
+        self.tables().ancestry(stack).map(|at| self.frame(at)).collect()
+    }
+}
+
+/// `net.blocks.0` of `net.blocks.0.conv`.
+fn up_to_index(name: &str) -> Option<&str> {
+    let mut ends = name.match_indices('.').map(|(at, _)| at).chain([name.len()]);
+    let is_index = |&end: &usize| {
+        name[..end].rsplit('.').next().is_some_and(|last| last.parse::<u32>().is_ok())
+    };
+    ends.find(is_index).map(|end| &name[..end])
+}

@@ -1,0 +1,99 @@
+//! The roles of frameless blocks that predate a snapshot or a profile, inferred from their sizes.
+//!
+//! A parameter has a gradient of its own size, and its optimizer's state is a few more such blocks.
+//! So if backward makes 12 gradients of 4 MiB, and 36 blocks of 4 MiB were there all along, 12 are
+//! parameters and 24 the optimizer's. If instead the optimizer makes state of that size, and backward
+//! no gradients, those were there too: half of the blocks are parameters and half gradients.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+use whyoom_trace::{BlockId, Capability, Device, Phase, Result};
+
+use crate::{
+    catalog::Catalog,
+    digest::Role,
+    ledger::{self, Change},
+    lifetimes::{Fate, Lifetimes},
+    sites::Sites,
+};
+
+#[derive(Default)]
+struct Count {
+    now: usize,
+    most: usize,
+}
+
+#[derive(Default)]
+struct OfOneSize {
+    lasting: Vec<BlockId>,
+    freed: Vec<BlockId>,
+    gradients: Count,
+    state: Count,
+}
+
+pub fn roles(
+    catalog: &Catalog,
+    sites: &Sites,
+    lifetimes: &Lifetimes,
+) -> Result<FxHashMap<BlockId, Role>> {
+    let tally = &lifetimes.autograd.tally;
+    let has_earlier = catalog.site_ids().any(|id| sites[id].phase == Phase::Earlier);
+    if catalog.has(Capability::Holders) || !has_earlier || tally.backwards == 0 {
+        return Ok(FxHashMap::default());
+    }
+    let mut roles = FxHashMap::default();
+    for OfOneSize { lasting, freed, gradients, state } in
+        by_size(catalog, sites, lifetimes)?.into_values()
+    {
+        let (parameters, second, count) = match (gradients.most, state.most) {
+            (0, 0) => continue,
+            (0, _) => (lasting.len().div_ceil(2), Role::Gradients, lasting.len() / 2),
+            (made, 0) if tally.optimizer_steps > 0 => (made, Role::OptimizerState, 2 * made),
+            (made, _) => (made, Role::Unknown, 0),
+        };
+        let order = std::iter::repeat_n(Role::Parameters, parameters)
+            .chain(std::iter::repeat_n(second, count));
+        roles.extend(lasting.into_iter().zip(order));
+        roles.extend(freed.into_iter().take(gradients.most).map(|id| (id, Role::Gradients)));
+    }
+    Ok(roles)
+}
+
+fn by_size(
+    catalog: &Catalog,
+    sites: &Sites,
+    lifetimes: &Lifetimes,
+) -> Result<BTreeMap<(Device, u64), OfOneSize>> {
+    let mut sizes: BTreeMap<_, OfOneSize> = BTreeMap::new();
+    ledger::replay(&catalog.trace, 0..catalog.trace.end(), |_, change, ledger| {
+        let mut count = |block: &whyoom_trace::Block, is_new: bool| {
+            let (phase, fate) = (sites[block.site].phase, lifetimes.fates.of(block.id));
+            let key = (ledger.device(block), catalog.tables().shape(block.shape).requested);
+            let count = match (phase, fate) {
+                (Phase::Earlier, Some(Fate::Alive)) if is_new => {
+                    return sizes.entry(key).or_default().lasting.push(block.id);
+                }
+                (Phase::Earlier, _) if is_new => {
+                    return sizes.entry(key).or_default().freed.push(block.id);
+                }
+                (Phase::Backward, Some(Fate::Alive | Fate::Kept)) => {
+                    &mut sizes.entry(key).or_default().gradients
+                }
+                (Phase::Optimizer, Some(Fate::Alive | Fate::Kept)) => {
+                    &mut sizes.entry(key).or_default().state
+                }
+                _ => return,
+            };
+            count.now = if is_new { count.now + 1 } else { count.now.saturating_sub(1) };
+            count.most = count.most.max(count.now);
+        };
+        match change {
+            Change::Alloc { block, .. } => count(&block, true),
+            Change::Free { block, .. } => count(&block, false),
+            Change::Restart => ledger.blocks().iter().for_each(|block| count(block, true)),
+            Change::Note(_) => {}
+        }
+    })?;
+    Ok(sizes)
+}

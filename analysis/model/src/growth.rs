@@ -1,0 +1,329 @@
+//! The fifth stage: the sites whose blocks survive step after step, by the variable that holds them.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use whyoom_semantics::Activity;
+use whyoom_trace::{Device, Ending, Occasion, Part, Phase, SiteId, TensorKind};
+
+use crate::{
+    catalog::Catalog,
+    digest::{Evidence, Group, Growth, Holder, Usage, Yardstick},
+    facts,
+    holders::{Holders, Holding},
+    lifetimes::{DeviceLife, Lifetimes, Rise, Trend},
+    sites::Sites,
+    steps::Steps,
+};
+
+const MOST_GROWTHS: usize = 8;
+const MOST_SITES: usize = 5;
+const FEWEST: u64 = Trend::FEWEST_INCREASES;
+
+/// A growth, with every site of it.
+pub struct Found {
+    pub device: Device,
+    pub growth: Growth,
+    pub sites: Vec<SiteId>,
+    pub leaks: bool,
+}
+
+struct RisingSite<'a> {
+    id: SiteId,
+    rise: Rise,
+    holding: Option<Holding<'a>>,
+}
+
+/// All that one container holds has one cause.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Owner<'a> {
+    Garbage,
+    Container(&'a [Part]),
+    Unknown,
+}
+
+/// The stages that growth is found from.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub catalog: &'a Catalog,
+    pub sites: &'a Sites,
+    pub steps: &'a Steps,
+    pub lifetimes: &'a Lifetimes,
+    pub holders: &'a Holders,
+}
+
+/// Each device's, largest first.
+pub fn find(inputs: Inputs) -> Vec<Found> {
+    let chains = inputs.chains();
+    let devices = inputs.lifetimes.devices.iter().enumerate();
+    devices.flat_map(|(index, device)| inputs.on_device(device, &chains, index == 0)).collect()
+}
+
+impl<'a> Inputs<'a> {
+    /// Whether a site's nodes are known never to be run. In a step that was cut off, they may not
+    /// have had their chance yet.
+    pub fn graph_is_unused(self, site: SiteId) -> bool {
+        let nodes = self.lifetimes.autograd.sites[site.index()];
+        let died_evaluating = || {
+            let last = self.lifetimes.devices.first().and_then(|device| device.steps.last);
+            self.steps.training > 0 && last.is_some_and(|step| !step.trains())
+        };
+        let had_its_chance = self.lifetimes.sites.histories[site.index()].finished_a_step
+            || self.catalog.ended(Ending::Finished)
+            || died_evaluating();
+        nodes.made > 0 && nodes.used == 0 && had_its_chance && !self.is_detached(site)
+    }
+
+    /// In `x[:8].detach().clone()`, the slice's node is counted at the clone, which has no graph.
+    pub fn is_detached(self, site: SiteId) -> bool {
+        let mut all = self.holders.of_site(self.catalog, site);
+        all.clone().any(|one| one.holder.nodes == 0) && !all.any(|one| one.held.through_graph)
+    }
+
+    /// Graphs that hold no tensor count for the `main` device.
+    fn on_device(
+        self,
+        life: &DeviceLife,
+        chains: &[&'a whyoom_trace::Holder],
+        main: bool,
+    ) -> Vec<Found> {
+        let mut owners: BTreeMap<Owner, Vec<RisingSite>> = BTreeMap::new();
+        let ours = self
+            .catalog
+            .site_ids()
+            .filter(|&id| self.catalog.tables().site(id).device == life.device);
+        for site in ours.filter_map(|id| self.rising(id)) {
+            let collected =
+                self.lifetimes.sites.uses[site.id.index()].collected_bytes >= site.rise.gain() / 2;
+            let owner = match (site.holding, chains.first()) {
+                (Some(seen), _) if !seen.holder.unreachable => {
+                    Owner::Container(seen.holder.path.container())
+                }
+                (Some(_), _) => Owner::Garbage,
+                _ if collected => Owner::Garbage,
+                // An old torch shows a graph's nodes, but not the tensors that they saved.
+                (None, Some(chain)) if self.makes_nodes(site.id) => {
+                    Owner::Container(chain.path.container())
+                }
+                _ => Owner::Unknown,
+            };
+            owners.entry(owner).or_default().push(site);
+        }
+        for chain in chains.iter().filter(|_| main) {
+            owners.entry(Owner::Container(chain.path.container())).or_default();
+        }
+        let against = Yardstick {
+            usual_peak: life
+                .steps
+                .main_samples()
+                .quantile(0.5)
+                .map_or(life.peak.bytes, |step| step.peak),
+            peak_if_ran_out: (life.failure_count > 0).then_some(life.peak.bytes),
+        };
+        let found = owners.into_iter().filter_map(|(owner, rising)| {
+            let (growth, sites) =
+                (self.growth(&owner, &rising)?, rising.iter().map(|site| site.id).collect());
+            Some(Found { device: life.device, leaks: growth.is_leak(against), growth, sites })
+        });
+        let mut found: Vec<Found> = found.collect();
+        // A sum that is then appended to a list is one cause, not two.
+        let places = found.iter().flat_map(|one| &one.growth.sites);
+        let lines: Vec<_> = places.filter_map(|site| site.place.outside_model().cloned()).collect();
+        let feeds_another = |holder: &Holder| {
+            holder.writes.first().is_some_and(|at| lines.iter().any(|line| line.is_same_line(at)))
+        };
+        found.retain(|one| {
+            !one.sites.is_empty() || !one.growth.holder.as_ref().is_some_and(feeds_another)
+        });
+        found.sort_by_key(|one| Reverse((one.growth.bytes, one.growth.nodes)));
+        found.truncate(MOST_GROWTHS);
+        found
+    }
+
+    fn makes_nodes(self, site: SiteId) -> bool {
+        self.lifetimes.autograd.sites[site.index()].made > 0
+    }
+
+    fn rising(self, id: SiteId) -> Option<RisingSite<'a>> {
+        let (history, concatenates) =
+            (&self.lifetimes.sites.histories[id.index()], self.sites[id].operator.concatenates);
+        let rise = history.trend.greatest();
+        // A leak that fills the device in its third step has had time for only two increases.
+        let died =
+            self.catalog.ended(Ending::OutOfMemory) && rise.last_step + 2 >= self.steps.count;
+        // One block that gets larger a few times in a row is only batches of varying length.
+        let needed = if concatenates { 2 * FEWEST } else { FEWEST };
+        if rise.increases + u64::from(died) < needed || rise.gain() == 0 {
+            return None;
+        }
+        let mut all = self.holders.of_site(self.catalog, id);
+        let holds_many = |one: &Holding| {
+            concatenates || one.holder.unreachable || one.held.count > history.most_per_step
+        };
+        // By the end, a function may have handed its list to another name than the one that grew it.
+        let holding = (all.clone().filter(holds_many)).max_by_key(|one| {
+            (one.is_users(), one.search.occasion != Occasion::End, one.held.bytes)
+        });
+        // Parameters and their state fill up once, or layer by layer as those are unfrozen. Whole
+        // models in a container do pile up.
+        let main_holder = holding.or_else(|| all.find(|one| 2 * one.held.count > rise.top.blocks));
+        let is_state = main_holder
+            .is_some_and(|one| one.holder.kind != TensorKind::Other && one.holder.length.is_none());
+        (!is_state && self.sites[id].phase != Phase::Earlier).then_some(RisingSite {
+            id,
+            rise,
+            holding,
+        })
+    }
+
+    /// Each holder whose graph grows across backward calls, as it was at its largest.
+    fn chains(self) -> Vec<&'a whyoom_trace::Holder> {
+        let autograd = &self.lifetimes.autograd;
+        let calls_per_step = autograd.callers.len().max(1) as u64;
+        let mut by_path: BTreeMap<_, Vec<&whyoom_trace::Holder>> = BTreeMap::new();
+        for search in facts!(self.catalog, Search) {
+            for holder in search.holders.iter().filter(|one| one.nodes > 0 && !one.unreachable) {
+                // A name that is new at the end is a known list, returned from its function.
+                if search.occasion != Occasion::End || by_path.contains_key(&holder.path) {
+                    by_path.entry(&holder.path).or_default().push(holder);
+                }
+            }
+        }
+        let nodes_per_step = autograd.nodes_made / self.steps.count.max(1);
+        let grown = by_path.into_values().filter_map(|all| {
+            let (most, least) =
+                (*all.iter().max_by_key(|one| one.nodes)?, all.iter().map(|one| one.nodes).min()?);
+            let spans_steps = match autograd.tally.backwards {
+                0 => {
+                    self.steps.count > FEWEST && most.nodes > FEWEST.saturating_mul(nodes_per_step)
+                }
+                _ => u64::from(most.backwards_since) >= FEWEST * calls_per_step,
+            };
+            // A graph that was made once and kept is old too, but always the same size.
+            let longer_when_older = all.iter().any(|one| {
+                one.backwards_since < most.backwards_since && 2 * one.nodes <= most.nodes
+            });
+            let huge =
+                most.nodes > FEWEST.saturating_mul(autograd.most_nodes_run.max(nodes_per_step));
+            let keeps_pace = most.nodes
+                >= (least + FEWEST).max(u64::from(most.backwards_since) / (2 * calls_per_step));
+            (spans_steps && (huge || (longer_when_older && keeps_pace))).then_some(most)
+        });
+        let mut chains: Vec<_> = grown.collect();
+        chains.sort_by_key(|holder| Reverse(holder.nodes));
+        chains
+    }
+
+    fn holder(self, owner: &Owner, rising: &[RisingSite<'a>]) -> Option<&'a whyoom_trace::Holder> {
+        match owner {
+            Owner::Container(parts) => (facts!(self.catalog, Search)
+                .flat_map(|search| &search.holders))
+            .filter(|one| one.path.container() == *parts)
+            .max_by_key(|one| (one.nodes, one.blocks.iter().map(|held| held.bytes).sum::<u64>())),
+            _ => rising
+                .iter()
+                .filter_map(|site| site.holding)
+                .max_by_key(|one| one.held.bytes)
+                .map(|one| one.holder),
+        }
+    }
+
+    fn growth(self, owner: &Owner, rising: &[RisingSite<'a>]) -> Option<Growth> {
+        let (holder, uses) = (self.holder(owner, rising), &self.lifetimes.sites);
+        let sum = |measure: &dyn Fn(&RisingSite) -> u64| {
+            rising.iter().map(measure).fold(0, u64::saturating_add)
+        };
+        let bytes = sum(&|site| site.rise.gain());
+        let mostly = |test: &dyn Fn(SiteId) -> bool| {
+            sum(&|site| if test(site.id) { site.rise.gain() } else { 0 }) > bytes / 2
+        };
+        let nodes = holder.map_or(0, |holder| holder.nodes);
+        let has_graph = match owner {
+            Owner::Unknown => {
+                let mut calls = self.lifetimes.autograd.callers.values();
+                let grads_have_graphs =
+                    calls.any(|call| call.options.create_graph && call.options.accumulates);
+                let from_backward =
+                    rising.iter().any(|site| self.sites[site.id].phase == Phase::Backward);
+                (grads_have_graphs && from_backward) || mostly(&|id| self.makes_nodes(id))
+            }
+            _ => nodes >= FEWEST,
+        };
+        let main = rising.iter().max_by_key(|site| site.rise.gain());
+        let resets = main.map_or(0, |site| uses.histories[site.id.index()].trend.resets);
+        // Backpropagation through time builds one graph over several steps, and then uses it.
+        if resets > 0 && mostly(&|id| 2 * uses.uses[id.index()].saved > uses.uses[id.index()].frees)
+        {
+            return None;
+        }
+        let direct = holder.iter().flat_map(|one| &one.blocks).filter(|held| !held.through_graph);
+        // CUDA rounds each block up to 512 bytes, which is no view's doing.
+        let visible = holder.map_or(0, |holder| holder.visible_bytes.max(512 * holder.tensors));
+        let last = self.steps.count.saturating_sub(1);
+        let mut growth = Growth {
+            holder: holder.map(|holder| Holder::new(holder, has_graph, Evidence::Measured)),
+            bytes,
+            blocks: sum(&|site| site.rise.top.blocks.saturating_sub(site.rise.base.blocks)),
+            bytes_per_step: sum(&|site| site.rise.gain() / site.rise.steps()),
+            first_step: main.map_or(0, |site| site.rise.first_step),
+            last_step: main.map_or(last, |site| site.rise.last_step),
+            nodes,
+            has_graph,
+            graph_is_unused: mostly(&|id| self.graph_is_unused(id)),
+            is_garbage: *owner == Owner::Garbage,
+            resets,
+            levelled_off: main.is_some_and(|site| site.rise.levelled_off(last)),
+            max_length: holder.and_then(|holder| holder.max_length),
+            usage: main.map_or(Usage::Unknown, |site| self.usage(site)),
+            evidence: Evidence::Measured,
+            concatenates: mostly(&|id| self.sites[id].operator.concatenates),
+            pinned_ratio: direct.map(|held| held.bytes).sum::<u64>() as f64 / visible.max(1) as f64,
+            sites: self.groups(rising),
+        };
+        // With neither a holder nor real steps, it may be any loop that builds something. And data
+        // that is dropped again and again may well be read first.
+        let may_be_set_up = self.steps.evidence != Evidence::Measured && growth.holder.is_none();
+        let may_be_used = growth.usage == Usage::Unknown && resets > 0 && !growth.concatenates;
+        if may_be_set_up
+            || (may_be_used && !has_graph && !growth.is_garbage && !growth.pins_storage())
+        {
+            growth.evidence = Evidence::Inferred;
+        }
+        Some(growth)
+    }
+
+    /// A replay buffer is sampled in every step, as far back as it goes. A list whose last ten items
+    /// are averaged is not in use, and nor is a tensor that is only copied into a larger one.
+    fn usage(self, site: &RisingSite) -> Usage {
+        let reads = self.lifetimes.reads.sites[site.id.index()];
+        let is_cache = self.lifetimes.sites.uses[site.id.index()].extends_cache
+            || self.sites[site.id].context.is_under(Activity::CachesKeysAndValues);
+        let is_one_block =
+            site.rise.top.blocks <= self.lifetimes.sites.histories[site.id.index()].most_per_step;
+        let reaches_back =
+            2 * reads.longest_wait >= site.rise.last_step.saturating_sub(site.rise.first_step);
+        match reads.late_steps.filter(|_| reaches_back) {
+            _ if is_cache && (is_one_block || reads.unread + reads.read == 0) => Usage::Repeated,
+            _ if reads.unread + reads.read == 0 => Usage::Unknown,
+            Some((first, last)) if first < last => Usage::Repeated,
+            Some(_) => Usage::AtTheEnd,
+            None => Usage::Never,
+        }
+    }
+
+    fn groups(self, rising: &[RisingSite]) -> Vec<Group> {
+        let mut largest: Vec<&RisingSite> = rising.iter().collect();
+        largest.sort_by_key(|site| Reverse(site.rise.gain()));
+        let group = |site: &&RisingSite| Group {
+            bytes: site.rise.gain(),
+            blocks: site.rise.top.blocks,
+            place: self.sites.place(self.catalog, site.id),
+            shape: self
+                .catalog
+                .tables()
+                .shape(self.lifetimes.sites.uses[site.id.index()].largest.1)
+                .clone(),
+            ..Group::default()
+        };
+        largest.iter().take(MOST_SITES).map(group).collect()
+    }
+}

@@ -1,0 +1,133 @@
+//! Where the replay is: in which step, and in which backward call, optimizer step or collection.
+
+use whyoom_trace::{Block, BlockId, Capability, Note, Phase, Position};
+
+use crate::{
+    catalog::Catalog,
+    ledger::Ledger,
+    sites::Sites,
+    steps::{Boundary, Steps},
+};
+
+const MOST_COLLECTIONS_LISTED: usize = 1000;
+
+/// A backward call or an optimizer step.
+#[derive(Clone, Copy)]
+pub struct Scope {
+    pub phase: Phase,
+    pub first_block: BlockId,
+    /// Otherwise it shows only in the phases of allocations, and may have ended already.
+    pub is_noted: bool,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub backwards: u64,
+    pub optimizer_steps: u64,
+    pub collection_count: u64,
+    pub collections: Vec<Position>,
+    /// Where the last step or backward call began.
+    pub last_work: Position,
+}
+
+pub struct Clock<'a> {
+    pub scope: Option<Scope>,
+    pub is_collecting: bool,
+    /// Blocks before these are from before the step in progress, and from before the last whole one.
+    pub first_young: BlockId,
+    pub first_of_last_step: BlockId,
+    pub first_step_block: BlockId,
+    pub tally: Tally,
+    sites: &'a Sites,
+    scopes_are_noted: bool,
+    ahead: &'a [Boundary],
+    next_position: Position,
+    /// A closure's backward call is inside an optimizer step.
+    outer: Option<Scope>,
+}
+
+impl<'a> Clock<'a> {
+    pub fn new(catalog: &Catalog, sites: &'a Sites, steps: &'a Steps) -> Self {
+        Clock {
+            scope: None,
+            is_collecting: false,
+            first_young: BlockId(0),
+            first_of_last_step: BlockId(0),
+            first_step_block: steps.first_block(),
+            tally: Tally::default(),
+            sites,
+            scopes_are_noted: catalog.has(Capability::Autograd),
+            ahead: &steps.boundaries,
+            next_position: steps
+                .boundaries
+                .first()
+                .map_or(Position::MAX, |next| next.time.position),
+            outer: None,
+        }
+    }
+
+    /// The next boundary before the event that leads to `position`.
+    #[inline(always)]
+    pub fn crosses_boundary(&mut self, position: Position) -> Option<&'a Boundary> {
+        if position <= self.next_position {
+            return None;
+        }
+        let (boundary, ahead) = self.ahead.split_first()?;
+        self.ahead = ahead;
+        self.next_position = ahead.first().map_or(Position::MAX, |next| next.time.position);
+        self.first_of_last_step =
+            std::mem::replace(&mut self.first_young, boundary.time.next_block);
+        self.tally.last_work = boundary.time.position;
+        Some(boundary)
+    }
+
+    /// Returns whether the allocation shows that a scope has ended.
+    #[inline(always)]
+    pub fn alloc(&mut self, block: &Block) -> bool {
+        !self.scopes_are_noted && self.follow_phase(self.sites[block.site].phase, block.id)
+    }
+
+    fn follow_phase(&mut self, phase: Phase, block: BlockId) -> bool {
+        let stays =
+            |scope: Scope| scope.phase == phase || (scope.is_noted && phase != Phase::Backward);
+        if self.scope.is_some_and(stays) {
+            return false;
+        }
+        let ended = self.scope.is_some_and(|scope| !scope.is_noted);
+        if ended {
+            self.scope = self.outer.take();
+        }
+        if phase == Phase::Backward || (phase == Phase::Optimizer && self.scope.is_none()) {
+            self.open(phase, block, false);
+        }
+        ended
+    }
+
+    fn open(&mut self, phase: Phase, first_block: BlockId, is_noted: bool) {
+        self.outer = self.scope.replace(Scope { phase, first_block, is_noted });
+        self.outer.take_if(|outer| !outer.is_noted || phase == Phase::Optimizer);
+        self.tally.backwards += u64::from(phase == Phase::Backward);
+        self.tally.optimizer_steps += u64::from(phase == Phase::Optimizer);
+    }
+
+    pub fn note(&mut self, position: Position, note: &Note, ledger: &Ledger) {
+        match note {
+            Note::BackwardStart { .. } => {
+                self.tally.last_work = position;
+                self.open(Phase::Backward, ledger.next_block, true);
+            }
+            Note::OptimizerStart { .. } => self.open(Phase::Optimizer, ledger.next_block, true),
+            Note::BackwardEnd { .. } => self.scope = self.outer.take(),
+            Note::OptimizerEnd => (self.scope, self.outer) = (None, None),
+            Note::CollectionStart { .. } => {
+                self.is_collecting = true;
+                self.tally.collection_count += 1;
+                if self.tally.collections.len() < MOST_COLLECTIONS_LISTED {
+                    self.tally.collections.push(position);
+                }
+            }
+            Note::CollectionEnd => self.is_collecting = false,
+            _ => {}
+        }
+    }
+}

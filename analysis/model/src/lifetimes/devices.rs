@@ -1,0 +1,220 @@
+//! Each device's totals, peaks and failures, over the run and step by step.
+
+use std::cmp::Reverse;
+
+use whyoom_trace::{Block, Capability, Device, Dtype, Note, Phase, Position, SiteId};
+
+use super::{
+    autograd::StepNodes,
+    clock::Clock,
+    step_log::{Peak, StepLog},
+};
+use crate::{
+    catalog::Catalog,
+    digest::Step,
+    ledger::{Ledger, Totals},
+    sites::Sites,
+    steps::Boundary,
+};
+
+const MOST_FAILURES_LISTED: usize = 1000;
+
+#[derive(Clone, Copy)]
+pub struct Failure {
+    pub position: Position,
+    pub site: SiteId,
+    pub allocated: u64,
+    pub requested: u64,
+    pub device_free: Option<u64>,
+}
+
+#[derive(Clone, Default)]
+pub struct DeviceLife {
+    pub device: Device,
+    pub events: u64,
+    pub peak: Peak,
+    pub peak_requested: u64,
+    pub peak_reserved: u64,
+    pub end: Totals,
+    /// The peak there would be if each step freed what its forward pass made.
+    pub peak_without_carried: u64,
+    pub steps: StepLog,
+    pub failure_count: u64,
+    /// The earliest, then the last.
+    pub failures: Vec<Failure>,
+    /// What forward passes allocate in all, and as float64.
+    pub forward_bytes: f64,
+    pub float64_bytes: f64,
+    pub largest_float64: Option<Block>,
+    allocated: u64,
+    reserved: u64,
+    step_peak: Peak,
+    step_reserved: u64,
+    step_start_bytes: u64,
+    /// Live bytes from forward passes: this step's, and earlier steps'.
+    young: u64,
+    carried: u64,
+}
+
+#[derive(Clone, Copy)]
+struct ShapeTraits {
+    is_tensor: bool,
+    is_float64: bool,
+}
+
+pub struct Devices<'a> {
+    all: Vec<DeviceLife>,
+    /// By site: its device's index in `all`, and its phase.
+    sites: Vec<(u16, Phase)>,
+    shapes: Vec<ShapeTraits>,
+    step: Option<&'a Boundary>,
+}
+
+impl<'a> Devices<'a> {
+    pub fn new(catalog: &Catalog, sites: &Sites) -> Self {
+        let (tables, mut all) = (catalog.tables(), Vec::new());
+        let sites = catalog
+            .site_ids()
+            .map(|id| (slot(&mut all, tables.site(id).device) as u16, sites[id].phase));
+        let shapes = tables.shapes.iter().map(|shape| ShapeTraits {
+            is_tensor: shape.dims.is_some() || !catalog.has(Capability::Shapes),
+            is_float64: shape.dtype == Dtype::FLOAT64,
+        });
+        Devices { sites: sites.collect(), shapes: shapes.collect(), all, step: None }
+    }
+
+    /// Whether a block counts as carried if it outlives its step. Workspaces do not.
+    #[inline(always)]
+    fn may_be_carried(&self, block: &Block, phase: Phase, clock: &Clock) -> bool {
+        matches!(phase, Phase::Forward | Phase::DataLoader)
+            && block.id >= clock.first_step_block
+            && self.shapes[block.shape.index()].is_tensor
+    }
+
+    /// Returns whether it sets its device's peak.
+    #[inline(always)]
+    pub fn alloc(
+        &mut self,
+        position: Position,
+        block: &Block,
+        clock: &Clock,
+        ledger: &Ledger,
+    ) -> bool {
+        let (slot, phase) = self.sites[block.site.index()];
+        let may_be_carried = self.may_be_carried(block, phase, clock);
+        let device = &mut self.all[usize::from(slot)];
+        let Totals { allocated, requested, .. } = ledger.totals(device.device);
+        let is_peak = allocated > device.peak.bytes;
+        (device.allocated, device.events) = (allocated, device.events + 1);
+        device.peak.raise(allocated, position, phase);
+        device.step_peak.raise(allocated, position, phase);
+        device.peak_requested = device.peak_requested.max(requested);
+        device.peak_without_carried =
+            device.peak_without_carried.max(allocated.saturating_sub(device.carried));
+        if may_be_carried {
+            device.young = device.young.saturating_add(block.size);
+            device.forward_bytes += block.size as f64;
+            if self.shapes[block.shape.index()].is_float64 {
+                device.float64_bytes += block.size as f64;
+                device.largest_float64 = device
+                    .largest_float64
+                    .filter(|known| known.size >= block.size)
+                    .or(Some(*block));
+            }
+        }
+        is_peak
+    }
+
+    #[inline(always)]
+    pub fn free(&mut self, block: &Block, clock: &Clock) {
+        let (slot, phase) = self.sites[block.site.index()];
+        let may_be_carried = self.may_be_carried(block, phase, clock);
+        let device = &mut self.all[usize::from(slot)];
+        (device.allocated, device.events) =
+            (device.allocated.saturating_sub(block.size), device.events + 1);
+        if may_be_carried {
+            let bytes =
+                if block.id >= clock.first_young { &mut device.young } else { &mut device.carried };
+            *bytes = bytes.saturating_sub(block.size);
+        }
+    }
+
+    pub fn note(&mut self, position: Position, note: &Note, ledger: &Ledger) {
+        match *note {
+            Note::Reserve(segment) | Note::Release { segment, .. } => {
+                let slot = slot(&mut self.all, segment.device);
+                let device = &mut self.all[slot];
+                device.reserved = ledger.totals(segment.device).reserved;
+                device.step_reserved = device.step_reserved.max(device.reserved);
+                device.peak_reserved = device.peak_reserved.max(device.reserved);
+            }
+            Note::OutOfMemory { site, requested, device_free } => {
+                let device = &mut self.all[usize::from(self.sites[site.index()].0)];
+                let (allocated, requested) = (device.allocated, requested.min(1 << 60));
+                device.failure_count += 1;
+                device.failures.truncate(MOST_FAILURES_LISTED - 1);
+                device.failures.push(Failure { position, site, allocated, requested, device_free });
+            }
+            _ => {}
+        }
+    }
+
+    /// What a checkpoint holds was allocated at no known time, so it counts as no event.
+    #[cold]
+    pub fn restart(&mut self, position: Position, clock: &Clock, ledger: &Ledger) {
+        for block in ledger.blocks() {
+            self.alloc(position, &block, clock, ledger);
+            self.all[usize::from(self.sites[block.site.index()].0)].events -= 1;
+        }
+        ledger
+            .segments
+            .iter()
+            .for_each(|&segment| self.note(position, &Note::Reserve(segment), ledger));
+    }
+
+    /// Ends the step in progress at `end`.
+    pub fn next_step(&mut self, next: Option<&'a Boundary>, end: Position, nodes: StepNodes) {
+        let ended = std::mem::replace(&mut self.step, next);
+        for device in &mut self.all {
+            if let Some(&Boundary { time, index, epoch, kind: Some(kind) }) = ended {
+                device.steps.add(Step {
+                    index,
+                    count: next.map_or(1, |next| next.index.saturating_sub(index).max(1)),
+                    epoch: epoch.into(),
+                    kind,
+                    start: time.position,
+                    end,
+                    at_start: device.step_start_bytes,
+                    peak: device.step_peak.bytes,
+                    peak_at: device.step_peak.position,
+                    peak_phase: device.step_peak.phase,
+                    reserved: device.step_reserved,
+                    backwards: nodes.backwards,
+                    nodes_made: nodes.made,
+                    nodes_run: nodes.run,
+                });
+            }
+            (device.step_start_bytes, device.step_reserved) = (device.allocated, device.reserved);
+            device.step_peak =
+                Peak { bytes: device.allocated, position: end + 1, phase: Phase::Forward };
+            device.carried = device.carried.saturating_add(std::mem::take(&mut device.young));
+        }
+    }
+
+    pub fn finish(mut self, ledger: &Ledger) -> Vec<DeviceLife> {
+        self.all.iter_mut().for_each(|one| one.end = ledger.totals(one.device));
+        self.all
+            .retain(|one| one.events + one.peak.bytes + one.peak_reserved + one.failure_count > 0);
+        self.all.sort_by_key(|one| {
+            Reverse((one.failure_count > 0, !one.device.is_host(), one.peak.bytes))
+        });
+        self.all
+    }
+}
+
+fn slot(devices: &mut Vec<DeviceLife>, device: Device) -> usize {
+    devices.iter().position(|known| known.device == device).unwrap_or_else(|| {
+        devices.push(DeviceLife { device, ..DeviceLife::default() });
+        devices.len() - 1
+    })
+}

@@ -1,0 +1,61 @@
+//! The highest point of a curve whose past is lowered as it is drawn.
+//!
+//! A block turns out to have been dead only when it is freed, which lowers the curve from its last
+//! read until now. That never lifts a point above an earlier one, so only record highs are kept.
+
+use std::collections::BTreeMap;
+
+#[derive(Clone, Default)]
+pub struct Highs {
+    /// By time: how far each record is above the one before.
+    gains: BTreeMap<u64, u64>,
+    pub top: u64,
+    latest: u64,
+}
+
+impl Highs {
+    #[inline]
+    pub fn draw(&mut self, time: u64, height: u64) {
+        if height > self.top {
+            self.gains.insert(time, height - self.top);
+            (self.top, self.latest) = (height, time);
+        }
+    }
+
+    /// Lowers every point from `time` on.
+    #[inline]
+    pub fn lower(&mut self, time: u64, mut by: u64) {
+        while by > 0
+            && time <= self.latest
+            && let Some((&at, gain)) = self.gains.range_mut(time..).next()
+        {
+            let taken = by.min(*gain);
+            (*gain, by, self.top) = (*gain - taken, by - taken, self.top - taken);
+            if *gain == 0 {
+                self.gains.remove(&at);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_top_is_that_of_the_whole_curve_lowered_point_by_point() {
+        let (mut highs, mut curve, mut seed) = (Highs::default(), Vec::<u64>::new(), 1u64);
+        let mut random = |below: u64| {
+            seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1);
+            (seed >> 33) % below
+        };
+        for time in 0..500 {
+            curve.push(10_000 + random(100));
+            highs.draw(time, curve[time as usize]);
+            let (from, by) = (time.saturating_sub(random(30)), random(20));
+            curve[from as usize..].iter_mut().for_each(|point| *point -= by);
+            highs.lower(from, by);
+            assert_eq!(Some(&highs.top), curve.iter().max());
+        }
+    }
+}

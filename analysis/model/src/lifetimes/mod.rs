@@ -1,0 +1,107 @@
+//! The third stage: one replay of the trace, watched by aggregators that know nothing of each other.
+
+mod autograd;
+mod clock;
+mod devices;
+mod fates;
+mod highs;
+mod reads;
+mod site_uses;
+mod step_log;
+mod trend;
+
+use whyoom_trace::{Position, Result, Tick};
+
+pub use self::{
+    autograd::Autograd,
+    devices::DeviceLife,
+    fates::{Fate, Fates},
+    reads::{Idle, Reads},
+    site_uses::SiteUses,
+    trend::{Rise, Trend},
+};
+use self::{clock::Clock, devices::Devices, fates::FateWatcher, reads::ReadWatcher};
+use crate::{
+    catalog::Catalog,
+    digest::thin_evenly,
+    ledger::{self, Change},
+    sites::Sites,
+    steps::Steps,
+};
+
+const MOST_TICKS: usize = 2000;
+
+pub struct Lifetimes {
+    /// One that ran out comes first, then a GPU before the host, then the fuller.
+    pub devices: Vec<DeviceLife>,
+    pub sites: SiteUses,
+    pub autograd: Autograd,
+    pub fates: Fates,
+    pub reads: Reads,
+    pub ticks: Vec<Tick>,
+}
+
+/// `progress` gets positions.
+pub fn measure(
+    catalog: &Catalog,
+    sites: &Sites,
+    steps: &Steps,
+    progress: &mut dyn FnMut(Position),
+) -> Result<Lifetimes> {
+    let (mut clock, mut devices) =
+        (Clock::new(catalog, sites, steps), Devices::new(catalog, sites));
+    let (mut uses, mut autograd) = (SiteUses::new(catalog, sites), Autograd::new(catalog, sites));
+    let (mut fates, mut reads) = (FateWatcher::new(sites), ReadWatcher::new(catalog, steps));
+    let end = catalog.trace.end();
+    let replayed = ledger::replay(
+        &catalog.trace,
+        0..end,
+        #[inline(always)]
+        |position, change, ledger| {
+            while let Some(boundary) = clock.crosses_boundary(position) {
+                devices.next_step(Some(boundary), boundary.time.position, autograd.take_step());
+                uses.next_step(boundary);
+            }
+            match change {
+                Change::Alloc { block, nodes } => {
+                    let scope_ended = clock.alloc(&block);
+                    fates.alloc(&block, &clock, scope_ended);
+                    let is_peak = devices.alloc(position, &block, &clock, ledger);
+                    autograd.count_nodes(block.site, nodes);
+                    uses.alloc(&block, nodes);
+                    reads.alloc(&block, is_peak, ledger);
+                }
+                Change::Free { block, idle } => {
+                    let fate = fates.free(&block, &clock);
+                    devices.free(&block, &clock);
+                    uses.free(&block, fate, &clock);
+                    reads.free(&block, idle, &clock, ledger);
+                }
+                Change::Note(note) => {
+                    clock.note(position, &note, ledger);
+                    devices.note(position, &note, ledger);
+                    autograd.note(&note);
+                    uses.note(&note);
+                }
+                Change::Restart => {
+                    fates.restart(ledger);
+                    devices.restart(position, &clock, ledger);
+                    uses.restart(ledger);
+                }
+            }
+            reads.reached(position, &clock, ledger);
+            if position % (1 << 20) == 0 {
+                progress(position);
+            }
+        },
+    )?;
+    devices.next_step(None, end, autograd.take_step());
+    Ok(Lifetimes {
+        devices: devices.finish(&replayed.ledger),
+        sites: uses,
+        fates: fates.finish(&clock),
+        autograd: autograd.finish(clock.tally),
+        reads: reads.finish(),
+        ticks: thin_evenly(&replayed.ticks, MOST_TICKS),
+    })
+}

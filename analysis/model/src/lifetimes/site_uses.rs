@@ -1,0 +1,170 @@
+//! What each site allocates, and how much of it is left at the start of each step.
+
+use whyoom_semantics::Activity;
+use whyoom_trace::{Block, Note, Phase, ShapeId, SiteId};
+
+use super::{
+    clock::Clock,
+    fates::Fate,
+    trend::{Level, Trend},
+};
+use crate::{catalog::Catalog, ledger::Ledger, sites::Sites, steps::Boundary};
+
+/// What every allocation and free of a site touches.
+#[derive(Clone, Default)]
+pub struct SiteUse {
+    live: Level,
+    pub most_live_bytes: u64,
+    /// The size and the shape of its largest block.
+    pub largest: (u64, ShapeId),
+    pub frees: u64,
+    pub saved: u64,
+    pub kept: u64,
+    pub collected_bytes: u64,
+    in_this_step: u64,
+    touched: bool,
+    /// Whether it has allocated after its step's first model call or autograd node.
+    pub after_inputs: bool,
+    in_model: bool,
+    makes_nodes: bool,
+    /// It is in a model's key-value cache, or in a model and concatenates.
+    may_cache: bool,
+    /// It has replaced a block of an earlier step with a larger one, as a key-value cache does.
+    pub extends_cache: bool,
+}
+
+/// What is worked out once a step.
+#[derive(Clone, Default)]
+pub struct SiteHistory {
+    pub trend: Trend,
+    concatenates: bool,
+    pub most_per_step: u64,
+    pub finished_a_step: bool,
+    /// Steps in which `empty_cache()` gave memory back from here.
+    pub releasing_steps: u64,
+    last_releasing_step: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct SiteUses {
+    pub uses: Vec<SiteUse>,
+    pub histories: Vec<SiteHistory>,
+    /// The indexes of the steps that extend a key-value cache, as runs from first to last.
+    pub decoding: Vec<(u64, u64)>,
+    touched: Vec<SiteId>,
+    step: Option<u64>,
+    inputs_are_over: bool,
+    /// The last block made for a cache, until something else is allocated.
+    new_cache: Option<Block>,
+}
+
+impl SiteUses {
+    pub(super) fn new(catalog: &Catalog, sites: &Sites) -> Self {
+        let site_use = |id| {
+            let (meaning, in_model) = (&sites[id], sites[id].context.in_model());
+            let caches = meaning.operator.concatenates
+                || meaning.context.is_under(Activity::CachesKeysAndValues);
+            SiteUse {
+                in_model,
+                makes_nodes: !meaning.operator.is_factory && meaning.phase == Phase::Forward,
+                may_cache: in_model && caches && meaning.phase == Phase::Forward,
+                ..SiteUse::default()
+            }
+        };
+        let history = |id| SiteHistory {
+            concatenates: sites[id].operator.concatenates,
+            ..SiteHistory::default()
+        };
+        SiteUses {
+            uses: catalog.site_ids().map(site_use).collect(),
+            histories: catalog.site_ids().map(history).collect(),
+            ..SiteUses::default()
+        }
+    }
+
+    #[inline(always)]
+    fn touch(&mut self, id: SiteId) -> &mut SiteUse {
+        let site = &mut self.uses[id.index()];
+        if !std::mem::replace(&mut site.touched, true) {
+            self.touched.push(id);
+        }
+        site
+    }
+
+    #[inline(always)]
+    pub(super) fn alloc(&mut self, block: &Block, nodes: u32) {
+        let inputs_were_over = self.inputs_are_over;
+        let site = self.touch(block.site);
+        site.live = Level { blocks: site.live.blocks + 1, bytes: site.live.bytes + block.size };
+        site.most_live_bytes = site.most_live_bytes.max(site.live.bytes);
+        site.largest = site.largest.max((block.size, block.shape));
+        site.in_this_step += 1;
+        let inputs_are_over = inputs_were_over || site.in_model || (nodes > 0 && site.makes_nodes);
+        site.after_inputs |= inputs_are_over;
+        self.new_cache = site.may_cache.then_some(*block);
+        self.inputs_are_over = inputs_are_over;
+    }
+
+    #[inline(always)]
+    pub(super) fn free(&mut self, block: &Block, fate: Fate, clock: &Clock) {
+        let site = self.touch(block.site);
+        site.live = Level { blocks: site.live.blocks - 1, bytes: site.live.bytes - block.size };
+        site.frees += 1;
+        site.saved += u64::from(fate == Fate::Saved);
+        site.kept += u64::from(fate == Fate::Kept);
+        if clock.is_collecting {
+            site.collected_bytes = site.collected_bytes.saturating_add(block.size);
+        }
+        if site.in_model
+            && block.id < clock.first_young
+            && let Some(new) = self.new_cache
+        {
+            self.replace_cache(block, &new);
+        }
+    }
+
+    #[cold]
+    fn replace_cache(&mut self, old: &Block, new: &Block) {
+        const MOST_RUNS: usize = 1 << 20;
+        let Some(step) = self.step.filter(|_| new.size >= old.size) else { return };
+        self.uses[new.site.index()].extends_cache = true;
+        let is_full = self.decoding.len() == MOST_RUNS;
+        match self.decoding.last_mut() {
+            Some((_, last)) if *last + 1 >= step || is_full => *last = step,
+            _ => self.decoding.push((step, step)),
+        }
+    }
+
+    pub(super) fn note(&mut self, note: &Note) {
+        if let Note::Release { site, .. } = note {
+            let history = &mut self.histories[site.index()];
+            let last = std::mem::replace(&mut history.last_releasing_step, self.step);
+            history.releasing_steps += u64::from(last != self.step);
+        }
+    }
+
+    #[cold]
+    pub(super) fn restart(&mut self, ledger: &Ledger) {
+        self.uses.iter_mut().for_each(|site| site.live = Level::default());
+        ledger.blocks().iter().for_each(|block| self.alloc(block, 0));
+    }
+
+    /// What each site that changed has left alive. What a set-up leaves shows at the next step.
+    pub(super) fn next_step(&mut self, boundary: &Boundary) {
+        if boundary.kind.is_none() {
+            return;
+        }
+        let finished = self.step.replace(boundary.index).map(|_| boundary.index.saturating_sub(1));
+        self.inputs_are_over = false;
+        for id in self.touched.drain(..) {
+            let (site, history) = (&mut self.uses[id.index()], &mut self.histories[id.index()]);
+            let allocations = std::mem::take(&mut site.in_this_step);
+            site.touched = false;
+            history.trend.observe(finished.unwrap_or(0), site.live, history.concatenates);
+            if finished.is_some() && allocations > 0 {
+                history.most_per_step = history.most_per_step.max(allocations);
+                history.finished_a_step = true;
+            }
+        }
+    }
+}

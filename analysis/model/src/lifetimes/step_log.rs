@@ -1,0 +1,111 @@
+//! One device's steps, kept in bounded memory however many there are.
+
+use whyoom_trace::{Phase, Position};
+
+use crate::digest::{Step, merge_steps};
+
+/// Beyond this, neighbouring steps merge into buckets that keep their extremes.
+const MOST_BUCKETS: usize = 4096;
+/// Single steps kept to tell the usual from the unusual.
+const MOST_SAMPLES: usize = 1024;
+
+#[derive(Clone, Default)]
+pub struct StepLog {
+    pub buckets: Vec<Step>,
+    width: u64,
+    /// Evenly spread over the run: the steps that do not train, then those that do.
+    pub samples: [Samples; 2],
+    /// The step that rose highest over its own start, but for the first, which makes lasting state.
+    pub steepest: Option<Step>,
+    pub highest: Option<Step>,
+    pub highest_evaluation: Option<Step>,
+    /// The earliest steps, and the earliest that do not train.
+    pub first: Vec<Step>,
+    pub first_evaluation: Vec<Step>,
+    pub last: Option<Step>,
+}
+
+#[derive(Clone, Default)]
+pub struct Samples {
+    pub steps: Vec<Step>,
+    pub seen: u64,
+    halvings: u32,
+}
+
+impl Samples {
+    fn add(&mut self, step: Step) {
+        if self.seen.trailing_zeros() >= self.halvings {
+            self.steps.push(step);
+        }
+        self.seen += 1;
+        if self.steps.len() >= MOST_SAMPLES {
+            self.steps = self.steps.iter().copied().step_by(2).collect();
+            self.halvings += 1;
+        }
+    }
+
+    /// The step that this share of the steps do not rise higher than.
+    pub fn quantile(&self, share: f64) -> Option<Step> {
+        let mut steps = self.steps.clone();
+        steps.sort_by_key(Step::rise);
+        steps.get(((steps.len() as f64 - 1.0) * share) as usize).copied()
+    }
+}
+
+impl StepLog {
+    /// Three steps show a run's steady state: the second adds the optimizer's.
+    const FIRST: usize = 3;
+
+    pub fn add(&mut self, step: Step) {
+        match self.buckets.last_mut() {
+            Some(last) if last.count < self.width => last.absorb(&step),
+            _ => self.buckets.push(step),
+        }
+        if self.buckets.len() >= MOST_BUCKETS {
+            self.buckets = merge_steps(&self.buckets, MOST_BUCKETS / 2);
+            self.width = 2 * self.width.max(1);
+        }
+        self.samples[usize::from(step.trains())].add(step);
+        let keep_greater = |kept: &mut Option<Step>, measure: fn(&Step) -> u64| {
+            if kept.as_ref().is_none_or(|kept| measure(&step) > measure(kept)) {
+                *kept = Some(step);
+            }
+        };
+        if step.index > 0 {
+            keep_greater(&mut self.steepest, Step::rise);
+        }
+        keep_greater(&mut self.highest, |step| step.peak);
+        if !step.trains() {
+            keep_greater(&mut self.highest_evaluation, |step| step.peak);
+            if self.first_evaluation.len() < 2 {
+                self.first_evaluation.push(step);
+            }
+        }
+        if self.first.len() < Self::FIRST {
+            self.first.push(step);
+        }
+        self.last = Some(step);
+    }
+
+    /// The training steps' samples, or if nothing trains, the others'.
+    pub fn main_samples(&self) -> &Samples {
+        &self.samples[usize::from(self.samples[1].seen > 0)]
+    }
+}
+
+/// A high-water mark, and when it was first reached.
+#[derive(Clone, Copy, Default)]
+pub struct Peak {
+    pub bytes: u64,
+    pub position: Position,
+    pub phase: Phase,
+}
+
+impl Peak {
+    #[inline]
+    pub fn raise(&mut self, bytes: u64, position: Position, phase: Phase) {
+        if bytes > self.bytes {
+            *self = Peak { bytes, position, phase };
+        }
+    }
+}

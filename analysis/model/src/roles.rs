@@ -1,0 +1,178 @@
+//! The sixth stage: what each block is for.
+//!
+//! What a search saw a block to be comes first, then what its frames say, then how it ended. Two
+//! blocks from one line of backward may be a gradient and a temporary.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use whyoom_semantics::Activity;
+use whyoom_trace::{
+    Block, BlockId, Capability, Dtype, Phase, Result, Shape, ShapeId, SiteId, TensorKind,
+};
+
+use crate::{
+    digest::{GrowingSite, Role},
+    earlier, facts,
+    growth::Inputs,
+    lifetimes::Fate,
+};
+
+/// What holds for all of a site's blocks.
+#[derive(Clone, Copy, Default)]
+pub struct SiteRole {
+    /// Its blocks pile up, bounded or not.
+    pub grows: bool,
+    pub leaks: bool,
+    /// It makes autograd nodes that no backward call runs.
+    pub unused_graph: bool,
+    /// The role of the blocks that were not seen themselves, whatever their fate.
+    fixed: Option<Role>,
+    /// Some of its blocks have a role of their own.
+    has_known_blocks: bool,
+    is_input: bool,
+    is_cache: bool,
+    in_graph: bool,
+    /// The fate of most of its blocks that were freed.
+    usual_fate: Option<Fate>,
+}
+
+pub struct Roles {
+    pub sites: Vec<SiteRole>,
+    known: FxHashMap<BlockId, Role>,
+}
+
+fn role_of(kind: TensorKind) -> Option<Role> {
+    match kind {
+        TensorKind::Gradient => Some(Role::Gradients),
+        TensorKind::OptimizerState => Some(Role::OptimizerState),
+        TensorKind::Other | TensorKind::Input => None,
+        _ => Some(Role::Parameters),
+    }
+}
+
+impl Roles {
+    pub fn new(inputs: Inputs, growing: &[GrowingSite]) -> Result<Self> {
+        let Inputs { catalog, sites, lifetimes, holders, .. } = inputs;
+        let mut known = earlier::roles(catalog, sites, lifetimes)?;
+        // Any other tensor that a variable held before the recording began.
+        for id in catalog.site_ids().filter(|&id| sites[id].phase == Phase::Earlier) {
+            let held = holders.of_site(catalog, id).filter(|one| !one.held.through_graph);
+            known
+                .extend(held.flat_map(|one| one.held.ids.iter()).map(|block| (block, Role::SetUp)));
+        }
+        known.extend(holders.kinds.iter().filter_map(|(&id, &kind)| Some((id, role_of(kind)?))));
+        let called: FxHashSet<SiteId> = facts!(catalog, Call)
+            .flat_map(|call| &call.inputs)
+            .filter_map(|input| input.site)
+            .collect();
+        let mut all: Vec<SiteRole> =
+            catalog.site_ids().map(|id| site_role(inputs, id, called.contains(&id))).collect();
+        for &GrowingSite { site, leaks } in growing {
+            all.get_mut(site.index())
+                .into_iter()
+                .for_each(|site| (site.grows, site.leaks) = (true, leaks));
+        }
+        Ok(Roles { sites: all, known })
+    }
+
+    /// `first_young` is the first block of the step in progress.
+    #[inline]
+    pub fn of(&self, inputs: Inputs, block: &Block, first_young: BlockId) -> Role {
+        let (site, meaning) = (&self.sites[block.site.index()], &inputs.sites[block.site]);
+        let is_set_up = inputs.steps.is_set_up(block.id);
+        if site.leaks && block.id < first_young && block.id >= inputs.steps.first_block() {
+            return Role::Leaked;
+        }
+        let known = if site.has_known_blocks { self.known.get(&block.id).copied() } else { None };
+        if let Some(role) = known.or(site.fixed) {
+            return role;
+        }
+        let fates = &inputs.lifetimes.fates;
+        let fate = fates.of(block.id).or(site.usual_fate).unwrap_or(Fate::Alive);
+        let is_kept = fate == Fate::Kept
+            || (fate == Fate::Alive && fates.unfinished_from.is_none_or(|first| block.id < first));
+        match meaning.phase {
+            Phase::Earlier => Role::Unknown,
+            // A request that failed.
+            _ if block.shape == ShapeId::NONE => Role::Temporaries,
+            _ if is_workspace(inputs, block) => Role::Workspaces,
+            // Under `create_graph=True`, backward builds a graph of its own.
+            Phase::Backward if is_kept && inputs.catalog.tables().site(block.site).grad_enabled => {
+                Role::Activations
+            }
+            Phase::Backward if is_kept => Role::Gradients,
+            Phase::Optimizer if is_kept => Role::OptimizerState,
+            Phase::Backward | Phase::Optimizer => Role::Temporaries,
+            Phase::DataLoader => Role::Inputs,
+            _ if site.is_cache => Role::KvCache,
+            _ if is_set_up && inputs.steps.count > 0 => Role::SetUp,
+            _ if site.is_input => Role::Inputs,
+            _ if fate == Fate::Saved || site.in_graph => Role::Activations,
+            _ if fate == Fate::Alive && site.usual_fate == Some(Fate::Saved) => Role::Activations,
+            // Nothing in a snapshot says whether it waits for a backward call.
+            _ if fate == Fate::Alive
+                && site.usual_fate.is_none()
+                && !inputs.catalog.has(Capability::Autograd) =>
+            {
+                Role::Unknown
+            }
+            _ => Role::Temporaries,
+        }
+    }
+}
+
+#[inline]
+fn is_workspace(inputs: Inputs, block: &Block) -> bool {
+    let (tables, meaning) = (inputs.catalog.tables(), &inputs.sites[block.site]);
+    let is_scratch = match tables.shape(block.shape) {
+        Shape { dims: None, .. } => inputs.catalog.has(Capability::Shapes),
+        // cuDNN's older interface gets its scratch memory as a tensor of bytes.
+        Shape { dims: Some(dims), dtype, .. } => {
+            meaning.operator.convolves && dims.len() == 1 && *dtype == Dtype::UINT8
+        }
+    };
+    is_scratch
+        && !tables.site(block.site).device.is_host()
+        && !meaning.context.is_under(Activity::LoadsCheckpoint)
+}
+
+fn site_role(inputs: Inputs, id: SiteId, feeds_a_model: bool) -> SiteRole {
+    let Inputs { catalog, sites, steps, lifetimes, holders } = inputs;
+    let (meaning, context, used) =
+        (&sites[id], &sites[id].context, &lifetimes.sites.uses[id.index()]);
+    let mut holdings = holders.of_site(catalog, id);
+    let direct = holdings.clone().filter(|one| !one.held.through_graph);
+    let seen_as = direct.clone().filter_map(|one| role_of(one.holder.kind)).min();
+    let fixed = match meaning.phase {
+        _ if context.is_under(Activity::Communicates) && seen_as != Some(Role::Gradients) => {
+            Some(Role::Communication)
+        }
+        Phase::Earlier if context.builds_model() => Some(Role::Parameters),
+        Phase::Earlier if context.is_under(Activity::Optimizes) => Some(Role::OptimizerState),
+        Phase::Earlier if context.is_under(Activity::CachesKeysAndValues) => Some(Role::KvCache),
+        Phase::Forward if seen_as.is_some() => seen_as,
+        Phase::Forward if context.builds_model() && direct.count() == 0 => Some(Role::Parameters),
+        _ => None,
+    };
+    let comes_first = !used.after_inputs && steps.count > 0 && catalog.has(Capability::Autograd);
+    let makes_nodes = lifetimes.autograd.sites[id.index()].made > 0;
+    let usual_fate = match () {
+        () if used.frees == 0 => None,
+        () if 2 * used.kept > used.frees => Some(Fate::Kept),
+        () if 2 * used.saved > used.frees => Some(Fate::Saved),
+        () => Some(Fate::Passing),
+    };
+    SiteRole {
+        unused_graph: inputs.graph_is_unused(id),
+        fixed,
+        // A gathered copy is a module's parameter for a while, and still communication.
+        has_known_blocks: fixed != Some(Role::Communication)
+            && (seen_as.is_some() || meaning.phase == Phase::Earlier),
+        is_input: !context.in_model() && (comes_first || (feeds_a_model && !makes_nodes)),
+        is_cache: used.extends_cache
+            || (context.in_model() && context.is_under(Activity::CachesKeysAndValues)),
+        in_graph: holdings.any(|one| one.held.through_graph)
+            || (makes_nodes && used.frees == 0 && !inputs.is_detached(id)),
+        usual_fate,
+        ..SiteRole::default()
+    }
+}

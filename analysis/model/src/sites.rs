@@ -1,0 +1,203 @@
+//! The first stage: what the program is doing at each call site, by the semantics table.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use whyoom_semantics::{Activity, Operator};
+use whyoom_trace::{Capability, Phase, SiteId, StackId, Tables, TextId};
+
+use crate::{
+    catalog::Catalog,
+    digest::{Frame, Place},
+};
+
+/// A place keeps this many of the user's frames inside a model, and as many outside it.
+const FRAMES_EACH_SIDE: usize = 2;
+
+/// What all the frames of a stack add up to.
+#[derive(Clone, Copy, Default)]
+pub struct Context {
+    /// The frame that calls the outermost model, optimizer, loader or constructor. Loops below it
+    /// are not the program's own, and so are never steps.
+    statement: Option<StackId>,
+    root: StackId,
+    /// The outermost frame of the model being called.
+    model: Option<StackId>,
+    in_optimizer: bool,
+    /// In the closure that an optimizer's `step` calls.
+    in_closure: bool,
+    /// A bit for each [`Activity`] among the frames.
+    activities: u32,
+}
+
+impl Context {
+    #[inline]
+    pub fn is_under(&self, activity: Activity) -> bool {
+        self.activities >> activity as u8 & 1 == 1
+    }
+
+    #[inline]
+    pub fn in_model(&self) -> bool {
+        self.model.is_some()
+    }
+
+    /// Whether it builds a model, or moves or shards one.
+    #[inline]
+    pub fn builds_model(&self) -> bool {
+        let builders = [Activity::BuildsModel, Activity::MovesModel, Activity::ShardsParameters];
+        !self.in_model() && builders.into_iter().any(|activity| self.is_under(activity))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct SiteMeaning {
+    pub context: Context,
+    /// The innermost scope: a closure's forward pass is a forward pass.
+    pub phase: Phase,
+    pub operator: Operator,
+    /// Its index in [`Sites::statements`]. `None` on other threads than the one that runs the loop.
+    pub statement: Option<u32>,
+}
+
+pub struct Sites {
+    meanings: Vec<SiteMeaning>,
+    /// The first is the empty stack.
+    pub statements: Vec<StackId>,
+}
+
+impl std::ops::Index<SiteId> for Sites {
+    type Output = SiteMeaning;
+
+    #[inline]
+    fn index(&self, site: SiteId) -> &SiteMeaning {
+        &self.meanings[site.index()]
+    }
+}
+
+impl Sites {
+    pub fn new(catalog: &Catalog) -> Self {
+        let (tables, contexts) = (catalog.tables(), contexts(catalog));
+        let main = main_thread(tables, &contexts);
+        let has_phases = catalog.has(Capability::Autograd);
+        let has_backward = tables.sites.iter().any(|site| site.phase == Phase::Backward);
+        let has_forward = tables.sites[1..].iter().any(|site| site.phase == Phase::Forward);
+        let (mut statements, mut operators) = (vec![StackId::NONE], FxHashMap::default());
+        let mut indexes = FxHashMap::from_iter([(StackId::NONE, 0)]);
+        let meanings = tables.sites.iter().map(|site| {
+            let context = contexts[site.stack.index()];
+            let is_main = site.stack == StackId::NONE || Some(thread(tables, context.root)) == main;
+            let phase = match site.phase {
+                Phase::Optimizer if context.in_closure => Phase::Forward,
+                // A snapshot without any frames looks as if autograd's thread had made all of it.
+                Phase::Backward if !has_phases && !has_forward => Phase::Forward,
+                // That thread has frames while it recomputes a checkpointed block.
+                Phase::Forward if !has_phases && has_backward && !is_main && context.in_model() => {
+                    Phase::Backward
+                }
+                phase => phase,
+            };
+            let statement =
+                if is_main { context.statement.unwrap_or(site.stack) } else { StackId::NONE };
+            let index = *indexes.entry(statement).or_insert_with(|| {
+                statements.push(statement);
+                statements.len() as u32 - 1
+            });
+            let operator =
+                *operators.entry(site.op).or_insert_with(|| Operator::named(tables.text(site.op)));
+            let statement = (is_main || phase == Phase::Backward).then_some(index);
+            SiteMeaning { context, phase, operator, statement }
+        });
+        Sites { meanings: meanings.collect(), statements }
+    }
+
+    pub fn any_under(&self, activity: Activity) -> bool {
+        self.meanings.iter().any(|meaning| meaning.context.is_under(activity))
+    }
+
+    pub fn place(&self, catalog: &Catalog, id: SiteId) -> Place {
+        let SiteMeaning { context, phase, .. } = self[id];
+        let all: Vec<StackId> =
+            catalog.tables().ancestry(catalog.tables().site(id).stack).collect();
+        let model = all.iter().position(|&at| Some(at) == context.model);
+        let (inside, outside) = all.split_at(model.map_or(0, |at| at + 1));
+        let users = |part: &[StackId], most: usize| -> Vec<Frame> {
+            let users = part.iter().filter(|&&at| !catalog.is_library(at));
+            users.take(most).map(|&at| catalog.frame(at)).collect()
+        };
+        let mut frames = users(inside, FRAMES_EACH_SIDE);
+        let in_model = frames.len();
+        frames.extend(users(outside, 2 * FRAMES_EACH_SIDE - in_model.max(1)));
+        if frames.is_empty() {
+            frames.extend(all.first().map(|&at| catalog.frame(at)));
+        }
+        Place {
+            frames,
+            in_model,
+            module: catalog.module(id).into(),
+            op: catalog.op(id).into(),
+            phase,
+        }
+    }
+}
+
+type Function = (TextId, TextId);
+
+/// A thread is told by its outermost function.
+fn thread(tables: &Tables, root: StackId) -> Function {
+    (tables.frame(root).file, tables.frame(root).function)
+}
+
+/// The thread that trains, or else calls models from the most sites, or else has the most sites.
+fn main_thread(tables: &Tables, contexts: &[Context]) -> Option<Function> {
+    let mut weights: FxHashMap<Function, (bool, u64, u64)> = FxHashMap::default();
+    for site in tables.sites.iter().filter(|site| site.stack != StackId::NONE) {
+        let context = contexts[site.stack.index()];
+        let (trains, in_model, all) = weights.entry(thread(tables, context.root)).or_default();
+        *trains |= context.is_under(Activity::Backward) || context.in_optimizer;
+        (*in_model, *all) = (*in_model + u64::from(context.in_model()), *all + 1);
+    }
+    weights.into_iter().max_by_key(|&(thread, weight)| (weight, thread)).map(|(thread, _)| thread)
+}
+
+/// By stack. Callers come first in the table, so each context extends its caller's.
+fn contexts(catalog: &Catalog) -> Vec<Context> {
+    use Activity::*;
+    let (tables, by_frame) = (catalog.tables(), catalog.trace.activities());
+    let ids = || (1..tables.stacks.len() as u32).map(StackId);
+    let activity = |id: StackId| by_frame[tables.stacks[id.index()].frame.index()];
+    let call = |id: StackId| (tables.caller(id), thread(tables, id));
+    // A bit for each activity at or below each frame.
+    let mut below = vec![0u32; tables.stacks.len()];
+    for id in ids().rev() {
+        below[id.index()] |= 1 << activity(id) as u8;
+        below[tables.caller(id).index()] |= below[id.index()];
+    }
+    let leads_to = |id: StackId, any: &[Activity]| {
+        any.iter().any(|&one| below[id.index()] >> one as u8 & 1 == 1)
+    };
+    // A `forward` or an `__init__` that trains is the program's loop, whatever its name.
+    let drivers: FxHashSet<_> =
+        ids().filter(|&id| leads_to(id, &[Backward, Optimizes, Fetches])).map(call).collect();
+    let mut contexts = vec![Context::default()];
+    for id in ids() {
+        let caller = tables.caller(id);
+        let mut context = contexts[caller.index()];
+        let activity = match activity(id) {
+            CallsModel | Constructs if drivers.contains(&call(id)) => Other,
+            activity => activity,
+        };
+        match activity {
+            CallsModel => context.model = context.model.or(Some(id)),
+            Optimizes => (context.in_optimizer, context.in_closure) = (true, false),
+            Step if context.in_optimizer => {
+                context.in_closure |= leads_to(id, &[Backward, CallsModel])
+            }
+            _ => {}
+        }
+        if activity.hides_loops() {
+            context.statement = context.statement.or(Some(caller));
+        }
+        context.root = if caller == StackId::NONE { id } else { context.root };
+        context.activities |= 1 << activity as u8;
+        contexts.push(context);
+    }
+    contexts
+}

@@ -1,0 +1,85 @@
+//! Runs the stages in order, and keeps their values for later questions.
+
+use whyoom_trace::{Block, BlockId, Device, Result, SiteId};
+
+use crate::{
+    catalog::Catalog,
+    digest::{Excerpts, GrowingSite, Place, Role},
+    growth::{self, Found, Inputs},
+    holders::Holders,
+    lifetimes::{self, DeviceLife, Lifetimes},
+    roles::Roles,
+    sites::Sites,
+    steps::{self, Steps},
+};
+
+pub struct Stages {
+    pub catalog: Catalog,
+    pub sites: Sites,
+    pub steps: Steps,
+    pub lifetimes: Lifetimes,
+    pub holders: Holders,
+    pub growths: Vec<Found>,
+    pub roles: Roles,
+}
+
+impl Stages {
+    /// A thinned trace's `excerpts` say what its few events cannot. `progress` gets the share of
+    /// the work that is done.
+    pub fn new(
+        catalog: Catalog,
+        excerpts: Option<&Excerpts>,
+        progress: &mut dyn FnMut(f64),
+    ) -> Result<Self> {
+        /// The first pass keeps no ledger, so it takes about this share of the time.
+        const FIRST_PASS: f64 = 0.35;
+        let end = catalog.trace.end().max(1) as f64;
+        let sites = Sites::new(&catalog);
+        let mut steps =
+            steps::find(&catalog, &sites, &mut |done| progress(FIRST_PASS * done as f64 / end))?;
+        if let Some(excerpts) = excerpts {
+            steps = steps.renumbered(&excerpts.first_steps);
+        }
+        let lifetimes = lifetimes::measure(&catalog, &sites, &steps, &mut |done| {
+            progress(FIRST_PASS + (1.0 - FIRST_PASS) * done as f64 / end)
+        })?;
+        let holders = Holders::new(&catalog);
+        let inputs = Inputs {
+            catalog: &catalog,
+            sites: &sites,
+            steps: &steps,
+            lifetimes: &lifetimes,
+            holders: &holders,
+        };
+        let growths = growth::find(inputs);
+        let growing = growths.iter().flat_map(|found| {
+            found.sites.iter().map(|&site| GrowingSite { site, leaks: found.leaks })
+        });
+        let roles = Roles::new(
+            inputs,
+            &excerpts.map_or_else(|| growing.collect(), |known| known.growing_sites.clone()),
+        )?;
+        Ok(Stages { catalog, sites, steps, lifetimes, holders, growths, roles })
+    }
+
+    /// `first_young` is the first block of the step in progress.
+    #[inline]
+    pub fn role(&self, block: &Block, first_young: BlockId) -> Role {
+        let Stages { catalog, sites, steps, lifetimes, holders, .. } = self;
+        self.roles.of(Inputs { catalog, sites, steps, lifetimes, holders }, block, first_young)
+    }
+
+    /// During the step that made it.
+    #[inline]
+    pub fn first_role(&self, block: &Block) -> Role {
+        self.role(block, BlockId(0))
+    }
+
+    pub fn place(&self, site: SiteId) -> Place {
+        self.sites.place(&self.catalog, site)
+    }
+
+    pub fn device(&self, device: Device) -> Option<&DeviceLife> {
+        self.lifetimes.devices.iter().find(|one| one.device == device)
+    }
+}

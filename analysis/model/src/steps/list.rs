@@ -1,0 +1,108 @@
+//! A run's steps.
+
+use whyoom_trace::{BlockId, Position, Time};
+
+use crate::digest::{Evidence, FirstStep, StepKind};
+
+/// Beyond this, only every second step's start is kept, then every fourth.
+const MOST_BOUNDARIES: usize = 1 << 21;
+
+#[derive(Clone, Copy)]
+pub struct Boundary {
+    pub time: Time,
+    /// Of the step that starts here, or of the next one.
+    pub index: u64,
+    pub epoch: u32,
+    /// `None` starts another set-up, as between the trials of a sweep.
+    pub kind: Option<StepKind>,
+}
+
+#[derive(Default)]
+pub struct Steps {
+    pub boundaries: Vec<Boundary>,
+    pub count: u64,
+    pub training: u64,
+    pub epochs: u64,
+    pub last_epoch_start: u64,
+    pub later_set_ups: u64,
+    pub evidence: Evidence,
+    halvings: u32,
+}
+
+impl Steps {
+    pub(super) fn push(&mut self, time: Time, kind: Option<StepKind>, new_epoch: bool) {
+        let index = self.count;
+        if kind == Some(StepKind::Training) {
+            self.training += 1;
+            if new_epoch || self.epochs == 0 {
+                (self.epochs, self.last_epoch_start) = (self.epochs + 1, index);
+            }
+        }
+        self.count += u64::from(kind.is_some());
+        self.later_set_ups += u64::from(kind.is_none());
+        if index.trailing_zeros() >= self.halvings {
+            let epoch = self.epochs.saturating_sub(1) as u32;
+            self.boundaries.push(Boundary { time, index, epoch, kind });
+        }
+        if self.boundaries.len() >= MOST_BOUNDARIES {
+            self.halvings += 1;
+            self.boundaries.retain(|boundary| boundary.index.trailing_zeros() >= self.halvings);
+        }
+    }
+
+    /// Gives a thinned trace's steps the numbers that they have in the whole run.
+    pub fn renumbered(mut self, first_steps: &[FirstStep]) -> Self {
+        let mut first_steps = first_steps.to_vec();
+        first_steps.sort_unstable_by_key(|first| first.position);
+        let (mut first_steps, mut next) = (first_steps.into_iter().peekable(), 0);
+        for boundary in &mut self.boundaries {
+            while let Some(first) =
+                first_steps.next_if(|first| first.position <= boundary.time.position)
+            {
+                next = first.index;
+            }
+            (boundary.index, next) = (next, next + u64::from(boundary.kind.is_some()));
+        }
+        self
+    }
+
+    fn before(&self, position: Position) -> Option<&Boundary> {
+        self.boundaries[..self.boundaries.partition_point(|one| one.time.position < position)]
+            .last()
+    }
+
+    /// The step in progress once `position` events have happened.
+    pub fn at(&self, position: Position) -> Option<&Boundary> {
+        self.before(position).filter(|boundary| boundary.kind.is_some())
+    }
+
+    pub fn index_at(&self, position: Position) -> Option<u64> {
+        self.at(position).map(|step| step.index)
+    }
+
+    /// Blocks before this one are old at `position`.
+    pub fn first_young(&self, position: Position) -> BlockId {
+        self.before(position).map_or(BlockId(0), |boundary| boundary.time.next_block)
+    }
+
+    /// The boundaries up to and with that of the step or set-up that made `block`.
+    pub fn up_to(&self, block: BlockId) -> &[Boundary] {
+        &self.boundaries[..self.boundaries.partition_point(|one| one.time.next_block <= block)]
+    }
+
+    /// The step that made a block.
+    pub fn index_of(&self, block: BlockId) -> Option<u64> {
+        self.up_to(block).last().map(|boundary| boundary.index)
+    }
+
+    pub fn first_block(&self) -> BlockId {
+        self.boundaries.first().map_or(BlockId(u64::MAX), |first| first.time.next_block)
+    }
+
+    #[inline]
+    pub fn is_set_up(&self, block: BlockId) -> bool {
+        block < self.first_block()
+            || (self.later_set_ups > 0
+                && self.up_to(block).last().is_some_and(|one| one.kind.is_none()))
+    }
+}

@@ -1,0 +1,201 @@
+//! One device's digest.
+
+use rustc_hash::FxHashSet;
+use whyoom_semantics::Activity;
+use whyoom_trace::{Device, Ending, Phase, Result};
+
+use super::unusual;
+use crate::{
+    digest::{
+        DeviceDigest, EmptyCache, Float64, Group, Moment, Oom, Reading, Role, Step, StepKind,
+        UnusedGraph, thin_evenly,
+    },
+    facts,
+    lifetimes::DeviceLife,
+    live_set::{Alive, LiveSet},
+    needed,
+    stages::Stages,
+};
+
+const MOST_READINGS: usize = 500;
+const MOST_OOMS_LISTED: usize = 50;
+
+/// `decoding` has the runs of steps that extend a key-value cache.
+pub fn digest(stages: &Stages, life: &DeviceLife, decoding: &[(u64, u64)]) -> Result<DeviceDigest> {
+    let (device, steps) = (life.device, &life.steps);
+    let peak = LiveSet::at(stages, device, life.peak.position)?;
+    let gpu = facts!(stages.catalog, Gpu).rfind(|gpu| gpu.device == device);
+    let readings = readings(stages, device);
+    let at_failure = life
+        .failures
+        .last()
+        .and_then(|failure| readings.iter().rfind(|one| one.position <= failure.position));
+    let usual = unusual::usual(stages, life)?;
+    let first_step = steps.first.first().filter(|_| steps.first.len() > 1);
+    let first_step_peak =
+        first_step.map(|step| LiveSet::at(stages, device, step.peak_at)).transpose()?;
+    let is_carried = |alive: &Alive| {
+        let made_forward =
+            matches!(stages.sites[alive.block.site].phase, Phase::Forward | Phase::DataLoader);
+        alive.is_old
+            && alive.role.is_per_step()
+            && made_forward
+            && !stages.roles.sites[alive.block.site.index()].grows
+    };
+    let growths = stages.growths.iter().filter(|found| found.device == device);
+    Ok(DeviceDigest {
+        device,
+        gpu: gpu.map(|gpu| gpu.name.clone()).unwrap_or_default(),
+        is_virtual: gpu.is_some_and(|gpu| gpu.is_virtual),
+        capacity: gpu.map(|gpu| gpu.capacity),
+        peak_allocated: life.peak.bytes,
+        peak_requested: life.peak_requested,
+        peak_reserved: life.peak_reserved,
+        allocated_at_end: life.end.allocated,
+        reserved_at_end: life.end.reserved,
+        outside: at_failure.or(readings.iter().max_by_key(|one| one.outside())).copied(),
+        least_outside: readings.iter().map(Reading::outside).min(),
+        readings: thin_evenly(&readings, MOST_READINGS),
+        steps: steps.buckets.iter().map(|&step| with_inference_kind(step, decoding)).collect(),
+        peak: peak.moment(),
+        needed: needed::at_peak(stages, life, &peak),
+        peak_without_carried: life.peak_without_carried,
+        left_by_steps: left_by_steps(stages, life)?,
+        first_step_peak: first_step_peak.map(|live| live.moment().breakdown),
+        unusual: usual
+            .as_ref()
+            .map(|usual| unusual::unusual(stages, life, usual, decoding))
+            .transpose()?
+            .flatten(),
+        usual,
+        oom: oom(stages, life)?,
+        growths: growths.map(|found| found.growth.clone()).collect(),
+        carried: peak.by_holder(is_carried),
+        loaded: copies_of_parameters(stages, &peak),
+        unused_graph: unused_graph(stages, life, &peak)?,
+        float64: life.largest_float64.map(|block| Float64 {
+            largest: Alive::young(stages, block).group(stages),
+            share: life.float64_bytes / life.forward_bytes.max(1.0),
+        }),
+        empty_cache: empty_cache(stages, device),
+        overview: None,
+    })
+}
+
+/// At the last step's start, and at the end. A function that has returned has freed all that its
+/// steps left, so the end counts only if the parameters are still there.
+fn left_by_steps(stages: &Stages, life: &DeviceLife) -> Result<Option<u64>> {
+    let Some(last) = life.steps.last.filter(|_| stages.steps.training > 0) else { return Ok(None) };
+    let is_left = |alive: &&Alive| {
+        !alive.role.is_state()
+            && alive.role != Role::Gradients
+            && !stages.steps.is_set_up(alive.block.id)
+    };
+    let mut most = None;
+    for position in [last.start, last.end].into_iter().skip(usize::from(last.index == 0)) {
+        let live = LiveSet::at(stages, life.device, position)?;
+        if live.blocks.iter().any(|alive| alive.role == Role::Parameters) {
+            most = most
+                .max(Some(live.blocks.iter().filter(is_left).map(|alive| alive.block.size).sum()));
+        }
+    }
+    Ok(most)
+}
+
+fn with_inference_kind(step: Step, decoding: &[(u64, u64)]) -> Step {
+    Step { kind: unusual::inference_kind(step.index, decoding).unwrap_or(step.kind), ..step }
+}
+
+fn readings(stages: &Stages, device: Device) -> Vec<Reading> {
+    let ours = facts!(stages.catalog, Driver).filter(|read| read.device == device);
+    ours.map(|read| Reading {
+        position: read.position,
+        used: read.used,
+        reserved: read.reserved,
+        other_processes: read.other_processes,
+    })
+    .collect()
+}
+
+/// A dataset is loaded from a file too, but its tensors are not the size of a parameter.
+fn copies_of_parameters(stages: &Stages, peak: &LiveSet) -> Vec<Group> {
+    let requested = |alive: &Alive| stages.catalog.tables().shape(alive.block.shape).requested;
+    let sizes: FxHashSet<u64> =
+        peak.blocks.iter().filter(|alive| alive.role == Role::Parameters).map(requested).collect();
+    peak.by_holder(|alive| {
+        alive.role == Role::SetUp
+            && stages.sites[alive.block.site].context.is_under(Activity::LoadsCheckpoint)
+            && sizes.contains(&requested(alive))
+    })
+}
+
+fn oom(stages: &Stages, life: &DeviceLife) -> Result<Option<Oom>> {
+    let Some(failure) = life.failures.last() else { return Ok(None) };
+    let live = LiveSet::at(stages, life.device, failure.position)?;
+    let free = live.free_blocks().into_iter().flat_map(|(_, free)| free);
+    Ok(Some(Oom {
+        count: life.failure_count,
+        fatal: stages.catalog.ended(Ending::OutOfMemory),
+        is_last: stages.lifetimes.autograd.tally.last_work < failure.position,
+        requested: failure.requested,
+        device_free: failure.device_free,
+        largest_free_block: free.map(|(_, size)| size).max().unwrap_or(0),
+        place: stages.place(failure.site),
+        moment: Moment { phase: stages.sites[failure.site].phase, ..live.moment() },
+        positions: life
+            .failures
+            .iter()
+            .take(MOST_OOMS_LISTED)
+            .map(|failure| failure.position)
+            .collect(),
+    }))
+}
+
+/// At the peak, or at the peak of the steps that do not train if they hold more there.
+fn unused_graph(stages: &Stages, life: &DeviceLife, peak: &LiveSet) -> Result<Option<UnusedGraph>> {
+    if !stages.roles.sites.iter().any(|site| site.unused_graph) {
+        return Ok(None);
+    }
+    let evaluation = life
+        .steps
+        .highest_evaluation
+        .map(|step| LiveSet::at(stages, life.device, step.peak_at))
+        .transpose()?;
+    let steps = life.steps.buckets.iter().chain(&life.steps.samples[1].steps);
+    let training = steps
+        .filter(|step| step.kind == StepKind::Training && step.backwards > 0 && step.count == 1);
+    let training_peak = training.map(|step| step.peak).max().unwrap_or(0);
+    let is_unused = |alive: &Alive| {
+        stages.roles.sites[alive.block.site.index()].unused_graph && !alive.role.is_state()
+    };
+    let measure = |live: &LiveSet| {
+        let (_, all) = live.groups(is_unused, 1, |_| ()).pop()?;
+        let named = live.by_holder(is_unused).into_iter().filter_map(|group| group.holder);
+        Some(UnusedGraph {
+            group: Group { holder: named.min_by_key(|holder| holder.writes.is_empty()), ..all },
+            step: stages.steps.index_at(live.position).unwrap_or(0),
+            allocated: live.allocated(),
+            largest_block: live
+                .blocks
+                .iter()
+                .filter(|alive| is_unused(alive))
+                .map(|alive| alive.block.size)
+                .max()?,
+            training_peak,
+        })
+    };
+    Ok(evaluation.iter().chain([peak]).filter_map(measure).max_by_key(|unused| unused.group.bytes))
+}
+
+fn empty_cache(stages: &Stages, device: Device) -> Option<EmptyCache> {
+    let steps =
+        |site: whyoom_trace::SiteId| stages.lifetimes.sites.histories[site.index()].releasing_steps;
+    let calls = stages.catalog.site_ids().filter(|&site| {
+        steps(site) > 0
+            && stages.sites[site].context.is_under(Activity::EmptiesCache)
+            && stages.catalog.tables().site(site).device == device
+    });
+    calls
+        .max_by_key(|&site| steps(site))
+        .map(|site| EmptyCache { place: stages.place(site), steps: steps(site) })
+}

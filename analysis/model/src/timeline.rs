@@ -1,0 +1,196 @@
+//! Draws a stretch of a run as a [`Timeline`].
+
+use std::{cmp::Reverse, ops::Range};
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use whyoom_trace::{Block, BlockId, Device, Name, Phase, Position, Result, SiteId};
+
+use crate::{
+    digest::{Column, Role, Timeline},
+    ledger::{self, Change, Ledger},
+    stages::Stages,
+};
+
+/// More series than this cannot be told apart by colour. The last is all the rest.
+const MOST_SERIES: usize = 8;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Grouping {
+    #[default]
+    Role,
+    Module,
+    Site,
+}
+
+/// Replays `range` into at most `columns` columns.
+pub fn draw(
+    stages: &Stages,
+    device: Device,
+    range: Range<Position>,
+    grouping: Grouping,
+    columns: usize,
+) -> Result<Timeline> {
+    let (series, by_site) = series(stages, device, grouping);
+    let count = if by_site.is_some() { series.len() + 1 } else { Role::ALL.len() };
+    let width = range.end.saturating_sub(range.start).div_ceil(columns.max(1) as u64).max(1);
+    let mut drawer = Drawer {
+        stages,
+        device,
+        by_site,
+        width,
+        bytes: vec![0; count],
+        young_leaks: vec![0; count],
+        next_step: 0,
+        first_young: BlockId(0),
+        columns: Vec::new(),
+        highest: 0,
+        unsaved_peak: false,
+        phase: Phase::Forward,
+    };
+    ledger::replay(&stages.catalog.trace, range, |position, change, ledger| {
+        drawer.visit(position, change, ledger)
+    })?;
+    drawer.save_peak();
+    Ok(Timeline { series, columns: drawer.columns })
+}
+
+/// Unless they are roles: the series' names, and the series of each site. The rest go in one more.
+fn series(stages: &Stages, device: Device, grouping: Grouping) -> (Vec<Name>, Option<Vec<usize>>) {
+    let label = |site: SiteId| match grouping {
+        Grouping::Module => stages.catalog.outer_module(site).to_owned(),
+        _ => stages.place(site).innermost().map(|frame| frame.label()).unwrap_or_default(),
+    };
+    if grouping == Grouping::Role {
+        return (Vec::new(), None);
+    }
+    let labels: Vec<String> = stages.catalog.site_ids().map(label).collect();
+    let mut weights: FxHashMap<&str, u64> = FxHashMap::default();
+    for ((label, used), site) in
+        labels.iter().zip(&stages.lifetimes.sites.uses).zip(&stages.catalog.tables().sites)
+    {
+        if site.device == device && !label.is_empty() && used.most_live_bytes > 0 {
+            let weight = weights.entry(label).or_default();
+            *weight = weight.saturating_add(used.most_live_bytes);
+        }
+    }
+    let mut largest: Vec<(&str, u64)> = weights.into_iter().collect();
+    largest.sort_unstable_by_key(|&(label, weight)| (Reverse(weight), label));
+    largest.truncate(MOST_SERIES - 1);
+    let by_site = labels
+        .iter()
+        .map(|label| largest.iter().position(|one| one.0 == label).unwrap_or(largest.len()));
+    (largest.iter().map(|one| one.0.into()).collect(), Some(by_site.collect()))
+}
+
+struct Drawer<'a> {
+    stages: &'a Stages,
+    device: Device,
+    by_site: Option<Vec<usize>>,
+    width: u64,
+    bytes: Vec<u64>,
+    /// This step's blocks of leaking sites. Those that outlive it count as leaked.
+    young_leaks: Vec<u64>,
+    next_step: usize,
+    first_young: BlockId,
+    columns: Vec<Column>,
+    highest: u64,
+    /// A peak's composition is copied only when memory falls again, and not on each rise.
+    unsaved_peak: bool,
+    phase: Phase,
+}
+
+impl Drawer<'_> {
+    #[inline]
+    fn visit(&mut self, position: Position, change: Change, ledger: &Ledger) {
+        let is_ours = |block: &Block| ledger.device(block) == self.device;
+        let (allocates, frees) = match change {
+            Change::Alloc { block, .. } => (Some(block).filter(is_ours), None),
+            Change::Free { block, .. } => (None, Some(block).filter(is_ours)),
+            Change::Note(_) => (None, None),
+            Change::Restart => return self.restart(position, ledger),
+        };
+        let is_new_column = self
+            .columns
+            .last()
+            .is_none_or(|last| position > last.start + self.width || position > last.end + 1);
+        if is_new_column || frees.is_some() {
+            self.save_peak();
+        }
+        self.follow_steps(position);
+        if let Some(block) = allocates {
+            self.phase = self.stages.sites[block.site].phase;
+            self.count(&block, |bytes, size| *bytes += size);
+        } else if let Some(block) = frees {
+            self.count(&block, |bytes, size| *bytes = bytes.saturating_sub(size));
+        }
+        let totals = ledger.totals(self.device);
+        if is_new_column {
+            self.columns.push(Column { start: position - 1, low: u64::MAX, ..Column::default() });
+        }
+        let Some(column) = self.columns.last_mut() else { return };
+        (column.end, column.low, column.reserved) =
+            (position, column.low.min(totals.allocated), column.reserved.max(totals.reserved));
+        if is_new_column || totals.allocated > self.highest {
+            (column.peak_at, column.phase) = (position, self.phase);
+            (self.highest, self.unsaved_peak) = (totals.allocated, true);
+        }
+    }
+
+    #[inline]
+    fn count(&mut self, block: &Block, change: impl Fn(&mut u64, u64)) {
+        let Some(by_site) = &self.by_site else {
+            let role = self.stages.role(block, self.first_young);
+            change(&mut self.bytes[role.index()], block.size);
+            let may_leak =
+                self.stages.roles.sites[block.site.index()].leaks && block.id >= self.first_young;
+            if may_leak && self.stages.role(block, BlockId(u64::MAX)) == Role::Leaked {
+                change(&mut self.young_leaks[role.index()], block.size);
+            }
+            return;
+        };
+        change(&mut self.bytes[by_site[block.site.index()]], block.size);
+    }
+
+    #[inline]
+    fn follow_steps(&mut self, position: Position) {
+        while let Some(start) = self
+            .stages
+            .steps
+            .boundaries
+            .get(self.next_step)
+            .filter(|start| start.time.position < position)
+        {
+            self.save_peak();
+            (self.first_young, self.next_step) = (start.time.next_block, self.next_step + 1);
+            for series in 0..self.young_leaks.len() {
+                let survivors =
+                    std::mem::take(&mut self.young_leaks[series]).min(self.bytes[series]);
+                if survivors > 0 {
+                    self.bytes[series] -= survivors;
+                    self.bytes[Role::Leaked.index()] += survivors;
+                }
+            }
+        }
+    }
+
+    fn restart(&mut self, position: Position, ledger: &Ledger) {
+        self.save_peak();
+        self.follow_steps(position);
+        self.bytes.fill(0);
+        self.young_leaks.fill(0);
+        ledger
+            .blocks_on(self.device)
+            .iter()
+            .for_each(|block| self.count(block, |bytes, size| *bytes += size));
+    }
+
+    #[inline]
+    fn save_peak(&mut self) {
+        if std::mem::take(&mut self.unsaved_peak)
+            && let Some(column) = self.columns.last_mut()
+        {
+            column.bytes.clone_from(&self.bytes);
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! One device of a recorded run, ready to be replayed at other sizes.
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+use whyoom_model::{
+    digest::{DeviceDigest, Oom, Role},
+    roles::SiteRole,
+    run::Run,
+};
+use whyoom_semantics::Operator;
+use whyoom_trace::{Device, Phase, limits};
+
+use crate::{
+    allocator::{Settings, TieBreak},
+    batch,
+    plan::{Action, Plan, Planned, windows},
+    question::Refusal,
+    scaling::{self, Estimate, Scaling},
+    simulate::{Outcome, Request, simulate},
+};
+
+pub struct Baseline {
+    pub run: Rc<Run>,
+    device: usize,
+    /// 1 where it is unknown, and nothing is then rescaled.
+    pub batch: u64,
+    pub knows_batch: bool,
+    pub plan: Plan,
+    pub actions: Vec<Action>,
+    pub scalings: Vec<Scaling>,
+    /// `None` on the CPU.
+    pub settings: Option<Settings>,
+    /// The other batch sizes that scalings were measured at.
+    pub paired_with: Vec<u64>,
+}
+
+/// A plan with its levers pulled.
+pub struct Variant<'a> {
+    pub blocks: std::borrow::Cow<'a, [Planned]>,
+    pub actions: std::borrow::Cow<'a, [Action]>,
+    pub settings: Option<Settings>,
+}
+
+impl Variant<'_> {
+    /// Its replay simply adds the tensors' sizes up.
+    pub fn without_allocator(&self) -> Variant<'_> {
+        Variant { blocks: (&*self.blocks).into(), actions: (&*self.actions).into(), settings: None }
+    }
+}
+
+impl Baseline {
+    pub fn new(
+        run: &Rc<Run>,
+        known_batch: Option<u64>,
+        wanted: Option<Device>,
+    ) -> Result<Self, Refusal> {
+        let devices = &run.digest.devices;
+        let index = devices.iter().position(|one| wanted.is_none_or(|wanted| one.device == wanted));
+        let index = index.ok_or(Refusal::NoAllocations)?;
+        let device = devices[index].device;
+        let has_start = run.trace().spans().next().is_some_and(|span| span.start == 0);
+        let life = run.stages.device(device).filter(|_| has_start).ok_or(Refusal::Thinned)?;
+        let (batch, plan) =
+            (known_batch.unwrap_or(1), Plan::new(run, device, &windows(run, life))?);
+        let mut baseline = Baseline {
+            run: run.clone(),
+            device: index,
+            batch,
+            knows_batch: known_batch.is_some(),
+            actions: plan.schedule(&plan.blocks),
+            scalings: scaling::of_blocks(run, &plan, batch),
+            settings: (!device.is_host())
+                .then(|| Settings::parse(&run.digest.environment.allocator_settings)),
+            plan,
+            paired_with: Vec::new(),
+        };
+        baseline.choose_tie_break();
+        if let Some((window, size)) = batch::short_step(&run.stages, batch)?.filter(|_| index == 0)
+        {
+            let plan = Plan::new(run, device, &[window])?;
+            baseline.pair(
+                run,
+                &plan,
+                |block| block.step == plan.step_starts.len().checked_sub(1),
+                size,
+            );
+        }
+        Ok(baseline)
+    }
+
+    /// Versions differ, so the trace decides: the rule that reproduces it is the one in use.
+    fn choose_tie_break(&mut self) {
+        let Some(settings) = self.settings.clone() else { return };
+        let mut version = self
+            .run
+            .digest
+            .environment
+            .torch
+            .split('.')
+            .map(|part| part.parse::<u32>().unwrap_or(0));
+        let mut rules =
+            [TieBreak::OldestSegment, TieBreak::LowestAddress(self.plan.segment_addresses.clone())];
+        if (version.next(), version.next()) < (Some(2), Some(12)) {
+            rules.reverse();
+        }
+        let recorded = (self.digest().peak_allocated, self.digest().peak_reserved);
+        let candidates = rules.map(|tie_break| Settings { tie_break, ..settings.clone() });
+        self.settings = candidates.into_iter().min_by_key(|settings| {
+            let variant = Variant { settings: Some(settings.clone()), ..self.unchanged() };
+            let outcome =
+                self.replay(&variant, self.batch, Estimate::Best, u64::MAX).unwrap_or_default();
+            self.plan.is_whole_run && (outcome.allocated, outcome.reserved) != recorded
+        });
+    }
+
+    /// Replaces guessed scalings with those that the same calls show at another batch size.
+    pub fn pair(
+        &mut self,
+        other: &Run,
+        plan: &Plan,
+        chosen: impl Fn(&Planned) -> bool,
+        other_batch: u64,
+    ) {
+        let largest = |run: &Run, plan: &Plan, chosen: &dyn Fn(&Planned) -> bool| {
+            let mut bytes: FxHashMap<scaling::Call, f64> = FxHashMap::default();
+            for (call, block) in scaling::calls(run, plan).into_iter().zip(&plan.blocks) {
+                if let Some(call) = call.filter(|_| chosen(block)) {
+                    let most = bytes.entry(call).or_default();
+                    *most = most.max(block.bytes);
+                }
+            }
+            bytes
+        };
+        let (ours, theirs) =
+            (largest(&self.run, &self.plan, &|_| true), largest(other, plan, &chosen));
+        let ratio = self.batch as f64 / other_batch as f64;
+        for (known, call) in self.scalings.iter_mut().zip(scaling::calls(&self.run, &self.plan)) {
+            let measured = call
+                .and_then(|call| scaling::measured(*ours.get(&call)?, *theirs.get(&call)?, ratio));
+            // With lengths that vary too, a whole power can be chance. So it must be one that was possible.
+            if let Some(measured) =
+                measured.filter(|found| known.guess > 0 && (known.least..=2).contains(&found.guess))
+            {
+                *known = Scaling { is_scratch: known.is_scratch, ..measured };
+            }
+        }
+        self.paired_with.push(other_batch);
+    }
+
+    pub fn digest(&self) -> &DeviceDigest {
+        &self.run.digest.devices[self.device]
+    }
+
+    pub fn unchanged(&self) -> Variant<'_> {
+        Variant {
+            blocks: (&self.plan.blocks).into(),
+            actions: (&self.actions).into(),
+            settings: self.settings.clone(),
+        }
+    }
+
+    pub fn replay(
+        &self,
+        variant: &Variant,
+        batch: u64,
+        estimate: Estimate,
+        room: u64,
+    ) -> Option<Outcome> {
+        let ratio = batch as f64 / self.batch as f64;
+        let size = |block: &Planned| {
+            (self.scalings[block.origin].apply(block.bytes, ratio, estimate).round() as u64)
+                .min(limits::SIZE)
+        };
+        let leaks =
+            |block: &Planned| self.site(block).leaks && block.died > self.plan.step_end(block);
+        let role = |block: &Planned| if leaks(block) { Role::Leaked } else { block.role };
+        let requests: Vec<Request> = variant
+            .blocks
+            .iter()
+            .map(|block| Request {
+                bytes: size(block),
+                stream: block.stream,
+                phase: block.phase,
+                role: role(block),
+            })
+            .collect();
+        simulate(&requests, &variant.actions, variant.settings.as_ref(), room)
+    }
+
+    pub fn fatal_oom(&self) -> Option<&Oom> {
+        self.digest().oom.as_ref().filter(|oom| oom.ended_the_work())
+    }
+
+    /// Whether the run died in an unusual step, or before the second step's end, by when a
+    /// training loop has its state. Or else the plan leaves steps out that may be higher.
+    pub fn is_lower_bound(&self) -> bool {
+        let unusual = self.digest().unusual.as_ref().map(|unusual| unusual.step.index);
+        self.plan.is_cut
+            || self
+                .fatal_oom()
+                .is_some_and(|oom| oom.moment.step <= Some(1) || oom.moment.step == unusual)
+    }
+
+    pub fn site(&self, block: &Planned) -> &SiteRole {
+        &self.run.stages.roles.sites[block.site.index()]
+    }
+
+    pub fn operator(&self, block: &Planned) -> Operator {
+        self.run.stages.sites[block.site].operator
+    }
+
+    pub fn dims(&self, block: &Planned) -> &[u64] {
+        self.run.trace().tables.shape(block.shape).dims.as_deref().unwrap_or_default()
+    }
+
+    pub fn is_forward(&self, block: &Planned) -> bool {
+        block.step.is_some()
+            && block.role.is_per_step()
+            && matches!(block.phase, Phase::Forward | Phase::DataLoader)
+    }
+
+    pub fn follows_batch(&self, block: &Planned) -> bool {
+        self.scalings[block.origin].guess > 0 && block.role != Role::Workspaces
+    }
+}

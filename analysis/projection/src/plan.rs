@@ -1,0 +1,243 @@
+//! The part of a run that is replayed: its set-up, its first steps and its worst.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+use whyoom_model::{
+    digest::Role,
+    ledger::{self, Change},
+    lifetimes::DeviceLife,
+    run::Run,
+};
+use whyoom_semantics::Activity;
+use whyoom_trace::{Block, BlockId, Device, Note, Phase, Position, Result, ShapeId, SiteId};
+
+/// A run this short is replayed whole.
+const SHORT_RUN: u64 = 60_000;
+/// Bounds the memory of a plan when one step is endless.
+const MOST_BLOCKS: usize = 1_000_000;
+
+/// The order of a plan's events. Recorded ones leave room for a lever's own between them.
+pub type Time = u64;
+pub const TICK: Time = 4;
+pub const NEVER: Time = Time::MAX;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Planned {
+    pub site: SiteId,
+    pub shape: ShapeId,
+    pub phase: Phase,
+    pub role: Role,
+    pub stream: u64,
+    pub bytes: f64,
+    pub born: Time,
+    pub died: Time,
+    /// Its index in [`Plan::step_starts`], or `None` in the set-up.
+    pub step: Option<usize>,
+    /// Its index among the recorded blocks. A lever's own blocks have their model's.
+    pub origin: usize,
+    /// A step that is not replayed left it behind.
+    pub is_left_over: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Plan {
+    /// In the order of their births.
+    pub blocks: Vec<Planned>,
+    pub step_starts: Vec<Time>,
+    pub cache_emptied: Vec<Time>,
+    pub segment_addresses: Vec<u64>,
+    pub is_whole_run: bool,
+    /// It reached [`MOST_BLOCKS`].
+    pub is_cut: bool,
+    end: Time,
+}
+
+impl Plan {
+    pub fn new(run: &Run, device: Device, windows: &[Range<Position>]) -> Result<Plan> {
+        let is_whole_run = !run.is_thinned && windows.first() == Some(&(0..run.digest.end));
+        let mut planner = Planner {
+            run,
+            device,
+            plan: Plan { is_whole_run, ..Plan::default() },
+            alive: FxHashMap::default(),
+            step: None,
+        };
+        for window in windows {
+            ledger::replay(run.trace(), window.clone(), |position, change, ledger| {
+                planner.visit(position, change, ledger)
+            })?;
+        }
+        Ok(planner.plan)
+    }
+
+    /// When the step that a block was born in ends.
+    pub fn step_end(&self, block: &Planned) -> Time {
+        if block.is_left_over {
+            return block.born;
+        }
+        self.step_starts.get(block.step.map_or(0, |step| step + 1)).copied().unwrap_or(NEVER)
+    }
+
+    pub fn schedule(&self, blocks: &[Planned]) -> Vec<Action> {
+        let lives = blocks.iter().enumerate().flat_map(|(index, block)| {
+            [
+                (block.born, Action::Allocate(index as u32)),
+                (block.died.max(block.born + 1), Action::Free(index as u32)),
+            ]
+        });
+        let mut timed: Vec<_> = lives
+            .chain(self.cache_emptied.iter().map(|&time| (time, Action::EmptyCache)))
+            .filter(|one| one.0 != NEVER)
+            .collect();
+        timed.sort_unstable();
+        timed.into_iter().map(|(_, action)| action).collect()
+    }
+}
+
+/// At the same time, frees come first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Action {
+    Free(u32),
+    EmptyCache,
+    Allocate(u32),
+}
+
+/// The stretches of a run that show what it needs, in order.
+pub fn windows(run: &Run, life: &DeviceLife) -> Vec<Range<Position>> {
+    let (steps, end) = (&life.steps, run.trace().end());
+    let Some(opening) = steps.first.last().filter(|_| life.events > SHORT_RUN) else {
+        return std::iter::once(0..end).collect();
+    };
+    let failed = steps.last.filter(|_| life.failure_count > 0);
+    let first_training = steps.samples[1].steps.iter().take(2);
+    let chosen = steps
+        .first_evaluation
+        .iter()
+        .chain(first_training)
+        .chain(&steps.steepest)
+        .chain(&steps.highest)
+        .chain(&failed);
+    merged(chosen.map(|step| step.start..step.end).chain(std::iter::once(0..opening.end)).collect())
+}
+
+/// In order, with those that touch made one.
+pub fn merged(mut all: Vec<Range<Position>>) -> Vec<Range<Position>> {
+    all.sort_by_key(|window| window.start);
+    let mut merged: Vec<Range<Position>> = Vec::new();
+    for window in all {
+        match merged.last_mut() {
+            Some(last) if window.start <= last.end => last.end = last.end.max(window.end),
+            _ => merged.push(window),
+        }
+    }
+    merged
+}
+
+struct Planner<'a> {
+    run: &'a Run,
+    device: Device,
+    plan: Plan,
+    alive: FxHashMap<BlockId, usize>,
+    step: Option<u64>,
+}
+
+impl Planner<'_> {
+    fn visit(&mut self, position: Position, change: Change, ledger: &ledger::Ledger) {
+        let (tables, device) = (self.run.stages.catalog.tables(), self.device);
+        let is_ours = |site: SiteId| tables.site(site).device == device;
+        let step = self.run.stages.steps.index_at(position);
+        if std::mem::replace(&mut self.step, step) != step {
+            let now = self.tick();
+            self.plan.step_starts.push(now);
+        }
+        match change {
+            Change::Alloc { block, .. } if is_ours(block.site) => {
+                self.allocate(block, self.requested(&block), false)
+            }
+            Change::Free { block, .. } => self.free(block.id),
+            Change::Note(Note::Reserve(segment)) if segment.device == self.device => {
+                self.plan.segment_addresses.push(segment.address)
+            }
+            Change::Note(Note::Release { site, segment })
+                if segment.device == self.device
+                    && self.run.stages.sites[site].context.is_under(Activity::EmptiesCache) =>
+            {
+                let now = self.tick();
+                self.plan.cache_emptied.push(now);
+            }
+            // The request that killed the program is the last thing known about what it needed.
+            Change::Note(Note::OutOfMemory { site, requested, .. })
+                if is_ours(site) && self.is_fatal(position) =>
+            {
+                self.allocate(
+                    Block { id: BlockId(u64::MAX), site, ..Block::default() },
+                    requested.min(whyoom_trace::limits::SIZE),
+                    false,
+                );
+            }
+            // Steps were skipped: catch up with what they freed and what they left.
+            Change::Restart => {
+                let mut gone: Vec<BlockId> =
+                    self.alive.keys().copied().filter(|&id| ledger.get(id).is_none()).collect();
+                gone.sort_unstable();
+                gone.into_iter().for_each(|id| self.free(id));
+                for block in ledger.blocks_on(self.device) {
+                    if !self.alive.contains_key(&block.id) {
+                        self.allocate(block, self.requested(&block), true);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn is_fatal(&self, position: Position) -> bool {
+        let oom = self
+            .run
+            .digest
+            .devices
+            .iter()
+            .find(|one| one.device == self.device)
+            .and_then(|one| one.oom.as_ref());
+        oom.is_some_and(|oom| oom.ended_the_work() && oom.moment.position == position)
+    }
+
+    fn requested(&self, block: &Block) -> u64 {
+        self.run.stages.catalog.tables().shape(block.shape).requested
+    }
+
+    fn tick(&mut self) -> Time {
+        self.plan.end += TICK;
+        self.plan.end
+    }
+
+    fn allocate(&mut self, block: Block, requested: u64, is_left_over: bool) {
+        let origin = self.plan.blocks.len();
+        if origin >= MOST_BLOCKS {
+            (self.plan.is_whole_run, self.plan.is_cut) = (false, true);
+            return;
+        }
+        let (site, born) = (self.run.stages.catalog.tables().site(block.site), self.tick());
+        self.alive.insert(block.id, origin);
+        self.plan.blocks.push(Planned {
+            site: block.site,
+            shape: block.shape,
+            phase: self.run.stages.sites[block.site].phase,
+            role: self.run.stages.first_role(&block),
+            stream: site.stream,
+            bytes: requested as f64,
+            born,
+            died: NEVER,
+            step: self.plan.step_starts.len().checked_sub(1),
+            origin,
+            is_left_over,
+        });
+    }
+
+    fn free(&mut self, id: BlockId) {
+        if let Some(index) = self.alive.remove(&id) {
+            self.plan.blocks[index].died = self.tick();
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! A report's parts, and their forms as plain text and as Markdown.
+//!
+//! Text from a trace appears only as [`crate::words::code`], or in a [`Part::Code`].
+
+use serde::{Deserialize, Serialize};
+use whyoom_trace::text::printable;
+
+const WIDTH: usize = 92;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Text,
+    Markdown,
+    Json,
+}
+
+impl Format {
+    pub(crate) fn render(
+        self,
+        document: impl FnOnce() -> Document,
+        json: impl FnOnce() -> serde_json::Value,
+    ) -> String {
+        match self {
+            Format::Text => document().to_text(),
+            Format::Markdown => document().to_markdown(),
+            Format::Json => format!("{:#}\n", json()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Part {
+    Heading(String),
+    Text(String),
+    Bullets(Vec<String>),
+    /// A label and a sentence for each line.
+    Labelled(Vec<(String, String)>),
+    /// The first row is the header.
+    Table(Vec<Vec<String>>),
+    Code(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Document(pub Vec<Part>);
+
+impl Document {
+    pub fn heading(&mut self, text: impl Into<String>) {
+        self.0.push(Part::Heading(text.into()));
+    }
+
+    pub fn text(&mut self, text: impl Into<String>) {
+        self.0.push(Part::Text(text.into()));
+    }
+
+    pub fn bullets(&mut self, items: Vec<String>) {
+        self.0.extend((!items.is_empty()).then_some(Part::Bullets(items)));
+    }
+
+    pub fn labelled<'a>(&mut self, lines: impl IntoIterator<Item = (&'a str, String)>) {
+        self.0.push(Part::Labelled(
+            lines.into_iter().map(|(label, text)| (label.into(), text)).collect(),
+        ));
+    }
+
+    pub fn table<const N: usize>(
+        &mut self,
+        header: [&str; N],
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) {
+        let all: Vec<Vec<String>> =
+            [header.map(String::from)].into_iter().chain(rows).map(Vec::from).collect();
+        self.0.extend((all.len() > 1).then_some(Part::Table(all)));
+    }
+
+    pub fn to_text(&self) -> String {
+        self.render(|part| match part {
+            Part::Heading(text) => {
+                format!("{text}\n{}", "─".repeat(text.chars().count().min(WIDTH)))
+            }
+            Part::Text(text) => wrap(text, "", ""),
+            Part::Bullets(items) => lines(items.iter().map(|item| wrap(item, "  - ", "    "))),
+            Part::Labelled(pairs) => {
+                let width = pairs.iter().map(|(label, _)| label.len()).max().unwrap_or(0) + 2;
+                lines(pairs.iter().map(|(label, text)| {
+                    wrap(text, &format!("  {label:width$}"), &" ".repeat(width + 2))
+                }))
+            }
+            Part::Table(rows) => {
+                let width = |column: usize| {
+                    rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+                };
+                let cell = |(column, text): (usize, &String)| format!("  {text:0$}", width(column));
+                lines(rows.iter().map(|row| {
+                    row.iter().enumerate().map(cell).collect::<String>().trim_end().into()
+                }))
+            }
+            Part::Code(code) => lines(code.lines().map(|line| format!("    {}", printable(line)))),
+        })
+    }
+
+    pub fn to_markdown(&self) -> String {
+        self.render(|part| match part {
+            Part::Heading(text) => format!("### {text}"),
+            Part::Text(text) => text.clone(),
+            Part::Bullets(items) => lines(items.iter().map(|item| format!("- {item}"))),
+            Part::Labelled(pairs) => lines(pairs.iter().map(|(label, text)| {
+                if label.is_empty() {
+                    format!("  - {text}")
+                } else {
+                    format!("- **{label}:** {text}")
+                }
+            })),
+            Part::Table(rows) => {
+                // A bar ends a cell even inside code, and a backslash could undo its escape.
+                let row = |cells: &Vec<String>| {
+                    format!(
+                        "| {} |",
+                        cells
+                            .iter()
+                            .map(|cell| cell.replace('|', "¦"))
+                            .collect::<Vec<_>>()
+                            .join(" | ")
+                    )
+                };
+                lines(
+                    [row(&rows[0]), format!("|{}", "---|".repeat(rows[0].len()))]
+                        .into_iter()
+                        .chain(rows[1..].iter().map(row)),
+                )
+            }
+            Part::Code(code) => format!(
+                "```diff\n{}\n```",
+                lines(code.lines().map(|line| printable(line).replace("```", "'''")))
+            ),
+        })
+    }
+
+    fn render(&self, part: impl Fn(&Part) -> String) -> String {
+        self.0.iter().map(part).collect::<Vec<_>>().join("\n\n") + "\n"
+    }
+}
+
+fn lines(all: impl Iterator<Item = String>) -> String {
+    all.collect::<Vec<_>>().join("\n")
+}
+
+/// Breaks at spaces outside code, so that a path or a source line can be copied whole.
+fn wrap(text: &str, first: &str, rest: &str) -> String {
+    let mut in_code = false;
+    let words = text.split(|c| {
+        in_code ^= c == '`';
+        c == ' ' && !in_code
+    });
+    let (mut out, mut used, mut is_empty) = (first.to_owned(), first.len(), true);
+    for word in words {
+        let length = word.chars().count();
+        if !is_empty && used + 1 + length > WIDTH {
+            out += &format!("\n{rest}");
+            used = rest.len();
+        } else if !is_empty {
+            out.push(' ');
+            used += 1;
+        }
+        out += word;
+        (used, is_empty) = (used + length, false);
+    }
+    out
+}

@@ -1,0 +1,96 @@
+//! A finding in words.
+
+use serde::{Deserialize, Serialize};
+use whyoom_model::digest::{Evidence, Frame};
+use whyoom_rules::{Forecast, Kind, Severity};
+use whyoom_trace::{Device, Position};
+
+use crate::{
+    document::{Document, Part},
+    words::{self, code, line, size},
+};
+
+/// Less than a page is no saving to speak of.
+const SMALLEST_SAVING: u64 = 4096;
+
+/// Sentences mark text from the trace with backticks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Finding {
+    pub kind: Kind,
+    pub severity: Severity,
+    pub evidence_level: Evidence,
+    pub device: Device,
+    pub title: String,
+    pub bytes: u64,
+    pub bytes_per_step: Option<u64>,
+    pub holder: Option<String>,
+    /// The line to change comes first.
+    pub locations: Vec<Frame>,
+    pub summary: String,
+    pub fix: String,
+    pub edit: Option<Edit>,
+    /// By how much the fix would lower the peak.
+    pub saves: Option<u64>,
+    pub evidence: Vec<String>,
+    pub forecast: Option<Forecast>,
+    /// Where on the timeline to look.
+    pub position: Position,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Edit {
+    pub before: String,
+    pub after: String,
+}
+
+impl Finding {
+    /// `Problem`, `Advice` or `Inferred advice`.
+    pub fn weight(&self) -> &'static str {
+        match (self.severity, self.evidence_level) {
+            (Severity::Problem, _) => "Problem",
+            (_, Evidence::Measured) => "Advice",
+            _ => "Inferred advice",
+        }
+    }
+
+    /// Its line, holder, fix and saving, each with its label.
+    pub fn particulars(&self) -> Vec<(&'static str, String)> {
+        let mut lines = Vec::new();
+        lines.extend(self.locations.first().map(|first| ("Line", line(first))));
+        lines.extend(self.holder.as_ref().map(|holder| ("Holder", code(holder))));
+        lines.push(("Fix", self.fix.clone()));
+        lines.extend(
+            self.saves
+                .filter(|&saves| saves >= SMALLEST_SAVING)
+                .map(|saves| ("Saves", format!("about {}", size(saves)))),
+        );
+        lines
+    }
+
+    /// The evidence, and then the related lines.
+    pub fn details(&self) -> Vec<String> {
+        let related =
+            self.locations.iter().skip(1).take(2).map(|frame| format!("See also {}", line(frame)));
+        self.evidence.iter().cloned().chain(related).collect()
+    }
+
+    pub(crate) fn write(&self, out: &mut Document) {
+        out.heading(format!(
+            "{}: {} ({}, {})",
+            self.weight(),
+            self.title,
+            words::kind(self.kind),
+            self.device
+        ));
+        out.text(&self.summary);
+        out.labelled(self.particulars());
+        if let Some(edit) = &self.edit {
+            out.0.push(Part::Code(format!(
+                "- {}\n+ {}",
+                edit.before,
+                edit.after.replace('\n', "\n+ ")
+            )));
+        }
+        out.bullets(self.details());
+    }
+}

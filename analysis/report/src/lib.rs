@@ -1,0 +1,25 @@
+//! All of whyoom's English and JSON, and the forms in which a trace is shared.
+//!
+//! Nothing here touches a file, a clock or the DOM, so the terminal and the page run the same code.
+
+mod answers;
+pub mod diff;
+mod document;
+pub mod explain;
+mod finding;
+pub mod inspect;
+mod json;
+mod memory;
+mod ranks;
+mod render;
+mod report;
+pub mod share;
+pub mod whatif;
+mod wording;
+pub mod words;
+
+pub use document::{Document, Format, Part};
+pub use finding::{Edit, Finding};
+pub use memory::{Portion, dead_table, needed_peak, portions};
+pub use render::{render, shown};
+pub use report::{Report, Verdict};

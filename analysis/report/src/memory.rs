@@ -1,0 +1,157 @@
+//! What a device's memory is at its worst moment, who holds it, and how much of it is needed.
+
+use serde::{Deserialize, Serialize};
+use whyoom_model::digest::{Dead, DeviceDigest, Digest, Evidence, Group, Moment, Role};
+use whyoom_trace::Capability;
+
+use crate::{
+    document::Document,
+    words::{self, code, list, percent, size},
+};
+
+pub const CACHED_MEANS: &str = "Reserved by PyTorch for reuse, and not in use.";
+pub const OUTSIDE_MEANS: &str = "The CUDA context, other libraries and other processes.";
+/// A holder of less than this part of the whole gets no row.
+const SMALLEST_PART: u64 = 50;
+const MOST_ROWS: usize = 4;
+
+/// One part of a device's memory at some moment.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Portion {
+    pub name: String,
+    pub meaning: String,
+    pub bytes: u64,
+}
+
+impl From<(Role, u64)> for Portion {
+    fn from((role, bytes): (Role, u64)) -> Self {
+        Portion { name: words::role(role).into(), meaning: words::role_meaning(role).into(), bytes }
+    }
+}
+
+/// A moment's allocated memory by role, then the cache and what is outside PyTorch.
+pub fn portions(device: &DeviceDigest, moment: &Moment) -> Vec<Portion> {
+    let others = [
+        ("cached", CACHED_MEANS, moment.reserved.saturating_sub(moment.allocated)),
+        ("outside PyTorch", OUTSIDE_MEANS, device.outside_at(moment.position)),
+    ];
+    let others = others.map(|(name, meaning, bytes)| Portion {
+        name: name.into(),
+        meaning: meaning.into(),
+        bytes,
+    });
+    moment.breakdown.parts().map(Portion::from).into_iter().chain(others).collect()
+}
+
+/// The needed peak beside the real one, or why it is unknown.
+pub fn needed_peak(digest: &Digest, device: &DeviceDigest) -> String {
+    let Some(needed) = &device.needed else {
+        let why = match () {
+            () if !digest.environment.has(Capability::Reads) => {
+                "this trace does not show when tensors are read"
+            }
+            () if digest.has_hidden_kernels => {
+                "compiled kernels or CUDA graphs ran, whose reads cannot be seen"
+            }
+            () => "no whole step's reads were watched",
+        };
+        return format!("The needed peak is unknown: {why}.");
+    };
+    let about = if needed.evidence == Evidence::Measured { "" } else { "about " };
+    let dead = match needed.dead_bytes {
+        bytes if bytes <= device.peak_allocated / 100 => {
+            "Next to nothing was dead at the real peak.".into()
+        }
+        bytes => format!(
+            "At the real peak, {about}{} ({}) was dead: alive, and never read again.",
+            size(bytes),
+            percent(bytes, device.peak_allocated)
+        ),
+    };
+    format!(
+        "The needed peak is {about}{}, of a real {}: that is the peak had each tensor been freed at its last read. {dead}",
+        size(needed.bytes),
+        size(device.peak_allocated)
+    )
+}
+
+/// What was dead at the peak, by holder.
+pub fn dead_table(device: &DeviceDigest) -> Document {
+    let all = device.needed.iter().flat_map(|needed| &needed.dead);
+    let row = |dead: &Dead| {
+        let since = match dead.since {
+            since if since == device.peak.step => "earlier in this step".into(),
+            since => since.map_or("the set-up".into(), words::step),
+        };
+        [whose(&dead.group), words::role(dead.group.role).into(), size(dead.group.bytes), since]
+    };
+    let mut out = Document::default();
+    out.table(
+        ["Dead, and held by", "What", "Size", "Unread since"],
+        all.filter(|dead| dead.group.bytes > device.peak_allocated / SMALLEST_PART)
+            .take(MOST_ROWS)
+            .map(row),
+    );
+    out
+}
+
+fn whose(group: &Group) -> String {
+    match &group.holder {
+        Some(holder) if holder.through_graph => {
+            format!("{}, through its graph", code(&words::path(&holder.path)))
+        }
+        Some(holder) => code(&words::path(&holder.path)),
+        None => format!("unknown, from {}", code(&words::place(&group.place))),
+    }
+}
+
+/// Unless they are all of the usual kind.
+fn parameter_kinds(moment: &Moment) -> Option<String> {
+    let kinds = moment.parameters;
+    let all = [
+        ("frozen", kinds.frozen),
+        ("this rank's shards", kinds.sharded),
+        ("quantised", kinds.quantised),
+    ];
+    let unusual = all
+        .into_iter()
+        .filter(|&(_, bytes)| bytes > moment.breakdown[Role::Parameters] / SMALLEST_PART);
+    let unusual: Vec<String> =
+        unusual.map(|(kind, bytes)| format!("{} is {kind}", size(bytes))).collect();
+    (!unusual.is_empty()).then(|| format!(" Of the parameters, {}.", list(unusual)))
+}
+
+pub fn write(digest: &Digest, device: &DeviceDigest, out: &mut Document) {
+    let (moment, what) = (device.worst(), if device.oom.is_some() { "OOM" } else { "peak" });
+    out.heading(format!("Memory on {} at the {what}", device.device));
+    out.text(format!(
+        "{} allocated, {}.{}",
+        size(moment.allocated),
+        words::when(digest, moment),
+        parameter_kinds(moment).unwrap_or_default()
+    ));
+    let portions = portions(device, moment);
+    let total: u64 = portions.iter().map(|portion| portion.bytes).sum();
+    let shown = portions.into_iter().filter(|portion| portion.bytes > total / 1000);
+    out.table(
+        ["What", "Size", "Share"],
+        shown.map(|portion| [portion.name, size(portion.bytes), percent(portion.bytes, total)]),
+    );
+    let holders =
+        moment.holders.iter().filter(|group| group.bytes > moment.allocated / SMALLEST_PART);
+    out.table(
+        ["Held by", "Size"],
+        holders.take(MOST_ROWS).map(|group| [whose(group), size(group.bytes)]),
+    );
+    if moment.holders.is_empty() {
+        let row = |group: &Group| {
+            [code(&words::place(&group.place)), words::role(group.role).into(), size(group.bytes)]
+        };
+        out.table(
+            ["Allocated at", "What", "Size"],
+            moment.sites.iter().take(MOST_ROWS + 1).map(row),
+        );
+    }
+    out.text(needed_peak(digest, device));
+    out.0.extend(dead_table(device).0);
+}

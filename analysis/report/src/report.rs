@@ -1,0 +1,184 @@
+//! The report of one run: a verdict, its findings, and the answers to what helpers always ask.
+
+use serde::{Deserialize, Serialize};
+use whyoom_model::digest::{DeviceDigest, Digest, Evidence, Usage};
+use whyoom_rules::{Case, Severity};
+use whyoom_trace::{Ending, Origin};
+
+use crate::{
+    answers,
+    document::Document,
+    finding::Finding,
+    memory, wording,
+    words::{self, code, count, number, size},
+};
+
+/// Growth shows as three rises, so fewer steps cannot rule it out.
+const STEPS_TO_JUDGE: u64 = 5;
+/// Fewer steps are still healthy if they leave less than this part of the peak behind.
+const LITTLE_LEFT: u64 = 50;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    Problem,
+    Healthy,
+    #[default]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub verdict: Verdict,
+    pub headline: String,
+    /// For a run with no problem: why it is healthy, or what to record next.
+    pub explanation: String,
+    /// What limits this trace.
+    pub caveats: Vec<String>,
+    pub findings: Vec<Finding>,
+    pub answers: Vec<(String, String)>,
+    /// For each of the digest's devices.
+    pub capacities: Vec<Option<u64>>,
+}
+
+impl Report {
+    pub fn new(digest: &Digest, capacity: Option<u64>) -> Self {
+        let findings: Vec<Finding> =
+            whyoom_rules::find(digest, capacity).iter().map(wording::describe).collect();
+        let problem = findings.first().filter(|first| first.severity == Severity::Problem);
+        let (verdict, explanation) =
+            problem.map_or_else(|| without_problem(digest), |_| (Verdict::Problem, String::new()));
+        let headline = match (problem, verdict) {
+            (Some(problem), _) => &problem.title,
+            (_, Verdict::Healthy) => "No memory problem found",
+            _ => "Unknown: there is too little to judge",
+        };
+        Report {
+            verdict,
+            headline: headline.into(),
+            explanation,
+            caveats: caveats(digest),
+            findings,
+            answers: answers::all(digest, capacity),
+            capacities: digest
+                .devices
+                .iter()
+                .map(|device| Case::new(digest, device, capacity).capacity)
+                .collect(),
+        }
+    }
+
+    pub(crate) fn write(&self, digest: &Digest, out: &mut Document) {
+        if self.verdict != Verdict::Problem {
+            out.heading(&self.headline);
+            out.text(&self.explanation);
+        }
+        self.caveats.iter().for_each(|caveat| out.text(caveat));
+        self.findings.iter().for_each(|finding| finding.write(out));
+        let shown = digest
+            .devices
+            .iter()
+            .enumerate()
+            .filter(|(index, one)| *index == 0 || !one.device.is_host());
+        shown.for_each(|(_, device)| memory::write(digest, device, out));
+        out.heading("What a helper will ask");
+        out.labelled(
+            self.answers.iter().map(|(question, answer)| (question.as_str(), answer.clone())),
+        );
+    }
+}
+
+fn without_problem(digest: &Digest) -> (Verdict, String) {
+    let Some(device) = digest.devices.first() else {
+        return (
+            Verdict::Unknown,
+            "No tensor was allocated while recording. Record the part of the program that trains."
+                .into(),
+        );
+    };
+    let peak = format!(
+        "The peak is {} on {}, {}.",
+        size(device.peak_allocated),
+        device.device,
+        words::when(digest, &device.peak)
+    );
+    let steps = count(digest.steps, "step");
+    if digest.steps >= STEPS_TO_JUDGE {
+        return (
+            Verdict::Healthy,
+            format!(
+                "{} {peak}",
+                growth(device).unwrap_or(format!("Nothing piles up over {steps}."))
+            ),
+        );
+    }
+    match device.left_by_steps.filter(|&bytes| bytes <= device.peak_allocated / LITTLE_LEFT) {
+        Some(bytes) => (
+            Verdict::Healthy,
+            format!(
+                "{peak} Beside the model's and the optimizer's state, {} outlives the {steps} recorded. Only a longer recording would show slow growth.",
+                size(bytes)
+            ),
+        ),
+        None => (
+            Verdict::Unknown,
+            format!(
+                "{peak} Growth cannot be ruled out in {steps}. Record at least ten, and a validation pass."
+            ),
+        ),
+    }
+}
+
+fn growth(device: &DeviceDigest) -> Option<String> {
+    let growth = device.growths.iter().find(|growth| growth.bytes > device.peak_allocated / 100)?;
+    let name = growth
+        .holder
+        .as_ref()
+        .map_or("Something".into(), |holder| code(&words::path(&holder.path)));
+    let why = match growth.usage {
+        _ if growth.levelled_off => "and then stays level",
+        Usage::Repeated => "and the program reads it back",
+        Usage::AtTheEnd => "and is then used",
+        _ if growth.max_length.is_some() => "towards a fixed limit",
+        _ if growth.resets > 0 => "and is then released",
+        _ if growth.evidence != Evidence::Measured => "which may be the program setting itself up",
+        _ => "which is little; a longer recording would show whether it stops",
+    };
+    Some(format!("{name} grows by {}, {why}.", size(growth.bytes)))
+}
+
+fn caveats(digest: &Digest) -> Vec<String> {
+    let ending = match digest.ending.as_ref().map(|end| (end.ending, &end.exception)) {
+        None => Some("This trace is incomplete: it was cut off, damaged, or is still being written. The report covers the part that is whole.".into()),
+        Some((Ending::Interrupted, _)) => Some("This trace is incomplete: the run was cut off with Ctrl-C.".into()),
+        Some((Ending::Exception, name)) => Some(format!("The program ended with {}, which is not an out-of-memory error.", code(name))),
+        _ => None,
+    };
+    let origin = match digest.environment.origin {
+        Origin::Hooks => None,
+        Origin::History => Some(
+            "This was recorded through PyTorch's memory history, which has no CPU tensors, shapes or modules.",
+        ),
+        Origin::Snapshot => Some(
+            "A PyTorch snapshot shows where memory was allocated, so what it is for is inferred. Recording with `whyoom run` would add who holds it, graphs, shapes and modules.",
+        ),
+        Origin::Profiler => Some(
+            "A profiler trace has sizes and operators, so what the memory is for is inferred. Recording with `whyoom run` would add who holds it, your lines and graphs.",
+        ),
+    };
+    let is_virtual = digest.devices.iter().any(|device| device.is_virtual);
+    let is_virtual = is_virtual
+        .then_some("The GPU was virtual: PyTorch's allocator was real, and no kernel ran.");
+    let searches = (digest.unfinished_searches > 0).then(|| {
+        format!(
+            "{} of {} for holders ran out of time, so some holders may be missing.",
+            number(digest.unfinished_searches),
+            count(digest.searches, "search")
+        )
+    });
+    ending
+        .into_iter()
+        .chain(origin.into_iter().chain(is_virtual).map(String::from))
+        .chain(searches)
+        .collect()
+}

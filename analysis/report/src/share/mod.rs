@@ -1,0 +1,9 @@
+//! Makes a trace safe and small enough to hand to a stranger.
+
+mod forms;
+mod shareable;
+
+pub use self::{
+    forms::{capsule, html, markdown},
+    shareable::Shareable,
+};

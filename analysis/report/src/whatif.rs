@@ -1,0 +1,205 @@
+//! The answer to `whyoom whatif`.
+
+use serde_json::json;
+use whyoom_projection::{Advice, Assumption, Lever, Optimizer, Projection, Refusal, Saving};
+
+use crate::{
+    document::{Document, Format},
+    words::{self, code, count, list, number, percent, size},
+};
+
+pub fn headline(projection: &Projection) -> String {
+    let batch = projection
+        .batch_size
+        .map_or("The recorded batch".into(), |batch| format!("Batch size {}", number(batch)));
+    let needs = format!(
+        "needs {}{}",
+        if projection.is_lower_bound { "at least " } else { "" },
+        size(projection.peak_allocated)
+    );
+    match (projection.fits, projection.capacity) {
+        (Some(true), Some(capacity)) => format!("{batch} {needs}, and fits in {}", size(capacity)),
+        (Some(false), Some(capacity)) => {
+            format!("{batch} {needs}, and does not fit in {}", size(capacity))
+        }
+        _ => format!("{batch} {needs}"),
+    }
+}
+
+pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'static str, String)> {
+    let [low, high] = projection.peak_allocated_range;
+    let mut lines = vec![(
+        "Allocated",
+        format!(
+            "{} ({} to {}), in {}",
+            size(projection.peak_allocated),
+            size(low),
+            size(high),
+            words::phase(projection.phase)
+        ),
+    )];
+    if !projection.device.is_host() {
+        lines.push((
+            "Reserved",
+            format!("{}, if there is room for it", size(projection.peak_reserved)),
+        ));
+    }
+    lines.extend(advice.map(|advice| {
+        let largest = match (advice.largest_batch_size, projection.capacity, projection.batch_size)
+        {
+            (Some(largest), ..) => format!(
+                "{}{}",
+                if projection.is_lower_bound { "at most " } else { "" },
+                number(largest)
+            ),
+            (_, None, _) => "unknown without a capacity or a GPU's name".into(),
+            (.., None) => "unknown without the recorded batch size".into(),
+            _ if advice.is_unbounded => "any: nothing here grows with the batch".into(),
+            _ if projection.fits == Some(true) => {
+                "none is safe: this fits with next to no room to spare".into()
+            }
+            _ => "none: not even batch size 1 fits".into(),
+        };
+        ("Largest batch", largest)
+    }));
+    lines.extend(advice.and_then(|advice| advice.accumulation).map(|(batch, steps)| {
+        (
+            "Accumulation",
+            format!(
+                "batch size {} over {} keeps the effective batch of {}",
+                number(batch),
+                count(steps, "step"),
+                number(batch * steps)
+            ),
+        )
+    }));
+    lines
+}
+
+pub fn render(
+    projection: &Projection,
+    advice: &Advice,
+    savings: &[Saving],
+    format: Format,
+) -> String {
+    let assumptions = || projection.assumptions.iter().map(assumption).collect::<Vec<_>>();
+    let document = || {
+        let mut out = Document::default();
+        out.heading(headline(projection));
+        out.labelled(figures(projection, Some(advice)));
+        let shown = projection
+            .breakdown
+            .parts()
+            .into_iter()
+            .filter(|&(_, bytes)| bytes > projection.peak_allocated / 1000);
+        out.table(
+            ["At the peak", "Size", "Share"],
+            shown.map(|(role, bytes)| {
+                [words::role(role).into(), size(bytes), percent(bytes, projection.peak_allocated)]
+            }),
+        );
+        out.table(
+            ["Other changes", "Saves", "Peak"],
+            savings
+                .iter()
+                .map(|one| [lever(&one.lever), size(one.saves), size(one.peak_allocated)]),
+        );
+        out.heading("Assumptions");
+        out.bullets(assumptions());
+        out
+    };
+    let json = || {
+        json!({
+            "schema": 1,
+            "device": projection.device.to_string(),
+            "recorded_batch_size": projection.recorded_batch_size,
+            "batch_size": projection.batch_size,
+            "peak_allocated": projection.peak_allocated,
+            "peak_allocated_range": projection.peak_allocated_range,
+            "peak_reserved": (!projection.device.is_host()).then_some(projection.peak_reserved),
+            "lower_bound": projection.is_lower_bound,
+            "peak_phase": format!("{:?}", projection.phase).to_lowercase(),
+            "peak_breakdown": crate::json::breakdown(&projection.breakdown),
+            "capacity": projection.capacity,
+            "outside": projection.outside,
+            "fits": projection.fits,
+            "largest_batch_size": advice.largest_batch_size,
+            "accumulation": advice.accumulation.map(|(batch, steps)| json!({ "batch_size": batch, "steps": steps })),
+            "levers": savings.iter().map(|one| json!({ "lever": lever(&one.lever), "saves": one.saves, "peak_allocated": one.peak_allocated })).collect::<Vec<_>>(),
+            "assumptions": assumptions(),
+        })
+    };
+    format.render(document, json)
+}
+
+/// Released links to the page name levers by these words, so they never change.
+pub fn lever(lever: &Lever) -> String {
+    match lever {
+        Lever::Fix(kind) => format!("fix {}", words::kind(*kind)),
+        Lever::Scope => "put the step in a function".into(),
+        Lever::InPlace => "in-place activations".into(),
+        Lever::Dataset(factor) => format!("{factor}× the dataset"),
+        Lever::Input(factor) => format!("{factor}× the image side or sequence length"),
+        Lever::Checkpoint(_) => "activation checkpointing".into(),
+        Lever::MixedPrecision => "mixed precision".into(),
+        Lever::Optimizer(Optimizer::Sgd) => "plain SGD".into(),
+        Lever::Optimizer(Optimizer::Momentum) => "SGD with momentum".into(),
+        Lever::Optimizer(Optimizer::Adam) => "Adam".into(),
+        Lever::Allocator(settings) => {
+            format!("allocator setting {}", code(settings))
+        }
+    }
+}
+
+pub fn assumption(assumption: &Assumption) -> String {
+    match *assumption {
+        Assumption::PlanIsCut => "Only the first million allocations were replayed, so every figure is a lower bound.".into(),
+        Assumption::DiedEarly => "The run died before its largest step had ended, so every figure is a lower bound, and the largest batch an upper one. Record a smaller batch for a real answer.".into(),
+        Assumption::RecordedBatch(Some(batch)) => format!("The recorded batch size is {}. If that is wrong, so is everything here: correct it.", number(batch)),
+        Assumption::RecordedBatch(None) => "The recorded batch size is unknown, so only the recorded size is shown.".into(),
+        Assumption::ComparedWith(ref sizes) => format!("Call sites were compared with batch size {}.", list(sizes.iter().copied().map(number))),
+        Assumption::AmbiguousUntil(batch) => format!(
+            "Some dimensions may be the batch or a fixed size, which one trace cannot tell apart. A second run at batch size {} settles it: pass both traces.",
+            number(batch)
+        ),
+        Assumption::InputsVary => "Input shapes vary, so this projects the worst recorded step. A larger batch may meet a longer input.".into(),
+        Assumption::Growth { per_sample, lasts, full_at_step } => {
+            let extent = if per_sample { "samples, which leak as much at any batch size" } else { "steps" };
+            let until = full_at_step.map_or(String::new(), |step| format!(", until about step {}", number(step)));
+            let growth = if lasts { format!("Memory leaks, so a smaller batch only delays the OOM{until}.") } else { "Memory piles up until it is released.".into() };
+            format!("{growth} The figures are for the recorded number of {extent}.")
+        }
+        Assumption::WorkspacesScale => "cuDNN's workspaces are taken to grow with the batch. That is unverified on a real GPU.".into(),
+        Assumption::RecordedOnHost => "This was recorded on the CPU. A GPU's kernels need other scratch memory, and its allocator rounds and caches.".into(),
+        Assumption::NoShapes => "This file has sizes and no shapes, so what grows with the batch is a guess. `whyoom run` records shapes.".into(),
+        Assumption::SettingIgnored(ref setting) => format!("The allocator setting {} is not modelled.", code(setting)),
+        Assumption::Context(bytes) => format!("The CUDA context is assumed to take {}, and other processes nothing.", size(bytes)),
+        Assumption::OutsideMeasured(bytes) => format!("{} is used outside PyTorch, as measured.", size(bytes)),
+        Assumption::OutsideUnmeasured => "Nothing is counted outside PyTorch, since none was measured.".into(),
+        Assumption::Estimated(ref one) => format!("The effect of \"{}\" is estimated to within {:.0}%.", lever(one), 100.0 * one.error()),
+    }
+}
+
+pub fn refusal(refusal: Refusal) -> String {
+    match refusal {
+        Refusal::NoAllocations => {
+            "this trace has no allocations to project; record a run that trains".into()
+        }
+        Refusal::Thinned => {
+            "this trace was thinned to its findings; projecting needs the full .whyoom file".into()
+        }
+        Refusal::UnknownBatch => {
+            "the recorded batch size is not in this trace; give it with --recorded-batch-size"
+                .into()
+        }
+        Refusal::BatchTooLarge => {
+            "that batch size is beyond any device; ask for a smaller one".into()
+        }
+        Refusal::UnknownModule { name, known } => format!(
+            "no module is called {}; this trace has {}",
+            code(&name),
+            list(known.iter().map(|name| code(name)))
+        ),
+        Refusal::Trace(error) => error.to_string(),
+    }
+}

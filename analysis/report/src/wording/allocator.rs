@@ -1,0 +1,149 @@
+//! Memory that no tensor of the program's holds: the cache, workspaces, and what is not PyTorch's.
+
+use whyoom_model::digest::{EmptyCache, Group, Oom, Reading};
+use whyoom_rules::{Case, Outsider};
+
+use crate::{
+    finding::Finding,
+    words::{self, code, count, percent, size},
+};
+
+const CACHE: &str = "the caching allocator";
+
+pub fn fragmentation(found: Finding, case: Case, oom: Option<&Oom>) -> Finding {
+    let device = case.device;
+    let fix = match case.digest.environment.allocator_settings.contains("expandable_segments:True")
+    {
+        true => {
+            "Make the sizes repeat: pad to a few fixed sizes, or multiply by a mask and do not index with it."
+        }
+        false => {
+            "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, or pad tensors to a few fixed sizes."
+        }
+    };
+    let found = Finding { holder: Some(CACHE.into()), fix: fix.into(), ..found };
+    let Some(oom) = oom else {
+        return Finding {
+            title: "The cache is much larger than what is in use".into(),
+            summary: format!(
+                "PyTorch reserved {} to hold a peak of {}. nvidia-smi shows the larger figure.",
+                size(device.peak_reserved),
+                size(device.peak_allocated)
+            ),
+            ..found
+        };
+    };
+    let mut evidence = vec![format!(
+        "At the OOM, {} was allocated and {} reserved. Segments that are partly in use cannot be given back, even by `empty_cache()`.",
+        size(oom.moment.allocated),
+        size(oom.moment.reserved)
+    )];
+    evidence.extend(device.usual.iter().map(|usual| {
+        let inputs = if usual.inputs_vary { "The inputs' shapes vary. " } else { "" };
+        format!(
+            "{inputs}The usual step allocates {} and reserves {}.",
+            size(usual.step.peak),
+            size(usual.step.reserved)
+        )
+    }));
+    evidence.push(format!("The request came from {}.", code(&words::place(&oom.place))));
+    Finding {
+        title: "Enough memory is free, but in no single block".into(),
+        summary: format!(
+            "A request for {} failed {}, with {} free in PyTorch's cache. That memory is in pieces, the largest of them {}.",
+            size(oom.requested),
+            words::when(case.digest, &oom.moment),
+            size(found.bytes),
+            size(oom.largest_free_block)
+        ),
+        evidence,
+        ..found
+    }
+}
+
+pub fn outside(found: Finding, case: Case, reading: Reading, outsider: Outsider) -> Finding {
+    let (holder, who, fix) = match outsider {
+        Outsider::OtherProcesses(bytes) => (
+            "other processes",
+            format!("Other processes hold {} of it.", size(bytes)),
+            "Find them with `nvidia-smi`. An old notebook kernel is the usual one. Or choose a free GPU with `CUDA_VISIBLE_DEVICES`.",
+        ),
+        Outsider::ThisProcess => (
+            "this process, outside PyTorch",
+            "It is in this process: the CUDA context and other libraries.".into(),
+            "Look for another library that uses the GPU. TensorFlow and JAX take most of it when they start.",
+        ),
+        Outsider::Unknown => (
+            "another process or library",
+            "The driver does not say whose it is, which is usual in a container.".into(),
+            "Run `nvidia-smi` on the host to see other processes, and look for TensorFlow or JAX in this one.",
+        ),
+    };
+    let mut evidence = vec![format!(
+        "The driver saw {} in use while PyTorch had reserved {}.",
+        size(reading.used),
+        size(reading.reserved)
+    )];
+    let least = case.device.least_outside.filter(|&least| least < found.bytes / 2);
+    evidence.extend(least.map(|least| {
+        format!("It was {} at its lowest, so it arrived during the run.", size(least))
+    }));
+    let capacity = case.capacity.unwrap_or(0);
+    Finding {
+        title: "Much of the GPU is used outside PyTorch".into(),
+        holder: Some(holder.into()),
+        summary: format!(
+            "{} of the device's {} ({}) is not PyTorch's. {who}",
+            size(found.bytes),
+            size(capacity),
+            percent(found.bytes, capacity)
+        ),
+        fix: fix.into(),
+        evidence,
+        ..found
+    }
+}
+
+pub fn workspace(found: Finding, case: Case, largest: &Group, only_at_first: bool) -> Finding {
+    let (why, fix) = match only_at_first {
+        true => (
+            " Only the first step needs it, which is how `cudnn.benchmark` tries its algorithms.",
+            "Set `torch.backends.cudnn.benchmark = False`, or call `torch.cuda.empty_cache()` once after the first step.",
+        ),
+        false => (
+            "",
+            "Limit cuDNN's workspace with `CUDNN_CONV_WSCAP_DBG` (in MiB), and turn `torch.backends.cudnn.benchmark` off.",
+        ),
+    };
+    let (peak, place) = (&case.device.peak, words::place(&largest.place));
+    Finding {
+        title: "A workspace sets the peak".into(),
+        holder: Some(format!("workspace of {place}")),
+        summary: format!(
+            "{} of the peak ({}) is a library's scratch memory, and no tensor of yours.{why}",
+            size(found.bytes),
+            percent(found.bytes, peak.allocated)
+        ),
+        fix: fix.into(),
+        evidence: vec![format!(
+            "{} took {} {}.",
+            code(&place),
+            size(largest.bytes),
+            words::when(case.digest, peak)
+        )],
+        ..found
+    }
+}
+
+pub fn empty_cache(found: Finding, calls: &EmptyCache) -> Finding {
+    Finding {
+        title: "The cache is emptied in every step".into(),
+        holder: Some(CACHE.into()),
+        summary: format!(
+            "`empty_cache()` ran in {}. It frees no tensor and cannot lower the peak, and it makes each step slower.",
+            count(calls.steps, "step")
+        ),
+        fix: "Remove the call.".into(),
+        ..found
+    }
+}

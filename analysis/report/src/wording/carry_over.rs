@@ -1,0 +1,83 @@
+//! Memory from earlier that is alive at the peak for nothing.
+
+use whyoom_model::digest::{Evidence, Group};
+use whyoom_rules::Leftover;
+
+use super::edits;
+use crate::{
+    finding::Finding,
+    words::{self, code, size},
+};
+
+pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
+    let (name, largest) =
+        groups.first().map_or((String::new(), 0), |group| (name(group), group.bytes));
+    let (largest, saves) = (size(largest), size(found.saves.unwrap_or(0)));
+    let mut evidence: Vec<String> = (groups
+        .iter()
+        .take(3)
+        .filter(|group| group.bytes > found.bytes / 20))
+    .map(|group| {
+        format!("{} holds {} from before the peak's step.", self::name(group), size(group.bytes))
+    })
+    .collect();
+    if found.evidence_level != Evidence::Measured {
+        evidence
+            .push("Reads were not watched at the peak, so the program may still need it.".into());
+    }
+    let (title, summary, fix) = match what {
+        Leftover::Checkpoint => {
+            evidence = vec!["These blocks were read from a file, have the sizes of the parameters, and are not the parameters.".into()];
+            (
+                "A loaded checkpoint is kept in memory",
+                format!(
+                    "{name} still holds the loaded checkpoint during training: {largest}, a second copy of the weights."
+                ),
+                "Delete the variable after `load_state_dict()`, or load with `map_location=\"cpu\"`.",
+            )
+        }
+        Leftover::RetainedGraph(_) => (
+            "The previous step's memory is still alive in the next",
+            format!(
+                "`retain_graph=True` stops backward from freeing the graph, so {name} keeps {largest} of activations \
+                 alive while the next step makes its own. Nothing grows, but the peak is {saves} higher."
+            ),
+            "Remove `retain_graph=True` from the last backward call through a graph. If PyTorch then complains, \
+             `.detach()` the tensor that the two losses share.",
+        ),
+        Leftover::PreviousStep => (
+            "The previous step's memory is still alive in the next",
+            format!("{name} keeps {largest} from an earlier step alive through the peak."),
+            "`del` it once the step has used it, or move the step into a function, so that its variables end with it.",
+        ),
+        Leftover::Gradients => (
+            "The previous step's gradients are still alive at the peak",
+            format!(
+                "The optimizer has used {} of gradients, and they are cleared only after the peak.",
+                size(found.bytes)
+            ),
+            "Call `zero_grad()` straight after the optimizer's `step()`.",
+        ),
+        Leftover::Finished => (
+            "Memory that is not read again is alive at the peak",
+            format!(
+                "{name} holds {largest} that nothing read from before the peak until the recording ended."
+            ),
+            "If the program has finished with it, `del` it. If it is needed later, keep it on the CPU until then.",
+        ),
+    };
+    let edit = match what {
+        Leftover::RetainedGraph(call) => {
+            edits::without_argument(call.place.innermost(), "retain_graph=True")
+        }
+        _ => None,
+    };
+    Finding { title: title.into(), summary, fix: fix.into(), evidence, edit, ..found }
+}
+
+fn name(group: &Group) -> String {
+    match &group.holder {
+        Some(holder) => code(&words::path(&holder.path)),
+        None => format!("Whatever keeps the result of {}", code(&words::place(&group.place))),
+    }
+}

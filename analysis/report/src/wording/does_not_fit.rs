@@ -1,0 +1,139 @@
+//! One step needs more than there is.
+
+use std::cmp::Reverse;
+
+use whyoom_model::digest::{Breakdown, Role};
+use whyoom_rules::{Case, Shortfall};
+
+use crate::{
+    finding::Finding,
+    words::{self, code, list, percent, size},
+};
+
+pub fn describe(found: Finding, case: Case, shortfall: Shortfall) -> Finding {
+    let moment = case.device.worst();
+    let leaks = if shortfall.has_leak { "No leak explains this." } else { "No leak was found." };
+    let at_least = if case.device.oom.is_some() { "at least " } else { "" };
+    let room =
+        case.capacity.map_or("more than the device had".into(), |capacity| match case.outside() {
+            0 => format!("and there is {}", size(capacity)),
+            outside => {
+                format!("and there is {}, less {} outside PyTorch", size(capacity), size(outside))
+            }
+        });
+    let mut summary = format!(
+        "{leaks} The program needs {at_least}{} {}, {room}.",
+        size(case.demand()),
+        words::when(case.digest, moment)
+    );
+    let rest = case.demand().saturating_sub(shortfall.fixes_save);
+    if shortfall.fixes_save > case.demand() / 100 && case.room().is_some_and(|room| rest > room) {
+        summary += &format!(
+            " The other fixes here save {}, and the {} that is left still does not fit.",
+            size(shortfall.fixes_save),
+            size(rest)
+        );
+    }
+    let mut largest = Vec::from(moment.breakdown.parts());
+    largest.retain(|&(_, bytes)| bytes > moment.allocated / 20);
+    largest.sort_by_key(|&(_, bytes)| Reverse(bytes));
+    if !largest.is_empty() {
+        let parts = largest
+            .iter()
+            .take(3)
+            .map(|&(role, bytes)| format!("{} ({})", words::role(role), size(bytes)));
+        summary += &format!(" Most of what it holds is {}.", list(parts));
+    }
+    if shortfall.was_caught {
+        summary += " It caught the error and went on.";
+    }
+    Finding {
+        title: "One step needs more memory than there is".into(),
+        summary,
+        fix: fix(case, shortfall).into(),
+        evidence: evidence(case),
+        ..found
+    }
+}
+
+fn fix(case: Case, shortfall: Shortfall) -> &'static str {
+    let trains = case.digest.training_steps > 0;
+    match shortfall.main_role {
+        _ if shortfall.is_one_request => {
+            "One tensor is larger than everything else together. Check its shape for a broadcast that you did not mean, or compute it in pieces."
+        }
+        Role::Parameters if !trains => {
+            "The weights take most of it. Use a smaller model, or load it in lower precision."
+        }
+        Role::Parameters | Role::OptimizerState | Role::Gradients => {
+            "A smaller batch will not help much. Use a smaller model, lower precision, or an optimizer with less state. `whyoom whatif` ranks these."
+        }
+        Role::SetUp => "Keep the data on the CPU, and move one batch at a time.",
+        Role::KvCache => {
+            "The key-value cache grows with each token of each sequence. Use a shorter context, or fewer sequences at a time."
+        }
+        Role::Unknown => {
+            "This file cannot tell what most of the memory is. Record the program with `whyoom run`."
+        }
+        _ if !trains => {
+            "Use a smaller batch, smaller inputs or lower precision. `whyoom whatif` gives the largest batch that fits."
+        }
+        _ if case.digest.axes.batch_size == Some(1) => {
+            "The batch size is already 1. Use smaller inputs, mixed precision or activation checkpointing. `whyoom whatif` ranks these."
+        }
+        _ => {
+            "Use a smaller batch, with gradient accumulation to keep the effective size. `whyoom whatif` gives the largest that fits."
+        }
+    }
+}
+
+fn evidence(case: Case) -> Vec<String> {
+    let (device, moment) = (case.device, case.device.worst());
+    let (mut evidence, notable) = (Vec::new(), moment.allocated / 100);
+    let modules = moment.modules.iter().filter(|group| group.bytes > notable).take(4);
+    let modules: Vec<String> = modules
+        .map(|group| format!("{} ({})", code(&group.place.module), size(group.bytes)))
+        .collect();
+    if !modules.is_empty() {
+        evidence.push(format!("The most activations are saved by {}.", list(modules)));
+    }
+    let fitted = |first: &Breakdown| device.oom.is_some() || case.room() >= Some(first.total());
+    if let Some(first) =
+        device.first_step_peak.filter(|first| moment.step > Some(0) && fitted(first))
+    {
+        let state = [Role::OptimizerState, Role::Gradients]
+            .map(|role| (role, moment.breakdown[role].saturating_sub(first[role])));
+        let state = state
+            .into_iter()
+            .filter(|&(_, bytes)| bytes > notable)
+            .map(|(role, bytes)| format!("{} of {}", size(bytes), words::role(role)));
+        let carried = device.carried.iter().filter(|group| group.bytes > notable).take(2);
+        let carried = carried.filter_map(|group| {
+            Some(format!(
+                "the previous {} ({})",
+                code(&words::path(&group.holder.as_ref()?.path)),
+                size(group.bytes)
+            ))
+        });
+        let added: Vec<String> = state.chain(carried).collect();
+        evidence.extend(
+            (!added.is_empty())
+                .then(|| format!("The first step fitted. Later steps add {}.", list(added))),
+        );
+    }
+    evidence.extend(device.oom.iter().map(|oom| {
+        format!(
+            "The request that failed was for {}, at {}.",
+            size(oom.requested),
+            code(&words::place(&oom.place))
+        )
+    }));
+    evidence.extend(moment.holders.first().and_then(|group| {
+        Some(format!(
+            "The largest holder is {}, with {}.",
+            code(&words::path(&group.holder.as_ref()?.path)),
+            percent(group.bytes, moment.allocated)
+        ))
+    }));
+    evidence
+}

@@ -1,0 +1,174 @@
+//! Memory that builds up: graphs, garbage and detached tensors.
+
+use whyoom_model::digest::Growth;
+use whyoom_rules::{Accumulation, Case};
+
+use super::edits;
+use crate::{
+    finding::Finding,
+    words::{self, code, count, number, size},
+};
+
+/// With less than a scalar's block or two a step, graphs hold nothing on the device.
+const SCALARS_PER_STEP: u64 = 2048;
+
+pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) -> Finding {
+    let holder = found
+        .holder
+        .as_deref()
+        .map_or("Something that no variable was seen to lead to".into(), code);
+    let total = if growth.resets > 0 { "before it is released" } else { "so far" };
+    let rate = format!("{} a step, {} {total}", size(growth.bytes_per_step), size(growth.bytes));
+    let edit = match how {
+        Accumulation::Graphs => edits::call_on_added(found.locations.first(), "detach"),
+        Accumulation::PinningViews => edits::call_on_added(found.locations.first(), "clone"),
+        Accumulation::Tensors if !found.device.is_host() => {
+            edits::call_on_added(found.locations.first(), "cpu")
+        }
+        _ => None,
+    };
+    let (summary, fix) = match how {
+        Accumulation::Graphs => (graphs(growth, &holder, &rate), detach(growth, edit.is_some())),
+        Accumulation::GraphsInGradients => (
+            format!(
+                "`backward(create_graph=True)` stores a graph in `.grad`, and that graph points back at its own tensor. \
+                 No variable holds this cycle, and `gc.collect()` cannot free it: {rate}."
+            ),
+            "Use `torch.autograd.grad(output, inputs, create_graph=True)`, which returns the gradient and stores nothing.",
+        ),
+        Accumulation::Garbage => (
+            format!(
+                "The program has dropped these tensors, but a reference cycle{} keeps them until Python's garbage collector \
+                 happens to run: {rate}. The collector counts objects and not bytes, so it comes too late.",
+                found.holder.as_ref().map_or(String::new(), |_| format!(", {holder},"))
+            ),
+            "Break the cycle: move a nested function that calls itself to module level, use `weakref` for a \
+             link back to a parent, or keep an exception's message and not the exception. \
+             `gc.collect()` after each step also works, slowly.",
+        ),
+        Accumulation::Tensors => (
+            format!("{holder} keeps tensors from every step: {rate}."),
+            "Keep only what you need: reduce it to a number, move it to the CPU, or clear the container once it has been used.",
+        ),
+        Accumulation::Unattributed => (
+            format!(
+                "Blocks from the same lines survive step after step: {rate}. This file cannot tell what holds them, or whether it is a graph."
+            ),
+            "Look for a list or a running sum that keeps these results. `whyoom run` would name it.",
+        ),
+        Accumulation::PinningViews => (
+            format!(
+                "{holder} collects small views, and each keeps its whole tensor alive, {:.0} times its own size: {rate}.",
+                growth.pinned_ratio
+            ),
+            "Store a copy of the view, with `.clone()`.",
+        ),
+        Accumulation::Concatenation => (
+            format!(
+                "{holder} is joined into an ever larger tensor, and needs twice its size each time: {rate}."
+            ),
+            "Reduce each batch first, say with `argmax` or a running metric, or move it to the CPU.",
+        ),
+        Accumulation::Bounded(length) => (
+            format!(
+                "{holder} is still filling up, towards its limit of {} items: {rate}.",
+                number(length)
+            ),
+            "Check that the full buffer fits, or keep it on the CPU.",
+        ),
+        Accumulation::InUse => (
+            format!("{holder} is in use, and was still growing when the recording ended: {rate}."),
+            "Check that it has a limit and that the limit fits, or keep it on the CPU.",
+        ),
+    };
+    Finding {
+        title: title(how).into(),
+        evidence: evidence(&found, case, growth),
+        summary,
+        fix: fix.into(),
+        edit,
+        ..found
+    }
+}
+
+fn title(how: Accumulation) -> &'static str {
+    match how {
+        Accumulation::Graphs | Accumulation::GraphsInGradients => {
+            "Autograd graphs are kept alive across steps"
+        }
+        Accumulation::Garbage => "A reference cycle keeps dead tensors alive",
+        Accumulation::Bounded(_) => "A bounded buffer is still growing",
+        Accumulation::InUse => "A buffer that is in use is still growing",
+        _ => "Tensors pile up, step after step",
+    }
+}
+
+fn graphs(growth: &Growth, holder: &str, rate: &str) -> String {
+    if growth.bytes_per_step > SCALARS_PER_STEP {
+        return format!(
+            "{holder} keeps each step's autograd graph alive, with the tensors that it saved for backward: {rate}."
+        );
+    }
+    format!(
+        "{holder} keeps each step's autograd graph alive: {} so far. They hold next to no tensors, \
+         so it is the host's memory that grows, until a step skips backward and its graph keeps everything.",
+        count(growth.nodes, "node")
+    )
+}
+
+fn detach(growth: &Growth, has_edit: bool) -> &'static str {
+    match growth.holder {
+        Some(_) if has_edit => {
+            "Store the value without its graph: `.detach()` for a tensor, or `.item()` for a number."
+        }
+        Some(_) => {
+            "Call `.detach()` on each tensor before it is stored or carried into the next step."
+        }
+        None => {
+            "Call `.detach()` on the results of these lines before keeping them. A hook or an extension may be the holder."
+        }
+    }
+}
+
+fn evidence(found: &Finding, case: Case, growth: &Growth) -> Vec<String> {
+    let mut evidence = Vec::new();
+    if growth.bytes > 0 {
+        let (first, last) = (words::step(growth.first_step), words::step(growth.last_step));
+        evidence.push(format!(
+            "From {first} to {last}, {} more stayed alive at each step's start.",
+            size(growth.bytes)
+        ));
+    }
+    evidence.extend(words::usage(growth.usage).filter(|_| growth.bytes > 0).map(String::from));
+    if growth.has_graph && growth.nodes > 0 {
+        evidence.push(format!("It reaches {}.", count(growth.nodes, "autograd node")));
+    }
+    if growth.resets > 0 {
+        evidence.push(format!(
+            "It was released {}, and built up again, so it grows no further than this.",
+            count(growth.resets, "time")
+        ));
+    }
+    for site in growth.sites.iter().take(3).filter(|site| site.bytes > growth.bytes / 20) {
+        let what = format!("{} {}", words::place(&site.place), site.shape);
+        evidence.push(format!(
+            "{} in {} from {}.",
+            size(site.bytes),
+            count(site.blocks, "block"),
+            code(what.trim_end())
+        ));
+    }
+    evidence.extend(
+        found
+            .forecast
+            .zip(case.capacity)
+            .map(|(forecast, capacity)| words::forecast(forecast, capacity)),
+    );
+    if growth.is_garbage {
+        evidence.push(format!(
+            "{} freed tensors.",
+            count(case.digest.collection_count, "garbage collection")
+        ));
+    }
+    evidence
+}

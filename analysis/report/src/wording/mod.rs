@@ -1,0 +1,46 @@
+//! The words for each cause.
+
+mod allocator;
+mod carry_over;
+mod does_not_fit;
+mod edits;
+mod growth;
+mod spike;
+mod waste;
+
+use whyoom_rules::Cause;
+
+use crate::{finding::Finding, words};
+
+pub fn describe(found: &whyoom_rules::Finding) -> Finding {
+    let figures = Finding {
+        kind: found.kind(),
+        severity: found.severity,
+        evidence_level: found.evidence,
+        device: found.case.device.device,
+        bytes: found.bytes,
+        bytes_per_step: found.bytes_per_step(),
+        holder: found.holder.map(|holder| words::path(&holder.path)),
+        locations: found.locations.clone(),
+        saves: found.saves,
+        forecast: found.forecast,
+        position: found.position,
+        ..Finding::default()
+    };
+    let case = found.case;
+    match found.cause {
+        Cause::Growth(growth, how) => growth::describe(figures, case, growth, how),
+        Cause::GradInEval(unused) => waste::grad_in_eval(figures, case, unused),
+        Cause::Spike { usual, high, died } => spike::describe(figures, case, usual, high, died),
+        Cause::CarryOver(what, ref groups) => carry_over::describe(figures, what, groups),
+        Cause::DoesNotFit(shortfall) => does_not_fit::describe(figures, case, shortfall),
+        Cause::Fragmentation(oom) => allocator::fragmentation(figures, case, oom),
+        Cause::Outside(reading, outsider) => allocator::outside(figures, case, reading, outsider),
+        Cause::Workspace { largest, only_at_first } => {
+            allocator::workspace(figures, case, largest, only_at_first)
+        }
+        Cause::EmptyCache(calls) => allocator::empty_cache(figures, calls),
+        Cause::Float64(float64) => waste::float64(figures, float64),
+        Cause::InputRequiresGrad => waste::input_requires_grad(figures),
+    }
+}

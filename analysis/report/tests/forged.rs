@@ -1,0 +1,64 @@
+//! A stranger can write any events and facts under good checksums. None may cause a panic.
+
+mod exercise;
+
+use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
+use whyoom_trace::{Ending, Fact, Journal, MAGIC, Writer};
+
+const RECORDED: &[u8] = include_bytes!("../../../tests/fixtures/v1/recorded.whyoom");
+const THINNED: &[u8] = include_bytes!("../../../tests/fixtures/v1/thinned.whyoom");
+
+/// Replaces some of the numbers in a JSON text.
+fn forge(json: &str, edits: &[(Index, u64)]) -> String {
+    let mut value: serde_json::Value = serde_json::from_str(json).unwrap();
+    let (mut pending, mut numbers) = (vec![&mut value], Vec::new());
+    while let Some(value) = pending.pop() {
+        match value {
+            serde_json::Value::Array(items) => pending.extend(items),
+            serde_json::Value::Object(fields) => pending.extend(fields.values_mut()),
+            _ => numbers.extend(value.is_u64().then_some(value)),
+        }
+    }
+    for (at, number) in edits {
+        **at.get_mut(&mut numbers) = (*number).into();
+    }
+    value.to_string()
+}
+
+fn edits(most: usize) -> impl Strategy<Value = Vec<(Index, u64)>> {
+    let number =
+        prop_oneof![0..4u64, 0..256u64, Just(u32::MAX.into()), Just(1 << 48), Just(u64::MAX)];
+    prop::collection::vec((any::<Index>(), number), 1..most)
+}
+
+#[test]
+fn the_fixtures_answer_everything() {
+    assert!(RECORDED.starts_with(MAGIC));
+    assert_eq!([RECORDED, THINNED].map(exercise::everything), [Ok(()), Ok(())]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 100, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_forged_digest_never_panics(edits in edits(40)) {
+        let trace = whyoom_trace::open(THINNED.to_vec())?;
+        let mut journal = Journal::default();
+        for fact in &trace.facts {
+            if let Fact::Digest(json) = fact {
+                journal.fact(Fact::Digest(forge(json, &edits)));
+            }
+        }
+        let _ = exercise::everything(&journal.finish(Writer::deflate(1), Ending::Finished)?.to_bytes());
+    }
+
+    #[test]
+    fn forged_tables_and_facts_never_panic(edits in edits(4)) {
+        let mut trace = whyoom_trace::open(RECORDED.to_vec())?;
+        let json = serde_json::to_string(&(&trace.tables, &trace.facts))?;
+        if let Ok(forged) = serde_json::from_str(&forge(&json, &edits)) {
+            (trace.tables, trace.facts) = forged;
+            let _ = exercise::everything(&trace.to_bytes());
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Runs every rule, merges findings that share a cause, and puts them in order.
+
+use std::cmp::Reverse;
+
+use whyoom_model::digest::{Digest, Evidence, Growth, ratio};
+
+use crate::{
+    case::Case,
+    cause::{Cause, Kind, Leftover},
+    finding::{Finding, MARKED_BYTES, MARKED_SHARE, NOTABLE_SHARE, Severity},
+    kinds::*,
+    shortfall,
+};
+
+const RULES: [fn(Case) -> Vec<Finding>; 10] = [
+    graph_retained::find,
+    reference_cycle::find,
+    tensors_accumulated::find,
+    grad_in_eval::find,
+    outside_pytorch::find,
+    workspace::find,
+    fragmentation::find,
+    spike::find,
+    carry_over::find,
+    wasteful::find,
+];
+
+/// The findings of a run, most important first.
+pub fn find(digest: &Digest, capacity: Option<u64>) -> Vec<Finding<'_>> {
+    let mut all = Vec::new();
+    for (index, device) in digest.devices.iter().enumerate() {
+        let mut found = on_device(Case::new(digest, device, capacity));
+        if index > 0 && device.device.is_host() && device.oom.is_none() {
+            // Beside a GPU, only the host's leaks matter.
+            found.retain(|one| {
+                one.kind().is_growth() && one.bytes >= MARKED_BYTES && one.is_problem()
+            });
+        }
+        all.extend(found);
+    }
+    all.sort_by_key(|one| one.severity);
+    all
+}
+
+fn on_device(case: Case) -> Vec<Finding> {
+    let mut found: Vec<Finding> = RULES.iter().flat_map(|rule| rule(case)).collect();
+    for inferred in found.iter_mut().filter(|one| one.evidence != Evidence::Measured) {
+        inferred.severity = Severity::Advice;
+    }
+    let causes = found.clone();
+    found.retain(|symptom| {
+        !causes.iter().any(|cause| cause.is_problem() && explains(cause, symptom))
+    });
+    shortfall::account(case, &mut found);
+    found.sort_by_key(|one| Reverse(importance(one)));
+    found
+}
+
+/// Whether fixing `cause` would make `symptom` go away.
+fn explains(cause: &Finding, symptom: &Finding) -> bool {
+    let Case { digest, device, .. } = cause.case;
+    match (cause.kind(), &symptom.cause) {
+        // The previous batch's unused graph is one of those that `no_grad` would never make.
+        (Kind::GradInEval, Cause::CarryOver(Leftover::PreviousStep, _)) => true,
+        (Kind::GradInEval | Kind::Workspace | Kind::Fragmentation, Cause::Spike { .. }) => true,
+        // Keeping unused graphs is the leak. Making them in validation is a second fault.
+        (Kind::GraphRetained, Cause::GradInEval(_)) => {
+            let validates = 0 < digest.training_steps && digest.training_steps < digest.steps;
+            !validates && device.growths.iter().any(Growth::has_unused_graph)
+        }
+        (kind, Cause::Fragmentation(Some(_))) => {
+            kind.is_growth() && ratio(cause.bytes, device.peak_allocated) >= MARKED_SHARE
+        }
+        _ => false,
+    }
+}
+
+/// Growth that matters comes first, since it ends in an OOM on any device. Then whatever accounts for
+/// the most bytes, and last, growth of next to nothing.
+fn importance(finding: &Finding) -> (u8, u64) {
+    let case = finding.case;
+    let matters = Severity::of_saving(case, finding.bytes).is_some()
+        && ratio(finding.bytes, case.demand()) >= NOTABLE_SHARE;
+    match finding.cause {
+        Cause::Growth(..) => (if matters { 2 } else { 0 }, finding.bytes),
+        Cause::DoesNotFit(shortfall) => {
+            (1, case.demand().saturating_sub(shortfall.fixes_save + case.room().unwrap_or(0)))
+        }
+        _ => (1, finding.saves.unwrap_or(0)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use expect_test::{Expect, expect};
+    use whyoom_model::builder::Program;
+
+    use crate::testing::{MIB, healthy, keeping, lingering, snapshot, validating};
+
+    fn check(program: Program, expected: Expect) {
+        expected.assert_eq(&snapshot(&super::find(&program.finish().digest, None)));
+    }
+
+    #[test]
+    fn a_healthy_run_that_fits_has_no_finding() {
+        check(healthy().on_gpu_of(51 * MIB), expect![""]);
+    }
+
+    #[test]
+    fn with_nothing_to_fix_it_does_not_fit() {
+        check(
+            healthy().on_gpu_of(49 * MIB),
+            expect![[r#"
+            Measured Problem DoesNotFit: 50.0 MiB, holder -, lines [11, 1]
+        "#]],
+        );
+    }
+
+    #[test]
+    fn a_fix_that_is_too_small_leaves_the_rest_as_does_not_fit() {
+        check(
+            lingering(1620 * MIB, 820 * MIB, false).on_gpu_of(1024 * MIB),
+            expect![[r#"
+            Measured Problem DoesNotFit: 3.20 GiB, holder -, lines [11]
+            Measured Problem CarryOver: 820 MiB, saves 820 MiB, holder -, lines [11]
+        "#]],
+        );
+    }
+
+    #[test]
+    fn a_fix_that_ends_the_shortfall_is_the_problem_however_small() {
+        check(
+            lingering(300 * MIB, 40 * MIB, false),
+            expect![[r#"
+            Measured Advice CarryOver: 40.0 MiB, saves 40.0 MiB, holder -, lines [11]
+        "#]],
+        );
+        check(
+            lingering(300 * MIB, 40 * MIB, false).on_gpu_of(380 * MIB),
+            expect![[r#"
+            Measured Problem CarryOver: 40.0 MiB, saves 40.0 MiB, holder -, lines [11]
+        "#]],
+        );
+    }
+
+    #[test]
+    fn a_small_leak_does_not_explain_an_oom() {
+        let mut program = keeping(MIB, false).on_gpu_of(100 * MIB);
+        program.call(11, true).run_out(85 * MIB);
+        check(
+            program,
+            expect![[r#"
+            Measured Problem TensorsAccumulated: 10.0 MiB, saves 10.0 MiB, holder kept, lines [14]
+            Measured Problem DoesNotFit: 105 MiB, holder -, lines [11, 1]
+        "#]],
+        );
+    }
+
+    #[test]
+    fn validation_with_gradients_on_is_not_also_a_spike() {
+        check(
+            validating(true),
+            expect![[r#"
+            Measured Problem GradInEval: 100 MiB, saves 60.0 MiB, holder -, lines [21]
+        "#]],
+        );
+    }
+}

@@ -1,0 +1,50 @@
+//! One device of one run, and the capacity that it is judged against.
+
+use whyoom_model::digest::{DeviceDigest, Digest};
+
+/// A run that leaves this share of the device free has ample room: twice its peak would still fit.
+const AMPLE_SHARE: f64 = 0.5;
+
+#[derive(Clone, Copy)]
+pub struct Case<'a> {
+    pub digest: &'a Digest,
+    pub device: &'a DeviceDigest,
+    pub capacity: Option<u64>,
+}
+
+impl<'a> Case<'a> {
+    /// The user's `capacity` is for the GPUs, or for the CPU in a run without any.
+    pub fn new(digest: &'a Digest, device: &'a DeviceDigest, capacity: Option<u64>) -> Self {
+        let applies = !device.device.is_host() || digest.devices.len() == 1;
+        let capacity =
+            capacity.or(digest.environment.capacity).filter(|_| applies).or(device.capacity);
+        Case { digest, device, capacity }
+    }
+
+    /// At the OOM or the peak: a neighbour that had left by then took nothing away.
+    pub fn outside(&self) -> u64 {
+        self.device.outside_at(self.device.worst().position)
+    }
+
+    /// The capacity, less what is not PyTorch's.
+    pub fn room(&self) -> Option<u64> {
+        Some(self.capacity?.saturating_sub(self.outside()))
+    }
+
+    /// The most that the program asked to have at once. After an OOM, it may have wanted more.
+    pub fn demand(&self) -> u64 {
+        let at_oom = self.device.oom.as_ref().map_or(0, |oom| oom.moment.allocated + oom.requested);
+        at_oom.max(self.device.peak_allocated)
+    }
+
+    /// Whether it ran out, or would on a device of this capacity.
+    pub fn falls_short(&self) -> bool {
+        self.device.oom.is_some() || self.room().is_some_and(|room| self.demand() > room)
+    }
+
+    /// False where the capacity is unknown.
+    pub fn has_ample_room(&self) -> bool {
+        !self.falls_short()
+            && self.room().is_some_and(|room| self.demand() as f64 <= AMPLE_SHARE * room as f64)
+    }
+}

@@ -1,0 +1,125 @@
+//! What a rule can find. The report has the words for each.
+
+use serde::{Deserialize, Serialize};
+use whyoom_model::digest::{
+    BackwardCall, EmptyCache, Float64, Group, Growth, Oom, Reading, Role, UnusedGraph, Unusual,
+    Usual,
+};
+
+/// A cause's name in reports and on the command line.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    GraphRetained,
+    TensorsAccumulated,
+    GradInEval,
+    ReferenceCycle,
+    Spike,
+    CarryOver,
+    DoesNotFit,
+    Fragmentation,
+    OutsidePytorch,
+    Workspace,
+    #[default]
+    Wasteful,
+}
+
+#[derive(Clone)]
+pub enum Cause<'a> {
+    Growth(&'a Growth, Accumulation),
+    GradInEval(&'a UnusedGraph),
+    Spike {
+        usual: &'a Usual,
+        high: &'a Unusual,
+        died: bool,
+    },
+    /// Largest first.
+    CarryOver(Leftover<'a>, Vec<&'a Group>),
+    DoesNotFit(Shortfall),
+    /// With no OOM, the cache is only large.
+    Fragmentation(Option<&'a Oom>),
+    Outside(Reading, Outsider),
+    Workspace {
+        largest: &'a Group,
+        only_at_first: bool,
+    },
+    Float64(&'a Float64),
+    InputRequiresGrad,
+    EmptyCache(&'a EmptyCache),
+}
+
+/// How memory builds up from step to step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Accumulation {
+    Graphs,
+    /// `backward(create_graph=True)` leaves a graph in `.grad` that points back at its own tensor.
+    GraphsInGradients,
+    Garbage,
+    Tensors,
+    /// The file shows neither holders nor graphs.
+    Unattributed,
+    PinningViews,
+    Concatenation,
+    /// A container that has not yet reached this `maxlen`.
+    Bounded(u64),
+    /// The program goes on reading it, and it has no bound.
+    InUse,
+}
+
+/// What is alive at the peak, is older than the peak's step, and does not grow.
+#[derive(Clone, Copy)]
+pub enum Leftover<'a> {
+    Checkpoint,
+    RetainedGraph(&'a BackwardCall),
+    PreviousStep,
+    /// The last step's gradients, which are cleared only after the forward pass.
+    Gradients,
+    /// Data or a model that the program has finished with.
+    Finished,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outsider {
+    OtherProcesses(u64),
+    ThisProcess,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shortfall {
+    /// What the other findings' fixes save together.
+    pub fixes_save: u64,
+    pub has_leak: bool,
+    /// The program caught the error, and went on.
+    pub was_caught: bool,
+    /// The request that failed is larger than all that was allocated.
+    pub is_one_request: bool,
+    /// The role to make smaller.
+    pub main_role: Role,
+}
+
+impl Cause<'_> {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Cause::Growth(_, Accumulation::Graphs | Accumulation::GraphsInGradients) => {
+                Kind::GraphRetained
+            }
+            Cause::Growth(_, Accumulation::Garbage) => Kind::ReferenceCycle,
+            Cause::Growth(..) => Kind::TensorsAccumulated,
+            Cause::GradInEval(_) => Kind::GradInEval,
+            Cause::Spike { .. } => Kind::Spike,
+            Cause::CarryOver(..) => Kind::CarryOver,
+            Cause::DoesNotFit(_) => Kind::DoesNotFit,
+            Cause::Fragmentation(_) => Kind::Fragmentation,
+            Cause::Outside(..) => Kind::OutsidePytorch,
+            Cause::Workspace { .. } => Kind::Workspace,
+            Cause::Float64(_) | Cause::InputRequiresGrad | Cause::EmptyCache(_) => Kind::Wasteful,
+        }
+    }
+}
+
+impl Kind {
+    pub fn is_growth(self) -> bool {
+        matches!(self, Kind::GraphRetained | Kind::TensorsAccumulated | Kind::ReferenceCycle)
+    }
+}

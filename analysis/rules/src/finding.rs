@@ -1,0 +1,117 @@
+//! A cause with its figures, its lines and how much it matters.
+
+use serde::{Deserialize, Serialize};
+use whyoom_model::digest::{Evidence, Frame, Holder, Place, ratio};
+use whyoom_trace::Position;
+
+use crate::{
+    case::Case,
+    cause::{Cause, Kind},
+};
+
+/// A saving is a problem, and not mere advice, from this share of the peak.
+pub const MARKED_SHARE: f64 = 0.2;
+/// And from this size. Below it nobody runs out of memory.
+pub const MARKED_BYTES: u64 = 1 << 20;
+/// Below this share of the peak, a saving is not worth the reader's time.
+pub const NOTABLE_SHARE: f64 = 0.05;
+const MOST_LOCATIONS: usize = 4;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Severity {
+    Problem,
+    #[default]
+    Advice,
+}
+
+#[derive(Clone)]
+pub struct Finding<'a> {
+    pub case: Case<'a>,
+    pub cause: Cause<'a>,
+    pub severity: Severity,
+    pub evidence: Evidence,
+    pub bytes: u64,
+    pub holder: Option<&'a Holder>,
+    /// The line to change comes first.
+    pub locations: Vec<Frame>,
+    /// By how much the fix would lower the peak.
+    pub saves: Option<u64>,
+    pub forecast: Option<Forecast>,
+    /// Where on the timeline to look.
+    pub position: Position,
+}
+
+/// When growth fills the device. Both count from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Forecast {
+    pub step: u64,
+    pub epoch: Option<u64>,
+}
+
+impl<'a> Finding<'a> {
+    /// Measured, at the OOM or the peak, with no holder or line.
+    pub(crate) fn new(case: Case<'a>, cause: Cause<'a>, severity: Severity, bytes: u64) -> Self {
+        Finding {
+            case,
+            cause,
+            severity,
+            evidence: Evidence::Measured,
+            bytes,
+            holder: None,
+            locations: Vec::new(),
+            saves: None,
+            forecast: None,
+            position: case.device.worst().position,
+        }
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.cause.kind()
+    }
+
+    pub fn is_problem(&self) -> bool {
+        self.severity == Severity::Problem
+    }
+
+    pub fn bytes_per_step(&self) -> Option<u64> {
+        if let Cause::Growth(growth, _) = self.cause { Some(growth.bytes_per_step) } else { None }
+    }
+}
+
+impl Severity {
+    /// How much a saving matters, or `None` if it does not.
+    pub(crate) fn of_saving(case: Case, saves: u64) -> Option<Severity> {
+        let share = ratio(saves, case.device.peak_allocated);
+        match () {
+            () if share >= MARKED_SHARE && saves >= MARKED_BYTES => Some(Severity::Problem),
+            () if share >= NOTABLE_SHARE && saves >= MARKED_BYTES / 4 => Some(Severity::Advice),
+            () => None,
+        }
+    }
+
+    /// For what does not get worse with time: it is no problem where there is ample room.
+    pub(crate) fn unless_ample_room(self, case: Case) -> Severity {
+        if case.has_ample_room() { Severity::Advice } else { self }
+    }
+}
+
+/// The first few different lines.
+pub fn locations<'a>(frames: impl IntoIterator<Item = &'a Frame>) -> Vec<Frame> {
+    let mut lines: Vec<Frame> = Vec::new();
+    for frame in frames {
+        if lines.len() < MOST_LOCATIONS && !lines.iter().any(|known| known.is_same_line(frame)) {
+            lines.push(frame.clone());
+        }
+    }
+    lines
+}
+
+/// The line that writes to the holder, then those that allocate what it holds.
+pub fn holder_then_place(holder: Option<&Holder>, place: Option<&Place>) -> Vec<Frame> {
+    let writes = holder.map_or(&[][..], |holder| &holder.writes);
+    let allocating = place
+        .into_iter()
+        .flat_map(|place| place.outside_model().into_iter().chain(place.innermost()));
+    locations(writes.iter().take(1).chain(allocating).chain(writes))
+}

@@ -1,0 +1,171 @@
+//! Memory from before the peak's step is alive at the peak, though nothing needs it any more.
+
+use whyoom_model::digest::{Evidence, Group, Role};
+
+use crate::{
+    case::Case,
+    cause::{Cause, Leftover},
+    finding::{Finding, Severity, holder_then_place, locations},
+};
+
+pub fn find(case: Case) -> Vec<Finding> {
+    [checkpoint(case), previous_step(case), gradients(case), finished(case)]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+/// The old blocks that were dead at the peak, by holder. Growth has rules of its own.
+fn dead<'a>(case: Case<'a>, chosen: impl Fn(&Group) -> bool) -> Vec<&'a Group> {
+    let grows = |group: &Group| {
+        let mut growths = case.device.growths.iter().filter(|growth| {
+            case.device.leaks(growth) || growth.is_large(case.device.usual_peak())
+        });
+        growths.any(|growth| growth.sites.iter().any(|site| site.place == group.place))
+    };
+    let all = case.device.needed.iter().flat_map(|needed| &needed.dead);
+    all.filter(|dead| dead.is_old && chosen(&dead.group) && !grows(&dead.group))
+        .map(|dead| &dead.group)
+        .collect()
+}
+
+/// The peak falls by at most `most`, since another moment then takes its place.
+fn finding<'a>(
+    case: Case<'a>,
+    what: Leftover<'a>,
+    groups: Vec<&'a Group>,
+    most: u64,
+) -> Option<Finding<'a>> {
+    let (largest, bytes) = (*groups.first()?, groups.iter().map(|group| group.bytes).sum::<u64>());
+    let needed = case.device.needed.as_ref();
+    let saves = bytes
+        .min(most)
+        .min(case.device.peak_allocated.saturating_sub(needed.map_or(0, |needed| needed.bytes)));
+    // With Adam, a second copy of the weights is a sixth of the peak. It is never needed.
+    let weight = if matches!(what, Leftover::Checkpoint) { 2 } else { 1 };
+    let severity = Severity::of_saving(case, weight * saves)?.unless_ample_room(case);
+    Some(Finding {
+        evidence: needed.map_or(Evidence::Inferred, |needed| needed.evidence),
+        holder: largest.holder.as_ref(),
+        locations: holder_then_place(largest.holder.as_ref(), Some(&largest.place)),
+        saves: Some(saves),
+        position: case.device.peak.position,
+        ..Finding::new(case, Cause::CarryOver(what, groups), severity, bytes)
+    })
+}
+
+fn checkpoint(case: Case) -> Option<Finding> {
+    let found = finding(case, Leftover::Checkpoint, vec![case.device.loaded.first()?], u64::MAX)?;
+    Some(Finding { evidence: Evidence::Measured, ..found })
+}
+
+fn previous_step(case: Case) -> Option<Finding> {
+    let device = case.device;
+    let through_graph =
+        |group: &Group| group.holder.as_ref().is_some_and(|holder| holder.through_graph);
+    let groups = match device.needed {
+        Some(_) => dead(case, |group| group.role.is_per_step()),
+        // An attribute or a container may be state that the next step reads. A plain variable seldom is.
+        None => {
+            let is_variable = |group: &Group| {
+                group.holder.as_ref().is_some_and(|holder| holder.path.variable().is_some())
+            };
+            device
+                .carried
+                .iter()
+                .filter(|group| through_graph(group) || is_variable(group))
+                .collect()
+        }
+    };
+    let is_graph = through_graph(groups.first()?);
+    let retaining = case.digest.autograd.retaining_call().filter(|_| is_graph);
+    let what = retaining.map_or(Leftover::PreviousStep, Leftover::RetainedGraph);
+    let found = finding(
+        case,
+        what,
+        groups,
+        device.peak_allocated.saturating_sub(device.peak_without_carried),
+    )?;
+    Some(Finding {
+        evidence: if is_graph { Evidence::Measured } else { found.evidence },
+        locations: locations(
+            retaining.and_then(|call| call.place.innermost()).into_iter().chain(&found.locations),
+        ),
+        ..found
+    })
+}
+
+/// PyTorch's own tutorials clear gradients after the forward pass, so this is never more than advice.
+fn gradients(case: Case) -> Option<Finding> {
+    let found = finding(
+        case,
+        Leftover::Gradients,
+        dead(case, |group| group.role == Role::Gradients),
+        u64::MAX,
+    )?;
+    Some(Finding { severity: Severity::Advice, ..found })
+}
+
+/// A short recording leaves most of a dataset or a test set unread, so this too is only advice.
+fn finished(case: Case) -> Option<Finding> {
+    let is_checkpoint =
+        |group: &Group| case.device.loaded.iter().any(|loaded| loaded.place == group.place);
+    let groups = dead(case, |group| {
+        (group.role == Role::SetUp || group.role.is_state()) && !is_checkpoint(group)
+    });
+    Some(Finding {
+        severity: Severity::Advice,
+        ..finding(case, Leftover::Finished, groups, u64::MAX)?
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use expect_test::expect;
+    use whyoom_model::builder::Program;
+
+    use super::find;
+    use crate::testing::*;
+
+    #[test]
+    fn an_output_that_lasts_into_the_next_steps_peak_is_a_problem() {
+        check(
+            find,
+            lingering(30 * MIB, 40 * MIB, false),
+            expect![[r#"
+            Measured Problem CarryOver: 40.0 MiB, saves 40.0 MiB, holder -, lines [11]
+        "#]],
+        );
+    }
+
+    #[test]
+    fn with_ample_room_it_is_advice() {
+        check(
+            find,
+            lingering(30 * MIB, 40 * MIB, false).on_gpu_of(15000 * MIB),
+            expect![[r#"
+            Measured Advice CarryOver: 40.0 MiB, saves 40.0 MiB, holder -, lines [11]
+        "#]],
+        );
+    }
+
+    #[test]
+    fn state_that_the_next_step_reads_is_needed() {
+        check(find, lingering(30 * MIB, 40 * MIB, true), expect![""]);
+    }
+
+    #[test]
+    fn a_loaded_checkpoint_is_a_second_copy_of_the_weights() {
+        let mut program = Program::training(10 * MIB);
+        let copy =
+            program.line(2).inside("serialization.py", "_load", 1).alloc("aten::empty", 10 * MIB);
+        program.hold("checkpoint", 2, copy, false);
+        check(
+            find,
+            program.steps(6, |program, _| program.train(30 * MIB)),
+            expect![[r#"
+            Measured Problem CarryOver: 10.0 MiB, saves 10.0 MiB, holder checkpoint, lines [2]
+        "#]],
+        );
+    }
+}

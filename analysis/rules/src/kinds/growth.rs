@@ -1,0 +1,49 @@
+//! What the three kinds of growth have in common.
+
+use whyoom_model::digest::{Growth, ratio};
+
+use crate::{
+    case::Case,
+    cause::{Accumulation, Cause},
+    finding::{Finding, Forecast, Severity, holder_then_place},
+};
+
+/// The allocator's padding grows with what it holds, and seldom passes this.
+const MOST_PADDING: f64 = 1.1;
+
+pub fn leaks<'a>(case: Case<'a>) -> impl Iterator<Item = &'a Growth> {
+    case.device.growths.iter().filter(move |growth| case.device.leaks(growth))
+}
+
+pub fn finding<'a>(
+    case: Case<'a>,
+    growth: &'a Growth,
+    how: Accumulation,
+    severity: Severity,
+) -> Finding<'a> {
+    let holder = growth.holder.as_ref();
+    Finding {
+        evidence: growth.evidence,
+        holder,
+        locations: holder_then_place(holder, growth.sites.first().map(|site| &site.place)),
+        saves: Some(growth.bytes.min(case.device.peak_allocated)),
+        forecast: forecast(case, growth),
+        ..Finding::new(case, Cause::Growth(growth, how), severity, growth.bytes)
+    }
+}
+
+/// All lasting leaks fill the device together, so each gets the same forecast.
+fn forecast(case: Case, growth: &Growth) -> Option<Forecast> {
+    let Case { digest, device, .. } = case;
+    if !growth.lasts() || growth.bytes_per_step == 0 || device.oom.is_some() {
+        return None;
+    }
+    let leaked: u64 = leaks(case).filter(|one| one.lasts()).map(|one| one.bytes_per_step).sum();
+    let per_step = leaked + if device.leaks(growth) { 0 } else { growth.bytes_per_step };
+    let padding = ratio(device.peak_reserved, device.peak_allocated).clamp(1.0, MOST_PADDING);
+    let spare = (case.room()? as f64 / padding).floor() - device.peak_allocated as f64;
+    let peak_step = device.peak.step.unwrap_or(digest.steps) + 1;
+    let step = (peak_step as f64 + (spare / per_step as f64).ceil()).max(1.0) as u64;
+    let epoch = digest.steps_per_epoch.map(|length| (step as f64 / length.max(1.0)).ceil() as u64);
+    Some(Forecast { step, epoch })
+}

@@ -1,0 +1,112 @@
+//! A rare step needs far more than the usual one.
+
+use whyoom_model::digest::{StepKind, ratio};
+use whyoom_trace::Phase;
+
+use crate::{
+    case::Case,
+    cause::Cause,
+    finding::{Finding, MARKED_BYTES, MARKED_SHARE, Severity, locations},
+};
+
+/// A spike is this many times what the step would have needed as one of the higher usual ones.
+const SPIKE_RATIO: f64 = 1.5;
+/// For a step that died, whose true height is unknown.
+const FATAL_SPIKE_RATIO: f64 = 1.2;
+/// More such steps than this share are the run's normal state.
+const RARE_SHARE: f64 = 0.34;
+
+pub fn find(case: Case) -> Vec<Finding> {
+    let device = case.device;
+    let (Some(usual), Some(high)) = (&device.usual, &device.unusual) else { return Vec::new() };
+    let expected = usual.expected_peak(&high.step);
+    let extra = high.step.peak.saturating_sub(expected);
+    let died = device.oom.as_ref().is_some_and(|oom| oom.moment.step == Some(high.step.index));
+    let is_spike = ratio(high.step.peak, expected)
+        >= if died { FATAL_SPIKE_RATIO } else { SPIKE_RATIO }
+        && extra >= MARKED_BYTES / 4
+        && ratio(extra, device.peak_allocated) >= MARKED_SHARE / 2.0
+        && ratio(high.like_it, case.digest.steps) <= RARE_SHARE;
+    // The optimizer's first step makes its state, and under gradient accumulation its steps are rare.
+    let is_routine = high.step.peak_phase == Phase::Optimizer
+        || high.step.kind == StepKind::Prefill
+        || (high.step.index == 0 && high.inputs == usual.inputs);
+    let joins_a_growth =
+        device.growths.iter().any(|growth| growth.concatenates && growth.bytes >= extra / 2);
+    // Nothing was larger than usual but the request that failed.
+    let is_one_request = died && high.changes.is_empty();
+    if !is_spike || is_routine || joins_a_growth || is_one_request {
+        return Vec::new();
+    }
+    let place = high.changes.first().map(|change| &change.now.place);
+    let largest = high
+        .moment
+        .holders
+        .iter()
+        .find(|group| group.role.is_per_step() && group.bytes >= extra / 2);
+    vec![Finding {
+        holder: largest.and_then(|group| group.holder.as_ref()),
+        locations: locations(
+            place
+                .into_iter()
+                .flat_map(|place| place.innermost().into_iter().chain(place.outside_model())),
+        ),
+        saves: Some(extra),
+        position: high.step.peak_at,
+        ..Finding::new(
+            case,
+            Cause::Spike { usual, high, died },
+            Severity::Problem.unless_ample_room(case),
+            extra,
+        )
+    }]
+}
+
+#[cfg(test)]
+mod tests {
+    use expect_test::expect;
+    use whyoom_model::builder::Program;
+
+    use super::find;
+    use crate::testing::*;
+
+    fn large_in(is_large: fn(u64) -> bool) -> Program {
+        Program::training(10 * MIB).steps(20, |program, step| {
+            program.train(if is_large(step) { 280 * MIB } else { 30 * MIB })
+        })
+    }
+
+    #[test]
+    fn one_large_step_is_a_problem_where_the_capacity_is_unknown_or_near() {
+        check(
+            find,
+            large_in(|step| step == 12),
+            expect![[r#"
+            Measured Problem Spike: 250 MiB, saves 250 MiB, holder -, lines [11]
+        "#]],
+        );
+        check(
+            find,
+            large_in(|step| step == 12).on_gpu_of(400 * MIB),
+            expect![[r#"
+            Measured Problem Spike: 250 MiB, saves 250 MiB, holder -, lines [11]
+        "#]],
+        );
+    }
+
+    #[test]
+    fn with_ample_room_it_is_advice() {
+        check(
+            find,
+            large_in(|step| step == 12).on_gpu_of(15000 * MIB),
+            expect![[r#"
+            Measured Advice Spike: 250 MiB, saves 250 MiB, holder -, lines [11]
+        "#]],
+        );
+    }
+
+    #[test]
+    fn every_second_step_is_not_rare() {
+        check(find, large_in(|step| step % 2 == 1), expect![""]);
+    }
+}

@@ -1,0 +1,67 @@
+//! cuDNN's or cuBLAS's scratch memory sets the peak.
+
+use whyoom_model::digest::{Role, ratio};
+
+use crate::{
+    case::Case,
+    cause::Cause,
+    finding::{Finding, Severity, locations},
+};
+
+/// cuBLAS always takes a few dozen MiB, which dominates only runs too small to matter.
+const SMALLEST: u64 = 256 << 20;
+const MARKED_SHARE_OF_PEAK: f64 = 0.3;
+
+pub fn find(case: Case) -> Vec<Finding> {
+    let peak = &case.device.peak;
+    let bytes = peak.breakdown[Role::Workspaces];
+    let is_marked = bytes >= SMALLEST && ratio(bytes, peak.allocated) >= MARKED_SHARE_OF_PEAK;
+    let Some(largest) = peak.sites.iter().find(|group| is_marked && group.role == Role::Workspaces)
+    else {
+        return Vec::new();
+    };
+    let only_at_first =
+        peak.step == Some(0) && case.device.usual_peak() + bytes / 2 < peak.allocated;
+    vec![Finding {
+        locations: locations(&largest.place.frames),
+        saves: Some(bytes),
+        position: peak.position,
+        ..Finding::new(case, Cause::Workspace { largest, only_at_first }, Severity::Problem, bytes)
+    }]
+}
+
+#[cfg(test)]
+mod tests {
+    use expect_test::expect;
+    use whyoom_model::builder::Program;
+    use whyoom_trace::Shape;
+
+    use super::find;
+    use crate::testing::*;
+
+    fn with_scratch(requested: u64) -> Program {
+        Program::training(10 * MIB).steps(6, |program, _| {
+            let scratch = program
+                .call(10, true)
+                .alloc_shaped("aten::conv2d", Shape { requested, ..Shape::default() });
+            program.free(&[scratch]);
+            program.train(30 * MIB);
+        })
+    }
+
+    #[test]
+    fn scratch_memory_that_is_most_of_the_peak_is_a_problem() {
+        check(
+            find,
+            with_scratch(900 * MIB),
+            expect![[r#"
+            Measured Problem Workspace: 900 MiB, saves 900 MiB, holder -, lines [10]
+        "#]],
+        );
+    }
+
+    #[test]
+    fn a_workspace_of_the_usual_size_is_none() {
+        check(find, with_scratch(128 * MIB), expect![""]);
+    }
+}

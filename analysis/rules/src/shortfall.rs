@@ -1,0 +1,89 @@
+//! Does-not-fit: what remains of a shortfall once the other findings' savings are taken from it.
+
+use std::cmp::Reverse;
+
+use whyoom_model::digest::{Evidence, Role, ratio};
+use whyoom_trace::Phase;
+
+use crate::{
+    case::Case,
+    cause::{Cause, Kind, Shortfall},
+    finding::{Finding, MARKED_SHARE, Severity, locations},
+};
+
+/// Makes problems of the fixes that end the shortfall, or else adds does-not-fit.
+///
+/// A peak of 3.2 GiB on a card of 1 GiB is 2.2 short, and still 1.4 short after a fix that saves 0.8.
+/// A run that died is short by an unknown amount, so only a marked saving is taken to explain it.
+pub fn account<'a>(case: Case<'a>, found: &mut Vec<Finding<'a>>) {
+    if !case.falls_short() {
+        return;
+    }
+    let fixes_save = found.iter().map(saving).sum::<u64>().min(case.demand() + case.outside());
+    let fits_then = case.room().is_none_or(|room| case.demand().saturating_sub(fixes_save) <= room);
+    let explains = |one: &Finding| match one.kind() {
+        _ if case.device.oom.is_none() => saving(one) > 0,
+        Kind::Fragmentation | Kind::OutsidePytorch | Kind::Spike | Kind::Workspace => {
+            one.is_problem()
+        }
+        _ => ratio(saving(one), case.demand()) >= MARKED_SHARE,
+    };
+    if !fits_then || !found.iter().any(explains) {
+        let has_leak = found.iter().any(|one| one.kind().is_growth() && one.is_problem());
+        return found.push(does_not_fit(case, fixes_save, has_leak));
+    }
+    let mut short = case.demand().saturating_sub(case.room().unwrap_or(0)).max(1);
+    let mut fixes: Vec<&mut Finding> = found.iter_mut().filter(|one| explains(one)).collect();
+    fixes.sort_by_key(|one| (one.severity, Reverse(saving(one))));
+    for fix in fixes {
+        if short > 0 {
+            fix.severity = Severity::Problem;
+        }
+        short = short.saturating_sub(saving(fix));
+    }
+}
+
+fn saving(finding: &Finding) -> u64 {
+    finding.saves.filter(|_| finding.evidence == Evidence::Measured).unwrap_or(0)
+}
+
+fn does_not_fit(case: Case, fixes_save: u64, has_leak: bool) -> Finding {
+    let (moment, oom) = (case.device.worst(), case.device.oom.as_ref());
+    let lone_request = oom.filter(|oom| oom.requested > moment.allocated);
+    let was_caught = oom.is_some_and(|oom| !oom.ended_the_work()) && case.digest.is_complete();
+    // Backward has no line worth changing: its sizes are chosen in the forward pass.
+    let main_role = match moment.breakdown.parts().into_iter().rev().max_by_key(|&(_, bytes)| bytes)
+    {
+        Some((Role::Temporaries, _)) if moment.phase == Phase::Backward => Role::Activations,
+        largest => largest.map_or(Role::Unknown, |(role, _)| role),
+    };
+    let mut sites: Vec<_> = moment.sites.iter().collect();
+    sites.sort_by_key(|group| (group.place.phase == Phase::Backward, group.role != main_role));
+    let places = lone_request
+        .map(|oom| &oom.place)
+        .into_iter()
+        .chain(sites.into_iter().map(|group| &group.place));
+    let shortfall = Shortfall {
+        fixes_save,
+        has_leak,
+        was_caught,
+        is_one_request: lone_request.is_some(),
+        main_role,
+    };
+    let largest =
+        moment.holders.iter().find(|group| group.role == main_role && lone_request.is_none());
+    Finding {
+        holder: largest.and_then(|group| group.holder.as_ref()),
+        locations: locations(
+            places
+                .take(2)
+                .flat_map(|place| place.innermost().into_iter().chain(place.outside_model())),
+        ),
+        ..Finding::new(
+            case,
+            Cause::DoesNotFit(shortfall),
+            if was_caught { Severity::Advice } else { Severity::Problem },
+            case.demand(),
+        )
+    }
+}

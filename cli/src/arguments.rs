@@ -1,0 +1,294 @@
+//! The command line. Programs rely on it: add freely, and rename nothing.
+
+use std::{ffi::OsString, path::PathBuf};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use whyoom_projection::{Lever, Optimizer, gpus};
+use whyoom_report as report;
+use whyoom_rules::Kind;
+use whyoom_trace::{Bytes, Device};
+
+/// Says why PyTorch's memory is still there: the cause, the line, the variable, and what would fit.
+#[derive(Parser)]
+#[command(
+    name = "whyoom",
+    version,
+    after_help = "Examples:
+  whyoom run train.py --epochs 1     record a script, and print the report
+  whyoom view train.whyoom           see it in the browser
+  whyoom share train.whyoom -o post.md
+
+FILE is a trace, a PyTorch snapshot, a profiler trace, a shared page or a forum post.
+SIZE is like 12GiB, 12GB, 12g or 1.5G. Every unit is binary."
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a Python program, and record its memory
+    #[command(after_help = "Examples:
+  whyoom run train.py --batch-size 32
+  whyoom run -o job.whyoom -m torch.distributed.run --nproc-per-node 2 train.py")]
+    Run(Run),
+    /// Say what is wrong, where, and how to fix it
+    #[command(after_help = "Examples:
+  whyoom report train.whyoom --capacity 12GiB
+  whyoom report job.rank*.whyoom --format json --fail-on problem")]
+    Report {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        #[command(flatten)]
+        output: Output,
+        /// The device's size that verdicts assume
+        #[arg(long, value_name = "SIZE", value_parser = capacity)]
+        capacity: Option<Bytes>,
+        /// Exit with status 1 if there is such a finding
+        #[arg(long, value_name = "SEVERITY")]
+        fail_on: Option<FailOn>,
+    },
+    /// Project another batch size, or other changes, and find what fits
+    #[command(after_help = "Examples:
+  whyoom whatif train.whyoom --batch-size 128 --gpu T4
+  whyoom whatif train.whyoom --mixed-precision --checkpoint encoder,decoder")]
+    Whatif(WhatIf),
+    /// Open traces in the browser
+    View {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// Where to write the page [default: a temporary file]
+        #[arg(short, value_name = "OUT.html")]
+        output: Option<PathBuf>,
+    },
+    /// Write a redacted copy for a helper: a forum post, a page or a trace
+    #[command(after_help = "Examples:
+  whyoom share train.whyoom -o post.md
+  whyoom share train.whyoom -o train.html --max-size 5MB --no-source")]
+    Share(Sharing),
+    /// Compare two runs by role and call site
+    Diff {
+        before: PathBuf,
+        after: PathBuf,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Explain a pasted out-of-memory error
+    #[command(after_help = "Example:\n  python train.py 2>&1 | whyoom explain")]
+    Explain {
+        /// The message, or - to read it from standard input
+        message: Vec<String>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Turn a PyTorch snapshot or profiler trace into a whyoom trace
+    Convert {
+        file: PathBuf,
+        #[arg(short, long, value_name = "OUT.whyoom")]
+        output: PathBuf,
+    },
+    /// Write the viewer as a static site
+    Site {
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
+    /// Record a small leaking script, print its report and open its page
+    Demo {
+        /// Where to write the script, the trace and the page [default: a temporary folder]
+        #[arg(short, value_name = "DIR")]
+        output: Option<PathBuf>,
+    },
+    /// Check whether and how recording works here
+    Doctor,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// The trace to write [default: named after the script, overwriting nothing]
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// The device's size that verdicts assume
+    #[arg(long, value_name = "SIZE", value_parser = capacity)]
+    pub capacity: Option<Bytes>,
+    /// SCRIPT or -m MODULE, then the program's own arguments
+    #[arg(
+        required = true,
+        trailing_var_arg = true,
+        allow_hyphen_values = true,
+        value_name = "SCRIPT"
+    )]
+    pub program: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Sharing {
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// Ends in .md, .html or .whyoom
+    #[arg(short, long, value_name = "OUT")]
+    pub output: PathBuf,
+    /// Thin the trace until the file is at most this large
+    #[arg(long, value_name = "SIZE")]
+    pub max_size: Option<Bytes>,
+    /// Leave out source lines
+    #[arg(long)]
+    pub no_source: bool,
+    /// Replace your file, function and variable names, and leave out source lines
+    #[arg(long)]
+    pub anonymize: bool,
+}
+
+#[derive(Args)]
+pub struct WhatIf {
+    /// One trace, or several of the same program at different batch sizes
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// The batch size to project [default: the recorded one]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 32))]
+    pub batch_size: Option<u64>,
+    /// Correct the batch size found in each trace
+    #[arg(long, value_name = "N[,N...]", value_delimiter = ',', value_parser = clap::value_parser!(u64).range(1..1 << 32))]
+    pub recorded_batch_size: Vec<u64>,
+    /// The device's size [default: the recorded GPU's]
+    #[arg(long, value_name = "SIZE", value_parser = capacity)]
+    pub capacity: Option<Bytes>,
+    /// A common GPU, such as T4 or RTX-4090
+    #[arg(long, value_name = "NAME", conflicts_with = "capacity", value_parser = gpu)]
+    pub gpu: Option<String>,
+    /// Such as cuda:1 [default: the one that matters most]
+    #[arg(long)]
+    pub device: Option<Device>,
+    #[command(flatten)]
+    pub output: Output,
+    #[command(flatten)]
+    pub levers: Levers,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Other changes, which combine")]
+pub struct Levers {
+    /// Fix findings of these kinds, such as graph-retained
+    #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = kind)]
+    fix: Vec<Kind>,
+    /// End each step's variables with it, as a function would
+    #[arg(long)]
+    scoped: bool,
+    /// Run ReLU and its relatives in place
+    #[arg(long)]
+    in_place: bool,
+    /// Multiply the dataset's size, where a leak grows with it
+    #[arg(long, value_name = "FACTOR", value_parser = factor)]
+    dataset_scale: Option<f64>,
+    /// Multiply an image's side or a sequence's length
+    #[arg(long, value_name = "FACTOR", value_parser = factor)]
+    input_scale: Option<f64>,
+    /// Checkpoint these modules, or with no names, each top-level one
+    #[arg(long, value_name = "MODULE", value_delimiter = ',', num_args = 0..=1)]
+    checkpoint: Option<Vec<String>>,
+    /// Run the forward pass under autocast
+    #[arg(long)]
+    mixed_precision: bool,
+    /// Use this optimizer instead
+    #[arg(long)]
+    optimizer: Option<OptimizerName>,
+    /// As in PYTORCH_CUDA_ALLOC_CONF
+    #[arg(long, value_name = "SETTINGS")]
+    allocator: Option<String>,
+}
+
+impl Levers {
+    pub fn pulled(self) -> Vec<Lever> {
+        let optimizer = self.optimizer.map(|name| match name {
+            OptimizerName::Sgd => Optimizer::Sgd,
+            OptimizerName::Momentum => Optimizer::Momentum,
+            OptimizerName::Adam => Optimizer::Adam,
+        });
+        let others = [
+            self.scoped.then_some(Lever::Scope),
+            self.in_place.then_some(Lever::InPlace),
+            self.dataset_scale.map(Lever::Dataset),
+            self.input_scale.map(Lever::Input),
+            self.checkpoint.map(Lever::Checkpoint),
+            self.mixed_precision.then_some(Lever::MixedPrecision),
+            optimizer.map(Lever::Optimizer),
+            self.allocator.map(Lever::Allocator),
+        ];
+        self.fix.into_iter().map(Lever::Fix).chain(others.into_iter().flatten()).collect()
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum OptimizerName {
+    Sgd,
+    Momentum,
+    #[value(alias = "adamw")]
+    Adam,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum FailOn {
+    Problem,
+}
+
+#[derive(Args)]
+pub struct Output {
+    #[arg(long, default_value = "text")]
+    format: Format,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Text,
+    Markdown,
+    Json,
+}
+
+impl From<Format> for report::Format {
+    fn from(format: Format) -> Self {
+        match format {
+            Format::Text => report::Format::Text,
+            Format::Markdown => report::Format::Markdown,
+            Format::Json => report::Format::Json,
+        }
+    }
+}
+
+impl Output {
+    pub fn format(&self) -> report::Format {
+        self.format.into()
+    }
+}
+
+pub fn capacity(text: &str) -> Result<Bytes, String> {
+    match text.parse()? {
+        Bytes(bare @ ..1024) => Err(format!("that is {bare} bytes; add a unit, as in 12GiB")),
+        size => Ok(size),
+    }
+}
+
+fn gpu(name: &str) -> Result<String, String> {
+    let known = || gpus::GPUS.map(|(name, _)| name).join(", ");
+    gpus::capacity(name)
+        .map(|_| name.into())
+        .ok_or_else(|| format!("give --capacity, or one of {}", known()))
+}
+
+fn kind(name: &str) -> Result<Kind, String> {
+    let kind = serde_json::from_value::<Kind>(name.into())
+        .ok()
+        .filter(|&kind| Lever::fixing(kind).is_some());
+    kind.ok_or(
+        "write graph-retained, tensors-accumulated, reference-cycle, grad-in-eval or carry-over"
+            .into(),
+    )
+}
+
+fn factor(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|factor| (0.001..=1000.0).contains(factor))
+        .ok_or("write a factor from 0.001 to 1000, such as 0.5".into())
+}

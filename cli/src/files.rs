@@ -1,0 +1,118 @@
+//! Reading traces, and writing files whole or not at all.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use whyoom_model::run::Run;
+use whyoom_trace::{Trace, limits};
+
+use crate::terminal::Result;
+
+/// From this many events, analysis takes long enough to show a bar.
+const MANY_EVENTS: u64 = 10_000_000;
+
+pub fn about(path: &Path, problem: impl std::fmt::Display) -> String {
+    format!("{}: {problem}", path.display())
+}
+
+/// The system's words, and what to do about them.
+pub fn io_problem(path: &Path, error: &io::Error) -> String {
+    about(
+        path,
+        match error.kind() {
+            io::ErrorKind::NotFound => "no such file or folder; check the path".into(),
+            io::ErrorKind::IsADirectory => "this is a folder; name a file".into(),
+            io::ErrorKind::PermissionDenied => {
+                "permission denied; choose a place that you may use".into()
+            }
+            _ => format!("{error}; check the path and the disk"),
+        },
+    )
+}
+
+pub fn read_at_most(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    source.take(limit as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
+}
+
+/// The traces in a file. A shared page may hold several.
+pub fn open(path: &Path) -> Result<Vec<Trace>> {
+    let size = fs::metadata(path).map_err(|error| io_problem(path, &error))?.len();
+    if size > limits::FILE_BYTES as u64 {
+        return Err(about(path, limits::too_large("a file", limits::FILE_BYTES)));
+    }
+    let bytes = File::open(path).and_then(|file| read_at_most(file, limits::FILE_BYTES));
+    whyoom_trace::import::open_all(bytes.map_err(|error| io_problem(path, &error))?)
+        .map_err(|error| about(path, error))
+}
+
+pub fn open_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Trace)>> {
+    let opened: Result<Vec<_>> = paths
+        .iter()
+        .map(|path| Ok(open(path)?.into_iter().map(|trace| (path.clone(), trace))))
+        .collect();
+    Ok(opened?.into_iter().flatten().collect())
+}
+
+pub fn analyze(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Run)>> {
+    let analyze = |(path, trace): (PathBuf, Trace)| {
+        // indicatif draws only on a terminal.
+        let bar =
+            if trace.end() >= MANY_EVENTS { ProgressBar::new(100) } else { ProgressBar::hidden() };
+        bar.set_style(
+            ProgressStyle::with_template("Reading {wide_bar} {percent}%")
+                .expect("a fixed template"),
+        );
+        let run = Run::new(trace, &mut |done| bar.set_position((100.0 * done) as u64));
+        bar.finish_and_clear();
+        run.map_err(|error| about(&path, error)).map(|run| (path, run))
+    };
+    open_all(paths)?.into_iter().map(analyze).collect()
+}
+
+fn refuse_to_replace(output: &Path, inputs: &[PathBuf]) -> Result<()> {
+    let is_output = |input: &PathBuf| same_file::is_same_file(input, output).unwrap_or(false);
+    // Only regular files are compared, since opening a pipe to compare it could block.
+    match output.is_file() && inputs.iter().filter(|input| input.is_file()).any(is_output) {
+        true => Err(about(output, "this is an input, and would be replaced; choose another name")),
+        false => Ok(()),
+    }
+}
+
+/// `-o train.py` is a slip, and would cost the user that file.
+pub fn refuse_other_kind(output: &Path, ending: &str, inputs: &[PathBuf]) -> Result<()> {
+    refuse_to_replace(output, inputs)?;
+    match output.is_file()
+        && output.extension().is_some_and(|its| !its.eq_ignore_ascii_case(ending))
+    {
+        true => Err(about(
+            output,
+            format!("this would be replaced; choose a name that ends in .{ending}"),
+        )),
+        false => Ok(()),
+    }
+}
+
+pub fn write(path: &Path, bytes: &[u8], inputs: &[PathBuf]) -> Result<()> {
+    refuse_to_replace(path, inputs)?;
+    // A device or a pipe is written to, and a link is followed. Renaming would replace them.
+    if path.exists() && !path.is_file() {
+        return fs::write(path, bytes).map_err(|error| io_problem(path, &error));
+    }
+    let path = &fs::canonicalize(path).ok().filter(|_| path.is_symlink()).unwrap_or(path.into());
+    let folder =
+        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let write = || {
+        // Not tempfile's own way of creating it, which only its owner could read.
+        let mut file = tempfile::Builder::new()
+            .prefix(".whyoom-")
+            .make_in(folder, |path| File::create_new(path))?;
+        file.write_all(bytes)?;
+        file.persist(path).map(drop).map_err(|failure| failure.error)
+    };
+    write().map_err(|error| io_problem(path, &error))
+}

@@ -1,0 +1,16 @@
+//! The `whyoom` command, and the parts of it that the Python API calls.
+
+mod answers;
+mod arguments;
+mod command;
+mod files;
+mod host;
+mod pages;
+mod run;
+mod terminal;
+
+pub use answers::report_as;
+pub use arguments::capacity;
+pub use command::main;
+pub use host::{Host, Launch, Launched};
+pub use pages::page_of;

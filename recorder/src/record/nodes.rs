@@ -1,0 +1,107 @@
+//! Autograd's nodes: which site made each, and which a backward call has run.
+
+use std::{
+    collections::VecDeque,
+    sync::atomic::{AtomicI64, AtomicU32, AtomicUsize, Ordering::Relaxed},
+};
+
+use whyoom_trace::SiteId;
+
+/// Recent history in terms of autograd's sequence numbers, which is all that a node knows.
+#[derive(Default)]
+pub struct Nodes {
+    /// The first allocation after each run of new nodes, with the count of nodes by then.
+    sites: VecDeque<(u64, SiteId)>,
+    backwards: VecDeque<u64>,
+}
+
+impl Nodes {
+    const SITES: usize = 1 << 16;
+    const BACKWARDS: usize = 1 << 10;
+
+    #[inline]
+    pub fn made_at(&mut self, made: u64, site: SiteId) {
+        push_bounded(&mut self.sites, Self::SITES, (made, site));
+    }
+
+    pub fn backward_starts(&mut self, made: u64) {
+        push_bounded(&mut self.backwards, Self::BACKWARDS, made);
+    }
+
+    /// The forward site that made a node.
+    pub fn site_of(&self, number: u64) -> SiteId {
+        match self.sites.partition_point(|&(made, _)| made <= number) {
+            0 if self.sites.len() == Self::SITES => SiteId::NONE,
+            at => self.sites.get(at).map_or(SiteId::NONE, |&(_, site)| site),
+        }
+    }
+
+    pub fn backwards_since(&self, number: u64) -> u32 {
+        self.backwards.iter().filter(|&&made| made > number).count() as u32
+    }
+}
+
+#[inline]
+fn push_bounded<T>(queue: &mut VecDeque<T>, limit: usize, item: T) {
+    if queue.len() == limit {
+        queue.pop_front();
+    }
+    queue.push_back(item);
+}
+
+/// The nodes that the current backward call has run. Any of autograd's threads may add to it.
+pub struct Tally {
+    count: AtomicU32,
+    newest: AtomicI64,
+    oldest: AtomicI64,
+    /// Which candidate field is the sequence number: learnt by finding the root's in it.
+    field: AtomicUsize,
+    root: AtomicI64,
+}
+
+const UNKNOWN: usize = usize::MAX;
+
+pub static TALLY: Tally = Tally {
+    count: AtomicU32::new(0),
+    newest: AtomicI64::new(-1),
+    oldest: AtomicI64::new(i64::MAX),
+    field: AtomicUsize::new(UNKNOWN),
+    root: AtomicI64::new(-1),
+};
+
+impl Tally {
+    pub fn needs_root(&self) -> bool {
+        self.field.load(Relaxed) == UNKNOWN
+    }
+
+    pub fn reset(&self, root: Option<i64>) {
+        self.count.store(0, Relaxed);
+        self.newest.store(-1, Relaxed);
+        self.oldest.store(i64::MAX, Relaxed);
+        self.root.store(root.unwrap_or(-1), Relaxed);
+    }
+
+    /// One of `candidates` is the sequence number of a node that starts.
+    pub fn count(&self, candidates: [i64; 2]) {
+        // The first node to run is the root.
+        let root = self.root.load(Relaxed);
+        if root > 0
+            && self.count.load(Relaxed) == 0
+            && let Some(field) = candidates.iter().position(|&number| number == root)
+        {
+            self.field.store(field, Relaxed);
+        }
+        // Plain loads and stores: a race between two devices' threads only blurs a count.
+        self.count.store(self.count.load(Relaxed).saturating_add(1), Relaxed);
+        if let Some(number @ 0..) = candidates.get(self.field.load(Relaxed)).copied() {
+            self.newest.store(self.newest.load(Relaxed).max(number), Relaxed);
+            self.oldest.store(self.oldest.load(Relaxed).min(number), Relaxed);
+        }
+    }
+
+    /// The count, and the sequence numbers of the newest and the oldest.
+    pub fn read(&self) -> (u32, Option<(u64, u64)>) {
+        let newest = u64::try_from(self.newest.load(Relaxed)).ok();
+        (self.count.load(Relaxed), newest.map(|newest| (newest, self.oldest.load(Relaxed) as u64)))
+    }
+}

@@ -1,0 +1,135 @@
+//! Watches when blocks are read: a short run whole, and a long one in windows of whole steps.
+//!
+//! Watching costs time at every operator. It draws on a credit that the run's own time refills, so
+//! a run of large operators is always watched, and one of tiny operators ever more rarely.
+
+use std::time::Instant;
+
+use whyoom_trace::Journal;
+
+use crate::sys::{hooks, observer::Storage};
+
+/// Seconds that one operator's callbacks take, with torch's boxing of its arguments.
+const COST: f64 = 0.25e-6;
+/// Seconds of credit at the start, and at most.
+const ALLOWANCE: f64 = 0.1;
+/// The share of the run's time that is added to it.
+const SHARE: f64 = 0.01;
+/// A window is not opened with less.
+const LEAST_CREDIT: f64 = 0.02;
+/// Of a window's steps, the first and the last are partial, and the one between them shows what
+/// becomes of its blocks only in the next.
+const FEWEST_STEPS: u64 = 4;
+/// Allocations between two checks of the credit.
+const CHECK_EVERY: u64 = 256;
+
+/// A block that an operator is using, until that operator returns.
+struct InUse {
+    scope: usize,
+    storage: Storage,
+}
+
+pub struct Reads {
+    is_possible: bool,
+    pub is_watching: bool,
+    credit: f64,
+    credited_at: Instant,
+    operators: u64,
+    steps: u64,
+    /// The ids of the blocks at which to list the live ones next, and to open a window.
+    next_listing: u64,
+    next_window: u64,
+    in_use: Vec<InUse>,
+}
+
+impl Reads {
+    pub fn new(is_possible: bool) -> Self {
+        Reads {
+            is_possible,
+            is_watching: false,
+            credit: ALLOWANCE,
+            credited_at: Instant::now(),
+            operators: 0,
+            steps: 0,
+            next_listing: CHECK_EVERY,
+            next_window: 0,
+            in_use: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn count_operator(&mut self) {
+        self.operators += 1;
+    }
+
+    pub fn count_step(&mut self) {
+        self.steps += 1;
+    }
+
+    /// The program does something new, which deserves a window as soon as there is credit.
+    pub fn want_window(&mut self) {
+        self.next_window = 0;
+    }
+
+    #[inline]
+    pub fn use_until(&mut self, scope: usize, storages: impl Iterator<Item = Storage>) {
+        if self.is_watching {
+            storages.for_each(|storage| self.in_use.push(InUse { scope, storage }));
+        }
+    }
+
+    /// With `exports`, what the operator used may be read unseen from now on.
+    #[inline]
+    pub fn operator_ends(&mut self, scope: usize, exports: bool, journal: &mut Journal) {
+        let note = if exports { Journal::export } else { Journal::read };
+        self.in_use.retain(|InUse { scope: its, storage }| {
+            if *its == scope {
+                note(journal, storage.device, storage.address);
+            }
+            *its != scope
+        });
+    }
+
+    #[inline]
+    pub fn allocated(&mut self, journal: &mut Journal) {
+        if journal.next_block().0.is_multiple_of(CHECK_EVERY) {
+            self.steer(journal);
+        }
+    }
+
+    #[cold]
+    pub fn steer(&mut self, journal: &mut Journal) {
+        let seconds = std::mem::replace(&mut self.credited_at, Instant::now()).elapsed();
+        let spent = COST * std::mem::take(&mut self.operators) as f64;
+        self.credit = ALLOWANCE.min(self.credit + SHARE * seconds.as_secs_f64() - spent);
+        let now = journal.next_block().0;
+        if !self.is_watching {
+            if self.is_possible && now >= self.next_window && self.credit >= LEAST_CREDIT {
+                (self.is_watching, self.steps) = (true, 0);
+                hooks::watch_ops(true);
+                journal.start_watching();
+            }
+        } else if self.credit < if self.steps >= FEWEST_STEPS { 0.0 } else { -ALLOWANCE } {
+            self.stop(journal);
+            self.next_window = now + now / 2;
+        } else if now >= self.next_listing {
+            self.next_listing = 2 * now;
+            self.list(journal);
+        }
+    }
+
+    pub fn list(&mut self, journal: &mut Journal) {
+        for InUse { storage, .. } in &self.in_use {
+            journal.read(storage.device, storage.address);
+        }
+        journal.list_reads();
+    }
+
+    pub fn stop(&mut self, journal: &mut Journal) {
+        self.list(journal);
+        journal.stop_watching();
+        self.in_use.clear();
+        self.is_watching = false;
+        hooks::watch_ops(false);
+    }
+}

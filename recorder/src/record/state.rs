@@ -1,0 +1,118 @@
+//! All that a recording knows, under one lock.
+//!
+//! The state's lock is the innermost one. Code that holds it never waits for the GIL or for
+//! torch, and never makes or drops a Python object, since that could free a tensor.
+
+use std::{
+    cell::RefCell,
+    io::Write,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        Mutex, MutexGuard, Once, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use whyoom_trace::{Capability, Environment, Journal};
+
+use super::{nodes::Nodes, reads::Reads, schedule::Schedule, sites::Sites};
+
+pub struct State {
+    pub journal: Journal,
+    /// Without them, events come from PyTorch's own history, later and in batches.
+    pub has_hooks: bool,
+    pub sites: Sites,
+    pub schedule: Schedule,
+    pub reads: Reads,
+    pub nodes: Nodes,
+    pub collection: Collection,
+}
+
+#[derive(Default)]
+pub enum Collection {
+    #[default]
+    Idle,
+    /// Running, and noted only once it frees a block.
+    Running(u8),
+    Freeing,
+}
+
+static STATE: Mutex<Option<State>> = Mutex::new(None);
+/// Lets hooks pass calls on without taking the lock.
+static RECORDING: AtomicBool = AtomicBool::new(false);
+
+fn lock() -> MutexGuard<'static, Option<State>> {
+    STATE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[inline]
+pub fn is_recording() -> bool {
+    RECORDING.load(Relaxed)
+}
+
+/// Runs `work` if a recording is going on. A panic in it ends the recording, and nothing else.
+#[inline]
+pub fn with_state<T>(work: impl FnOnce(&mut State) -> T) -> Option<T> {
+    if !is_recording() {
+        return None;
+    }
+    catch_unwind(AssertUnwindSafe(|| lock().as_mut().map(work))).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
+        fail(&format!("it hit a bug of its own ({text})"));
+        None
+    })
+}
+
+/// Ends the recording, and says why, once.
+pub fn fail(reason: &str) {
+    if RECORDING.swap(false, Relaxed) {
+        let _ = writeln!(
+            std::io::stderr(),
+            "whyoom: recording stopped, because {reason}. The program goes on."
+        );
+    }
+}
+
+pub fn begin(environment: &Environment) {
+    static PROCESS_SET_UP: Once = Once::new();
+    PROCESS_SET_UP.call_once(|| {
+        crate::sys::process::around_fork(before_fork, in_parent, in_child);
+        // `fail` reports a panic of the recorder's in one line.
+        let default = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            if !is_recording() {
+                default(panic);
+            }
+        }));
+    });
+    let (journal, sites, schedule, nodes, collection) = Default::default();
+    let (has_hooks, reads) =
+        (environment.has(Capability::Autograd), Reads::new(environment.has(Capability::Reads)));
+    *lock() = Some(State { journal, has_hooks, sites, schedule, reads, nodes, collection });
+    RECORDING.store(true, Relaxed);
+}
+
+pub fn end() -> Option<State> {
+    RECORDING.store(false, Relaxed);
+    lock().take()
+}
+
+thread_local! {
+    /// Held across `fork()`, so that the child does not inherit the lock from a vanished thread.
+    static HELD: RefCell<Option<MutexGuard<'static, Option<State>>>> = const { RefCell::new(None) };
+}
+
+extern "C" fn before_fork() {
+    HELD.set(Some(lock()));
+}
+
+extern "C" fn in_parent() {
+    HELD.take();
+}
+
+/// A forked child, such as a DataLoader worker, records nothing and leaves the file alone.
+extern "C" fn in_child() {
+    RECORDING.store(false, Relaxed);
+    std::mem::forget(HELD.take().and_then(|mut state| state.take()));
+}

@@ -1,0 +1,34 @@
+//! What the hooks report, and to whom. They know nothing of recording.
+
+use whyoom_trace::{Device, Dtype, Segment};
+
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub device: Device,
+    pub stream: u64,
+    pub requested: u64,
+    pub size: u64,
+}
+
+/// Where a tensor's storage starts.
+#[derive(Clone, Copy)]
+pub struct Storage {
+    pub device: Device,
+    pub address: u64,
+}
+
+/// Called on any thread, without the GIL, and often under one of torch's locks. A `scope` is a
+/// RecordFunction's address, which is compared and never followed.
+pub trait Observer {
+    fn alloc(address: u64, request: Request, layout: Option<(&[u64], Dtype)>);
+    fn free(device: Device, address: u64);
+    fn reserve(segment: Segment);
+    fn release(segment: Segment);
+    fn out_of_memory(device: Device, requested: u64, device_free: Option<u64>);
+    /// One of `candidates` is the node's sequence number.
+    fn node_starts(name: &[u8], candidates: [i64; 2]);
+    fn scope_starts(scope: usize, name: &[u8]);
+    fn scope_ends(scope: usize);
+    fn op_starts(scope: usize, name: &[u8], arguments: impl Iterator<Item = Storage>);
+    fn op_ends(scope: usize);
+}

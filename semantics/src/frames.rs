@@ -1,0 +1,153 @@
+//! What a Python frame shows the program to be doing.
+
+/// Traces store these numbers, so they never change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Activity {
+    #[default]
+    Other = 0,
+    CallsModel = 1,
+    /// `backward()`, which fills `.grad`.
+    Backward = 2,
+    /// `torch.autograd.grad()`, which returns gradients.
+    Grad = 3,
+    /// The wrapper that torch puts around every optimizer's `step`.
+    Optimizes = 4,
+    /// Any function called `step`. It means something only inside [`Activity::Optimizes`].
+    Step = 5,
+    Fetches = 6,
+    /// Starts a pass over a DataLoader.
+    StartsLoader = 7,
+    /// A DataLoader's sampler, which allocates indexes and no batch.
+    Samples = 8,
+    BuildsModel = 9,
+    MovesModel = 10,
+    /// Any other `__init__`.
+    Constructs = 11,
+    LoadsCheckpoint = 12,
+    EmptiesCache = 13,
+    ShardsParameters = 14,
+    /// Gathers parameters or reduces gradients between ranks.
+    Communicates = 15,
+    CachesKeysAndValues = 16,
+    /// Runs kernels that bypass the dispatcher, so that their reads cannot be seen.
+    RunsHiddenKernels = 17,
+}
+
+use Activity::*;
+
+/// Any file, or any function.
+const ANY: &str = "";
+
+/// Part of a library file's path, a function, and what it means. The first match counts.
+const LIBRARY_FRAMES: &[(&str, &str, Activity)] = &[
+    ("torch/nn/modules/module.py", "_wrapped_call_impl", CallsModel),
+    ("torch/nn/modules/module.py", "_call_impl", CallsModel),
+    ("torch/nn/modules/module.py", "_apply", MovesModel),
+    ("torch/nn/modules/", "__init__", BuildsModel),
+    ("torch/autograd/__init__.py", "backward", Backward),
+    ("torch/_tensor.py", "backward", Backward),
+    ("torch/autograd/__init__.py", "grad", Grad),
+    ("torch/optim/optimizer.py", "wrapper", Optimizes),
+    ("torch/utils/data/dataloader.py", "__next__", Fetches),
+    ("torch/utils/data/dataloader.py", "__iter__", StartsLoader),
+    ("torch/utils/data/sampler.py", ANY, Samples),
+    ("torch/serialization.py", "_load", LoadsCheckpoint),
+    ("torch/serialization.py", "_legacy_load", LoadsCheckpoint),
+    ("safetensors/", "load_file", LoadsCheckpoint),
+    ("torch/cuda/memory.py", "empty_cache", EmptiesCache),
+    ("torch/accelerator/memory.py", "empty_cache", EmptiesCache),
+    ("/_fsdp_param.py", "_init_sharded_param", ShardsParameters),
+    ("/_fsdp_param.py", "alloc_storage", Communicates),
+    ("/_fsdp_param.py", "init_all_gather_outputs", Communicates),
+    ("/_fsdp_collectives.py", ANY, Communicates),
+    ("fsdp/_flat_param.py", "shard", ShardsParameters),
+    ("fsdp/_flat_param.py", "init_flat_param_attributes", Communicates),
+    ("fsdp/_flat_param.py", "unshard", Communicates),
+    ("fsdp/_runtime_utils.py", "_reduce_grad", Communicates),
+    ("torch/nn/parallel/distributed.py", "_ddp_init_helper", Communicates),
+    ("torch/nn/parallel/distributed.py", "_pre_forward", Communicates),
+    ("torch/nn/parallel/distributed.py", "_distributed_broadcast_coalesced", Communicates),
+    ("torch/distributed/utils.py", "_sync_params_and_buffers", Communicates),
+    ("transformers/cache_utils.py", ANY, CachesKeysAndValues),
+    ("transformers/modeling_utils.py", "from_pretrained", MovesModel),
+    ("transformers/core_model_loading.py", ANY, MovesModel),
+    ("torch/_inductor/output_code.py", "__call__", RunsHiddenKernels),
+    ("torch/_inductor/cudagraph_trees.py", ANY, RunsHiddenKernels),
+    ("torchinductor_", ANY, RunsHiddenKernels),
+    ("triton/runtime/", ANY, RunsHiddenKernels),
+    ("torch/cuda/graphs.py", ANY, RunsHiddenKernels),
+];
+
+/// Names that mean the same in anyone's code.
+const CONVENTIONS: [(&str, Activity); 3] =
+    [("forward", CallsModel), ("step", Step), ("__init__", Constructs)];
+
+impl Activity {
+    pub fn of_frame(file: &str, function: &str) -> Self {
+        let path = file.replace('\\', "/");
+        let named = LIBRARY_FRAMES.iter().filter(|(_, name, _)| [ANY, function].contains(name));
+        let in_library = named.into_iter().find(|(place, ..)| path.contains(place));
+        let conventional = || CONVENTIONS.iter().find(|(name, _)| *name == function);
+        in_library.map(|row| row.2).or_else(|| conventional().map(|row| row.1)).unwrap_or(Other)
+    }
+
+    /// Whether a loop inside it is its own business, and never one over the program's steps.
+    pub fn hides_loops(self) -> bool {
+        !matches!(self, Other | Step | CachesKeysAndValues | RunsHiddenKernels)
+    }
+
+    /// A number from a later release means nothing here.
+    pub fn from_number(number: u8) -> Self {
+        let all = LIBRARY_FRAMES.iter().map(|row| row.2).chain(CONVENTIONS.map(|row| row.1));
+        all.into_iter().find(|&activity| activity as u8 == number).unwrap_or(Other)
+    }
+}
+
+/// Whether a source file belongs to Python or an installed package, not to the user.
+pub fn is_library(file: &str) -> bool {
+    const PLACES: [&str; 10] = [
+        "site-packages/",
+        "dist-packages/",
+        "lib/python3",
+        "/Lib/",
+        "/torch/nn/",
+        "/torch/autograd/",
+        "/torch/optim/",
+        "/torch/utils/",
+        "/torch/_",
+        "torchinductor_",
+    ];
+    let rooted = format!("/{}", file.replace('\\', "/"));
+    let generated = file.starts_with('<') && !file.starts_with("<ipython") && file != "<stdin>";
+    generated || PLACES.iter().any(|place| rooted.contains(place))
+}
+
+/// Snapshots list C++ frames among Python's.
+pub fn is_python_file(file: &str, line: u32) -> bool {
+    file.ends_with(".py") || (file.starts_with('<') && line > 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_project_whose_name_ends_in_torch_is_no_library() {
+        let files =
+            ["/src/yolo-pytorch/utils/fit.py", "torch/utils/data.py", "/src/pytorch/torch/nn/a.py"];
+        assert_eq!(files.map(is_library), [false, true, true]);
+    }
+
+    #[test]
+    fn a_librarys_name_means_nothing_in_the_users_file() {
+        assert_eq!(Activity::of_frame(r"C:\env\torch\serialization.py", "_load"), LoadsCheckpoint);
+        assert_eq!(Activity::of_frame("train.py", "_load"), Other);
+    }
+
+    #[test]
+    fn every_activity_comes_back_from_its_number() {
+        assert!((0..=17).all(|number| Activity::from_number(number) as u8 == number));
+        assert_eq!(Activity::from_number(200), Other);
+    }
+}

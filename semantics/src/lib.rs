@@ -1,0 +1,10 @@
+//! The one table of what operators, scopes and frameworks' frames mean.
+//!
+//! No other crate matches on such a name. It lies below the trace crate because the recorder and
+//! the importers need it as well as the analysis.
+
+mod frames;
+mod operators;
+
+pub use frames::{Activity, is_library, is_python_file};
+pub use operators::{Access, Operator, Precision, Scope, is_builtin_node, is_leaf_node};

@@ -1,0 +1,76 @@
+//! Where and how a trace was made.
+
+use crate::{File, Secret, Text, open_enum, records};
+
+open_enum! {
+    /// For telling the reader. What a trace can answer is a matter of its [`Capability`]s.
+    pub enum Origin {
+        Hooks,
+        /// Recorded by draining PyTorch's own memory history.
+        History,
+        Snapshot,
+        Profiler,
+    }
+
+    /// A kind of fact that the source of a trace could see.
+    pub enum Capability {
+        Unknown,
+        /// Every tensor has its dimensions, so a block without any is scratch memory.
+        Shapes,
+        /// Backward calls are noted, and grad mode and autograd's nodes are counted.
+        Autograd,
+        Holders,
+        /// Blocks and segments have their real addresses.
+        Addresses,
+        Reads,
+    }
+}
+
+records! {
+    pub struct Environment {
+        pub origin: Origin,
+        pub capabilities: Vec<Capability>,
+        pub whyoom: Text,
+        pub python: Text,
+        pub torch: Text,
+        pub cuda: Text,
+        pub platform: Text,
+        pub script: File,
+        pub arguments: Vec<Secret>,
+        /// As in `PYTORCH_CUDA_ALLOC_CONF`.
+        pub allocator_settings: Text,
+        /// From `whyoom run --capacity`.
+        pub capacity: Option<u64>,
+        /// The user's and the host's names, so that redaction can find them in any text.
+        pub private: Vec<Secret>,
+    }
+
+    /// This process's place in a distributed job.
+    pub struct Membership {
+        /// The same in all of one launch's processes. Empty if the launcher gave none.
+        pub job: Secret,
+        pub rank: u32,
+        pub world_size: Option<u32>,
+        pub host: Secret,
+        /// When the recording began, in milliseconds since 1970. It lines the ranks' ticks up.
+        pub started: Option<u64>,
+    }
+}
+
+impl Environment {
+    /// With what this origin always sees. Reads depend on the version of torch, and are left out.
+    pub fn of(origin: Origin) -> Self {
+        use Capability::*;
+        let capabilities = match origin {
+            Origin::Hooks => vec![Shapes, Autograd, Holders, Addresses],
+            Origin::History => vec![Holders, Addresses],
+            Origin::Snapshot => vec![Addresses],
+            Origin::Profiler => vec![],
+        };
+        Environment { origin, capabilities, ..Environment::default() }
+    }
+
+    pub fn has(&self, capability: Capability) -> bool {
+        self.capabilities.contains(&capability)
+    }
+}

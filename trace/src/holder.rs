@@ -1,0 +1,164 @@
+//! Which variables hold which blocks.
+
+use crate::{BlockId, Code, File, Name, Position, SiteId, open_enum, records};
+
+open_enum! {
+    pub enum Occasion {
+        Schedule,
+        Peak,
+        Backward,
+        Collection,
+        OutOfMemory,
+        End,
+    }
+
+    /// What a tensor was seen to be.
+    pub enum TensorKind {
+        Other,
+        Parameter,
+        Buffer,
+        Gradient,
+        OptimizerState,
+        /// An argument of the outermost module call.
+        Input,
+        FrozenParameter,
+        ShardedParameter,
+        QuantisedParameter,
+    }
+
+    /// One part of a [`Path`]. The examples show it with the name `x`.
+    pub enum Link {
+        /// `.x`
+        Attribute,
+        /// A global variable, a Python module or a class at the start: `x`
+        Root,
+        /// `['x']`
+        Key,
+        /// Every item of a container: `[*]`
+        Items,
+        /// What a method yields, or a function itself at the start: `.x()`
+        Call,
+        /// A variable of the function before it: `: x`
+        Local,
+        /// ` closure: x`
+        Closure,
+        /// A frame that a traceback or a generator keeps: ` → x()`
+        Frame,
+        /// The default value of an argument: `(): x`
+        Default,
+        /// The attribute through which garbage refers to itself: ` (cycle: x)`
+        Cycle,
+    }
+}
+
+records! {
+    /// The way from a variable to a tensor.
+    #[derive(Eq, Hash, PartialOrd, Ord)]
+    pub struct Path {
+        pub parts: Vec<Part>,
+    }
+
+    #[derive(Eq, Hash, PartialOrd, Ord)]
+    pub struct Part {
+        pub link: Link,
+        pub name: Name,
+    }
+
+    #[derive(Eq)]
+    pub struct SourceLine {
+        pub file: File,
+        pub line: u32,
+        pub source: Code,
+    }
+
+    /// What held what at one moment.
+    pub struct Search {
+        pub position: Position,
+        pub occasion: Occasion,
+        /// False if the time budget ran out first.
+        pub finished: bool,
+        pub holders: Vec<Holder>,
+    }
+
+    pub struct Holder {
+        pub path: Path,
+        pub kind: TensorKind,
+        /// No variable reaches it: it waits for the garbage collector.
+        pub unreachable: bool,
+        pub tensors: u64,
+        /// The bytes that those tensors show, which for views is less than they keep alive.
+        pub visible_bytes: u64,
+        /// The length of the container on the path, and its `maxlen` if it has one.
+        pub length: Option<u64>,
+        pub max_length: Option<u64>,
+        /// Autograd nodes that no holder of an older tensor reaches.
+        pub nodes: u64,
+        /// Backward calls since the oldest of those nodes was made.
+        pub backwards_since: u32,
+        pub blocks: Vec<Held>,
+        /// Lines that write to it, likeliest first.
+        pub writes: Vec<SourceLine>,
+    }
+
+    /// The blocks of one site that a holder keeps alive.
+    pub struct Held {
+        pub site: SiteId,
+        pub through_graph: bool,
+        pub count: u64,
+        pub bytes: u64,
+        /// The oldest of them, as the number of allocations made since.
+        pub age: u64,
+        /// Empty in a trace of version 1.
+        pub ids: BlockIds,
+    }
+
+    /// Ascending, each stored as its distance from the one before.
+    pub struct BlockIds {
+        pub gaps: Vec<u64>,
+    }
+}
+
+impl BlockIds {
+    pub fn iter(&self) -> impl Iterator<Item = BlockId> {
+        self.gaps.iter().scan(0u64, |id, &gap| {
+            *id = id.saturating_add(gap);
+            Some(BlockId(*id))
+        })
+    }
+}
+
+impl FromIterator<BlockId> for BlockIds {
+    fn from_iter<I: IntoIterator<Item = BlockId>>(ids: I) -> Self {
+        let mut ids: Vec<u64> = ids.into_iter().map(|id| id.0).collect();
+        ids.sort_unstable();
+        let mut last = 0;
+        BlockIds { gaps: ids.into_iter().map(|id| id - std::mem::replace(&mut last, id)).collect() }
+    }
+}
+
+impl Path {
+    pub fn new<'a>(parts: impl IntoIterator<Item = (Link, &'a str)>) -> Self {
+        let part = |(link, name): (Link, &str)| Part { link, name: name.into() };
+        Path { parts: parts.into_iter().map(part).collect() }
+    }
+
+    /// Up to and with the first container's items, or all of it.
+    pub fn container(&self) -> &[Part] {
+        self.parts.split_inclusive(|part| part.link == Link::Items).next().unwrap_or_default()
+    }
+
+    /// The name, if it is a plain local or global variable.
+    pub fn variable(&self) -> Option<&str> {
+        match &self.parts[..] {
+            [Part { link: Link::Root, name }] | [_, Part { link: Link::Local, name }] => Some(name),
+            _ => None,
+        }
+    }
+}
+
+impl TensorKind {
+    pub fn is_parameter(self) -> bool {
+        use TensorKind::*;
+        matches!(self, Parameter | FrozenParameter | ShardedParameter | QuantisedParameter)
+    }
+}

@@ -1,0 +1,102 @@
+//! Parses a file's facts, of any version, and checks every index and size in them once.
+
+use crate::{
+    Error, Fact, Held, Result, SiteId, Tables, container,
+    limits::{self, Limit},
+    v1,
+};
+
+const SECTION: Limit = ("a section of facts", limits::FACT_SECTION_BYTES);
+
+pub(crate) fn read_facts(mut bytes: &[u8], version: u16) -> Result<(Tables, Vec<Fact>)> {
+    let (mut tables, mut facts, mut count, mut listed) = (Tables::implied(), Vec::new(), 0, 0);
+    let known = if version == 1 { v1::Fact::KNOWN } else { Fact::KNOWN };
+    while let Some(section) = container::next_section(&mut bytes, known)? {
+        let fact = match version {
+            1 => section.parse::<v1::Fact>(SECTION)?.upgrade()?,
+            _ => section.parse(SECTION)?,
+        };
+        match fact {
+            Fact::Tables(more) => tables.append(more)?,
+            Fact::SiteOp { site, op } => match tables.sites.get_mut(site.index()) {
+                Some(site) => site.op = op,
+                None => return Err(Error::Damaged("an operator has no site")),
+            },
+            fact => {
+                (count, listed) = (count + 1 + entries(&fact), listed + listed_blocks(&fact));
+                facts.push(fact);
+            }
+        }
+        if count > limits::FACT_ENTRIES {
+            return Err(limits::too_many("facts", limits::FACT_ENTRIES));
+        }
+        if listed > limits::LISTED_BLOCKS {
+            return Err(limits::too_many("blocks listed in facts", limits::LISTED_BLOCKS));
+        }
+    }
+    tables.validate()?;
+    if !facts.iter().all(|fact| is_sound(fact, &tables)) {
+        return Err(Error::Damaged("a fact is out of range"));
+    }
+    Ok((tables, facts))
+}
+
+fn entries(fact: &Fact) -> usize {
+    match fact {
+        Fact::Environment(it) => it.arguments.len() + it.private.len() + it.capabilities.len(),
+        Fact::Search(search) => (search.holders.iter())
+            .map(|one| one.path.parts.len().max(1) + one.blocks.len() + one.writes.len())
+            .sum(),
+        Fact::Graph(graph) => graph.groups.len() + graph.inputs_requiring_grad.len(),
+        Fact::Tensor(tensor) => tensor.dims.len(),
+        Fact::Call(call) => call.inputs.iter().map(|input| 1 + input.dims.len()).sum(),
+        _ => 0,
+    }
+}
+
+fn listed_blocks(fact: &Fact) -> usize {
+    let ids = |all: &[Held]| all.iter().map(|held| held.ids.gaps.len()).sum();
+    match fact {
+        Fact::Search(search) => search.holders.iter().map(|holder| ids(&holder.blocks)).sum(),
+        Fact::Graph(graph) => ids(&graph.inputs_requiring_grad),
+        Fact::Reads(reads) => reads.blocks.gaps.len().max(reads.idle.len()),
+        _ => 0,
+    }
+}
+
+fn is_sound(fact: &Fact, tables: &Tables) -> bool {
+    let site = |id: SiteId| id.index() < tables.sites.len();
+    let held = |all: &[Held]| {
+        all.iter().all(|held| site(held.site))
+            && within(all.iter().flat_map(|held| [held.bytes, held.count]))
+    };
+    match fact {
+        Fact::Search(search) => search.holders.iter().all(|holder| {
+            let parts = &holder.path.parts;
+            held(&holder.blocks)
+                && parts.len() <= limits::PATH_PARTS
+                && parts.iter().map(|part| part.name.len()).sum::<usize>() <= limits::TEXT_BYTES
+                && within([holder.nodes, holder.tensors, holder.visible_bytes])
+        }),
+        Fact::Graph(graph) => {
+            let sizes = graph.groups.iter().flat_map(|g| [g.nodes, g.saved_bytes.unwrap_or(0)]);
+            graph.groups.iter().all(|group| site(group.site))
+                && within(sizes)
+                && held(&graph.inputs_requiring_grad)
+        }
+        Fact::Call(call) => (call.inputs.iter())
+            .all(|input| input.site.is_none_or(site) && input.dims.len() <= limits::DIMENSIONS),
+        Fact::Reads(reads) => {
+            reads.start <= reads.end
+                && reads.first_block <= reads.next_block
+                && reads.end.max(reads.next_block.0) <= limits::EVENTS
+        }
+        Fact::Driver(reading) => within([reading.used, reading.reserved]),
+        Fact::Gpu(gpu) => gpu.capacity <= limits::SIZE,
+        _ => true,
+    }
+}
+
+fn within(sizes: impl IntoIterator<Item = u64>) -> bool {
+    sizes.into_iter().fold(0, u64::saturating_add) <= limits::SIZE
+}
