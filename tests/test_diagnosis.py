@@ -89,13 +89,15 @@ def test_steps_and_epochs_are_found_unaided(script, steps, training, epochs, tra
     assert epochs in (None, report["epochs"])
 
 
-def test_a_run_of_two_steps_is_unknown(write, trace):
-    script = write("""
-        model = torch.nn.Linear(8, 8)
+@pytest.mark.parametrize(("keeps", "verdict"), [(True, "unknown"), (False, "healthy")])
+def test_two_steps_are_healthy_only_if_they_leave_nothing(keeps, verdict, write, trace):
+    script = write(f"""
+        model, kept = torch.nn.Linear(8, 8), []
         for _ in range(2):
-            model(torch.randn(4, 8)).sum().backward()
+            model(torch.randn(400, 8)).sum().backward()
+            kept += [torch.ones(1000)] * {keeps}
     """)
-    assert run(script, trace=trace).report()["verdict"] == "unknown"
+    assert run(script, trace=trace).report()["verdict"] == verdict
 
 
 def test_a_loop_of_one_allocation_has_steps_too(write, trace):

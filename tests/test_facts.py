@@ -33,6 +33,7 @@ def test_a_graph_counts_nodes_and_each_saved_storage_once(write, trace):
 
 HOLDERS = {
     "box.items[*]": "class Box:\n    __slots__ = ('items',)\nbox = Box(); box.items = []; keep = box.items.append",
+    "both.items[*]": "class Base:\n    __slots__ = ('items',)\nclass Both(Base): pass\nboth = Both(); both.name = 'x'; both.items = []; keep = both.items.append",
     "Registry.seen[*]": "class Registry:\n    seen = []\ndef keep(x): Registry.seen.append(x)",
     "keep closure: store[*]": "def make():\n    store = []\n    def keep(x): store.append(x)\n    return keep\nkeep = make()",
     "keep(): memo[*]": "def keep(x, memo=[]): memo.append(x)",

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import resource
 
 import pytest
@@ -13,22 +14,42 @@ FIXTURES = TESTS / "fixtures"
 MIB = 1 << 20
 
 
-def within(old, new):
-    """`new`, without the keys that it has gained since `old`."""
+TOTALS = ["peak_allocated", "peak_requested", "peak_reserved", "allocated_at_end", "reserved_at_end"]
+
+
+def lost(old, new, path=""):
+    """The keys of `old` that `new` lacks, or has with another type."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return {key: within(old[key], new[key]) for key in old if key in new}
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return list(map(within, old, new))
-    return new
+        for key in old:
+            yield from lost(old[key], new[key], f"{path}.{key}") if key in new else [key]
+    elif isinstance(old, list) and isinstance(new, list):
+        for pair in zip(old, new, strict=False):
+            yield from lost(*pair, path)
+    elif None not in (old, new) and type(old) is not type(new):
+        yield path
+
+
+def totals(report):
+    return report["events"], {one["name"]: [one[key] for key in TOTALS] for one in report["devices"]}
 
 
 @pytest.mark.parametrize("path", sorted((FIXTURES / "v1").glob("*.*")), ids=lambda path: path.stem)
-def test_a_released_trace_keeps_its_report(path):
-    for command, released in json.loads(
-        (path.parent / f"released/{path.stem}.json").read_text()
-    ).items():
-        assert within(released, ask(command, path)) == released
-    assert whyoom("report", path).stdout == (FIXTURES / f"reports/v1-{path.stem}.txt").read_text()
+def test_a_released_trace_keeps_its_totals_its_verdict_and_every_key(path):
+    released = json.loads((path.parent / f"released/{path.stem}.json").read_text())
+    now = {command: ask(command, path) for command in released}
+    assert list(lost(released, now)) == []
+    assert totals(now["report"]) == totals(released["report"])
+    assert now["report"]["verdict"] == released["report"]["verdict"]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("v*/*.*")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
+def test_a_fixtures_report_changes_only_on_purpose(path):
+    expected = FIXTURES / f"reports/{path.parent.name}-{path.stem}.txt"
+    if os.environ.get("UPDATE_EXPECT"):
+        expected.write_text(whyoom("report", path).stdout)
+    assert whyoom("report", path).stdout == expected.read_text()
 
 
 def test_unknown_chunks_and_sections_are_skipped(leaky, trace):

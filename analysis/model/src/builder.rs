@@ -193,6 +193,17 @@ impl Program {
 
     /// Reads `saved`, makes a gradient for the model, and unless the graph is retained, frees `saved`.
     pub fn backward(&mut self, line: u32, saved: &[Tensor], retain_graph: bool) {
+        self.backward_with(line, saved, retain_graph, |_| {});
+    }
+
+    /// Runs `more` once the gradients are made.
+    pub fn backward_with(
+        &mut self,
+        line: u32,
+        saved: &[Tensor],
+        retain_graph: bool,
+        more: impl FnOnce(&mut Self),
+    ) {
         let options = BackwardOptions { retain_graph, create_graph: false, accumulates: true };
         let site = self.line(line).inside("_tensor.py", "backward", 1).site("");
         self.note(Note::BackwardStart { site, nodes: 0, options }).phase(Phase::Backward);
@@ -201,6 +212,7 @@ impl Program {
             let gradient = self.alloc("MmBackward0", bytes);
             self.gradients.push(gradient);
         }
+        more(self);
         self.read(&[saved, &self.weights].concat());
         self.free(if retain_graph { &[] } else { saved });
         self.note(Note::BackwardEnd {

@@ -49,12 +49,14 @@ pub fn at_peak(stages: &Stages, life: &DeviceLife, peak: &LiveSet) -> Option<Nee
     let dead_bytes: u64 = dead_blocks.clone().map(|(alive, _)| alive.block.size).sum();
     let mut last_reads = FxHashMap::default();
     for (alive, since) in dead_blocks {
-        let last: &mut BlockId = last_reads.entry(key(alive)).or_default();
-        *last = since.max(*last);
+        let (first, last) = last_reads.entry(key(alive)).or_insert((since, since));
+        (*first, *last) = (since.min(*first), since.max(*last));
     }
     let groups = peak.groups(|alive| since.contains_key(&alive.block.id), 2 * LARGEST, key);
+    let step_before = |block: BlockId| stages.steps.index_of(BlockId(block.0.saturating_sub(1)));
     let dead = groups.into_iter().map(|(key, group)| Dead {
-        since: stages.steps.index_of(BlockId(last_reads[&key].0.saturating_sub(1))),
+        earliest: step_before(last_reads[&key].0),
+        since: step_before(last_reads[&key].1),
         is_old: key.is_old,
         group,
     });

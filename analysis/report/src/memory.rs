@@ -79,9 +79,11 @@ pub fn needed_peak(digest: &Digest, device: &DeviceDigest) -> String {
 pub fn dead_table(device: &DeviceDigest) -> Document {
     let all = device.needed.iter().flat_map(|needed| &needed.dead);
     let row = |dead: &Dead| {
-        let since = match dead.since {
-            since if since == device.peak.step => "earlier in this step".into(),
-            since => since.map_or("the set-up".into(), words::step),
+        let name = |step: Option<u64>| step.map_or("the set-up".into(), words::step);
+        let since = match (dead.earliest, dead.since) {
+            (first, last) if first != last => format!("{} to {}", name(first), name(last)),
+            (_, last) if last == device.peak.step => "earlier in this step".into(),
+            (_, last) => name(last),
         };
         [whose(&dead.group), words::role(dead.group.role).into(), size(dead.group.bytes), since]
     };

@@ -121,9 +121,9 @@ mod tests {
         check(
             lingering(1620 * MIB, 820 * MIB, false).on_gpu_of(1024 * MIB),
             expect![[r#"
-            Measured Problem DoesNotFit: 3.20 GiB, holder -, lines [11]
-            Measured Problem CarryOver: 820 MiB, saves 820 MiB, holder -, lines [11]
-        "#]],
+                Measured Problem DoesNotFit: 3.20 GiB, holder -, lines [11]
+                Measured Problem CarryOver: 820 MiB, saves 820 MiB, holder output, lines [11]
+            "#]],
         );
     }
 
@@ -132,14 +132,14 @@ mod tests {
         check(
             lingering(300 * MIB, 40 * MIB, false),
             expect![[r#"
-            Measured Advice CarryOver: 40.0 MiB, saves 40.0 MiB, holder -, lines [11]
-        "#]],
+                Measured Advice CarryOver: 40.0 MiB, saves 40.0 MiB, holder output, lines [11]
+            "#]],
         );
         check(
             lingering(300 * MIB, 40 * MIB, false).on_gpu_of(380 * MIB),
             expect![[r#"
-            Measured Problem CarryOver: 40.0 MiB, saves 40.0 MiB, holder -, lines [11]
-        "#]],
+                Measured Problem CarryOver: 40.0 MiB, saves 40.0 MiB, holder output, lines [11]
+            "#]],
         );
     }
 

@@ -90,6 +90,8 @@ records! {
         pub group: Group,
         /// The last step that may have read any of it. `None` is the set-up.
         pub since: Option<u64>,
+        /// The same, for the block that has been dead the longest.
+        pub earliest: Option<u64>,
         /// It was made before the peak's step.
         pub is_old: bool,
     }

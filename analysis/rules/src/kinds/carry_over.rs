@@ -133,8 +133,8 @@ mod tests {
             find,
             lingering(30 * MIB, 40 * MIB, false),
             expect![[r#"
-            Measured Problem CarryOver: 40.0 MiB, saves 40.0 MiB, holder -, lines [11]
-        "#]],
+                Measured Problem CarryOver: 40.0 MiB, saves 40.0 MiB, holder output, lines [11]
+            "#]],
         );
     }
 
@@ -144,8 +144,8 @@ mod tests {
             find,
             lingering(30 * MIB, 40 * MIB, false).on_gpu_of(15000 * MIB),
             expect![[r#"
-            Measured Advice CarryOver: 40.0 MiB, saves 40.0 MiB, holder -, lines [11]
-        "#]],
+                Measured Advice CarryOver: 40.0 MiB, saves 40.0 MiB, holder output, lines [11]
+            "#]],
         );
     }
 

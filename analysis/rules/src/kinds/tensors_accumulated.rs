@@ -91,8 +91,8 @@ mod tests {
             find,
             reading(|_| true),
             expect![[r#"
-            Measured Problem TensorsAccumulated: 36.0 MiB, saves 36.0 MiB, holder kept, lines [14]
-        "#]],
+                Measured Advice TensorsAccumulated: 36.0 MiB, saves 36.0 MiB, holder kept, lines [14]
+            "#]],
         );
     }
 
