@@ -39,7 +39,7 @@ def test_the_first_finding_has_the_cause_the_holder_and_the_line(name, trace):
     script, (kind, holder) = TESTS / "cases" / f"{name}.py", CASES[name]
     first = problems(run(script, trace=trace).report())[0]
     assert first["kind"] == kind
-    assert holder in first["holder"]
+    assert holder in (first["holder"] or "")
     assert first["locations"][0]["line"] in marked_lines(script)
 
 

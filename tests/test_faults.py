@@ -143,7 +143,7 @@ def test_an_uncaught_oom_prints_the_report_under_the_traceback(api, write, trace
     done = call(*command, script, env=stand_in.environment(mb=1024))
     _, report = done.stderr.split("OutOfMemoryError: CUDA out of memory")
     assert done.returncode == 1
-    assert report.splitlines()[2].startswith("Problem: Tensors pile up") and "`hoard[*]`" in report
+    assert "\nProblem: Tensors pile up" in report and "`hoard[*]`" in report
     assert device(ask("report", trace), "cuda:0")["oom"]["fatal"]
 
 

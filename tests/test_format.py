@@ -14,7 +14,13 @@ FIXTURES = TESTS / "fixtures"
 MIB = 1 << 20
 
 
-TOTALS = ["peak_allocated", "peak_requested", "peak_reserved", "allocated_at_end", "reserved_at_end"]
+TOTALS = [
+    "peak_allocated",
+    "peak_requested",
+    "peak_reserved",
+    "allocated_at_end",
+    "reserved_at_end",
+]
 
 
 def lost(old, new, path=""):
@@ -30,7 +36,9 @@ def lost(old, new, path=""):
 
 
 def totals(report):
-    return report["events"], {one["name"]: [one[key] for key in TOTALS] for one in report["devices"]}
+    return report["events"], {
+        one["name"]: [one[key] for key in TOTALS] for one in report["devices"]
+    }
 
 
 @pytest.mark.parametrize("path", sorted((FIXTURES / "v1").glob("*.*")), ids=lambda path: path.stem)

@@ -74,7 +74,10 @@ def test_a_snapshot_of_two_gpus_shows_the_leak_on_the_first(write, trace):
     """)
     run(script, trace, cuda={"devices": 2})
     report = ask("report", trace)
-    assert (report["steps"], [one["device"] for one in problems(report)]) == (30, ["cuda:0"])
+    (finding,) = report["findings"]
+    assert (report["steps"], finding["device"]) == (30, "cuda:0")
+    # With no model and no holder, the loop might as well be building something.
+    assert (finding["severity"], finding["evidence_level"]) == ("advice", "inferred")
 
 
 def zipped(content):

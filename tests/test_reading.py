@@ -1,7 +1,7 @@
 """Steps, roles and axes of programs that are not a plain loop, against the programs' own counts."""
 
 import pytest
-from harness import ask, device, problems, run
+from harness import ask, device, problems, run, whyoom
 
 
 def test_a_closures_calls_are_one_step_and_its_forward_pass_saves_activations(write, trace):
@@ -29,7 +29,12 @@ def test_a_time_first_models_batch_is_its_second_dimension(write, trace):
     """)
     report = run(script, trace=trace).report()
     assert report["batch_size"] == 6
-    assert report["axes"] == {"input": [57, 6, 16], "batch": 1, "length": [0], "length_varies": True}
+    assert report["axes"] == {
+        "input": [57, 6, 16],
+        "batch": 1,
+        "length": [0],
+        "length_varies": True,
+    }
 
 
 def test_generate_has_a_prefill_decode_steps_and_a_cache(write, trace):
@@ -63,8 +68,25 @@ def test_frozen_parameters_and_state_from_before_the_recording_have_their_roles(
     """)
     run(script)
     cpu = device(ask("report", trace), "cpu")
-    assert (cpu["peak_parameters"]["frozen"], cpu["peak_parameters"]["trainable"]) == (10**6, 200000)
+    assert (cpu["peak_parameters"]["frozen"], cpu["peak_parameters"]["trainable"]) == (
+        10**6,
+        200000,
+    )
     assert cpu["peak_breakdown"]["optimizer_state"] == pytest.approx(400000, abs=8)
+
+
+def test_weights_that_are_mapped_from_a_file_are_said_to_be_missing(write, trace):
+    script = write(f"""
+        model = torch.nn.Linear(512, 512, bias=False)
+        torch.save(model.state_dict(), "{trace}.pt")
+        model.load_state_dict(torch.load("{trace}.pt", mmap=True), assign=True)
+        for _ in range(6):
+            model(torch.randn(4, 512)).sum().backward()
+    """)
+    assert (
+        "1.00 MiB of weights is in no figure"
+        in whyoom("report", run(script, trace=trace).trace).stdout
+    )
 
 
 @pytest.mark.cuda

@@ -68,7 +68,7 @@ def one_line(done):
         (b"", "is empty"),
         (b"name,size\nweights,12\n", "not a whyoom trace"),
         (b"\x89PNG\r\n\x1a\n" + bytes(40), "not a whyoom trace"),
-        (b"\x89WHYOOM\n\x02\x00" + bytes(40), "upgrade whyoom"),
+        (b"\x89WHYOOM\n\x03\x00" + bytes(40), "upgrade whyoom"),
         (b"CUDA out of memory. Tried to allocate 2.00 GiB", "whyoom explain"),
     ],
 )

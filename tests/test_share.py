@@ -83,7 +83,9 @@ def test_a_thinned_trace_can_be_redacted_further(story, tmp_path):
 def test_thinning_keeps_the_report(name, story, tmp_path):
     whyoom("share", story(name), "-o", tmp_path / "whole.whyoom")
     whole = ask("report", tmp_path / "whole.whyoom")
-    for out, limit in [("post.md", None), ("thin.whyoom", 8000), ("page.html", 1_600_000)]:
+    whyoom("site", tmp_path)
+    viewer = (tmp_path / "index.html").stat().st_size
+    for out, limit in [("post.md", None), ("thin.whyoom", 8000), ("page.html", viewer + 12_000)]:
         whyoom(
             "share", story(name), "-o", tmp_path / out, *(["--max-size", limit] if limit else [])
         )

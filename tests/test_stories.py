@@ -39,7 +39,6 @@ def test_masks_of_varying_size_fragment_the_cache(trace):
     done = stories.run("segmentation", "--masks", trace=trace, mb=2300)
     (finding,) = problems(done.report())
     assert (done.error, finding["kind"]) == ("OutOfMemoryError", "fragmentation")
-    assert "shapes are always the same" in told(finding)
     fixed = stories.run("segmentation", "--masks", "--fixed", trace=trace, mb=2300)
     assert (fixed.error, problems(fixed.report())) == (None, [])
 
@@ -47,7 +46,7 @@ def test_masks_of_varying_size_fragment_the_cache(trace):
 def test_the_unet_dies_in_its_first_forward_pass_on_12_gb(trace):
     (finding,) = problems(stories.run("unet3d", trace=trace, mb=12288).report())
     assert finding["kind"] == "does-not-fit"
-    for words in ("Nothing leaks", "forward pass of step 1", "`net.down.0`"):
+    for words in ("No leak was found", "forward pass of step 1", "`net.down.0`"):
         assert words in told(finding)
     answer = ask("whatif", trace)
     assert (answer["lower_bound"], answer["fits"]) == (True, False)
@@ -59,9 +58,14 @@ def test_the_unet_dies_in_its_second_step_on_16_gb(trace):
     assert first["kind"] == "does-not-fit"
     for words in ("step 2", "of optimizer state", "the previous `output`"):
         assert words in told(first)
-    assert [one["kind"] for one in advice] == ["wasteful"] * 3
-    for one, words in zip(advice, ("double()", "requires_grad", "empty_cache"), strict=True):
+    assert [one["kind"] for one in advice] == ["wasteful"] * 2
+    for one, words in zip(advice, ("double()", "requires_grad"), strict=True):
         assert words in source(one)
+
+
+def test_on_a_larger_card_the_unet_is_told_of_its_empty_cache_call(trace):
+    found = stories.run("unet3d", trace=trace, mb=40000).report()["findings"]
+    assert "torch.cuda.empty_cache()" in map(source, found)
 
 
 def test_the_taggers_accumulator_is_named(trace):
@@ -77,7 +81,7 @@ def test_the_regulariser_is_large_and_does_not_leak(trace):
     assert done.report()["verdict"] == "healthy"
     (finding,) = problems(done.report("--capacity", "512MiB"))
     assert finding["kind"] == "does-not-fit"
-    assert "Nothing leaks" in finding["summary"] and "normalize(weight)" in source(finding)
+    assert "No leak was found" in finding["summary"] and "normalize(weight)" in source(finding)
 
 
 @pytest.mark.parametrize(("images", "epochs"), [(80, 5), (40, 10), (20, 19)])

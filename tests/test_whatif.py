@@ -162,5 +162,5 @@ def test_a_leak_over_a_loader_has_the_size_of_the_dataset(write, tmp_path):
     answer = ask("whatif", large.trace, "--batch-size", 6, "--capacity", "1GiB")
     assert error(answer, device(small.report(), "cpu")["peak_allocated"]) <= 0.05
     assert not any("delays" in text or "vary" in text for text in answer["assumptions"])
-    assert "`float32[24, 3, 20, 20]`, the same" in whyoom("report", large.trace).stdout
+    assert large.report()["axes"]["length_varies"] is False
     assert "`model.1`" in whyoom("whatif", large.trace, "--checkpoint", "nope", status=2).stderr

@@ -9,7 +9,7 @@ SETTINGS = {
     "unet3d": {"mb": 16384, "context_mb": 300},
     "tagger": {"mb": 4096, "context_mb": 300},
     "vae": {"mb": 8192, "context_mb": 300},
-    "gan": {"mb": 8192, "context_mb": 700, "workspace_mb": 200},
+    "gan": {"mb": 6144, "context_mb": 700, "workspace_mb": 200},
 }
 """The stand-in on which each story happens."""
 

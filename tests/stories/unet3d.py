@@ -57,6 +57,8 @@ for step in range(6):
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    if not FIXED:
+    if FIXED:
+        optimizer.zero_grad()
+    else:
         torch.cuda.empty_cache()
     print(step, loss.item())

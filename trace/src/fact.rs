@@ -43,11 +43,13 @@ pub enum Fact {
     Pool(Pool),
     /// By frame: what it meant before redaction renamed it, as a `whyoom_semantics::Activity`.
     Activities(Vec<u8>),
+    /// The bytes of parameters on the CPU that are in no block, as when a file is mapped.
+    UnseenWeights(u64),
 }
 
 impl Fact {
     /// The number of variants. A reader skips a section with a higher tag.
-    pub const KNOWN: u32 = 21;
+    pub const KNOWN: u32 = 22;
 }
 
 open_enum! {

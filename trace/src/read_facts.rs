@@ -92,6 +92,7 @@ fn is_sound(fact: &Fact, tables: &Tables) -> bool {
                 && reads.end.max(reads.next_block.0) <= limits::EVENTS
         }
         Fact::Driver(reading) => within([reading.used, reading.reserved]),
+        Fact::UnseenWeights(bytes) => within([*bytes]),
         Fact::Gpu(gpu) => gpu.capacity <= limits::SIZE,
         _ => true,
     }

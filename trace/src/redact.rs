@@ -134,7 +134,9 @@ impl Redactor {
             Fact::Call(record) => record.redact(self),
             Fact::Reads(record) => record.redact(self),
             Fact::Pool(record) => record.redact(self),
-            Fact::Resident { position: _, bytes: _ } | Fact::BatchSize(_) => {}
+            Fact::Resident { position: _, bytes: _ }
+            | Fact::BatchSize(_)
+            | Fact::UnseenWeights(_) => {}
             Fact::Tables(_) | Fact::SiteOp { .. } | Fact::Digest(_) | Fact::Activities(_) => {
                 return false;
             }

@@ -54,6 +54,8 @@ pub fn find(stages: &Stages) -> Result<Axes> {
             one.dims.len() == model.dims.len()
                 && one.dtype == model.dtype
                 && one.dims[batch_axis] == model.dims[batch_axis]
+                // An image with other channels is another model's input, as a GAN's noise is.
+                && (one.dims.len() <= 3 || one.dims[1] == model.dims[1])
         })
         .collect();
     let varies = |&axis: &usize| alike.iter().any(|one| one.dims[axis] != model.dims[axis]);
@@ -106,8 +108,9 @@ fn usual_length_axes(stages: &Stages, input: &Sample, batch_axis: usize) -> Vec<
         stages.catalog.parameters().flat_map(|tensor| tensor.dims.iter().copied()).collect();
     let others: Vec<usize> = (0..input.dims.len()).filter(|&axis| axis != batch_axis).collect();
     let is_width = |axis: usize| widths.contains(&input.dims[axis]);
+    let may_be_floating = input.dtype.is_floating() || input.dtype == Dtype::UNKNOWN;
     match others[..] {
-        [features] if input.dtype.is_floating() && is_width(features) => Vec::new(),
+        [features] if may_be_floating && is_width(features) => Vec::new(),
         [channels, length] if is_width(channels) && !is_width(length) => vec![length],
         [length] | [length, _] => vec![length],
         _ => others.into_iter().skip(1).collect(),

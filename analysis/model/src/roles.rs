@@ -142,6 +142,7 @@ fn site_role(inputs: Inputs, id: SiteId, feeds_a_model: bool) -> SiteRole {
     let mut holdings = holders.of_site(catalog, id);
     let direct = holdings.clone().filter(|one| !one.held.through_graph);
     let seen_as = direct.clone().filter_map(|one| role_of(one.holder.kind)).min();
+    let moves_model = context.is_under(Activity::MovesModel);
     let fixed = match meaning.phase {
         _ if context.is_under(Activity::Communicates) && seen_as != Some(Role::Gradients) => {
             Some(Role::Communication)
@@ -150,7 +151,9 @@ fn site_role(inputs: Inputs, id: SiteId, feeds_a_model: bool) -> SiteRole {
         Phase::Earlier if context.is_under(Activity::Optimizes) => Some(Role::OptimizerState),
         Phase::Earlier if context.is_under(Activity::CachesKeysAndValues) => Some(Role::KvCache),
         Phase::Forward if seen_as.is_some() => seen_as,
-        Phase::Forward if context.builds_model() && direct.count() == 0 => Some(Role::Parameters),
+        Phase::Forward if context.builds_model() && (moves_model || direct.count() == 0) => {
+            Some(Role::Parameters)
+        }
         _ => None,
     };
     let comes_first = !used.after_inputs && steps.count > 0 && catalog.has(Capability::Autograd);

@@ -43,10 +43,13 @@ fn one_step_is_one_step_however_many_layers_and_parameters_it_loops_over() {
 }
 
 #[test]
-fn a_loop_that_builds_a_model_is_no_step() {
+fn loops_that_prepare_data_and_build_a_model_are_no_steps() {
     let mut program = Program::new();
+    for row in 0..100 {
+        program.line(20 + row % 2).alloc("aten::empty", 512);
+    }
     for layer in 0..20 {
-        program.build_model(1 + layer % 2, MIB);
+        program.build_model(30 + layer % 2, MIB);
     }
     assert_eq!(counts(program), [0, 0, 0]);
 }
@@ -112,4 +115,16 @@ fn with_nothing_else_to_go_by_steps_are_inferred_from_recurrence() {
     });
     let digest = program.finish().digest;
     assert_eq!((digest.steps, digest.steps_evidence), (8, Evidence::Inferred));
+}
+
+#[test]
+fn a_loader_that_starts_inside_the_first_round_begins_one_epoch() {
+    let program = Program::training(MIB).steps(8, |program, step| {
+        if step == 0 {
+            program.line(10).inside("utils/data/dataloader.py", "__iter__", 1).alloc("", 8);
+        }
+        fetch(program, 10);
+        program.train(MIB);
+    });
+    assert_eq!(counts(program), [8, 8, 1]);
 }

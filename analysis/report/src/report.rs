@@ -176,9 +176,17 @@ fn caveats(digest: &Digest) -> Vec<String> {
             count(digest.searches, "search")
         )
     });
+    let is_on_cpu = digest.devices.first().is_some_and(|main| main.device.is_host());
+    let unseen = (is_on_cpu && digest.unseen_weights > 0).then(|| {
+        format!(
+            "{} of weights is in no figure here: PyTorch did not allocate it, as when a file is mapped. On a GPU it would count.",
+            size(digest.unseen_weights)
+        )
+    });
     ending
         .into_iter()
         .chain(origin.into_iter().chain(is_virtual).map(String::from))
         .chain(searches)
+        .chain(unseen)
         .collect()
 }

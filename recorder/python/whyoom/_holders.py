@@ -259,8 +259,9 @@ class Search:
             self._add_attributes(rest, inside)
 
     def _optimizer(self, optimizer: object, holding: Holding) -> None:
-        self.optimizers.add(class_name(optimizer))
         found = attributes(optimizer)
+        if "state" in found:  # A wrapper has none of its own.
+            self.optimizers.add(class_name(optimizer))
         state = holding.of_kind(("Attribute", "state"), "OptimizerState")
         for parameter, entries in members(found, "state"):
             for key, item in members({"": entries}, ""):

@@ -21,8 +21,8 @@ from whyoom._paths import Holding, Path, Target, local, path, printable
 from whyoom._writes import Writes, source_line
 
 ALLOWANCE = 1.0
-"""Seconds that searching may take in all, beyond its share of the run. All are CPU time, so that a
-busy machine finds the same holders."""
+"""Seconds that searching may take beyond its share of the run: once before the first call of a model,
+and once after. All are CPU time, so that a busy machine finds the same holders."""
 SHARE = 0.02
 USUAL_SEARCH = 0.05
 THOROUGH_SEARCH = 1.5
@@ -48,6 +48,7 @@ class Probe:
         self._started = time.monotonic()
         self._started_at = time.time_ns() // 10**6
         self._spent = 0.0
+        self._has_called_model = False
         self._ooms = 0
         self._unexplained_searches = 0
         self._widened_at = 0
@@ -81,6 +82,8 @@ class Probe:
 
     def _search(self, occasion: str, detail: Any, start: float) -> None:
         if occasion == "Inputs":
+            self._spent *= self._has_called_model
+            self._has_called_model = True
             _report_inputs()
             return
         self._ooms += occasion == "OutOfMemory"
@@ -133,6 +136,8 @@ class Probe:
         at all garbage and in every library's globals, which is slow and so is done rarely."""
         searches = [search]
         holdings, finished = _holdings(searches, seconds)
+        if occasion != "OutOfMemory" and _is_building_model():
+            return holdings, finished  # Its new layers are on the interpreter's stack.
         if search.being_built and (not _tensors.may_read_saved() or _unexplained(holdings)):
             # Such a list is on the interpreter's stack, and in no variable.
             for unowned in _garbage.unowned_lists():
@@ -144,7 +149,7 @@ class Probe:
             searches = [search, _garbage.search(1, time.thread_time() + seconds)]
             holdings, finished = _holdings(searches, seconds)
         unexplained = _unexplained(holdings) if finished else 0
-        # While a model is being built or loaded, its tensors are in nobody's hands for a moment.
+        # While a model is being loaded, its tensors are in nobody's hands for a moment.
         self._unexplained_searches = self._unexplained_searches + 1 if unexplained else 0
         lasts = self._unexplained_searches >= LASTING_SEARCHES or occasion == "OutOfMemory"
         if lasts and unexplained > 4 * self._widened_at:
@@ -183,6 +188,8 @@ class Probe:
                     new.append((kind, printable(name), _tensors.dims(tensor), address))
         _native.add_tensors(new)
         facts = [("BatchSize", size) for size in search.batch_sizes if size > 0]
+        if self._has_called_model and (unseen := _unseen_weights(search)):
+            facts.append(("UnseenWeights", unseen))
         for fact in [*facts, *(("Optimizer", name) for name in search.optimizers)]:
             if self._is_new(fact):
                 add_fact(*fact)
@@ -204,6 +211,23 @@ def _unexplained(holdings: list[Holding]) -> int:
         [at for one in holdings for at in one.direct + one.saved]
     )
     return unexplained if unexplained > max(UNEXPLAINED_SHARE * alive, SMALLEST_UNEXPLAINED) else 0
+
+
+def _unseen_weights(search: Search) -> int:
+    """The bytes of the parameters on the CPU that PyTorch did not allocate."""
+    weights = (tensor for kind, _, tensor in search.named if kind == "Parameter")
+    sizes = {
+        at: _tensors.visible_bytes(tensor)
+        for tensor in weights
+        if _tensors.is_plain(type(tensor)) and (at := _tensors.address(tensor))
+    }
+    return sum(size for at, size in sizes.items() if at[0] < 0 < at[1] and _native.is_unseen(at))
+
+
+def _is_building_model() -> bool:
+    constructors = (frame for frame in _frames.running() if frame.f_code.co_name == "__init__")
+    objects = (dict(_frames.variables(frame)).get("self") for frame in constructors)
+    return any(issubclass(type(one), torch.nn.Module) for one in objects)
 
 
 def _is_from_signal_handler(error: Exception) -> bool:

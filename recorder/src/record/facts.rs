@@ -32,6 +32,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         wrap_pyfunction!(name_modules, module),
         wrap_pyfunction!(take_unread_lines, module),
         wrap_pyfunction!(unexplained_bytes, module),
+        wrap_pyfunction!(is_unseen, module),
     ]
     .into_iter()
     .try_for_each(|function| module.add_function(function?))
@@ -178,6 +179,12 @@ fn unexplained_bytes(addresses: Vec<Address>) -> (u64, u64) {
         })
     };
     with_state(count).unwrap_or_default()
+}
+
+/// Whether no recorded block starts there.
+#[pyfunction]
+fn is_unseen(address: Address) -> bool {
+    with_state(|state| state.has_hooks && state.block_at(address).is_none()).unwrap_or(false)
 }
 
 /// Each node is its type, its sequence number and its saved tensors, if torch can tell those.

@@ -24,6 +24,8 @@ records! {
         pub optimizers: Vec<Name>,
         pub marks: Vec<Mark>,
         pub peak_resident: Option<u64>,
+        /// The bytes of parameters on the CPU that PyTorch did not allocate.
+        pub unseen_weights: u64,
         pub steps: u64,
         /// Inferred if the steps are only the rounds of some loop.
         pub steps_evidence: Evidence,

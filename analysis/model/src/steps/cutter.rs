@@ -156,6 +156,11 @@ impl<'a> Cutter<'a> {
                 open.has_optimized || (open.has_trained && !counts.has(Deed::Optimizes))
             }),
             Deed::Backward | Deed::Optimizes => self.open.is_none(),
+            // A loop that only recurs, and comes before the model is built, was preparing data.
+            Deed::Builds if self.loops.iter().any(|one| one.kind == LoopKind::Recurring) => {
+                (self.open, self.steps) = (None, Steps::default());
+                false
+            }
             Deed::Builds if self.open.is_some() => {
                 self.close(None);
                 self.set_up_since = self.set_up_since.or(Some(visit.time));
@@ -181,6 +186,8 @@ impl<'a> Cutter<'a> {
         open.has_work |=
             works || !matches!(visit.deed, Deed::Other | Deed::Fetch | Deed::StartsLoader);
         open.has_fetched |= is_fetch;
+        // A loader that is a generator, as Accelerate's is, starts inside its first round.
+        open.new_epoch |= is_fetch && std::mem::take(&mut self.loader_started) && !open.has_work;
         open.has_trained |= Some(visit.deed) == training;
         open.has_optimized |= visit.deed == Deed::Optimizes;
         if visit.deed == Deed::Call {

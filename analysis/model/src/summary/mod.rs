@@ -41,6 +41,7 @@ pub fn digest(stages: &Stages) -> Result<Digest> {
                 }
             })
             .max(),
+        unseen_weights: facts!(catalog, UnseenWeights).copied().max().unwrap_or(0),
         steps: steps.count,
         steps_evidence: steps.evidence,
         training_steps: steps.training,

@@ -22,7 +22,7 @@ pub fn html(viewer: &str, runs: &[Shareable], max_size: Option<u64>) -> Result<S
     let room = max_size
         .map(|most| {
             most.checked_sub(overhead)
-                .ok_or(Error::NoRoom("the viewer itself, of about 1.5 MB,", Bytes(most)))
+                .ok_or(Error::NoRoom("the viewer itself, of nearly 2 MB,", Bytes(most)))
         })
         .transpose()?;
     Ok(page::with_traces(viewer, &files(runs, room, 4.0 / 3.0)?))
