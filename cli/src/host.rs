@@ -18,6 +18,8 @@ pub struct Launched {
     /// Negative for a signal.
     pub status: i32,
     pub traces: Vec<PathBuf>,
+    /// Meanwhile, the kernel killed some process for its memory.
+    pub kernel_killed_one: bool,
 }
 
 pub trait Host {

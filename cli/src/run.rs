@@ -3,10 +3,12 @@
 use std::{
     ffi::OsString,
     fs,
+    io::Write,
     path::{Path, PathBuf},
 };
 
 use whyoom_report::Format;
+use whyoom_trace::{Ending, Trace};
 
 use crate::{
     answers::report,
@@ -16,6 +18,8 @@ use crate::{
     pages,
     terminal::{Result, print, print_to_stderr, say},
 };
+
+const SIGKILL: i32 = 9;
 
 /// Returns the program's exit status, negative for a signal.
 pub fn run(host: &dyn Host, run: Run) -> Result<i32> {
@@ -78,9 +82,18 @@ fn record(host: &dyn Host, run: Run) -> Result<(i32, Vec<PathBuf>)> {
         overwrite,
         capacity: run.capacity.map(|size| size.0),
     };
-    let Launched { status, mut traces } = host.launch(launch).map_err(|problem| {
-        format!("the trace cannot be written ({problem}); choose another place with -o")
-    })?;
+    let Launched { status, mut traces, kernel_killed_one } =
+        host.launch(launch).map_err(|problem| {
+            format!("the trace cannot be written ({problem}); choose another place with -o")
+        })?;
+    if let [trace] = &traces[..]
+        && kernel_killed_one
+        && status == -SIGKILL
+    {
+        // Should this fail, the trace is as it was: cut off.
+        let file = fs::OpenOptions::new().append(true).open(trace);
+        let _ = file.and_then(|mut file| file.write_all(&Trace::ending_chunk(Ending::Killed)));
+    }
     // A launcher such as torchrun imports torch and allocates nothing. Its trace is only noise.
     let is_empty = |path: &PathBuf| {
         files::open(path).is_ok_and(|all| all.iter().all(|trace| trace.end() == 0))

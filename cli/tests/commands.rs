@@ -11,11 +11,13 @@ use whyoom_cli::{Host, Launch, Launched};
 use whyoom_model::builder::Program;
 
 #[derive(Default)]
-struct Exits7 {
+struct Fake {
     launched: RefCell<Vec<Launch>>,
+    /// The trace of a program that dies of SIGKILL, and whether that was for memory.
+    killed: Option<(PathBuf, bool)>,
 }
 
-impl Host for Exits7 {
+impl Host for Fake {
     fn package(&self) -> Result<PathBuf, String> {
         Err("no package".into())
     }
@@ -26,7 +28,12 @@ impl Host for Exits7 {
 
     fn launch(&self, launch: Launch) -> Result<Launched, String> {
         self.launched.borrow_mut().push(launch);
-        Ok(Launched { status: 7, traces: Vec::new() })
+        Ok(match self.killed.clone() {
+            Some((trace, kernel_killed_one)) => {
+                Launched { status: -9, traces: vec![trace], kernel_killed_one }
+            }
+            None => Launched { status: 7, traces: Vec::new(), kernel_killed_one: false },
+        })
     }
 
     fn open_in_browser(&self, _: &Path) -> Result<bool, String> {
@@ -38,14 +45,16 @@ impl Host for Exits7 {
     }
 }
 
-fn whyoom(host: &Exits7, words: &[&str]) -> i32 {
+fn whyoom(host: &Fake, words: &[&str]) -> i32 {
     whyoom_cli::main(host, ["whyoom"].iter().chain(words).map(OsString::from).collect())
 }
 
-/// A healthy run with a peak of 5 MiB.
+/// A healthy run with a peak of 5 MiB, cut off.
 fn trace_in(folder: &Path) -> String {
     let run = Program::training(1 << 20).steps(6, |program, _| program.train(3 << 20)).finish();
-    fs::write(folder.join("run.whyoom"), run.trace().to_bytes()).unwrap();
+    let mut trace = run.trace().clone();
+    trace.facts.retain(|fact| !matches!(fact, whyoom_trace::Fact::End(_)));
+    fs::write(folder.join("run.whyoom"), trace.to_bytes()).unwrap();
     folder.join("run.whyoom").display().to_string()
 }
 
@@ -54,7 +63,7 @@ fn fail_on_problem_goes_by_the_capacity() {
     let folder = tempfile::tempdir().unwrap();
     let trace = trace_in(folder.path());
     let status = |capacity| {
-        whyoom(&Exits7::default(), &["report", &trace, "--fail-on=problem", "--capacity", capacity])
+        whyoom(&Fake::default(), &["report", &trace, "--fail-on=problem", "--capacity", capacity])
     };
     assert_eq!([status("6MiB"), status("4MiB"), status("much")], [0, 1, 2]);
 }
@@ -64,15 +73,26 @@ fn convert_never_overwrites_its_input() {
     let folder = tempfile::tempdir().unwrap();
     let trace = trace_in(folder.path());
     let before = fs::read(&trace).unwrap();
-    assert_eq!(whyoom(&Exits7::default(), &["convert", &trace, "-o", &trace]), 2);
+    assert_eq!(whyoom(&Fake::default(), &["convert", &trace, "-o", &trace]), 2);
     assert_eq!(fs::read(&trace).unwrap(), before);
 }
 
 #[test]
 fn run_passes_the_programs_own_flags_on_and_returns_its_status() {
-    let host = Exits7::default();
+    let host = Fake::default();
     assert_eq!(whyoom(&host, &["run", "--capacity", "1GiB", "-m", "train", "-o", "out"]), 7);
     let launch = host.launched.into_inner().remove(0);
     assert_eq!(launch.program, ["-m", "train", "-o", "out"]);
     assert_eq!((launch.capacity, launch.overwrite), (Some(1 << 30), false));
+}
+
+#[test]
+fn a_kill_is_an_oom_only_if_the_kernel_counts_one() {
+    for for_memory in [false, true] {
+        let folder = tempfile::tempdir().unwrap();
+        let trace = trace_in(folder.path());
+        let host = Fake { killed: Some((trace.clone().into(), for_memory)), ..Fake::default() };
+        assert_eq!(whyoom(&host, &["run", "-m", "train"]), -9);
+        assert_eq!(whyoom(&host, &["report", &trace, "--fail-on=problem"]), i32::from(for_memory));
+    }
 }

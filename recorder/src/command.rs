@@ -8,6 +8,8 @@ use std::{
 use pyo3::{call::PyCallArgs, conversion::FromPyObjectOwned, exceptions::PyValueError, prelude::*};
 use whyoom_cli::{Host, Launch, Launched};
 
+use crate::record::host::kills_for_memory;
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(report, module)?)?;
@@ -48,9 +50,10 @@ impl Host for Interpreter<'_> {
         &self,
         Launch { program, output, overwrite, capacity }: Launch,
     ) -> Result<Launched, String> {
+        let kills = kills_for_memory();
         let (status, traces) =
             self.call("whyoom._launch", "run", (program, output, overwrite, capacity))?;
-        Ok(Launched { status, traces })
+        Ok(Launched { status, traces, kernel_killed_one: kills_for_memory() > kills })
     }
 
     fn open_in_browser(&self, page: &Path) -> Result<bool, String> {

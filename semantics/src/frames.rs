@@ -32,6 +32,12 @@ pub enum Activity {
     CachesKeysAndValues = 16,
     /// Runs kernels that bypass the dispatcher, so that their reads cannot be seen.
     RunsHiddenKernels = 17,
+    /// Activation checkpointing.
+    Checkpoints = 18,
+    /// The Trainer joins each evaluation batch's results to the earlier ones.
+    CollectsPredictions = 19,
+    /// `nn.MultiheadAttention`, which makes its matrices itself if it is asked for their weights.
+    AttendsWithWeights = 20,
 }
 
 use Activity::*;
@@ -70,6 +76,10 @@ const LIBRARY_FRAMES: &[(&str, &str, Activity)] = &[
     ("torch/nn/parallel/distributed.py", "_distributed_broadcast_coalesced", Communicates),
     ("torch/distributed/utils.py", "_sync_params_and_buffers", Communicates),
     ("transformers/cache_utils.py", ANY, CachesKeysAndValues),
+    ("transformers/trainer_pt_utils.py", "nested_concat", CollectsPredictions),
+    ("torch/nn/functional.py", "multi_head_attention_forward", AttendsWithWeights),
+    ("torch/utils/checkpoint.py", ANY, Checkpoints),
+    ("deepspeed/runtime/activation_checkpointing/", ANY, Checkpoints),
     ("transformers/modeling_utils.py", "from_pretrained", MovesModel),
     ("transformers/core_model_loading.py", ANY, MovesModel),
     ("torch/_inductor/output_code.py", "__call__", RunsHiddenKernels),
@@ -94,7 +104,7 @@ impl Activity {
 
     /// Whether a loop inside it is its own business, and never one over the program's steps.
     pub fn hides_loops(self) -> bool {
-        !matches!(self, Other | Step | CachesKeysAndValues | RunsHiddenKernels)
+        !matches!(self, Other | Step | CachesKeysAndValues | RunsHiddenKernels | Checkpoints)
     }
 
     /// A number from a later release means nothing here.
@@ -147,7 +157,7 @@ mod tests {
 
     #[test]
     fn every_activity_comes_back_from_its_number() {
-        assert!((0..=17).all(|number| Activity::from_number(number) as u8 == number));
+        assert!((0..=20).all(|number| Activity::from_number(number) as u8 == number));
         assert_eq!(Activity::from_number(200), Other);
     }
 }

@@ -4,7 +4,9 @@
 //! the importers need it as well as the analysis.
 
 mod frames;
+mod frameworks;
 mod operators;
 
 pub use frames::{Activity, is_library, is_python_file};
+pub use frameworks::{Framework, is_torch, state_per_parameter};
 pub use operators::{Access, Operator, Precision, Scope, is_builtin_node, is_leaf_node};

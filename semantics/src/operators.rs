@@ -6,6 +6,10 @@ pub enum Access {
     Reads,
     /// It looks at shapes alone. If it has to copy, an operator inside it reads.
     Blind,
+    /// Like [`Access::Blind`], and it expands them for the next operator.
+    Expands,
+    /// It reads no more of its first argument than it returns.
+    Gathers,
     /// Called by the program itself, it hands the memory to code whose reads cannot be seen.
     Exports,
     /// It puts them, and its results, inside a tensor that has no storage of its own to show.
@@ -53,7 +57,6 @@ impl Access {
             | b"unfold"
             | b"expand"
             | b"expand_as"
-            | b"broadcast_tensors"
             | b"squeeze"
             | b"squeeze_"
             | b"unsqueeze"
@@ -81,6 +84,8 @@ impl Access {
             | b"_has_compatible_shallow_copy_type"
             | b"lift_fresh"
             | b"resolve_neg" => Access::Blind,
+            b"broadcast_tensors" => Access::Expands,
+            b"index" | b"index_select" | b"embedding" | b"take" => Access::Gathers,
             // `numpy()` and `tolist()` call it.
             b"resolve_conj" => Access::Exports,
             b"coalesce" | b"to_sparse" | b"to_sparse_csr" | b"to_sparse_csc" | b"to_sparse_bsr"
@@ -110,6 +115,15 @@ pub struct Operator {
     pub stacks: bool,
     pub casts: bool,
     pub convolves: bool,
+    /// It combines two tensors element by element, and broadcasts them.
+    pub is_elementwise: bool,
+    /// It compares a prediction with a target, element by element.
+    pub is_loss: bool,
+    /// Two tensors that are both data, unlike a layer's product with its weight.
+    pub multiplies_matrices: bool,
+    pub is_softmax: bool,
+    /// It makes attention matrices only when no fused kernel takes its arguments.
+    pub is_fused_attention: bool,
     /// It has an in-place form whose backward needs only the result.
     pub can_run_in_place: bool,
     /// Its backward needs its result, so that nothing can take the result's place.
@@ -147,6 +161,11 @@ impl Operator {
             stacks: is(&["stack"]),
             casts: is(&["to", "_to_copy"]),
             convolves,
+            is_elementwise: is(&["add", "sub", "mul", "div", "eq", "ne", "minimum", "maximum"]),
+            is_loss: is(&["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"]),
+            multiplies_matrices: is(&["matmul", "mm", "bmm", "baddbmm", "einsum"]),
+            is_softmax: is(&["softmax"]),
+            is_fused_attention: is(&["scaled_dot_product_attention"]),
             can_run_in_place: is(&["relu", "leaky_relu", "elu", "selu", "celu"]),
             saves_result: has(&["relu", "softmax"]),
             autocast: match () {

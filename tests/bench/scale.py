@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from harness import TESTS, WHYOOM, ask, problems
+from harness import TESTS, WHYOOM, ask
 
 from bench import cost, long_run, row
 
@@ -15,7 +15,7 @@ def main():
     for millions in (1, 10, 100):
         trace = long_run(millions)
         report, ours = ask("report", trace), cost(*WHYOOM, "report", trace)
-        events, kinds = report["events"], [finding["kind"] for finding in problems(report)]
+        events, kinds = report["events"], [finding["kind"] for finding in report["findings"]]
         assert set(kinds) == {"tensors-accumulated", "spike"} or millions == 1, kinds
         row(
             events,

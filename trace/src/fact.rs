@@ -6,8 +6,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    BlockId, BlockIds, Device, Dtype, Environment, Held, Membership, ModuleId, Name, OperatorName,
-    Position, Search, SiteId, SourceLine, Tables, TensorKind, Text, TextId, open_enum, records,
+    BlockId, BlockIds, Coverage, Device, Dtype, Environment, File, Held, HostReading, HostSearch,
+    Membership, ModuleId, Name, OperatorName, Path, Position, Search, ShapeId, SiteId, SourceLine,
+    Tables, TensorKind, Text, TextId, open_enum, records,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,11 +46,20 @@ pub enum Fact {
     Activities(Vec<u8>),
     /// The bytes of parameters on the CPU that are in no block, as when a file is mapped.
     UnseenWeights(u64),
+    Coverage(Coverage),
+    Broadcast(Broadcast),
+    /// The tensor that the last [`crate::Note::OutOfMemory`] before it was for.
+    FailedRequest(FailedRequest),
+    Unoptimized(Unoptimized),
+    Checkpointing(Checkpointing),
+    Host(HostReading),
+    HostSearch(HostSearch),
+    Cell(Cell),
 }
 
 impl Fact {
     /// The number of variants. A reader skips a section with a higher tag.
-    pub const KNOWN: u32 = 22;
+    pub const KNOWN: u32 = 30;
 }
 
 open_enum! {
@@ -61,6 +71,14 @@ open_enum! {
         OutOfMemory,
         /// Ctrl-C.
         Interrupted,
+        /// `MemoryError`, or the system's refusal of memory.
+        HostOutOfMemory,
+        /// The kernel killed the process for its memory.
+        Killed,
+        /// A DataLoader's worker was killed, as the kernel does it for memory.
+        WorkerKilled,
+        /// A worker's bus error, or no room in `/dev/shm`.
+        SharedMemoryFull,
     }
 }
 
@@ -156,6 +174,48 @@ records! {
         pub idle: Vec<u64>,
     }
 
+    /// An operator made, or asked for, many times more than its two operands of `elements` each.
+    pub struct Broadcast {
+        pub site: SiteId,
+        pub elements: u64,
+        /// Of their blocks, which they may be views of.
+        pub operands: Vec<ShapeId>,
+        pub result: ShapeId,
+    }
+
+    pub struct FailedRequest {
+        pub position: Position,
+        pub shape: ShapeId,
+    }
+
+    /// Parameters in a graph that no optimizer has, and whose gradients nothing was seen to use.
+    pub struct Unoptimized {
+        pub position: Position,
+        /// The smallest module that has them all.
+        pub path: Path,
+        pub writes: Vec<SourceLine>,
+        pub parameter_bytes: u64,
+        /// What the nodes that lead to no other leaf have saved.
+        pub saved_bytes: u64,
+    }
+
+    /// Modules that have been told to checkpoint, seen while a graph is alive.
+    pub struct Checkpointing {
+        pub path: Path,
+        /// The lines that may have switched it off, and those that ask for it.
+        pub lines: Vec<SourceLine>,
+        pub is_training: bool,
+        pub layers: u64,
+        /// Those, and all inside them.
+        pub modules: Vec<ModuleId>,
+    }
+
+    /// A notebook's cell, and the file that its frames name.
+    pub struct Cell {
+        pub file: File,
+        pub number: u64,
+    }
+
     /// From `position` on, the segment at `address` lends no block to the main pool.
     pub struct Pool {
         pub position: Position,
@@ -168,5 +228,13 @@ records! {
 impl From<Ending> for End {
     fn from(ending: Ending) -> Self {
         End { ending, exception: Name::default() }
+    }
+}
+
+impl Ending {
+    /// Whether the host's memory ran out, elsewhere than in PyTorch's allocator.
+    pub fn is_host_out_of_memory(self) -> bool {
+        use Ending::*;
+        matches!(self, HostOutOfMemory | Killed | WorkerKilled | SharedMemoryFull)
     }
 }

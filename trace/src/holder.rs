@@ -10,6 +10,8 @@ open_enum! {
         Collection,
         OutOfMemory,
         End,
+        /// `whyoom.now()`: the whole trace is this one moment.
+        Now,
     }
 
     /// What a tensor was seen to be.
@@ -42,12 +44,16 @@ open_enum! {
         Local,
         /// ` closure: x`
         Closure,
-        /// A frame that a traceback or a generator keeps: ` → x()`
+        /// A frame that a generator keeps, or in version 1 a traceback: ` → x()`
         Frame,
         /// The default value of an argument: `(): x`
         Default,
         /// The attribute through which garbage refers to itself: ` (cycle: x)`
         Cycle,
+        /// A frame that an exception has ended, and its traceback keeps: ` → x()`
+        Raised,
+        /// A notebook's stored result, at the start: `Out[x]`
+        Output,
     }
 }
 
@@ -98,6 +104,10 @@ records! {
         pub blocks: Vec<Held>,
         /// Lines that write to it, likeliest first.
         pub writes: Vec<SourceLine>,
+        /// In the source, its name leads to the argument of a backward call.
+        pub feeds_backward: bool,
+        /// Other variables that keep some of the same. Only [`Occasion::Now`] looks for them.
+        pub others: Vec<Path>,
     }
 
     /// The blocks of one site that a holder keeps alive.
@@ -145,6 +155,10 @@ impl Path {
     /// Up to and with the first container's items, or all of it.
     pub fn container(&self) -> &[Part] {
         self.parts.split_inclusive(|part| part.link == Link::Items).next().unwrap_or_default()
+    }
+
+    pub fn has(&self, link: Link) -> bool {
+        self.parts.iter().any(|part| part.link == link)
     }
 
     /// The name, if it is a plain local or global variable.

@@ -44,4 +44,4 @@ pub struct BlockId(pub u64);
 /// The number of events before some moment. It is the trace's clock.
 pub type Position = u64;
 
-crate::textless!(SiteId, ModuleId, BlockId);
+crate::textless!(SiteId, ShapeId, ModuleId, BlockId);

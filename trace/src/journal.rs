@@ -7,9 +7,9 @@ use std::{hash::Hash, mem};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Batch, Block, BlockId, Checkpoint, Device, Ending, Event, Fact, Frame, FrameId, Note, Position,
-    Reads, Result, Segments, Shape, ShapeId, Site, SiteId, Stack, StackId, Tables, TextId, Tick,
-    Time, Trace, Writer, limits,
+    Batch, Block, BlockCoverage, BlockId, Checkpoint, Device, Ending, Event, Fact, Frame, FrameId,
+    Note, Phase, Position, Reads, Result, Segments, Shape, ShapeId, Site, SiteId, Stack, StackId,
+    Tables, TextId, Tick, Time, Trace, Writer, coverage, limits,
 };
 
 /// Short enough to decode while the user zooms, long enough that checkpoints cost little.
@@ -59,6 +59,9 @@ struct Live {
     size: u64,
     /// The next block's id when it was last read, or [`EXPORTED`].
     last_read: u64,
+    /// The elements that its readers have spanned, and a bit for each [`Phase`] that they were in.
+    spanned: u64,
+    phases: u8,
 }
 
 /// Code whose reads cannot be seen has the block, so it may be read at any time.
@@ -88,6 +91,9 @@ pub struct Journal {
     started: bool,
     /// Since when every read has been reported, if that is so.
     watched_from: Option<Time>,
+    /// By shape, but for the implied first.
+    elements: Vec<u64>,
+    coverage: coverage::Tally,
 }
 
 impl Journal {
@@ -118,7 +124,10 @@ impl Journal {
     }
 
     pub fn shape(&mut self, shape: Shape) -> ShapeId {
-        ShapeId(self.shapes.intern(shape, &mut self.unwritten.shapes))
+        let elements = shape.elements();
+        let id = ShapeId(self.shapes.intern(shape, &mut self.unwritten.shapes));
+        self.elements.resize(self.shapes.count as usize, elements);
+        id
     }
 
     /// Whether a table, or the number of live blocks, is about to pass what readers accept.
@@ -181,6 +190,8 @@ impl Journal {
             shape,
             size,
             last_read: self.next_block + 1,
+            spanned: 0,
+            phases: 0,
         };
         let memory = &mut self.memories[device.index()];
         memory.allocated = memory.allocated.wrapping_add(size);
@@ -200,6 +211,10 @@ impl Journal {
         if let Some(live) = memory.blocks.remove(&address) {
             memory.allocated = memory.allocated.wrapping_sub(live.size);
             self.push(Event::Free { block: live.id, idle: self.idle(&live) });
+            let was_watched = |from: Time| live.id >= from.next_block;
+            if live.size >= coverage::SMALLEST && self.watched_from.is_some_and(was_watched) {
+                self.coverage.freed(live.site, self.coverage_of(&live));
+            }
         }
     }
 
@@ -207,6 +222,36 @@ impl Journal {
     #[inline]
     pub fn read(&mut self, device: Device, address: u64) {
         self.read_until(device, address, self.next_block)
+    }
+
+    /// An operator is given this many of the block's elements. Returns the block's shape.
+    #[inline]
+    pub fn span(&mut self, device: Device, address: u64, elements: u64, phase: Phase) -> ShapeId {
+        let memory = self.memories.get_mut(device.index());
+        memory.and_then(|memory| memory.blocks.get_mut(&address)).map_or(ShapeId::NONE, |live| {
+            live.spanned = live.spanned.saturating_add(elements);
+            live.phases |= 1 << phase as u8;
+            live.shape
+        })
+    }
+
+    /// Whether an operator was seen to be given the block in this phase.
+    pub fn was_used_in(&self, device: Device, address: u64, phase: Phase) -> bool {
+        let live = self.memories.get(device.index()).and_then(|memory| memory.blocks.get(&address));
+        live.is_some_and(|live| live.phases >> phase as u8 & 1 == 1)
+    }
+
+    fn coverage_of(&self, live: &Live) -> BlockCoverage {
+        let elements = live.shape.index().checked_sub(1).map_or(0, |at| self.elements[at]);
+        let read = if live.last_read == EXPORTED { u64::MAX } else { live.spanned };
+        BlockCoverage { block: live.id, elements, read }
+    }
+
+    /// Counts the spans of the live blocks' readers from now.
+    pub fn restart_coverage(&mut self) {
+        self.coverage.start = self.position;
+        let live = self.memories.iter_mut().flat_map(|memory| memory.blocks.values_mut());
+        live.for_each(|live| live.spanned = 0);
     }
 
     /// The block at `address` goes to code whose reads cannot be seen.
@@ -231,6 +276,7 @@ impl Journal {
     /// From now on, every read will be reported.
     pub fn start_watching(&mut self) {
         self.watched_from = Some(Time { position: self.position, next_block: self.next_block() });
+        self.restart_coverage();
     }
 
     /// Stores when each live block was last read. With very many, only the oldest are listed.
@@ -249,6 +295,11 @@ impl Journal {
             blocks: all.iter().map(|&(id, _)| id).collect(),
             idle: all.iter().map(|&(_, idle)| idle).collect(),
         }));
+        let live = self.memories.iter().flat_map(|memory| memory.blocks.values());
+        let large = live.filter(|live| live.size >= coverage::SMALLEST);
+        let large = large.map(|live| self.coverage_of(live)).collect();
+        let coverage = self.coverage.take(self.position, large);
+        self.fact(Fact::Coverage(coverage));
     }
 
     pub fn stop_watching(&mut self) {

@@ -1,7 +1,7 @@
 //! Parses a file's facts, of any version, and checks every index and size in them once.
 
 use crate::{
-    Error, Fact, Held, Result, SiteId, Tables, container,
+    Error, Fact, Held, Path, Result, ShapeId, SiteId, Tables, container,
     limits::{self, Limit},
     v1,
 };
@@ -45,11 +45,23 @@ fn entries(fact: &Fact) -> usize {
     match fact {
         Fact::Environment(it) => it.arguments.len() + it.private.len() + it.capabilities.len(),
         Fact::Search(search) => (search.holders.iter())
-            .map(|one| one.path.parts.len().max(1) + one.blocks.len() + one.writes.len())
+            .map(|one| {
+                one.path.parts.len().max(1)
+                    + one.blocks.len()
+                    + one.writes.len()
+                    + one.others.iter().map(|path| 1 + path.parts.len()).sum::<usize>()
+            })
             .sum(),
         Fact::Graph(graph) => graph.groups.len() + graph.inputs_requiring_grad.len(),
         Fact::Tensor(tensor) => tensor.dims.len(),
         Fact::Call(call) => call.inputs.iter().map(|input| 1 + input.dims.len()).sum(),
+        Fact::Coverage(it) => it.sites.len() + it.blocks.len(),
+        Fact::Broadcast(it) => it.operands.len(),
+        Fact::Unoptimized(it) => it.path.parts.len() + it.writes.len(),
+        Fact::Checkpointing(it) => it.path.parts.len() + it.lines.len() + it.modules.len(),
+        Fact::HostSearch(search) => {
+            search.holders.iter().map(|one| 1 + one.path.parts.len() + one.writes.len()).sum()
+        }
         _ => 0,
     }
 }
@@ -66,16 +78,16 @@ fn listed_blocks(fact: &Fact) -> usize {
 
 fn is_sound(fact: &Fact, tables: &Tables) -> bool {
     let site = |id: SiteId| id.index() < tables.sites.len();
+    let shape = |id: &ShapeId| id.index() < tables.shapes.len();
     let held = |all: &[Held]| {
         all.iter().all(|held| site(held.site))
             && within(all.iter().flat_map(|held| [held.bytes, held.count]))
     };
     match fact {
         Fact::Search(search) => search.holders.iter().all(|holder| {
-            let parts = &holder.path.parts;
             held(&holder.blocks)
-                && parts.len() <= limits::PATH_PARTS
-                && parts.iter().map(|part| part.name.len()).sum::<usize>() <= limits::TEXT_BYTES
+                && is_short(&holder.path)
+                && holder.others.iter().all(is_short)
                 && within([holder.nodes, holder.tensors, holder.visible_bytes])
         }),
         Fact::Graph(graph) => {
@@ -93,9 +105,29 @@ fn is_sound(fact: &Fact, tables: &Tables) -> bool {
         }
         Fact::Driver(reading) => within([reading.used, reading.reserved]),
         Fact::UnseenWeights(bytes) => within([*bytes]),
+        Fact::Coverage(it) => it.sites.iter().all(|one| site(one.site)),
+        Fact::Broadcast(it) => site(it.site) && it.operands.iter().chain([&it.result]).all(shape),
+        Fact::FailedRequest(it) => shape(&it.shape),
+        Fact::Unoptimized(it) => is_short(&it.path) && within([it.parameter_bytes, it.saved_bytes]),
+        Fact::Checkpointing(it) => is_short(&it.path) && within([it.layers]),
+        Fact::Host(it) => {
+            let limits = [it.limit, it.shared_limit].map(Option::unwrap_or_default);
+            within([it.resident, it.used, it.by_workers, it.shared]) && within(limits)
+        }
+        Fact::HostSearch(it) => {
+            it.holders
+                .iter()
+                .all(|one| is_short(&one.path) && within(one.length) && within(one.max_length))
+                && within(it.holders.iter().map(|one| one.bytes).chain(it.pinned))
+        }
         Fact::Gpu(gpu) => gpu.capacity <= limits::SIZE,
         _ => true,
     }
+}
+
+fn is_short(Path { parts }: &Path) -> bool {
+    parts.len() <= limits::PATH_PARTS
+        && parts.iter().map(|part| part.name.len()).sum::<usize>() <= limits::TEXT_BYTES
 }
 
 fn within(sizes: impl IntoIterator<Item = u64>) -> bool {

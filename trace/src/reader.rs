@@ -74,6 +74,15 @@ impl Trace {
         })
     }
 
+    /// What to append to the file of a process that could not write its own ending. It counts
+    /// only if the file ends with a whole chunk.
+    pub fn ending_chunk(ending: crate::Ending) -> Vec<u8> {
+        let mut writer = Writer::deflate(1);
+        writer.take();
+        writer.write_facts(&[Fact::End(ending.into())]).expect("writing to memory does not fail");
+        writer.take()
+    }
+
     /// The positions that each span covers, in order. A thinned trace has gaps between them.
     pub fn spans(&self) -> impl Iterator<Item = Range<Position>> {
         self.spans.iter().map(|span| span.positions.clone())

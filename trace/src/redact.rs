@@ -134,6 +134,14 @@ impl Redactor {
             Fact::Call(record) => record.redact(self),
             Fact::Reads(record) => record.redact(self),
             Fact::Pool(record) => record.redact(self),
+            Fact::Coverage(record) => record.redact(self),
+            Fact::Broadcast(record) => record.redact(self),
+            Fact::FailedRequest(record) => record.redact(self),
+            Fact::Unoptimized(record) => record.redact(self),
+            Fact::Checkpointing(record) => record.redact(self),
+            Fact::Host(record) => record.redact(self),
+            Fact::HostSearch(record) => record.redact(self),
+            Fact::Cell(record) => record.redact(self),
             Fact::Resident { position: _, bytes: _ }
             | Fact::BatchSize(_)
             | Fact::UnseenWeights(_) => {}

@@ -113,6 +113,14 @@ impl Default for Dtype {
     }
 }
 
+impl Shape {
+    /// 0 without dimensions.
+    pub fn elements(&self) -> u64 {
+        let product = |dims: &Vec<u64>| dims.iter().fold(1u64, |all, &dim| all.saturating_mul(dim));
+        self.dims.as_ref().map_or(0, product)
+    }
+}
+
 /// As PyTorch's users write it: `float32[8, 3, 224, 224]`. Empty for a block with no shape.
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

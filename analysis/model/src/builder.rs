@@ -94,10 +94,7 @@ impl Program {
     }
 
     pub fn alloc(&mut self, op: &str, bytes: u64) -> Tensor {
-        self.alloc_shaped(
-            op,
-            Shape { requested: bytes, dims: Some(vec![bytes / 4]), dtype: Dtype::FLOAT32 },
-        )
+        self.alloc_dims(op, &[bytes / 4])
     }
 
     pub fn alloc_shaped(&mut self, op: &str, shape: Shape) -> Tensor {
@@ -110,6 +107,30 @@ impl Program {
 
     pub fn read(&mut self, tensors: &[Tensor]) {
         tensors.iter().for_each(|tensor| self.journal.read(DEVICE, tensor.0));
+    }
+
+    /// Of float32.
+    pub fn alloc_dims(&mut self, op: &str, dims: &[u64]) -> Tensor {
+        self.alloc_shaped(op, float32(dims))
+    }
+
+    /// Makes a tensor from two others, which were allocated with these dimensions.
+    pub fn broadcast(&mut self, op: &str, operands: [&[u64]; 2], result: &[u64]) -> Tensor {
+        let (site, elements) = (self.site(op), operands[0].iter().product());
+        let [first, second, made] =
+            [operands[0], operands[1], result].map(|dims| self.journal.shape(float32(dims)));
+        self.fact(Fact::Broadcast(Broadcast {
+            site,
+            elements,
+            operands: vec![first, second],
+            result: made,
+        }));
+        self.alloc_dims(op, result)
+    }
+
+    pub fn read_part(&mut self, tensor: Tensor, elements: u64) {
+        self.read(&[tensor]);
+        self.journal.span(DEVICE, tensor.0, elements, self.phase);
     }
 
     pub fn free(&mut self, tensors: &[Tensor]) {
@@ -140,6 +161,10 @@ impl Program {
 
     /// Notes what each variable holds now.
     pub fn search(&mut self) {
+        self.search_on(Occasion::Schedule);
+    }
+
+    pub fn search_on(&mut self, occasion: Occasion) {
         let holders = self.holders.values().map(|(holder, held)| {
             let mut sites: BTreeMap<(SiteId, bool), Vec<Block>> = BTreeMap::new();
             for (block, through_graph) in
@@ -161,7 +186,7 @@ impl Program {
         });
         let search = Search {
             position: self.position(),
-            occasion: Occasion::Schedule,
+            occasion,
             finished: true,
             holders: holders.collect(),
         };
@@ -268,6 +293,10 @@ impl Program {
         self.ending = Some(Ending::OutOfMemory);
     }
 
+    pub fn ending(self, ending: Ending) -> Self {
+        Program { ending: Some(ending), ..self }
+    }
+
     pub fn on_gpu_of(mut self, capacity: u64) -> Self {
         self.fact(Fact::Gpu(Gpu { device: DEVICE, capacity, ..Gpu::default() }));
         self
@@ -278,6 +307,14 @@ impl Program {
         let trace =
             self.journal.finish(Writer::deflate(1), self.ending.unwrap_or(Ending::Finished));
         Run::new(trace.expect("a journal writes sound traces"), &mut |_| {}).expect("a sound trace")
+    }
+}
+
+fn float32(dims: &[u64]) -> Shape {
+    Shape {
+        requested: 4 * dims.iter().product::<u64>(),
+        dims: Some(dims.into()),
+        dtype: Dtype::FLOAT32,
     }
 }
 

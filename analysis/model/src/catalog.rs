@@ -3,8 +3,8 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_semantics::is_library;
 use whyoom_trace::{
-    Capability, Code, End, Ending, Environment, Fact, ModuleId, NamedTensor, SiteId, StackId,
-    Tables, TensorKind, Trace,
+    Capability, Code, End, Ending, Environment, Fact, ModuleId, NamedTensor, SiteId, SourceLine,
+    StackId, Tables, TensorKind, Trace,
 };
 
 use crate::digest::Frame;
@@ -33,7 +33,8 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(trace: Trace) -> Self {
+    pub fn new(mut trace: Trace) -> Self {
+        name_cells(&mut trace);
         let (mut environment, mut end) = (Environment::default(), None);
         let (mut sources, mut modules) = (FxHashMap::default(), FxHashMap::default());
         for fact in &trace.facts {
@@ -67,6 +68,10 @@ impl Catalog {
 
     pub fn ended(&self, ending: Ending) -> bool {
         self.end.as_ref().is_some_and(|end| end.ending == ending)
+    }
+
+    pub fn is_moment(&self) -> bool {
+        facts!(self, Search).any(|search| search.occasion == whyoom_trace::Occasion::Now)
     }
 
     pub fn site_ids(&self) -> impl Iterator<Item = SiteId> + use<> {
@@ -120,6 +125,29 @@ impl Catalog {
     pub fn stack(&self, site: SiteId) -> Vec<Frame> {
         let stack = self.tables().sites.get(site.index()).map_or(StackId::NONE, |site| site.stack);
         self.tables().ancestry(stack).map(|at| self.frame(at)).collect()
+    }
+}
+
+/// A notebook compiles each cell as a file with a made-up name. Its user knows it as `In[3]`.
+fn name_cells(trace: &mut Trace) {
+    let cells = trace.facts.iter().filter_map(|fact| match fact {
+        Fact::Cell(cell) => Some((cell.file.to_string(), format!("Cell In[{}]", cell.number))),
+        _ => None,
+    });
+    let cells: FxHashMap<String, String> = cells.collect();
+    let rename =
+        |file: &mut String| cells.get(file).into_iter().for_each(|name| file.clone_from(name));
+    trace.tables.texts.iter_mut().for_each(rename);
+    for fact in &mut trace.facts {
+        let lines: Vec<&mut SourceLine> = match fact {
+            Fact::Source(line) => vec![line],
+            Fact::Search(it) => it.holders.iter_mut().flat_map(|one| &mut one.writes).collect(),
+            Fact::HostSearch(it) => it.holders.iter_mut().flat_map(|one| &mut one.writes).collect(),
+            Fact::Unoptimized(it) => it.writes.iter_mut().collect(),
+            Fact::Checkpointing(it) => it.lines.iter_mut().collect(),
+            _ => Vec::new(),
+        };
+        lines.into_iter().for_each(|line| rename(&mut line.file.0));
     }
 }
 

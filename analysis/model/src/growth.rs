@@ -3,13 +3,13 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use whyoom_semantics::Activity;
-use whyoom_trace::{Device, Ending, Occasion, Part, Phase, SiteId, TensorKind};
+use whyoom_trace::{Device, Ending, Occasion, Phase, SiteId, TensorKind};
 
 use crate::{
     catalog::Catalog,
-    digest::{Evidence, Group, Growth, Holder, Usage, Yardstick},
+    digest::{Evidence, Group, Growth, Holder, Usage, Yardstick, ratio},
     facts,
-    holders::{Holders, Holding},
+    holders::{Container, Holders, Holding},
     lifetimes::{DeviceLife, Lifetimes, Rise, Trend},
     sites::Sites,
     steps::Steps,
@@ -17,6 +17,8 @@ use crate::{
 
 const MOST_GROWTHS: usize = 8;
 const MOST_SITES: usize = 5;
+/// Where a container's own tensors are more than this share of it, their graphs are not the cause.
+const MOSTLY: f64 = 0.8;
 const FEWEST: u64 = Trend::FEWEST_INCREASES;
 
 /// A growth, with every site of it.
@@ -37,7 +39,7 @@ struct RisingSite<'a> {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Owner<'a> {
     Garbage,
-    Container(&'a [Part]),
+    Container(Container<'a>),
     Unknown,
 }
 
@@ -96,20 +98,20 @@ impl<'a> Inputs<'a> {
                 self.lifetimes.sites.uses[site.id.index()].collected_bytes >= site.rise.gain() / 2;
             let owner = match (site.holding, chains.first()) {
                 (Some(seen), _) if !seen.holder.unreachable => {
-                    Owner::Container(seen.holder.path.container())
+                    Owner::Container(self.container(seen.holder))
                 }
                 (Some(_), _) => Owner::Garbage,
                 _ if collected => Owner::Garbage,
                 // An old torch shows a graph's nodes, but not the tensors that they saved.
                 (None, Some(chain)) if self.makes_nodes(site.id) => {
-                    Owner::Container(chain.path.container())
+                    Owner::Container(self.container(chain))
                 }
                 _ => Owner::Unknown,
             };
             owners.entry(owner).or_default().push(site);
         }
         for chain in chains.iter().filter(|_| main) {
-            owners.entry(Owner::Container(chain.path.container())).or_default();
+            owners.entry(Owner::Container(self.container(chain))).or_default();
         }
         let against = Yardstick {
             usual_peak: life
@@ -120,8 +122,10 @@ impl<'a> Inputs<'a> {
             peak_if_ran_out: (life.failure_count > 0).then_some(life.peak.bytes),
         };
         let found = owners.into_iter().filter_map(|(owner, rising)| {
-            let (growth, sites) =
-                (self.growth(&owner, &rising)?, rising.iter().map(|site| site.id).collect());
+            let (growth, sites) = (
+                self.growth(&owner, &rising, against.usual_peak)?,
+                rising.iter().map(|site| site.id).collect(),
+            );
             Some(Found { device: life.device, leaks: growth.is_leak(against), growth, sites })
         });
         let mut found: Vec<Found> = found.collect();
@@ -137,6 +141,10 @@ impl<'a> Inputs<'a> {
         found.sort_by_key(|one| Reverse((one.growth.bytes, one.growth.nodes)));
         found.truncate(MOST_GROWTHS);
         found
+    }
+
+    fn container(self, holder: &'a whyoom_trace::Holder) -> Container<'a> {
+        self.holders.container(self.catalog, holder)
     }
 
     fn makes_nodes(self, site: SiteId) -> bool {
@@ -213,22 +221,44 @@ impl<'a> Inputs<'a> {
         chains
     }
 
-    fn holder(self, owner: &Owner, rising: &[RisingSite<'a>]) -> Option<&'a whyoom_trace::Holder> {
-        match owner {
-            Owner::Container(parts) => (facts!(self.catalog, Search)
-                .flat_map(|search| &search.holders))
-            .filter(|one| one.path.container() == *parts)
-            .max_by_key(|one| (one.nodes, one.blocks.iter().map(|held| held.bytes).sum::<u64>())),
-            _ => rising
+    /// Of a container's keys, the one with the most nodes, or else the most bytes of its own.
+    fn holder(
+        self,
+        owner: &Owner,
+        rising: &[RisingSite<'a>],
+        by_nodes: bool,
+    ) -> Option<&'a whyoom_trace::Holder> {
+        let Owner::Container(container) = owner else {
+            let holdings = rising.iter().filter_map(|site| site.holding);
+            return holdings.max_by_key(|one| one.held.bytes).map(|one| one.holder);
+        };
+        let bytes = |one: &whyoom_trace::Holder| {
+            one.blocks
                 .iter()
-                .filter_map(|site| site.holding)
-                .max_by_key(|one| one.held.bytes)
-                .map(|one| one.holder),
-        }
+                .filter(|held| by_nodes || !held.through_graph)
+                .map(|held| held.bytes)
+                .sum::<u64>()
+        };
+        let all = facts!(self.catalog, Search).flat_map(|search| &search.holders);
+        all.filter(|one| self.container(one) == *container)
+            .max_by_key(|one| (if by_nodes { one.nodes } else { 0 }, bytes(one)))
     }
 
-    fn growth(self, owner: &Owner, rising: &[RisingSite<'a>]) -> Option<Growth> {
-        let (holder, uses) = (self.holder(owner, rising), &self.lifetimes.sites);
+    /// The shortest way to the same key, by which the user is likeliest to know it.
+    fn shortest_path(self, holder: &'a whyoom_trace::Holder) -> &'a whyoom_trace::Path {
+        let key = |one: &'a whyoom_trace::Holder| {
+            let last = one.path.container().len().saturating_sub(2);
+            (self.container(one), &one.path.parts[last..])
+        };
+        let all = facts!(self.catalog, Search).flat_map(|search| &search.holders);
+        let same = all.filter(|one| {
+            key(one) == key(holder) && one.path.parts.len() < holder.path.parts.len()
+        });
+        same.map(|one| &one.path).min_by_key(|path| path.parts.len()).unwrap_or(&holder.path)
+    }
+
+    fn growth(self, owner: &Owner, rising: &[RisingSite<'a>], usual_peak: u64) -> Option<Growth> {
+        let (holder, uses) = (self.holder(owner, rising, true), &self.lifetimes.sites);
         let sum = |measure: &dyn Fn(&RisingSite) -> u64| {
             rising.iter().map(measure).fold(0, u64::saturating_add)
         };
@@ -255,17 +285,45 @@ impl<'a> Inputs<'a> {
         {
             return None;
         }
+        // `.detach()` frees the graphs, and none of the stored tensors themselves.
+        let own = sum(&|site| {
+            if site.holding.is_some_and(|one| !one.held.through_graph) {
+                site.rise.gain()
+            } else {
+                0
+            }
+        });
+        let (first_step, last_step, steps) = self.span(rising);
+        let bytes_per_step = bytes / steps;
+        let is_mostly_own = ratio(own, bytes) > MOSTLY
+            && Growth { bytes, bytes_per_step, ..Growth::default() }.is_large(usual_peak);
+        let has_graph = has_graph && !(is_mostly_own && matches!(owner, Owner::Container(_)));
+        let holder = if has_graph { holder } else { self.holder(owner, rising, false) };
+        // An item that sums a whole epoch's graphs is detached only once they have all been made.
+        let items = holder
+            .and_then(|holder| holder.length)
+            .filter(|&items| main.is_some_and(|site| 2 * items < site.rise.increases));
         let direct = holder.iter().flat_map(|one| &one.blocks).filter(|held| !held.through_graph);
         // CUDA rounds each block up to 512 bytes, which is no view's doing.
         let visible = holder.map_or(0, |holder| holder.visible_bytes.max(512 * holder.tensors));
         let last = self.steps.count.saturating_sub(1);
         let mut growth = Growth {
-            holder: holder.map(|holder| Holder::new(holder, has_graph, Evidence::Measured)),
+            holder: holder.map(|holder| Holder {
+                path: self.shortest_path(holder).clone(),
+                ..Holder::new(holder, has_graph, Evidence::Measured)
+            }),
             bytes,
             blocks: sum(&|site| site.rise.top.blocks.saturating_sub(site.rise.base.blocks)),
-            bytes_per_step: sum(&|site| site.rise.gain() / site.rise.steps()),
-            first_step: main.map_or(0, |site| site.rise.first_step),
-            last_step: main.map_or(last, |site| site.rise.last_step),
+            bytes_per_step,
+            steps,
+            first_step,
+            last_step,
+            left_after_detach: own + items.map_or(0, |items| (bytes - own) / items.max(1)),
+            graph_is_used_later: has_graph && self.is_used_later(holder, main),
+            is_cache: mostly(&|id| self.is_cache(id)),
+            is_predictions: mostly(&|id| {
+                self.sites[id].context.is_under(Activity::CollectsPredictions)
+            }),
             nodes,
             has_graph,
             graph_is_unused: mostly(&|id| self.graph_is_unused(id)),
@@ -291,12 +349,57 @@ impl<'a> Inputs<'a> {
         Some(growth)
     }
 
+    /// The first and the last step that add to it, and how many steps its rate is over.
+    fn span(self, rising: &[RisingSite]) -> (u64, u64, u64) {
+        let Some(main) = rising.iter().map(|site| site.rise).max_by_key(Rise::gain) else {
+            return (0, self.steps.count.saturating_sub(1), self.steps.count.max(1));
+        };
+        let large =
+            rising.iter().map(|site| site.rise).filter(|rise| rise.gain() >= main.gain() / 8);
+        let first_step = large.clone().map(|rise| rise.first_step).min().unwrap_or(0);
+        let last_step = large.map(|rise| rise.last_step).max().unwrap_or(0);
+        (
+            first_step,
+            last_step,
+            Rise { first_step, last_step, ..main }.steps().min(self.steps.count).max(1),
+        )
+    }
+
+    fn is_cache(self, site: SiteId) -> bool {
+        self.lifetimes.sites.uses[site.index()].extension.is_some()
+            || self.sites[site].context.is_under(Activity::CachesKeysAndValues)
+    }
+
+    /// Backward has read what old graphs saved. Or the run died, its source leads from the holder
+    /// to a backward call, and no call since has freed those graphs.
+    fn is_used_later(
+        self,
+        holder: Option<&whyoom_trace::Holder>,
+        main: Option<&RisingSite>,
+    ) -> bool {
+        let is_read = main.is_some_and(|site| {
+            site.holding.is_some_and(|one| one.held.through_graph)
+                && matches!(self.usage(site), Usage::Repeated | Usage::AtTheEnd)
+        });
+        let autograd = &self.lifetimes.autograd;
+        let keeps_graphs = autograd
+            .callers
+            .values()
+            .any(|call| call.options.create_graph && !call.options.accumulates);
+        let last = self.lifetimes.devices.first().and_then(|device| device.steps.last);
+        let died_training = self.catalog.ended(Ending::OutOfMemory)
+            && (autograd.tally.backwards == 0 || last.is_some_and(|step| step.trains()));
+        is_read
+            || holder.is_some_and(|one| {
+                one.feeds_backward && died_training && (one.backwards_since == 0 || keeps_graphs)
+            })
+    }
+
     /// A replay buffer is sampled in every step, as far back as it goes. A list whose last ten items
     /// are averaged is not in use, and nor is a tensor that is only copied into a larger one.
     fn usage(self, site: &RisingSite) -> Usage {
         let reads = self.lifetimes.reads.sites[site.id.index()];
-        let is_cache = self.lifetimes.sites.uses[site.id.index()].extends_cache
-            || self.sites[site.id].context.is_under(Activity::CachesKeysAndValues);
+        let is_cache = self.is_cache(site.id);
         let is_one_block =
             site.rise.top.blocks <= self.lifetimes.sites.histories[site.id.index()].most_per_step;
         let reaches_back =

@@ -3,7 +3,9 @@
 use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
-use whyoom_trace::{Block, BlockId, Fact, Held, Occasion, Position, Search, SiteId, TensorKind};
+use whyoom_trace::{
+    Block, BlockId, Fact, Held, Link, Occasion, Part, Position, Search, SiteId, TensorKind,
+};
 
 use crate::{
     catalog::Catalog,
@@ -26,6 +28,11 @@ impl Holding<'_> {
         !self.holder.writes.is_empty()
             || self.holder.kind != TensorKind::Other
             || self.holder.unreachable
+            || self.is_traceback()
+    }
+
+    pub fn is_traceback(&self) -> bool {
+        self.holder.path.has(Link::Raised)
     }
 
     /// Whether it had blocks from before the step in progress then, or else from that step.
@@ -57,7 +64,16 @@ struct Entry {
     held: u32,
 }
 
+/// One container, however many paths lead to it. They all have the line that writes to it in common.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub enum Container<'a> {
+    WrittenAt(&'a str, u32),
+    ReachedBy(&'a [Part]),
+}
+
 pub struct Holders {
+    /// By a container's path: the last search and holder that had a line for it.
+    written: FxHashMap<Vec<Part>, (u32, u32)>,
     by_site: FxHashMap<SiteId, Vec<Entry>>,
     /// The blocks that were seen to be a parameter, a gradient or the like.
     pub kinds: FxHashMap<BlockId, TensorKind>,
@@ -66,12 +82,16 @@ pub struct Holders {
 impl Holders {
     pub fn new(catalog: &Catalog) -> Self {
         let mut by_site: FxHashMap<SiteId, Vec<Entry>> = FxHashMap::default();
+        let mut written = FxHashMap::default();
         let named = facts!(catalog, Tensor).filter(|tensor| tensor.kind != TensorKind::Input);
         let mut kinds: FxHashMap<_, _> =
             named.filter_map(|tensor| Some((tensor.block?, tensor.kind))).collect();
         for (fact, found) in (0..).zip(&catalog.trace.facts) {
             let Fact::Search(search) = found else { continue };
             for (holder, found) in (0..).zip(&search.holders) {
+                if !found.writes.is_empty() {
+                    written.insert(found.path.container().to_vec(), (fact, holder));
+                }
                 for (held, blocks) in (0..).zip(&found.blocks) {
                     by_site.entry(blocks.site).or_default().push(Entry { fact, holder, held });
                     if found.kind != TensorKind::Other && !blocks.through_graph {
@@ -80,7 +100,22 @@ impl Holders {
                 }
             }
         }
-        Holders { by_site, kinds }
+        Holders { written, by_site, kinds }
+    }
+
+    pub fn container<'a>(
+        &self,
+        catalog: &'a Catalog,
+        holder: &'a whyoom_trace::Holder,
+    ) -> Container<'a> {
+        let path = holder.path.container();
+        let line = self.written.get(path).and_then(|&(fact, holder)| {
+            match &catalog.trace.facts[fact as usize] {
+                Fact::Search(search) => search.holders[holder as usize].writes.first(),
+                _ => None,
+            }
+        });
+        line.map_or(Container::ReachedBy(path), |at| Container::WrittenAt(&at.file, at.line))
     }
 
     pub fn of_site<'a>(
@@ -116,6 +151,13 @@ impl Holders {
         let candidates = |site: SiteId, is_old: bool| {
             let mut all: Vec<Holding> =
                 self.of_site(catalog, site).filter(|one| one.has_age(is_old, steps)).collect();
+            // A traceback keeps what was in use a moment before, so it counts only once it was seen.
+            let was_seen = |one: &Holding| {
+                one.search.position <= position && one.search.occasion != Occasion::End
+            };
+            if !self.of_site(catalog, site).any(|one| one.is_traceback() && was_seen(&one)) {
+                all.retain(|one| !one.is_traceback());
+            }
             all.sort_by_key(|one| {
                 let is_at_the_top =
                     matches!(one.search.occasion, Occasion::Backward | Occasion::OutOfMemory);

@@ -33,6 +33,13 @@ impl<'a> Alive<'a> {
         self.holder.map(|(holding, _)| &holding.holder.path)
     }
 
+    /// Whether it was seen that only a traceback keeps it.
+    pub fn is_abandoned(&self) -> bool {
+        self.holder.is_some_and(|(holding, evidence)| {
+            holding.is_traceback() && evidence == Evidence::Measured
+        })
+    }
+
     pub fn group(&self, stages: &Stages) -> Group {
         Group {
             bytes: self.block.size,

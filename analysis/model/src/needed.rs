@@ -40,9 +40,12 @@ pub fn at_peak(stages: &Stages, life: &DeviceLife, peak: &LiveSet) -> Option<Nee
         .filter(|idle| idle.since <= newest);
     let mut since: FxHashMap<BlockId, BlockId> =
         seen.filter(|idle| is_dead(stages, idle)).map(|idle| (idle.block.id, idle.since)).collect();
-    if window.is_none() {
-        let alike = peak.blocks.iter().filter(|alive| is_like_the_dead(stages, alive));
-        since.extend(alike.map(|alive| (alive.block.id, BlockId(alive.block.id.0 + 1))));
+    // A run that died shows no future for its last step's blocks, but their like had one.
+    let has_future = window.is_some() && life.failure_count == 0;
+    let alike =
+        |alive: &&Alive| alive.is_abandoned() || (!has_future && is_like_the_dead(stages, alive));
+    for alive in peak.blocks.iter().filter(alike) {
+        since.entry(alive.block.id).or_insert(BlockId(alive.block.id.0 + 1));
     }
     let dead_blocks =
         peak.blocks.iter().filter_map(|alive| Some((alive, *since.get(&alive.block.id)?)));
@@ -115,6 +118,7 @@ fn is_dead(stages: &Stages, idle: &Idle) -> bool {
 /// Where the peak itself was not watched: no watched block of its site was read after its own step.
 fn is_like_the_dead(stages: &Stages, alive: &Alive) -> bool {
     let reads = stages.lifetimes.reads.sites[alive.block.site.index()];
-    let may_be_dead = alive.role.is_per_step() || matches!(alive.role, Role::Leaked | Role::SetUp);
+    let may_be_dead = alive.role.is_per_step()
+        || matches!(alive.role, Role::Leaked | Role::SetUp | Role::Gradients);
     alive.is_old && may_be_dead && reads.unread > 0 && reads.read == 0
 }

@@ -55,9 +55,10 @@ impl Roles {
         let mut known = earlier::roles(catalog, sites, lifetimes)?;
         // Any other tensor that a variable held before the recording began.
         for id in catalog.site_ids().filter(|&id| sites[id].phase == Phase::Earlier) {
-            let held = holders.of_site(catalog, id).filter(|one| !one.held.through_graph);
-            known
-                .extend(held.flat_map(|one| one.held.ids.iter()).map(|block| (block, Role::SetUp)));
+            for held in holders.of_site(catalog, id).map(|one| one.held) {
+                let role = if held.through_graph { Role::Activations } else { Role::SetUp };
+                known.extend(held.ids.iter().map(|block| (block, role)));
+            }
         }
         known.extend(holders.kinds.iter().filter_map(|(&id, &kind)| Some((id, role_of(kind)?))));
         let called: FxHashSet<SiteId> = facts!(catalog, Call)
@@ -171,7 +172,7 @@ fn site_role(inputs: Inputs, id: SiteId, feeds_a_model: bool) -> SiteRole {
         has_known_blocks: fixed != Some(Role::Communication)
             && (seen_as.is_some() || meaning.phase == Phase::Earlier),
         is_input: !context.in_model() && (comes_first || (feeds_a_model && !makes_nodes)),
-        is_cache: used.extends_cache
+        is_cache: used.extension.is_some()
             || (context.in_model() && context.is_under(Activity::CachesKeysAndValues)),
         in_graph: holdings.any(|one| one.held.through_graph)
             || (makes_nodes && used.frees == 0 && !inputs.is_detached(id)),

@@ -1,7 +1,7 @@
 //! The first stage: what the program is doing at each call site, by the semantics table.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use whyoom_semantics::{Activity, Operator};
+use whyoom_semantics::{Activity, Framework, Operator, is_torch};
 use whyoom_trace::{Capability, Phase, SiteId, StackId, Tables, TextId};
 
 use crate::{
@@ -26,6 +26,8 @@ pub struct Context {
     in_closure: bool,
     /// A bit for each [`Activity`] among the frames.
     activities: u32,
+    /// And for each [`Framework`].
+    frameworks: u32,
 }
 
 impl Context {
@@ -112,6 +114,10 @@ impl Sites {
         self.meanings.iter().any(|meaning| meaning.context.is_under(activity))
     }
 
+    pub fn frameworks(&self) -> u32 {
+        self.meanings.iter().fold(0, |all, meaning| all | meaning.context.frameworks)
+    }
+
     pub fn place(&self, catalog: &Catalog, id: SiteId) -> Place {
         let SiteMeaning { context, phase, .. } = self[id];
         let all: Vec<StackId> =
@@ -128,7 +134,11 @@ impl Sites {
         if frames.is_empty() {
             frames.extend(all.first().map(|&at| catalog.frame(at)));
         }
+        let mut innermost = all.iter().take_while(|&&at| catalog.is_library(at));
+        let file = |at: StackId| catalog.tables().text(catalog.tables().frame(at).file);
         Place {
+            frameworks: context.frameworks,
+            is_librarys: innermost.any(|&at| !is_torch(file(at))),
             frames,
             in_model,
             module: catalog.module(id).into(),
@@ -176,7 +186,7 @@ fn contexts(catalog: &Catalog) -> Vec<Context> {
     // A `forward` or an `__init__` that trains is the program's loop, whatever its name.
     let drivers: FxHashSet<_> =
         ids().filter(|&id| leads_to(id, &[Backward, Optimizes, Fetches])).map(call).collect();
-    let mut contexts = vec![Context::default()];
+    let (mut contexts, mut frameworks) = (vec![Context::default()], FxHashMap::default());
     for id in ids() {
         let caller = tables.caller(id);
         let mut context = contexts[caller.index()];
@@ -197,6 +207,9 @@ fn contexts(catalog: &Catalog) -> Vec<Context> {
         }
         context.root = if caller == StackId::NONE { id } else { context.root };
         context.activities |= 1 << activity as u8;
+        let file = tables.frame(id).file;
+        let of_file = || Framework::of_file(tables.text(file)).map_or(0, Framework::bit);
+        context.frameworks |= *frameworks.entry(file).or_insert_with(of_file);
         contexts.push(context);
     }
     contexts

@@ -3,19 +3,24 @@
 use whyoom_model::digest::{Digest, Evidence, Role};
 use whyoom_rules::Case;
 
-use crate::words::{self, code, count, list, number, plain, size};
+use crate::{
+    wording::{host, inference},
+    words::{self, code, count, list, number, plain, size},
+};
 
 pub fn all(digest: &Digest, capacity: Option<u64>) -> Vec<(String, String)> {
     let case = digest.devices.first().map(|device| Case::new(digest, device, capacity));
     let case = case.as_ref();
+    let has_history = !digest.is_moment;
     let answers = [
-        ("When", case.map(when)),
-        ("Steps", Some(steps(digest))),
-        ("Batch", case.and_then(batch)),
-        ("Batch size 1", case.and_then(batch_of_one)),
+        ("When", case.map(when).filter(|_| has_history)),
+        ("Steps", has_history.then(|| steps(digest))),
+        ("Batch", case.and_then(batch).filter(|_| has_history)),
+        ("Batch size 1", case.and_then(batch_of_one).filter(|_| has_history)),
+        ("Generation", case.and_then(|&case| inference::budget(case))),
         ("nvidia-smi", case.and_then(driver)),
         ("Autograd", autograd(digest)),
-        ("Host", digest.peak_resident.map(|bytes| format!("Up to {} resident.", size(bytes)))),
+        ("Host", host::usage(digest)),
         ("Versions", versions(digest, case)),
     ];
     answers.into_iter().filter_map(|(question, answer)| Some((question.into(), answer?))).collect()
@@ -23,7 +28,9 @@ pub fn all(digest: &Digest, capacity: Option<u64>) -> Vec<(String, String)> {
 
 fn when(case: &Case) -> String {
     let Some(oom) = &case.device.oom else {
-        return "It did not run out of memory in this recording.".into();
+        return host::ending(case.digest)
+            .unwrap_or("It did not run out of memory in this recording.")
+            .into();
     };
     let times = if oom.count > 1 {
         format!(" It ran out {} in all.", count(oom.count, "time"))
@@ -124,6 +131,9 @@ fn batch_of_one(case: &Case) -> Option<String> {
     let per_batch: u64 = parts.map(|(_, bytes)| bytes).sum();
     let needs = moment.allocated.saturating_sub(per_batch) + per_batch / batch;
     Some(match case.capacity {
+        _ if case.floor() > case.room() && case.room().is_some() => {
+            "It would not fit either.".into()
+        }
         _ if batch == 1 => "That is what was recorded.".into(),
         _ if moment.breakdown[Role::Leaked] > moment.allocated / 10 => {
             "It would not cure this, since memory piles up from step to step.".into()

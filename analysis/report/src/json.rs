@@ -4,7 +4,9 @@ use serde_json::{Map, Value, json};
 
 use whyoom_model::digest::{Breakdown, Dead, DeviceDigest, Digest, Evidence, Role};
 
-use crate::{finding::Finding, ranks::Comparison, report::Report, words};
+use whyoom_trace::Ending;
+
+use crate::{finding::Finding, now, ranks::Comparison, report::Report, words};
 
 pub fn report(
     runs: &[(&str, &Digest)],
@@ -47,6 +49,11 @@ fn run(digest: &Digest, report: &Report) -> Value {
         "axes": { "input": digest.axes.input, "batch": digest.axes.batch_axis, "length": digest.axes.length_axes, "length_varies": digest.axes.length_varies },
         "unfinished_searches": digest.unfinished_searches,
         "peak_resident": digest.peak_resident,
+        "ending": digest.ending.as_ref().map(|end| ending(end.ending)),
+        "host": digest.host.as_ref().map(|host| json!({
+            "peak_used": host.peak.used, "by_workers": host.peak.by_workers, "limit": host.peak.limit, "pinned": host.pinned,
+            "shared": host.shared_peak.shared, "shared_limit": host.shared_peak.shared_limit,
+        })),
         "marks": digest.marks.iter().map(|mark| &mark.label).collect::<Vec<_>>(),
         "environment": { "torch": known(&environment.torch), "cuda": known(&environment.cuda), "python": known(&environment.python) },
         "autograd": {
@@ -79,6 +86,20 @@ fn role(role: Role) -> &'static str {
         Role::KvCache => "kv_cache",
         Role::Communication => "communication",
         Role::Unknown => "unknown",
+    }
+}
+
+fn ending(ending: Ending) -> &'static str {
+    match ending {
+        Ending::Stopped => "stopped",
+        Ending::Finished => "finished",
+        Ending::Exception => "exception",
+        Ending::OutOfMemory => "out-of-memory",
+        Ending::Interrupted => "interrupted",
+        Ending::HostOutOfMemory => "host-out-of-memory",
+        Ending::Killed => "killed",
+        Ending::WorkerKilled => "worker-killed",
+        Ending::SharedMemoryFull => "shared-memory-full",
     }
 }
 
@@ -138,6 +159,10 @@ fn device(device: &DeviceDigest, capacity: Option<u64>) -> Value {
         "peak_breakdown": breakdown,
         "peak_parameters": device.peak.parameters,
         "peak_sites": sites.collect::<Vec<_>>(),
+        "kv_cache_per_token": device.cache.as_ref().filter(|cache| !cache.is_partial).map(|cache| cache.bytes_per_token()),
+        "kept": device.kept.iter().map(|kept| json!({
+            "holder": words::path(&kept.variable), "what": now::what(kept), "bytes": kept.group.bytes, "to_free": now::freeing(kept),
+        })).collect::<Vec<_>>(),
         "oom": device.oom.as_ref().map(|oom| json!({
             "count": oom.count, "fatal": oom.fatal, "requested": oom.requested,
             "step": oom.moment.step.map(|step| step + 1), "epoch": oom.moment.epoch + 1, "line": oom.place.innermost().map(|at| at.line),

@@ -1,15 +1,15 @@
 //! The report of one run: a verdict, its findings, and the answers to what helpers always ask.
 
 use serde::{Deserialize, Serialize};
-use whyoom_model::digest::{DeviceDigest, Digest, Evidence, Usage};
-use whyoom_rules::{Case, Severity};
+use whyoom_model::digest::{DeviceDigest, Digest, Evidence, Host, Usage};
+use whyoom_rules::{Case, Kind, Severity};
 use whyoom_trace::{Ending, Origin};
 
 use crate::{
     answers,
     document::Document,
     finding::Finding,
-    memory, wording,
+    memory, now, wording,
     words::{self, code, count, number, size},
 };
 
@@ -46,11 +46,15 @@ impl Report {
         let findings: Vec<Finding> =
             whyoom_rules::find(digest, capacity).iter().map(wording::describe).collect();
         let problem = findings.first().filter(|first| first.severity == Severity::Problem);
-        let (verdict, explanation) =
-            problem.map_or_else(|| without_problem(digest), |_| (Verdict::Problem, String::new()));
+        let (verdict, explanation) = problem.map_or_else(
+            || without_problem(digest, &findings),
+            |_| (Verdict::Problem, String::new()),
+        );
         let headline = match (problem, verdict) {
             (Some(problem), _) => &problem.title,
             (_, Verdict::Healthy) => "No memory problem found",
+            _ if digest.is_moment => "What is alive now",
+            _ if host_climbs(&findings) => "Unknown: the host's memory was still climbing",
             _ => "Unknown: there is too little to judge",
         };
         Report {
@@ -80,7 +84,10 @@ impl Report {
             .iter()
             .enumerate()
             .filter(|(index, one)| *index == 0 || !one.device.is_host());
-        shown.for_each(|(_, device)| memory::write(digest, device, out));
+        match digest.is_moment {
+            true => digest.devices.iter().for_each(|device| now::write(device, out)),
+            false => shown.for_each(|(_, device)| memory::write(digest, device, out)),
+        }
         out.heading("What a helper will ask");
         out.labelled(
             self.answers.iter().map(|(question, answer)| (question.as_str(), answer.clone())),
@@ -88,7 +95,27 @@ impl Report {
     }
 }
 
-fn without_problem(digest: &Digest) -> (Verdict, String) {
+fn host_climbs(findings: &[Finding]) -> bool {
+    findings.iter().any(|finding| finding.kind == Kind::HostLeak)
+}
+
+fn without_problem(digest: &Digest, findings: &[Finding]) -> (Verdict, String) {
+    if digest.is_moment {
+        let alive = if digest.devices.is_empty() {
+            "No tensor is alive."
+        } else {
+            "No traceback, garbage or list of graphs keeps much."
+        };
+        return (
+            Verdict::Unknown,
+            format!(
+                "{alive} One moment cannot show growth or a peak: for those, record the program."
+            ),
+        );
+    }
+    if host_climbs(findings) {
+        return (Verdict::Unknown, "No tensors pile up, but the program was still taking more of the host's memory when the recording ended. A longer one would show whether that stops.".into());
+    }
     let Some(device) = digest.devices.first() else {
         return (
             Verdict::Unknown,
@@ -147,8 +174,13 @@ fn growth(device: &DeviceDigest) -> Option<String> {
     Some(format!("{name} grows by {}, {why}.", size(growth.bytes)))
 }
 
+fn is_nearly_full(host: &Host) -> bool {
+    host.peak.limit.is_some_and(|limit| host.peak.used >= limit - limit / 10)
+}
+
 fn caveats(digest: &Digest) -> Vec<String> {
     let ending = match digest.ending.as_ref().map(|end| (end.ending, &end.exception)) {
+        None if digest.host.as_ref().is_some_and(is_nearly_full) => Some("This trace is incomplete: it was cut off with the host's memory nearly full, so the kernel may have killed the program.".into()),
         None => Some("This trace is incomplete: it was cut off, damaged, or is still being written. The report covers the part that is whole.".into()),
         Some((Ending::Interrupted, _)) => Some("This trace is incomplete: the run was cut off with Ctrl-C.".into()),
         Some((Ending::Exception, name)) => Some(format!("The program ended with {}, which is not an out-of-memory error.", code(name))),

@@ -45,6 +45,16 @@ pub fn percent(part: u64, whole: u64) -> String {
     format!("{:.0}%", 100.0 * ratio(part, whole))
 }
 
+/// `1.00 MiB a step over 9 steps, 9.00 MiB in all`.
+pub fn rate(bytes: u64, steps: u64) -> String {
+    format!(
+        "{} a step over {}, {} in all",
+        size(bytes / steps.max(1)),
+        count(steps, "step"),
+        size(bytes)
+    )
+}
+
 /// With its sign: `+3.00 MiB`.
 pub fn change(before: u64, after: u64) -> String {
     match before.cmp(&after) {
@@ -155,7 +165,8 @@ pub fn path(path: &Path) -> String {
             Link::Call => format!(".{name}()"),
             Link::Local => format!(": {name}"),
             Link::Closure => format!(" closure: {name}"),
-            Link::Frame => format!(" → {name}()"),
+            Link::Frame | Link::Raised => format!(" → {name}()"),
+            Link::Output => format!("Out[{name}]"),
             Link::Default => format!("(): {name}"),
             Link::Cycle => format!(" (cycle: {name})"),
         }

@@ -6,13 +6,13 @@ use whyoom_model::digest::{Digest, Evidence, Growth, ratio};
 
 use crate::{
     case::Case,
-    cause::{Cause, Kind, Leftover},
+    cause::{Accumulation, Cause, Kind, Leftover},
     finding::{Finding, MARKED_BYTES, MARKED_SHARE, NOTABLE_SHARE, Severity},
     kinds::*,
     shortfall,
 };
 
-const RULES: [fn(Case) -> Vec<Finding>; 10] = [
+const RULES: [fn(Case) -> Vec<Finding>; 16] = [
     graph_retained::find,
     reference_cycle::find,
     tensors_accumulated::find,
@@ -23,13 +23,20 @@ const RULES: [fn(Case) -> Vec<Finding>; 10] = [
     spike::find,
     carry_over::find,
     wasteful::find,
+    unused_output::find,
+    frozen_model_grad::find,
+    checkpointing_inactive::find,
+    eager_attention::find,
+    accidental_broadcast::find,
+    dataset_on_device::find,
 ];
 
 /// The findings of a run, most important first.
 pub fn find(digest: &Digest, capacity: Option<u64>) -> Vec<Finding<'_>> {
     let mut all = Vec::new();
     for (index, device) in digest.devices.iter().enumerate() {
-        let mut found = on_device(Case::new(digest, device, capacity));
+        let case = Case::new(digest, device, capacity);
+        let mut found = if digest.is_moment { kept_now::find(case) } else { on_device(case) };
         if index > 0 && device.device.is_host() && device.oom.is_none() {
             // Beside a GPU, only the host's leaks matter.
             found.retain(|one| {
@@ -38,7 +45,16 @@ pub fn find(digest: &Digest, capacity: Option<u64>) -> Vec<Finding<'_>> {
         }
         all.extend(found);
     }
-    all.sort_by_key(|one| one.severity);
+    all.extend(
+        digest
+            .devices
+            .iter()
+            .take(1)
+            .flat_map(|main| host_leak::find(Case::new(digest, main, capacity))),
+    );
+    // What ended the run comes first.
+    let host_ran_out = digest.ending.as_ref().is_some_and(|end| end.ending.is_host_out_of_memory());
+    all.sort_by_key(|one| (one.severity, host_ran_out && !one.device().is_host()));
     all
 }
 
@@ -49,11 +65,26 @@ fn on_device(case: Case) -> Vec<Finding> {
     }
     let causes = found.clone();
     found.retain(|symptom| {
-        !causes.iter().any(|cause| cause.is_problem() && explains(cause, symptom))
+        !causes.iter().any(|cause| {
+            (cause.is_problem() && explains(cause, symptom)) || includes(cause, symptom)
+        })
     });
     shortfall::account(case, &mut found);
     found.sort_by_key(|one| Reverse(importance(one)));
     found
+}
+
+/// Whether two findings are of the same blocks, and `cause` says why they are there.
+fn includes(cause: &Finding, other: &Finding) -> bool {
+    use Kind::*;
+    match (cause.kind(), &other.cause) {
+        (
+            UnusedOutput | EagerAttention | AccidentalBroadcast,
+            Cause::CarryOver(Leftover::ThisStep, _),
+        ) => true,
+        (DatasetOnDevice, Cause::CarryOver(Leftover::Finished, _)) => cause.holder == other.holder,
+        _ => false,
+    }
 }
 
 /// Whether fixing `cause` would make `symptom` go away.
@@ -62,7 +93,20 @@ fn explains(cause: &Finding, symptom: &Finding) -> bool {
     match (cause.kind(), &symptom.cause) {
         // The previous batch's unused graph is one of those that `no_grad` would never make.
         (Kind::GradInEval, Cause::CarryOver(Leftover::PreviousStep, _)) => true,
-        (Kind::GradInEval | Kind::Workspace | Kind::Fragmentation, Cause::Spike { .. }) => true,
+        (
+            Kind::GradInEval | Kind::Workspace | Kind::Fragmentation | Kind::AccidentalBroadcast,
+            Cause::Spike { .. },
+        ) => true,
+        // Without a graph, or with smaller steps, the matrices are a fraction of the size.
+        (
+            Kind::GradInEval | Kind::GraphRetained | Kind::Spike | Kind::CheckpointingInactive,
+            Cause::EagerAttention(_),
+        ) => 2 * cause.saves.unwrap_or(0) >= symptom.bytes,
+        (_, Cause::GradInEval(_))
+            if matches!(cause.cause, Cause::Growth(_, Accumulation::GraphsInUse)) =>
+        {
+            true
+        }
         // Keeping unused graphs is the leak. Making them in validation is a second fault.
         (Kind::GraphRetained, Cause::GradInEval(_)) => {
             let validates = 0 < digest.training_steps && digest.training_steps < digest.steps;
@@ -83,6 +127,7 @@ fn importance(finding: &Finding) -> (u8, u64) {
         && ratio(finding.bytes, case.demand()) >= NOTABLE_SHARE;
     match finding.cause {
         Cause::Growth(..) => (if matters { 2 } else { 0 }, finding.bytes),
+        Cause::DoesNotFit(shortfall) if shortfall.floor.is_some() => (2, u64::MAX),
         Cause::DoesNotFit(shortfall) => {
             (1, case.demand().saturating_sub(shortfall.fixes_save + case.room().unwrap_or(0)))
         }

@@ -1,6 +1,6 @@
 //! One device of one run, and the capacity that it is judged against.
 
-use whyoom_model::digest::{DeviceDigest, Digest};
+use whyoom_model::digest::{DeviceDigest, Digest, Role};
 
 /// A run that leaves this share of the device free has ample room: twice its peak would still fit.
 const AMPLE_SHARE: f64 = 0.5;
@@ -35,6 +35,15 @@ impl<'a> Case<'a> {
     pub fn demand(&self) -> u64 {
         let at_oom = self.device.oom.as_ref().map_or(0, |oom| oom.moment.allocated + oom.requested);
         at_oom.max(self.device.peak_allocated)
+    }
+
+    /// For a run that died before its first optimizer step: what that step needs with no activations.
+    pub fn floor(&self) -> Option<u64> {
+        let oom = self.device.oom.as_ref()?;
+        let to_come = oom.to_come.as_ref()?;
+        let state = [Role::Parameters, Role::Gradients, Role::OptimizerState];
+        let present: u64 = state.iter().map(|&role| oom.moment.breakdown[role]).sum();
+        Some(present + to_come.gradients + to_come.optimizer_state.unwrap_or(0))
     }
 
     /// Whether it ran out, or would on a device of this capacity.

@@ -2,9 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 use whyoom_model::digest::{
-    BackwardCall, EmptyCache, Float64, Group, Growth, Oom, Reading, Role, UnusedGraph, Unusual,
+    Attention, BackwardCall, Broadcast, Checkpointing, Climb, EmptyCache, Float64, Group, Growth,
+    HostGrowth, Kept, KeptAs, Oom, PartlyRead, Reading, Role, Unoptimized, UnusedGraph, Unusual,
     Usual,
 };
+use whyoom_trace::Ending;
 
 /// A cause's name in reports and on the command line.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -22,6 +24,13 @@ pub enum Kind {
     Workspace,
     #[default]
     Wasteful,
+    UnusedOutput,
+    FrozenModelGrad,
+    CheckpointingInactive,
+    EagerAttention,
+    AccidentalBroadcast,
+    DatasetOnDevice,
+    HostLeak,
 }
 
 #[derive(Clone)]
@@ -46,12 +55,34 @@ pub enum Cause<'a> {
     Float64(&'a Float64),
     InputRequiresGrad,
     EmptyCache(&'a EmptyCache),
+    UnusedOutput(Unused, &'a Group),
+    FrozenModelGrad(&'a Unoptimized),
+    CheckpointingInactive(&'a Checkpointing),
+    EagerAttention(&'a Attention),
+    AccidentalBroadcast(&'a Broadcast),
+    DatasetOnDevice(&'a PartlyRead),
+    /// With no container found, only the process's total climbs.
+    HostLeak(Option<&'a HostGrowth>, Climb),
+    HostFull(Ending),
+    Kept(&'a Kept),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unused {
+    /// All but this share of a tensor.
+    Part(f64),
+    /// A key-value cache that no decoding follows.
+    Cache,
+    /// A result of each layer.
+    Layers,
 }
 
 /// How memory builds up from step to step.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Accumulation {
     Graphs,
+    /// A later backward call needs them, so detaching would change the result.
+    GraphsInUse,
     /// `backward(create_graph=True)` leaves a graph in `.grad` that points back at its own tensor.
     GraphsInGradients,
     Garbage,
@@ -66,7 +97,7 @@ pub enum Accumulation {
     InUse,
 }
 
-/// What is alive at the peak, is older than the peak's step, and does not grow.
+/// What is alive at the peak for nothing, and does not grow.
 #[derive(Clone, Copy)]
 pub enum Leftover<'a> {
     Checkpoint,
@@ -76,6 +107,10 @@ pub enum Leftover<'a> {
     Gradients,
     /// Data or a model that the program has finished with.
     Finished,
+    /// The variables of the frames that an exception ended.
+    Traceback,
+    /// A variable of the peak's own step, after its last use.
+    ThisStep,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -94,6 +129,8 @@ pub struct Shortfall {
     pub was_caught: bool,
     /// The request that failed is larger than all that was allocated.
     pub is_one_request: bool,
+    /// What training needs before any activation, if that alone is too much.
+    pub floor: Option<u64>,
     /// The role to make smaller.
     pub main_role: Role,
 }
@@ -101,15 +138,26 @@ pub struct Shortfall {
 impl Cause<'_> {
     pub fn kind(&self) -> Kind {
         match self {
-            Cause::Growth(_, Accumulation::Graphs | Accumulation::GraphsInGradients) => {
-                Kind::GraphRetained
-            }
+            Cause::Growth(
+                _,
+                Accumulation::Graphs | Accumulation::GraphsInUse | Accumulation::GraphsInGradients,
+            ) => Kind::GraphRetained,
             Cause::Growth(_, Accumulation::Garbage) => Kind::ReferenceCycle,
             Cause::Growth(..) => Kind::TensorsAccumulated,
             Cause::GradInEval(_) => Kind::GradInEval,
             Cause::Spike { .. } => Kind::Spike,
             Cause::CarryOver(..) => Kind::CarryOver,
-            Cause::DoesNotFit(_) => Kind::DoesNotFit,
+            Cause::DoesNotFit(_) | Cause::HostFull(_) => Kind::DoesNotFit,
+            Cause::UnusedOutput(..) => Kind::UnusedOutput,
+            Cause::FrozenModelGrad(_) => Kind::FrozenModelGrad,
+            Cause::CheckpointingInactive(_) => Kind::CheckpointingInactive,
+            Cause::EagerAttention(_) => Kind::EagerAttention,
+            Cause::AccidentalBroadcast(_) => Kind::AccidentalBroadcast,
+            Cause::DatasetOnDevice(_) => Kind::DatasetOnDevice,
+            Cause::HostLeak(..) => Kind::HostLeak,
+            Cause::Kept(Kept { what: KeptAs::Graphs, .. }) => Kind::GraphRetained,
+            Cause::Kept(Kept { what: KeptAs::Garbage, .. }) => Kind::ReferenceCycle,
+            Cause::Kept(_) => Kind::CarryOver,
             Cause::Fragmentation(_) => Kind::Fragmentation,
             Cause::Outside(..) => Kind::OutsidePytorch,
             Cause::Workspace { .. } => Kind::Workspace,

@@ -1,8 +1,8 @@
 //! A cause with its figures, its lines and how much it matters.
 
 use serde::{Deserialize, Serialize};
-use whyoom_model::digest::{Evidence, Frame, Holder, Place, ratio};
-use whyoom_trace::Position;
+use whyoom_model::digest::{Digest, Evidence, Frame, Holder, Place, ratio};
+use whyoom_trace::{Device, Position};
 
 use crate::{
     case::Case,
@@ -66,6 +66,36 @@ impl<'a> Finding<'a> {
         }
     }
 
+    /// For what the program cannot have meant. `None` if it saves too little to mention.
+    pub(crate) fn mistake(
+        case: Case<'a>,
+        cause: Cause<'a>,
+        bytes: u64,
+        saves: u64,
+    ) -> Option<Self> {
+        let severity = Severity::of_saving(case, saves)?.unless_ample_room(case);
+        Some(Finding { saves: Some(saves), ..Finding::new(case, cause, severity, bytes) })
+    }
+
+    /// For what a sound program may well do. It is advice, unless the accounting needs its saving.
+    pub(crate) fn by_design(
+        case: Case<'a>,
+        cause: Cause<'a>,
+        bytes: u64,
+        saves: u64,
+    ) -> Option<Self> {
+        let is_worth_a_word = case.falls_short() || ratio(saves, case.demand()) >= MARKED_SHARE;
+        let found = Finding::mistake(case, cause, bytes, saves).filter(|_| is_worth_a_word)?;
+        Some(Finding { severity: Severity::Advice, ..found })
+    }
+
+    pub fn device(&self) -> Device {
+        match self.cause {
+            Cause::HostLeak(..) | Cause::HostFull(_) => Device::Cpu,
+            _ => self.case.device.device,
+        }
+    }
+
     pub fn kind(&self) -> Kind {
         self.cause.kind()
     }
@@ -75,14 +105,26 @@ impl<'a> Finding<'a> {
     }
 
     pub fn bytes_per_step(&self) -> Option<u64> {
-        if let Cause::Growth(growth, _) = self.cause { Some(growth.bytes_per_step) } else { None }
+        match self.cause {
+            Cause::Growth(growth, _) => Some(growth.bytes_per_step),
+            Cause::HostLeak(_, climb) => Some(climb.bytes_per_step()),
+            _ => None,
+        }
+    }
+}
+
+impl Forecast {
+    pub(crate) fn at(digest: &Digest, step: u64) -> Self {
+        let epoch =
+            digest.steps_per_epoch.map(|length| (step as f64 / length.max(1.0)).ceil() as u64);
+        Forecast { step, epoch }
     }
 }
 
 impl Severity {
     /// How much a saving matters, or `None` if it does not.
     pub(crate) fn of_saving(case: Case, saves: u64) -> Option<Severity> {
-        let share = ratio(saves, case.device.peak_allocated);
+        let share = ratio(saves, case.device.peak_allocated.max(saves));
         match () {
             () if share >= MARKED_SHARE && saves >= MARKED_BYTES => Some(Severity::Problem),
             () if share >= NOTABLE_SHARE && saves >= MARKED_BYTES / 4 => Some(Severity::Advice),

@@ -20,7 +20,9 @@ pub fn account<'a>(case: Case<'a>, found: &mut Vec<Finding<'a>>) {
         return;
     }
     let fixes_save = found.iter().map(saving).sum::<u64>().min(case.demand() + case.outside());
-    let fits_then = case.room().is_none_or(|room| case.demand().saturating_sub(fixes_save) <= room);
+    let floor = case.floor().filter(|&floor| case.room().is_some_and(|room| floor > room));
+    let fits_then = floor.is_none()
+        && case.room().is_none_or(|room| case.demand().saturating_sub(fixes_save) <= room);
     let explains = |one: &Finding| match one.kind() {
         _ if case.device.oom.is_none() => saving(one) > 0,
         Kind::Fragmentation | Kind::OutsidePytorch | Kind::Spike | Kind::Workspace => {
@@ -30,7 +32,10 @@ pub fn account<'a>(case: Case<'a>, found: &mut Vec<Finding<'a>>) {
     };
     if !fits_then || !found.iter().any(explains) {
         let has_leak = found.iter().any(|one| one.kind().is_growth() && one.is_problem());
-        return found.push(does_not_fit(case, fixes_save, has_leak));
+        let marked =
+            found.iter_mut().filter(|one| ratio(saving(one), case.demand()) >= MARKED_SHARE);
+        marked.for_each(|fix| fix.severity = Severity::Problem);
+        return found.push(does_not_fit(case, fixes_save, has_leak, floor));
     }
     let mut short = case.demand().saturating_sub(case.room().unwrap_or(0)).max(1);
     let mut fixes: Vec<&mut Finding> = found.iter_mut().filter(|one| explains(one)).collect();
@@ -47,13 +52,14 @@ fn saving(finding: &Finding) -> u64 {
     finding.saves.filter(|_| finding.evidence == Evidence::Measured).unwrap_or(0)
 }
 
-fn does_not_fit(case: Case, fixes_save: u64, has_leak: bool) -> Finding {
+fn does_not_fit(case: Case, fixes_save: u64, has_leak: bool, floor: Option<u64>) -> Finding {
     let (moment, oom) = (case.device.worst(), case.device.oom.as_ref());
-    let lone_request = oom.filter(|oom| oom.requested > moment.allocated);
+    let lone_request = oom.filter(|oom| oom.requested > moment.allocated && floor.is_none());
     let was_caught = oom.is_some_and(|oom| !oom.ended_the_work()) && case.digest.is_complete();
     // Backward has no line worth changing: its sizes are chosen in the forward pass.
     let main_role = match moment.breakdown.parts().into_iter().rev().max_by_key(|&(_, bytes)| bytes)
     {
+        _ if floor.is_some() => Role::Parameters,
         Some((Role::Temporaries, _)) if moment.phase == Phase::Backward => Role::Activations,
         largest => largest.map_or(Role::Unknown, |(role, _)| role),
     };
@@ -68,6 +74,7 @@ fn does_not_fit(case: Case, fixes_save: u64, has_leak: bool) -> Finding {
         has_leak,
         was_caught,
         is_one_request: lone_request.is_some(),
+        floor,
         main_role,
     };
     let largest =
@@ -83,7 +90,7 @@ fn does_not_fit(case: Case, fixes_save: u64, has_leak: bool) -> Finding {
             case,
             Cause::DoesNotFit(shortfall),
             if was_caught { Severity::Advice } else { Severity::Problem },
-            case.demand(),
+            case.demand().max(floor.unwrap_or(0)),
         )
     }
 }

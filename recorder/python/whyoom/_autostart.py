@@ -3,7 +3,6 @@
 import atexit
 import json
 import os
-import sys
 from pathlib import Path
 
 from whyoom import _files, _launch
@@ -21,7 +20,7 @@ def start() -> None:
         traces.write(json.dumps(str(path)) + "\n")
     session = Session(path, order["capacity"], from_the_start=True)
     # After the script's last line and its own exit handlers, and before modules are torn down.
-    atexit.register(lambda: session.stop(getattr(sys, "last_value", None)))
+    atexit.register(lambda: session.stop(session.fatal_error()))
 
 
 def _is_first(folder: str) -> bool:

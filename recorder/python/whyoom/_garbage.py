@@ -1,9 +1,7 @@
 """Finds what the garbage collector would free, without collecting it."""
 
 import gc
-import sys
 import types
-from collections import Counter
 from typing import Any
 
 import torch
@@ -15,28 +13,11 @@ from whyoom._paths import Holding, Path, Target, path
 
 
 def unreachable(generation: int) -> dict[int, Any]:
-    """The objects of that generation or a younger one that only each other refer to, by id.
-
-    It is the collector's own method: whatever has more references than these objects account for
-    is held from outside, and so is everything that it leads to.
-    """
+    """The objects of that generation or a younger one that only each other refer to, by id."""
     objects = gc.get_objects(0)  # First, so that the list does not come to hold itself.
     for age in range(1, min(generation, 2) + 1):
         objects += gc.get_objects(age)
-    objects.append([])  # Held only here, so its count is what counting costs.
-    inside = Counter(map(id, gc.get_referents(*objects)))
-    counts = list(map(sys.getrefcount, objects))
-    left = dict(zip(map(id, objects), objects, strict=True))
-    held = [
-        key
-        for key, count in zip(map(id, objects), counts, strict=True)
-        if count - counts[-1] > inside.get(key, 0)
-    ]
-    del objects, inside
-    while held:
-        found = [left.pop(key) for key in held if key in left]
-        held = list(left.keys() & map(id, gc.get_referents(*found)))
-    return left
+    return {id(one): one for one in _native.unreachable(objects)}
 
 
 def unowned_lists() -> list[list[Any]]:
@@ -96,5 +77,5 @@ def search(generation: int, deadline: float) -> Search:
     found.run()
     for member in members:
         add(member, path(("Root", class_name(member))), None)
-    found.run()
+    found.run_tracebacks()
     return found

@@ -7,7 +7,9 @@ import time
 import types
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import islice
+from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -15,9 +17,12 @@ from torch.utils.data import BatchSampler
 
 from whyoom import _frames, _native, _tensors
 from whyoom._objects import (
+    array_base,
     attributes,
     class_name,
+    file_of,
     inner_tensors,
+    is_array,
     is_atom,
     is_empty,
     is_flat,
@@ -36,6 +41,11 @@ SAMPLED_ITEMS = 64
 NAMED_KEYS = 8
 """A larger dictionary's keys are data, not names, and data is never recorded."""
 
+WEIGHED_ITEMS = 8
+
+_ASKS_FOR_CHECKPOINTS = ("gradient_checkpointing", "grad_checkpointing")
+"""The attributes that transformers, diffusers and timm set."""
+_SHAREABLE = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 _CODE = (type, types.FunctionType, types.ModuleType)
 _MODULE_PARTS = {"_parameters", "_buffers", "_modules"}
 _Visit = Callable[["Search", Any, Holding], None]
@@ -50,6 +60,17 @@ class Search:
         self.named: list[tuple[str, str, Any]] = []
         """Kind, name and tensor."""
         self.modules: list[tuple[int, int, str]] = []
+        self.module_holdings: list[Holding] = []
+        self.parameters: list[tuple[Any, Holding]] = []
+        """Each with its module's holding."""
+        self.optimized: dict[int, Any] = {}
+        self.checkpointed: list[tuple[Any, Holding]] = []
+        self.containers: list[tuple[Holding, list[Any]]] = []
+        """Outermost containers with a sample of their items, and arrays outside any."""
+        self.files: set[str] = set()
+        """Of the user's classes that were met."""
+        self.sharing: dict[Path, dict[Path, None]] | None = None
+        """If it is asked for: by variable, the later ones that reach some of its tensors."""
         self.batch_sizes: set[int] = set()
         self.optimizers: set[str] = set()
         self.aliases: dict[int, list[Target]] = {}
@@ -58,22 +79,48 @@ class Search:
         self._within = within
         self._queue: deque[tuple[Any, Holding]] = deque()
         self._seen: dict[int, Any] = {}
+        self._first: dict[int, Holding] = {}
+        self._hidden: tuple[object, dict[str, Any]] = None, {}
+        self._tracebacks: list[tuple[types.TracebackType, Holding]] = []
         self._visitors: dict[int, _Visit] = {}
         self._parameter_names: dict[int, str] = {}
         self._optimizer_states: list[tuple[Any, str, Any]] = []
 
     def add(self, value: object, holding: Holding) -> None:
+        if self.sharing is not None and issubclass(type(value), _SHAREABLE):
+            self._note_sharing(value, holding)
         if id(value) in self._seen or holding.depth > DEEPEST or is_atom(value):
             return
         if self._within is None or id(value) in self._within:
             self._seen[id(value)] = value
             self._queue.append((value, holding))
 
+    def _note_sharing(self, value: object, holding: Holding) -> None:
+        self.share(self._first.setdefault(id(value), holding), holding)
+
+    def share(self, first: Holding, later: Holding) -> None:
+        if self.sharing is not None and first.variable() != later.variable():
+            self.sharing.setdefault(first.variable(), {})[later.variable()] = None
+
+    def hide(self, namespace: object, names: dict[str, Any]) -> None:
+        """Leaves out the globals that a notebook has put among the user's."""
+        self._hidden = namespace, names
+
+    def targets(self, holding: Holding) -> tuple[Target, ...]:
+        """Its own, and those of the other variables that name its container."""
+        aliases = self.aliases.get(holding.container or 0, ())
+        return tuple(dict.fromkeys([holding.target, *aliases])) if holding.target else ()
+
     def add_variable(self, value: object, root: Path, target: Target) -> None:
         if not is_atom(value):
             self.aliases.setdefault(id(value), []).append(target)
             if id(value) not in self._seen:
-                self.add(value, Holding(root, target))
+                self._first[id(value)] = holding = Holding(
+                    root, replace(target, kind=class_name(value))
+                )
+                self.add(value, holding)
+            elif self.sharing is not None:
+                self._note_sharing(value, Holding(root))
 
     def add_frame(self, frame: types.FrameType) -> None:
         code = frame.f_code
@@ -87,7 +134,10 @@ class Search:
         self._seen[id(namespace)] = namespace
         module, file = namespace.get("__name__"), namespace.get("__file__")
         prefix = module if type(module) is str and module not in ("__main__", "__mp_main__") else ""
+        hidden = self._hidden[1] if namespace is self._hidden[0] else {}
         for name, value in list(namespace.items()):
+            if name in hidden and hidden[name] is value:
+                continue
             if type(name) is str and not name.startswith("__") and not is_atom(value):
                 root = (
                     path(("Root", prefix), ("Attribute", name)) if prefix else path(("Root", name))
@@ -117,10 +167,27 @@ class Search:
             visit = self._visitors.get(id(kind))
             if visit is None:
                 visit = self._visitors[id(kind)] = _visitor(kind)
+                if is_users(module := module_of(kind)):
+                    self.files.add(file_of(module))
             visit(self, value, holding)
         for parameter, key, tensor in self._optimizer_states:
             if name := self._parameter_names.get(id(parameter)):
                 self.named.append(("OptimizerState", f"{name} {key}", tensor))
+
+    def run_tracebacks(self) -> None:
+        """They come last, so that they hold only what no running code can reach."""
+        self.run()
+        while self._tracebacks and self.finished:
+            traceback, holding = self._tracebacks.pop(0)
+            frames = [frame for frame, _ in walk_tb(traceback)]
+            users = (one for one in frames if not _native.is_library(one.f_code.co_filename))
+            if holding.container is None and (first := next(users, None)):
+                line = first.f_code.co_filename, first.f_lineno
+                holding.target = replace(holding.target or Target(""), line=line)
+            holding.container = holding.container or id(traceback)
+            for frame in frames:
+                self._variables(frame, holding.child(("Raised", frame.f_code.co_name)))
+            self.run()
 
     def _claim(self, tensor: Any, holding: Holding) -> None:
         """Takes a tensor for a kind, even if a variable has reached it first."""
@@ -139,10 +206,12 @@ class Search:
             self._instance(tensor, holding)
 
     def _items(self, items: list[Any], container: object, length: int, holding: Holding) -> None:
-        if len(items) > SAMPLED_ITEMS and all(map(is_flat, items[:: len(items) // SAMPLED_ITEMS])):
-            return
         max_length = deque.maxlen.__get__(container) if issubclass(type(container), deque) else None
         inside = holding.items(container, length, max_length)
+        if items and holding.container is None:
+            self.containers.append((inside, items[:: 1 + len(items) // WEIGHED_ITEMS]))
+        if len(items) > SAMPLED_ITEMS and all(map(is_flat, items[:: len(items) // SAMPLED_ITEMS])):
+            return
         for item in items:
             self.add(item, inside)
 
@@ -190,9 +259,11 @@ class Search:
     def _add_attributes(self, pairs: Iterable[tuple[Any, Any]], holding: Holding) -> None:
         for name, item in pairs:
             if type(name) is str and not is_atom(item):
-                self.add(item, holding.attribute(name))
+                self.add(item, holding.attribute(name, class_name(item)))
 
     def _instance(self, value: object, holding: Holding) -> None:
+        if is_array(value) or type(value) is bytearray:
+            return self._array(value, holding)
         found = attributes(value)
         self._add_attributes(found.items(), holding)
         self._add_attributes(slots(value), holding)
@@ -200,6 +271,12 @@ class Search:
             for item in gc.get_referents(value)[:MOST_ITEMS]:
                 if not issubclass(type(item), type):
                     self.add(item, holding)
+
+    def _array(self, array: object, holding: Holding) -> None:
+        if holding.container is None:
+            self.containers.append((holding, [array]))
+        if is_array(array):
+            self.add(array_base(array), holding)
 
     def _cache(self, wrapper: object, holding: Holding) -> None:
         # An lru_cache shows its entries only to the garbage collector.
@@ -225,16 +302,24 @@ class Search:
         gradients = holding.child(every_parameter).child(EVERY_ITEM)
         gradients = gradients.of_kind(("Attribute", "grad"), "Gradient")
         buffers = holding.of_kind(("Call", "buffers"), "Buffer")
+        holding.root_parts = len(holding.path)
         pending = [(root, printable(name), holding)]
         while pending:
             module, name, inside = pending.pop()
             self.modules.append((id(module), id(type(module)), name))
+            self.module_holdings.append(inside)
             found = attributes(module)
+            if any(found.get(flag) is True for flag in _ASKS_FOR_CHECKPOINTS):
+                self.checkpointed.append((module, inside))
             for key, parameter in members(found, "_parameters"):
                 if not issubclass(type(parameter), torch.Tensor):
                     continue
                 self._parameter_names[id(parameter)] = f"{name}.{key}"
                 self.named.append(("Parameter", f"{name}.{key}", parameter))
+                if _tensors.is_plain(type(parameter)):
+                    self.parameters.append((parameter, inside))
+                if self.sharing is not None:
+                    self._note_sharing(parameter, holding)
                 self._claim(
                     parameter, holding.of_kind(every_parameter, _kind_of_parameter(parameter))
                 )
@@ -262,6 +347,11 @@ class Search:
         found = attributes(optimizer)
         if "state" in found:  # A wrapper has none of its own.
             self.optimizers.add(class_name(optimizer))
+        groups = found.get("param_groups")
+        for group in groups if type(groups) is list else ():
+            if type(group) is dict and type(parameters := group.get("params")) is list:
+                tensors = (one for one in parameters if issubclass(type(one), torch.Tensor))
+                self.optimized.update((id(one), one) for one in tensors)
         state = holding.of_kind(("Attribute", "state"), "OptimizerState")
         for parameter, entries in members(found, "state"):
             for key, item in members({"": entries}, ""):
@@ -314,20 +404,19 @@ class Search:
             )
         self._add_attributes(attributes(error).items(), holding)
 
-    def _traceback(self, traceback: types.TracebackType | None, holding: Holding) -> None:
-        while traceback is not None:
-            self.add(traceback.tb_frame, holding)
-            traceback = traceback.tb_next
+    def _traceback(self, traceback: types.TracebackType, holding: Holding) -> None:
+        self._tracebacks.append((traceback, holding))
 
     def _generator(self, generator: "types.GeneratorType[Any, Any, Any]", holding: Holding) -> None:
         self.add(generator.gi_frame, holding)
 
     def _frame(self, frame: types.FrameType, holding: Holding) -> None:
+        self._variables(frame, holding.child(("Frame", frame.f_code.co_name)))
+
+    def _variables(self, frame: types.FrameType, holding: Holding) -> None:
         for name, value in _frames.variables(frame):
             if not is_atom(value):
-                self.add(
-                    value, holding.child(("Frame", frame.f_code.co_name)).child(("Local", name))
-                )
+                self.add(value, holding.child(("Local", name)))
 
 
 def _kind_of_parameter(parameter: Any) -> str:

@@ -35,7 +35,7 @@ def obstacle() -> str | None:
 def sees_reads() -> bool:
     """Whether the hooks, once installed, can find an operator's arguments in this torch."""
     with torch._C.DisableTorchFunction():
-        tensor = torch.empty(3, device="cpu")
+        tensor = torch.empty(7, 13, device="cpu")
         addresses = tensor._cdata, tensor.untyped_storage()._cdata, tensor.data_ptr()
         return _native.learn_arguments(addresses, lambda: torch.cat([tensor, tensor], 0))
 

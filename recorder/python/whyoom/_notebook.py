@@ -1,8 +1,8 @@
-"""The `%%whyoom` cell magic."""
+"""The magics `%%whyoom` and `%whyoom`."""
 
 from typing import Any
 
-from whyoom._recording import record
+from whyoom._recording import now, record
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -21,3 +21,11 @@ def load_ipython_extension(shell: Any) -> None:
         display(recording)
 
     shell.register_magic_function(whyoom, "cell")
+    shell.register_magic_function(_whyoom_now, "line", "whyoom")
+
+
+def _whyoom_now(line: str) -> None:
+    """Say what is alive now, and what would free it. Usage: %whyoom [FILE]"""
+    recording = now(line.strip() or None)
+    recording.report()
+    print(f"Share it with `!whyoom share {recording.path.name} -o post.md`.")

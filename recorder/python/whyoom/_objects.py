@@ -38,6 +38,15 @@ def is_atom(value: object) -> bool:
     return id(type(value)) in _ATOM_IDS
 
 
+def is_array(value: object) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def array_base(array: object) -> object:
+    """What owns the memory of a NumPy array, unless it does so itself."""
+    return sys.modules["numpy"].ndarray.base.__get__(array)
+
+
 def is_flat(value: Any) -> bool:
     """Whether it is an atom, or a small record of atoms."""
     if type(value) is dict:
@@ -60,11 +69,15 @@ def module_of(kind: type) -> object:
     return sys.modules.get(name) if type(name) is str else None
 
 
+def file_of(module: object) -> str:
+    file = module.__dict__.get("__file__") if type(module) is types.ModuleType else None
+    return file if type(file) is str else ""
+
+
 def is_users(module: object) -> bool:
     if module is sys.modules.get("__main__"):  # A notebook's has no file.
         return True
-    file = module.__dict__.get("__file__") if type(module) is types.ModuleType else None
-    return type(file) is str and not _native.is_library(file)
+    return (file := file_of(module)) != "" and not _native.is_library(file)
 
 
 def members(found: dict[str, Any], name: str) -> list[tuple[Any, Any]]:

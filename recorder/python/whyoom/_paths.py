@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType
 
 from whyoom._tensors import Address
@@ -10,6 +10,8 @@ from whyoom._tensors import Address
 Part = tuple[str, str]
 """The name of a `whyoom_trace::Link`, and the program's name that it leads to."""
 Path = tuple[Part, ...]
+Line = tuple[str, int, str]
+"""A file, a line's number and its source."""
 EVERY_ITEM = ("Items", "")
 _LONGEST_NAME = 100
 
@@ -24,6 +26,10 @@ class Target:
     file: str | None = None
     """The file of a global. An attribute has neither."""
     key: str | None = None
+    kind: str = ""
+    """The class of its value. A line that calls it is likely to have made that value."""
+    line: tuple[str, int] | None = None
+    """A file and a line to give if nothing writes to it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -39,12 +45,16 @@ class Holding:
     max_length: int | None = None
     container: int | None = None
     """The id of the first container on the path, which other variables may also name."""
+    root_parts: int = 0
+    """Inside a module: how many parts lead to the outermost one."""
     direct: list[Address] = field(default_factory=list)
     saved: list[Address] = field(default_factory=list)
     visible_bytes: int = 0
     nodes: int = 0
     oldest_node: int | None = None
-    writes: list[tuple[str, int, str]] = field(default_factory=list)
+    writes: list[Line] = field(default_factory=list)
+    feeds_backward: bool = False
+    others: list[Path] = field(default_factory=list)
     _children: dict[tuple[Part, str], Holding] = field(default_factory=dict)
 
     def child(self, part: Part, target: Target | None = None, kind: str = "") -> Holding:
@@ -63,15 +73,20 @@ class Holding:
                 self.length,
                 self.max_length,
                 self.container,
+                self.root_parts,
             )
         return found
 
-    def attribute(self, name: str) -> Holding:
-        return self.child(("Attribute", name), Target(name))
+    def attribute(self, name: str, kind: str = "") -> Holding:
+        return self.child(("Attribute", name), Target(name, kind=kind))
+
+    def variable(self) -> Path:
+        """The start of the path: a global, or a function and its local."""
+        return self.path[: 2 if self.path[1:2] and self.path[1][0] == "Local" else 1]
 
     def keyed(self, key: str) -> Holding:
         old = self.target
-        return self.child(("Key", key), old and Target(old.name, old.code, old.file, key))
+        return self.child(("Key", key), old and replace(old, key=key))
 
     def items(self, container: object, length: int, max_length: int | None = None) -> Holding:
         found = self.child(EVERY_ITEM)

@@ -1,7 +1,6 @@
 """What the recorder does at a safe point: search for holders, and sample graphs and inputs, within a time budget."""
 
 import gc
-import json
 import os
 import platform
 import signal
@@ -15,9 +14,11 @@ from typing import Any
 
 import torch
 
-from whyoom import _frames, _garbage, _native, _tensors
+from whyoom import _frames, _garbage, _host, _models, _native, _roots, _tensors
+from whyoom._facts import add_fact
 from whyoom._holders import Search
-from whyoom._paths import Holding, Path, Target, local, path, printable
+from whyoom._paths import Holding, printable
+from whyoom._workers import Workers
 from whyoom._writes import Writes, source_line
 
 ALLOWANCE = 1.0
@@ -27,18 +28,17 @@ SHARE = 0.02
 USUAL_SEARCH = 0.05
 THOROUGH_SEARCH = 1.5
 """Seconds for a search at an OOM, at the end, or when much memory has no known holder."""
+MOMENT_SEARCH = 0.6
+"""Seconds for each of the three parts of `whyoom.now()`: variables, garbage and graphs."""
 THOROUGH_OOMS = 3
 """A batch-size finder may catch hundreds of OOMs. Later ones get a usual search."""
 UNEXPLAINED_SHARE = 0.25
 SMALLEST_UNEXPLAINED = 1 << 20
 LASTING_SEARCHES = 4
+MOST_OTHERS = 8
 
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _MOST_INPUTS = 8
-
-
-def add_fact(kind: str, value: object) -> None:
-    _native.add_fact(json.dumps({kind: value}))
 
 
 class Probe:
@@ -49,11 +49,18 @@ class Probe:
         self._started_at = time.time_ns() // 10**6
         self._spent = 0.0
         self._has_called_model = False
+        self._is_moment = False
         self._ooms = 0
         self._unexplained_searches = 0
         self._widened_at = 0
         self._writes = Writes()
         self._told: set[object] = set()
+        self._survived = id(getattr(sys, "last_traceback", None))
+        self.workers = Workers(self._started, self._writes)
+
+    def has_died(self) -> bool:
+        """Whether `sys.last_traceback` is new. One that the program ran on after was handled."""
+        return id(getattr(sys, "last_traceback", None)) not in (self._survived, id(None))
 
     def __call__(self, occasion: str, detail: Any) -> str | None:
         """Returns a description of our own bug, if it hits one."""
@@ -81,6 +88,12 @@ class Probe:
         return None
 
     def _search(self, occasion: str, detail: Any, start: float) -> None:
+        if occasion != "End" and any(map(_is_main_program, _frames.running())):
+            self._survived = id(getattr(sys, "last_traceback", None))
+        if occasion == "Now":
+            self._search_moment()
+        if self._is_moment:
+            return
         if occasion == "Inputs":
             self._spent *= self._has_called_model
             self._has_called_model = True
@@ -99,37 +112,28 @@ class Probe:
             return
         if occasion == "Backward":
             _report_graph(detail, start + 4 * USUAL_SEARCH)
-        search = self._search_frames(time.thread_time() + seconds)
+        search = Search(time.thread_time() + seconds)
+        _roots.search_all(search, self._writes, self.has_died())
         self._report(occasion, search, *self._widen(occasion, search, seconds))
         self._tell_names(search)
+        self._tell_host(search, time.thread_time() + USUAL_SEARCH)
+        if occasion in ("Backward", "OutOfMemory"):
+            self._tell_models(search, time.thread_time() + 4 * seconds)
 
-    def _search_frames(self, deadline: float) -> Search:
-        """Searches from the user's frames first, so that paths start at the user's own names."""
-        search = Search(deadline)
-        # The frames of an uncaught exception have ended, but still hold all that they did.
-        frames = [frame for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None))]
-        frames += _frames.running()
-        users = [frame for frame in frames if not _native.is_library(frame.f_code.co_filename)]
-        search.add_globals(vars(sys.modules["__main__"]))
-        for frame in users:
-            self._writes.add_file(frame.f_code.co_filename)
-            search.add_frame(frame)
-            search.add_globals(frame.f_globals)
-            search.being_built = search.being_built or self._being_built(frame)
-        search.run()
-        for frame in frames[::-1][:64]:
-            search.add_frame(frame)
-        search.run()
-        return search
-
-    def _being_built(self, frame: FrameType) -> tuple[Path, Target] | None:
-        code = frame.f_code
-        name = self._writes.list_being_built(code.co_filename, frame.f_lineno)
-        if name is None:
-            return None
-        if code.co_name == "<module>":
-            return path(("Root", name)), Target(name, file=code.co_filename)
-        return local(code.co_name, name), Target(name, code)
+    def _search_moment(self) -> None:
+        self._is_moment = True
+        for file in _roots.cells():
+            self._writes.add_file(file)
+        search = Search(time.thread_time() + MOMENT_SEARCH)
+        search.sharing = {}
+        _roots.search_all(search, self._writes, has_died=False)
+        garbage = _garbage.search(2, time.thread_time() + MOMENT_SEARCH)
+        holdings, finished = _holdings([search, garbage], MOMENT_SEARCH)
+        for holding in holdings:
+            holding.others = list(search.sharing.get(holding.variable(), ()))[:MOST_OTHERS]
+        self._report("Now", search, holdings, finished)
+        self._tell_names(search)
+        self._tell_host(search, time.thread_time() + USUAL_SEARCH)
 
     def _widen(self, occasion: str, search: Search, seconds: float) -> tuple[list[Holding], bool]:
         """While much memory has no holder, searches further: at young garbage, which is quick, then
@@ -166,9 +170,8 @@ class Probe:
         self, occasion: str, search: Search, holdings: list[Holding], finished: bool
     ) -> None:
         for holding in holdings:
-            if holding.target:
-                targets = [holding.target, *search.aliases.get(holding.container or 0, ())]
-                holding.writes = self._writes.lines(tuple(dict.fromkeys(targets)))
+            holding.writes = self._writes.lines(search.targets(holding))
+            holding.feeds_backward = self._writes.feeds_backward(search.targets(holding))
         _native.add_search(occasion, finished, holdings)
 
     def _is_new(self, key: object) -> bool:
@@ -188,16 +191,35 @@ class Probe:
                     new.append((kind, printable(name), _tensors.dims(tensor), address))
         _native.add_tensors(new)
         facts = [("BatchSize", size) for size in search.batch_sizes if size > 0]
-        if self._has_called_model and (unseen := _unseen_weights(search)):
+        if self._has_called_model and (unseen := _models.unseen_weights(search)):
             facts.append(("UnseenWeights", unseen))
         for fact in [*facts, *(("Optimizer", name) for name in search.optimizers)]:
             if self._is_new(fact):
                 add_fact(*fact)
         if (place := _place_in_job()) and self._is_new(("Membership", *place.values())):
             add_fact("Membership", place | {"started": self._started_at})
+        for file, number in _roots.cells().items():
+            if self._is_new(("Cell", file)):
+                add_fact("Cell", {"file": file, "number": number})
+
+    def _tell_host(self, search: Search, deadline: float) -> None:
+        holders, pinned = _host.holders(search, self._writes, deadline), _host.pinned_bytes()
+        add_fact(
+            "HostSearch", {"position": _native.position(), "pinned": pinned, "holders": holders}
+        )
+        for found in self.workers.searches():
+            if found["holders"] and self._is_new((found["worker"], found["millis"])):
+                add_fact("HostSearch", found)
+
+    def _tell_models(self, search: Search, deadline: float) -> None:
+        if unoptimized := _models.unoptimized(search, self._writes, deadline):
+            add_fact("Unoptimized", unoptimized)
+        if (found := _models.checkpointing(search, self._writes)) and self._is_new(str(found)):
+            add_fact("Checkpointing", found)
 
     def _read_sources(self) -> None:
         for file, line in _native.take_unread_lines():
+            self._writes.ran.add((file, line))
             self._writes.add_file(file)
             if source := source_line(file, line):
                 add_fact("Source", {"file": file, "line": line, "source": source})
@@ -213,15 +235,8 @@ def _unexplained(holdings: list[Holding]) -> int:
     return unexplained if unexplained > max(UNEXPLAINED_SHARE * alive, SMALLEST_UNEXPLAINED) else 0
 
 
-def _unseen_weights(search: Search) -> int:
-    """The bytes of the parameters on the CPU that PyTorch did not allocate."""
-    weights = (tensor for kind, _, tensor in search.named if kind == "Parameter")
-    sizes = {
-        at: _tensors.visible_bytes(tensor)
-        for tensor in weights
-        if _tensors.is_plain(type(tensor)) and (at := _tensors.address(tensor))
-    }
-    return sum(size for at, size in sizes.items() if at[0] < 0 < at[1] and _native.is_unseen(at))
+def _is_main_program(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
 
 
 def _is_building_model() -> bool:
@@ -274,7 +289,7 @@ def _report_inputs() -> None:
 def _parts(value: Any) -> list[Any]:
     for base, items in ((dict, dict.values), (tuple, tuple.__iter__), (list, list.__iter__)):
         if issubclass(type(value), base):
-            return list(islice(items(value), 4 * _MOST_INPUTS))  # type: ignore[operator]
+            return list(islice(items(value), 4 * _MOST_INPUTS))
     return []
 
 
@@ -296,23 +311,22 @@ def _holdings(searches: list[Search], seconds: float) -> tuple[list[Holding], bo
         ):
             roots.append((node._sequence_nr(), node, holding))
     # The oldest tensor claims a shared graph: `hidden` holds the chain, not the output after it.
-    walk = _tensors.GraphWalk(deadline)
+    walk, owners = _tensors.GraphWalk(deadline), dict[int, Holding]()
     for _, root, holding in sorted(roots, key=lambda root: root[0]):
-        known_leaves = len(walk.leaves)
+        known_leaves, edges = len(walk.leaves), [id(root)]
         for node in walk.nodes(root):
+            owners[node.id] = holding
+            edges += node.edges
             holding.nodes += 1
             holding.saved += node.saved or ()
             holding.oldest_node = min(node.number, holding.oldest_node or node.number)
-        holding.saved += _addresses(walk.leaves[known_leaves:])
+        holding.saved += _tensors.addresses(walk.leaves[known_leaves:])
+        for owner in {owners[edge] for edge in edges if edge in owners}:
+            searches[0].share(owner, holding)
     holdings.sort(
         key=lambda holding: (not holding.kind.endswith("Parameter"), holding.kind == "Other")
     )
     return holdings, walk.finished and all(search.finished for search in searches)
-
-
-def _addresses(tensors: list[Any]) -> list[_tensors.Address]:
-    plain = (tensor for tensor in tensors if _tensors.is_plain(type(tensor)))
-    return [at for at in map(_tensors.address, plain) if at]
 
 
 def _report_graph(roots: Any, deadline: float) -> None:
@@ -325,4 +339,6 @@ def _report_graph(roots: Any, deadline: float) -> None:
     rows = [
         (node.name, node.number, node.saved) for node in sorted(nodes, key=lambda node: node.number)
     ]
-    _native.add_graph(walk.finished, rows, _addresses(parameters), _addresses(inputs))
+    _native.add_graph(
+        walk.finished, rows, _tensors.addresses(parameters), _tensors.addresses(inputs)
+    )

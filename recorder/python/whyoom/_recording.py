@@ -47,7 +47,7 @@ class Recording:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        from whyoom._session import is_out_of_memory
+        from whyoom._endings import out_of_memory
 
         if self in _started:
             _started.remove(self)
@@ -55,19 +55,19 @@ class Recording:
             atexit.unregister(self._at_exit)
             self._session.stop(error)
             self._session = None
-            if is_out_of_memory(error):
+            if out_of_memory(error):
                 atexit.register(self._report_if_uncaught)
 
     def _at_exit(self) -> None:
-        self.__exit__(None, getattr(sys, "last_value", None), None)
+        self.__exit__(None, self._session and self._session.fatal_error(), None)
         atexit.unregister(self._report_if_uncaught)
         self._report_if_uncaught()
 
     def _report_if_uncaught(self) -> None:
         """At exit, which puts the report right under the traceback."""
-        from whyoom._session import is_out_of_memory
+        from whyoom._endings import out_of_memory
 
-        if is_out_of_memory(getattr(sys, "last_value", None)) and self.path.is_file():
+        if out_of_memory(getattr(sys, "last_value", None)) and self.path.is_file():
             print("\n" + self.text(), file=sys.stderr)
 
     def text(self, format: str = "text") -> str:
@@ -113,6 +113,17 @@ def stop() -> Recording:
         raise RuntimeError("whyoom is not recording; call whyoom.start() first")
     recording = _started[-1]
     recording.__exit__(None, None, None)
+    return recording
+
+
+def now(path: str | os.PathLike[str] | None = None) -> Recording:
+    """What is alive at this moment, with no recording before it. It works after an OOM."""
+    from whyoom._session import Session
+
+    if Session.current is not None:
+        raise RuntimeError(f"whyoom is recording to {Session.current.path}; its report has more")
+    with Recording(path or _files.claim(Path("now.whyoom").absolute()), None) as recording:
+        _native.search_now()
     return recording
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from whyoom import _backends, _native
+from whyoom import _backends, _endings, _native
 from whyoom._paths import printable
 from whyoom._probe import Probe
 
@@ -35,11 +35,12 @@ class Session:
         self._backend = _backends.choose(say)
         environment = json.dumps(_environment(self._backend.origin, capacity))
         set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+        self.probe = Probe(self._before_searching)
         _native.start(
             path,
             environment,
             self._backend.sees_reads,
-            Probe(self._before_searching),
+            self.probe,
             set_eval_frame,
         )
         Session.current = self
@@ -70,10 +71,14 @@ class Session:
         if Session.current is not self:
             return
         try:
-            _native.stop(json.dumps(_ending(error)))
+            _native.stop(json.dumps(_endings.ending(error)))
         finally:
             self.detach()
             self._backend.stop()
+
+    def fatal_error(self) -> BaseException | None:
+        """At exit: the exception that the program died of."""
+        return getattr(sys, "last_value", None) if self.probe.has_died() else None
 
     def detach(self) -> None:
         Session.current = None
@@ -83,6 +88,7 @@ class Session:
 
 def _forget_parents_session() -> None:
     if Session.current is not None:
+        Session.current.probe.workers.after_fork()
         Session.current.detach()
 
 
@@ -99,25 +105,6 @@ def _watched(engine: Any) -> Any:
 @functools.cache
 def _observe_ooms() -> None:
     torch._C._cuda_attach_out_of_memory_observer(_native.on_out_of_memory)  # type: ignore[attr-defined]
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Also for an error that was raised from one."""
-    return any(
-        isinstance(one, torch.cuda.OutOfMemoryError)
-        or (isinstance(one, RuntimeError) and "DefaultCPUAllocator" in str(one))
-        for one in (error, error and error.__cause__)
-    )
-
-
-def _ending(error: BaseException | None) -> dict[str, str]:
-    if error is None or isinstance(error, SystemExit):
-        return {"ending": "Finished"}
-    if isinstance(error, KeyboardInterrupt):
-        return {"ending": "Interrupted"}
-    if is_out_of_memory(error):
-        return {"ending": "OutOfMemory"}
-    return {"ending": "Exception", "exception": type(error).__name__}
 
 
 def _environment(origin: str, capacity: int | None) -> dict[str, object]:

@@ -49,6 +49,11 @@ def address(tensor: Any) -> Address | None:
         return None
 
 
+def addresses(tensors: list[Any]) -> list[Address]:
+    plain = (tensor for tensor in tensors if is_plain(type(tensor)))
+    return [at for at in map(address, plain) if at]
+
+
 def dims(tensor: Any) -> list[int]:
     try:
         return list(_Base.size(tensor))
@@ -62,6 +67,10 @@ def dtype(tensor: Any) -> str:
 
 def requires_grad(tensor: Any) -> bool:
     return bool(_Base.requires_grad.__get__(tensor))
+
+
+def elements(tensor: Any) -> int:
+    return int(_Base.numel(tensor))
 
 
 def visible_bytes(tensor: Any) -> int:
@@ -87,6 +96,9 @@ class Node:
     number: int
     saved: list[Address] | None
     """None where this torch cannot tell."""
+    id: int
+    edges: list[int]
+    """The ids of the nodes that it passes gradients to."""
 
 
 class GraphWalk:
@@ -96,6 +108,8 @@ class GraphWalk:
         self.deadline = deadline
         self.finished = True
         self.leaves: list[Any] = []
+        self.leaf_ids: list[int] = []
+        """Of the nodes that store their gradients."""
         self._reads_saved = may_read_saved()
         self._seen: dict[int, Any] = {}  # Holds the wrappers, so that their ids stay theirs.
         self._saved_names: dict[type, list[str]] = {}
@@ -113,9 +127,11 @@ class GraphWalk:
             name = type(node).__name__
             if name == "AccumulateGrad":
                 self.leaves.append(node.variable)
+                self.leaf_ids.append(id(node))
                 continue
-            pending += [edge[0] for edge in node.next_functions]
-            yield Node(name, node._sequence_nr(), self._saved(node) if self._reads_saved else None)
+            pending += (edges := [edge[0] for edge in node.next_functions])
+            saved = self._saved(node) if self._reads_saved else None
+            yield Node(name, node._sequence_nr(), saved, id(node), list(map(id, edges)))
 
     def _saved(self, node: Any) -> list[Address]:
         # `_saved_*` would unpack, which reruns a checkpointed forward. `_raw_saved_*` does not.

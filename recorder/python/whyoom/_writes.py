@@ -6,16 +6,18 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from whyoom._paths import Target, printable
+from whyoom._flow import feeding_backward, is_adding, name_of
+from whyoom._paths import Line, Target, printable
 
 MOST_LINES = 4
 _LONGEST_SOURCE = 200
 _LARGEST_FILE = 20_000
 """In lines. Parsing a larger one would hold the program up."""
-_ADDING = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put", "push"}
+_ASKING_FOR_CHECKPOINTS = ("gradient_checkpointing", "grad_checkpointing", "kbit_training")
+"""Parts of the names of the methods and the arguments that do."""
 
 # Ranks: a line that adds to the holder beats one that sets it, which beats its initialization.
-ADDS, SETS, INITIALIZES = range(3)
+ADDS, SETS, INITIALIZES, OTHER = range(4)
 
 
 @dataclass(slots=True)
@@ -26,6 +28,8 @@ class _Write:
     function: int
     """The first line of the function around it, or 0."""
     key: object
+    calls: set[str | None]
+    """The names of the functions that make its value."""
 
 
 def source_line(file: str, line: int) -> str:
@@ -36,6 +40,11 @@ class Writes:
     def __init__(self) -> None:
         self._files: dict[str, dict[str, list[_Write]]] = {}
         self._comprehensions: dict[tuple[str, int], str] = {}
+        self._feeding_backward: set[str] = set()
+        self._calls: list[tuple[str, str | None, str, int]] = []
+        """A method or a keyword, what it is called on, a file and a line."""
+        self.ran: set[tuple[str, int]] = set()
+        """Lines that were seen in a stack."""
 
     def add_file(self, file: str) -> None:
         if file in self._files:
@@ -49,6 +58,8 @@ class Writes:
             for name, write in _writes(tree, 0, False):
                 index.setdefault(name, []).append(write)
             self._comprehensions |= {(file, line): name for line, name in _comprehensions(tree)}
+            self._feeding_backward |= feeding_backward(tree)
+            self._calls += [(name, on, file, line) for name, on, line in _calls(tree)]
         except (SyntaxError, ValueError, RecursionError):
             return
 
@@ -56,25 +67,49 @@ class Writes:
         """If the line is in a list comprehension, the name that its result will get."""
         return self._comprehensions.get((file, line))
 
-    def lines(self, targets: Iterable[Target]) -> list[tuple[str, int, str]]:
-        """File, line and source, likeliest first."""
+    def feeds_backward(self, targets: Iterable[Target]) -> bool:
+        return any(target.name in self._feeding_backward for target in targets)
+
+    def calls(self, method: str, on_any_of: set[str]) -> list[Line]:
+        """Those on the name nearest to the module come first: that is, the later line."""
+        found = [one[2:] for one in self._calls if one[0] == method and one[1] in on_any_of]
+        return _sources(sorted(found, reverse=True))
+
+    def asking_for_checkpoints(self) -> list[Line]:
+        return _sources(one[2:] for one in self._calls if one[0] != "eval")
+
+    def lines(self, targets: Iterable[Target]) -> list[Line]:
+        """Likeliest first. Of two that do the same, one that was seen to run comes first."""
         ranked = []
         for target in targets:
             if target.code is not None and target.name == target.code.co_name:
                 # A function on a cycle of its own.
-                ranked.append((ADDS, target.code.co_filename, target.code.co_firstlineno))
+                ranked.append((ADDS, False, target.code.co_filename, target.code.co_firstlineno))
+            if target.line is not None:
+                ranked.append((OTHER, False, *target.line))
             for file, index in self._files.items():
-                writes = index.get(target.name, ())
-                ranked += [
-                    (write.rank, file, write.line)
-                    for write in writes
-                    if _matches(write, file, target)
-                ]
-        places = dict.fromkeys(place[1:] for place in sorted(ranked))
-        return [
-            (printable(file), line, source_line(file, line))
-            for file, line in list(places)[:MOST_LINES]
-        ]
+                for write in index.get(target.name, ()):
+                    if _matches(write, file, target):
+                        ran = (file, write.line) in self.ran or target.kind in write.calls
+                        ranked.append((write.rank, not ran, file, write.line))
+        return _sources(place[2:] for place in sorted(ranked))
+
+
+def _sources(places: Iterable[tuple[str, int]]) -> list[Line]:
+    first = list(dict.fromkeys(places))[:MOST_LINES]
+    return [(printable(file), line, source_line(file, line)) for file, line in first]
+
+
+def _calls(tree: ast.AST) -> Iterator[tuple[str, str | None, int]]:
+    """Those that ask for checkpointing, and `eval()`."""
+    for node in ast.walk(tree):
+        name = node.arg if isinstance(node, ast.keyword) else None
+        on = None
+        if isinstance(node, ast.Call):
+            name = name_of(node.func)
+            on = name_of(node.func.value) if isinstance(node.func, ast.Attribute) else None
+        if name and (name == "eval" or any(part in name for part in _ASKING_FOR_CHECKPOINTS)):
+            yield name, on, getattr(node, "lineno", 0)
 
 
 def _matches(write: _Write, file: str, target: Target) -> bool:
@@ -112,11 +147,19 @@ def _writes(parent: ast.AST, function: int, initializing: bool) -> Iterator[tupl
                         if isinstance(written.func, ast.Attribute)
                         else written.func
                     )
-            if name := _name(written):
+            if name := name_of(written):
                 rank = INITIALIZES if initializing else rank
+                calls = {name_of(one.func) for one in ast.walk(node) if isinstance(one, ast.Call)}
                 yield (
                     name,
-                    _Write(rank, written.lineno, isinstance(written, ast.Attribute), function, key),
+                    _Write(
+                        rank,
+                        written.lineno,
+                        isinstance(written, ast.Attribute),
+                        function,
+                        key,
+                        calls,
+                    ),
                 )
         yield from _writes(node, function, initializing)
 
@@ -124,27 +167,17 @@ def _writes(parent: ast.AST, function: int, initializing: bool) -> Iterator[tupl
 def _comprehensions(tree: ast.AST) -> Iterator[tuple[int, str]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Assign | ast.Return) and ast.ListComp in map(type, ast.walk(node)):
-            name = _name(node.targets[0]) if isinstance(node, ast.Assign) else None
+            name = name_of(node.targets[0]) if isinstance(node, ast.Assign) else None
             for line in range(node.lineno, (node.end_lineno or node.lineno) + 1):
                 yield line, name or "result"
-
-
-def _name(node: ast.AST) -> str | None:
-    return (
-        node.id
-        if isinstance(node, ast.Name)
-        else node.attr
-        if isinstance(node, ast.Attribute)
-        else None
-    )
 
 
 def _written(node: ast.AST) -> Iterator[tuple[ast.expr, int]]:
     match node:
         case ast.AugAssign(target=target, value=value):
             yield target, INITIALIZES if _is_harmless(value) else ADDS
-        case ast.Call(func=ast.Attribute(value=target, attr=method), args=values) if (
-            method in _ADDING
+        case ast.Call(func=ast.Attribute(value=target, attr=method), args=values) if is_adding(
+            method
         ):
             yield target, INITIALIZES if values and all(map(_is_harmless, values)) else ADDS
         case ast.For(target=target):
@@ -169,7 +202,7 @@ def _unpacked(target: ast.expr) -> list[ast.expr]:
 def _is_harmless(value: ast.expr) -> bool:
     """Whether it plainly holds no tensor."""
     if isinstance(value, ast.Call):
-        return _name(value.func) in ("item", "tolist", "float", "int", "len", "str")
+        return name_of(value.func) in ("item", "tolist", "float", "int", "len", "str")
     if isinstance(value, ast.Tuple | ast.List):
         return all(map(_is_harmless, value.elts))
     return isinstance(value, ast.Constant) or (
@@ -180,5 +213,5 @@ def _is_harmless(value: ast.expr) -> bool:
 def _rank(target: ast.expr, value: ast.expr) -> int:
     if _is_harmless(value):
         return INITIALIZES
-    feeds_itself = any(_name(part) == _name(target) for part in ast.walk(value))
+    feeds_itself = any(name_of(part) == name_of(target) for part in ast.walk(value))
     return ADDS if isinstance(target, ast.Subscript) or feeds_itself else SETS

@@ -13,7 +13,7 @@ use super::{
     stream::{self, Stream},
     thread::THREAD,
 };
-use crate::sys::{frames, hooks, interpreter};
+use crate::sys::{frames, heap, hooks, interpreter};
 
 fn runtime_error(error: impl ToString) -> PyErr {
     PyRuntimeError::new_err(error.to_string())
@@ -31,6 +31,8 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         wrap_pyfunction!(start, module),
         wrap_pyfunction!(stop, module),
         wrap_pyfunction!(is_library, module),
+        wrap_pyfunction!(unreachable, module),
+        wrap_pyfunction!(search_now, module),
         wrap_pyfunction!(probes::backward_is_running, module),
         wrap_pyfunction!(probes::on_collection, module),
         wrap_pyfunction!(probes::on_out_of_memory, module),
@@ -69,6 +71,16 @@ fn attach_to_cuda_allocator() -> PyResult<()> {
 #[pyfunction]
 fn is_library(file: &Bound<'_, pyo3::types::PyString>) -> bool {
     whyoom_semantics::is_library(&file.to_string_lossy())
+}
+
+#[pyfunction]
+fn unreachable<'py>(objects: &Bound<'py, pyo3::types::PyList>) -> Vec<Bound<'py, PyAny>> {
+    heap::unreachable(objects)
+}
+
+#[pyfunction]
+fn search_now(py: Python<'_>) -> PyResult<()> {
+    probes::search(py, Occasion::Now, None)
 }
 
 /// What the hooks saw of an allocation: its shape, its innermost function and line, and whether

@@ -3,8 +3,8 @@
 use rustc_hash::FxHashMap;
 use whyoom_trace::{Device, DriverReading, Fact, Gpu, Text};
 
-use super::state::with_state;
-use crate::sys::{driver::Driver, process};
+use super::{host::Host, state::with_state};
+use crate::sys::driver::Driver;
 
 /// A reading is kept only if it differs from the last by this share, so a flat run costs nothing.
 const CHANGE_WORTH_KEEPING: u64 = 128;
@@ -14,7 +14,9 @@ pub struct Sampler {
     /// Loaded once torch has used a device, and `Some(None)` if there is no driver.
     driver: Option<Option<Driver>>,
     used: FxHashMap<u8, u64>,
-    resident: u64,
+    host: Host,
+    /// The last reading's resident, used and shared bytes.
+    host_bytes: [u64; 3],
 }
 
 fn changed(last: &mut u64, now: u64) -> bool {
@@ -26,15 +28,22 @@ fn changed(last: &mut u64, now: u64) -> bool {
 }
 
 impl Sampler {
+    /// As often as that is cheap, and in any case `now`.
+    pub fn sample_host(&mut self, now: bool) -> Option<()> {
+        let may_have_workers = with_state(|state| state.schedule.has_seen_loader())?;
+        let mut reading = self.host.read(may_have_workers, now)?;
+        let figures = [reading.resident, reading.used, reading.shared + reading.used];
+        let changes = self.host_bytes.iter_mut().zip(figures).map(|(last, now)| changed(last, now));
+        (changes.filter(|&changed| changed).count() > 0).then(|| {
+            with_state(|state| {
+                reading.position = state.journal.position();
+                state.journal.fact(Fact::Host(reading));
+            });
+        })
+    }
+
     /// `failing` is a device that has just run out of memory: it is read whatever else holds.
     pub fn sample(&mut self, failing: Option<u8>) {
-        if let Some(bytes) =
-            process::resident_bytes().filter(|&bytes| changed(&mut self.resident, bytes))
-        {
-            with_state(|state| {
-                state.journal.fact(Fact::Resident { position: state.journal.position(), bytes })
-            });
-        }
         let mut in_use =
             with_state(|state| state.journal.segments().ordinals()).unwrap_or_default();
         in_use.extend(failing.filter(|ordinal| !in_use.contains(ordinal)));

@@ -1,16 +1,19 @@
 //! What the hooks report, turned into the journal's events.
 
-use whyoom_trace::{BackwardOptions, Device, Dtype, NewBlock, Note, Occasion, Phase, SiteId};
+use whyoom_trace::{
+    BackwardOptions, Device, Fact, FailedRequest, NewBlock, Note, Occasion, Phase, ShapeId, SiteId,
+};
 
 use super::{
     nodes::TALLY,
+    operands::Output,
     sites::Place,
     state::{Collection, State, is_recording, with_state},
     thread::{THREAD, Thread},
 };
 use crate::sys::{
     hooks,
-    observer::{Request, Storage},
+    observer::{Layout, Request, Storage},
 };
 
 /// Runs `work` with the site that the calling thread is at.
@@ -39,7 +42,7 @@ fn count_nodes(thread: &Thread) -> (u64, u32) {
 }
 
 #[inline]
-pub fn alloc(address: u64, request: Request, layout: Option<(&[u64], Dtype)>) {
+pub fn alloc(address: u64, request: Request, layout: Layout) {
     let Request { device, stream, requested, size } = request;
     THREAD.with(|thread| {
         at_site(thread, device, stream, |state, site, place| {
@@ -54,9 +57,8 @@ pub fn alloc(address: u64, request: Request, layout: Option<(&[u64], Dtype)>) {
             let shape = state.sites.shape(&mut state.journal, requested, layout);
             state.journal.alloc(device, address, NewBlock { site, shape, size, nodes });
             if thread.operator.get() != 0 {
-                state
-                    .reads
-                    .use_until(thread.operator.get(), [Storage { device, address }].into_iter());
+                state.reads.use_until(thread.operator.get(), Storage { device, address });
+                note_output(state, thread, site, shape, layout);
             }
             if state.schedule.allocated(device, state.journal.allocated(device)) || is_new_site {
                 state.reads.want_window();
@@ -66,7 +68,22 @@ pub fn alloc(address: u64, request: Request, layout: Option<(&[u64], Dtype)>) {
     });
 }
 
+/// What the running operator asks for says how much it gathers, and whether it broadcasts.
+#[inline]
+fn note_output(state: &mut State, thread: &Thread, site: SiteId, shape: ShapeId, layout: Layout) {
+    let Some((dims, _)) = layout else { return };
+    let elements = dims.iter().fold(1u64, |all, &dim| all.saturating_mul(dim));
+    if let Some(Storage { device, address }) = thread.gathers_from.get() {
+        state.journal.span(device, address, elements, thread.phase());
+    }
+    let output = Output { site, shape, elements };
+    state.broadcasts.note(&mut state.journal, thread.operands.get(), output);
+}
+
 fn model_is_called(state: &mut State, is_new_site: bool) {
+    if !state.schedule.has_seen_model() {
+        state.journal.restart_coverage();
+    }
     state.journal.note(Note::ModelCall);
     state.schedule.model_is_called(is_new_site);
     if !state.schedule.has_seen_backward() {
@@ -86,6 +103,7 @@ pub fn free(device: Device, address: u64) {
             |thread: &Thread| thread.operator.get() != 0 || thread.phase() == Phase::Backward;
         if state.reads.is_watching && THREAD.with(is_in_use) {
             state.journal.read(device, address);
+            state.journal.span(device, address, u64::MAX, Phase::Backward);
         }
         state.journal.free(device, address);
     });
@@ -97,8 +115,21 @@ pub fn note_here(device: Device, note: impl FnOnce(SiteId) -> Note) {
         .with(|thread| at_site(thread, device, 0, |state, site, _| state.journal.note(note(site))));
 }
 
-pub fn out_of_memory(device: Device, requested: u64, device_free: Option<u64>) {
-    note_here(device, |site| Note::OutOfMemory { site, requested, device_free });
+pub fn out_of_memory(device: Device, requested: u64, device_free: Option<u64>, layout: Layout) {
+    THREAD.with(|thread| {
+        at_site(thread, device, 0, |state, site, _| {
+            state.journal.note(Note::OutOfMemory { site, requested, device_free });
+            if layout.is_none() || requested > whyoom_trace::limits::SIZE {
+                return;
+            }
+            let shape = state.sites.shape(&mut state.journal, requested, layout);
+            let position = state.journal.position();
+            state.journal.fact(Fact::FailedRequest(FailedRequest { position, shape }));
+            if thread.operator.get() != 0 {
+                note_output(state, thread, site, shape, layout);
+            }
+        })
+    });
     // On CUDA, torch calls an observer while the frames still live. The CPU has none.
     if device == Device::Cpu {
         with_state(|state| state.schedule.request(Occasion::OutOfMemory));

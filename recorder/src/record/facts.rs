@@ -33,6 +33,9 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         wrap_pyfunction!(take_unread_lines, module),
         wrap_pyfunction!(unexplained_bytes, module),
         wrap_pyfunction!(is_unseen, module),
+        wrap_pyfunction!(was_used_in, module),
+        wrap_pyfunction!(module_ids, module),
+        wrap_pyfunction!(position, module),
     ]
     .into_iter()
     .try_for_each(|function| module.add_function(function?))
@@ -47,9 +50,21 @@ fn variant<T: DeserializeOwned>(name: &str) -> PyResult<T> {
     serde_json::from_value(name.into()).map_err(invalid)
 }
 
+fn device(ordinal: i16) -> Device {
+    u8::try_from(ordinal).map_or(Device::Cpu, Device::Cuda)
+}
+
+/// From links and names.
+fn path(parts: &[(String, String)]) -> PyResult<Path> {
+    let part = |(link, name): &(String, String)| {
+        Ok(Part { link: variant(link)?, name: name.as_str().into() })
+    };
+    Ok(Path { parts: parts.iter().map(part).collect::<PyResult<_>>()? })
+}
+
 impl State {
     fn block_at(&self, (ordinal, address): Address) -> Option<Block> {
-        self.journal.block_at(u8::try_from(ordinal).map_or(Device::Cpu, Device::Cuda), address)
+        self.journal.block_at(device(ordinal), address)
     }
 
     /// Sums by site the blocks that are not in `claimed` yet, and claims them.
@@ -97,7 +112,6 @@ fn add_mark(label: String) {
 /// `whyoom._paths.Holding`.
 #[derive(FromPyObject)]
 struct Holding {
-    /// Links and names.
     path: Vec<(String, String)>,
     kind: String,
     unreachable: bool,
@@ -109,6 +123,8 @@ struct Holding {
     nodes: u64,
     oldest_node: Option<u64>,
     writes: Vec<(String, u32, String)>,
+    feeds_backward: bool,
+    others: Vec<Vec<(String, String)>>,
 }
 
 /// A block counts for the first holder that has it directly, or else through a graph.
@@ -116,11 +132,8 @@ struct Holding {
 fn add_search(occasion: &str, finished: bool, holdings: Vec<Holding>) -> PyResult<()> {
     let occasion = variant(occasion)?;
     let describe = |holding: &Holding| {
-        let part = |(link, name): &(String, String)| {
-            Ok(Part { link: variant(link)?, name: name.as_str().into() })
-        };
-        let parts = holding.path.iter().map(part).collect::<PyResult<_>>()?;
-        Ok((Path { parts }, variant(&holding.kind)?))
+        let others = holding.others.iter().map(|parts| path(parts)).collect::<PyResult<_>>()?;
+        Ok((path(&holding.path)?, others, variant(&holding.kind)?))
     };
     let described = holdings.iter().map(describe).collect::<PyResult<Vec<_>>>()?;
     with_state(|state| {
@@ -128,7 +141,7 @@ fn add_search(occasion: &str, finished: bool, holdings: Vec<Holding>) -> PyResul
         let direct: Vec<_> =
             holdings.iter().map(|one| state.claim(&one.direct, false, &mut claimed)).collect();
         let holders = holdings.into_iter().zip(described).zip(direct).map(
-            |((found, (path, kind)), mut blocks)| {
+            |((found, (path, others, kind)), mut blocks)| {
                 blocks.extend(state.claim(&found.saved, true, &mut claimed));
                 let writes = found.writes.into_iter().map(|(file, line, source)| SourceLine {
                     file: File(file),
@@ -149,6 +162,8 @@ fn add_search(occasion: &str, finished: bool, holdings: Vec<Holding>) -> PyResul
                         .map_or(0, |node| state.nodes.backwards_since(node)),
                     blocks,
                     writes: writes.collect(),
+                    feeds_backward: found.feeds_backward,
+                    others,
                 }
             },
         );
@@ -181,10 +196,34 @@ fn unexplained_bytes(addresses: Vec<Address>) -> (u64, u64) {
     with_state(count).unwrap_or_default()
 }
 
-/// Whether no recorded block starts there.
+/// Whether no recorded block starts there, as none does in a worker.
 #[pyfunction]
 fn is_unseen(address: Address) -> bool {
-    with_state(|state| state.has_hooks && state.block_at(address).is_none()).unwrap_or(false)
+    with_state(|state| state.has_hooks && state.block_at(address).is_none()).unwrap_or(true)
+}
+
+/// Whether an operator was seen to be given one of these tensors in that phase.
+#[pyfunction]
+fn was_used_in(phase: &str, addresses: Vec<Address>) -> PyResult<bool> {
+    let phase = variant(phase)?;
+    let was_used = |state: &mut State| {
+        addresses.iter().any(|&(ordinal, at)| state.journal.was_used_in(device(ordinal), at, phase))
+    };
+    Ok(with_state(was_used).unwrap_or(false))
+}
+
+/// Each module is its address and its class's.
+#[pyfunction]
+fn module_ids(modules: Vec<(usize, usize)>) -> Vec<u32> {
+    let ids = |state: &mut State| {
+        modules.iter().filter_map(|&module| Some(state.sites.module_id(module)?.0)).collect()
+    };
+    with_state(ids).unwrap_or_default()
+}
+
+#[pyfunction]
+fn position() -> u64 {
+    with_state(|state| state.journal.position()).unwrap_or(0)
 }
 
 /// Each node is its type, its sequence number and its saved tensors, if torch can tell those.

@@ -1,24 +1,25 @@
 //! Takes what the hooks report.
 
 use whyoom_semantics::{Access, Scope, is_leaf_node};
-use whyoom_trace::{Device, Dtype, Note, Phase, Segment};
+use whyoom_trace::{Device, Note, Phase, Segment};
 
 use super::{
     events,
     nodes::TALLY,
+    operands::Operands,
     state::{is_recording, with_state},
     thread::THREAD,
 };
 use crate::sys::{
     frames,
-    observer::{Observer, Request, Storage},
+    observer::{Argument, Layout, Observer, Request},
 };
 
 pub struct Listener;
 
 impl Observer for Listener {
     #[inline]
-    fn alloc(address: u64, request: Request, layout: Option<(&[u64], Dtype)>) {
+    fn alloc(address: u64, request: Request, layout: Layout) {
         events::alloc(address, request, layout);
     }
 
@@ -35,8 +36,8 @@ impl Observer for Listener {
         events::note_here(segment.device, |site| Note::Release { segment, site });
     }
 
-    fn out_of_memory(device: Device, requested: u64, device_free: Option<u64>) {
-        events::out_of_memory(device, requested, device_free);
+    fn out_of_memory(device: Device, requested: u64, device_free: Option<u64>, layout: Layout) {
+        events::out_of_memory(device, requested, device_free, layout);
     }
 
     fn node_starts(name: &[u8], candidates: [i64; 2]) {
@@ -82,20 +83,47 @@ impl Observer for Listener {
 
     /// An operator's arguments and results are in use until the outermost one around it returns.
     #[inline]
-    fn op_starts(scope: usize, name: &[u8], arguments: impl Iterator<Item = Storage>) {
+    fn op_starts(scope: usize, name: &[u8], arguments: impl Iterator<Item = Argument>) {
         THREAD.with(|thread| {
-            let (access, outer) = (Access::of(name), thread.operator.get());
-            if outer == 0 && !matches!(access, Access::Blind | Access::Encloses) {
+            let (access, is_outermost) = (Access::of(name), thread.operator.get() == 0);
+            let reads = !matches!(access, Access::Blind | Access::Expands);
+            if is_outermost && reads && access != Access::Encloses {
                 thread.operator.set(scope);
                 thread.exports.set(access == Access::Exports);
             }
             thread.exports.set(thread.exports.get() || access == Access::Wraps);
             with_state(|state| {
                 state.reads.count_operator();
-                match (access, thread.operator.get()) {
-                    (Access::Blind, _) => {}
-                    (_, 0) => arguments.for_each(|at| state.journal.read(at.device, at.address)),
-                    (_, operator) => state.reads.use_until(operator, arguments),
+                if access == Access::Blind {
+                    return;
+                }
+                let mut operands = Some(thread.operands.get())
+                    .filter(|it| it.are_expanded)
+                    .unwrap_or(Operands::NONE);
+                for (index, Argument { storage, elements }) in arguments.enumerate() {
+                    match thread.operator.get() {
+                        _ if !reads => {}
+                        0 => state.journal.read(storage.device, storage.address),
+                        operator => state.reads.use_until(operator, storage),
+                    }
+                    if is_outermost {
+                        let is_source = access == Access::Gathers && index == 0;
+                        if is_source {
+                            thread.gathers_from.set(Some(storage));
+                        }
+                        let spanned = if reads && !is_source { elements } else { 0 };
+                        let shape = state.journal.span(
+                            storage.device,
+                            storage.address,
+                            spanned,
+                            thread.phase(),
+                        );
+                        operands.add(elements, shape);
+                    }
+                }
+                if is_outermost {
+                    operands.are_expanded = access == Access::Expands;
+                    thread.operands.set(operands);
                 }
             });
         });
@@ -106,6 +134,7 @@ impl Observer for Listener {
         THREAD.with(|thread| {
             if thread.operator.get() == scope {
                 thread.operator.set(0);
+                thread.gathers_from.set(None);
                 let exports = thread.exports.take();
                 with_state(|state| state.reads.operator_ends(scope, exports, &mut state.journal));
             }

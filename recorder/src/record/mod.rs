@@ -4,8 +4,11 @@ pub mod api;
 mod devices;
 mod events;
 mod facts;
+#[cfg_attr(not(target_os = "linux"), path = "no_host.rs")]
+pub mod host;
 mod listener;
 mod nodes;
+mod operands;
 mod probes;
 mod reads;
 mod schedule;

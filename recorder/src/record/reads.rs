@@ -72,9 +72,9 @@ impl Reads {
     }
 
     #[inline]
-    pub fn use_until(&mut self, scope: usize, storages: impl Iterator<Item = Storage>) {
+    pub fn use_until(&mut self, scope: usize, storage: Storage) {
         if self.is_watching {
-            storages.for_each(|storage| self.in_use.push(InUse { scope, storage }));
+            self.in_use.push(InUse { scope, storage });
         }
     }
 

@@ -71,6 +71,14 @@ impl Schedule {
         std::mem::take(&mut self.inputs_are_due)
     }
 
+    pub fn has_seen_model(&self) -> bool {
+        self.calls > 0
+    }
+
+    pub fn has_seen_loader(&self) -> bool {
+        self.batches > 0
+    }
+
     pub fn has_seen_backward(&self) -> bool {
         self.backwards > 0
     }

@@ -166,6 +166,11 @@ impl Sites {
         })
     }
 
+    /// `None` for a module that has allocated nothing.
+    pub fn module_id(&self, address_and_class: (usize, usize)) -> Option<ModuleId> {
+        self.modules.get(&address_and_class).copied()
+    }
+
     /// Makes `site` the caller of what autograd's threads do next. Returns whether it is new.
     pub fn enter_backward(&mut self, journal: &mut Journal, place: &Place, site: SiteId) -> bool {
         self.backward = (place.stack_hash, site);

@@ -15,7 +15,7 @@ use std::{
 
 use whyoom_trace::{Capability, Environment, Journal};
 
-use super::{nodes::Nodes, reads::Reads, schedule::Schedule, sites::Sites};
+use super::{nodes::Nodes, operands::Broadcasts, reads::Reads, schedule::Schedule, sites::Sites};
 
 pub struct State {
     pub journal: Journal,
@@ -25,6 +25,7 @@ pub struct State {
     pub schedule: Schedule,
     pub reads: Reads,
     pub nodes: Nodes,
+    pub broadcasts: Broadcasts,
     pub collection: Collection,
 }
 
@@ -86,10 +87,11 @@ pub fn begin(environment: &Environment) {
             }
         }));
     });
-    let (journal, sites, schedule, nodes, collection) = Default::default();
+    let (journal, sites, schedule, nodes, broadcasts, collection) = Default::default();
     let (has_hooks, reads) =
         (environment.has(Capability::Autograd), Reads::new(environment.has(Capability::Reads)));
-    *lock() = Some(State { journal, has_hooks, sites, schedule, reads, nodes, collection });
+    *lock() =
+        Some(State { journal, has_hooks, sites, schedule, reads, nodes, broadcasts, collection });
     RECORDING.store(true, Relaxed);
 }
 

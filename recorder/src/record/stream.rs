@@ -123,8 +123,9 @@ impl Encoder {
             let is_time = flushed.is_none_or(|at| at.elapsed() >= FLUSH_EVERY);
             if is_time {
                 flushed = Some(Instant::now());
-                self.sample();
+                self.sampler().sample(None);
             }
+            self.sampler().sample_host(false);
             if let Some(batch) = with_state(|state| self.take_if_due(state, is_time)).flatten() {
                 self.writer.write(&batch)?;
                 self.send()?;
@@ -137,7 +138,8 @@ impl Encoder {
                 message => break message.ok(),
             }
         };
-        self.sample();
+        self.sampler().sample(None);
+        self.sampler().sample_host(true);
         // After a failure there is no last batch, and so no ending: the trace counts as cut.
         if let Some(batch) = with_state(|state| self.take_if_due(state, true)).flatten() {
             self.writer.write(&batch)?;
@@ -146,8 +148,8 @@ impl Encoder {
         self.send()
     }
 
-    fn sample(&self) {
-        self.sampler.lock().unwrap_or_else(PoisonError::into_inner).sample(None);
+    fn sampler(&self) -> MutexGuard<'_, Sampler> {
+        self.sampler.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn take_if_due(&mut self, state: &mut State, is_time: bool) -> Option<Batch> {

@@ -4,6 +4,9 @@ use std::{cell::Cell, hash::BuildHasher};
 
 use whyoom_trace::Phase;
 
+use super::operands::Operands;
+use crate::sys::observer::Storage;
+
 /// A scope's name, copied since the scope may end on another thread.
 #[derive(Clone, Copy)]
 pub struct Name {
@@ -32,6 +35,9 @@ pub struct Thread {
     pub operator: Cell<usize>,
     /// That operator hands its blocks to code whose reads cannot be seen.
     pub exports: Cell<bool>,
+    pub operands: Cell<Operands>,
+    /// The block that it gathers its result from.
+    pub gathers_from: Cell<Option<Storage>>,
     /// The outermost module call at the last allocation in one.
     pub call: Cell<Option<u64>>,
     /// The last node to start: the engine sums gradients after a node's scope has ended.
@@ -49,7 +55,11 @@ pub struct Thread {
 thread_local! {
     pub static THREAD: Thread = const {
         Thread {
-operator: Cell::new(0), exports: Cell::new(false), call: Cell::new(None),
+            operator: Cell::new(0),
+            exports: Cell::new(false),
+            operands: Cell::new(Operands::NONE),
+            gathers_from: Cell::new(None),
+            call: Cell::new(None),
             node: Cell::new(Name::EMPTY),
             node_hash: Cell::new(0),
             phase: Cell::new(Phase::Forward),

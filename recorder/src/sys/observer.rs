@@ -17,18 +17,28 @@ pub struct Storage {
     pub address: u64,
 }
 
+/// A tensor that an operator is given.
+#[derive(Clone, Copy)]
+pub struct Argument {
+    pub storage: Storage,
+    pub elements: u64,
+}
+
+/// A new tensor's dimensions and dtype.
+pub type Layout<'a> = Option<(&'a [u64], Dtype)>;
+
 /// Called on any thread, without the GIL, and often under one of torch's locks. A `scope` is a
 /// RecordFunction's address, which is compared and never followed.
 pub trait Observer {
-    fn alloc(address: u64, request: Request, layout: Option<(&[u64], Dtype)>);
+    fn alloc(address: u64, request: Request, layout: Layout);
     fn free(device: Device, address: u64);
     fn reserve(segment: Segment);
     fn release(segment: Segment);
-    fn out_of_memory(device: Device, requested: u64, device_free: Option<u64>);
+    fn out_of_memory(device: Device, requested: u64, device_free: Option<u64>, layout: Layout);
     /// One of `candidates` is the node's sequence number.
     fn node_starts(name: &[u8], candidates: [i64; 2]);
     fn scope_starts(scope: usize, name: &[u8]);
     fn scope_ends(scope: usize);
-    fn op_starts(scope: usize, name: &[u8], arguments: impl Iterator<Item = Storage>);
+    fn op_starts(scope: usize, name: &[u8], arguments: impl Iterator<Item = Argument>);
     fn op_ends(scope: usize);
 }

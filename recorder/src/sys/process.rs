@@ -10,10 +10,3 @@ pub fn around_fork(before: extern "C" fn(), parent: extern "C" fn(), child: exte
     #[cfg(not(unix))]
     let _ = (before, parent, child);
 }
-
-/// The process's resident memory, where the system tells.
-pub fn resident_bytes() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.split_once("VmRSS:")?.1.split_whitespace().next()?;
-    Some(kib.parse::<u64>().ok()? * 1024)
-}

@@ -27,7 +27,7 @@ pub fn essentials(finding: &Finding) -> AnyView {
 }
 
 pub fn view(app: App, shown: Shown) -> AnyView {
-    let report = &shown.run.report;
+    let (report, is_moment) = (&shown.run.report, shown.run.digest.is_moment);
     let one = |(index, finding): (usize, &Finding)| {
         let is_problem = finding.severity == Severity::Problem;
         let is_verdict = index == 0 && report.verdict == Verdict::Problem;
@@ -59,7 +59,13 @@ pub fn view(app: App, shown: Shown) -> AnyView {
             <div>
                 {report.findings.iter().enumerate().map(one).collect_view()}
                 {report.findings.is_empty().then(|| note("There are no findings. The Moment view shows what fills the peak."))}
-                {shown.device().map(|device| view! {
+                {shown.device().filter(|_| is_moment).map(|device| view! {
+                    <article class="finding" id="kept">
+                        <h3>"What is alive"</h3>
+                        {document(&whyoom_report::kept_table(device))}
+                    </article>
+                })}
+                {shown.device().filter(|_| !is_moment).map(|device| view! {
                     <article class="finding" id="needed">
                         <h3>"Needed and dead memory"</h3>
                         <p>{whyoom_report::needed_peak(&shown.run.digest, device)}</p>

@@ -95,6 +95,7 @@ impl Holder {
             backwards_since: self.backwards_since,
             blocks: self.blocks.into_iter().map(Held::upgrade).collect(),
             writes: self.writes,
+            ..now::Holder::default()
         })
     }
 }

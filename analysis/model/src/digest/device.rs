@@ -8,6 +8,7 @@ use super::{
     roles::{Breakdown, Evidence, ParameterKinds},
     steps::Step,
     timeline::Timeline,
+    waste::{Cache, Kept, ToCome, Waste},
 };
 
 records! {
@@ -47,6 +48,10 @@ records! {
         pub unused_graph: Option<UnusedGraph>,
         pub float64: Option<Float64>,
         pub empty_cache: Option<EmptyCache>,
+        pub waste: Waste,
+        pub cache: Option<Cache>,
+        /// Only in a trace of one moment.
+        pub kept: Vec<Kept>,
         /// Only in a thinned trace, which has no events to draw from.
         pub overview: Option<Timeline>,
     }
@@ -126,6 +131,8 @@ records! {
         /// No step or backward call follows it.
         pub is_last: bool,
         pub requested: u64,
+        pub shape: Shape,
+        pub to_come: Option<ToCome>,
         pub device_free: Option<u64>,
         pub largest_free_block: u64,
         pub place: Place,

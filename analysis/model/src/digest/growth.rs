@@ -33,11 +33,20 @@ records! {
         pub bytes: u64,
         pub blocks: u64,
         pub bytes_per_step: u64,
+        /// Those that the rate is over.
+        pub steps: u64,
         pub first_step: u64,
         pub last_step: u64,
         pub nodes: u64,
-        /// Its tensors carry autograd graphs.
+        /// Graphs are what it keeps, and not mainly its own tensors, which may carry some `nodes` too.
         pub has_graph: bool,
+        /// What is left of `bytes` once the stored tensors are detached.
+        pub left_after_detach: u64,
+        /// A later backward call runs the graphs, or was about to.
+        pub graph_is_used_later: bool,
+        pub is_cache: bool,
+        /// The Trainer joins its evaluation's results.
+        pub is_predictions: bool,
         /// No backward call ever runs the graphs.
         pub graph_is_unused: bool,
         /// Only the garbage collector frees it.
@@ -70,7 +79,7 @@ impl Growth {
     }
 
     pub fn has_unused_graph(&self) -> bool {
-        self.has_graph && self.graph_is_unused
+        self.has_graph && self.graph_is_unused && !self.graph_is_used_later
     }
 
     pub fn pins_storage(&self) -> bool {
@@ -94,6 +103,7 @@ impl Growth {
         let ran_out = against.peak_if_ran_out.is_some_and(|peak| 2 * self.bytes >= peak);
         match () {
             () if self.evidence != Evidence::Measured => false,
+            () if self.is_cache && !self.has_graph && self.usage == Usage::Repeated => false,
             () if self.is_garbage => large,
             () if self.has_graph => self.holder.is_some() || large,
             () => large && (self.pins_storage() || !is_meant || ran_out),

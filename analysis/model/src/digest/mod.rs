@@ -5,10 +5,14 @@
 
 mod device;
 mod growth;
+mod host;
 mod places;
 mod roles;
 mod run;
 mod steps;
 mod timeline;
+mod waste;
 
-pub use self::{device::*, growth::*, places::*, roles::*, run::*, steps::*, timeline::*};
+pub use self::{
+    device::*, growth::*, host::*, places::*, roles::*, run::*, steps::*, timeline::*, waste::*,
+};

@@ -22,6 +22,10 @@ records! {
         pub module: Name,
         pub op: OperatorName,
         pub phase: Phase,
+        /// A bit for each [`whyoom_semantics::Framework`] in its stack.
+        pub frameworks: u32,
+        /// The user's line comes here through another library than PyTorch, which makes the call.
+        pub is_librarys: bool,
     }
 
     pub struct Holder {
@@ -82,7 +86,16 @@ impl Holder {
         through_graph: bool,
         evidence: Evidence,
     ) -> Self {
-        let writes = holder.writes.iter().take(3).map(Frame::from).collect();
-        Holder { path: holder.path.clone(), through_graph, writes, evidence }
+        Holder { through_graph, evidence, ..Holder::written_at(&holder.path, &holder.writes) }
+    }
+
+    pub(crate) fn written_at(path: &Path, writes: &[SourceLine]) -> Self {
+        let writes = writes.iter().take(3).map(Frame::from).collect();
+        Holder { path: path.clone(), writes, ..Holder::default() }
+    }
+
+    /// Whether the user's own code sets it. Nobody can `del` a library's local.
+    pub fn is_users(&self) -> bool {
+        !self.writes.is_empty()
     }
 }

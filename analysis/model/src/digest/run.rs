@@ -5,6 +5,7 @@ use whyoom_trace::{End, Ending, Environment, Name, OperatorName, Position, SiteI
 
 use super::{
     device::DeviceDigest,
+    host::Host,
     places::{Group, Place},
     roles::Evidence,
 };
@@ -24,6 +25,11 @@ records! {
         pub optimizers: Vec<Name>,
         pub marks: Vec<Mark>,
         pub peak_resident: Option<u64>,
+        pub host: Option<Host>,
+        /// It is from `whyoom.now()`, and has no history.
+        pub is_moment: bool,
+        /// A bit for each [`whyoom_semantics::Framework`] that ran.
+        pub frameworks: u32,
         /// The bytes of parameters on the CPU that PyTorch did not allocate.
         pub unseen_weights: u64,
         pub steps: u64,

@@ -24,6 +24,8 @@ pub struct Scope {
 pub struct Tally {
     pub backwards: u64,
     pub optimizer_steps: u64,
+    /// Where it ended.
+    pub first_optimizer_step: Option<Position>,
     pub collection_count: u64,
     pub collections: Vec<Position>,
     /// Where the last step or backward call began.
@@ -118,7 +120,10 @@ impl<'a> Clock<'a> {
             }
             Note::OptimizerStart { .. } => self.open(Phase::Optimizer, ledger.next_block, true),
             Note::BackwardEnd { .. } => self.scope = self.outer.take(),
-            Note::OptimizerEnd => (self.scope, self.outer) = (None, None),
+            Note::OptimizerEnd => {
+                (self.scope, self.outer) = (None, None);
+                self.tally.first_optimizer_step.get_or_insert(position);
+            }
             Note::CollectionStart { .. } => {
                 self.is_collecting = true;
                 self.tally.collection_count += 1;

@@ -29,8 +29,8 @@ pub struct SiteUse {
     makes_nodes: bool,
     /// It is in a model's key-value cache, or in a model and concatenates.
     may_cache: bool,
-    /// It has replaced a block of an earlier step with a larger one, as a key-value cache does.
-    pub extends_cache: bool,
+    /// A block of an earlier step, and the larger one that it was replaced with, as in a key-value cache.
+    pub extension: Option<[ShapeId; 2]>,
 }
 
 /// What is worked out once a step.
@@ -127,7 +127,7 @@ impl SiteUses {
     fn replace_cache(&mut self, old: &Block, new: &Block) {
         const MOST_RUNS: usize = 1 << 20;
         let Some(step) = self.step.filter(|_| new.size >= old.size) else { return };
-        self.uses[new.site.index()].extends_cache = true;
+        self.uses[new.site.index()].extension = Some([old.shape, new.shape]);
         let is_full = self.decoding.len() == MOST_RUNS;
         match self.decoding.last_mut() {
             Some((_, last)) if *last + 1 >= step || is_full => *last = step,

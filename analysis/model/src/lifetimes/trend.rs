@@ -22,6 +22,19 @@ pub struct Rise {
 }
 
 impl Rise {
+    fn from(level: Level) -> Self {
+        Rise { base: level, top: level, ..Rise::default() }
+    }
+
+    fn increase(&mut self, step: u64, level: Level) {
+        if self.increases == 0 {
+            self.first_step = step;
+        } else {
+            self.longest_gap = self.longest_gap.max(step.saturating_sub(self.last_step));
+        }
+        (self.top, self.last_step, self.increases) = (level, step, self.increases + 1);
+    }
+
     pub fn gain(&self) -> u64 {
         self.top.bytes.saturating_sub(self.base.bytes)
     }
@@ -40,6 +53,9 @@ impl Rise {
 #[derive(Clone, Default)]
 pub struct Trend {
     current: Rise,
+    /// The current rise without its first increase, and without its first two. A variable's one
+    /// block in step 1 is no part of a leak that starts in step 31.
+    later: [Rise; 2],
     best: Rise,
     /// Rises that were released again.
     pub resets: u64,
@@ -55,23 +71,31 @@ impl Trend {
         let rise = &mut self.current;
         let (now, base, top) = (height(level), height(rise.base), height(rise.top));
         if now > top {
-            if rise.increases == 0 {
-                rise.first_step = step;
-            } else {
-                rise.longest_gap = rise.longest_gap.max(step.saturating_sub(rise.last_step));
+            rise.increase(step, level);
+            for (skipped, later) in (1..).zip(&mut self.later) {
+                match rise.increases > skipped {
+                    true => later.increase(step, level),
+                    false => *later = Rise::from(level),
+                }
             }
-            (rise.top, rise.last_step, rise.increases) = (level, step, rise.increases + 1);
         } else if 2 * now < base + top {
             rise.released_at = Some(step);
             self.resets += u64::from(rise.increases >= Self::FEWEST_INCREASES);
             self.best = self.greatest();
-            self.current = Rise { base: level, top: level, ..Rise::default() };
+            (self.current, self.later) = (Rise::from(level), Default::default());
         }
     }
 
     pub fn greatest(&self) -> Rise {
         let merit = |rise: &Rise| (rise.increases.min(Self::FEWEST_INCREASES), rise.gain());
-        if merit(&self.current) >= merit(&self.best) { self.current } else { self.best }
+        let starts_late = |later: &&Rise| {
+            later.increases >= 2 * Self::FEWEST_INCREASES
+                && self.current.longest_gap > 2 * later.longest_gap + 2
+        };
+        let later = self.later.iter().find(starts_late);
+        let current = later
+            .map_or(self.current, |&later| Rise { released_at: self.current.released_at, ..later });
+        if merit(&current) >= merit(&self.best) { current } else { self.best }
     }
 }
 
@@ -102,6 +126,13 @@ mod tests {
     fn a_leak_in_validation_is_averaged_over_whole_epochs() {
         let rise = follow(&[0, 0, 1, 2, 2, 2, 3, 4, 4, 4]).greatest();
         assert_eq!((rise.gain() / rise.steps(), rise.levelled_off(9)), (50, false));
+    }
+
+    #[test]
+    fn a_leak_is_measured_from_where_it_starts() {
+        let counts: Vec<u64> = std::iter::repeat_n(1, 30).chain(2..10).collect();
+        let rise = follow(&counts).greatest();
+        assert_eq!((rise.first_step, rise.steps(), rise.gain()), (30, 8, 800));
     }
 
     #[test]

@@ -4,11 +4,11 @@ use rustc_hash::FxHashSet;
 use whyoom_semantics::Activity;
 use whyoom_trace::{Device, Ending, Phase, Result};
 
-use super::unusual;
+use super::{coverage, kept, matrices, models, unusual, worst::Worst};
 use crate::{
     digest::{
         DeviceDigest, EmptyCache, Float64, Group, Moment, Oom, Reading, Role, Step, StepKind,
-        UnusedGraph, thin_evenly,
+        UnusedGraph, Waste, thin_evenly,
     },
     facts,
     lifetimes::DeviceLife,
@@ -24,6 +24,7 @@ const MOST_OOMS_LISTED: usize = 50;
 pub fn digest(stages: &Stages, life: &DeviceLife, decoding: &[(u64, u64)]) -> Result<DeviceDigest> {
     let (device, steps) = (life.device, &life.steps);
     let peak = LiveSet::at(stages, device, life.peak.position)?;
+    let worst = Worst::of(stages, life)?;
     let gpu = facts!(stages.catalog, Gpu).rfind(|gpu| gpu.device == device);
     let readings = readings(stages, device);
     let at_failure = life
@@ -41,6 +42,7 @@ pub fn digest(stages: &Stages, life: &DeviceLife, decoding: &[(u64, u64)]) -> Re
             && alive.role.is_per_step()
             && made_forward
             && !stages.roles.sites[alive.block.site.index()].grows
+            && stages.lifetimes.reads.sites[alive.block.site.index()].read == 0
     };
     let growths = stages.growths.iter().filter(|found| found.device == device);
     Ok(DeviceDigest {
@@ -68,7 +70,7 @@ pub fn digest(stages: &Stages, life: &DeviceLife, decoding: &[(u64, u64)]) -> Re
             .transpose()?
             .flatten(),
         usual,
-        oom: oom(stages, life)?,
+        oom: oom(&worst, life),
         growths: growths.map(|found| found.growth.clone()).collect(),
         carried: peak.by_holder(is_carried),
         loaded: copies_of_parameters(stages, &peak),
@@ -78,7 +80,23 @@ pub fn digest(stages: &Stages, life: &DeviceLife, decoding: &[(u64, u64)]) -> Re
             share: life.float64_bytes / life.forward_bytes.max(1.0),
         }),
         empty_cache: empty_cache(stages, device),
+        waste: waste(&worst)?,
+        cache: models::cache(&worst),
+        kept: if stages.catalog.is_moment() { kept::by_variable(&worst) } else { Vec::new() },
         overview: None,
+    })
+}
+
+fn waste(worst: &Worst) -> Result<Waste> {
+    let grows = |alive: &Alive| worst.stages.roles.sites[alive.block.site.index()].leaks;
+    Ok(Waste {
+        attention: matrices::attention(worst)?,
+        broadcast: matrices::broadcast(worst),
+        partly_read: coverage::result(worst),
+        dataset: coverage::dataset(worst),
+        unoptimized: models::unoptimized(worst),
+        checkpointing: models::checkpointing(worst),
+        abandoned: worst.live.by_holder(|alive| alive.is_abandoned() && !grows(alive)),
     })
 }
 
@@ -129,11 +147,11 @@ fn copies_of_parameters(stages: &Stages, peak: &LiveSet) -> Vec<Group> {
     })
 }
 
-fn oom(stages: &Stages, life: &DeviceLife) -> Result<Option<Oom>> {
-    let Some(failure) = life.failures.last() else { return Ok(None) };
-    let live = LiveSet::at(stages, life.device, failure.position)?;
+fn oom(worst: &Worst, life: &DeviceLife) -> Option<Oom> {
+    let (Worst { stages, live, .. }, failure) = (worst, life.failures.last()?);
+    let moment = Moment { phase: stages.sites[failure.site].phase, ..live.moment() };
     let free = live.free_blocks().into_iter().flat_map(|(_, free)| free);
-    Ok(Some(Oom {
+    Some(Oom {
         count: life.failure_count,
         fatal: stages.catalog.ended(Ending::OutOfMemory),
         is_last: stages.lifetimes.autograd.tally.last_work < failure.position,
@@ -141,14 +159,16 @@ fn oom(stages: &Stages, life: &DeviceLife) -> Result<Option<Oom>> {
         device_free: failure.device_free,
         largest_free_block: free.map(|(_, size)| size).max().unwrap_or(0),
         place: stages.place(failure.site),
-        moment: Moment { phase: stages.sites[failure.site].phase, ..live.moment() },
+        shape: stages.catalog.tables().shape(worst.failed?.shape).clone(),
+        to_come: models::to_come(worst, &moment),
+        moment,
         positions: life
             .failures
             .iter()
             .take(MOST_OOMS_LISTED)
             .map(|failure| failure.position)
             .collect(),
-    }))
+    })
 }
 
 /// At the peak, or at the peak of the steps that do not train if they hold more there.

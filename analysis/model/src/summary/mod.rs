@@ -1,11 +1,17 @@
 //! The last stage: the digest, from the earlier stages and the live sets of a few moments.
 
+mod coverage;
 mod device;
 mod graphs;
+mod host;
+mod kept;
+mod matrices;
+mod models;
 mod unusual;
+mod worst;
 
 use whyoom_semantics::Activity;
-use whyoom_trace::{Environment, Result};
+use whyoom_trace::{Environment, Fact, Result};
 
 use crate::{axes, digest::Digest, facts, stages::Stages};
 
@@ -33,15 +39,16 @@ pub fn digest(stages: &Stages) -> Result<Digest> {
         optimizers: facts!(catalog, Optimizer).take(4).cloned().collect(),
         marks: facts!(catalog, Mark).take(MOST_MARKS).cloned().collect(),
         peak_resident: (catalog.trace.facts.iter())
-            .filter_map(|fact| {
-                if let whyoom_trace::Fact::Resident { bytes, .. } = fact {
-                    Some(*bytes)
-                } else {
-                    None
-                }
+            .filter_map(|fact| match fact {
+                Fact::Resident { bytes, .. } => Some(*bytes),
+                Fact::Host(reading) => Some(reading.resident),
+                _ => None,
             })
             .max(),
         unseen_weights: facts!(catalog, UnseenWeights).copied().max().unwrap_or(0),
+        host: host::digest(stages),
+        is_moment: catalog.is_moment(),
+        frameworks: stages.sites.frameworks(),
         steps: steps.count,
         steps_evidence: steps.evidence,
         training_steps: steps.training,

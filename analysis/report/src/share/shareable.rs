@@ -60,6 +60,9 @@ impl Shareable {
                     | Fact::Driver(_)
                     | Fact::Graph(_)
                     | Fact::Reads(_)
+                    | Fact::Coverage(_)
+                    | Fact::Host(_)
+                    | Fact::HostSearch(_)
             )
         });
         let mut windows = self.windows();

@@ -1,6 +1,6 @@
 //! Memory from earlier that is alive at the peak for nothing.
 
-use whyoom_model::digest::{Evidence, Group};
+use whyoom_model::digest::{Evidence, Group, Holder};
 use whyoom_rules::Leftover;
 
 use super::edits;
@@ -18,14 +18,30 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
         .take(3)
         .filter(|group| group.bytes > found.bytes / 20))
     .map(|group| {
-        format!("{} holds {} from before the peak's step.", self::name(group), size(group.bytes))
+        format!("{} holds {} of {}.", self::name(group), size(group.bytes), words::role(group.role))
     })
     .collect();
     if found.evidence_level != Evidence::Measured {
         evidence
             .push("Reads were not watched at the peak, so the program may still need it.".into());
     }
+    let is_users =
+        groups.first().and_then(|group| group.holder.as_ref()).is_some_and(Holder::is_users);
     let (title, summary, fix) = match what {
+        Leftover::Traceback => (
+            "A stored traceback keeps a failed call's variables",
+            format!(
+                "An exception is still stored or being handled, and its traceback keeps all the variables of the calls that it ended: {}.",
+                size(found.bytes)
+            ),
+            "Retry after the `except` block and not inside it, and keep an error's message and not the error. \
+             In a notebook, run a cell that fails, which replaces the stored traceback.",
+        ),
+        Leftover::ThisStep => (
+            "A variable outlives its last use",
+            format!("{name} holds {largest} at the peak, and is not read again."),
+            "`del` it after its last use, or do not give the result a name.",
+        ),
         Leftover::Checkpoint => {
             evidence = vec!["These blocks were read from a file, have the sizes of the parameters, and are not the parameters.".into()];
             (
@@ -65,6 +81,16 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
             ),
             "If the program has finished with it, `del` it. If it is needed later, keep it on the CPU until then.",
         ),
+    };
+    let fix = match what {
+        Leftover::RetainedGraph(call) if call.place.is_librarys => {
+            "A library makes this backward call with `retain_graph=True`. Drop the loss once the step is over."
+        }
+        Leftover::Traceback | Leftover::RetainedGraph(_) | Leftover::Gradients => fix,
+        _ if is_users => fix,
+        _ => {
+            "No variable of yours was seen to hold it. Look at what keeps this line's result: a hook, a callback or a library's setting."
+        }
     };
     let edit = match what {
         Leftover::RetainedGraph(call) => {

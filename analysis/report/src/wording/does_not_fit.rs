@@ -2,9 +2,10 @@
 
 use std::cmp::Reverse;
 
-use whyoom_model::digest::{Breakdown, Role};
+use whyoom_model::digest::{Breakdown, Group, Role};
 use whyoom_rules::{Case, Shortfall};
 
+use super::{inference, remedies::Remedy};
 use crate::{
     finding::Finding,
     words::{self, code, list, percent, size},
@@ -26,6 +27,7 @@ pub fn describe(found: Finding, case: Case, shortfall: Shortfall) -> Finding {
         size(case.demand()),
         words::when(case.digest, moment)
     );
+    summary.extend(still_to_come(case, shortfall));
     let rest = case.demand().saturating_sub(shortfall.fixes_save);
     if shortfall.fixes_save > case.demand() / 100 && case.room().is_some_and(|room| rest > room) {
         summary += &format!(
@@ -37,7 +39,9 @@ pub fn describe(found: Finding, case: Case, shortfall: Shortfall) -> Finding {
     let mut largest = Vec::from(moment.breakdown.parts());
     largest.retain(|&(_, bytes)| bytes > moment.allocated / 20);
     largest.sort_by_key(|&(_, bytes)| Reverse(bytes));
-    if !largest.is_empty() {
+    if let Some(budget) = inference::budget(case) {
+        summary += &format!(" {budget}");
+    } else if !largest.is_empty() {
         let parts = largest
             .iter()
             .take(3)
@@ -50,40 +54,55 @@ pub fn describe(found: Finding, case: Case, shortfall: Shortfall) -> Finding {
     Finding {
         title: "One step needs more memory than there is".into(),
         summary,
-        fix: fix(case, shortfall).into(),
+        fix: fix(case, shortfall),
         evidence: evidence(case),
         ..found
     }
 }
 
-fn fix(case: Case, shortfall: Shortfall) -> &'static str {
-    let trains = case.digest.training_steps > 0;
+fn still_to_come(case: Case, shortfall: Shortfall) -> Option<String> {
+    let to_come = case.device.oom.as_ref()?.to_come.as_ref()?;
+    let gradients = Some(to_come.gradients)
+        .filter(|&bytes| bytes > 0)
+        .map(|bytes| format!("{} of gradients", size(bytes)));
+    let state = to_come
+        .optimizer_state
+        .filter(|&bytes| bytes > 0)
+        .map(|bytes| format!("{} of {}'s state", size(bytes), code(&to_come.optimizer)));
+    let parts: Vec<String> = gradients.into_iter().chain(state).collect();
+    let floor = shortfall.floor.map_or(String::new(), |floor| {
+        format!(" So training needs {} before any activation.", size(floor))
+    });
+    (!parts.is_empty()).then(|| {
+        format!(" Still to come before the first optimizer step ends: {}.{floor}", list(parts))
+    })
+}
+
+fn fix(case: Case, shortfall: Shortfall) -> String {
+    let (trains, moment) = (case.digest.training_steps > 0, case.device.worst());
+    let remedy = |remedy: Remedy| remedy.text(case.digest.frameworks);
+    let step = case.device.steps.iter().rfind(|step| Some(step.index) <= moment.step);
+    let generates = !trains && case.device.cache.is_some();
     match shortfall.main_role {
-        _ if shortfall.is_one_request => {
-            "One tensor is larger than everything else together. Check its shape for a broadcast that you did not mean, or compute it in pieces."
+        _ if shortfall.floor.is_some() => format!("No batch size fits. {}", remedy(Remedy::LessState)),
+        _ if shortfall.is_one_request && !generates => {
+            "One tensor is larger than everything else together. Check its shape, or compute it in pieces.".into()
         }
-        Role::Parameters if !trains => {
-            "The weights take most of it. Use a smaller model, or load it in lower precision."
-        }
+        Role::Parameters if !trains => remedy(Remedy::SmallerWeights).into(),
         Role::Parameters | Role::OptimizerState | Role::Gradients => {
-            "A smaller batch will not help much. Use a smaller model, lower precision, or an optimizer with less state. `whyoom whatif` ranks these."
+            format!("Most of it does not depend on the batch size. {}", remedy(Remedy::LessState))
         }
-        Role::SetUp => "Keep the data on the CPU, and move one batch at a time.",
-        Role::KvCache => {
-            "The key-value cache grows with each token of each sequence. Use a shorter context, or fewer sequences at a time."
-        }
-        Role::Unknown => {
-            "This file cannot tell what most of the memory is. Record the program with `whyoom run`."
-        }
-        _ if !trains => {
-            "Use a smaller batch, smaller inputs or lower precision. `whyoom whatif` gives the largest batch that fits."
-        }
+        Role::Communication => remedy(Remedy::LessGathered).into(),
+        Role::SetUp => "Most of it was made before the first step. Keep what a step does not need on the CPU.".into(),
+        Role::KvCache => remedy(Remedy::SmallerCache).into(),
+        Role::Unknown => "This file cannot tell what most of the memory is. Record the program with `whyoom run`.".into(),
+        _ if generates => remedy(Remedy::SmallerPrefill).into(),
+        _ if !trains => "Use a smaller batch, smaller inputs or lower precision. `whyoom whatif` gives the largest batch that fits.".into(),
+        _ if step.is_some_and(|step| !step.trains()) => remedy(Remedy::SmallerEvaluationBatch).into(),
         _ if case.digest.axes.batch_size == Some(1) => {
-            "The batch size is already 1. Use smaller inputs, mixed precision or activation checkpointing. `whyoom whatif` ranks these."
+            format!("The batch size is already 1. {} `whyoom whatif` ranks these.", remedy(Remedy::FewerActivations))
         }
-        _ => {
-            "Use a smaller batch, with gradient accumulation to keep the effective size. `whyoom whatif` gives the largest that fits."
-        }
+        _ => format!("{} `whyoom whatif` gives the largest batch that fits.", remedy(Remedy::SmallerBatch)),
     }
 }
 
@@ -124,7 +143,11 @@ fn evidence(case: Case) -> Vec<String> {
     evidence.extend(device.oom.iter().map(|oom| {
         format!(
             "The request that failed was for {}, at {}.",
-            size(oom.requested),
+            words::tensor(&Group {
+                bytes: oom.requested,
+                shape: oom.shape.clone(),
+                ..Group::default()
+            }),
             code(&words::place(&oom.place))
         )
     }));

@@ -3,7 +3,7 @@
 use whyoom_model::digest::Growth;
 use whyoom_rules::{Accumulation, Case};
 
-use super::edits;
+use super::{edits, remedies::Remedy};
 use crate::{
     finding::Finding,
     words::{self, code, count, number, size},
@@ -17,17 +17,36 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
         .holder
         .as_deref()
         .map_or("Something that no variable was seen to lead to".into(), code);
-    let total = if growth.resets > 0 { "before it is released" } else { "so far" };
-    let rate = format!("{} a step, {} {total}", size(growth.bytes_per_step), size(growth.bytes));
+    let rate = match growth.steps {
+        // A thinned trace of version 1 does not have them.
+        0 => format!("{} a step, {} in all", size(growth.bytes_per_step), size(growth.bytes)),
+        steps => words::rate(growth.bytes, steps),
+    };
+    let frameworks = growth.sites.first().map_or(0, |site| site.place.frameworks);
+    let is_users = growth.holder.as_ref().is_some_and(|holder| holder.is_users());
     let edit = match how {
+        _ if !is_users => None,
         Accumulation::Graphs => edits::call_on_added(found.locations.first(), "detach"),
         Accumulation::PinningViews => edits::call_on_added(found.locations.first(), "clone"),
-        Accumulation::Tensors if !found.device.is_host() => {
-            edits::call_on_added(found.locations.first(), "cpu")
-        }
+        Accumulation::Tensors if !found.device.is_host() => edits::call_on_added(
+            found.locations.first(),
+            if growth.nodes > 0 { "detach().cpu" } else { "cpu" },
+        ),
         _ => None,
     };
     let (summary, fix) = match how {
+        _ if growth.is_predictions => (
+            format!(
+                "The Trainer keeps every evaluation batch's logits on the device until your metrics are computed: {rate}."
+            ),
+            Remedy::FewerPredictions.text(frameworks),
+        ),
+        Accumulation::GraphsInUse => (
+            format!(
+                "{holder} keeps each step's autograd graph for a later backward call: {rate}. Cutting those graphs would change the gradients."
+            ),
+            "Decide how far back gradients must flow. Call `backward()` and the optimizer every few steps, and start a new graph there; or checkpoint each step.",
+        ),
         Accumulation::Graphs => (graphs(growth, &holder, &rate), detach(growth, edit.is_some())),
         Accumulation::GraphsInGradients => (
             format!(
@@ -48,7 +67,7 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
         ),
         Accumulation::Tensors => (
             format!("{holder} keeps tensors from every step: {rate}."),
-            "Keep only what you need: reduce it to a number, move it to the CPU, or clear the container once it has been used.",
+            Remedy::ClearResults.text(frameworks),
         ),
         Accumulation::Unattributed => (
             format!(
@@ -67,7 +86,7 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
             format!(
                 "{holder} is joined into an ever larger tensor, and needs twice its size each time: {rate}."
             ),
-            "Reduce each batch first, say with `argmax` or a running metric, or move it to the CPU.",
+            Remedy::FewerPredictions.text(0),
         ),
         Accumulation::Bounded(length) => (
             format!(
@@ -93,7 +112,7 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
 
 fn title(how: Accumulation) -> &'static str {
     match how {
-        Accumulation::Graphs | Accumulation::GraphsInGradients => {
+        Accumulation::Graphs | Accumulation::GraphsInUse | Accumulation::GraphsInGradients => {
             "Autograd graphs are kept alive across steps"
         }
         Accumulation::Garbage => "A reference cycle keeps dead tensors alive",
@@ -140,14 +159,21 @@ fn evidence(found: &Finding, case: Case, growth: &Growth) -> Vec<String> {
         ));
     }
     evidence.extend(words::usage(growth.usage).filter(|_| growth.bytes > 0).map(String::from));
-    if growth.has_graph && growth.nodes > 0 {
-        evidence.push(format!("It reaches {}.", count(growth.nodes, "autograd node")));
+    if growth.nodes > 0 {
+        let nodes = count(growth.nodes, "autograd node");
+        evidence.push(match growth.has_graph {
+            true => format!("It reaches {nodes}."),
+            false => format!("The same container keeps {nodes}, which hold little. `.detach()` alone would not help."),
+        });
+    }
+    if found.saves.is_some_and(|saves| saves < growth.bytes - growth.bytes / 10)
+        && growth.left_after_detach > 0
+    {
+        evidence.push(format!("Detached here, {} stays: the stored tensors, or the graphs that are summed before this line.", size(growth.left_after_detach)));
     }
     if growth.resets > 0 {
-        evidence.push(format!(
-            "It was released {}, and built up again, so it grows no further than this.",
-            count(growth.resets, "time")
-        ));
+        evidence
+            .push(format!("It was released {}, and built up again.", count(growth.resets, "time")));
     }
     for site in growth.sites.iter().take(3).filter(|site| site.bytes > growth.bytes / 20) {
         let what = format!("{} {}", words::place(&site.place), site.shape);

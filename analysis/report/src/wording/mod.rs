@@ -1,23 +1,27 @@
 //! The words for each cause.
 
 mod allocator;
+mod avoidable;
 mod carry_over;
 mod does_not_fit;
 mod edits;
 mod growth;
+pub mod host;
+pub mod inference;
+mod remedies;
 mod spike;
 mod waste;
 
 use whyoom_rules::Cause;
 
-use crate::{finding::Finding, words};
+use crate::{finding::Finding, now, words};
 
 pub fn describe(found: &whyoom_rules::Finding) -> Finding {
     let figures = Finding {
         kind: found.kind(),
         severity: found.severity,
         evidence_level: found.evidence,
-        device: found.case.device.device,
+        device: found.device(),
         bytes: found.bytes,
         bytes_per_step: found.bytes_per_step(),
         holder: found.holder.map(|holder| words::path(&holder.path)),
@@ -41,6 +45,15 @@ pub fn describe(found: &whyoom_rules::Finding) -> Finding {
         }
         Cause::EmptyCache(calls) => allocator::empty_cache(figures, calls),
         Cause::Float64(float64) => waste::float64(figures, float64),
+        Cause::UnusedOutput(what, group) => avoidable::unused_output(figures, what, group),
+        Cause::FrozenModelGrad(weights) => avoidable::frozen_model_grad(figures, weights),
+        Cause::CheckpointingInactive(layers) => avoidable::checkpointing_inactive(figures, layers),
+        Cause::EagerAttention(attention) => avoidable::eager_attention(figures, attention),
+        Cause::AccidentalBroadcast(pair) => avoidable::accidental_broadcast(figures, pair),
+        Cause::DatasetOnDevice(data) => avoidable::dataset_on_device(figures, data),
+        Cause::HostLeak(growth, climb) => host::leak(figures, case.digest, growth, climb),
+        Cause::HostFull(ending) => host::full(figures, case.digest, ending),
+        Cause::Kept(kept) => now::describe(figures, kept),
         Cause::InputRequiresGrad => waste::input_requires_grad(figures),
     }
 }

@@ -4,6 +4,7 @@ use whyoom_model::digest::{SiteChange, Unusual, Usual};
 use whyoom_rules::Case;
 use whyoom_trace::Shape;
 
+use super::remedies::Remedy;
 use crate::{
     finding::Finding,
     words::{self, code, count, list, size},
@@ -39,7 +40,7 @@ pub fn describe(found: Finding, case: Case, usual: &Usual, high: &Unusual, died:
     );
     let fix = match () {
         () if !high.step.trains() && usual.step.trains() => {
-            "This step does not train. Give validation or testing a smaller batch."
+            Remedy::SmallerEvaluationBatch.text(case.digest.frameworks)
         }
         () if same_inputs => "Bound the size of what these lines make, or process it in pieces.",
         () => {
@@ -66,11 +67,14 @@ pub fn describe(found: Finding, case: Case, usual: &Usual, high: &Unusual, died:
 fn what_jumps(case: Case, usual: &Usual, high: &Unusual, died: bool) -> String {
     let from_to = |before, after| format!("from {} to {}", size(before), size(after));
     let allocated = if died { high.moment.allocated } else { high.step.peak };
-    let mut text =
-        format!("It is allocated memory that jumps, {}.", from_to(usual.step.peak, allocated));
+    let mut text = match allocated > usual.step.peak {
+        true => {
+            format!("It is allocated memory that jumps, {}.", from_to(usual.step.peak, allocated))
+        }
+        false => format!("{} was allocated when the request failed.", size(allocated)),
+    };
     if high.step.reserved > 0 {
-        text +=
-            &format!(" Reserved follows it, {}.", from_to(usual.step.reserved, high.step.reserved));
+        text += &format!(" Reserved goes {}.", from_to(usual.step.reserved, high.step.reserved));
     }
     if let Some(least) = case.device.least_outside {
         text += &format!(" Memory outside PyTorch goes {}.", from_to(least, case.outside()));

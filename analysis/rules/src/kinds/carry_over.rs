@@ -1,7 +1,9 @@
-//! Memory from before the peak's step is alive at the peak, though nothing needs it any more.
+//! Memory is alive at the peak, though nothing needs it any more.
 
-use whyoom_model::digest::{Evidence, Group, Role};
+use whyoom_model::digest::{Dead, Evidence, Group, Holder, Role};
+use whyoom_trace::Link;
 
+use super::unused_output;
 use crate::{
     case::Case,
     cause::{Cause, Leftover},
@@ -9,14 +11,27 @@ use crate::{
 };
 
 pub fn find(case: Case) -> Vec<Finding> {
-    [checkpoint(case), previous_step(case), gradients(case), finished(case)]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        traceback(case),
+        checkpoint(case),
+        previous_step(case),
+        gradients(case),
+        finished(case),
+        this_step(case),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
-/// The old blocks that were dead at the peak, by holder. Growth has rules of its own.
-fn dead<'a>(case: Case<'a>, chosen: impl Fn(&Group) -> bool) -> Vec<&'a Group> {
+fn old_dead<'a>(case: Case<'a>, chosen: impl Fn(&Group) -> bool) -> Vec<&'a Group> {
+    dead(case, |dead| dead.is_old && chosen(&dead.group))
+}
+
+/// What was dead at the peak, by holder. Growth and tracebacks are found apart.
+fn dead<'a>(case: Case<'a>, chosen: impl Fn(&Dead) -> bool) -> Vec<&'a Group> {
+    let is_abandoned =
+        |group: &Group| group.holder.as_ref().is_some_and(|holder| holder.path.has(Link::Raised));
     let grows = |group: &Group| {
         let mut growths = case.device.growths.iter().filter(|growth| {
             case.device.leaks(growth) || growth.is_large(case.device.usual_peak())
@@ -24,7 +39,7 @@ fn dead<'a>(case: Case<'a>, chosen: impl Fn(&Group) -> bool) -> Vec<&'a Group> {
         growths.any(|growth| growth.sites.iter().any(|site| site.place == group.place))
     };
     let all = case.device.needed.iter().flat_map(|needed| &needed.dead);
-    all.filter(|dead| dead.is_old && chosen(&dead.group) && !grows(&dead.group))
+    all.filter(|dead| chosen(dead) && !grows(&dead.group) && !is_abandoned(&dead.group))
         .map(|dead| &dead.group)
         .collect()
 }
@@ -38,9 +53,9 @@ fn finding<'a>(
 ) -> Option<Finding<'a>> {
     let (largest, bytes) = (*groups.first()?, groups.iter().map(|group| group.bytes).sum::<u64>());
     let needed = case.device.needed.as_ref();
-    let saves = bytes
-        .min(most)
-        .min(case.device.peak_allocated.saturating_sub(needed.map_or(0, |needed| needed.bytes)));
+    // After an OOM, the needed peak too was cut short.
+    let least_peak = needed.filter(|_| case.device.oom.is_none()).map_or(0, |needed| needed.bytes);
+    let saves = bytes.min(most).min(case.device.peak_allocated.saturating_sub(least_peak));
     // With Adam, a second copy of the weights is a sixth of the peak. It is never needed.
     let weight = if matches!(what, Leftover::Checkpoint) { 2 } else { 1 };
     let severity = Severity::of_saving(case, weight * saves)?.unless_ample_room(case);
@@ -54,6 +69,12 @@ fn finding<'a>(
     })
 }
 
+fn traceback(case: Case) -> Option<Finding> {
+    let found =
+        finding(case, Leftover::Traceback, case.device.waste.abandoned.iter().collect(), u64::MAX)?;
+    Some(Finding { evidence: Evidence::Measured, position: case.device.worst().position, ..found })
+}
+
 fn checkpoint(case: Case) -> Option<Finding> {
     let found = finding(case, Leftover::Checkpoint, vec![case.device.loaded.first()?], u64::MAX)?;
     Some(Finding { evidence: Evidence::Measured, ..found })
@@ -63,20 +84,27 @@ fn previous_step(case: Case) -> Option<Finding> {
     let device = case.device;
     let through_graph =
         |group: &Group| group.holder.as_ref().is_some_and(|holder| holder.through_graph);
-    let groups = match device.needed {
-        Some(_) => dead(case, |group| group.role.is_per_step()),
-        // An attribute or a container may be state that the next step reads. A plain variable seldom is.
-        None => {
-            let is_variable = |group: &Group| {
-                group.holder.as_ref().is_some_and(|holder| holder.path.variable().is_some())
-            };
-            device
-                .carried
-                .iter()
-                .filter(|group| through_graph(group) || is_variable(group))
-                .collect()
-        }
+    // An attribute or a container may be state that the next step reads. A plain variable seldom is.
+    let is_variable = |group: &Group| {
+        group.holder.as_ref().is_some_and(|holder| holder.path.variable().is_some())
     };
+    let carried = device.carried.iter().filter(|group| through_graph(group) || is_variable(group));
+    let mut groups = match device.needed {
+        Some(_) => old_dead(case, |group| group.role.is_per_step()),
+        None => carried.clone().collect(),
+    };
+    // A run that died shows no later reads. But the statement that died was to replace the variable.
+    let was_being_replaced = |group: &&Group| {
+        let writes = group.holder.iter().flat_map(|holder| &holder.writes);
+        let mut running = device.oom.iter().flat_map(|oom| &oom.place.frames);
+        running.any(|frame| writes.clone().any(|write| write.is_same_line(frame)))
+            || (device.oom.is_some()
+                && through_graph(group)
+                && case.digest.autograd.retaining_call().is_some())
+    };
+    if groups.is_empty() {
+        groups.extend(carried.filter(was_being_replaced));
+    }
     let is_graph = through_graph(groups.first()?);
     let retaining = case.digest.autograd.retaining_call().filter(|_| is_graph);
     let what = retaining.map_or(Leftover::PreviousStep, Leftover::RetainedGraph);
@@ -100,23 +128,40 @@ fn gradients(case: Case) -> Option<Finding> {
     let found = finding(
         case,
         Leftover::Gradients,
-        dead(case, |group| group.role == Role::Gradients),
+        old_dead(case, |group| group.role == Role::Gradients),
         u64::MAX,
     )?;
     Some(Finding { severity: Severity::Advice, ..found })
 }
 
-/// A short recording leaves most of a dataset or a test set unread, so this too is only advice.
+/// A short recording leaves most of a dataset or a test set unread, so this too is only advice,
+/// but for an earlier trial's model in a sweep.
 fn finished(case: Case) -> Option<Finding> {
     let is_checkpoint =
         |group: &Group| case.device.loaded.iter().any(|loaded| loaded.place == group.place);
-    let groups = dead(case, |group| {
+    let groups = old_dead(case, |group| {
         (group.role == Role::SetUp || group.role.is_state()) && !is_checkpoint(group)
     });
-    Some(Finding {
-        severity: Severity::Advice,
-        ..finding(case, Leftover::Finished, groups, u64::MAX)?
-    })
+    let is_sweep = case.digest.later_set_ups > 0 && groups.first()?.role.is_state();
+    let found = finding(case, Leftover::Finished, groups, u64::MAX)?;
+    Some(Finding { severity: if is_sweep { found.severity } else { Severity::Advice }, ..found })
+}
+
+/// Nearly every function has some, so they are worth a word only where memory is short.
+fn this_step(case: Case) -> Option<Finding> {
+    let groups = dead(case, |dead| {
+        !dead.is_old
+            && dead.group.role.is_per_step()
+            && dead
+                .group
+                .holder
+                .as_ref()
+                .is_some_and(|holder| Holder::is_users(holder) && !holder.through_graph)
+            && unused_output::collection(case, dead).is_none()
+    });
+    let found =
+        finding(case, Leftover::ThisStep, groups, u64::MAX).filter(|_| case.falls_short())?;
+    Some(Finding { severity: Severity::Advice, ..found })
 }
 
 #[cfg(test)]

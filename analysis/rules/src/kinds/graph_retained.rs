@@ -26,7 +26,12 @@ fn finding<'a>(case: Case<'a>, growth: &'a Growth) -> Finding<'a> {
     let storing =
         case.digest.autograd.calls.iter().find(|call| call.create_graph && call.accumulates);
     let Some(call) = storing.filter(|_| growth.holder.as_ref().is_none_or(is_grad)) else {
-        return growth::finding(case, growth, Accumulation::Graphs, Severity::Problem);
+        let how = if growth.graph_is_used_later {
+            Accumulation::GraphsInUse
+        } else {
+            Accumulation::Graphs
+        };
+        return growth::finding(case, growth, how, Severity::Problem);
     };
     let found = growth::finding(case, growth, Accumulation::GraphsInGradients, Severity::Problem);
     Finding {

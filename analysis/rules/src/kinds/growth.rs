@@ -22,11 +22,12 @@ pub fn finding<'a>(
     severity: Severity,
 ) -> Finding<'a> {
     let holder = growth.holder.as_ref();
+    let left = if how == Accumulation::Graphs { growth.left_after_detach } else { 0 };
     Finding {
         evidence: growth.evidence,
         holder,
         locations: holder_then_place(holder, growth.sites.first().map(|site| &site.place)),
-        saves: Some(growth.bytes.min(case.device.peak_allocated)),
+        saves: Some(growth.bytes.saturating_sub(left).min(case.device.peak_allocated)),
         forecast: forecast(case, growth),
         ..Finding::new(case, Cause::Growth(growth, how), severity, growth.bytes)
     }
@@ -44,6 +45,5 @@ fn forecast(case: Case, growth: &Growth) -> Option<Forecast> {
     let spare = (case.room()? as f64 / padding).floor() - device.peak_allocated as f64;
     let peak_step = device.peak.step.unwrap_or(digest.steps) + 1;
     let step = (peak_step as f64 + (spare / per_step as f64).ceil()).max(1.0) as u64;
-    let epoch = digest.steps_per_epoch.map(|length| (step as f64 / length.max(1.0)).ceil() as u64);
-    Some(Forecast { step, epoch })
+    Some(Forecast::at(digest, step))
 }

@@ -1,13 +1,21 @@
 //! One file for each kind of finding, but for does-not-fit, which the accounting pass reports.
 
+pub mod accidental_broadcast;
 pub mod carry_over;
+pub mod checkpointing_inactive;
+pub mod dataset_on_device;
+pub mod eager_attention;
 pub mod fragmentation;
+pub mod frozen_model_grad;
 pub mod grad_in_eval;
 pub mod graph_retained;
 mod growth;
+pub mod host_leak;
+pub mod kept_now;
 pub mod outside_pytorch;
 pub mod reference_cycle;
 pub mod spike;
 pub mod tensors_accumulated;
+pub mod unused_output;
 pub mod wasteful;
 pub mod workspace;

@@ -44,10 +44,7 @@ fn advice(case: Case, growth: &Growth) -> Option<(Accumulation, Severity)> {
     let how = match growth.max_length {
         Some(length) => Accumulation::Bounded(length),
         None if growth.evidence != Evidence::Measured => how(case, growth),
-        None if growth.usage == Usage::Repeated
-            && growth.lasts()
-            && case.digest.decode_steps == 0 =>
-        {
+        None if growth.usage == Usage::Repeated && growth.lasts() && !growth.is_cache => {
             Accumulation::InUse
         }
         None => return None,

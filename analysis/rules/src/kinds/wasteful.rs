@@ -45,11 +45,9 @@ fn input_requires_grad(case: Case) -> Option<Finding> {
 }
 
 fn empty_cache(case: Case) -> Option<Finding> {
-    let calls = case
-        .device
-        .empty_cache
-        .as_ref()
-        .filter(|calls| 2 * calls.steps >= case.digest.training_steps.max(4))?;
+    let calls = case.device.empty_cache.as_ref().filter(|calls| {
+        !calls.place.is_librarys && 2 * calls.steps >= case.digest.training_steps.max(4)
+    })?;
     Some(Finding {
         locations: locations(calls.place.innermost()),
         ..Finding::new(case, Cause::EmptyCache(calls), Severity::Advice, 0)

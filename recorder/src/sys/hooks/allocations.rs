@@ -56,7 +56,7 @@ extern "C-unwind" fn alloc_cpu<O: Observer>(bytes: usize) -> usize {
         }
     }
     let size = bytes as u64;
-    let guard = NoteIfThrown(size, O::out_of_memory);
+    let guard = NoteIfThrown(size, out_of_memory::<O>);
     // SAFETY: found before the hook was installed, and it is `void*(size_t)`.
     let address = unsafe { ALLOC_CPU.get::<extern "C-unwind" fn(usize) -> usize>()(bytes) };
     std::mem::forget(guard);
@@ -65,6 +65,10 @@ extern "C-unwind" fn alloc_cpu<O: Observer>(bytes: usize) -> usize {
         shapes::take(size, |layout| O::alloc(address as u64, request, layout));
     }
     address
+}
+
+fn out_of_memory<O: Observer>(device: Device, requested: u64, device_free: Option<u64>) {
+    shapes::take(requested, |layout| O::out_of_memory(device, requested, device_free, layout));
 }
 
 extern "C-unwind" fn free_cpu<O: Observer>(address: usize) {
@@ -162,7 +166,7 @@ extern "C" fn track<O: Observer>(_: usize, entry: usize) {
         SEGMENT_ALLOC | SEGMENT_MAP => O::reserve(segment),
         SEGMENT_FREE | SEGMENT_UNMAP => O::release(segment),
         // An OOM's entry has the device's free bytes in place of an address.
-        OOM => O::out_of_memory(device, size, Some(address)),
+        OOM => out_of_memory::<O>(device, size, Some(address)),
         _ => {}
     }
 }

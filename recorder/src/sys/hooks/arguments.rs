@@ -7,7 +7,10 @@ use std::{cell::Cell, sync::OnceLock};
 
 use whyoom_trace::Device;
 
-use crate::sys::{memory::read, observer::Storage};
+use crate::sys::{
+    memory::read,
+    observer::{Argument, Storage},
+};
 
 /// An `IValue` is a word and a tag.
 const VALUE: usize = 16;
@@ -18,14 +21,20 @@ const INPUTS: [usize; 2] = [208, 184];
 const ITEMS: usize = 16;
 /// Where a `DataPtr` has its device: after the data, its context and its deleter.
 const DEVICE: usize = 24;
+/// No `TensorImpl` is smaller.
+const TENSOR_BYTES: usize = 176;
+/// Of the known tensor, whose dimensions are others.
+const KNOWN_ELEMENTS: usize = 7 * 13;
 
 #[derive(Clone, Copy)]
 struct Layout {
     inputs: usize,
     tensor_tag: u32,
     list_tag: u32,
-    /// In a `TensorImpl`, and in a `StorageImpl`.
+    /// In a `TensorImpl`.
     storage: usize,
+    elements: usize,
+    /// In a `StorageImpl`.
     data: usize,
 }
 
@@ -48,7 +57,7 @@ pub fn are_readable() -> bool {
 /// # Safety
 /// `scope` must be a starting RecordFunction whose callback needs inputs, and outlive the result.
 #[inline]
-pub unsafe fn storages(scope: usize) -> impl Iterator<Item = Storage> {
+pub unsafe fn storages(scope: usize) -> impl Iterator<Item = Argument> {
     // SAFETY: the caller's promise, and the layout has been checked against known objects.
     unsafe {
         let layout = LAYOUT.get().or_else(|| learn(scope));
@@ -57,7 +66,7 @@ pub unsafe fn storages(scope: usize) -> impl Iterator<Item = Storage> {
                 (read(scope, layout.inputs), read(scope, layout.inputs + 8));
             (0..count)
                 .flat_map(move |index| layout.values(first + VALUE * index))
-                .filter_map(|value| layout.storage_of(value))
+                .filter_map(|value| layout.argument(value))
         })
     }
 }
@@ -77,7 +86,7 @@ impl Layout {
     }
 
     #[inline]
-    unsafe fn storage_of(&self, value: usize) -> Option<Storage> {
+    unsafe fn argument(&self, value: usize) -> Option<Argument> {
         // SAFETY: the tag says that the word points at a tensor. Even an undefined one is an
         // object, whose storage is null.
         unsafe {
@@ -85,9 +94,10 @@ impl Layout {
                 (read::<u32>(value, TAG) == self.tensor_tag).then(|| read(value, 0))?;
             let storage = Some(read::<usize>(tensor, self.storage)).filter(|&at| at != 0)?;
             let [kind, ordinal]: [u8; 2] = read(storage, self.data + DEVICE);
-            Some(Storage {
-                device: Device::of_type(kind, ordinal),
-                address: read(storage, self.data),
+            let (device, address) = (Device::of_type(kind, ordinal), read(storage, self.data));
+            Some(Argument {
+                storage: Storage { device, address },
+                elements: read(tensor, self.elements),
             })
         }
     }
@@ -102,8 +112,9 @@ unsafe fn learn(scope: usize) -> Option<&'static Layout> {
     // SAFETY: each word is read from an object that is known to be there and to be larger, and a
     // pointer is followed only once its target has been made plausible.
     unsafe {
-        let field =
-            |object, wanted| (8..64).step_by(8).find(|&at| read::<usize>(object, at) == wanted);
+        let field = |object, bytes, wanted| {
+            (8..bytes).step_by(8).find(|&at| read::<usize>(object, at) == wanted)
+        };
         let inputs = INPUTS.into_iter().find(|&at| {
             read::<usize>(scope, at + 8) == 2 && (here..here + NEARBY).contains(&read(scope, at))
         })?;
@@ -117,9 +128,11 @@ unsafe fn learn(scope: usize) -> Option<&'static Layout> {
             inputs,
             tensor_tag: read(first, TAG),
             list_tag: read(list, TAG),
-            storage: field(tensor, storage)?,
-            data: field(storage, data)?,
+            storage: field(tensor, 64, storage)?,
+            elements: field(tensor, TENSOR_BYTES, KNOWN_ELEMENTS)?,
+            data: field(storage, 64, data)?,
         };
-        (layout.storage_of(first)?.device == Device::Cpu).then(|| LAYOUT.get_or_init(|| layout))
+        (layout.argument(first)?.storage.device == Device::Cpu)
+            .then(|| LAYOUT.get_or_init(|| layout))
     }
 }

@@ -80,7 +80,7 @@ pub fn watch_ops(on: bool) {
 }
 
 /// Returns whether operators' arguments can be read. `concatenate` must call
-/// `torch.cat([tensor, tensor], 0)`, and `tensor` is the addresses of that CPU tensor's
+/// `torch.cat([tensor, tensor], 0)`, and `tensor` is the addresses of that 7 × 13 CPU tensor's
 /// `TensorImpl`, `StorageImpl` and data.
 pub fn learn_arguments<E>(
     tensor: [usize; 3],

@@ -1,0 +1,65 @@
+//! Blocks of which only a small part is read.
+
+use rustc_hash::FxHashMap;
+use whyoom_trace::{BlockId, Phase, SiteId};
+
+use super::worst::Worst;
+use crate::{
+    digest::{PartlyRead, Role, ratio},
+    facts,
+    live_set::Alive,
+};
+
+/// Reading up to this share is reading little. A chunk of two or three is not.
+const LITTLE: f64 = 0.25;
+
+/// A result of the forward pass, with what it was cast from: `logits.float()[:, -1]` reads all of
+/// the logits, for nothing.
+pub fn result(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> {
+    let mut sums: FxHashMap<SiteId, (u64, u64)> = FxHashMap::default();
+    for site in facts!(stages.catalog, Coverage).flat_map(|coverage| &coverage.sites) {
+        let (read, made) = sums.entry(site.site).or_default();
+        (*read, *made) = (read.saturating_add(site.read), made.saturating_add(site.made));
+    }
+    let share = |alive: &Alive| {
+        let &(read, made) = sums.get(&alive.block.site).filter(|&&(read, _)| read > 0)?;
+        Some(ratio(read, made)).filter(|&share| share <= LITTLE)
+    };
+    let is_result = |alive: &&Alive| {
+        alive.role == Role::Temporaries && stages.sites[alive.block.site].phase == Phase::Forward
+    };
+    let results = || live.blocks.iter().filter(is_result);
+    let largest =
+        results().filter(|alive| share(alive).is_some()).max_by_key(|alive| alive.block.size)?;
+    let elements = |alive: &Alive| stages.catalog.tables().shape(alive.block.shape).elements();
+    let source = results()
+        .rfind(|alive| alive.block.id < largest.block.id && elements(alive) == elements(largest))
+        .filter(|_| stages.sites[largest.block.site].operator.casts);
+    let mut group = source.unwrap_or(largest).group(stages);
+    let sites = [largest, source.unwrap_or(largest)].map(|alive| alive.block.site);
+    let all = results().filter(|alive| sites.contains(&alive.block.site));
+    (group.bytes, group.blocks) =
+        (all.clone().map(|alive| alive.block.size).sum(), all.count() as u64);
+    Some(PartlyRead { group, share: share(largest)? })
+}
+
+/// Set-up data of which a step reads a little.
+pub fn dataset(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> {
+    let steps = |coverage: &whyoom_trace::Coverage| {
+        let first = stages.steps.index_at(coverage.start + 1).unwrap_or(0);
+        Some(stages.steps.index_at(coverage.end)?.saturating_sub(first) + 1)
+    };
+    let all = facts!(stages.catalog, Coverage).filter(|coverage| coverage.start < coverage.end);
+    let (steps, longest) = all
+        .filter_map(|one| Some((steps(one)?, one)))
+        .max_by_key(|pair| (pair.0, pair.1.blocks.len()))?;
+    let shares =
+        longest.blocks.iter().map(|one| (one.block, ratio(one.read, one.elements) / steps as f64));
+    let shares: FxHashMap<BlockId, f64> =
+        shares.filter(|&(_, share)| share > 0.0 && share <= LITTLE).collect();
+    let is_data = |alive: &Alive| alive.role == Role::SetUp && shares.contains_key(&alive.block.id);
+    let largest =
+        live.blocks.iter().filter(|alive| is_data(alive)).max_by_key(|alive| alive.block.size)?;
+    let (_, group) = live.groups(is_data, 1, |_| ()).pop()?;
+    Some(PartlyRead { group, share: shares[&largest.block.id] })
+}

@@ -1,0 +1,68 @@
+//! What each variable keeps, in a trace of one moment.
+
+use whyoom_trace::{Holder, Link, Path};
+
+use super::worst::Worst;
+use crate::{
+    digest::{Kept, KeptAs, Role},
+    live_set::Alive,
+};
+
+const MOST: usize = 24;
+
+pub fn by_variable(Worst { live, .. }: &Worst) -> Vec<Kept> {
+    let key = |alive: &Alive| {
+        alive.holder.map(|(holding, _)| (variable(holding.holder), kept_as(alive, holding.holder)))
+    };
+    let kept = live.groups(|alive| alive.holder.is_some(), MOST, key).into_iter().filter_map(
+        |(found, group)| {
+            let holders = live
+                .blocks
+                .iter()
+                .filter(|alive| key(alive) == found)
+                .filter_map(|alive| alive.holder);
+            let holder =
+                holders.map(|(holding, _)| holding.holder).max_by_key(|holder| holder.tensors)?;
+            let (variable, what) = found?;
+            Some(Kept {
+                variable,
+                what,
+                group,
+                tensors: holder.tensors,
+                others: holder.others.iter().take(8).cloned().collect(),
+            })
+        },
+    );
+    kept.collect()
+}
+
+/// As much of the path as `del` can be given: `run.history` of `run.history[*].loss`.
+fn variable(holder: &Holder) -> Path {
+    let parts = &holder.path.parts;
+    let start = if parts.get(1).is_some_and(|second| second.link == Link::Local) { 2 } else { 1 };
+    let is_plain = |part: &&whyoom_trace::Part| matches!(part.link, Link::Attribute | Link::Key);
+    // What a model's or an optimizer's own attributes hold goes with the whole.
+    let goes_whole =
+        holder.kind != whyoom_trace::TensorKind::Other && !holder.path.has(Link::Raised);
+    let plain = parts.iter().skip(start).take_while(is_plain).count();
+    let ends_in_state = goes_whole && start + plain == parts.len() && plain > 0;
+    let length = if parts.first().is_some_and(|first| first.link == Link::Output) {
+        1
+    } else {
+        start + plain - usize::from(ends_in_state)
+    };
+    Path { parts: parts.iter().take(length).cloned().collect() }
+}
+
+fn kept_as(alive: &Alive, holder: &Holder) -> KeptAs {
+    match alive.role {
+        _ if holder.unreachable => KeptAs::Garbage,
+        _ if holder.path.has(Link::Raised) => KeptAs::Traceback,
+        _ if holder.path.has(Link::Output) => KeptAs::Output,
+        Role::Parameters => KeptAs::Model,
+        Role::Gradients => KeptAs::Gradients,
+        Role::OptimizerState => KeptAs::OptimizerState,
+        _ if holder.nodes > 0 => KeptAs::Graphs,
+        _ => KeptAs::Tensors,
+    }
+}

@@ -1,0 +1,116 @@
+//! What a model's set-up means for memory: checkpointing, unoptimized weights, state yet to come,
+//! and the key-value cache.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashSet;
+use whyoom_semantics::{Activity, state_per_parameter};
+use whyoom_trace::Phase;
+
+use super::worst::Worst;
+use crate::{
+    digest::{Cache, Checkpointing, Frame, Holder, Moment, Role, StepKind, ToCome, Unoptimized},
+    facts,
+    live_set::Alive,
+};
+
+pub fn checkpointing(Worst { stages, live, .. }: &Worst) -> Option<Checkpointing> {
+    let fact = facts!(stages.catalog, Checkpointing).next_back()?;
+    let modules: FxHashSet<_> = fact.modules.iter().collect();
+    let is_inside = |site| modules.contains(&stages.catalog.tables().site(site).module);
+    let recomputes = |site| {
+        stages.sites[site].context.is_under(Activity::Checkpoints)
+            || stages.sites[site].phase == Phase::Backward
+    };
+    if stages.catalog.site_ids().any(|site| is_inside(site) && recomputes(site)) {
+        return None;
+    }
+    let is_saved = |alive: &Alive| alive.role == Role::Activations && is_inside(alive.block.site);
+    let mut sizes: BTreeMap<u64, u64> = BTreeMap::new();
+    for alive in live.blocks.iter().filter(|alive| is_saved(alive)) {
+        *sizes.entry(alive.block.size).or_default() += 1;
+    }
+    Some(Checkpointing {
+        path: fact.path.clone(),
+        lines: fact.lines.iter().take(3).map(Frame::from).collect(),
+        is_training: fact.is_training,
+        layers: fact.layers,
+        saved: live.groups(is_saved, 1, |_| ()).pop()?.1,
+        input_bytes: sizes.into_iter().max_by_key(|&(_, count)| count)?.0,
+    })
+}
+
+/// Until an optimizer has stepped, nothing shows that no other one, or no code of the program's,
+/// updates them. Then only an OOM makes it worth saying.
+pub fn unoptimized(Worst { stages, failed, .. }: &Worst) -> Option<Unoptimized> {
+    let first_step = stages.lifetimes.autograd.tally.first_optimizer_step;
+    let is_settled = |position| first_step.map_or(failed.is_some(), |first| position > first);
+    let all = facts!(stages.catalog, Unoptimized).filter(|fact| is_settled(fact.position));
+    let fact = all.max_by_key(|fact| fact.parameter_bytes + fact.saved_bytes)?;
+    Some(Unoptimized {
+        holder: Holder::written_at(&fact.path, &fact.writes),
+        gradient_bytes: fact.parameter_bytes,
+        saved_bytes: fact.saved_bytes,
+    })
+}
+
+/// Each trainable parameter gets a gradient of its size, and under AdamW two more such tensors.
+pub fn to_come(worst: &Worst, moment: &Moment) -> Option<ToCome> {
+    let Worst { stages, failed, .. } = worst;
+    let has_stepped =
+        stages.lifetimes.autograd.tally.first_optimizer_step.is_some_and(|at| at < moment.position);
+    let trains = stages.steps.at(moment.position)?.kind == Some(StepKind::Training);
+    let trainable = moment.parameters.trainable;
+    if failed.is_none() || has_stepped || !trains || trainable == 0 {
+        return None;
+    }
+    let optimized =
+        trainable.saturating_sub(unoptimized(worst).map_or(0, |found| found.gradient_bytes));
+    // With several optimizers, the one with the least state gives a lower bound.
+    let optimizer = facts!(stages.catalog, Optimizer).min_by_key(|name| state_per_parameter(name));
+    let state = optimizer.and_then(|name| state_per_parameter(name)).map(|times| times * optimized);
+    Some(ToCome {
+        gradients: optimized.saturating_sub(moment.breakdown[Role::Gradients]),
+        optimizer_state: state
+            .map(|state| state.saturating_sub(moment.breakdown[Role::OptimizerState])),
+        optimizer: optimizer.cloned().unwrap_or_default(),
+    })
+}
+
+/// Its tokens are along the dimension that decoding extends, or else the one before the last.
+pub fn cache(Worst { stages, live, failed }: &Worst) -> Option<Cache> {
+    let (tables, uses) = (stages.catalog.tables(), &stages.lifetimes.sites.uses);
+    let blocks =
+        live.blocks.iter().filter(|alive| alive.role == Role::KvCache).map(|alive| alive.block);
+    let dims = tables
+        .shape(blocks.clone().max_by_key(|block| (block.size, block.id))?.shape)
+        .dims
+        .as_deref()?;
+    let extension = uses.iter().find_map(|site| site.extension);
+    let extended_axis = extension.and_then(|shapes| {
+        let [old, new] =
+            shapes.map(|shape| tables.shape(shape).dims.as_deref().unwrap_or_default());
+        old.iter().zip(new).position(|(old, new)| old != new)
+    });
+    let axis = extended_axis.or(dims.len().checked_sub(2))?;
+    let is_decoding = stages.steps.index_at(live.position).is_some_and(|step| {
+        stages
+            .lifetimes
+            .sites
+            .decoding
+            .iter()
+            .any(|&(first, last)| first <= step && step <= last + 1)
+    });
+    // While one layer's block is copied into a longer one, both are alive.
+    let copied = blocks.clone().next_back().filter(|block| {
+        Some(block.id) == live.blocks.last().map(|newest| newest.block.id) && is_decoding
+    });
+    let has_old = blocks.clone().any(|block| block.id < stages.steps.first_young(live.position));
+    Some(Cache {
+        bytes: blocks.map(|block| block.size).sum::<u64>() - copied.map_or(0, |block| block.size),
+        sequences: *dims.get(usize::from(axis == 0))?,
+        tokens: *dims.get(axis)?,
+        is_extended: extension.is_some(),
+        is_partial: failed.is_some() && !(is_decoding && has_old),
+    })
+}

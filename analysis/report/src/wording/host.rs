@@ -1,0 +1,128 @@
+//! The host's memory.
+
+use whyoom_model::digest::{Climb, Digest, HostGrowth};
+use whyoom_trace::Ending;
+
+use crate::{
+    finding::Finding,
+    words::{self, code, count, size},
+};
+
+/// How the run ended, if the host's memory ran out.
+pub fn ending(digest: &Digest) -> Option<&'static str> {
+    match digest.ending.as_ref()?.ending {
+        Ending::HostOutOfMemory => {
+            Some("The program ran out of the host's memory: the system refused a request.")
+        }
+        Ending::Killed => {
+            Some("The program ran out of the host's memory, and the kernel killed it.")
+        }
+        Ending::WorkerKilled => Some(
+            "A DataLoader worker was killed, which is what the kernel does when the host's memory runs out.",
+        ),
+        Ending::SharedMemoryFull => Some(
+            "A DataLoader worker could not write its batch to shared memory, which is how a full `/dev/shm` shows.",
+        ),
+        _ => None,
+    }
+}
+
+/// The figures, as an answer to a helper.
+pub fn usage(digest: &Digest) -> Option<String> {
+    let mut text = format!("Up to {} resident.", size(digest.peak_resident?));
+    let Some(host) = &digest.host else { return Some(text) };
+    let of =
+        |limit: Option<u64>| limit.map_or(String::new(), |limit| format!(" of {}", size(limit)));
+    let workers = match host.peak.by_workers {
+        0 => String::new(),
+        bytes => format!(", {} of it in workers", size(bytes)),
+    };
+    text += &format!(
+        " Without mapped files, {}{} in use{workers}.",
+        size(host.peak.used),
+        of(host.peak.limit)
+    );
+    if host.pinned > 0 {
+        text += &format!(" {} pinned.", size(host.pinned));
+    }
+    if host.shared_peak.by_workers > 0 {
+        text += &format!(
+            " `/dev/shm` had up to {}{}.",
+            size(host.shared_peak.shared),
+            of(host.shared_peak.shared_limit)
+        );
+    }
+    Some(text)
+}
+
+pub fn leak(found: Finding, digest: &Digest, growth: Option<&HostGrowth>, climb: Climb) -> Finding {
+    let rate = words::rate(climb.bytes, climb.steps);
+    let mut evidence = vec![format!("It was measured from {} on.", words::step(climb.first_step))];
+    evidence.extend(growth.and_then(|growth| growth.length).map(|length| {
+        format!(
+            "It last had {}. Its size is scaled up from a sample of them.",
+            count(length, "item")
+        )
+    }));
+    let limit = digest.host.as_ref().and_then(|host| host.peak.limit);
+    evidence.extend(
+        found.forecast.zip(limit).map(|(forecast, limit)| words::forecast(forecast, limit)),
+    );
+    let name = found.holder.as_deref().map_or(String::new(), code);
+    let (summary, fix) = match growth {
+        None => (
+            format!(
+                "The program takes ever more of the host's memory, beyond its tensors: {rate}. No Python container was seen to grow with it."
+            ),
+            "Look for a library that caches or leaks, such as plots that are never closed, and for a dataset of very many Python objects, which each worker slowly copies.",
+        ),
+        Some(HostGrowth { max_length: Some(length), .. }) => (
+            format!(
+                "{name} is still filling up, towards its limit of {}: {rate}.",
+                count(*length, "item")
+            ),
+            "Check that it fits when it is full, or store its items in a smaller type.",
+        ),
+        Some(HostGrowth { workers: 0, .. }) => (
+            format!("{name} keeps growing in the host's memory: {rate}."),
+            "Keep less of each item, write it to disk, or give the container a limit.",
+        ),
+        Some(HostGrowth { workers, .. }) => (
+            format!(
+                "{name} keeps growing in the DataLoader's {}: {rate}.",
+                count((*workers).into(), "worker")
+            ),
+            "Do not keep samples in the dataset, or give that cache a limit. Each worker has a copy of its own.",
+        ),
+    };
+    Finding {
+        title: "The host's memory grows, step after step".into(),
+        summary: ending(digest).map_or(summary.clone(), |ending| format!("{ending} {summary}")),
+        fix: fix.into(),
+        evidence,
+        ..found
+    }
+}
+
+pub fn full(found: Finding, digest: &Digest, how: Ending) -> Finding {
+    let (title, fix) = match how {
+        Ending::SharedMemoryFull => (
+            "Shared memory ran out",
+            "Make `/dev/shm` larger, as with Docker's `--shm-size`, or lower `num_workers`, `prefetch_factor` or the batch size.",
+        ),
+        _ => (
+            "The host's memory ran out",
+            "Load less at a time, lower `num_workers` if there are workers, or ask for more memory. The GPU's memory is not the limit here.",
+        ),
+    };
+    Finding {
+        title: title.into(),
+        summary: format!(
+            "{} Nothing was seen to grow step after step.",
+            ending(digest).unwrap_or_default()
+        ),
+        fix: fix.into(),
+        evidence: Vec::from_iter(usage(digest)),
+        ..found
+    }
+}

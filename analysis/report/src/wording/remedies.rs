@@ -1,0 +1,93 @@
+//! Fixes in a framework's own words. `tests/test_remedies.py` checks the table's names against the
+//! installed libraries.
+
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+use whyoom_semantics::Framework;
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Remedy {
+    SmallerBatch,
+    SmallerEvaluationBatch,
+    FewerActivations,
+    LessState,
+    LessGathered,
+    SmallerWeights,
+    SmallerCache,
+    SmallerPrefill,
+    FewerPredictions,
+    ClearResults,
+    FusedAttention,
+    ComputeLess,
+    NoCache,
+    NoLayerOutputs,
+}
+
+#[derive(Deserialize)]
+#[serde(remote = "Framework")]
+enum Named {
+    Torchmetrics,
+    Trainer,
+    Lightning,
+    Fsdp,
+    Peft,
+    Transformers,
+    Accelerate,
+}
+
+#[derive(Deserialize)]
+struct Row {
+    remedy: Remedy,
+    #[serde(with = "Named")]
+    framework: Framework,
+    text: String,
+}
+
+static TABLE: LazyLock<Vec<Row>> =
+    LazyLock::new(|| serde_json::from_str(include_str!("remedies.json")).expect("a fixed table"));
+
+impl Remedy {
+    /// The first row for any of the `frameworks`, or else the words for plain PyTorch.
+    pub fn text(self, frameworks: u32) -> &'static str {
+        let row =
+            TABLE.iter().find(|row| row.remedy == self && frameworks & row.framework.bit() != 0);
+        row.map_or(self.plain(), |row| &row.text)
+    }
+
+    fn plain(self) -> &'static str {
+        match self {
+            Remedy::SmallerBatch => {
+                "Use a smaller batch, with gradient accumulation to keep the effective size."
+            }
+            Remedy::SmallerEvaluationBatch => {
+                "This step does not train. Give validation or testing a smaller batch."
+            }
+            Remedy::FewerActivations => {
+                "Use smaller inputs, mixed precision or activation checkpointing."
+            }
+            Remedy::LessState => {
+                "Use a smaller model, train fewer of its weights, or use lower precision or an optimizer with less state."
+            }
+            Remedy::LessGathered => "Make the buckets or the sharded units smaller.",
+            Remedy::SmallerWeights => "Use a smaller model, or load it in lower precision.",
+            Remedy::SmallerCache => "Use a shorter context, or fewer sequences at a time.",
+            Remedy::SmallerPrefill => {
+                "Use fewer sequences at a time, or feed the prompt in pieces."
+            }
+            Remedy::FewerPredictions => {
+                "Reduce each batch first, say with `argmax` or a running metric, or move it to the CPU."
+            }
+            Remedy::ClearResults => {
+                "Keep only what you need: reduce it to a number, move it to the CPU, or clear the container once it has been used."
+            }
+            Remedy::FusedAttention => {
+                "Use `torch.nn.functional.scaled_dot_product_attention(query, key, value)`."
+            }
+            Remedy::ComputeLess => "Select the part that is used first, and compute only that.",
+            Remedy::NoCache => "Do not keep keys and values when no further token is generated.",
+            Remedy::NoLayerOutputs => "Keep only the results that are used.",
+        }
+    }
+}

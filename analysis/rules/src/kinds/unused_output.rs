@@ -1,0 +1,79 @@
+//! A model or an operator returns or keeps far more than is read.
+
+use whyoom_model::digest::{Dead, Role};
+use whyoom_trace::Link;
+
+use crate::{
+    case::Case,
+    cause::{Cause, Unused},
+    finding::{Finding, locations},
+};
+
+/// Fewer blocks are some results, and not one from each layer.
+const FEWEST_LAYERS: u64 = 3;
+
+pub fn find(case: Case) -> Vec<Finding> {
+    let partly = case.device.waste.partly_read.iter().map(|found| {
+        (
+            Unused::Part(found.share),
+            &found.group,
+            (found.group.bytes as f64 * (1.0 - found.share)) as u64,
+        )
+    });
+    let dead = case.device.needed.iter().flat_map(|needed| &needed.dead);
+    let collected =
+        dead.filter_map(|dead| Some((collection(case, dead)?, &dead.group, dead.group.bytes)));
+    let found = partly.chain(collected).filter_map(|(what, group, saves)| {
+        Some(Finding {
+            holder: group.holder.as_ref(),
+            locations: locations(&group.place.frames),
+            ..Finding::by_design(case, Cause::UnusedOutput(what, group), group.bytes, saves)?
+        })
+    });
+    found.collect()
+}
+
+/// What a model collects from its layers in this step, and nothing reads afterwards.
+pub fn collection(case: Case, Dead { group, is_old, .. }: &Dead) -> Option<Unused> {
+    let is_collected = group
+        .holder
+        .as_ref()
+        .is_some_and(|holder| holder.path.has(Link::Items) && !holder.through_graph);
+    match group.role {
+        _ if *is_old || group.blocks < FEWEST_LAYERS || group.place.module.is_empty() => None,
+        Role::KvCache if case.device.cache.as_ref().is_some_and(|cache| !cache.is_extended) => {
+            Some(Unused::Cache)
+        }
+        Role::Temporaries if is_collected => Some(Unused::Layers),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use expect_test::expect;
+    use whyoom_model::builder::Program;
+
+    use super::find;
+    use crate::testing::*;
+
+    fn reading(bytes: u64) -> Program {
+        Program::training(10 * MIB).steps(6, |program, _| {
+            let logits = program.call(11, false).alloc("aten::linear", 100 * MIB);
+            program.line(12).read_part(logits, bytes / 4);
+            program.free(&[logits]);
+        })
+    }
+
+    #[test]
+    fn logits_of_which_one_position_is_read_are_waste() {
+        check(find, reading(MIB), expect![[r#"
+            Measured Advice UnusedOutput: 100 MiB, saves 99.0 MiB, holder -, lines [11]
+        "#]]);
+    }
+
+    #[test]
+    fn half_is_not_little() {
+        check(find, reading(50 * MIB), expect![""]);
+    }
+}

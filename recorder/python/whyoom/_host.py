@@ -1,0 +1,84 @@
+"""Weighs the containers and arrays that a search has passed, by a sample of their items."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+
+from whyoom import _facts, _native, _tensors
+from whyoom._holders import Search
+from whyoom._objects import array_base, attributes, is_array, is_atom, slots
+from whyoom._writes import Writes
+
+SMALLEST = 1 << 20
+MOST_HOLDERS = 8
+_DEEPEST = 4
+_SAMPLED = 6
+_CONTAINERS: tuple[Any, ...] = (list, tuple, set, frozenset)
+
+
+def holders(search: Search, writes: Writes, deadline: float) -> list[dict[str, object]]:
+    """The largest, as `whyoom_trace::HostHolder`."""
+    weighed = []
+    for holding, sample in search.containers:
+        if time.thread_time() > deadline:
+            break
+        if (size := int(_mean_bytes(sample) * (holding.length or 1))) >= SMALLEST:
+            weighed.append((size, holding))
+    weighed.sort(key=lambda pair: -pair[0])
+    return [
+        {
+            "path": _facts.of_path(holding.path),
+            "writes": _facts.of_lines(writes.lines(search.targets(holding))),
+            "bytes": size,
+            "length": holding.length,
+            "max_length": holding.max_length,
+        }
+        for size, holding in weighed[:MOST_HOLDERS]
+    ]
+
+
+def pinned_bytes() -> int | None:
+    has_figure = torch.cuda.is_initialized() and hasattr(torch.cuda, "host_memory_stats")
+    return torch.cuda.host_memory_stats().get("allocated_bytes.current") if has_figure else None
+
+
+def _mean_bytes(sample: list[Any]) -> float:
+    """What two of the items share does not grow with their number, and so does not count."""
+    parts = [part for item in sample for part in _parts(item, 1.0, 0)]
+    counts = Counter(key for key, _ in parts)
+    return sum(size for key, size in parts if counts[key] == 1) / len(sample)
+
+
+def _parts(value: Any, times: float, depth: int) -> Iterator[tuple[int, float]]:
+    """The id and the bytes of each object in `value`. `times` others are taken to be like it."""
+    kind = type(value)
+    if is_atom(value) or kind is bytearray:
+        yield id(value), times * sys.getsizeof(value)
+    elif is_array(value):
+        base = array_base(value)
+        if base is None:
+            yield id(value), times * sys.modules["numpy"].ndarray.__sizeof__(value)
+        else:
+            yield from _parts(base, times, depth)
+    elif issubclass(kind, torch.Tensor):
+        at = _tensors.address(value) if _tensors.is_plain(kind) else None
+        if at and at[0] < 0 < at[1] and _native.is_unseen(at):
+            yield at[1], times * _tensors.visible_bytes(value)
+    elif depth < _DEEPEST and not issubclass(kind, (type, type(sys), torch.nn.Module)):
+        base = next((base for base in (dict, *_CONTAINERS) if issubclass(kind, base)), None)
+        if base is None:
+            items = [*attributes(value).values(), *(item for _, item in slots(value))]
+            length = len(items)
+        else:
+            length = base.__len__(value)
+            items = list(
+                islice(dict.values(value) if base is dict else base.__iter__(value), _SAMPLED)
+            )
+        yield id(value), times * (object.__sizeof__(value) + 8 * length)
+        for item in items[: 4 * _SAMPLED]:
+            yield from _parts(item, times * length / len(items), depth + 1)

@@ -1,0 +1,117 @@
+"""What a search shows of how models are set up: who optimizes them, and whether they checkpoint."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from whyoom import _facts, _native, _tensors
+from whyoom._holders import Search
+from whyoom._objects import attributes, members
+from whyoom._writes import Writes
+
+
+def unseen_weights(search: Search) -> int:
+    """The bytes of the parameters on the CPU that PyTorch did not allocate."""
+    sizes = {_tensors.address(one): _tensors.visible_bytes(one) for one, _ in search.parameters}
+    return sum(
+        size for at, size in sizes.items() if at and at[0] < 0 < at[1] and _native.is_unseen(at)
+    )
+
+
+def unoptimized(search: Search, writes: Writes, deadline: float) -> dict[str, object] | None:
+    """The parameters that a live graph leads to, and that nothing is seen to update."""
+    strays = {
+        id(parameter): (parameter, module)
+        for parameter, module in search.parameters
+        if _tensors.requires_grad(parameter) and id(parameter) not in search.optimized
+    }
+    if not strays or not search.optimized or not search.finished:
+        return None
+    walk = _tensors.GraphWalk(deadline)
+    roots = [_tensors.grad_fn(tensor) for tensor, _ in search.tensors]
+    nodes = [node for root in roots for node in walk.nodes(root)]
+    found = [strays[id(leaf)] for leaf in walk.leaves if id(leaf) in strays]
+    parameters = [parameter for parameter, _ in found]
+    if not found or not walk.finished or _may_be_updated(parameters, search):
+        return None
+    outermost = Counter(module.path[: module.root_parts] for _, module in found).most_common(1)
+    paths = [
+        module.path for _, module in found if module.path[: module.root_parts] == outermost[0][0]
+    ]
+    common = os.path.commonprefix(paths)
+    module = next(module for module in search.module_holdings if module.path == common)
+    # A graph's nodes are numbered in the order in which they were made, so inputs come first.
+    wanted = {
+        edge
+        for edge, leaf in zip(walk.leaf_ids, walk.leaves, strict=True)
+        if id(leaf) not in strays
+    }
+    for node in sorted(nodes, key=lambda node: node.number):
+        if wanted.intersection(node.edges):
+            wanted.add(node.id)
+    kept = {at for node in nodes if node.id in wanted for at in node.saved or ()}
+    kept.update(_tensors.addresses([parameter for parameter, _ in search.parameters]))
+    alive, others = _native.unexplained_bytes(
+        [at for node in nodes for at in node.saved or () if at not in kept]
+    )
+    return {
+        "position": _native.position(),
+        "path": _facts.of_path(module.path),
+        "writes": _facts.of_lines(writes.lines([module.target] if module.target else [])),
+        "parameter_bytes": sum(map(_tensors.visible_bytes, parameters)),
+        "saved_bytes": alive - others,
+    }
+
+
+def _may_be_updated(parameters: list[Any], search: Search) -> bool:
+    """By hand, by an optimizer that was not found, or through copies in higher precision."""
+    gradients = _tensors.addresses(
+        [one for one in map(_tensors.grad, parameters) if one is not None]
+    )
+    known = {id(parameter) for parameter, _ in search.parameters}
+    copies = [one for key, one in search.optimized.items() if key not in known]
+    return (
+        _native.was_used_in("Optimizer", _tensors.addresses(parameters))
+        or _native.was_used_in("Forward", gradients)
+        or sum(map(_tensors.elements, copies)) >= sum(map(_tensors.elements, parameters))
+    )
+
+
+def checkpointing(search: Search, writes: Writes) -> dict[str, object] | None:
+    """Of the modules that have been told to checkpoint."""
+    if not search.checkpointed:
+        return None
+    outermost, holding = min(search.checkpointed, key=lambda pair: len(pair[1].path))
+    inside = list(_modules_in(outermost))
+    layers = max(
+        (list(members(attributes(one), "_modules")) for one in inside if _is_list(one)),
+        key=len,
+        default=[],
+    )
+    modules = [module for _, layer in layers for module in _modules_in(layer)]
+    is_training = attributes(outermost).get("training") is True
+    names = {name for _, name in holding.path}
+    switching_off = [] if is_training else writes.calls("eval", names)
+    return {
+        "path": _facts.of_path(holding.path),
+        "lines": _facts.of_lines(switching_off + writes.asking_for_checkpoints()),
+        "is_training": is_training,
+        "layers": len(layers),
+        "modules": _native.module_ids([(id(module), id(type(module))) for module in modules]),
+    }
+
+
+def _is_list(module: object) -> bool:
+    return issubclass(type(module), torch.nn.ModuleList | torch.nn.Sequential)
+
+
+def _modules_in(root: object) -> Iterator[object]:
+    pending, seen = [root], set()
+    while pending:
+        if id(module := pending.pop()) not in seen:
+            seen.add(id(module))
+            yield module
+            pending += [child for _, child in members(attributes(module), "_modules")]

@@ -1,0 +1,79 @@
+//! Reads what the operating system says about the memory of this process and its workers.
+
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use procfs::{Current, Meminfo, process::Process};
+use whyoom_trace::HostReading;
+
+/// Each reading waits for this many times what the last one took.
+const PATIENCE: u32 = 100;
+
+#[derive(Default)]
+pub struct Host {
+    limit: Option<u64>,
+    next: Option<Instant>,
+}
+
+impl Host {
+    /// `None` if the last reading was too recent, unless it is wanted `now`.
+    pub fn read(&mut self, may_have_workers: bool, now: bool) -> Option<HostReading> {
+        let start = Instant::now();
+        if !now && self.next.is_some_and(|next| start < next) {
+            return None;
+        }
+        let us = Process::myself().ok()?;
+        self.limit = self.limit.or_else(|| limit(&us));
+        let status = us.status().ok()?;
+        let workers: Vec<u64> = match may_have_workers {
+            true => children(us.pid).filter_map(|child| proportional(&child)).collect(),
+            false => Vec::new(),
+        };
+        let alone = 1024 * (status.rssanon? + status.rssshmem?);
+        let own = if workers.is_empty() { alone } else { proportional(&us)? };
+        let shared = rustix::fs::statvfs("/dev/shm").ok();
+        self.next = Some(start + (PATIENCE * start.elapsed()).min(Duration::from_secs(60)));
+        Some(HostReading {
+            position: 0,
+            resident: 1024 * status.vmrss?,
+            used: own + workers.iter().sum::<u64>(),
+            by_workers: workers.iter().sum(),
+            limit: self.limit,
+            shared: shared.as_ref().map_or(0, |it| (it.f_blocks - it.f_bfree) * it.f_frsize),
+            shared_limit: shared.map(|it| it.f_blocks * it.f_frsize),
+        })
+    }
+}
+
+fn children(parent: i32) -> impl Iterator<Item = Process> {
+    let all = procfs::process::all_processes().into_iter().flatten().flatten();
+    all.filter(move |one| one.stat().is_ok_and(|stat| stat.ppid == parent))
+}
+
+/// With each shared page divided among the processes that have it.
+fn proportional(process: &Process) -> Option<u64> {
+    let rollup = process.smaps_rollup().ok()?.memory_map_rollup.into_iter().next()?.extension.map;
+    Some(rollup.get("Pss_Anon")? + rollup.get("Pss_Shmem")?)
+}
+
+/// The least of the machine's memory and the limits of the process's cgroups, of either version.
+fn limit(process: &Process) -> Option<u64> {
+    let groups = process.cgroups().into_iter().flatten();
+    let files = groups.flat_map(|group| {
+        let (mount, file) = match group.controllers.iter().any(|name| name == "memory") {
+            true => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+            false => ("/sys/fs/cgroup", "memory.max"),
+        };
+        let folders = Path::new(&group.pathname).ancestors();
+        folders.map(|folder| format!("{mount}{}/{file}", folder.display())).collect::<Vec<_>>()
+    });
+    let limits = files.filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
+    limits.chain(Meminfo::current().map(|machine| machine.mem_total)).min()
+}
+
+/// How many processes the kernel has killed for memory since it started.
+pub fn kills_for_memory() -> Option<i64> {
+    procfs::vmstat().ok()?.get("oom_kill").copied()
+}

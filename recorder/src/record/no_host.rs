@@ -1,0 +1,16 @@
+//! The host's memory is read only on Linux.
+
+use whyoom_trace::HostReading;
+
+#[derive(Default)]
+pub struct Host;
+
+impl Host {
+    pub fn read(&mut self, _: bool, _: bool) -> Option<HostReading> {
+        None
+    }
+}
+
+pub fn kills_for_memory() -> Option<i64> {
+    None
+}

@@ -1,0 +1,57 @@
+//! Notes an operator whose result is many times the size of its two equal operands.
+
+use rustc_hash::FxHashSet;
+use whyoom_trace::{Broadcast, Fact, Journal, ShapeId, SiteId};
+
+/// Below this factor, a broadcast costs too little to ask whether it was meant.
+const SMALLEST_FACTOR: u64 = 4;
+
+/// The first two tensors of the operator that is running.
+#[derive(Clone, Copy)]
+pub struct Operands {
+    count: usize,
+    elements: [u64; 2],
+    /// Of their blocks, which they may be views of.
+    shapes: [ShapeId; 2],
+    /// They are from `broadcast_tensors`, and stand for the next operator's expanded views.
+    pub are_expanded: bool,
+}
+
+impl Operands {
+    pub const NONE: Self =
+        Operands { count: 0, elements: [0; 2], shapes: [ShapeId::NONE; 2], are_expanded: false };
+
+    #[inline]
+    pub fn add(&mut self, elements: u64, shape: ShapeId) {
+        if self.count < 2 && !self.are_expanded {
+            (self.elements[self.count], self.shapes[self.count]) = (elements, shape);
+            self.count += 1;
+        }
+    }
+}
+
+/// The sites that have been noted.
+#[derive(Default)]
+pub struct Broadcasts(FxHashSet<SiteId>);
+
+/// A tensor that an operator has asked for.
+pub struct Output {
+    pub site: SiteId,
+    pub shape: ShapeId,
+    pub elements: u64,
+}
+
+impl Broadcasts {
+    #[inline]
+    pub fn note(&mut self, journal: &mut Journal, operands: Operands, output: Output) {
+        let [elements, other] = operands.elements;
+        if elements == other
+            && elements > 1
+            && output.elements / SMALLEST_FACTOR >= elements
+            && self.0.insert(output.site)
+        {
+            let (site, result, operands) = (output.site, output.shape, operands.shapes.into());
+            journal.fact(Fact::Broadcast(Broadcast { site, elements, operands, result }));
+        }
+    }
+}
