@@ -115,9 +115,7 @@ fn is_sound(fact: &Fact, tables: &Tables) -> bool {
             within([it.resident, it.used, it.by_workers, it.shared]) && within(limits)
         }
         Fact::HostSearch(it) => {
-            it.holders
-                .iter()
-                .all(|one| is_short(&one.path) && within(one.length) && within(one.max_length))
+            it.holders.iter().all(|one| is_short(&one.path))
                 && within(it.holders.iter().map(|one| one.bytes).chain(it.pinned))
         }
         Fact::Gpu(gpu) => gpu.capacity <= limits::SIZE,

@@ -7,7 +7,7 @@ use whyoom_trace::{Device, Ending, Occasion, Phase, SiteId, TensorKind};
 
 use crate::{
     catalog::Catalog,
-    digest::{Evidence, Group, Growth, Holder, Usage, Yardstick, ratio},
+    digest::{Evidence, Group, Growth, Holder, StepKind, Usage, Yardstick, ratio},
     facts,
     holders::{Container, Holders, Holding},
     lifetimes::{DeviceLife, Lifetimes, Rise, Trend},
@@ -404,9 +404,12 @@ impl<'a> Inputs<'a> {
             site.rise.top.blocks <= self.lifetimes.sites.histories[site.id.index()].most_per_step;
         let reaches_back =
             2 * reads.longest_wait >= site.rise.last_step.saturating_sub(site.rise.first_step);
+        let is_never_cleared = self.steps.training > 0 && self.lifetimes.sites.histories[site.id.index()].trend.resets == 0;
+        let trains = |step: u64| self.steps.kind_of(step) == Some(StepKind::Training);
         match reads.late_steps.filter(|_| reaches_back) {
             _ if is_cache && (is_one_block || reads.unread + reads.read == 0) => Usage::Repeated,
             _ if reads.unread + reads.read == 0 => Usage::Unknown,
+            Some((first, last)) if first < last && is_never_cleared && !trains(first) && !trains(last) => Usage::InEvaluation,
             Some((first, last)) if first < last => Usage::Repeated,
             Some(_) => Usage::AtTheEnd,
             None => Usage::Never,

@@ -115,7 +115,12 @@ impl Holders {
                 _ => None,
             }
         });
-        line.map_or(Container::ReachedBy(path), |at| Container::WrittenAt(&at.file, at.line))
+        // The lists of one library's object, such as a metric's predictions and targets, fill together.
+        let owner = match path {
+            [owner @ .., Part { link: Link::Attribute, .. }, Part { link: Link::Items, .. }] => owner,
+            _ => path,
+        };
+        line.map_or(Container::ReachedBy(owner), |at| Container::WrittenAt(&at.file, at.line))
     }
 
     pub fn of_site<'a>(

@@ -110,7 +110,8 @@ fn explains(cause: &Finding, symptom: &Finding) -> bool {
         // Keeping unused graphs is the leak. Making them in validation is a second fault.
         (Kind::GraphRetained, Cause::GradInEval(_)) => {
             let validates = 0 < digest.training_steps && digest.training_steps < digest.steps;
-            !validates && device.growths.iter().any(Growth::has_unused_graph)
+            let [ours, its] = [cause, symptom].map(|one| one.holder.map(|holder| &holder.path));
+            !validates && (ours == its || device.growths.iter().any(Growth::has_unused_graph))
         }
         (kind, Cause::Fragmentation(Some(_))) => {
             kind.is_growth() && ratio(cause.bytes, device.peak_allocated) >= MARKED_SHARE

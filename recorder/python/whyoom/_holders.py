@@ -81,6 +81,7 @@ class Search:
         self._seen: dict[int, Any] = {}
         self._first: dict[int, Holding] = {}
         self._hidden: tuple[object, dict[str, Any]] = None, {}
+        self._classes: list[tuple[type, Holding]] = []
         self._tracebacks: list[tuple[types.TracebackType, Holding]] = []
         self._visitors: dict[int, _Visit] = {}
         self._parameter_names: dict[int, str] = {}
@@ -156,7 +157,10 @@ class Search:
 
     def run(self) -> None:
         count = 0
-        while self._queue:
+        while self._queue or self._classes:
+            if not self._queue:  # Last, since a class's own name is the better way to it.
+                self.add(*self._classes.pop())
+                continue
             count += 1
             if not count % 64 and time.thread_time() > self.deadline:
                 self.finished = False
@@ -169,6 +173,7 @@ class Search:
                 visit = self._visitors[id(kind)] = _visitor(kind)
                 if is_users(module := module_of(kind)):
                     self.files.add(file_of(module))
+                    self._classes.append((kind, holding))
             visit(self, value, holding)
         for parameter, key, tensor in self._optimizer_states:
             if name := self._parameter_names.get(id(parameter)):
@@ -281,6 +286,9 @@ class Search:
     def _cache(self, wrapper: object, holding: Holding) -> None:
         # An lru_cache shows its entries only to the garbage collector.
         own = attributes(wrapper)
+        if type(function := own.get("__wrapped__")) is types.FunctionType and holding.target:
+            line = function.__code__.co_filename, function.__code__.co_firstlineno
+            holding.target = replace(holding.target, line=None if _native.is_library(line[0]) else line)
         entries = [
             item for item in gc.get_referents(wrapper) if not issubclass(type(item), type | dict)
         ]

@@ -16,6 +16,8 @@ from whyoom._writes import Writes
 
 SMALLEST = 1 << 20
 MOST_HOLDERS = 8
+_LARGEST = 1 << 44
+"""All of them together stay within what a reader accepts."""
 _DEEPEST = 4
 _SAMPLED = 6
 _CONTAINERS: tuple[Any, ...] = (list, tuple, set, frozenset)
@@ -34,7 +36,7 @@ def holders(search: Search, writes: Writes, deadline: float) -> list[dict[str, o
         {
             "path": _facts.of_path(holding.path),
             "writes": _facts.of_lines(writes.lines(search.targets(holding))),
-            "bytes": size,
+            "bytes": min(size, _LARGEST),
             "length": holding.length,
             "max_length": holding.max_length,
         }

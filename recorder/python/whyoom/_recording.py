@@ -59,7 +59,7 @@ class Recording:
                 atexit.register(self._report_if_uncaught)
 
     def _at_exit(self) -> None:
-        self.__exit__(None, self._session and self._session.fatal_error(), None)
+        self.__exit__(None, self._session.fatal_error() if self._session else None, None)
         atexit.unregister(self._report_if_uncaught)
         self._report_if_uncaught()
 

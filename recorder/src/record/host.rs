@@ -8,13 +8,16 @@ use std::{
 use procfs::{Current, Meminfo, process::Process};
 use whyoom_trace::HostReading;
 
-/// Each reading waits for this many times what the last one took.
+/// Each reading waits for this many times what the last one took. The first ones wait for a tenth
+/// as long, so that a short run has enough of them.
 const PATIENCE: u32 = 100;
+const FIRST_READINGS: Duration = Duration::from_millis(300);
 
 #[derive(Default)]
 pub struct Host {
     limit: Option<u64>,
     next: Option<Instant>,
+    spent: Duration,
 }
 
 impl Host {
@@ -34,7 +37,9 @@ impl Host {
         let alone = 1024 * (status.rssanon? + status.rssshmem?);
         let own = if workers.is_empty() { alone } else { proportional(&us)? };
         let shared = rustix::fs::statvfs("/dev/shm").ok();
-        self.next = Some(start + (PATIENCE * start.elapsed()).min(Duration::from_secs(60)));
+        self.spent += start.elapsed();
+        let patience = if self.spent < FIRST_READINGS { PATIENCE / 10 } else { PATIENCE };
+        self.next = Some(start + (patience * start.elapsed()).min(Duration::from_secs(60)));
         Some(HostReading {
             position: 0,
             resident: 1024 * status.vmrss?,

@@ -24,6 +24,8 @@ open_enum! {
         /// In one step, as when a list is joined after the loop.
         AtTheEnd,
         Repeated,
+        /// Again and again, but never in training, and it is never cleared.
+        InEvaluation,
     }
 }
 

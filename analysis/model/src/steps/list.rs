@@ -76,6 +76,10 @@ impl Steps {
         self.before(position).filter(|boundary| boundary.kind.is_some())
     }
 
+    pub fn kind_of(&self, index: u64) -> Option<StepKind> {
+        self.boundaries[..self.boundaries.partition_point(|one| one.index <= index)].last()?.kind
+    }
+
     pub fn index_at(&self, position: Position) -> Option<u64> {
         self.at(position).map(|step| step.index)
     }

@@ -1,6 +1,7 @@
 //! Blocks of which only a small part is read.
 
 use rustc_hash::FxHashMap;
+use whyoom_semantics::Activity;
 use whyoom_trace::{BlockId, Phase, SiteId};
 
 use super::worst::Worst;
@@ -16,13 +17,16 @@ const LITTLE: f64 = 0.25;
 /// A result of the forward pass, with what it was cast from: `logits.float()[:, -1]` reads all of
 /// the logits, for nothing.
 pub fn result(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> {
+    if stages.sites.any_under(Activity::RunsHiddenKernels) {
+        return None;
+    }
     let mut sums: FxHashMap<SiteId, (u64, u64)> = FxHashMap::default();
     for site in facts!(stages.catalog, Coverage).flat_map(|coverage| &coverage.sites) {
         let (read, made) = sums.entry(site.site).or_default();
         (*read, *made) = (read.saturating_add(site.read), made.saturating_add(site.made));
     }
     let share = |alive: &Alive| {
-        let &(read, made) = sums.get(&alive.block.site).filter(|&&(read, _)| read > 0)?;
+        let &(read, made) = sums.get(&alive.block.site).filter(|&&(_, made)| made > 0)?;
         Some(ratio(read, made)).filter(|&share| share <= LITTLE)
     };
     let is_result = |alive: &&Alive| {

@@ -17,6 +17,8 @@ use crate::{
 /// out, the second product may not have had its turn, and a square shape stands in for it.
 fn attention_matrices(worst: &Worst) -> Result<Vec<(SiteId, ShapeId)>> {
     const MOST: usize = 64;
+    /// Events after the peak, which may fall between the softmax and the second product.
+    const LOOK_AHEAD: u64 = 64;
     let Worst { stages, live, .. } = worst;
     let tables = stages.catalog.tables();
     let (mut found, mut product, mut weights) = (Vec::new(), 0, None);
@@ -42,7 +44,8 @@ fn attention_matrices(worst: &Worst) -> Result<Vec<(SiteId, ShapeId)>> {
             }));
         };
     let start = stages.steps.at(live.position).map_or(0, |step| step.time.position);
-    ledger::replay(&stages.catalog.trace, start..live.position, |_, change, _| {
+    let end = if worst.failed.is_some() { live.position } else { live.position.saturating_add(LOOK_AHEAD) };
+    ledger::replay(&stages.catalog.trace, start..end, |_, change, _| {
         if let Change::Alloc { block, .. } = change {
             visit(block.site, block.shape);
         }

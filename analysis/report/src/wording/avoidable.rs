@@ -16,7 +16,10 @@ fn made(group: &Group) -> String {
 }
 
 fn share(share: f64) -> String {
-    format!("{:.*}%", if share < 0.1 { 1 } else { 0 }, (100.0 * share).max(0.1))
+    match share {
+        0.0 => "none".into(),
+        _ => format!("{:.*}%", usize::from(share < 0.1), (100.0 * share).max(0.1)),
+    }
 }
 
 pub fn unused_output(found: Finding, what: Unused, group: &Group) -> Finding {

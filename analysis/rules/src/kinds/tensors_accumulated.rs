@@ -30,9 +30,10 @@ fn how(case: Case, growth: &Growth) -> Accumulation {
     }
 }
 
-/// Results that are collected and then used, such as a test set's predictions, have an end.
+/// Results that are collected and then used, such as a test set's predictions, have an end. So has
+/// whatever is released again and again.
 fn leak(case: Case, growth: &Growth) -> Option<(Accumulation, Severity)> {
-    let has_end = growth.usage == Usage::AtTheEnd && !growth.pins_storage();
+    let has_end = (growth.usage == Usage::AtTheEnd || growth.resets > 0) && !growth.pins_storage();
     let severity =
         if has_end { Severity::Problem.unless_ample_room(case) } else { Severity::Problem };
     (!growth.has_graph && !growth.is_garbage).then_some((how(case, growth), severity))
