@@ -7,7 +7,7 @@ import json
 import re
 
 import pytest
-from harness import TESTS, marked_lines, problems, run
+from harness import TESTS, device, marked_lines, problems, run
 
 CASES = {
     "history_dict": ("graph-retained", "self.history['val'][*]"),
@@ -64,11 +64,33 @@ def test_the_exam(case, trace):
     if not case["kinds"]:
         assert found == []
         return
-    assert found[0]["kind"] in case["kinds"]
-    assert {at["line"] for at in found[0]["locations"][:3]} & set(case["lines"])
-    assert case["holder"] in (None, *re.findall(r"\w+", found[0]["holder"] or ""))
-    allowed = {"tensors-accumulated"} if case.get("fixed_still_grows") else set()
-    assert kinds(run(script, "--fixed", trace=trace).report(*capacity)) <= allowed
+    assert found[0]["kind"] in case["kinds"] and len(found) <= 2
+    assert not case.get("all") or {one["kind"] for one in found} == set(case["kinds"])
+    assert found[0]["locations"][0]["line"] in case["lines"]
+    names = re.findall(r"\w+", found[0]["holder"] or "")
+    assert case["holder"] is None or set(case["holder"].split("|")) & set(names)
+    fixed = run(script, "--fixed", trace=trace).report(*capacity)
+    assert kinds(fixed) <= set(case.get("fixed_may_have", []))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "reference_model_grad",
+        "checkpointing_inactive",
+        "prefill_all_logits",
+        "attention_weights_discarded",
+        "console_rerun_traceback",
+        "broadcast_square_loss",
+        "dataset_on_device",
+    ],
+)
+def test_the_saving_is_what_the_fixed_script_saves(name, trace):
+    script = TESTS / "exam/scripts" / f"{name}.py"
+    before = run(script, trace=trace).report("--capacity", "16MB")
+    after = run(script, "--fixed", trace=trace).report()
+    saved = device(before, "cpu")["peak_allocated"] - device(after, "cpu")["peak_allocated"]
+    assert max(one["saves"] or 0 for one in before["findings"]) == pytest.approx(saved, rel=0.15)
 
 
 @pytest.mark.parametrize(

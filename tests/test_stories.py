@@ -2,7 +2,7 @@
 
 import pytest
 import stories
-from harness import MIB, ask, device, problems, whyoom
+from harness import MIB, ask, device, problems, run, whyoom
 
 pytestmark = pytest.mark.cuda
 
@@ -94,6 +94,19 @@ def test_the_vaes_oom_is_predicted_from_two_epochs(images, epochs, trace):
         ("graph-retained", "val_losses[*]"),
         ("grad-in-eval", "val_losses[*]"),
     ]
+
+
+def test_the_vaes_edit_saves_what_it_says(tmp_path, trace):
+    before = stories.run("vae", "--epochs", 3, trace=trace).report()
+    finding, edited = before["findings"][0], tmp_path / "edited.py"
+    edited.write_text(
+        stories.script("vae")
+        .read_text()
+        .replace(finding["edit"]["before"], finding["edit"]["after"])
+    )
+    after = run(edited, "--epochs", 3, trace=trace, cuda=stories.SETTINGS["vae"]).report()
+    saved = device(before, "cuda:0")["peak_allocated"] - device(after, "cuda:0")["peak_allocated"]
+    assert finding["saves"] == pytest.approx(saved, rel=0.1)
 
 
 def test_the_gans_retained_graph_is_priced(tmp_path):

@@ -16,22 +16,24 @@ pub enum Framework {
 
 use Framework::*;
 
-/// Part of a library file's path. The first match counts.
-const FILES: [(&str, Framework); 8] = [
-    ("/torchmetrics/", Torchmetrics),
-    ("/transformers/trainer.py", Trainer),
-    ("/lightning/pytorch/trainer/", Lightning),
-    ("/pytorch_lightning/trainer/", Lightning),
-    ("/torch/distributed/fsdp/", Fsdp),
-    ("/peft/", Peft),
-    ("/transformers/", Transformers),
-    ("/accelerate/accelerator.py", Accelerate),
+/// Two parts of a library file's path: files that run only if the program uses that framework, and
+/// not just imports it or its tokenizers. The first match counts.
+const FILES: [(&str, &str, Framework); 7] = [
+    ("/torchmetrics/", "/metric.py", Torchmetrics),
+    ("/transformers/", "/trainer.py", Trainer),
+    ("lightning/", "/trainer/trainer.py", Lightning),
+    ("/torch/", "/distributed/fsdp/", Fsdp),
+    ("/peft/", "/peft_model.py", Peft),
+    ("/transformers/", "/modeling_", Transformers),
+    ("/accelerate/", "/accelerator.py", Accelerate),
 ];
 
 impl Framework {
-    pub fn of_file(file: &str) -> Option<Self> {
+    pub fn of_frame(file: &str, function: &str) -> Option<Self> {
         let path = file.replace('\\', "/");
-        FILES.iter().find(|(place, _)| path.contains(place) && is_library(file)).map(|row| row.1)
+        let row =
+            FILES.iter().find(|(package, name, _)| path.contains(package) && path.contains(name));
+        row.filter(|_| is_library(file) && function != "<module>").map(|row| row.2)
     }
 
     /// Its bit in a set of them.

@@ -10,7 +10,7 @@ FIXED = "--fixed" in sys.argv
 encoder = nn.Linear(128, 1024)
 
 
-@functools.lru_cache(maxsize=1 if FIXED else None)
+@functools.lru_cache(maxsize=1 if FIXED else None)  # cause
 def encode(batch):
     return encoder(batch).relu()  # cause
 

@@ -26,6 +26,7 @@ pub struct Catalog {
     pub end: Option<End>,
     /// By text id.
     library: Vec<bool>,
+    users_functions: FxHashSet<String>,
     sources: FxHashMap<(String, u32), Code>,
     modules: FxHashMap<ModuleId, String>,
     /// Numbered modules that have modules inside them, such as `net.blocks.0`.
@@ -54,8 +55,12 @@ impl Catalog {
         let blocks =
             modules.values().filter_map(|name| up_to_index(name).filter(|block| block != name));
         let blocks = blocks.map(String::from).collect();
-        let library = trace.tables.texts.iter().map(|text| is_library(text)).collect();
-        Catalog { trace, environment, end, library, sources, modules, blocks }
+        let library: Vec<bool> = trace.tables.texts.iter().map(|text| is_library(text)).collect();
+        let users = trace.tables.frames.iter().filter(|frame| !library[frame.file.index()]);
+        let users: FxHashSet<_> = users.map(|frame| frame.function).collect();
+        let users_functions =
+            users.into_iter().map(|name| trace.tables.text(name).into()).collect();
+        Catalog { trace, environment, end, library, users_functions, sources, modules, blocks }
     }
 
     pub fn tables(&self) -> &Tables {
@@ -112,6 +117,10 @@ impl Catalog {
 
     pub fn is_library(&self, stack: StackId) -> bool {
         self.library[self.tables().frame(stack).file.index()]
+    }
+
+    pub fn is_users_function(&self, name: &str) -> bool {
+        self.users_functions.contains(name)
     }
 
     pub fn frame(&self, stack: StackId) -> Frame {

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use whyoom_semantics::Activity;
-use whyoom_trace::{Device, Ending, Occasion, Phase, SiteId, TensorKind};
+use whyoom_trace::{Device, Ending, Link, Occasion, Phase, SiteId, TensorKind};
 
 use crate::{
     catalog::Catalog,
@@ -124,7 +124,7 @@ impl<'a> Inputs<'a> {
         let found = owners.into_iter().filter_map(|(owner, rising)| {
             let (growth, sites) = (
                 self.growth(&owner, &rising, against.usual_peak)?,
-                rising.iter().map(|site| site.id).collect(),
+                rising.iter().flat_map(|site| self.with_joining(site.id)).collect(),
             );
             Some(Found { device: life.device, leaks: growth.is_leak(against), growth, sites })
         });
@@ -143,6 +143,15 @@ impl<'a> Inputs<'a> {
         found
     }
 
+    fn with_joining(self, site: SiteId) -> Vec<SiteId> {
+        self.lifetimes
+            .sites
+            .joining
+            .iter()
+            .find(|ids| ids.contains(&site))
+            .map_or(vec![site], Vec::clone)
+    }
+
     fn container(self, holder: &'a whyoom_trace::Holder) -> Container<'a> {
         self.holders.container(self.catalog, holder)
     }
@@ -153,7 +162,7 @@ impl<'a> Inputs<'a> {
 
     fn rising(self, id: SiteId) -> Option<RisingSite<'a>> {
         let (history, concatenates) =
-            (&self.lifetimes.sites.histories[id.index()], self.sites[id].operator.concatenates);
+            (&self.lifetimes.sites.histories[id.index()], self.sites[id].concatenates());
         let rise = history.trend.greatest();
         // A leak that fills the device in its third step has had time for only two increases.
         let died =
@@ -251,10 +260,13 @@ impl<'a> Inputs<'a> {
             (self.container(one), &one.path.parts[last..])
         };
         let all = facts!(self.catalog, Search).flat_map(|search| &search.holders);
-        let same = all.filter(|one| {
-            key(one) == key(holder) && one.path.parts.len() < holder.path.parts.len()
-        });
-        same.map(|one| &one.path).min_by_key(|path| path.parts.len()).unwrap_or(&holder.path)
+        let paths = all.filter(|one| key(one) == key(holder)).map(|one| &one.path);
+        let starts_in_library = |path: &whyoom_trace::Path| {
+            path.parts.first().is_some_and(|root| {
+                root.link == Link::Call && !self.catalog.is_users_function(&root.name)
+            })
+        };
+        paths.min_by_key(|path| (starts_in_library(path), path.parts.len())).unwrap_or(&holder.path)
     }
 
     fn growth(self, owner: &Owner, rising: &[RisingSite<'a>], usual_peak: u64) -> Option<Growth> {
@@ -333,7 +345,7 @@ impl<'a> Inputs<'a> {
             max_length: holder.and_then(|holder| holder.max_length),
             usage: main.map_or(Usage::Unknown, |site| self.usage(site)),
             evidence: Evidence::Measured,
-            concatenates: mostly(&|id| self.sites[id].operator.concatenates),
+            concatenates: mostly(&|id| self.sites[id].concatenates()),
             pinned_ratio: direct.map(|held| held.bytes).sum::<u64>() as f64 / visible.max(1) as f64,
             sites: self.groups(rising),
         };
@@ -404,12 +416,17 @@ impl<'a> Inputs<'a> {
             site.rise.top.blocks <= self.lifetimes.sites.histories[site.id.index()].most_per_step;
         let reaches_back =
             2 * reads.longest_wait >= site.rise.last_step.saturating_sub(site.rise.first_step);
-        let is_never_cleared = self.steps.training > 0 && self.lifetimes.sites.histories[site.id.index()].trend.resets == 0;
+        let is_never_cleared = self.steps.training > 0
+            && self.lifetimes.sites.histories[site.id.index()].trend.resets == 0;
         let trains = |step: u64| self.steps.kind_of(step) == Some(StepKind::Training);
         match reads.late_steps.filter(|_| reaches_back) {
             _ if is_cache && (is_one_block || reads.unread + reads.read == 0) => Usage::Repeated,
             _ if reads.unread + reads.read == 0 => Usage::Unknown,
-            Some((first, last)) if first < last && is_never_cleared && !trains(first) && !trains(last) => Usage::InEvaluation,
+            Some((first, last))
+                if first < last && is_never_cleared && !trains(first) && !trains(last) =>
+            {
+                Usage::InEvaluation
+            }
             Some((first, last)) if first < last => Usage::Repeated,
             Some(_) => Usage::AtTheEnd,
             None => Usage::Never,
@@ -421,7 +438,7 @@ impl<'a> Inputs<'a> {
         largest.sort_by_key(|site| Reverse(site.rise.gain()));
         let group = |site: &&RisingSite| Group {
             bytes: site.rise.gain(),
-            blocks: site.rise.top.blocks,
+            blocks: site.rise.top.blocks.saturating_sub(site.rise.base.blocks).max(1),
             place: self.sites.place(self.catalog, site.id),
             shape: self
                 .catalog

@@ -117,7 +117,9 @@ impl Holders {
         });
         // The lists of one library's object, such as a metric's predictions and targets, fill together.
         let owner = match path {
-            [owner @ .., Part { link: Link::Attribute, .. }, Part { link: Link::Items, .. }] => owner,
+            [owner @ .., Part { link: Link::Attribute, .. }, Part { link: Link::Items, .. }] => {
+                owner
+            }
             _ => path,
         };
         line.map_or(Container::ReachedBy(owner), |at| Container::WrittenAt(&at.file, at.line))

@@ -106,7 +106,8 @@ fn is_dead(stages: &Stages, idle: &Idle) -> bool {
                 .any(|step| step.kind == Some(StepKind::Training));
     }
     let is_in_use = |found: &crate::growth::Found| {
-        matches!(found.growth.usage, Usage::Repeated | Usage::InEvaluation) && found.sites.contains(&idle.block.site)
+        matches!(found.growth.usage, Usage::Repeated | Usage::InEvaluation)
+            && found.sites.contains(&idle.block.site)
     };
     let waits = idle.is_open
         && role == Role::SetUp

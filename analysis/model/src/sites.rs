@@ -59,6 +59,13 @@ pub struct SiteMeaning {
     pub statement: Option<u32>,
 }
 
+impl SiteMeaning {
+    /// Whether it grows by replacing one block with a larger one.
+    pub fn concatenates(&self) -> bool {
+        self.operator.concatenates || self.context.is_under(Activity::CollectsPredictions)
+    }
+}
+
 pub struct Sites {
     meanings: Vec<SiteMeaning>,
     /// The first is the empty stack.
@@ -207,9 +214,11 @@ fn contexts(catalog: &Catalog) -> Vec<Context> {
         }
         context.root = if caller == StackId::NONE { id } else { context.root };
         context.activities |= 1 << activity as u8;
-        let file = tables.frame(id).file;
-        let of_file = || Framework::of_file(tables.text(file)).map_or(0, Framework::bit);
-        context.frameworks |= *frameworks.entry(file).or_insert_with(of_file);
+        let (file, function) = thread(tables, id);
+        let of_frame = || {
+            Framework::of_frame(tables.text(file), tables.text(function)).map_or(0, Framework::bit)
+        };
+        context.frameworks |= *frameworks.entry((file, function)).or_insert_with(of_frame);
         contexts.push(context);
     }
     contexts

@@ -17,7 +17,10 @@ pub fn all(digest: &Digest, capacity: Option<u64>) -> Vec<(String, String)> {
         ("Steps", has_history.then(|| steps(digest))),
         ("Batch", case.and_then(batch).filter(|_| has_history)),
         ("Batch size 1", case.and_then(batch_of_one).filter(|_| has_history)),
-        ("Generation", case.and_then(|&case| inference::budget(case))),
+        (
+            "Generation",
+            case.and_then(|&case| inference::budget(case).filter(|_| !case.falls_short())),
+        ),
         ("nvidia-smi", case.and_then(driver)),
         ("Autograd", autograd(digest)),
         ("Host", host::usage(digest)),

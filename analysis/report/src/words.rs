@@ -203,7 +203,9 @@ pub fn usage(usage: Usage) -> Option<&'static str> {
         Usage::Unknown => None,
         Usage::Never => Some("While reads were watched, the older ones were never read again."),
         Usage::AtTheEnd => Some("The older ones are read in one step only."),
-        Usage::InEvaluation => Some("Each evaluation reads the earlier ones' results again, and training never does."),
+        Usage::InEvaluation => {
+            Some("Each evaluation reads the earlier ones' results again, and training never does.")
+        }
         Usage::Repeated => Some("Later steps read the older ones again."),
     }
 }

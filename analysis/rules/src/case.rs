@@ -33,7 +33,9 @@ impl<'a> Case<'a> {
 
     /// The most that the program asked to have at once. After an OOM, it may have wanted more.
     pub fn demand(&self) -> u64 {
-        let at_oom = self.device.oom.as_ref().map_or(0, |oom| oom.moment.allocated + oom.requested);
+        let cache = self.device.cache.as_ref().map_or(0, |cache| cache.to_come);
+        let at_oom =
+            self.device.oom.as_ref().map_or(0, |oom| oom.moment.allocated + oom.requested + cache);
         at_oom.max(self.device.peak_allocated)
     }
 

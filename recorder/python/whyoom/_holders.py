@@ -7,7 +7,6 @@ import time
 import types
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from itertools import islice
 from traceback import walk_tb
 from typing import Any
@@ -117,7 +116,7 @@ class Search:
             self.aliases.setdefault(id(value), []).append(target)
             if id(value) not in self._seen:
                 self._first[id(value)] = holding = Holding(
-                    root, replace(target, kind=class_name(value))
+                    root, target._replace(kind=class_name(value))
                 )
                 self.add(value, holding)
             elif self.sharing is not None:
@@ -188,7 +187,7 @@ class Search:
             users = (one for one in frames if not _native.is_library(one.f_code.co_filename))
             if holding.container is None and (first := next(users, None)):
                 line = first.f_code.co_filename, first.f_lineno
-                holding.target = replace(holding.target or Target(""), line=line)
+                holding.target = (holding.target or Target(""))._replace(line=line)
             holding.container = holding.container or id(traceback)
             for frame in frames:
                 self._variables(frame, holding.child(("Raised", frame.f_code.co_name)))
@@ -288,7 +287,9 @@ class Search:
         own = attributes(wrapper)
         if type(function := own.get("__wrapped__")) is types.FunctionType and holding.target:
             line = function.__code__.co_filename, function.__code__.co_firstlineno
-            holding.target = replace(holding.target, line=None if _native.is_library(line[0]) else line)
+            holding.target = holding.target._replace(
+                line=None if _native.is_library(line[0]) else line
+            )
         entries = [
             item for item in gc.get_referents(wrapper) if not issubclass(type(item), type | dict)
         ]

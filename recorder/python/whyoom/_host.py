@@ -19,14 +19,16 @@ MOST_HOLDERS = 8
 _LARGEST = 1 << 44
 """All of them together stay within what a reader accepts."""
 _DEEPEST = 4
-_SAMPLED = 6
+_SAMPLED = 4
+_MOST_PARTS = 32
+"""Of one item. More than that is a program's machinery, and no record of data."""
 _CONTAINERS: tuple[Any, ...] = (list, tuple, set, frozenset)
 
 
 def holders(search: Search, writes: Writes, deadline: float) -> list[dict[str, object]]:
     """The largest, as `whyoom_trace::HostHolder`."""
     weighed = []
-    for holding, sample in search.containers:
+    for holding, sample in sorted(search.containers, key=lambda pair: -(pair[0].length or 1)):
         if time.thread_time() > deadline:
             break
         if (size := int(_mean_bytes(sample) * (holding.length or 1))) >= SMALLEST:
@@ -51,7 +53,7 @@ def pinned_bytes() -> int | None:
 
 def _mean_bytes(sample: list[Any]) -> float:
     """What two of the items share does not grow with their number, and so does not count."""
-    parts = [part for item in sample for part in _parts(item, 1.0, 0)]
+    parts = [part for item in sample for part in islice(_parts(item, 1.0, 0), _MOST_PARTS)]
     counts = Counter(key for key, _ in parts)
     return sum(size for key, size in parts if counts[key] == 1) / len(sample)
 
@@ -82,5 +84,5 @@ def _parts(value: Any, times: float, depth: int) -> Iterator[tuple[int, float]]:
                 islice(dict.values(value) if base is dict else base.__iter__(value), _SAMPLED)
             )
         yield id(value), times * (object.__sizeof__(value) + 8 * length)
-        for item in items[: 4 * _SAMPLED]:
+        for item in items:
             yield from _parts(item, times * length / len(items), depth + 1)

@@ -47,12 +47,13 @@ def array_base(array: object) -> object:
     return sys.modules["numpy"].ndarray.base.__get__(array)
 
 
-def is_flat(value: Any) -> bool:
-    """Whether it is an atom, or a small record of atoms."""
+def is_flat(value: Any, depth: int = 2) -> bool:
+    """Whether it is an atom, or a record of atoms and of lists that start with some."""
+    most = _RECORD_FIELDS if depth == 2 else 4
     if type(value) is dict:
-        value = tuple(islice(value.values(), _RECORD_FIELDS))
-    if type(value) is tuple or type(value) is list:
-        return all(map(is_atom, value[:_RECORD_FIELDS]))
+        value = tuple(islice(value.values(), most))
+    if depth and (type(value) is tuple or type(value) is list):
+        return all(is_flat(item, depth - 1) for item in value[:most] if not is_atom(item))
     return is_atom(value)
 
 

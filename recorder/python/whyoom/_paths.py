@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import CodeType
+from typing import NamedTuple
 
 from whyoom._tensors import Address
 
@@ -16,8 +17,7 @@ EVERY_ITEM = ("Items", "")
 _LONGEST_NAME = 100
 
 
-@dataclass(slots=True, frozen=True)
-class Target:
+class Target(NamedTuple):
     """What the source would assign to, or append to, to change a holder."""
 
     name: str
@@ -86,7 +86,7 @@ class Holding:
 
     def keyed(self, key: str) -> Holding:
         old = self.target
-        return self.child(("Key", key), old and replace(old, key=key))
+        return self.child(("Key", key), old and old._replace(key=key))
 
     def items(self, container: object, length: int, max_length: int | None = None) -> Holding:
         found = self.child(EVERY_ITEM)

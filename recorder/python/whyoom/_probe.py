@@ -26,6 +26,8 @@ ALLOWANCE = 1.0
 and once after. All are CPU time, so that a busy machine finds the same holders."""
 SHARE = 0.02
 USUAL_SEARCH = 0.05
+WEIGHING = 0.005
+"""Seconds more, for the host's containers. The longest come first."""
 THOROUGH_SEARCH = 1.5
 """Seconds for a search at an OOM, at the end, or when much memory has no known holder."""
 MOMENT_SEARCH = 0.6
@@ -116,7 +118,7 @@ class Probe:
         _roots.search_all(search, self._writes, self.has_died())
         self._report(occasion, search, *self._widen(occasion, search, seconds))
         self._tell_names(search)
-        self._tell_host(search, time.thread_time() + USUAL_SEARCH)
+        self._tell_host(search)
         if occasion in ("Backward", "OutOfMemory"):
             self._tell_models(search, time.thread_time() + 4 * seconds)
 
@@ -133,7 +135,7 @@ class Probe:
             holding.others = list(search.sharing.get(holding.variable(), ()))[:MOST_OTHERS]
         self._report("Now", search, holdings, finished)
         self._tell_names(search)
-        self._tell_host(search, time.thread_time() + USUAL_SEARCH)
+        self._tell_host(search)
 
     def _widen(self, occasion: str, search: Search, seconds: float) -> tuple[list[Holding], bool]:
         """While much memory has no holder, searches further: at young garbage, which is quick, then
@@ -202,7 +204,8 @@ class Probe:
             if self._is_new(("Cell", file)):
                 add_fact("Cell", {"file": file, "number": number})
 
-    def _tell_host(self, search: Search, deadline: float) -> None:
+    def _tell_host(self, search: Search) -> None:
+        deadline = time.thread_time() + WEIGHING
         holders, pinned = _host.holders(search, self._writes, deadline), _host.pinned_bytes()
         add_fact(
             "HostSearch", {"position": _native.position(), "pinned": pinned, "holders": holders}

@@ -18,7 +18,7 @@ def shell() -> dict[str, Any]:
     """The attributes of the running IPython, if there is one."""
     module = sys.modules.get("IPython.core.interactiveshell")
     running = getattr(getattr(module, "InteractiveShell", None), "_instance", None)
-    return {} if running is None else attributes(running) | running._trait_values
+    return {} if running is None else attributes(running) | {"user_ns": running.user_ns}
 
 
 def cells() -> dict[str, int]:

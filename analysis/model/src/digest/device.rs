@@ -41,7 +41,7 @@ records! {
         pub unusual: Option<Unusual>,
         pub oom: Option<Oom>,
         pub growths: Vec<Growth>,
-        /// Blocks alive at the peak that an earlier step made, by holder. Growth is left out.
+        /// Blocks alive at the worst moment that an earlier step made, by holder. Growth is left out.
         pub carried: Vec<Group>,
         /// Blocks alive at the peak that were read from a checkpoint, and are no parameters.
         pub loaded: Vec<Group>,

@@ -85,12 +85,17 @@ records! {
 
     /// A key-value cache.
     pub struct Cache {
+        /// Once every layer has its part.
         pub bytes: u64,
+        /// Of that, what a prefill that ran out had not made yet.
+        pub to_come: u64,
+        /// It is copied to be extended.
+        pub largest_block: u64,
         pub sequences: u64,
         pub tokens: u64,
         /// Decoding has extended it.
         pub is_extended: bool,
-        /// The model's call had not come to its last layer.
+        /// No call of the model has finished, so there may be more layers.
         pub is_partial: bool,
     }
 

@@ -98,7 +98,7 @@ pub fn measure(
     devices.next_step(None, end, autograd.take_step());
     Ok(Lifetimes {
         devices: devices.finish(&replayed.ledger),
-        sites: uses,
+        sites: uses.finish(),
         fates: fates.finish(&clock),
         autograd: autograd.finish(clock.tally),
         reads: reads.finish(),

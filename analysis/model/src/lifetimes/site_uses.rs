@@ -1,7 +1,9 @@
 //! What each site allocates, and how much of it is left at the start of each step.
 
+use std::collections::BTreeMap;
+
 use whyoom_semantics::Activity;
-use whyoom_trace::{Block, Note, Phase, ShapeId, SiteId};
+use whyoom_trace::{Block, Device, Note, Phase, ShapeId, SiteId};
 
 use super::{
     clock::Clock,
@@ -9,6 +11,8 @@ use super::{
     trend::{Level, Trend},
 };
 use crate::{catalog::Catalog, ledger::Ledger, sites::Sites, steps::Boundary};
+
+const MOST_JOINING: usize = 32;
 
 /// What every allocation and free of a site touches.
 #[derive(Clone, Default)]
@@ -51,6 +55,9 @@ pub struct SiteUses {
     pub histories: Vec<SiteHistory>,
     /// The indexes of the steps that extend a key-value cache, as runs from first to last.
     pub decoding: Vec<(u64, u64)>,
+    /// Sites that take turns to make one ever larger tensor, by `cat` or by padding and copying.
+    /// Of each device's, the one with the largest block has the trend of them all.
+    pub joining: Vec<Vec<SiteId>>,
     touched: Vec<SiteId>,
     step: Option<u64>,
     inputs_are_over: bool,
@@ -71,11 +78,18 @@ impl SiteUses {
                 ..SiteUse::default()
             }
         };
-        let history = |id| SiteHistory {
-            concatenates: sites[id].operator.concatenates,
-            ..SiteHistory::default()
-        };
+        let history =
+            |id| SiteHistory { concatenates: sites[id].concatenates(), ..SiteHistory::default() };
+        let mut joining: BTreeMap<Device, Vec<SiteId>> = BTreeMap::new();
+        for id in catalog
+            .site_ids()
+            .filter(|&id| sites[id].context.is_under(Activity::CollectsPredictions))
+        {
+            let ids = joining.entry(catalog.tables().site(id).device).or_default();
+            ids.extend((ids.len() < MOST_JOINING).then_some(id));
+        }
         SiteUses {
+            joining: joining.into_values().collect(),
             uses: catalog.site_ids().map(site_use).collect(),
             histories: catalog.site_ids().map(history).collect(),
             ..SiteUses::default()
@@ -149,6 +163,16 @@ impl SiteUses {
         ledger.blocks().iter().for_each(|block| self.alloc(block, 0));
     }
 
+    pub(super) fn finish(mut self) -> Self {
+        for ids in &self.joining {
+            let largest =
+                ids.iter().max_by_key(|id| self.uses[id.index()].largest).unwrap_or(&ids[0]);
+            self.histories[largest.index()].trend =
+                std::mem::take(&mut self.histories[ids[0].index()].trend);
+        }
+        self
+    }
+
     /// What each site that changed has left alive. What a set-up leaves shows at the next step.
     pub(super) fn next_step(&mut self, boundary: &Boundary) {
         if boundary.kind.is_none() {
@@ -156,11 +180,21 @@ impl SiteUses {
         }
         let finished = self.step.replace(boundary.index).map(|_| boundary.index.saturating_sub(1));
         self.inputs_are_over = false;
+        for ids in &self.joining {
+            let levels = ids.iter().map(|id| self.uses[id.index()].live);
+            let sum = Level {
+                blocks: levels.clone().map(|one| one.blocks).sum(),
+                bytes: levels.map(|one| one.bytes).sum(),
+            };
+            self.histories[ids[0].index()].trend.observe(finished.unwrap_or(0), sum, true);
+        }
         for id in self.touched.drain(..) {
             let (site, history) = (&mut self.uses[id.index()], &mut self.histories[id.index()]);
             let allocations = std::mem::take(&mut site.in_this_step);
             site.touched = false;
-            history.trend.observe(finished.unwrap_or(0), site.live, history.concatenates);
+            if !self.joining.iter().any(|ids| ids.contains(&id)) {
+                history.trend.observe(finished.unwrap_or(0), site.live, history.concatenates);
+            }
             if finished.is_some() && allocations > 0 {
                 history.most_per_step = history.most_per_step.max(allocations);
                 history.finished_a_step = true;

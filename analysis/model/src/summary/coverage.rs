@@ -54,13 +54,17 @@ pub fn dataset(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> {
         Some(stages.steps.index_at(coverage.end)?.saturating_sub(first) + 1)
     };
     let all = facts!(stages.catalog, Coverage).filter(|coverage| coverage.start < coverage.end);
-    let (steps, longest) = all
-        .filter_map(|one| Some((steps(one)?, one)))
-        .max_by_key(|pair| (pair.0, pair.1.blocks.len()))?;
-    let shares =
-        longest.blocks.iter().map(|one| (one.block, ratio(one.read, one.elements) / steps as f64));
-    let shares: FxHashMap<BlockId, f64> =
-        shares.filter(|&(_, share)| share > 0.0 && share <= LITTLE).collect();
+    // By block, from the longest stretch that it was alive at the end of.
+    let mut stretches: Vec<_> = all.filter_map(|one| Some((steps(one)?, one))).collect();
+    stretches.sort_by_key(|&(steps, _)| steps);
+    let shares = stretches.into_iter().flat_map(|(steps, coverage)| {
+        coverage
+            .blocks
+            .iter()
+            .map(move |one| (one.block, ratio(one.read, one.elements) / steps as f64))
+    });
+    let mut shares: FxHashMap<BlockId, f64> = shares.collect();
+    shares.retain(|_, share| *share > 0.0 && *share <= LITTLE);
     let is_data = |alive: &Alive| alive.role == Role::SetUp && shares.contains_key(&alive.block.id);
     let largest =
         live.blocks.iter().filter(|alive| is_data(alive)).max_by_key(|alive| alive.block.size)?;

@@ -72,7 +72,7 @@ pub fn digest(stages: &Stages, life: &DeviceLife, decoding: &[(u64, u64)]) -> Re
         usual,
         oom: oom(&worst, life),
         growths: growths.map(|found| found.growth.clone()).collect(),
-        carried: peak.by_holder(is_carried),
+        carried: worst.live.by_holder(is_carried),
         loaded: copies_of_parameters(stages, &peak),
         unused_graph: unused_graph(stages, life, &peak)?,
         float64: life.largest_float64.map(|block| Float64 {

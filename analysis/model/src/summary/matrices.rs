@@ -44,7 +44,11 @@ fn attention_matrices(worst: &Worst) -> Result<Vec<(SiteId, ShapeId)>> {
             }));
         };
     let start = stages.steps.at(live.position).map_or(0, |step| step.time.position);
-    let end = if worst.failed.is_some() { live.position } else { live.position.saturating_add(LOOK_AHEAD) };
+    let end = if worst.failed.is_some() {
+        live.position
+    } else {
+        live.position.saturating_add(LOOK_AHEAD)
+    };
     ledger::replay(&stages.catalog.trace, start..end, |_, change, _| {
         if let Change::Alloc { block, .. } = change {
             visit(block.site, block.shape);

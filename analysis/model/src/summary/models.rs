@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashSet;
 use whyoom_semantics::{Activity, state_per_parameter};
-use whyoom_trace::Phase;
+use whyoom_trace::{Phase, SiteId, limits};
 
 use super::worst::Worst;
 use crate::{
@@ -93,24 +93,28 @@ pub fn cache(Worst { stages, live, failed }: &Worst) -> Option<Cache> {
         old.iter().zip(new).position(|(old, new)| old != new)
     });
     let axis = extended_axis.or(dims.len().checked_sub(2))?;
-    let is_decoding = stages.steps.index_at(live.position).is_some_and(|step| {
-        stages
-            .lifetimes
-            .sites
-            .decoding
-            .iter()
-            .any(|&(first, last)| first <= step && step <= last + 1)
-    });
-    // While one layer's block is copied into a longer one, both are alive.
-    let copied = blocks.clone().next_back().filter(|block| {
-        Some(block.id) == live.blocks.last().map(|newest| newest.block.id) && is_decoding
-    });
-    let has_old = blocks.clone().any(|block| block.id < stages.steps.first_young(live.position));
+    // While a layer's block is copied into a longer one, both are alive. A prefill has no old ones.
+    let is_decoding =
+        blocks.clone().any(|block| block.id < stages.steps.first_young(live.position));
+    let newest = live.blocks.last().filter(|newest| newest.role == Role::KvCache && is_decoding);
+    let present = blocks.clone().map(|block| block.size).sum::<u64>()
+        - newest.map_or(0, |newest| newest.block.size);
+    let layers = |sites: &mut dyn Iterator<Item = SiteId>| {
+        sites.map(|site| tables.site(site).module).collect::<FxHashSet<_>>().len() as u64
+    };
+    let all_layers = layers(
+        &mut stages.catalog.site_ids().filter(|site| uses[site.index()].extension.is_some()),
+    );
+    let reached = layers(&mut blocks.clone().map(|block| block.site));
+    let to_come =
+        (present / reached).saturating_mul(all_layers.saturating_sub(reached)).min(limits::SIZE);
     Some(Cache {
-        bytes: blocks.map(|block| block.size).sum::<u64>() - copied.map_or(0, |block| block.size),
+        bytes: present + to_come,
+        to_come,
+        largest_block: blocks.map(|block| block.size).max()?,
         sequences: *dims.get(usize::from(axis == 0))?,
         tokens: *dims.get(axis)?,
         is_extended: extension.is_some(),
-        is_partial: failed.is_some() && !(is_decoding && has_old),
+        is_partial: failed.is_some() && extension.is_none(),
     })
 }

@@ -42,7 +42,7 @@ pub fn usage(digest: &Digest) -> Option<String> {
         size(host.peak.used),
         of(host.peak.limit)
     );
-    if host.pinned > 0 {
+    if host.pinned > host.peak.used / 100 {
         text += &format!(" {} pinned.", size(host.pinned));
     }
     if host.shared_peak.by_workers > 0 {

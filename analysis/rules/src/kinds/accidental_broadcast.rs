@@ -43,9 +43,13 @@ mod tests {
 
     #[test]
     fn a_column_of_predictions_less_a_row_of_targets_is_a_slip() {
-        check(find, subtracting(&[4096, 1]), expect![[r#"
+        check(
+            find,
+            subtracting(&[4096, 1]),
+            expect![[r#"
             Measured Problem AccidentalBroadcast: 64.0 MiB, saves 64.0 MiB, holder -, lines [10]
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]

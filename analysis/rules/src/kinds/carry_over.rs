@@ -102,18 +102,15 @@ fn previous_step(case: Case) -> Option<Finding> {
                 && through_graph(group)
                 && case.digest.autograd.retaining_call().is_some())
     };
-    if groups.is_empty() {
-        groups.extend(carried.filter(was_being_replaced));
+    let replaced: Vec<&Group> = carried.filter(was_being_replaced).collect();
+    if replaced.first().map(|group| group.bytes) > groups.first().map(|group| group.bytes) {
+        groups = replaced;
     }
     let is_graph = through_graph(groups.first()?);
     let retaining = case.digest.autograd.retaining_call().filter(|_| is_graph);
     let what = retaining.map_or(Leftover::PreviousStep, Leftover::RetainedGraph);
-    let found = finding(
-        case,
-        what,
-        groups,
-        device.peak_allocated.saturating_sub(device.peak_without_carried),
-    )?;
+    let least_peak = if device.oom.is_some() { 0 } else { device.peak_without_carried };
+    let found = finding(case, what, groups, device.peak_allocated.saturating_sub(least_peak))?;
     Some(Finding {
         evidence: if is_graph { Evidence::Measured } else { found.evidence },
         locations: locations(

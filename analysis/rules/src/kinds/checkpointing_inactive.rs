@@ -47,9 +47,13 @@ mod tests {
 
     #[test]
     fn layers_that_never_ran_under_checkpoint_keep_all_but_their_inputs_for_nothing() {
-        check(find, called_from("nn/functional.py"), expect![[r#"
+        check(
+            find,
+            called_from("nn/functional.py"),
+            expect![[r#"
             Measured Problem CheckpointingInactive: 40.0 MiB, saves 22.0 MiB, holder -, lines [11]
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]

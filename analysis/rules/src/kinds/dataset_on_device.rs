@@ -42,9 +42,13 @@ mod tests {
 
     #[test]
     fn data_that_is_read_a_batch_at_a_time_can_stay_on_the_cpu() {
-        check(find, each_step_reading(4 * MIB), expect![[r#"
+        check(
+            find,
+            each_step_reading(4 * MIB),
+            expect![[r#"
             Measured Advice DatasetOnDevice: 400 MiB, saves 396 MiB, holder data, lines [2]
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]

@@ -38,9 +38,13 @@ mod tests {
 
     #[test]
     fn a_softmax_between_two_products_is_attention() {
-        check(find, softmax_of("aten::matmul"), expect![[r#"
+        check(
+            find,
+            softmax_of("aten::matmul"),
+            expect![[r#"
             Measured Advice EagerAttention: 64.0 MiB, saves 64.0 MiB, holder -, lines [11]
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]

@@ -24,7 +24,9 @@ pub fn find(case: Case) -> Vec<Finding> {
         );
     };
     let cached = oom.moment.reserved.saturating_sub(oom.moment.allocated);
-    let would_fit = cached + oom.device_free.unwrap_or(0) >= oom.requested;
+    let step_would_fit =
+        case.room().is_none_or(|room| case.demand().max(case.floor().unwrap_or(0)) <= room);
+    let would_fit = step_would_fit && cached + oom.device_free.unwrap_or(0) >= oom.requested;
     if !would_fit || ratio(cached, oom.moment.reserved) < STRANDED_SHARE || cached < STRANDED_BYTES
     {
         return Vec::new();

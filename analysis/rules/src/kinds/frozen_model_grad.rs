@@ -51,9 +51,13 @@ mod tests {
 
     #[test]
     fn weights_that_an_optimizer_step_has_left_alone_need_no_graph() {
-        check(find, seen_before_step(2), expect![[r#"
+        check(
+            find,
+            seen_before_step(2),
+            expect![[r#"
             Measured Problem FrozenModelGrad: 20.0 MiB, saves 20.0 MiB, holder teacher, lines []
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]

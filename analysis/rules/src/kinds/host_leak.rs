@@ -104,19 +104,31 @@ mod tests {
 
     #[test]
     fn a_list_that_grows_in_training_fills_the_host() {
-        check(find, growing(|step| 10 * step, true), expect![[r#"
+        check(
+            find,
+            growing(|step| 10 * step, true),
+            expect![[r#"
             Measured Problem HostLeak: 190 MiB, saves 190 MiB, holder seen, lines [], full at step 151
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
     fn a_climb_with_no_name_is_a_problem_only_once_the_process_is_killed() {
-        check(find, growing(|step| 10 * step, false), expect![[r#"
+        check(
+            find,
+            growing(|step| 10 * step, false),
+            expect![[r#"
             Measured Advice HostLeak: 150 MiB, saves 150 MiB, holder -, lines [], full at step 151
-        "#]]);
-        check(find, growing(|step| 10 * step, false).ending(Ending::Killed), expect![[r#"
+        "#]],
+        );
+        check(
+            find,
+            growing(|step| 10 * step, false).ending(Ending::Killed),
+            expect![[r#"
             Measured Problem HostLeak: 150 MiB, saves 150 MiB, holder -, lines []
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
@@ -126,8 +138,12 @@ mod tests {
 
     #[test]
     fn a_bus_error_is_an_oom_with_no_leak() {
-        check(find, growing(|_| 0, false).ending(Ending::SharedMemoryFull), expect![[r#"
+        check(
+            find,
+            growing(|_| 0, false).ending(Ending::SharedMemoryFull),
+            expect![[r#"
             Measured Problem DoesNotFit: 500 MiB, holder -, lines []
-        "#]]);
+        "#]],
+        );
     }
 }

@@ -48,9 +48,13 @@ mod tests {
 
     #[test]
     fn a_list_of_tensors_with_graphs_is_a_problem() {
-        check(find, with_graphs(30), expect![[r#"
+        check(
+            find,
+            with_graphs(30),
+            expect![[r#"
             Measured Problem GraphRetained: 90.0 MiB, saves 90.0 MiB, holder predictions, lines [6]
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]

@@ -30,6 +30,7 @@ pub fn find(case: Case) -> Vec<Finding> {
     // The optimizer's first step makes its state, and under gradient accumulation its steps are rare.
     let is_routine = high.step.peak_phase == Phase::Optimizer
         || high.step.kind == StepKind::Prefill
+        || (device.cache.is_some() && case.digest.training_steps == 0)
         || (high.step.index == 0 && high.inputs == usual.inputs);
     let joins_a_growth =
         device.growths.iter().any(|growth| growth.concatenates && growth.bytes >= extra / 2);

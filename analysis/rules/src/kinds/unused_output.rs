@@ -67,9 +67,13 @@ mod tests {
 
     #[test]
     fn logits_of_which_one_position_is_read_are_waste() {
-        check(find, reading(MIB), expect![[r#"
+        check(
+            find,
+            reading(MIB),
+            expect![[r#"
             Measured Advice UnusedOutput: 100 MiB, saves 99.0 MiB, holder -, lines [11]
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
