@@ -10,13 +10,13 @@ use whyoom_trace::Journal;
 use crate::sys::{hooks, observer::Storage};
 
 /// Seconds that one operator's callbacks take, with torch's boxing of its arguments.
-const COST: f64 = 0.25e-6;
+const COST: f64 = 1.2e-6;
 /// Seconds of credit at the start, and at most.
-const ALLOWANCE: f64 = 0.1;
+const ALLOWANCE: f64 = 0.25;
 /// The share of the run's time that is added to it.
 const SHARE: f64 = 0.01;
 /// A window is not opened with less.
-const LEAST_CREDIT: f64 = 0.02;
+const LEAST_CREDIT: f64 = 0.05;
 /// Of a window's steps, the first and the last are partial, and the one between them shows what
 /// becomes of its blocks only in the next.
 const FEWEST_STEPS: u64 = 4;
