@@ -89,6 +89,20 @@ def test_a_broadcast_that_fails_at_once_is_named(dies):
     assert finding["kind"] == "accidental-broadcast" and "[50000, 50000]" in finding["summary"]
 
 
+@pytest.mark.parametrize(
+    ("error", "kinds"),
+    [("output.squeeze() - targets", ["accidental-broadcast"]), ("output - targets.T", [])],
+)
+def test_a_broadcast_is_a_slip_unless_the_program_arranges_it(error, kinds, write, trace):
+    script = write(f"""
+        model = torch.nn.Linear(8, 1).cuda()
+        for _ in range(6):
+            output, targets = model(torch.randn(4000, 8).cuda()), torch.randn(4000, 1).cuda()
+            ({error}).square().mean().backward()
+    """)
+    assert [one["kind"] for one in problems(run(script, trace=trace, cuda={}).report())] == kinds
+
+
 def test_state_that_is_still_to_come_rules_out_any_batch(dies, write, trace):
     source = """
         model = torch.nn.Sequential(*[torch.nn.Linear(4096, 4096, bias=False) for _ in range(5)]).cuda()  # cause

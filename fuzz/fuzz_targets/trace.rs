@@ -6,7 +6,12 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| match *data {
     [version, a, b, c, d, ref sections @ ..] => {
         let length = usize::from(u16::from_le_bytes([c, d])).min(sections.len());
         let (facts, span) = sections.split_at(length);
-        whyoom_fuzz::exercise(&whyoom_fuzz::wrap(version, facts, u16::from_le_bytes([a, b]).into(), span));
+        whyoom_fuzz::exercise(&whyoom_fuzz::wrap(
+            version,
+            facts,
+            u16::from_le_bytes([a, b]).into(),
+            span,
+        ));
     }
     _ => {}
 });

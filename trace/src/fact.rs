@@ -178,9 +178,15 @@ records! {
     pub struct Broadcast {
         pub site: SiteId,
         pub elements: u64,
-        /// Of their blocks, which they may be views of.
-        pub operands: Vec<ShapeId>,
+        pub operands: Vec<Operand>,
         pub result: ShapeId,
+    }
+
+    #[derive(Copy)]
+    pub struct Operand {
+        /// How many it has itself. It may be a view of a block with another number.
+        pub dimensions: usize,
+        pub block: ShapeId,
     }
 
     pub struct FailedRequest {

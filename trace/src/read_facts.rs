@@ -106,7 +106,9 @@ fn is_sound(fact: &Fact, tables: &Tables) -> bool {
         Fact::Driver(reading) => within([reading.used, reading.reserved]),
         Fact::UnseenWeights(bytes) => within([*bytes]),
         Fact::Coverage(it) => it.sites.iter().all(|one| site(one.site)),
-        Fact::Broadcast(it) => site(it.site) && it.operands.iter().chain([&it.result]).all(shape),
+        Fact::Broadcast(it) => {
+            site(it.site) && it.operands.iter().map(|one| &one.block).chain([&it.result]).all(shape)
+        }
         Fact::FailedRequest(it) => shape(&it.shape),
         Fact::Unoptimized(it) => is_short(&it.path) && within([it.parameter_bytes, it.saved_bytes]),
         Fact::Checkpointing(it) => is_short(&it.path) && within([it.layers]),

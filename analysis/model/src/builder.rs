@@ -114,7 +114,7 @@ impl Program {
         self.alloc_shaped(op, float32(dims))
     }
 
-    /// Makes a tensor from two others, which were allocated with these dimensions.
+    /// Makes a tensor from a column and a row, whose blocks were allocated with these dimensions.
     pub fn broadcast(&mut self, op: &str, operands: [&[u64]; 2], result: &[u64]) -> Tensor {
         let (site, elements) = (self.site(op), operands[0].iter().product());
         let [first, second, made] =
@@ -122,7 +122,10 @@ impl Program {
         self.fact(Fact::Broadcast(Broadcast {
             site,
             elements,
-            operands: vec![first, second],
+            operands: vec![
+                Operand { dimensions: 2, block: first },
+                Operand { dimensions: 1, block: second },
+            ],
             result: made,
         }));
         self.alloc_dims(op, result)

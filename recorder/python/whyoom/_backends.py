@@ -3,6 +3,7 @@
 import gc
 import pickle
 from collections.abc import Callable
+from itertools import compress, repeat
 
 import torch
 
@@ -85,7 +86,8 @@ def add_present_cuda_state() -> None:
 
 
 def _add_present_cpu_state() -> None:
-    tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+    objects = gc.get_objects()
+    tensors = compress(objects, map(issubclass, map(type, objects), repeat(torch.Tensor)))
     with torch._C.DisableTorchFunction():
         plain = [tensor for tensor in tensors if _tensors.is_plain(type(tensor))]
         for tensor in plain + [grad for grad in map(_tensors.grad, plain) if grad is not None]:

@@ -16,6 +16,7 @@ from torch.utils.data import BatchSampler
 
 from whyoom import _frames, _native, _tensors
 from whyoom._objects import (
+    CHECKPOINT_FLAGS,
     array_base,
     attributes,
     class_name,
@@ -42,8 +43,6 @@ NAMED_KEYS = 8
 
 WEIGHED_ITEMS = 8
 
-_ASKS_FOR_CHECKPOINTS = ("gradient_checkpointing", "grad_checkpointing")
-"""The attributes that transformers, diffusers and timm set."""
 _SHAREABLE = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 _CODE = (type, types.FunctionType, types.ModuleType)
 _MODULE_PARTS = {"_parameters", "_buffers", "_modules"}
@@ -318,7 +317,7 @@ class Search:
             self.modules.append((id(module), id(type(module)), name))
             self.module_holdings.append(inside)
             found = attributes(module)
-            if any(found.get(flag) is True for flag in _ASKS_FOR_CHECKPOINTS):
+            if any(found.get(flag) is True for flag in CHECKPOINT_FLAGS):
                 self.checkpointed.append((module, inside))
             for key, parameter in members(found, "_parameters"):
                 if not issubclass(type(parameter), torch.Tensor):

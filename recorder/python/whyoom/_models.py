@@ -85,18 +85,21 @@ def checkpointing(search: Search, writes: Writes) -> dict[str, object] | None:
     if not search.checkpointed:
         return None
     outermost, holding = min(search.checkpointed, key=lambda pair: len(pair[1].path))
-    inside = list(_modules_in(outermost))
-    layers = max(
-        (list(members(attributes(one), "_modules")) for one in inside if _is_list(one)),
-        key=len,
-        default=[],
-    )
-    modules = [module for _, layer in layers for module in _modules_in(layer)]
+    # The flag is on each layer, or on a module that has a list of them.
+    layers = [module for module, its in search.checkpointed if len(its.path) == len(holding.path)]
+    if len(layers) == 1:
+        lists = (
+            members(attributes(one), "_modules") for one in _modules_in(outermost) if _is_list(one)
+        )
+        layers = [layer for _, layer in max(lists, key=len, default=[])]
+    modules = [module for layer in layers for module in _modules_in(layer)]
     is_training = attributes(outermost).get("training") is True
     names = {name for _, name in holding.path}
     switching_off = [] if is_training else writes.calls("eval", names)
     return {
-        "path": _facts.of_path(holding.path),
+        "path": _facts.of_path(
+            os.path.commonprefix([its.path for _, its in search.checkpointed]) or holding.path
+        ),
         "lines": _facts.of_lines(switching_off + writes.asking_for_checkpoints()),
         "is_training": is_training,
         "layers": len(layers),

@@ -17,6 +17,8 @@ _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, types.CodeTy
           torch.device, torch.Size, types.BuiltinFunctionType}  # fmt: skip
 _ATOM_IDS = {id(kind) for kind in _ATOMS}
 _RECORD_FIELDS = 64
+CHECKPOINT_FLAGS = ("gradient_checkpointing", "grad_checkpointing", "use_checkpoint", "with_cp")
+"""The attributes by which transformers, diffusers, timm, Swin and MMCV ask a module to checkpoint."""
 
 
 def attributes(value: object) -> dict[str, Any]:

@@ -30,7 +30,7 @@ WEIGHING = 0.005
 """Seconds more, for the host's containers. The longest come first."""
 THOROUGH_SEARCH = 1.5
 """Seconds for a search at an OOM, at the end, or when much memory has no known holder."""
-MOMENT_SEARCH = 0.6
+MOMENT_SEARCH = 0.5
 """Seconds for each of the three parts of `whyoom.now()`: variables, garbage and graphs."""
 THOROUGH_OOMS = 3
 """A batch-size finder may catch hundreds of OOMs. Later ones get a usual search."""

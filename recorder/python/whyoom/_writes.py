@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from whyoom._flow import feeding_backward, is_adding, name_of
+from whyoom._objects import CHECKPOINT_FLAGS
 from whyoom._paths import Line, Target, printable
 
 MOST_LINES = 4
 _LONGEST_SOURCE = 200
 _LARGEST_FILE = 20_000
 """In lines. Parsing a larger one would hold the program up."""
-_ASKING_FOR_CHECKPOINTS = ("gradient_checkpointing", "grad_checkpointing", "kbit_training")
+_ASKING_FOR_CHECKPOINTS = (*CHECKPOINT_FLAGS, "kbit_training")
 """Parts of the names of the methods and the arguments that do."""
 
 # Ranks: a line that adds to the holder beats one that sets it, which beats its initialization.
@@ -71,7 +72,7 @@ class Writes:
         return any(target.name in self._feeding_backward for target in targets)
 
     def calls(self, method: str, on_any_of: set[str]) -> list[Line]:
-        """Those on the name nearest to the module come first: that is, the later line."""
+        """The last comes first."""
         found = [one[2:] for one in self._calls if one[0] == method and one[1] in on_any_of]
         return _sources(sorted(found, reverse=True))
 

@@ -100,7 +100,8 @@ impl Observer for Listener {
                 let mut operands = Some(thread.operands.get())
                     .filter(|it| it.are_expanded)
                     .unwrap_or(Operands::NONE);
-                for (index, Argument { storage, elements }) in arguments.enumerate() {
+                for (index, argument) in arguments.enumerate() {
+                    let Argument { storage, elements, .. } = argument;
                     match thread.operator.get() {
                         _ if !reads => {}
                         0 => state.journal.read(storage.device, storage.address),
@@ -118,7 +119,7 @@ impl Observer for Listener {
                             spanned,
                             thread.phase(),
                         );
-                        operands.add(elements, shape);
+                        operands.add(argument, shape);
                     }
                 }
                 if is_outermost {

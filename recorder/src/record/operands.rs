@@ -1,7 +1,9 @@
 //! Notes an operator whose result is many times the size of its two equal operands.
 
 use rustc_hash::FxHashSet;
-use whyoom_trace::{Broadcast, Fact, Journal, ShapeId, SiteId};
+use whyoom_trace::{Broadcast, Fact, Journal, Operand, ShapeId, SiteId};
+
+use crate::sys::observer::Argument;
 
 /// Below this factor, a broadcast costs too little to ask whether it was meant.
 const SMALLEST_FACTOR: u64 = 4;
@@ -11,20 +13,24 @@ const SMALLEST_FACTOR: u64 = 4;
 pub struct Operands {
     count: usize,
     elements: [u64; 2],
-    /// Of their blocks, which they may be views of.
-    shapes: [ShapeId; 2],
+    operands: [Operand; 2],
     /// They are from `broadcast_tensors`, and stand for the next operator's expanded views.
     pub are_expanded: bool,
 }
 
 impl Operands {
-    pub const NONE: Self =
-        Operands { count: 0, elements: [0; 2], shapes: [ShapeId::NONE; 2], are_expanded: false };
+    pub const NONE: Self = Operands {
+        count: 0,
+        elements: [0; 2],
+        operands: [Operand { dimensions: 0, block: ShapeId::NONE }; 2],
+        are_expanded: false,
+    };
 
     #[inline]
-    pub fn add(&mut self, elements: u64, shape: ShapeId) {
+    pub fn add(&mut self, argument: Argument, block: ShapeId) {
         if self.count < 2 && !self.are_expanded {
-            (self.elements[self.count], self.shapes[self.count]) = (elements, shape);
+            self.elements[self.count] = argument.elements;
+            self.operands[self.count] = Operand { dimensions: argument.dimensions, block };
             self.count += 1;
         }
     }
@@ -50,7 +56,7 @@ impl Broadcasts {
             && output.elements / SMALLEST_FACTOR >= elements
             && self.0.insert(output.site)
         {
-            let (site, result, operands) = (output.site, output.shape, operands.shapes.into());
+            let (site, result, operands) = (output.site, output.shape, operands.operands.into());
             journal.fact(Fact::Broadcast(Broadcast { site, elements, operands, result }));
         }
     }

@@ -1,11 +1,35 @@
 //! Finds the objects that only each other refer to, as the garbage collector does.
 
-use std::ffi::{c_int, c_void};
+use std::{
+    collections::HashMap,
+    ffi::{c_int, c_void},
+    hash::{BuildHasherDefault, Hasher},
+};
 
 use pyo3::{ffi, prelude::*, types::PyList};
-use rustc_hash::FxHashMap;
 
 type Object = *mut ffi::PyObject;
+
+/// Keeps objects that are neighbours in memory neighbours in the table, which saves most cache misses.
+#[derive(Default)]
+struct ByAddress(u64);
+
+impl Hasher for ByAddress {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("a pointer is hashed as a usize");
+    }
+
+    fn write_usize(&mut self, address: usize) {
+        // Each MiB starts at a place of its own, and the top bits tell a group's entries apart.
+        let scatter = |number: u64| number.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let address = address as u64;
+        self.0 = ((scatter(address >> 20) >> 32) + (address >> 4)) | (scatter(address) >> 57 << 57);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
 
 /// # Safety
 /// The GIL must be held, and `object` be alive and tracked by the collector.
@@ -33,7 +57,7 @@ pub fn unreachable<'py>(objects: &Bound<'py, PyList>) -> Vec<Bound<'py, PyAny>> 
     let pointers: Vec<Object> = objects.iter().map(|object| object.as_ptr()).collect();
     // SAFETY: the GIL is held throughout, no Python code runs, and the list keeps each one alive.
     unsafe {
-        let mut outside: FxHashMap<Object, isize> =
+        let mut outside: HashMap<Object, isize, BuildHasherDefault<ByAddress>> =
             pointers.iter().map(|&object| (object, ffi::Py_REFCNT(object) - 1)).collect();
         for &object in &pointers {
             each_referent(object, &mut |to| outside.get_mut(&to).into_iter().for_each(|n| *n -= 1));

@@ -22,6 +22,7 @@ pub struct Storage {
 pub struct Argument {
     pub storage: Storage,
     pub elements: u64,
+    pub dimensions: usize,
 }
 
 /// A new tensor's dimensions and dtype.

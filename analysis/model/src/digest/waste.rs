@@ -71,7 +71,7 @@ records! {
         pub is_training: bool,
         pub layers: u64,
         pub saved: Group,
-        /// The commonest size among those, which is that of a layer's input.
+        /// Of one layer.
         pub input_bytes: u64,
     }
 

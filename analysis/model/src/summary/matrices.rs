@@ -1,7 +1,7 @@
 //! Tensors that are square where they need not be: attention matrices and accidental broadcasts.
 
 use whyoom_semantics::Activity;
-use whyoom_trace::{Phase, Result, Shape, ShapeId, SiteId};
+use whyoom_trace::{Operand, Phase, Result, Shape, ShapeId, SiteId, Tables};
 
 use super::worst::Worst;
 use crate::{
@@ -116,8 +116,9 @@ pub fn broadcast(worst: &Worst) -> Option<Broadcast> {
     let found = facts!(stages.catalog, Broadcast).take(256).filter_map(|fact| {
         let operator = stages.sites[fact.site].operator;
         let operands: Vec<Shape> =
-            fact.operands.iter().map(|&id| tables.shape(id).clone()).collect();
-        let is_slip = operator.is_loss || (operator.is_elementwise && differ_by_a_one(&operands));
+            fact.operands.iter().map(|one| tables.shape(one.block).clone()).collect();
+        let is_slip = operator.is_loss
+            || (operator.is_elementwise && differ_by_a_one(tables, &fact.operands));
         // Where the batch varies, the first result is not the largest.
         let asked = worst.failed.filter(|failed| failed.site == fact.site);
         let results =
@@ -139,15 +140,14 @@ pub fn broadcast(worst: &Worst) -> Option<Broadcast> {
     found.max_by_key(|one| one.results.bytes)
 }
 
-/// `[N, 1]` beside `[N]`, or `[B, 1, H, W]` beside `[B, H, W]`, as they were allocated. Whoever
-/// means a broadcast makes a view such as `x[:, None]`, and the block keeps its own dimensions.
-fn differ_by_a_one(operands: &[Shape]) -> bool {
-    let [Some(first), Some(second)] =
-        [0, 1].map(|at| operands.get(at).and_then(|one| one.dims.as_deref()))
-    else {
-        return false;
+/// `[N, 1]` beside `[N]`, or `[B, 1, H, W]` beside `[B, H, W]`, where the first was allocated with
+/// its 1. Whoever means a broadcast makes a view such as `x[:, None]`, whose block has no such 1.
+fn differ_by_a_one(tables: &Tables, operands: &[Operand]) -> bool {
+    let has_one_more = |long: &Operand, short: &Operand| {
+        let dims = tables.shape(long.block).dims.as_deref().unwrap_or_default();
+        dims.get(1) == Some(&1)
+            && dims.len() == long.dimensions
+            && dims.len() - 1 == short.dimensions
     };
-    // A batch may be a slice of a dataset, so the first dimensions are left out.
-    let has_one_more = |long: &[u64], short: &[u64]| matches!((long, short), ([_, 1, rest @ ..], [_, same @ ..]) if rest == same);
-    has_one_more(first, second) || has_one_more(second, first)
+    matches!(operands, [first, second] if has_one_more(first, second) || has_one_more(second, first))
 }

@@ -1,8 +1,6 @@
 //! What a model's set-up means for memory: checkpointing, unoptimized weights, state yet to come,
 //! and the key-value cache.
 
-use std::collections::BTreeMap;
-
 use rustc_hash::FxHashSet;
 use whyoom_semantics::{Activity, state_per_parameter};
 use whyoom_trace::{Phase, SiteId, limits};
@@ -26,17 +24,17 @@ pub fn checkpointing(Worst { stages, live, .. }: &Worst) -> Option<Checkpointing
         return None;
     }
     let is_saved = |alive: &Alive| alive.role == Role::Activations && is_inside(alive.block.site);
-    let mut sizes: BTreeMap<u64, u64> = BTreeMap::new();
-    for alive in live.blocks.iter().filter(|alive| is_saved(alive)) {
-        *sizes.entry(alive.block.size).or_default() += 1;
-    }
+    // The last block that the first layer makes is its result, which the second one saves.
+    let saved = live.blocks.iter().filter(|alive| is_saved(alive));
+    let per_layer = saved.clone().count().div_ceil(fact.layers.max(1) as usize);
+    let input = saved.take(per_layer).last()?;
     Some(Checkpointing {
         path: fact.path.clone(),
         lines: fact.lines.iter().take(3).map(Frame::from).collect(),
         is_training: fact.is_training,
         layers: fact.layers,
         saved: live.groups(is_saved, 1, |_| ()).pop()?.1,
-        input_bytes: sizes.into_iter().max_by_key(|&(_, count)| count)?.0,
+        input_bytes: input.block.size,
     })
 }
 

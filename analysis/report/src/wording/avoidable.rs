@@ -23,7 +23,7 @@ fn share(share: f64) -> String {
 }
 
 pub fn unused_output(found: Finding, what: Unused, group: &Group) -> Finding {
-    let bytes = size(group.bytes);
+    let bytes = size(found.bytes);
     let (summary, remedy) = match what {
         Unused::Part(read) => (
             format!(
@@ -40,8 +40,7 @@ pub fn unused_output(found: Finding, what: Unused, group: &Group) -> Finding {
         ),
         Unused::Layers => (
             format!(
-                "The model collects {} from its layers, {bytes} in all, and nothing reads them.",
-                count(group.blocks, "tensor")
+                "The model collects {bytes} of results from its layers, and nothing reads them."
             ),
             Remedy::NoLayerOutputs,
         ),

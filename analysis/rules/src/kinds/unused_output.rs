@@ -14,20 +14,27 @@ const FEWEST_LAYERS: u64 = 3;
 
 pub fn find(case: Case) -> Vec<Finding> {
     let partly = case.device.waste.partly_read.iter().map(|found| {
+        let bytes = found.group.bytes;
         (
             Unused::Part(found.share),
             &found.group,
-            (found.group.bytes as f64 * (1.0 - found.share)) as u64,
+            bytes,
+            (bytes as f64 * (1.0 - found.share)) as u64,
         )
     });
-    let dead = case.device.needed.iter().flat_map(|needed| &needed.dead);
-    let collected =
-        dead.filter_map(|dead| Some((collection(case, dead)?, &dead.group, dead.group.bytes)));
-    let found = partly.chain(collected).filter_map(|(what, group, saves)| {
+    // Keys and values have a holder each, and one cause.
+    let collected = [Unused::Cache, Unused::Layers].into_iter().filter_map(|what| {
+        let dead = case.device.needed.iter().flat_map(|needed| &needed.dead);
+        let mut all =
+            dead.filter(|dead| collection(case, dead) == Some(what)).map(|dead| &dead.group);
+        let bytes = all.clone().map(|group| group.bytes).sum();
+        Some((what, all.next()?, bytes, bytes))
+    });
+    let found = partly.chain(collected).filter_map(|(what, group, bytes, saves)| {
         Some(Finding {
             holder: group.holder.as_ref(),
             locations: locations(&group.place.frames),
-            ..Finding::by_design(case, Cause::UnusedOutput(what, group), group.bytes, saves)?
+            ..Finding::by_design(case, Cause::UnusedOutput(what, group), bytes, saves)?
         })
     });
     found.collect()

@@ -23,8 +23,8 @@ const ITEMS: usize = 16;
 const DEVICE: usize = 24;
 /// No `TensorImpl` is smaller.
 const TENSOR_BYTES: usize = 176;
-/// Of the known tensor, whose dimensions are others.
-const KNOWN_ELEMENTS: usize = 7 * 13;
+/// The known tensor's number of dimensions, and then those, as a `TensorImpl` has them.
+const KNOWN_SIZES: [usize; 3] = [2, 7, 13];
 
 #[derive(Clone, Copy)]
 struct Layout {
@@ -34,6 +34,7 @@ struct Layout {
     /// In a `TensorImpl`.
     storage: usize,
     elements: usize,
+    dimensions: usize,
     /// In a `StorageImpl`.
     data: usize,
 }
@@ -98,6 +99,7 @@ impl Layout {
             Some(Argument {
                 storage: Storage { device, address },
                 elements: read(tensor, self.elements),
+                dimensions: read(tensor, self.dimensions),
             })
         }
     }
@@ -129,7 +131,10 @@ unsafe fn learn(scope: usize) -> Option<&'static Layout> {
             tensor_tag: read(first, TAG),
             list_tag: read(list, TAG),
             storage: field(tensor, 64, storage)?,
-            elements: field(tensor, TENSOR_BYTES, KNOWN_ELEMENTS)?,
+            elements: field(tensor, TENSOR_BYTES, KNOWN_SIZES[1] * KNOWN_SIZES[2])?,
+            dimensions: (8..TENSOR_BYTES - 24)
+                .step_by(8)
+                .find(|&at| read::<[usize; 3]>(tensor, at) == KNOWN_SIZES)?,
             data: field(storage, 64, data)?,
         };
         (layout.argument(first)?.storage.device == Device::Cpu)
