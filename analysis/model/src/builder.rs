@@ -106,7 +106,7 @@ impl Program {
     }
 
     pub fn read(&mut self, tensors: &[Tensor]) {
-        tensors.iter().for_each(|tensor| self.journal.read(DEVICE, tensor.0));
+        tensors.iter().for_each(|&tensor| self.read_part(tensor, u64::MAX));
     }
 
     /// Of float32.
@@ -132,7 +132,7 @@ impl Program {
     }
 
     pub fn read_part(&mut self, tensor: Tensor, elements: u64) {
-        self.read(&[tensor]);
+        self.journal.read(DEVICE, tensor.0);
         self.journal.span(DEVICE, tensor.0, elements, self.phase);
     }
 

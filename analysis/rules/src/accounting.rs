@@ -167,7 +167,7 @@ mod tests {
         check(
             lingering(1620 * MIB, 820 * MIB, false).on_gpu_of(1024 * MIB),
             expect![[r#"
-                Measured Problem UnusedOutput: 1.60 GiB, saves 1.60 GiB, holder output, lines [11]
+                Measured Problem DoesNotFit: 3.20 GiB, holder -, lines [11]
                 Measured Problem CarryOver: 820 MiB, saves 820 MiB, holder output, lines [11]
             "#]],
         );
@@ -178,15 +178,13 @@ mod tests {
         check(
             lingering(300 * MIB, 40 * MIB, false),
             expect![[r#"
-                Measured Advice UnusedOutput: 80.0 MiB, saves 80.0 MiB, holder output, lines [11]
                 Measured Advice CarryOver: 40.0 MiB, saves 40.0 MiB, holder output, lines [11]
             "#]],
         );
         check(
             lingering(300 * MIB, 40 * MIB, false).on_gpu_of(380 * MIB),
             expect![[r#"
-                Measured Problem UnusedOutput: 80.0 MiB, saves 80.0 MiB, holder output, lines [11]
-                Measured Advice CarryOver: 40.0 MiB, saves 40.0 MiB, holder output, lines [11]
+                Measured Problem CarryOver: 40.0 MiB, saves 40.0 MiB, holder output, lines [11]
             "#]],
         );
     }
@@ -209,9 +207,8 @@ mod tests {
         check(
             validating(true),
             expect![[r#"
-                Measured Problem GradInEval: 100 MiB, saves 60.0 MiB, holder -, lines [21]
-                Measured Advice UnusedOutput: 100 MiB, saves 100 MiB, holder -, lines [21]
-            "#]],
+            Measured Problem GradInEval: 100 MiB, saves 60.0 MiB, holder -, lines [21]
+        "#]],
         );
     }
 }
