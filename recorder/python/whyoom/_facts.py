@@ -1,16 +1,17 @@
 """Hands facts to the recorder as the JSON of `whyoom_trace::Fact`."""
 
 import json
+from collections.abc import Sequence
 
 from whyoom import _native
-from whyoom._paths import Line, Path
+from whyoom._paths import Line, Part
 
 
 def add_fact(kind: str, value: object) -> None:
     _native.add_fact(json.dumps({kind: value}))
 
 
-def of_path(path: Path) -> dict[str, object]:
+def of_path(path: Sequence[Part]) -> dict[str, object]:
     return {"parts": [{"link": link, "name": name} for link, name in path]}
 
 
