@@ -1,65 +1,136 @@
-"""Checks whyoom on a real GPU: `python tests/gpu_check.py OUT`.
+"""Checks whyoom on a real GPU, within eight minutes: `python tests/gpu_check.py OUT [NAME...]`.
 
-It needs torch and whyoom's wheel, and no Rust, network or pytest. It writes its traces and
-`figures.json` to OUT, and exits 1 if a total is not exact.
+It needs torch and whyoom's wheel, and no Rust, network or pytest. For each check it saves the
+trace, the report and the program's output in OUT, with `figures.json` and a description of the
+machine. It exits 1 if a check fails. NAMEs choose the checks that start so.
 """
 
 import json
+import subprocess
 import sys
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from harness import PROGRAMS, ask, call, device, whyoom
+from gpu_cases import CASES, PROGRAM, is_exact, kinds
+from harness import PROGRAMS, TESTS, WHYOOM, ask, call, device
 
+SECONDS = 460
+AT_ONCE = 6
 EXACTNESS = {
-    "default": ([], ""),
-    "expandable": (["empty_cache"], "expandable_segments:True"),
-    "empty_cache": (["empty_cache"], ""),
-    "oom": (["oom"], ""),
+    "default": ([], {}),
+    "expandable": (["empty_cache"], {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
+    "empty_cache": (["empty_cache"], {}),
+    "oom": (["oom"], {}),
 }
 PROJECTIONS = {"unet3d": 1, "gpt": 8, "wgan_gp": 64}
 FACTOR = 8
+MACHINE = {
+    "doctor": [*WHYOOM, "doctor"],
+    "nvidia-smi": ["sh", "-c", "nvidia-smi -q"],
+    "torch": [sys.executable, "-m", "torch.utils.collect_env"],
+}
+started = time.monotonic()
 
 
-def exactness(name, folder, env=None):
-    """torch's own counters, and whyoom's of the same run."""
-    arguments, settings = EXACTNESS[name]
-    env = (env or {}) | ({"PYTORCH_CUDA_ALLOC_CONF": settings} if settings else {})
-    trace = folder / f"{name}.whyoom"
-    printed = whyoom("run", "-o", trace, PROGRAMS / "cuda_workload.py", *arguments, env=env).stdout
-    theirs, ours = json.loads(printed), device(ask("report", trace), "cuda:0")
-    return {
-        "torch": theirs,
-        "whyoom": {key: ours[key] for key in theirs},
-        "gpu": ours["gpu"],
-        "outside": ours["outside"],
-    }
+def logged(stem, *command, env=None):
+    done = call(*command, env=env, timeout=max(SECONDS - (time.monotonic() - started), 0.01))
+    with open(f"{stem}.log", "a") as log:
+        print(*command, f"\nstatus {done.returncode}\n", done.stdout, done.stderr, file=log)
+    return done.stdout
 
 
-def projection(model, folder):
+def record(stem, *program, env=None, options=()):
+    """The report, and the last line that the program printed."""
+    printed = logged(stem, *WHYOOM, "run", "-o", f"{stem}.whyoom", *program, env=env)
+    report = ask("report", f"{stem}.whyoom", *options)
+    Path(f"{stem}.json").write_text(json.dumps(report))
+    return report, printed.strip().rpartition("\n")[2]
+
+
+def exactness(arguments, env, stem):
+    report, printed = record(stem, PROGRAMS / "cuda_workload.py", *arguments, env=env)
+    theirs, ours = json.loads(printed), device(report, "cuda:0")
+    same = {key: ours[key] for key in theirs}
+    return {"passed": same == theirs, "torch": theirs, "whyoom": same, "outside": ours["outside"]}
+
+
+def projection(model, stem):
     """On a real GPU, cuDNN's workspaces show here as the error."""
-    batch, trace, script = PROJECTIONS[model], folder / f"{model}.whyoom", PROGRAMS / "models.py"
-    whyoom("run", "-o", trace, script, model, batch)
-    projected = ask("whatif", trace, "--batch-size", FACTOR * batch)
-    real = json.loads(call(sys.executable, script, model, FACTOR * batch).stdout)[
-        "max_memory_allocated"
-    ]
+    batch, script = PROJECTIONS[model], PROGRAMS / "models.py"
+    record(stem, script, model, batch)
+    projected = ask("whatif", f"{stem}.whyoom", "--batch-size", FACTOR * batch)
+    _, printed = record(f"{stem}-larger", script, model, FACTOR * batch)
+    real, (low, high) = (
+        json.loads(printed)["max_memory_allocated"],
+        projected["peak_allocated_range"],
+    )
     return {
+        "passed": low <= real <= high,
         "real": real,
         "error": projected["peak_allocated"] / real - 1,
-        "range": projected["peak_allocated_range"],
     }
 
 
-def main(folder, models):
+def behaviour(is_right, arguments, stem):
+    report, printed = record(stem, PROGRAM, *arguments)
+    counters = json.loads(printed)
+    passed = bool(is_right(report, report["devices"][0], counters))
+    return {"passed": passed, "torch": counters, "problems": kinds(report)}
+
+
+def exam(case, stem):
+    """A capacity was chosen for the CPU, where there is no context to count."""
+    report, _ = record(stem, TESTS / "exam/scripts" / f"{case['name']}.py")
+    if "capacity" in case:
+        room = int(device(report, "cuda:0")["outside"] or 0)
+        capacity = ask("report", f"{stem}.whyoom", "--capacity", case["capacity"])["devices"][0][
+            "capacity"
+        ]
+        report = ask("report", f"{stem}.whyoom", "--capacity", capacity + room)
+    found = kinds(report)
+    return {"passed": found[0] in case["kinds"] if found else not case["kinds"], "problems": found}
+
+
+def checks():
+    """Those that need the GPU to themselves, and those that can share it."""
+    alone = {f"exactness-{name}": partial(exactness, *how) for name, how in EXACTNESS.items()}
+    for name, case in CASES.items():
+        alone[f"case-{name}"] = partial(behaviour, case.is_right, [name, *case.on_gpu])
+    shared = {
+        f"compile-{mode}": partial(behaviour, is_exact, ["compiled", mode])
+        for mode in ("default", "reduce-overhead")
+    }
+    shared |= {f"projection-{model}": partial(projection, model) for model in PROJECTIONS}
+    cases = json.loads((TESTS / "exam/cases.json").read_text())
+    return alone, shared | {f"exam-{case['name']}": partial(exam, case) for case in cases}
+
+
+def attempt(folder, name, check):
+    try:
+        return check(folder / name)
+    except subprocess.TimeoutExpired:
+        return {"passed": False, "failure": "out of time"}
+    except Exception:
+        return {"passed": False, "failure": traceback.format_exc()}
+
+
+def main(folder, wanted):
     folder.mkdir(parents=True, exist_ok=True)
-    figures = {
-        "doctor": whyoom("doctor").stdout.splitlines(),
-        "exactness": {name: exactness(name, folder) for name in EXACTNESS},
-        "projection": {model: projection(model, folder) for model in models or PROJECTIONS},
-    }
-    (folder / "figures.json").write_text(json.dumps(figures, indent=1))
-    print(json.dumps(figures, indent=1))
-    return all(one["torch"] == one["whyoom"] for one in figures["exactness"].values())
+    for name, command in MACHINE.items() if not wanted else ():
+        logged(folder / name, *command)
+    figures = {}
+    for group, at_once in zip(checks(), (1, AT_ONCE), strict=True):
+        names = [name for name in group if name.startswith(tuple(wanted) or "")]
+        with ThreadPoolExecutor(at_once) as pool:
+            results = pool.map(partial(attempt, folder), names, map(group.get, names))
+            for name, result in zip(names, results, strict=True):
+                figures[name] = result
+                (folder / "figures.json").write_text(json.dumps(figures, indent=1))
+                print(name, "passed" if result["passed"] else f"FAILED {result}", flush=True)
+    return bool(figures) and all(one["passed"] for one in figures.values())
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def _zygote(on_stand_in, allocator):
     return process
 
 
-def run(script, *arguments, trace=None, cuda=None, allocator=""):
+def run(script, *arguments, trace=None, cuda=None, allocator="", errors=("OutOfMemoryError",)):
     """Runs a script, recording to `trace` if there is one, in a fork of a process that has
     imported torch already. `cuda` holds the stand-in's settings, and None means the CPU."""
     with tempfile.NamedTemporaryFile("r") as output:
@@ -87,5 +87,5 @@ def run(script, *arguments, trace=None, cuda=None, allocator=""):
         status = int(zygote.stdout.readline())
         text, _, error = output.read().partition("\0")
     assert status == 0 and "whyoom:" not in text, text
-    assert error in ("", "OutOfMemoryError"), text
+    assert error in ("", *errors), text
     return Run(trace, error or None, text)

@@ -21,16 +21,21 @@ def test_cpu_totals_equal_the_profilers(name, trace):
 
 @pytest.mark.cuda
 def test_the_gpu_check_finds_cuda_totals_exact_on_the_stand_in(tmp_path):
-    done = call(
-        sys.executable, TESTS / "gpu_check.py", tmp_path, "unet3d", env=stand_in.environment()
-    )
+    check = [
+        TESTS / "gpu_check.py",
+        tmp_path,
+        "exactness",
+        "projection-unet3d",
+        "exam-running_loss",
+    ]
+    done = call(sys.executable, *check, env=stand_in.environment())
     assert done.returncode == 0, done.stdout + done.stderr
     figures = json.loads((tmp_path / "figures.json").read_text())
-    assert set(figures["exactness"]) == {"default", "expandable", "empty_cache", "oom"}
-    for one in figures["exactness"].values():
-        assert one["whyoom"] == one["torch"]
-    assert abs(figures["projection"]["unet3d"]["error"]) < 0.02
-    assert device(ask("report", tmp_path / "oom.whyoom"), "cuda:0")["oom"]["fatal"] is False
+    assert len(figures) == 6 and abs(figures["projection-unet3d"]["error"]) < 0.02
+    for name in ("default", "expandable", "empty_cache", "oom"):
+        assert figures[f"exactness-{name}"]["whyoom"] == figures[f"exactness-{name}"]["torch"]
+    oom = device(ask("report", tmp_path / "exactness-oom.whyoom"), "cuda:0")["oom"]
+    assert oom["fatal"] is False
 
 
 @pytest.mark.cuda

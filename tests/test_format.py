@@ -111,3 +111,18 @@ def test_a_huge_file_is_refused_unread(trace):
     with trace.open("wb") as file:
         file.truncate(1 << 36)
     assert "past the limit of 1.00 GiB" in whyoom("report", trace, status=2).stderr
+
+
+def test_a_huge_trace_opens_as_far_as_the_limit(leaky, trace):
+    trace.write_bytes(leaky.read_bytes())
+    with trace.open("ab") as file:
+        file.truncate(1 << 36)
+    assert "past the limit of 1.00 GiB, so only its start" in whyoom("report", trace).stdout
+
+
+def test_a_trace_with_too_many_facts_opens_without_the_later_ones(leaky, trace):
+    call_of_many_inputs = varint(17) + b"\0" + varint(1_000_000) + bytes(3_000_000)
+    trace.write_bytes(
+        leaky.read_bytes() + chunk(FACTS_DEFLATE, deflate(section(call_of_many_inputs) * 5))
+    )
+    assert "past the limit of 4,000,000 facts" in whyoom("report", trace).stdout

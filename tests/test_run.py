@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import venv
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 import whyoom as package
@@ -83,7 +84,7 @@ def test_a_file_that_cannot_be_read_gets_one_line(command, content, words, trace
     ("arguments", "words"),
     [
         (["run", "absent.py"], "no such script"),
-        (["run", "python", "train.py"], "leave out `python`"),
+        (["explain", "absent.log"], "no such file"),
         (["run", "-o", "train.py", "train.py"], "would be replaced"),
         (["run", "-o", "absent/run.whyoom", "train.py"], "cannot be written"),
         (["report", "train.py", "--capacity", "lots"], "12GiB"),
@@ -98,6 +99,49 @@ def test_a_wrong_command_gets_one_line(arguments, words, write, tmp_path):
     script = write("")
     assert words in one_line(call(*WHYOOM, *arguments, cwd=tmp_path))
     assert script.read_text() == "import torch\n"
+
+
+def test_a_failed_write_to_stdout_is_an_error(leaky):
+    with open("/dev/full", "w") as full:
+        done = call(*WHYOOM, "report", leaky, capture_output=False, stdout=full, stderr=PIPE)
+    assert done.returncode == 2 and "No space left" in done.stderr
+
+
+def test_a_dash_is_standard_input(leaky):
+    with leaky.open("rb") as source:
+        assert ask("report", "-", stdin=source) == ask("report", leaky)
+
+
+def test_explain_takes_a_file(tmp_path):
+    message = "CUDA out of memory. Tried to allocate 2.00 GiB"
+    (tmp_path / "my job.log").write_text(f"Traceback\r\n{message}\r\n", encoding="utf-16")
+    assert ask("explain", tmp_path / "my job.log") == ask("explain", message)
+
+
+def test_a_capacity_with_no_unit_gets_a_warning(leaky):
+    assert "write 24576MiB" in whyoom("report", leaky, "--capacity", 24576).stderr
+    assert whyoom("report", leaky, "--capacity", 1 << 30).stderr == ""
+
+
+def test_an_absent_device_is_named(leaky):
+    line = one_line(call(*WHYOOM, "whatif", leaky, "--device", "cuda:3"))
+    assert "nothing on cuda:3; it has cpu" in line
+
+
+def test_convert_and_diff_drop_no_trace_of_several(leaky, hostile, tmp_path):
+    whyoom("share", leaky, hostile, "-o", page := tmp_path / "job.html")
+    assert "holds 2 traces" in one_line(call(*WHYOOM, "diff", page, leaky))
+    whyoom("convert", page, "-o", tmp_path / "job.whyoom")
+    events = [ask("report", path)["events"] for path in sorted(tmp_path.glob("*.whyoom"))]
+    assert events == [ask("report", path)["events"] for path in (leaky, hostile)]
+
+
+def test_site_replaces_only_its_own_files(tmp_path):
+    whyoom("site", tmp_path)
+    whyoom("site", tmp_path)
+    (tmp_path / "index.html").write_text("my home page")
+    assert "did not write this" in one_line(call(*WHYOOM, "site", tmp_path))
+    assert (tmp_path / "index.html").read_text() == "my home page"
 
 
 def test_without_torch_traces_open_and_recording_says_why_not(write, leaky, tmp_path):

@@ -224,7 +224,11 @@ impl Session {
     pub fn export(&mut self, query: Export, _: Progress) -> Answer<Vec<u8>> {
         let runs = [Shareable::new(self.run(query.run)?.trace(), query.redaction).map_err(words)?];
         match query.form {
-            Form::Markdown => share::markdown(&runs, None, query.max_size).map(String::into_bytes),
+            Form::Markdown => {
+                let mut post = share::Post::default();
+                runs.into_iter().for_each(|run| post.add(run));
+                post.markdown(query.max_size).map(String::into_bytes)
+            }
             Form::Html(viewer) => {
                 share::html(&viewer, &runs, query.max_size).map(String::into_bytes)
             }

@@ -1,10 +1,19 @@
 //! The commands that read files and answer in words.
 
-use std::{io::IsTerminal, path::PathBuf, rc::Rc};
+use std::{
+    io::IsTerminal,
+    path::{Path, PathBuf},
+    rc::Rc,
+};
 
 use clap::ValueEnum;
 use whyoom_projection::{Projector, Question};
-use whyoom_report::{Format, explain::Explanation, whatif};
+use whyoom_report::{
+    Format,
+    diff::{Diff, Side},
+    explain::Explanation,
+    whatif,
+};
 use whyoom_trace::{limits, text};
 
 use crate::{
@@ -22,19 +31,20 @@ pub fn report_as(path: PathBuf, format: &str) -> Result<String> {
 
 /// The report, and whether any of the runs has a problem.
 pub fn report(paths: &[PathBuf], capacity: Option<u64>, format: Format) -> Result<(String, bool)> {
-    let runs = files::analyze(paths)?;
+    let runs = files::map_traces(paths, |trace| files::analyze(trace).map(|run| run.digest))?;
     let names: Vec<_> = runs
         .iter()
         .map(|(path, _)| path.file_name().unwrap_or_default().to_string_lossy())
         .collect();
     let named: Vec<_> =
-        names.iter().zip(&runs).map(|(name, (_, run))| (&**name, &run.digest)).collect();
+        names.iter().zip(&runs).map(|(name, (_, digest))| (&**name, digest)).collect();
     let mut found = named.iter().flat_map(|(_, digest)| whyoom_rules::find(digest, capacity));
     Ok((whyoom_report::render(&named, capacity, format), found.any(|one| one.is_problem())))
 }
 
 pub fn what_if(options: WhatIf) -> Result<String> {
-    let (runs, recorded) = (files::analyze(&options.files)?, options.recorded_batch_size);
+    let (runs, recorded) =
+        (files::map_traces(&options.files, files::analyze)?, options.recorded_batch_size);
     if !recorded.is_empty() && recorded.len() != runs.len() {
         return Err(format!(
             "--recorded-batch-size has {} sizes for {} traces; give one for each",
@@ -64,13 +74,32 @@ pub fn what_if(options: WhatIf) -> Result<String> {
     ))
 }
 
-pub fn explain(mut message: String) -> Result<Explanation> {
-    if message.is_empty() || message == "-" {
-        if std::io::stdin().is_terminal() {
-            say("paste the error, then press Ctrl-D.");
-        }
-        let pasted = files::read_at_most(std::io::stdin(), limits::MESSAGE_BYTES);
-        message = text::decode(&pasted.map_err(|error| error.to_string())?).into_owned();
+pub fn diff(before: &Path, after: &Path, format: Format) -> Result<String> {
+    let only_run = |path: &Path| match <[_; 1]>::try_from(files::open(path)?) {
+        Ok([trace]) => files::analyze(trace).map_err(|error| files::about(path, error)),
+        Err(all) => Err(files::about(
+            path,
+            format!(
+                "this holds {} traces; split it with `whyoom convert`, and compare one rank",
+                all.len()
+            ),
+        )),
+    };
+    let runs = [only_run(before)?, only_run(after)?];
+    let [before, after] = runs.each_ref().map(|run| Side { run, step: None });
+    Ok(Diff::new(&before, &after).map_err(|error| error.to_string())?.render(format))
+}
+
+pub fn explain(words: &[String]) -> Result<Explanation> {
+    let message = words.join(" ");
+    let path = Path::new(if message.is_empty() { files::STANDARD_INPUT } else { &message });
+    if path == Path::new(files::STANDARD_INPUT) && std::io::stdin().is_terminal() {
+        say("paste the error, then press Ctrl-D.");
     }
-    Explanation::new(&message).map_err(|error| error.to_string())
+    // Every error has spaces in it.
+    match path.exists() || !message.contains(char::is_whitespace) {
+        true => Explanation::new(&text::decode(&files::read(path, limits::MESSAGE_BYTES)?)),
+        false => Explanation::new(&message),
+    }
+    .map_err(|error| error.to_string())
 }

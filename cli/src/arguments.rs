@@ -8,6 +8,8 @@ use whyoom_report as report;
 use whyoom_rules::Kind;
 use whyoom_trace::{Bytes, Device};
 
+use crate::terminal::say;
+
 /// Says why PyTorch's memory is still there: the cause, the line, the variable, and what would fit.
 #[derive(Parser)]
 #[command(
@@ -19,6 +21,7 @@ use whyoom_trace::{Bytes, Device};
   whyoom share train.whyoom -o post.md
 
 FILE is a trace, a PyTorch snapshot, a profiler trace, a shared page or a forum post.
+A FILE of - is standard input.
 SIZE is like 12GiB, 12GB, 12g or 1.5G. Every unit is binary."
 )]
 pub struct Arguments {
@@ -28,10 +31,12 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a Python program, and record its memory
+    /// Run a script or any command, and record the memory of each Python under it
     #[command(after_help = "Examples:
   whyoom run train.py --batch-size 32
-  whyoom run -o job.whyoom -m torch.distributed.run --nproc-per-node 2 train.py")]
+  whyoom run --steps 20 bash train.sh
+  whyoom run -o job.whyoom torchrun --nproc-per-node 2 train.py
+  srun whyoom run -o job.whyoom train.py")]
     Run(Run),
     /// Say what is wrong, where, and how to fix it
     #[command(after_help = "Examples:
@@ -77,7 +82,7 @@ pub enum Command {
     /// Explain a pasted out-of-memory error
     #[command(after_help = "Example:\n  python train.py 2>&1 | whyoom explain")]
     Explain {
-        /// The message, or - to read it from standard input
+        /// The message, a file that has it, or - to read it from standard input
         message: Vec<String>,
         #[command(flatten)]
         output: Output,
@@ -113,12 +118,15 @@ pub struct Run {
     /// The device's size that verdicts assume
     #[arg(long, value_name = "SIZE", value_parser = capacity)]
     pub capacity: Option<Bytes>,
-    /// SCRIPT or -m MODULE, then the program's own arguments
+    /// End the program once this many steps are complete
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub steps: Option<u64>,
+    /// A script, -m MODULE or a command, then its own arguments
     #[arg(
         required = true,
         trailing_var_arg = true,
         allow_hyphen_values = true,
-        value_name = "SCRIPT"
+        value_name = "COMMAND"
     )]
     pub program: Vec<OsString>,
 }
@@ -265,13 +273,18 @@ impl Output {
 pub fn capacity(text: &str) -> Result<Bytes, String> {
     match text.parse()? {
         Bytes(bare @ ..1024) => Err(format!("that is {bare} bytes; add a unit, as in 12GiB")),
+        // No device is that small, but a released program may rely on bytes.
+        size @ Bytes(bare @ ..0x10_0000) if text.trim().parse::<f64>().is_ok() => {
+            say(&format!("a capacity of {text} is {size}. For megabytes, write {bare}MiB."));
+            Ok(size)
+        }
         size => Ok(size),
     }
 }
 
 fn gpu(name: &str) -> Result<String, String> {
-    let known = || gpus::GPUS.map(|(name, _)| name).join(", ");
-    gpus::capacity(name)
+    let known = || gpus::GPUS.map(|gpu| gpu.name).join(", ");
+    gpus::named(name)
         .map(|_| name.into())
         .ok_or_else(|| format!("give --capacity, or one of {}", known()))
 }

@@ -1,12 +1,16 @@
 //! Parses the command line, and runs the command.
 
-use std::ffi::OsString;
+use std::{
+    collections::BTreeSet,
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
 
 use clap::{CommandFactory, Parser, error::ErrorKind};
-use whyoom_report::diff::{Diff, Side};
+use whyoom_trace::Trace;
 
 use crate::{
-    answers::{explain, report, what_if},
+    answers::{diff, explain, report, what_if},
     arguments::{Arguments, Command},
     files,
     host::Host,
@@ -14,19 +18,17 @@ use crate::{
     terminal::{Result, print, say},
 };
 
-const FAILED_CHECK: i32 = 1;
-const ERROR: i32 = 2;
+const FAILED_CHECK: i64 = 1;
+const ERROR: i64 = 2;
 
 /// Returns the exit status.
-pub fn main(host: &dyn Host, arguments: Vec<OsString>) -> i32 {
+pub fn main(host: &dyn Host, arguments: Vec<OsString>) -> i64 {
     let outcome = match Arguments::try_parse_from(arguments) {
         Ok(arguments) => execute(host, arguments.command),
-        Err(help)
-            if !help.use_stderr()
-                || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
-        {
+        Err(help) if !help.use_stderr() => print(&help.to_string()).map(|()| 0),
+        Err(help) if help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             let _ = help.print();
-            Ok(help.exit_code())
+            Ok(ERROR)
         }
         Err(error) => {
             let text = error.to_string();
@@ -47,7 +49,7 @@ pub fn main(host: &dyn Host, arguments: Vec<OsString>) -> i32 {
     })
 }
 
-fn execute(host: &dyn Host, command: Command) -> Result<i32> {
+fn execute(host: &dyn Host, command: Command) -> Result<i64> {
     match command {
         Command::Run(options) => return run::run(host, options),
         Command::Demo { output } => return run::demo(host, output),
@@ -56,37 +58,38 @@ fn execute(host: &dyn Host, command: Command) -> Result<i32> {
         Command::Site { folder } => return pages::site(host, &folder),
         Command::Report { files, output, capacity, fail_on } => {
             let (text, has_problem) = report(&files, capacity.map(|size| size.0), output.format())?;
-            print(&text);
+            print(&text)?;
             if has_problem && fail_on.is_some() {
                 return Ok(FAILED_CHECK);
             }
         }
-        Command::Whatif(options) => print(&what_if(options)?),
-        Command::Diff { before, after, output } => {
-            let (before, after) = (files::analyze(&[before])?, files::analyze(&[after])?);
-            let [before, after] =
-                [&before, &after].map(|runs| Side { run: &runs[0].1, step: None });
-            print(
-                &Diff::new(&before, &after)
-                    .map_err(|error| error.to_string())?
-                    .render(output.format()),
-            );
-        }
-        Command::Explain { message, output } => {
-            print(&explain(message.join(" "))?.render(output.format()))
-        }
-        Command::Convert { file, output } => {
-            let inputs = [file];
-            files::refuse_other_kind(&output, "whyoom", &inputs)?;
-            files::write(&output, &files::open(&inputs[0])?[0].to_bytes(), &inputs)?;
-            say(&format!("wrote {}.", output.display()));
-        }
-        Command::Doctor => print(&(host.doctor()? + "\n")),
+        Command::Whatif(options) => print(&what_if(options)?)?,
+        Command::Diff { before, after, output } => print(&diff(&before, &after, output.format())?)?,
+        Command::Explain { message, output } => print(&explain(&message)?.render(output.format()))?,
+        Command::Convert { file, output } => convert(file, &output)?,
+        Command::Doctor => print(&(host.doctor()? + "\n"))?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "whyoom", &mut script);
-            print(&String::from_utf8_lossy(&script));
+            print(&String::from_utf8_lossy(&script))?;
         }
     }
     Ok(0)
+}
+
+/// A file of several ranks becomes `OUT.rank0.whyoom` and so on.
+fn convert(file: PathBuf, output: &Path) -> Result<()> {
+    let (traces, inputs) = (files::open(&file)?, [file]);
+    let ranks: BTreeSet<u32> = traces.iter().filter_map(Trace::rank).collect();
+    for (index, trace) in traces.iter().enumerate() {
+        let output = match trace.rank().filter(|_| ranks.len() == traces.len()) {
+            _ if traces.len() == 1 => output.into(),
+            Some(rank) => output.with_extension(format!("rank{rank}.whyoom")),
+            None => output.with_extension(format!("trace{}.whyoom", index + 1)),
+        };
+        files::refuse_other_kind(&output, "whyoom", &inputs)?;
+        files::write(&output, &trace.to_bytes(), &inputs)?;
+        say(&format!("wrote {}.", output.display()));
+    }
+    Ok(())
 }

@@ -8,10 +8,11 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 use whyoom_model::run::Run;
-use whyoom_trace::{Trace, limits};
+use whyoom_trace::{MAGIC, Trace, limits};
 
 use crate::terminal::Result;
 
+pub const STANDARD_INPUT: &str = "-";
 /// From this many events, analysis takes long enough to show a bar.
 const MANY_EVENTS: u64 = 10_000_000;
 
@@ -34,44 +35,54 @@ pub fn io_problem(path: &Path, error: &io::Error) -> String {
     )
 }
 
-pub fn read_at_most(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    source.take(limit as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
+/// At most one byte more than `limit`, which shows that it was passed.
+pub fn read(path: &Path, limit: usize) -> Result<Vec<u8>> {
+    let read = |source: &mut dyn Read| {
+        let mut bytes = Vec::new();
+        source.take(limit as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    match path == Path::new(STANDARD_INPUT) {
+        true => read(&mut io::stdin()),
+        false => File::open(path).and_then(|mut file| read(&mut file)),
+    }
+    .map_err(|error| io_problem(path, &error))
 }
 
 /// The traces in a file. A shared page may hold several.
 pub fn open(path: &Path) -> Result<Vec<Trace>> {
-    let size = fs::metadata(path).map_err(|error| io_problem(path, &error))?.len();
-    if size > limits::FILE_BYTES as u64 {
+    // Only whyoom's own format opens in part.
+    let is_large = fs::metadata(path).is_ok_and(|file| file.len() > limits::FILE_BYTES as u64);
+    if is_large && !read(path, MAGIC.len())?.starts_with(MAGIC) {
         return Err(about(path, limits::too_large("a file", limits::FILE_BYTES)));
     }
-    let bytes = File::open(path).and_then(|file| read_at_most(file, limits::FILE_BYTES));
-    whyoom_trace::import::open_all(bytes.map_err(|error| io_problem(path, &error))?)
+    whyoom_trace::import::open_all(read(path, limits::FILE_BYTES)?)
         .map_err(|error| about(path, error))
 }
 
-pub fn open_all(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Trace)>> {
-    let opened: Result<Vec<_>> = paths
-        .iter()
-        .map(|path| Ok(open(path)?.into_iter().map(|trace| (path.clone(), trace))))
-        .collect();
-    Ok(opened?.into_iter().flatten().collect())
+/// One file is open at a time, since a job may have a thousand.
+pub fn map_traces<T>(
+    paths: &[PathBuf],
+    mut work: impl FnMut(Trace) -> whyoom_trace::Result<T>,
+) -> Result<Vec<(PathBuf, T)>> {
+    let mut results = Vec::new();
+    for path in paths {
+        for trace in open(path)? {
+            results.push((path.clone(), work(trace).map_err(|error| about(path, error))?));
+        }
+    }
+    Ok(results)
 }
 
-pub fn analyze(paths: &[PathBuf]) -> Result<Vec<(PathBuf, Run)>> {
-    let analyze = |(path, trace): (PathBuf, Trace)| {
-        // indicatif draws only on a terminal.
-        let bar =
-            if trace.end() >= MANY_EVENTS { ProgressBar::new(100) } else { ProgressBar::hidden() };
-        bar.set_style(
-            ProgressStyle::with_template("Reading {wide_bar} {percent}%")
-                .expect("a fixed template"),
-        );
-        let run = Run::new(trace, &mut |done| bar.set_position((100.0 * done) as u64));
-        bar.finish_and_clear();
-        run.map_err(|error| about(&path, error)).map(|run| (path, run))
-    };
-    open_all(paths)?.into_iter().map(analyze).collect()
+pub fn analyze(trace: Trace) -> whyoom_trace::Result<Run> {
+    // indicatif draws only on a terminal.
+    let bar =
+        if trace.end() >= MANY_EVENTS { ProgressBar::new(100) } else { ProgressBar::hidden() };
+    bar.set_style(
+        ProgressStyle::with_template("Reading {wide_bar} {percent}%").expect("a fixed template"),
+    );
+    let run = Run::new(trace, &mut |done| bar.set_position((100.0 * done) as u64));
+    bar.finish_and_clear();
+    run
 }
 
 fn refuse_to_replace(output: &Path, inputs: &[PathBuf]) -> Result<()> {

@@ -8,25 +8,28 @@ use std::{
 use crate::terminal::Result;
 
 pub struct Launch {
-    pub program: Vec<OsString>,
+    /// It starts with the path of an executable.
+    pub command: Vec<OsString>,
     pub output: PathBuf,
     pub overwrite: bool,
     pub capacity: Option<u64>,
+    pub steps: Option<u64>,
+    pub must_return: bool,
 }
 
 pub struct Launched {
     /// Negative for a signal.
-    pub status: i32,
+    pub status: i64,
     pub traces: Vec<PathBuf>,
-    /// Meanwhile, the kernel killed some process for its memory.
-    pub kernel_killed_one: bool,
 }
 
 pub trait Host {
     /// The folder of the files that ship with whyoom.
     fn package(&self) -> Result<PathBuf>;
     fn has_torch(&self) -> Result<bool>;
-    /// Runs a program under the recorder, and waits for it.
+    fn python(&self) -> Result<PathBuf>;
+    /// Runs a command under the recorder. Unless it must return, this process may become the
+    /// command, and [`crate::report_run`] is then called at its end.
     fn launch(&self, launch: Launch) -> Result<Launched>;
     /// Returns whether a browser was found.
     fn open_in_browser(&self, page: &Path) -> Result<bool>;

@@ -6,6 +6,7 @@ mod command;
 mod files;
 mod host;
 mod pages;
+mod program;
 mod run;
 mod terminal;
 
@@ -14,3 +15,4 @@ pub use arguments::capacity;
 pub use command::main;
 pub use host::{Host, Launch, Launched};
 pub use pages::page_of;
+pub use run::report_run;

@@ -6,10 +6,10 @@ use std::{
 };
 
 use whyoom_report::{
-    share::{self, Shareable},
+    share::{self, Post, Shareable},
     words,
 };
-use whyoom_trace::{Bytes, Redaction, page};
+use whyoom_trace::{Bytes, Redaction, Trace, page};
 
 use crate::{
     arguments::Sharing,
@@ -37,12 +37,12 @@ pub fn temporary_folder() -> Result<PathBuf> {
 
 /// The page with the traces inside, unredacted.
 pub fn page_of(host: &dyn Host, paths: &[PathBuf]) -> Result<String> {
-    let traces: Vec<Vec<u8>> =
-        files::open_all(paths)?.iter().map(|(_, trace)| trace.to_bytes()).collect();
+    let traces = files::map_traces(paths, |trace| Ok(trace.to_bytes()))?;
+    let traces: Vec<Vec<u8>> = traces.into_iter().map(|(_, bytes)| bytes).collect();
     Ok(page::with_traces(&packaged(host, "page.html")?, &traces))
 }
 
-pub fn view(host: &dyn Host, paths: &[PathBuf], output: Option<PathBuf>) -> Result<i32> {
+pub fn view(host: &dyn Host, paths: &[PathBuf], output: Option<PathBuf>) -> Result<i64> {
     let page = page_of(host, paths)?;
     let output =
         output.map_or_else(|| temporary_folder().map(|folder| folder.join("trace.html")), Ok)?;
@@ -57,35 +57,39 @@ pub fn view(host: &dyn Host, paths: &[PathBuf], output: Option<PathBuf>) -> Resu
     Ok(0)
 }
 
-pub fn share(host: &dyn Host, options: Sharing) -> Result<i32> {
+pub fn share(host: &dyn Host, options: Sharing) -> Result<i64> {
     let Sharing { files: paths, output, max_size, no_source, anonymize } = options;
     let redaction = Redaction { drop_source: no_source, replace_names: anonymize };
-    let shareable = |(path, trace): (PathBuf, _)| {
-        Shareable::new(&trace, redaction).map_err(|error| files::about(&path, error))
+    let shareable = |trace: Trace| Shareable::new(&trace, redaction);
+    let all = || -> Result<Vec<Shareable>> {
+        Ok(files::map_traces(&paths, shareable)?.into_iter().map(|(_, run)| run).collect())
     };
-    let runs = files::open_all(&paths)?.into_iter().map(shareable).collect::<Result<Vec<_>>>()?;
     let max_size = max_size.map(|size| size.0);
-    let bytes = match (
-        output.extension().map(|end| end.to_string_lossy().to_lowercase()).as_deref(),
-        runs.as_slice(),
-    ) {
-        (Some("md"), _) => share::markdown(&runs, None, max_size).map(String::into_bytes),
-        (Some("html"), _) => {
-            share::html(&packaged(host, "page.html")?, &runs, max_size).map(String::into_bytes)
-        }
-        (Some("whyoom"), [run]) => run.file(max_size),
-        (Some("whyoom"), _) => {
-            return Err(
-                "a .whyoom file holds one trace; share several as .html, or one at a time".into()
-            );
-        }
-        _ => {
-            return Err(files::about(
-                &output,
-                "unknown kind of file; end its name in .md, .html or .whyoom",
-            ));
-        }
-    };
+    let bytes =
+        match output.extension().map(|end| end.to_string_lossy().to_lowercase()).as_deref() {
+            Some("md") => {
+                let mut post = Post::default();
+                files::map_traces(&paths, |trace| shareable(trace).map(|run| post.add(run)))?;
+                post.markdown(max_size).map(String::into_bytes)
+            }
+            Some("html") => share::html(&packaged(host, "page.html")?, &all()?, max_size)
+                .map(String::into_bytes),
+            Some("whyoom") => match &all()?[..] {
+                [run] => run.file(max_size),
+                _ => {
+                    return Err(
+                        "a .whyoom file holds one trace; share several as .html, or one at a time"
+                            .into(),
+                    );
+                }
+            },
+            _ => {
+                return Err(files::about(
+                    &output,
+                    "unknown kind of file; end its name in .md, .html or .whyoom",
+                ));
+            }
+        };
     let bytes = bytes.map_err(|error| error.to_string())?;
     files::write(&output, &bytes, &paths)?;
     say(&format!("wrote {} ({}).", output.display(), Bytes(bytes.len() as u64)));
@@ -93,14 +97,22 @@ pub fn share(host: &dyn Host, options: Sharing) -> Result<i32> {
     Ok(0)
 }
 
-pub fn site(host: &dyn Host, folder: &Path) -> Result<i32> {
+pub fn site(host: &dyn Host, folder: &Path) -> Result<i64> {
     fs::create_dir_all(folder).map_err(|error| files::io_problem(folder, &error))?;
-    files::write(
-        &folder.join("index.html"),
-        page::hosted(&packaged(host, "page.html")?).as_bytes(),
-        &[],
-    )?;
-    files::write(&folder.join("service-worker.js"), SERVICE_WORKER.as_bytes(), &[])?;
+    let index = page::hosted(&packaged(host, "page.html")?);
+    let site = [
+        ("index.html", index.as_str(), page::HOSTED_MARK),
+        ("service-worker.js", SERVICE_WORKER, SERVICE_WORKER.lines().next().unwrap_or_default()),
+    ];
+    for (name, _, mark) in site {
+        let path = folder.join(name);
+        if fs::read(&path).is_ok_and(|old| !String::from_utf8_lossy(&old).contains(mark)) {
+            return Err(files::about(&path, "whyoom did not write this; choose another folder"));
+        }
+    }
+    for (name, text, _) in site {
+        files::write(&folder.join(name), text.as_bytes(), &[])?;
+    }
     say(&format!(
         "wrote the site to {}. Any static host can serve it, under any path.",
         folder.display()

@@ -1,4 +1,5 @@
 // Keeps the page for offline use. The network comes first, so that a new release shows at once.
+// `whyoom site` knows this file by its first line.
 const page = self.registration.scope;
 const store = (response) => caches.open(page).then((cache) => cache.put(page, response));
 

@@ -1,6 +1,6 @@
 //! Writing to the user.
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 
 use whyoom_trace::text;
 
@@ -8,9 +8,14 @@ use whyoom_trace::text;
 pub type Result<T> = std::result::Result<T, String>;
 
 /// A closed pipe, as after `| head`, is no error.
-pub fn print(text: &str) {
+pub fn print(text: &str) -> Result<()> {
     let mut stdout = std::io::stdout();
-    let _ = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(format!("the output could not be written ({error}); send it elsewhere"))
+        }
+        _ => Ok(()),
+    }
 }
 
 pub fn print_to_stderr(text: &str) {

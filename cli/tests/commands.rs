@@ -10,11 +10,11 @@ use std::{
 use whyoom_cli::{Host, Launch, Launched};
 use whyoom_model::builder::Program;
 
+const CTRL_C_ON_WINDOWS: i64 = 0xC000_013A;
+
 #[derive(Default)]
 struct Fake {
     launched: RefCell<Vec<Launch>>,
-    /// The trace of a program that dies of SIGKILL, and whether that was for memory.
-    killed: Option<(PathBuf, bool)>,
 }
 
 impl Host for Fake {
@@ -28,12 +28,11 @@ impl Host for Fake {
 
     fn launch(&self, launch: Launch) -> Result<Launched, String> {
         self.launched.borrow_mut().push(launch);
-        Ok(match self.killed.clone() {
-            Some((trace, kernel_killed_one)) => {
-                Launched { status: -9, traces: vec![trace], kernel_killed_one }
-            }
-            None => Launched { status: 7, traces: Vec::new(), kernel_killed_one: false },
-        })
+        Ok(Launched { status: CTRL_C_ON_WINDOWS, traces: Vec::new() })
+    }
+
+    fn python(&self) -> Result<PathBuf, String> {
+        Ok("/bin/python".into())
     }
 
     fn open_in_browser(&self, _: &Path) -> Result<bool, String> {
@@ -45,7 +44,7 @@ impl Host for Fake {
     }
 }
 
-fn whyoom(host: &Fake, words: &[&str]) -> i32 {
+fn whyoom(host: &Fake, words: &[&str]) -> i64 {
     whyoom_cli::main(host, ["whyoom"].iter().chain(words).map(OsString::from).collect())
 }
 
@@ -80,9 +79,12 @@ fn convert_never_overwrites_its_input() {
 #[test]
 fn run_passes_the_programs_own_flags_on_and_returns_its_status() {
     let host = Fake::default();
-    assert_eq!(whyoom(&host, &["run", "--capacity", "1GiB", "-m", "train", "-o", "out"]), 7);
+    assert_eq!(
+        whyoom(&host, &["run", "--capacity", "1GiB", "-m", "train", "-o", "out"]),
+        CTRL_C_ON_WINDOWS
+    );
     let launch = host.launched.into_inner().remove(0);
-    assert_eq!(launch.program, ["-m", "train", "-o", "out"]);
+    assert_eq!(launch.command, ["/bin/python", "-m", "train", "-o", "out"]);
     assert_eq!((launch.capacity, launch.overwrite), (Some(1 << 30), false));
 }
 
@@ -91,8 +93,8 @@ fn a_kill_is_an_oom_only_if_the_kernel_counts_one() {
     for for_memory in [false, true] {
         let folder = tempfile::tempdir().unwrap();
         let trace = trace_in(folder.path());
-        let host = Fake { killed: Some((trace.clone().into(), for_memory)), ..Fake::default() };
-        assert_eq!(whyoom(&host, &["run", "-m", "train"]), -9);
-        assert_eq!(whyoom(&host, &["report", &trace, "--fail-on=problem"]), i32::from(for_memory));
+        whyoom_cli::report_run(vec![trace.clone().into()], for_memory);
+        let status = whyoom(&Fake::default(), &["report", &trace, "--fail-on=problem"]);
+        assert_eq!(status, i64::from(for_memory));
     }
 }

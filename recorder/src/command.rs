@@ -8,11 +8,10 @@ use std::{
 use pyo3::{call::PyCallArgs, conversion::FromPyObjectOwned, exceptions::PyValueError, prelude::*};
 use whyoom_cli::{Host, Launch, Launched};
 
-use crate::record::host::kills_for_memory;
-
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(report, module)?)?;
+    module.add_function(wrap_pyfunction!(report_run, module)?)?;
     module.add_function(wrap_pyfunction!(notebook_page, module)?)?;
     module.add_function(wrap_pyfunction!(parse_size, module)?)
 }
@@ -46,14 +45,16 @@ impl Host for Interpreter<'_> {
         self.call("whyoom._launch", "has_torch", ())
     }
 
-    fn launch(
-        &self,
-        Launch { program, output, overwrite, capacity }: Launch,
-    ) -> Result<Launched, String> {
-        let kills = kills_for_memory();
-        let (status, traces) =
-            self.call("whyoom._launch", "run", (program, output, overwrite, capacity))?;
-        Ok(Launched { status, traces, kernel_killed_one: kills_for_memory() > kills })
+    fn python(&self) -> Result<PathBuf, String> {
+        let path = self.0.import("sys").and_then(|sys| sys.getattr("executable")?.extract());
+        path.map_err(|error| error.to_string())
+    }
+
+    fn launch(&self, launch: Launch) -> Result<Launched, String> {
+        let Launch { command, output, overwrite, capacity, steps, must_return } = launch;
+        let arguments = (command, output, overwrite, capacity, steps, must_return);
+        let (status, traces) = self.call("whyoom._launch", "run", arguments)?;
+        Ok(Launched { status, traces })
     }
 
     fn open_in_browser(&self, page: &Path) -> Result<bool, String> {
@@ -67,13 +68,18 @@ impl Host for Interpreter<'_> {
 
 /// Returns the exit status.
 #[pyfunction]
-fn main(py: Python<'_>, arguments: Vec<OsString>) -> i32 {
+fn main(py: Python<'_>, arguments: Vec<OsString>) -> i64 {
     whyoom_cli::main(&Interpreter(py), arguments)
 }
 
 #[pyfunction]
 fn report(path: PathBuf, format: &str) -> PyResult<String> {
     whyoom_cli::report_as(path, format).map_err(PyValueError::new_err)
+}
+
+#[pyfunction]
+fn report_run(traces: Vec<PathBuf>, kernel_killed_one: bool) {
+    whyoom_cli::report_run(traces, kernel_killed_one);
 }
 
 #[pyfunction]

@@ -79,8 +79,15 @@ def _build(folder):
         ],
         check=True,
     )
+    # As the toolkit's stub, which fails every call.
+    stubs = sorted(name for name in _symbols(folder / "cuda.o") if re.match("cu[A-Z]", name))
+    (folder / "stub.cpp").write_text(
+        "".join(f'extern "C" int {name}() {{ return 34; }}\n' for name in stubs)
+    )
+    stub = [folder / "libcuda.so", "-Wl,-soname,libcuda.so", folder / "stub.cpp"]
+    subprocess.run([*link, *stub], check=True)
     # NVML's functions are in that library too. These empty ones lend it their names.
-    for name in ("libnvidia-ml.so.1", "libnvidia-ml.so", "libcuda.so"):
+    for name in ("libnvidia-ml.so.1", "libnvidia-ml.so"):
         empty = [
             "-x",
             "c++",

@@ -9,7 +9,11 @@
 //   FAKE_CUDA_CONTEXT_MB    what a context takes (0)
 //   FAKE_CUDA_OTHERS_MB     what another process holds (0)
 //   FAKE_CUDA_WORKSPACE_MB  what each convolution asks for (0)
+//   FAKE_CUDA_FASTEST_MB    what cuDNN's fastest algorithm would like in its place (none)
+//   FAKE_CUDA_CUBLAS_MB     what a cuBLAS handle takes outside PyTorch (0)
 //   FAKE_CUDA_CONTAINER     if set, NVML lists no process of ours
+//   FAKE_CUDA_NAMESPACE     if set, NVML lists no process but ours
+//   FAKE_CUDA_BUSY          if set, an event is done only once someone has waited for it
 
 #include <cudnn_version.h>
 #include <dlfcn.h>
@@ -24,12 +28,14 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 
 #define API extern "C" int
 
 namespace {
 
 constexpr int kOk = 0, kOutOfMemory = 2, kInvalidContext = 201, kNvmlUnsupported = 3, kNvmlTooSmall = 7;
+constexpr int kCublasAllocFailed = 3, kNotReady = 600, kCaptureInvalidated = 901;
 constexpr int kMostDevices = 8, kMultiprocessors = 132;
 constexpr size_t kMiB = 1 << 20, kAlignment = 2 * kMiB;
 
@@ -51,6 +57,9 @@ struct Machine {
   std::map<char*, Allocation> allocations;
   size_t allocated[kMostDevices] = {};
   bool has_context[kMostDevices] = {};
+  std::set<void*> pending_events;
+  void* capturing = nullptr;
+  bool capture_is_invalid = false;
 
   size_t ours(int device) {
     return allocated[device] + (has_context[device] ? setting("FAKE_CUDA_CONTEXT_MB", 0) * kMiB : 0);
@@ -61,9 +70,12 @@ struct Machine {
     return used < capacity() ? capacity() - used : 0;
   }
 
+  bool make_context(int device) {
+    return has_context[device] |= setting("FAKE_CUDA_CONTEXT_MB", 0) * kMiB <= free_bytes(device);
+  }
+
   bool take(int device, size_t size) {
-    has_context[device] = true;
-    if (size > free_bytes(device)) return false;
+    if (!make_context(device) || size > free_bytes(device)) return false;
     allocated[device] += size;
     return true;
   }
@@ -74,6 +86,7 @@ Machine& machine = *new Machine;
 using Guard = std::lock_guard<std::recursive_mutex>;
 
 thread_local int current_device = 0, last_error = kOk, pushed_context = -1;
+thread_local int capture_mode = cudaStreamCaptureModeGlobal;
 
 int new_handle(void** handle) {
   static std::atomic<uintptr_t> next{0x10000};
@@ -117,7 +130,7 @@ extern "C" const char* cudaGetErrorString(int error) { return error == kOutOfMem
 extern "C" const char* cudaGetErrorName(int error) { return cudaGetErrorString(error); }
 
 API cudaSetDevice(int device) {
-  machine.has_context[device] = true;
+  if (!machine.make_context(device)) return last_error = kOutOfMemory;
   return answer(&current_device, device);
 }
 
@@ -147,7 +160,7 @@ API cudaFree(char* address) {
 
 API cudaMemGetInfo(size_t* free, size_t* total) {
   Guard guard(machine.lock);
-  machine.has_context[current_device] = true;
+  if (!machine.make_context(current_device)) return last_error = kOutOfMemory;
   *free = machine.free_bytes(current_device);
   return answer(total, capacity());
 }
@@ -231,9 +244,54 @@ API cudaFuncGetAttributes(cudaFuncAttributes* kernel) {
 }
 
 API cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return answer(blocks, 2); }
-API cudaStreamIsCapturing(void*, int* status) { return answer(status, 0); }
-API cudaStreamGetCaptureInfo(void*, int* status) { return answer(status, 0); }
-API cudaStreamGetCaptureInfo_v2(void*, int* status) { return answer(status, 0); }
+
+API cudaStreamIsCapturing(void* stream, int* status) {
+  if (!machine.make_context(current_device)) return last_error = kOutOfMemory;
+  return answer(status, stream && stream == machine.capturing);
+}
+
+API cudaStreamGetCaptureInfo(void* stream, int* status, uint64_t* id) {
+  if (id) *id = 1;
+  return cudaStreamIsCapturing(stream, status);
+}
+
+API cudaStreamGetCaptureInfo_v2(void* stream, int* status, uint64_t* id) { return cudaStreamGetCaptureInfo(stream, status, id); }
+API cudaGraphGetNodes(void*, void*, size_t* count) { return answer(count, 1); }
+
+API cudaStreamBeginCapture(void* stream) {
+  machine.capture_is_invalid = false;
+  return answer(&machine.capturing, stream);
+}
+
+API cudaStreamEndCapture(void*, void** graph) {
+  machine.capturing = nullptr;
+  return machine.capture_is_invalid ? last_error = kCaptureInvalidated : new_handle(graph);
+}
+
+API cuThreadExchangeStreamCaptureMode(int* mode) {
+  std::swap(*mode, capture_mode);
+  return kOk;
+}
+
+API cudaEventRecord(void* event) {
+  Guard guard(machine.lock);
+  if (getenv("FAKE_CUDA_BUSY")) machine.pending_events.insert(event);
+  return kOk;
+}
+
+API cudaEventQuery(void* event) {
+  Guard guard(machine.lock);
+  return machine.pending_events.count(event) ? kNotReady : kOk;
+}
+
+API cudaDeviceSynchronize() {
+  Guard guard(machine.lock);
+  machine.pending_events.clear();
+  return kOk;
+}
+
+API cudaEventRecordWithFlags(void* event) { return cudaEventRecord(event); }
+API cudaEventSynchronize() { return cudaDeviceSynchronize(); }
 API cudaEventElapsedTime(float* milliseconds) { return answer(milliseconds, 1); }
 API cudaDeviceCanAccessPeer(int* can) { return answer(can, 0); }
 
@@ -264,7 +322,7 @@ MAKES_HANDLE(cudaStreamCreateWithPriority)
 MAKES_HANDLE(cudaEventCreate)
 MAKES_HANDLE(cudaEventCreateWithFlags)
 MAKES_HANDLE(cuCtxGetCurrent)
-MAKES_HANDLE(cublasCreate_v2)
+MAKES_HANDLE(cudaGraphInstantiateWithFlags)
 MAKES_HANDLE(cublasLtCreate)
 MAKES_HANDLE(cublasLtMatmulDescCreate)
 MAKES_HANDLE(cublasLtMatmulPreferenceCreate)
@@ -312,6 +370,8 @@ API cuDevicePrimaryCtxRetain(intptr_t* context, int device) {
 API cuMemGetInfo_v2(size_t* free, size_t* total) {
   Guard guard(machine.lock);
   if (pushed_context < 0) return kInvalidContext;
+  // No source says that this call is safe during a capture, so the worst is assumed.
+  machine.capture_is_invalid |= machine.capturing && capture_mode != cudaStreamCaptureModeRelaxed;
   *free = machine.free_bytes(pushed_context);
   return answer(total, capacity());
 }
@@ -330,6 +390,11 @@ API cuMemRelease(Allocation* handle) {
 }
 
 // ---- cuBLAS, and cuDNN's legacy API (TORCH_CUDNN_V8_API_DISABLED=1) ----
+
+API cublasCreate_v2(void** handle) {
+  Guard guard(machine.lock);
+  return machine.take(current_device, setting("FAKE_CUDA_CUBLAS_MB", 0) * kMiB) ? new_handle(handle) : kCublasAllocFailed;
+}
 
 API cublasGetMathMode(void*, int* mode) { return answer(mode, 0); }
 API cublasGetPointerMode_v2(void*, int* mode) { return answer(mode, 0); }
@@ -354,16 +419,26 @@ struct Algorithm {
   int deterministic, math, reserved[3];
 };
 
-static size_t workspace() { return setting("FAKE_CUDA_WORKSPACE_MB", 0) * kMiB; }
+constexpr int kUsual = 1, kFastest = 0;
 
-#define CONVOLUTION(pass)                                                                                            \
-  API cudnnGetConvolution##pass##Algorithm_v7(void*, void*, void*, void*, void*, int, int* count, Algorithm* best) { \
-    *best = {1, kOk, 1, workspace(), 1, 0, {}};                                                                      \
-    return answer(count, 1);                                                                                         \
-  }                                                                                                                  \
-  API cudnnGetConvolution##pass##WorkspaceSize(void*, void*, void*, void*, void*, int, size_t* size) {               \
-    return answer(size, workspace());                                                                                \
-  }
+static size_t workspace(int algorithm) {
+  size_t usual = setting("FAKE_CUDA_WORKSPACE_MB", 0);
+  return (algorithm == kFastest ? setting("FAKE_CUDA_FASTEST_MB", usual) : usual) * kMiB;
+}
+
+// cuDNN's heuristics put the fastest first, whatever it needs. Its trials find the usual one as good.
+static int rank(int* count, Algorithm* best, bool by_trial) {
+  *count = 0;
+  if (!by_trial && getenv("FAKE_CUDA_FASTEST_MB")) best[(*count)++] = {kFastest, kOk, 1, workspace(kFastest), 1, 0, {}};
+  best[(*count)++] = {kUsual, kOk, 1, workspace(kUsual), 1, 0, {}};
+  return kOk;
+}
+
+using P = void*;
+#define CONVOLUTION(pass)                                                                                              \
+  API cudnnGetConvolution##pass##Algorithm_v7(P, P, P, P, P, int, int* n, Algorithm* best) { return rank(n, best, false); } \
+  API cudnnFindConvolution##pass##AlgorithmEx(P, P, P, P, P, P, P, P, int, int* n, Algorithm* best) { return rank(n, best, true); } \
+  API cudnnGetConvolution##pass##WorkspaceSize(P, P, P, P, P, int algorithm, size_t* size) { return answer(size, workspace(algorithm)); }
 CONVOLUTION(Forward)
 CONVOLUTION(BackwardData)
 CONVOLUTION(BackwardFilter)
@@ -401,9 +476,16 @@ API nvmlDeviceGetGpuFabricInfoV() { return kNvmlUnsupported; }
 API nvmlDeviceGetComputeRunningProcesses_v3(intptr_t device, unsigned* count, Process* processes) {
   Guard guard(machine.lock);
   unsigned room = *count, us = getenv("FAKE_CUDA_CONTAINER") ? 0 : getpid();
-  *count = 2;
+  *count = getenv("FAKE_CUDA_NAMESPACE") ? 1 : 2;
   if (room < *count) return kNvmlTooSmall;
   processes[0] = {us, machine.ours(device - 1), 0, 0};
-  processes[1] = {1, others(), 0, 0};
+  if (*count > 1) processes[1] = {1, others(), 0, 0};
+  return kOk;
+}
+
+API nvmlDeviceGetMemoryInfo_v2(intptr_t device, size_t* memory) {
+  Guard guard(machine.lock);
+  size_t free = machine.free_bytes(device - 1), after_version[] = {capacity(), 0, free, capacity() - free};
+  memcpy(memory + 1, after_version, sizeof after_version);
   return kOk;
 }

@@ -63,6 +63,7 @@ pub enum Note {
         segment: Segment,
         site: SiteId,
     },
+    /// A request of 0 bytes is a CUDA library's own, whose size is not known.
     OutOfMemory {
         site: SiteId,
         requested: u64,
@@ -110,7 +111,34 @@ pub struct BackwardOptions {
     pub accumulates: bool,
 }
 
+/// A freed block that another stream may still be using, after `record_stream`. Its address
+/// cannot be given out again until a second such note says that it `is_done`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Awaiting {
+    pub device: Device,
+    pub address: u64,
+    pub size: u64,
+    pub is_done: bool,
+}
+
+impl Awaiting {
+    /// The kinds of [`Note::Extension`]: not done, and done.
+    const KINDS: [u32; 2] = [1, 2];
+
+    pub fn note(ordinal: u8, address: u64, size: u64, is_done: bool) -> Note {
+        let kind = Self::KINDS[usize::from(is_done)];
+        Note::Extension { kind, values: [ordinal.into(), address, size] }
+    }
+}
+
 impl Note {
+    pub fn awaiting(&self) -> Option<Awaiting> {
+        let &Note::Extension { kind, values: [ordinal, address, size] } = self else { return None };
+        let is_done = Awaiting::KINDS.iter().position(|&known| known == kind)? == 1;
+        let (device, size) = (Device::Cuda(ordinal as u8), size.min(crate::limits::SIZE));
+        Some(Awaiting { device, address, size, is_done })
+    }
+
     pub fn site(&self) -> Option<SiteId> {
         match *self {
             Note::Release { site, .. }

@@ -55,11 +55,15 @@ pub enum Fact {
     Host(HostReading),
     HostSearch(HostSearch),
     Cell(Cell),
+    Omitted(Omission),
+    /// Those that PyTorch really uses. They replace the environment's.
+    AllocatorSettings(Text),
+    Allowance(Allowance),
 }
 
 impl Fact {
     /// The number of variants. A reader skips a section with a higher tag.
-    pub const KNOWN: u32 = 30;
+    pub const KNOWN: u32 = 33;
 }
 
 open_enum! {
@@ -79,6 +83,20 @@ open_enum! {
         WorkerKilled,
         /// A worker's bus error, or no room in `/dev/shm`.
         SharedMemoryFull,
+        /// cuDNN or cuBLAS gave an error that has several causes, of which a full GPU is one.
+        LibraryFailed,
+    }
+
+    /// What was left out to keep a file within a limit.
+    pub enum Omission {
+        Unknown,
+        /// By the recorder: some facts, spans from the middle, or later stacks and shapes.
+        Facts,
+        Events,
+        Tables,
+        /// By the reader: all that is past the limit for a file, or for facts.
+        RestOfFile,
+        RestOfFacts,
     }
 }
 
@@ -222,7 +240,13 @@ records! {
         pub number: u64,
     }
 
-    /// From `position` on, the segment at `address` lends no block to the main pool.
+    /// What `set_per_process_memory_fraction` lets PyTorch reserve.
+    pub struct Allowance {
+        pub device: Device,
+        pub bytes: u64,
+    }
+
+    /// At `position`, the segment at `address` lends no block to the main pool.
     pub struct Pool {
         pub position: Position,
         pub device: Device,

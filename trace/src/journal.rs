@@ -2,14 +2,16 @@
 //!
 //! The recorder, the importers and the tests all write through it.
 
-use std::{hash::Hash, mem};
+use std::mem;
 
 use rustc_hash::FxHashMap;
 
 use crate::{
     Batch, Block, BlockCoverage, BlockId, Checkpoint, Device, Ending, Event, Fact, Frame, FrameId,
-    Note, Phase, Position, Reads, Result, Segments, Shape, ShapeId, Site, SiteId, Stack, StackId,
-    Tables, TextId, Tick, Time, Trace, Writer, coverage, limits,
+    Note, Omission, Phase, Position, Reads, Result, Segments, Shape, ShapeId, Site, SiteId, Stack,
+    StackId, Tables, TextId, Tick, Time, Trace, Writer, coverage,
+    interner::{INTERNED, Interner},
+    limits,
 };
 
 /// Short enough to decode while the user zooms, long enough that checkpoints cost little.
@@ -20,35 +22,8 @@ const SPAN_EVENTS_PER_LIVE_BLOCK: u64 = 8;
 const LONGEST_SPAN: u64 = 1 << 23;
 /// Blocks in one [`Reads`], so that the hundred or so of a long run stay within a reader's limits.
 const MOST_LISTED: usize = 50_000;
-/// An interner forgets what it has seen past this, which bounds the recorder's memory.
-pub const INTERNED: usize = 100_000;
-
-struct Interner<T> {
-    ids: FxHashMap<T, u32>,
-    count: u32,
-}
-
-impl<T> Default for Interner<T> {
-    fn default() -> Self {
-        Interner { ids: FxHashMap::default(), count: 0 }
-    }
-}
-
-impl<T: Clone + Default + Eq + Hash> Interner<T> {
-    fn intern(&mut self, value: T, unwritten: &mut Vec<T>) -> u32 {
-        if value == T::default() {
-            return 0;
-        }
-        if self.ids.len() >= INTERNED {
-            self.ids.clear();
-        }
-        *self.ids.entry(value).or_insert_with_key(|value| {
-            unwritten.push(value.clone());
-            self.count += 1;
-            self.count
-        })
-    }
-}
+/// A peak is notable if it passes the last notable one by this part.
+const NOTABLE_RISE: u64 = 64;
 
 /// A [`Block`] without its address, which is its key.
 #[derive(Clone, Copy)]
@@ -71,6 +46,7 @@ const EXPORTED: u64 = u64::MAX;
 struct Memory {
     blocks: FxHashMap<u64, Live>,
     allocated: u64,
+    next_notable: u64,
 }
 
 #[derive(Default)]
@@ -89,6 +65,7 @@ pub struct Journal {
     next_block: u64,
     span_start: Position,
     started: bool,
+    has_full_table: bool,
     /// Since when every read has been reported, if that is so.
     watched_from: Option<Time>,
     /// By shape, but for the implied first.
@@ -102,12 +79,13 @@ impl Journal {
         while !text.is_char_boundary(end) {
             end -= 1;
         }
-        TextId(self.texts.intern(text[..end].to_owned(), &mut self.unwritten.texts))
+        let texts = &mut self.unwritten.texts;
+        TextId(self.texts.intern(text[..end].into(), end + 8, |_| String::new(), texts))
     }
 
     pub fn frame(&mut self, file: &str, function: &str, line: u32, order: u32) -> FrameId {
         let frame = Frame { file: self.text(file), function: self.text(function), line, order };
-        FrameId(self.frames.intern(frame, &mut self.unwritten.frames))
+        FrameId(self.frames.intern(frame, 16, |_| Frame::default(), &mut self.unwritten.frames))
     }
 
     /// The stack of `frames`, outermost first. The middle of too deep a one is left out.
@@ -115,32 +93,32 @@ impl Journal {
         let (outer, inner) = frames.split_at(frames.len().min(limits::STACK_DEPTH / 2));
         let inner = &inner[inner.len().saturating_sub(limits::STACK_DEPTH / 2)..];
         outer.iter().chain(inner).fold(StackId::NONE, |caller, &frame| {
-            StackId(self.stacks.intern(Stack { caller, frame }, &mut self.unwritten.stacks))
+            let (stack, stacks) = (Stack { caller, frame }, &mut self.unwritten.stacks);
+            StackId(self.stacks.intern(stack, 8, |_| Stack::default(), stacks).max(caller.0))
         })
     }
 
     pub fn site(&mut self, site: Site) -> SiteId {
-        SiteId(self.sites.intern(site, &mut self.unwritten.sites))
+        let coarse = |Site { device, phase, .. }| Site { device, phase, ..Site::default() };
+        SiteId(self.sites.intern(site, 24, coarse, &mut self.unwritten.sites))
     }
 
     pub fn shape(&mut self, shape: Shape) -> ShapeId {
-        let elements = shape.elements();
-        let id = ShapeId(self.shapes.intern(shape, &mut self.unwritten.shapes));
+        let varint = |&dim: &u64| dim.max(1).ilog2() as usize / 7 + 1;
+        let bytes = 10 + shape.dims.iter().flatten().map(varint).sum::<usize>();
+        let id = self.shapes.intern(shape, bytes, Shape::rounded_down, &mut self.unwritten.shapes);
+        let elements = self.unwritten.shapes.last().map_or(0, Shape::elements);
         self.elements.resize(self.shapes.count as usize, elements);
-        id
+        ShapeId(id)
     }
 
-    /// Whether a table, or the number of live blocks, is about to pass what readers accept.
+    pub fn site_count(&self) -> u32 {
+        self.sites.count
+    }
+
+    /// Whether the number of live blocks is about to pass what readers accept.
     pub fn is_full(&self) -> bool {
-        let counts = [
-            self.texts.count,
-            self.frames.count,
-            self.stacks.count,
-            self.sites.count,
-            self.shapes.count,
-        ];
-        counts.iter().any(|&count| count as usize > limits::TABLE_ENTRIES - INTERNED)
-            || self.live_blocks() > limits::LIVE_BLOCKS - INTERNED
+        self.live_blocks() > limits::LIVE_BLOCKS - INTERNED
     }
 
     fn live_blocks(&self) -> usize {
@@ -195,6 +173,10 @@ impl Journal {
         };
         let memory = &mut self.memories[device.index()];
         memory.allocated = memory.allocated.wrapping_add(size);
+        if memory.allocated > memory.next_notable {
+            memory.next_notable = memory.allocated.saturating_add(memory.allocated / NOTABLE_RISE);
+            self.batch.is_notable = true;
+        }
         if let Some(stale) = memory.blocks.insert(address, live) {
             memory.allocated = memory.allocated.wrapping_sub(stale.size);
             self.push(Event::Free { block: stale.id, idle: 0 });
@@ -325,6 +307,7 @@ impl Journal {
         match note {
             Note::Reserve(segment) => drop(self.segments.reserve(segment)),
             Note::Release { segment, .. } => drop(self.segments.release(segment)),
+            Note::OutOfMemory { .. } => self.batch.is_notable = true,
             _ => {}
         }
         self.push(Event::Note(note));
@@ -361,6 +344,17 @@ impl Journal {
         }
         if self.unwritten.longest() > 0 {
             batch.facts.insert(0, Fact::Tables(mem::take(&mut self.unwritten)));
+        }
+        let Journal { texts, frames, stacks, sites, shapes, .. } = self;
+        let full = [
+            texts.is_full(),
+            frames.is_full(),
+            stacks.is_full(),
+            sites.is_full(),
+            shapes.is_full(),
+        ];
+        if full.contains(&true) && !mem::replace(&mut self.has_full_table, true) {
+            batch.facts.push(Fact::Omitted(Omission::Tables));
         }
         if self.span_is_due() {
             self.batch.checkpoint = Some(self.checkpoint());

@@ -9,9 +9,12 @@ pub const TRACE_OPENING: &str = "<script type=\"application/x-whyoom\">";
 const HOSTED_POLICY: &str = "connect-src * data:; worker-src blob: 'self'";
 const OFFLINE_POLICY: &str = "connect-src 'none'; worker-src blob:";
 
+/// Only a page that [`hosted`] made has this.
+pub const HOSTED_MARK: &str = "<html data-hosted ";
+
 /// `page` for a static host: it registers the service worker beside it.
 pub fn hosted(page: &str) -> String {
-    page.replacen("<html ", "<html data-hosted ", 1)
+    page.replacen("<html ", HOSTED_MARK, 1)
 }
 
 /// `page` with `files` inside, unable to make any request.

@@ -1,7 +1,7 @@
 //! Parses a file's facts, of any version, and checks every index and size in them once.
 
 use crate::{
-    Error, Fact, Held, Path, Result, ShapeId, SiteId, Tables, container,
+    Error, Fact, Held, Omission, Path, Result, ShapeId, SiteId, Tables, container,
     limits::{self, Limit},
     v1,
 };
@@ -10,6 +10,7 @@ const SECTION: Limit = ("a section of facts", limits::FACT_SECTION_BYTES);
 
 pub(crate) fn read_facts(mut bytes: &[u8], version: u16) -> Result<(Tables, Vec<Fact>)> {
     let (mut tables, mut facts, mut count, mut listed) = (Tables::implied(), Vec::new(), 0, 0);
+    let mut is_whole = true;
     let known = if version == 1 { v1::Fact::KNOWN } else { Fact::KNOWN };
     while let Some(section) = container::next_section(&mut bytes, known)? {
         let fact = match version {
@@ -23,26 +24,29 @@ pub(crate) fn read_facts(mut bytes: &[u8], version: u16) -> Result<(Tables, Vec<
                 None => return Err(Error::Damaged("an operator has no site")),
             },
             fact => {
-                (count, listed) = (count + 1 + entries(&fact), listed + listed_blocks(&fact));
-                facts.push(fact);
+                (count, listed) = (count + entries(&fact), listed + listed_blocks(&fact));
+                let is_within = count <= limits::FACT_ENTRIES && listed <= limits::LISTED_BLOCKS;
+                is_whole &= is_within;
+                if is_within || matches!(fact, Fact::End(_)) {
+                    // Only the last ending counts, so a file of nothing else takes no memory.
+                    facts.pop_if(|last| !is_within && matches!(last, Fact::End(_)));
+                    facts.push(fact);
+                }
             }
         }
-        if count > limits::FACT_ENTRIES {
-            return Err(limits::too_many("facts", limits::FACT_ENTRIES));
-        }
-        if listed > limits::LISTED_BLOCKS {
-            return Err(limits::too_many("blocks listed in facts", limits::LISTED_BLOCKS));
-        }
     }
+    facts.extend((!is_whole).then_some(Fact::Omitted(Omission::RestOfFacts)));
     tables.validate()?;
-    if !facts.iter().all(|fact| is_sound(fact, &tables)) {
+    let sizes = TableSizes { sites: tables.sites.len(), shapes: tables.shapes.len() };
+    if !facts.iter().all(|fact| is_sound(fact, sizes)) {
         return Err(Error::Damaged("a fact is out of range"));
     }
     Ok((tables, facts))
 }
 
-fn entries(fact: &Fact) -> usize {
-    match fact {
+/// The fact itself, and the items of its lists.
+pub(crate) fn entries(fact: &Fact) -> usize {
+    1 + match fact {
         Fact::Environment(it) => it.arguments.len() + it.private.len() + it.capabilities.len(),
         Fact::Search(search) => (search.holders.iter())
             .map(|one| {
@@ -66,7 +70,7 @@ fn entries(fact: &Fact) -> usize {
     }
 }
 
-fn listed_blocks(fact: &Fact) -> usize {
+pub(crate) fn listed_blocks(fact: &Fact) -> usize {
     let ids = |all: &[Held]| all.iter().map(|held| held.ids.gaps.len()).sum();
     match fact {
         Fact::Search(search) => search.holders.iter().map(|holder| ids(&holder.blocks)).sum(),
@@ -76,9 +80,19 @@ fn listed_blocks(fact: &Fact) -> usize {
     }
 }
 
-fn is_sound(fact: &Fact, tables: &Tables) -> bool {
-    let site = |id: SiteId| id.index() < tables.sites.len();
-    let shape = |id: &ShapeId| id.index() < tables.shapes.len();
+#[derive(Clone, Copy)]
+pub(crate) struct TableSizes {
+    sites: usize,
+    shapes: usize,
+}
+
+impl TableSizes {
+    pub const ANY: Self = TableSizes { sites: usize::MAX, shapes: usize::MAX };
+}
+
+pub(crate) fn is_sound(fact: &Fact, sizes: TableSizes) -> bool {
+    let site = |id: SiteId| id.index() < sizes.sites;
+    let shape = |id: &ShapeId| id.index() < sizes.shapes;
     let held = |all: &[Held]| {
         all.iter().all(|held| site(held.site))
             && within(all.iter().flat_map(|held| [held.bytes, held.count]))
@@ -120,6 +134,7 @@ fn is_sound(fact: &Fact, tables: &Tables) -> bool {
             it.holders.iter().all(|one| is_short(&one.path))
                 && within(it.holders.iter().map(|one| one.bytes).chain(it.pinned))
         }
+        Fact::Allowance(it) => it.bytes <= limits::SIZE,
         Fact::Gpu(gpu) => gpu.capacity <= limits::SIZE,
         _ => true,
     }

@@ -6,8 +6,8 @@ use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 use whyoom_semantics::Activity;
 
 use crate::{
-    Batch, Checkpoint, Error, Event, Fact, Occurrence, Position, Result, Tables, Tick, Time,
-    Writer,
+    Batch, Checkpoint, Error, Event, Fact, Occurrence, Omission, Position, Result, Tables, Tick,
+    Time, Writer,
     columns::{Cursor, SpanSection, Stored},
     container::{self, tag},
     limits::{self, Limit},
@@ -44,7 +44,9 @@ struct SpanIndex {
 
 impl Trace {
     /// Reads whyoom's own format. [`crate::open`] reads every format.
-    pub fn parse(file: Vec<u8>) -> Result<Trace> {
+    pub fn parse(mut file: Vec<u8>) -> Result<Trace> {
+        let is_whole = file.len() <= limits::FILE_BYTES;
+        file.truncate(limits::FILE_BYTES);
         let (version, mut offset) = (container::check_header(&file)?, container::HEADER_BYTES);
         let (mut zstd_facts, mut facts, mut spans) = (Vec::new(), Vec::new(), Vec::new());
         while let Some(chunk) = container::read_chunk(&file[offset..]) {
@@ -60,10 +62,11 @@ impl Trace {
             offset += chunk.length;
         }
         unzstd(&mut FrameDecoder::new(), &zstd_facts, &mut facts, FACTS)?;
-        let (tables, facts) = read_facts(&facts, version)?;
+        let (tables, mut facts) = read_facts(&facts, version)?;
         if facts.is_empty() && spans.is_empty() {
             return Err(Error::Damaged("it ends before its first record"));
         }
+        facts.extend((!is_whole).then_some(Fact::Omitted(Omission::RestOfFile)));
         Ok(Trace {
             tables,
             facts,
@@ -86,6 +89,22 @@ impl Trace {
     /// The positions that each span covers, in order. A thinned trace has gaps between them.
     pub fn spans(&self) -> impl Iterator<Item = Range<Position>> {
         self.spans.iter().map(|span| span.positions.clone())
+    }
+
+    /// Whether events are missing between its spans.
+    pub fn has_gaps(&self) -> bool {
+        self.spans.windows(2).any(|pair| pair[0].positions.end < pair[1].positions.start)
+    }
+
+    pub fn membership(&self) -> Option<&crate::Membership> {
+        self.facts.iter().rev().find_map(|fact| match fact {
+            Fact::Membership(membership) => Some(membership),
+            _ => None,
+        })
+    }
+
+    pub fn rank(&self) -> Option<u32> {
+        self.membership().map(|membership| membership.rank)
     }
 
     /// The position after the last event.

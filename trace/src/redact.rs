@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use regex_lite::{Captures, Regex};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use whyoom_semantics::{is_builtin_node, is_library};
 
@@ -23,6 +23,7 @@ pub struct Redactor {
     paths: Regex,
     words: Regex,
     files: BTreeMap<String, String>,
+    short_names: FxHashSet<String>,
     names: BTreeMap<String, String>,
 }
 
@@ -74,6 +75,7 @@ impl Redactor {
                 r"[^\x00-\x40\x5b-\x5e\x60\x7b-\x7f][^\x00-\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\x7f]*",
             ),
             files: BTreeMap::new(),
+            short_names: FxHashSet::default(),
             names: BTreeMap::new(),
         }
     }
@@ -142,6 +144,9 @@ impl Redactor {
             Fact::Host(record) => record.redact(self),
             Fact::HostSearch(record) => record.redact(self),
             Fact::Cell(record) => record.redact(self),
+            Fact::Omitted(record) => record.redact(self),
+            Fact::AllocatorSettings(record) => record.redact(self),
+            Fact::Allowance(record) => record.redact(self),
             Fact::Resident { position: _, bytes: _ }
             | Fact::BatchSize(_)
             | Fact::UnseenWeights(_) => {}
@@ -202,7 +207,7 @@ impl Censor for Redactor {
             _ if path.starts_with('<') => self.text(path),
             _ => format!("lib/python3/{}", self.text(base)),
         };
-        if !is_library(path) && self.files.values().any(|taken| *taken == short) {
+        if !self.short_names.insert(short.clone()) && !is_library(path) {
             short = format!("{}/{short}", self.files.len());
         }
         self.files.insert(path.to_owned(), short.clone());

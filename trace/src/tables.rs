@@ -119,6 +119,14 @@ impl Shape {
         let product = |dims: &Vec<u64>| dims.iter().fold(1u64, |all, &dim| all.saturating_mul(dim));
         self.dims.as_ref().map_or(0, product)
     }
+
+    /// Flat, and with only the five highest bits of its size.
+    pub(crate) fn rounded_down(self) -> Self {
+        let dropped = self.requested.max(1).ilog2().saturating_sub(4);
+        let requested = self.requested >> dropped << dropped;
+        let dims = self.dims.map(|_| vec![requested / self.dtype.bytes().unwrap_or(1)]);
+        Shape { requested, dims, dtype: self.dtype }
+    }
 }
 
 /// As PyTorch's users write it: `float32[8, 3, 224, 224]`. Empty for a block with no shape.

@@ -20,6 +20,8 @@ pub struct Batch {
     pub checkpoint: Option<Checkpoint>,
     pub events: Vec<Event>,
     pub ticks: Vec<Tick>,
+    /// It has an OOM, or a markedly higher peak than any batch before it.
+    pub is_notable: bool,
 }
 
 enum Compressor {

@@ -72,8 +72,11 @@ fn page() -> Result<()> {
         .generate_output()?;
     let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
     packed.write_all(&bindings.wasm_mut().emit_wasm())?;
-    let read =
-        |name: &str| fs::read_to_string(format!("site/static/{name}")).context(name.to_owned());
+    // A browser hashes a script with plain line ends, whatever Git has checked out.
+    let read = |name: &str| {
+        let text = fs::read_to_string(format!("site/static/{name}")).context(name.to_owned());
+        text.map(|text| text.replace("\r\n", "\n"))
+    };
     // The glue resolves its own address, which throws in a notebook's frame. It is never used.
     let glue = bindings.js().replace("new URL(document.currentScript.src, location.href)", "''");
     let is_code =

@@ -41,6 +41,7 @@ impl Catalog {
         for fact in &trace.facts {
             match fact {
                 Fact::Environment(found) => environment = found.clone(),
+                Fact::AllocatorSettings(found) => environment.allocator_settings = found.clone(),
                 Fact::End(found) => end = Some(found.clone()),
                 Fact::Source(at) => {
                     sources.insert((at.file.to_string(), at.line), at.source.clone());

@@ -41,7 +41,7 @@ pub fn at_peak(stages: &Stages, life: &DeviceLife, peak: &LiveSet) -> Option<Nee
     let mut since: FxHashMap<BlockId, BlockId> =
         seen.filter(|idle| is_dead(stages, idle)).map(|idle| (idle.block.id, idle.since)).collect();
     // A run that died shows no future for its last step's blocks, but their like had one.
-    let has_future = window.is_some() && life.failure_count == 0;
+    let has_future = window.is_some() && life.failures.count == 0;
     let alike =
         |alive: &&Alive| alive.is_abandoned() || (!has_future && is_like_the_dead(stages, alive));
     for alive in peak.blocks.iter().filter(alike) {

@@ -40,6 +40,9 @@ pub fn of(
     if digest.axes.length_varies || device.usual.as_ref().is_some_and(|usual| usual.inputs_vary) {
         all.push(Assumption::InputsVary);
     }
+    all.extend(baseline.plan.has_trials.then_some(Assumption::TrialsLeftOut));
+    let has_pools = facts!(baseline.run.stages.catalog, Pool).any(|it| it.pool != 0);
+    all.extend(has_pools.then_some(Assumption::PoolsShare));
     all.extend(growth(baseline, question, projection));
     all.push(match baseline.settings {
         _ if !digest.environment.has(Capability::Shapes) => Assumption::NoShapes,
@@ -57,7 +60,8 @@ pub fn of(
     let is_assumed = question.gpu.is_some()
         || (baseline.settings.is_none() && projection.outside == gpus::CONTEXT);
     all.extend(projection.capacity.map(|_| match device.outside {
-        _ if is_assumed => Assumption::Context(gpus::CONTEXT),
+        _ if is_assumed => Assumption::Context(projection.outside),
+        _ if projection.capacity == device.allowance => Assumption::Allowance,
         Some(_) => Assumption::OutsideMeasured(projection.outside),
         None => Assumption::OutsideUnmeasured,
     }));

@@ -57,7 +57,13 @@ impl Baseline {
     ) -> Result<Self, Refusal> {
         let devices = &run.digest.devices;
         let index = devices.iter().position(|one| wanted.is_none_or(|wanted| one.device == wanted));
-        let index = index.ok_or(Refusal::NoAllocations)?;
+        let index = index.ok_or_else(|| match wanted.filter(|_| !devices.is_empty()) {
+            Some(wanted) => Refusal::UnknownDevice {
+                wanted,
+                known: devices.iter().map(|one| one.device).collect(),
+            },
+            None => Refusal::NoAllocations,
+        })?;
         let device = devices[index].device;
         let has_start = run.trace().spans().next().is_some_and(|span| span.start == 0);
         let life = run.stages.device(device).filter(|_| has_start).ok_or(Refusal::Thinned)?;
@@ -183,6 +189,7 @@ impl Baseline {
                 stream: block.stream,
                 phase: block.phase,
                 role: role(block),
+                awaits: block.awaits > 0,
             })
             .collect();
         simulate(&requests, &variant.actions, variant.settings.as_ref(), room)

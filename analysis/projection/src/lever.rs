@@ -48,17 +48,14 @@ impl Lever {
             Lever::Checkpoint(Vec::new()),
             Lever::MixedPrecision,
         ];
-        let always = [
-            Lever::Scope,
-            Lever::Dataset(0.5),
-            Lever::Optimizer(Optimizer::Sgd),
-            Lever::Allocator("expandable_segments:True".into()),
-        ];
+        let always = [Lever::Scope, Lever::Dataset(0.5), Lever::Optimizer(Optimizer::Sgd)];
+        let expandable = Lever::Allocator("expandable_segments:True".into());
         kinds
             .into_iter()
             .filter_map(Lever::fixing)
             .chain(with_shapes.into_iter().filter(|_| has_shapes))
             .chain(always)
+            .chain(digest.can_expand_segments().then_some(expandable))
             .collect()
     }
 

@@ -10,7 +10,9 @@ use whyoom_model::{
     run::Run,
 };
 use whyoom_semantics::Activity;
-use whyoom_trace::{Block, BlockId, Device, Note, Phase, Position, Result, ShapeId, SiteId};
+use whyoom_trace::{
+    Awaiting, Block, BlockId, Device, Note, Phase, Position, Result, ShapeId, SiteId,
+};
 
 /// A run this short is replayed whole.
 const SHORT_RUN: u64 = 60_000;
@@ -32,6 +34,8 @@ pub struct Planned {
     pub bytes: f64,
     pub born: Time,
     pub died: Time,
+    /// For how long after that another stream still has it.
+    pub awaits: Time,
     /// Its index in [`Plan::step_starts`], or `None` in the set-up.
     pub step: Option<usize>,
     /// Its index among the recorded blocks. A lever's own blocks have their model's.
@@ -50,6 +54,8 @@ pub struct Plan {
     pub is_whole_run: bool,
     /// It reached [`MOST_BLOCKS`].
     pub is_cut: bool,
+    /// The workspaces of cuDNN's trials have been given no bytes.
+    pub has_trials: bool,
     end: Time,
 }
 
@@ -61,6 +67,10 @@ impl Plan {
             device,
             plan: Plan { is_whole_run, ..Plan::default() },
             alive: FxHashMap::default(),
+            freed: FxHashMap::default(),
+            addresses: Vec::new(),
+            last_workspace: None,
+            trials: Vec::new(),
             step: None,
         };
         for window in windows {
@@ -68,6 +78,7 @@ impl Plan {
                 planner.visit(position, change, ledger)
             })?;
         }
+        planner.leave_out_trials();
         Ok(planner.plan)
     }
 
@@ -81,9 +92,12 @@ impl Plan {
 
     pub fn schedule(&self, blocks: &[Planned]) -> Vec<Action> {
         let lives = blocks.iter().enumerate().flat_map(|(index, block)| {
+            let died = block.died.max(block.born + 1);
+            let done = if block.awaits > 0 { died.saturating_add(block.awaits) } else { NEVER };
             [
                 (block.born, Action::Allocate(index as u32)),
-                (block.died.max(block.born + 1), Action::Free(index as u32)),
+                (died, Action::Free(index as u32)),
+                (done, Action::StreamIsDone(index as u32)),
             ]
         });
         let mut timed: Vec<_> = lives
@@ -99,6 +113,7 @@ impl Plan {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Action {
     Free(u32),
+    StreamIsDone(u32),
     EmptyCache,
     Allocate(u32),
 }
@@ -109,7 +124,7 @@ pub fn windows(run: &Run, life: &DeviceLife) -> Vec<Range<Position>> {
     let Some(opening) = steps.first.last().filter(|_| life.events > SHORT_RUN) else {
         return std::iter::once(0..end).collect();
     };
-    let failed = steps.last.filter(|_| life.failure_count > 0);
+    let failed = steps.last.filter(|_| life.failures.count > 0);
     let first_training = steps.samples[1].steps.iter().take(2);
     let chosen = steps
         .first_evaluation
@@ -139,6 +154,13 @@ struct Planner<'a> {
     device: Device,
     plan: Plan,
     alive: FxHashMap<BlockId, usize>,
+    /// The block that was last freed at each address, and each block's address.
+    freed: FxHashMap<u64, usize>,
+    addresses: Vec<u64>,
+    /// A convolution's workspace, if it is the newest block.
+    last_workspace: Option<usize>,
+    /// Those after which the cache was emptied, as it is after `cudnn.benchmark`'s trials.
+    trials: Vec<usize>,
     step: Option<u64>,
 }
 
@@ -159,13 +181,14 @@ impl Planner<'_> {
             Change::Note(Note::Reserve(segment)) if segment.device == self.device => {
                 self.plan.segment_addresses.push(segment.address)
             }
-            Change::Note(Note::Release { site, segment })
-                if segment.device == self.device
-                    && self.run.stages.sites[site].context.is_under(Activity::EmptiesCache) =>
-            {
-                let now = self.tick();
-                self.plan.cache_emptied.push(now);
+            Change::Note(Note::Release { site, segment }) if segment.device == self.device => {
+                self.release(site)
             }
+            Change::Note(note @ Note::Extension { .. }) => note
+                .awaiting()
+                .filter(|it| it.device == device)
+                .into_iter()
+                .for_each(|it| self.wait(it)),
             // The request that killed the program is the last thing known about what it needed.
             Change::Note(Note::OutOfMemory { site, requested, .. })
                 if is_ours(site) && self.is_fatal(position) =>
@@ -181,6 +204,10 @@ impl Planner<'_> {
                 let mut gone: Vec<BlockId> =
                     self.alive.keys().copied().filter(|&id| ledger.get(id).is_none()).collect();
                 gone.sort_unstable();
+                let (now, blocks) = (self.plan.end, &mut self.plan.blocks);
+                for (_, index) in self.freed.drain() {
+                    blocks[index].awaits = blocks[index].awaits.min(now - blocks[index].died);
+                }
                 gone.into_iter().for_each(|id| self.free(id));
                 for block in ledger.blocks_on(self.device) {
                     if !self.alive.contains_key(&block.id) {
@@ -189,6 +216,39 @@ impl Planner<'_> {
                 }
             }
             _ => {}
+        }
+    }
+
+    fn release(&mut self, site: SiteId) {
+        let workspace = self.last_workspace.filter(|&at| self.plan.blocks[at].died != NEVER);
+        if self.run.stages.sites[site].context.is_under(Activity::EmptiesCache)
+            || workspace.is_some_and(|at| self.plan.blocks[at].site == site)
+        {
+            let now = self.tick();
+            self.plan.cache_emptied.push(now);
+            self.trials.extend(workspace);
+        }
+    }
+
+    /// A trial takes what is free, so no batch needs it. A workspace that recurs is no trial.
+    fn leave_out_trials(&mut self) {
+        let mut counts: FxHashMap<(SiteId, ShapeId), u32> = FxHashMap::default();
+        for block in self.plan.blocks.iter().filter(|block| block.role == Role::Workspaces) {
+            *counts.entry((block.site, block.shape)).or_default() += 1;
+        }
+        for &index in &self.trials {
+            let block = &mut self.plan.blocks[index];
+            if counts[&(block.site, block.shape)] == 1 {
+                (block.bytes, self.plan.has_trials) = (0.0, true);
+            }
+        }
+    }
+
+    fn wait(&mut self, awaiting: Awaiting) {
+        let now = self.tick();
+        if let Some(&index) = self.freed.get(&awaiting.address) {
+            let block = &mut self.plan.blocks[index];
+            block.awaits = if awaiting.is_done { now - block.died } else { NEVER };
         }
     }
 
@@ -219,16 +279,21 @@ impl Planner<'_> {
             return;
         }
         let (site, born) = (self.run.stages.catalog.tables().site(block.site), self.tick());
+        let role = self.run.stages.first_role(&block);
+        let convolves = self.run.stages.sites[block.site].operator.convolves;
+        self.last_workspace = (role == Role::Workspaces && convolves).then_some(origin);
         self.alive.insert(block.id, origin);
+        self.addresses.push(block.address);
         self.plan.blocks.push(Planned {
             site: block.site,
             shape: block.shape,
             phase: self.run.stages.sites[block.site].phase,
-            role: self.run.stages.first_role(&block),
+            role,
             stream: site.stream,
             bytes: requested as f64,
             born,
             died: NEVER,
+            awaits: 0,
             step: self.plan.step_starts.len().checked_sub(1),
             origin,
             is_left_over,
@@ -238,6 +303,7 @@ impl Planner<'_> {
     fn free(&mut self, id: BlockId) {
         if let Some(index) = self.alive.remove(&id) {
             self.plan.blocks[index].died = self.tick();
+            self.freed.insert(self.addresses[index], index);
         }
     }
 }

@@ -61,8 +61,12 @@ impl Projector {
         /// A smaller capacity than this is a budget for tensors, and no whole GPU.
         const SMALLEST_GPU: u64 = 2 << 30;
         let case = Case::new(&self.baseline.run.digest, self.baseline.digest(), question.capacity);
-        match question.gpu.as_deref().and_then(gpus::capacity) {
-            Some(capacity) => (Some(capacity), gpus::CONTEXT),
+        // What the process holds beyond any context, as NCCL does, it would hold on any card.
+        let own = self.baseline.digest().outside.and_then(|reading| reading.own());
+        let libraries = own.unwrap_or(0).saturating_sub(gpus::LARGE_CONTEXT);
+        match question.gpu.as_deref().and_then(gpus::named) {
+            Some(gpu) => (Some(gpu.capacity), gpu.context + libraries),
+            None if case.allowance().is_some() => (case.allowance(), 0),
             None if self.baseline.settings.is_none() && case.capacity >= Some(SMALLEST_GPU) => {
                 (case.capacity, gpus::CONTEXT)
             }

@@ -71,6 +71,9 @@ pub enum Assumption {
         full_at_step: Option<u64>,
     },
     WorkspacesScale,
+    TrialsLeftOut,
+    PoolsShare,
+    Allowance,
     RecordedOnHost,
     NoShapes,
     SettingIgnored(String),
@@ -84,6 +87,7 @@ pub enum Assumption {
 #[derive(Debug)]
 pub enum Refusal {
     NoAllocations,
+    UnknownDevice { wanted: Device, known: Vec<Device> },
     Thinned,
     UnknownBatch,
     BatchTooLarge,

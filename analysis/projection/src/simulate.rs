@@ -1,5 +1,7 @@
 //! Replays a plan at its projected sizes.
 
+use std::collections::BTreeSet;
+
 use whyoom_model::digest::{Breakdown, Role};
 use whyoom_trace::Phase;
 
@@ -14,6 +16,8 @@ pub struct Request {
     pub stream: u64,
     pub phase: Phase,
     pub role: Role,
+    /// Once freed, it waits for another stream.
+    pub awaits: bool,
 }
 
 #[derive(Clone, Default)]
@@ -37,6 +41,7 @@ pub fn simulate(
     let mut allocator = settings.map(|settings| Allocator::new(settings, capacity));
     let mut taken = vec![(0, 0); requests.len()];
     let (mut outcome, mut breakdown, mut total) = (Outcome::default(), Breakdown::default(), 0u64);
+    let mut awaiting = BTreeSet::<u32>::new();
     outcome.curve.reserve(actions.len());
     for &action in actions {
         match action {
@@ -44,7 +49,13 @@ pub fn simulate(
                 let block = &requests[index as usize];
                 let (mut size, mut handle) = (block.bytes, 0);
                 if let Some(allocator) = &mut allocator {
-                    handle = allocator.allocate(size, block.stream)?;
+                    handle = allocator.allocate(size, block.stream).or_else(|| {
+                        // Before it gives up, PyTorch waits for every stream.
+                        for index in std::mem::take(&mut awaiting) {
+                            allocator.free(taken[index as usize].0);
+                        }
+                        allocator.allocate(size, block.stream)
+                    })?;
                     size = allocator.size(handle);
                 }
                 taken[index as usize] = (handle, size);
@@ -60,9 +71,16 @@ pub fn simulate(
             }
             Action::Free(index) if requests[index as usize].bytes > 0 => {
                 let (handle, size) = taken[index as usize];
-                allocator.iter_mut().for_each(|allocator| allocator.free(handle));
+                if requests[index as usize].awaits {
+                    awaiting.insert(index);
+                } else {
+                    allocator.iter_mut().for_each(|allocator| allocator.free(handle));
+                }
                 total -= size;
                 breakdown[requests[index as usize].role] -= size;
+            }
+            Action::StreamIsDone(index) if awaiting.remove(&index) => {
+                allocator.iter_mut().for_each(|allocator| allocator.free(taken[index as usize].0));
             }
             Action::EmptyCache => allocator.iter_mut().for_each(Allocator::empty_cache),
             _ => {}

@@ -22,6 +22,7 @@ pub fn all(digest: &Digest, capacity: Option<u64>) -> Vec<(String, String)> {
             case.and_then(|&case| inference::budget(case).filter(|_| !case.falls_short())),
         ),
         ("nvidia-smi", case.and_then(driver)),
+        ("cuDNN", case.and_then(refused_workspaces)),
         ("Autograd", autograd(digest)),
         ("Host", host::usage(digest)),
         ("Versions", versions(digest, case)),
@@ -40,10 +41,13 @@ fn when(case: &Case) -> String {
     } else {
         String::new()
     };
+    let request = match oom.requested {
+        0 => "inside CUDA or one of its libraries,".into(),
+        bytes => format!("asking for {}", size(bytes)),
+    };
     format!(
-        "It ran out of memory {}, asking for {} at {}.{times}",
+        "It ran out of memory {}, {request} at {}.{times}",
         words::when(case.digest, &oom.moment),
-        size(oom.requested),
         code(&words::place(&oom.place))
     )
 }
@@ -177,6 +181,14 @@ fn driver(case: &Case) -> Option<String> {
             "{ours} nvidia-smi shows reserved plus the CUDA context, which was not measured."
         ),
     })
+}
+
+fn refused_workspaces(case: &Case) -> Option<String> {
+    let refused = Some(case.device.workspaces_refused).filter(|&refused| refused > 0)?;
+    Some(format!(
+        "A workspace did not fit {}, so it tried another algorithm. That costs only speed, though PyTorch's `num_ooms` counts it.",
+        count(refused, "time")
+    ))
 }
 
 fn autograd(digest: &Digest) -> Option<String> {

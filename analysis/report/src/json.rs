@@ -16,15 +16,16 @@ pub fn report(
     let shown = comparison.map_or(0, |comparison| comparison.shown);
     let mut all = run(runs[shown].1, &reports[shown]);
     if let Some(comparison) = comparison {
-        let ranks = runs.iter().zip(reports).map(|((file, digest), report)| {
-            let mut one = run(digest, report);
-            one["file"] = json!(file);
+        let rank = |&index: &usize| runs[index].1.rank.map_or(index as u64, u64::from);
+        let ranks = comparison.order.iter().map(|&index| {
+            let mut one = run(runs[index].1, &reports[index]);
+            one["file"] = json!(runs[index].0);
             one
         });
         all["ranks"] = ranks.collect();
-        all["differing_rank"] = json!(
-            comparison.differing.map(|index| runs[index].1.rank.map_or(index as u64, u64::from))
-        );
+        all["differing_rank"] = json!(comparison.differing.as_ref().map(rank));
+        let groups = comparison.groups.iter().map(|group| Value::from_iter(group.iter().map(rank)));
+        all["rank_groups"] = groups.collect();
         all["complete"] = json!(runs.iter().all(|(_, digest)| digest.is_complete()));
     }
     all
@@ -55,7 +56,7 @@ fn run(digest: &Digest, report: &Report) -> Value {
             "shared": host.shared_peak.shared, "shared_limit": host.shared_peak.shared_limit,
         })),
         "marks": digest.marks.iter().map(|mark| &mark.label).collect::<Vec<_>>(),
-        "environment": { "torch": known(&environment.torch), "cuda": known(&environment.cuda), "python": known(&environment.python) },
+        "environment": { "torch": known(&environment.torch), "cuda": known(&environment.cuda), "python": known(&environment.python), "allocator": known(&environment.allocator_settings) },
         "autograd": {
             "nodes_made": autograd.nodes_made,
             "backwards": autograd.backwards,
@@ -93,7 +94,7 @@ fn ending(ending: Ending) -> &'static str {
     match ending {
         Ending::Stopped => "stopped",
         Ending::Finished => "finished",
-        Ending::Exception => "exception",
+        Ending::Exception | Ending::LibraryFailed => "exception",
         Ending::OutOfMemory => "out-of-memory",
         Ending::Interrupted => "interrupted",
         Ending::HostOutOfMemory => "host-out-of-memory",
@@ -145,6 +146,8 @@ fn device(device: &DeviceDigest, capacity: Option<u64>) -> Value {
         "gpu": known(&device.gpu),
         "virtual": device.is_virtual,
         "capacity": capacity,
+        "allowance": device.allowance,
+        "workspaces_refused": device.workspaces_refused,
         "peak_allocated": device.peak_allocated,
         "needed": needed.map(|needed| needed.bytes),
         "needed_evidence_level": evidence(needed.map_or(Evidence::Unknown, |needed| needed.evidence)),

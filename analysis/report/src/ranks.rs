@@ -1,49 +1,137 @@
-//! Several traces of one distributed run: which rank differs.
+//! Several traces of one distributed run: which ranks behave alike, and which is the odd one.
+
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use whyoom_model::digest::{Digest, ratio};
+use whyoom_rules::{Kind, Severity};
 
 use crate::{
     document::Document,
     report::{Report, Verdict},
-    words::{self, code, size},
+    words::{self, code, count, size},
 };
 
 /// Peaks within this ratio are the same: ranks see different data.
 const SAME: f64 = 1.1;
+/// With these bounds, a job of any size fits in a forum post.
+const MOST_GROUPS: usize = 12;
+const MOST_RANGES: usize = 8;
 
 pub struct Comparison {
     pub differing: Option<usize>,
     /// The run whose report follows.
     pub shown: usize,
+    /// The runs by rank, and in groups that behave alike, the worst first.
+    pub order: Vec<usize>,
+    pub groups: Vec<Vec<usize>>,
     pub document: Document,
+}
+
+fn peak(digest: &Digest) -> u64 {
+    digest.devices.first().map_or(0, |device| device.peak_allocated)
+}
+
+/// The greatest is the one to report on.
+pub fn concern(digest: &Digest, report: &Report) -> impl Ord + use<> {
+    (report.verdict == Verdict::Problem, peak(digest), Reverse(digest.rank))
+}
+
+fn problems(report: &Report) -> BTreeSet<Kind> {
+    let problems = report.findings.iter().filter(|one| one.severity == Severity::Problem);
+    problems.map(|one| one.kind).collect()
 }
 
 pub fn compare(runs: &[(&str, &Digest)], reports: &[Report]) -> Option<Comparison> {
     if runs.len() < 2 {
         return None;
     }
-    let peak =
-        |index: usize| runs[index].1.devices.first().map_or(0, |device| device.peak_allocated);
-    let has_problem = |index: usize| reports[index].verdict == Verdict::Problem;
-    let name = |index: usize| {
-        runs[index].1.rank.map_or_else(|| code(runs[index].0), |rank| format!("rank {rank}"))
+    let peak = |index: usize| peak(runs[index].1);
+    let place = |&index: &usize| (runs[index].1.rank.is_none(), runs[index].1.rank, index);
+    let mut order: Vec<usize> = (0..runs.len()).collect();
+    order.sort_by_key(|&index| Reverse(concern(runs[index].1, &reports[index])));
+    let (worst, mut groups) = (order[0], Vec::<Vec<usize>>::new());
+    for &index in &order {
+        let is_like = |other: usize| {
+            reports[other].verdict == reports[index].verdict
+                && problems(&reports[other]) == problems(&reports[index])
+                && ratio(peak(other), peak(index)) <= SAME
+        };
+        match groups.iter_mut().find(|group| is_like(group[0])) {
+            Some(group) => group.push(index),
+            None => groups.push(vec![index]),
+        }
+    }
+    groups.iter_mut().chain([&mut order]).for_each(|group| group.sort_by_key(place));
+    // The odd ones are the worst, unless most are like those. Then they are the fewest.
+    let odd = match groups[0].len() * 2 > runs.len() {
+        true => groups[1..].iter().min_by_key(|group| group.len()),
+        false => groups.first(),
     };
-    let mut order: Vec<usize> = (0..runs.len()).rev().collect();
-    order.sort_by_key(|&index| (has_problem(index), peak(index)));
-    let (worst, typical) = (*order.last()?, order[(order.len() - 1) / 2]);
-    let differs =
-        has_problem(worst) != has_problem(typical) || ratio(peak(worst), peak(typical)) > SAME;
     let mut document = Document::default();
-    document.heading(if differs {
-        format!("{} differs from the others", words::capitalized(&name(worst)))
-    } else {
-        "The ranks agree".into()
+    document.heading(match odd {
+        Some(odd) => {
+            let verb = if odd.len() == 1 { "differs" } else { "differ" };
+            format!("{} {verb} from the others", words::capitalized(&name(runs, odd)))
+        }
+        None => "The ranks agree".into(),
     });
+    let mut rows: Vec<&Vec<usize>> = groups.iter().take(MOST_GROUPS).collect();
+    rows.sort_by_key(|group| place(&group[0]));
     document.table(
         ["Trace", "Peak", "Verdict"],
-        (0..runs.len())
-            .map(|index| [name(index), size(peak(index)), reports[index].headline.clone()]),
+        rows.into_iter().map(|group| {
+            let peaks = group.iter().map(|&index| peak(index));
+            let mut sizes =
+                [peaks.clone().min(), peaks.max()].map(|it| size(it.unwrap_or(0))).to_vec();
+            sizes.dedup();
+            [name(runs, group), sizes.join(" to "), reports[group[0]].headline.clone()]
+        }),
     );
-    document.text(format!("What follows is the report of {}.", name(worst)));
-    Some(Comparison { differing: differs.then_some(worst), shown: worst, document })
+    let unlisted: usize = groups.iter().skip(MOST_GROUPS).map(Vec::len).sum();
+    let unlisted = (unlisted > 0).then(|| {
+        format!("The JSON report also lists the other {}.", count(unlisted as u64, "trace"))
+    });
+    let following = format!("What follows is the report of {}.", name(runs, &[worst]));
+    let sentences: Vec<String> =
+        unlisted.into_iter().chain(doubt(runs)).chain([following]).collect();
+    document.text(sentences.join(" "));
+    let differing = odd.map(|odd| if odd.contains(&worst) { worst } else { odd[0] });
+    Some(Comparison { differing, shown: worst, order, groups, document })
+}
+
+/// Whether the traces are all of one job, and the whole of it.
+fn doubt(runs: &[(&str, &Digest)]) -> Option<String> {
+    let members: Vec<_> =
+        runs.iter().filter_map(|(_, digest)| digest.membership.as_ref()).collect();
+    let launches: BTreeSet<_> = members.iter().map(|one| (&one.job, one.world_size)).collect();
+    let ranks: BTreeSet<u32> = members.iter().map(|one| one.rank).collect();
+    match members.first()?.world_size {
+        _ if launches.len() > 1 => Some("These traces are not all from the same launch.".into()),
+        _ if ranks.len() < members.len() => {
+            Some("Some ranks have several traces, as after a restart.".into())
+        }
+        Some(all) if ranks.len() < all as usize => Some(format!(
+            "The job had {}, of which {} are here.",
+            count(all.into(), "rank"),
+            ranks.len()
+        )),
+        _ => None,
+    }
+}
+
+/// Such as "ranks 0–6, 8–1023". `group` is in order.
+fn name(runs: &[(&str, &Digest)], group: &[usize]) -> String {
+    let mut ranks: Vec<u32> = group.iter().filter_map(|&index| runs[index].1.rank).collect();
+    ranks.dedup();
+    let ranges = ranks.chunk_by(|&a, &b| a + 1 == b).map(|range| match range {
+        [first, .., last] => format!("{first}–{last}"),
+        _ => range[0].to_string(),
+    });
+    let files = group.iter().map(|&index| runs[index]).filter(|(_, digest)| digest.rank.is_none());
+    let mut parts: Vec<String> = ranges.chain(files.map(|(file, _)| code(file))).collect();
+    if parts.len() > MOST_RANGES {
+        parts.truncate(MOST_RANGES);
+        parts.push(format!("… ({} in all)", words::number(group.len() as u64)));
+    }
+    ["", "rank ", "ranks "][ranks.len().min(2)].to_owned() + &parts.join(", ")
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use whyoom_model::digest::{DeviceDigest, Digest, Evidence, Host, Usage};
 use whyoom_rules::{Case, Kind, Severity};
-use whyoom_trace::{Ending, Origin};
+use whyoom_trace::{Ending, Omission, Origin, limits};
 
 use crate::{
     answers,
@@ -116,6 +116,9 @@ fn without_problem(digest: &Digest, findings: &[Finding]) -> (Verdict, String) {
     if host_climbs(findings) {
         return (Verdict::Unknown, "No tensors pile up, but the program was still taking more of the host's memory when the recording ended. A longer one would show whether that stops.".into());
     }
+    if digest.devices.is_empty() && digest.environment.origin == Origin::History {
+        return (Verdict::Unknown, "Here whyoom can see only CUDA memory, and the program used none. To see its tensors, record it on Linux on x86-64.".into());
+    }
     let Some(device) = digest.devices.first() else {
         return (
             Verdict::Unknown,
@@ -184,6 +187,7 @@ fn caveats(digest: &Digest) -> Vec<String> {
         None => Some("This trace is incomplete: it was cut off, damaged, or is still being written. The report covers the part that is whole.".into()),
         Some((Ending::Interrupted, _)) => Some("This trace is incomplete: the run was cut off with Ctrl-C.".into()),
         Some((Ending::Exception, name)) => Some(format!("The program ended with {}, which is not an out-of-memory error.", code(name))),
+        Some((Ending::LibraryFailed, _)) => Some("The program ended with an error of cuDNN's or cuBLAS's. A full GPU is one of its causes.".into()),
         _ => None,
     };
     let origin = match digest.environment.origin {
@@ -218,7 +222,24 @@ fn caveats(digest: &Digest) -> Vec<String> {
     ending
         .into_iter()
         .chain(origin.into_iter().chain(is_virtual).map(String::from))
+        .chain(digest.omissions.iter().copied().map(omission))
         .chain(searches)
         .chain(unseen)
         .collect()
+}
+
+fn omission(omission: Omission) -> String {
+    let file = size(limits::FILE_BYTES as u64);
+    match omission {
+        Omission::Unknown => "Something was left out to keep the file within a limit.".into(),
+        Omission::Facts => "The run had more marks, searches or readings than a trace may hold, so the recorder kept a sample of them.".into(),
+        Omission::Events => format!("To keep the file under {file}, the recorder left out stretches from the middle of the run. Later step numbers are estimates, other counts are too low, and the peak may be up to 2% higher."),
+        Omission::Tables => "The run had more distinct shapes or call sites than a trace may hold. Later ones have rounded shapes or no lines. Allocated bytes are still exact.".into(),
+        Omission::RestOfFile => format!("The file is past the limit of {file}, so only its start was read."),
+        Omission::RestOfFacts => format!(
+            "The file is past the limit of {} facts, or of {} blocks listed in them, so later marks and holders were not read.",
+            number(limits::FACT_ENTRIES as u64),
+            number(limits::LISTED_BLOCKS as u64)
+        ),
+    }
 }

@@ -170,10 +170,13 @@ pub fn assumption(assumption: &Assumption) -> String {
             format!("{growth} The figures are for the recorded number of {extent}.")
         }
         Assumption::WorkspacesScale => "cuDNN's workspaces are taken to grow with the batch. That is unverified on a real GPU.".into(),
+        Assumption::TrialsLeftOut => "The workspaces in which `cudnn.benchmark` tries its algorithms are left out. They take only what is free.".into(),
+        Assumption::PoolsShare => "Private pools, as CUDA graphs have, are replayed as part of the main one. The real run reserves more.".into(),
+        Assumption::Allowance => "The capacity is what `set_per_process_memory_fraction` allows.".into(),
         Assumption::RecordedOnHost => "This was recorded on the CPU. A GPU's kernels need other scratch memory, and its allocator rounds and caches.".into(),
         Assumption::NoShapes => "This file has sizes and no shapes, so what grows with the batch is a guess. `whyoom run` records shapes.".into(),
         Assumption::SettingIgnored(ref setting) => format!("The allocator setting {} is not modelled.", code(setting)),
-        Assumption::Context(bytes) => format!("The CUDA context is assumed to take {}, and other processes nothing.", size(bytes)),
+        Assumption::Context(bytes) => format!("The CUDA context and libraries are assumed to take {}, and other processes nothing.", size(bytes)),
         Assumption::OutsideMeasured(bytes) => format!("{} is used outside PyTorch, as measured.", size(bytes)),
         Assumption::OutsideUnmeasured => "Nothing is counted outside PyTorch, since none was measured.".into(),
         Assumption::Estimated(ref one) => format!("The effect of \"{}\" is estimated to within {:.0}%.", lever(one), 100.0 * one.error()),
@@ -185,6 +188,10 @@ pub fn refusal(refusal: Refusal) -> String {
         Refusal::NoAllocations => {
             "this trace has no allocations to project; record a run that trains".into()
         }
+        Refusal::UnknownDevice { wanted, known } => format!(
+            "this trace has nothing on {wanted}; it has {}",
+            list(known.iter().map(ToString::to_string))
+        ),
         Refusal::Thinned => {
             "this trace was thinned to its findings; projecting needs the full .whyoom file".into()
         }

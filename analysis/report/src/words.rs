@@ -188,6 +188,14 @@ pub fn line(frame: &Frame) -> String {
     code(&frame.label()) + &source
 }
 
+/// What failed, at the start of a sentence.
+pub fn request(oom: &whyoom_model::digest::Oom) -> String {
+    match oom.requested {
+        0 => "A CUDA library's own request".into(),
+        bytes => format!("A request for {}", size(bytes)),
+    }
+}
+
 /// Its size, and its shape if that is known.
 pub fn tensor(group: &Group) -> String {
     size(group.bytes)

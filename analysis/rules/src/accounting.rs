@@ -12,7 +12,7 @@ use crate::{
     shortfall,
 };
 
-const RULES: [fn(Case) -> Vec<Finding>; 16] = [
+const RULES: [fn(Case) -> Vec<Finding>; 17] = [
     graph_retained::find,
     reference_cycle::find,
     tensors_accumulated::find,
@@ -20,6 +20,7 @@ const RULES: [fn(Case) -> Vec<Finding>; 16] = [
     outside_pytorch::find,
     workspace::find,
     fragmentation::find,
+    private_pools::find,
     spike::find,
     carry_over::find,
     wasteful::find,
@@ -82,6 +83,7 @@ fn includes(cause: &Finding, other: &Finding) -> bool {
             UnusedOutput | EagerAttention | AccidentalBroadcast,
             Cause::CarryOver(Leftover::ThisStep, _),
         ) => true,
+        (Workspace, Cause::Spike { high, .. }) => high.moment.position == cause.position,
         (DatasetOnDevice, Cause::CarryOver(Leftover::Finished, _)) => cause.holder == other.holder,
         _ => false,
     }

@@ -26,9 +26,15 @@ impl<'a> Case<'a> {
         self.device.outside_at(self.device.worst().position)
     }
 
+    /// The program's own limit, if that is what bounds PyTorch. It says nothing of another device.
+    pub fn allowance(&self) -> Option<u64> {
+        let room = self.device.capacity?.saturating_sub(self.outside());
+        self.device.allowance.filter(|&bytes| self.capacity == self.device.capacity && bytes < room)
+    }
+
     /// The capacity, less what is not PyTorch's.
     pub fn room(&self) -> Option<u64> {
-        Some(self.capacity?.saturating_sub(self.outside()))
+        self.allowance().or(Some(self.capacity?.saturating_sub(self.outside())))
     }
 
     /// The most that the program asked to have at once. After an OOM, it may have wanted more.
@@ -36,7 +42,7 @@ impl<'a> Case<'a> {
         let cache = self.device.cache.as_ref().map_or(0, |cache| cache.to_come);
         let at_oom =
             self.device.oom.as_ref().map_or(0, |oom| oom.moment.allocated + oom.requested + cache);
-        at_oom.max(self.device.peak_allocated)
+        at_oom.max(self.device.firm_peak())
     }
 
     /// For a run that died before its first optimizer step: what that step needs with no activations.

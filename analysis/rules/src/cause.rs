@@ -31,6 +31,7 @@ pub enum Kind {
     AccidentalBroadcast,
     DatasetOnDevice,
     HostLeak,
+    PrivatePools,
 }
 
 #[derive(Clone)]
@@ -47,6 +48,7 @@ pub enum Cause<'a> {
     DoesNotFit(Shortfall),
     /// With no OOM, the cache is only large.
     Fragmentation(Option<&'a Oom>),
+    PrivatePools(&'a Oom),
     Outside(Reading, Outsider),
     Workspace {
         largest: &'a Group,
@@ -159,6 +161,7 @@ impl Cause<'_> {
             Cause::Kept(Kept { what: KeptAs::Garbage, .. }) => Kind::ReferenceCycle,
             Cause::Kept(_) => Kind::CarryOver,
             Cause::Fragmentation(_) => Kind::Fragmentation,
+            Cause::PrivatePools(_) => Kind::PrivatePools,
             Cause::Outside(..) => Kind::OutsidePytorch,
             Cause::Workspace { .. } => Kind::Workspace,
             Cause::Float64(_) | Cause::InputRequiresGrad | Cause::EmptyCache(_) => Kind::Wasteful,

@@ -25,9 +25,11 @@ pub fn account<'a>(case: Case<'a>, found: &mut Vec<Finding<'a>>) {
         && case.room().is_none_or(|room| case.demand().saturating_sub(fixes_save) <= room);
     let explains = |one: &Finding| match one.kind() {
         _ if case.device.oom.is_none() => saving(one) > 0,
-        Kind::Fragmentation | Kind::OutsidePytorch | Kind::Spike | Kind::Workspace => {
-            one.is_problem()
-        }
+        Kind::Fragmentation
+        | Kind::PrivatePools
+        | Kind::OutsidePytorch
+        | Kind::Spike
+        | Kind::Workspace => one.is_problem(),
         _ => ratio(saving(one), case.demand()) >= MARKED_SHARE,
     };
     if !fits_then || !found.iter().any(explains) {

@@ -1,34 +1,38 @@
 """Starts and ends the recording in a process under `whyoom run`."""
 
 import atexit
-import json
-import os
+import sys
 from pathlib import Path
 
-from whyoom import _files, _launch
+from whyoom import _files, _job
+from whyoom._order import Order
 from whyoom._session import Session
 
+_LAUNCHERS = {
+    "torchrun",
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "accelerate",
+    "accelerate.commands.launch",
+    "deepspeed",
+    "deepspeed.launcher.launch",
+}
+"""They import torch only to start the ranks. Under SLURM they seem to have ranks themselves."""
 
-def start() -> None:
-    order = json.loads(os.environ[_launch.VARIABLE])
-    path = Path(order["output"])
-    if not _is_first(order["folder"]):
-        rank = os.environ.get("RANK", "")
-        label = f"rank{rank}" if rank.isdecimal() else f"process{os.getpid()}"
-        path = _files.claim(path.with_name(f"{path.stem}.{label}{path.suffix}"))
-    with open(Path(order["folder"], _launch.LIST), "a", encoding="utf-8") as traces:
-        traces.write(json.dumps(str(path)) + "\n")
-    session = Session(path, order["capacity"], from_the_start=True)
+
+def start(order: Order) -> None:
+    program = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
+    if Path(program).name.removesuffix(".exe") in _LAUNCHERS:
+        return
+    session = Session(_path(order), order.capacity, from_the_start=True, steps=order.steps)
+    order.list_trace(session.path)
     # After the script's last line and its own exit handlers, and before modules are torn down.
     atexit.register(lambda: session.stop(session.fatal_error()))
 
 
-def _is_first(folder: str) -> bool:
-    """Whether this is the process that `whyoom run` started, and not one of its ranks."""
-    if os.getppid() != json.loads(os.environ[_launch.VARIABLE])["launcher"] and os.name != "nt":
-        return False
-    try:
-        Path(folder, "first").touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
+def _path(order: Order) -> Path:
+    """A rank's children inherit its variables, so its name goes to the first that asks for it."""
+    job, place = Path(order.output), _job.place()
+    wanted = _files.of_rank(job, place.rank) if place else job
+    is_spawned = "--multiprocessing-fork" in sys.orig_argv
+    return wanted if not is_spawned and order.is_first(wanted.name) else _files.of_process(job)

@@ -1,16 +1,19 @@
 """The two sources of a recording's events: the native hooks, and PyTorch's own memory history."""
 
+import contextlib
+import functools
 import gc
 import pickle
-from collections.abc import Callable
-from itertools import compress, repeat
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
-from whyoom import _hooks, _native, _tensors
+from whyoom import _cuda, _hooks, _native, _tensors
 
 HISTORY_ENTRIES = 500_000
 """Far more than the half second between two drains brings."""
+_SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
 
 
 class Backend:
@@ -23,8 +26,16 @@ class Backend:
     def watch_cuda(self) -> None:
         """CUDA is initialized."""
 
-    def catch_up(self) -> None:
-        """A search is about to ask which blocks are alive."""
+    def catch_up(self) -> bool:
+        """A search is about to ask which blocks are alive. Returns whether that is known."""
+        return True
+
+    def counts_disagree(self) -> bool:
+        """Whether its totals are not torch's own."""
+        return False
+
+    def finish(self) -> None:
+        """The recording is about to end."""
 
     def detach(self) -> None:
         """The recording has ended, or this is a forked child."""
@@ -38,6 +49,10 @@ class Hooks(Backend):
 
     def __init__(self) -> None:
         self.sees_reads = _hooks.sees_reads()
+        self._check = _cuda.CountCheck()
+
+    def counts_disagree(self) -> bool:
+        return self._check.fails()
 
     def start(self, from_the_start: bool) -> None:
         gc.callbacks.append(_native.on_collection)
@@ -53,41 +68,93 @@ class Hooks(Backend):
 
 
 class History(Backend):
+    """PyTorch has one history. While the program uses it, it is left as the program has set it."""
+
     origin = "History"
 
-    def watch_cuda(self) -> None:
-        torch.cuda.memory._record_memory_history(
-            stacks="python", context="alloc", max_entries=HISTORY_ENTRIES
+    def __init__(self) -> None:
+        self._is_programs = (
+            _cuda.is_in_use() and getattr(torch._C, "_cuda_isHistoryEnabled", bool)()
         )
+        self._is_switching = False
+        self._switches = {
+            name: getattr(torch._C, name) for name in _SWITCHES if hasattr(torch._C, name)
+        }
 
-    def catch_up(self) -> None:
+    def start(self, from_the_start: bool) -> None:
+        for name, switch in self._switches.items():
+            setattr(torch._C, name, functools.partial(self._program_switches, switch))
+
+    def _program_switches(self, switch: Callable[..., None], enabled: Any, *rest: Any) -> None:
+        if self._is_switching:
+            return switch(enabled, *rest)
+        if not (self._is_programs and enabled):
+            self._read()
+            self._switch_off()
+        self._is_programs = True
+        switch(enabled, *rest)
+        self._is_programs = bool(enabled)
+        self.watch_cuda()
+
+    @contextlib.contextmanager
+    def _switching(self) -> Iterator[None]:
+        self._is_switching = True
+        try:
+            yield
+        finally:
+            self._is_switching = False
+
+    def watch_cuda(self) -> None:
+        if not self._is_programs:
+            with self._switching():
+                torch.cuda.memory._record_memory_history(
+                    stacks="python", context="alloc", max_entries=HISTORY_ENTRIES
+                )
+
+    def _switch_off(self) -> None:
+        if not self._is_programs and _cuda.is_in_use():
+            with self._switching():
+                torch.cuda.memory._record_memory_history(enabled=None)
+
+    def _read(self) -> None:
+        if _cuda.is_in_use():
+            _native.add_snapshot(pickle.dumps(torch.cuda.memory._snapshot()))
+
+    def catch_up(self) -> bool:
         """Records the history since the last time, and clears it."""
-        if torch.cuda.is_initialized():
+        if not self._is_programs and _cuda.is_in_use():
             snapshot = torch.cuda.memory._snapshot()
-            self.stop()
+            self._switch_off()
             self.watch_cuda()
             _native.add_snapshot(pickle.dumps(snapshot))
+        return not self._is_programs
+
+    def finish(self) -> None:
+        if self._is_programs:
+            self._read()
+
+    def detach(self) -> None:
+        for name, switch in self._switches.items():
+            setattr(torch._C, name, switch)
 
     def stop(self) -> None:
-        if torch.cuda.is_initialized():
-            torch.cuda.memory._record_memory_history(enabled=None)
+        self._switch_off()
 
 
-def choose(say: Callable[[str], None]) -> Backend:
-    if obstacle := _hooks.obstacle():
-        say(f"using PyTorch's memory history, because {obstacle}. It leaves out {_hooks.LEFT_OUT}.")
-        return History()
-    return Hooks()
+def choose(say: Callable[[str], None], obstacle: str | None) -> Backend:
+    if not (obstacle := obstacle or _hooks.obstacle()):
+        return Hooks()
+    say(f"using {_hooks.fallback(obstacle)}")
+    return History()
 
 
 def add_present_cuda_state() -> None:
-    if torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native":
+    if _cuda.is_in_use():
         _native.add_snapshot(pickle.dumps({"segments": torch.cuda.memory_snapshot()}))
 
 
 def _add_present_cpu_state() -> None:
-    objects = gc.get_objects()
-    tensors = compress(objects, map(issubclass, map(type, objects), repeat(torch.Tensor)))
+    tensors = _native.instances(torch.Tensor)
     with torch._C.DisableTorchFunction():
         plain = [tensor for tensor in tensors if _tensors.is_plain(type(tensor))]
         for tensor in plain + [grad for grad in map(_tensors.grad, plain) if grad is not None]:

@@ -21,7 +21,6 @@ def describe() -> str:
 
     names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     obstacle = _hooks.obstacle()
-    fallback = f"PyTorch's memory history, because {obstacle}. It leaves out {_hooks.LEFT_OUT}."
     sizes = (
         "nodes and saved bytes"
         if _tensors.READS_SAVED
@@ -30,7 +29,7 @@ def describe() -> str:
     lines += [
         f"torch     {torch.__version__}",
         f"GPUs      {', '.join(names) or 'none'}",
-        f"Recorder  {fallback if obstacle else 'native hooks; their self-test passed'}",
+        f"Recorder  {_hooks.fallback(obstacle) if obstacle else 'native hooks; their self-test passed'}",
         f"Graphs    {sizes}",
     ]
     if names and torch.cuda.get_allocator_backend() != "native":

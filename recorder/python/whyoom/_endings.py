@@ -1,6 +1,7 @@
 """What an exception says about how a program ended."""
 
 import errno
+import re
 
 import torch
 
@@ -12,17 +13,37 @@ _MESSAGES = {
     "is killed by signal: Killed": "WorkerKilled",
 }
 """Parts of torch's RuntimeErrors."""
+_LIBRARY_RAN_OUT = re.compile(
+    r"(CUDA( driver)?|HIP) error: out of memory|CU\w+_ALLOC(ATION)?_FAILED|Cuda failure 2? ?'out of memory'"
+)
+_LIBRARY_FAILED = re.compile(
+    r"CU\w+_NOT_INITIALIZED|CUDNN_STATUS_INTERNAL_ERROR|unable to find an engine|find a valid cuDNN algorithm"
+)
+"""A full GPU gives these, but so do other causes."""
+
+
+def _text(error: BaseException | None) -> str:
+    """Without calling a `__str__` of the program's."""
+    words = error.args[:1] if isinstance(error, RuntimeError) else ()
+    return "".join(word for word in words if type(word) is str)
+
+
+def library_ran_out(error: BaseException | None) -> BaseException | None:
+    """The error, or its cause, if CUDA or a library ran out outside the caching allocator."""
+    for one in (error, error and error.__cause__):
+        if _LIBRARY_RAN_OUT.search(_text(one)) and not isinstance(one, torch.cuda.OutOfMemoryError):
+            return one
+    return None
 
 
 def _lack_of_memory(error: BaseException | None) -> str | None:
-    if isinstance(error, torch.cuda.OutOfMemoryError):
+    if isinstance(error, torch.cuda.OutOfMemoryError) or _LIBRARY_RAN_OUT.search(_text(error)):
         return "OutOfMemory"
     if isinstance(error, MemoryError) or (
         isinstance(error, OSError) and error.errno == errno.ENOMEM
     ):
         return "HostOutOfMemory"
-    text = str(error) if isinstance(error, RuntimeError) else ""
-    return next((ending for part, ending in _MESSAGES.items() if part in text), None)
+    return next((ending for part, ending in _MESSAGES.items() if part in _text(error)), None)
 
 
 def out_of_memory(error: BaseException | None) -> str | None:
@@ -35,4 +56,5 @@ def ending(error: BaseException | None) -> dict[str, str]:
         return {"ending": "Finished"}
     if isinstance(error, KeyboardInterrupt):
         return {"ending": "Interrupted"}
-    return {"ending": out_of_memory(error) or "Exception", "exception": type(error).__name__}
+    other = "LibraryFailed" if _LIBRARY_FAILED.search(_text(error)) else "Exception"
+    return {"ending": out_of_memory(error) or other, "exception": type(error).__name__}

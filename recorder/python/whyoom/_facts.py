@@ -1,14 +1,14 @@
 """Hands facts to the recorder as the JSON of `whyoom_trace::Fact`."""
 
-import json
 from collections.abc import Sequence
+from json import dumps
 
 from whyoom import _native
 from whyoom._paths import Line, Part
 
 
 def add_fact(kind: str, value: object) -> None:
-    _native.add_fact(json.dumps({kind: value}))
+    _native.add_fact(dumps({kind: value}))
 
 
 def of_path(path: Sequence[Part]) -> dict[str, object]:

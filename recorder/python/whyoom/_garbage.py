@@ -1,6 +1,5 @@
 """Finds what the garbage collector would free, without collecting it."""
 
-import gc
 import types
 from typing import Any
 
@@ -11,32 +10,26 @@ from whyoom._holders import Search
 from whyoom._objects import attributes, class_name
 from whyoom._paths import Holding, Path, Target, path
 
-
-def unreachable(generation: int) -> dict[int, Any]:
-    """The objects of that generation or a younger one that only each other refer to, by id."""
-    objects = gc.get_objects(0)  # First, so that the list does not come to hold itself.
-    for age in range(1, min(generation, 2) + 1):
-        objects += gc.get_objects(age)
-    return {id(one): one for one in _native.unreachable(objects)}
+USUAL = (150_000, 4_000)
+THOROUGH = (900_000, 30_000)
+"""How many of the heap's newest objects are looked at, and how many of them may be garbage."""
 
 
 def unowned_lists() -> list[list[Any]]:
-    """Lists of tensors, or of records with one, that no object refers to."""
+    """New lists of tensors, or of records with one, that no object refers to."""
 
     def has_tensor(item: object) -> bool:
-        parts = (item, *gc.get_referents(item)[:16], *attributes(item).values())
+        parts = (item, *_native.referents(item)[:16], *attributes(item).values())
         return any(issubclass(type(part), torch.Tensor) for part in parts)
 
-    objects = gc.get_objects()
-    owned = {id(one) for one in gc.get_referents(*objects) if type(one) is list}
-    lists = [one for one in objects if type(one) is list and one and id(one) not in owned]
-    return [one for one in lists if has_tensor(one[-1])]
+    lists = _native.unowned_lists(USUAL[0])[: USUAL[1]]
+    return [one for one in lists if one and has_tensor(one[-1])]
 
 
 def _on_cycles(garbage: dict[int, Any]) -> list[Any]:
     """Strips the objects that only hang off a cycle."""
     children = {
-        key: garbage.keys() & map(id, gc.get_referents(item)) for key, item in garbage.items()
+        key: garbage.keys() & map(id, _native.referents(item)) for key, item in garbage.items()
     }
     parents: dict[int, list[int]] = {}
     for key, targets in children.items():
@@ -52,9 +45,9 @@ def _on_cycles(garbage: dict[int, Any]) -> list[Any]:
     return [garbage[key] for key, targets in children.items() if targets]
 
 
-def search(generation: int, deadline: float) -> Search:
+def search(generation: int, deadline: float, bounds: tuple[int, int] = USUAL) -> Search:
     """Searches from each cycle's most telling member: a function, a frame, or else an object."""
-    garbage = unreachable(generation)
+    garbage = {id(one): one for one in _native.garbage(torch.Tensor, generation, bounds)}
     found = Search(deadline, within=garbage)
     members = _on_cycles(garbage)
     cyclic = set(map(id, members))

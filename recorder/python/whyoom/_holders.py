@@ -1,13 +1,14 @@
 """Searches from the program's variables to its tensors, breadth first, under a deadline."""
 
+import contextlib
 import functools
-import gc
 import sys
-import time
 import types
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import islice
+from math import inf
+from time import thread_time
 from traceback import walk_tb
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.utils.data import BatchSampler
 from whyoom import _frames, _native, _tensors
 from whyoom._objects import (
     CHECKPOINT_FLAGS,
+    MOST_ITEMS,
     array_base,
     attributes,
     class_name,
@@ -34,8 +36,6 @@ from whyoom._objects import (
 from whyoom._paths import EVERY_ITEM, Holding, Path, Target, local, path, printable
 
 DEEPEST = 14
-MOST_ITEMS = 20_000
-"""Of one container. The newest are taken, since those are what a leak adds."""
 SAMPLED_ITEMS = 64
 """A longer container whose sample leads nowhere is skipped: it is a dataset's index."""
 NAMED_KEYS = 8
@@ -50,8 +50,12 @@ _Visit = Callable[["Search", Any, Holding], None]
 
 
 class Search:
-    def __init__(self, deadline: float, within: dict[int, Any] | None = None) -> None:
-        """`within`, by id, are the only objects to enter."""
+    def __init__(
+        self, deadline: float, limit: float = inf, within: dict[int, Any] | None = None
+    ) -> None:
+        """A model that is begun by the `deadline` may take until the `limit`. `within`, by id, are
+        the only objects to enter."""
+        self._limit = limit
         self.deadline = deadline
         self.finished = True
         self.tensors: list[tuple[Any, Holding]] = []
@@ -75,6 +79,7 @@ class Search:
         self.being_built: tuple[Path, Target] | None = None
         """The variable that a running list comprehension will be assigned to."""
         self._within = within
+        self._library_locals: set[Path] = set()
         self._queue: deque[tuple[Any, Holding]] = deque()
         self._seen: dict[int, Any] = {}
         self._first: dict[int, Holding] = {}
@@ -98,7 +103,8 @@ class Search:
         self.share(self._first.setdefault(id(value), holding), holding)
 
     def share(self, first: Holding, later: Holding) -> None:
-        if self.sharing is not None and first.variable() != later.variable():
+        can_be_deleted = later.variable() not in self._library_locals
+        if self.sharing is not None and first.variable() != later.variable() and can_be_deleted:
             self.sharing.setdefault(first.variable(), {})[later.variable()] = None
 
     def hide(self, namespace: object, names: dict[str, Any]) -> None:
@@ -125,7 +131,10 @@ class Search:
         code = frame.f_code
         for name, value in _frames.variables(frame):
             if not is_atom(value):
-                self.add_variable(value, local(code.co_name, name), Target(name, code))
+                root = local(code.co_name, name)
+                if self.sharing is not None and _native.is_library(code.co_filename):
+                    self._library_locals.add(root)
+                self.add_variable(value, root, Target(name, code))
 
     def add_globals(self, namespace: dict[str, Any]) -> None:
         if id(namespace) in self._seen:
@@ -154,28 +163,34 @@ class Search:
                 self.add_globals(data)
 
     def run(self) -> None:
-        count = 0
+        count, checked_at = 0, len(self._seen)
         while self._queue or self._classes:
             if not self._queue:  # Last, since a class's own name is the better way to it.
                 self.add(*self._classes.pop())
                 continue
             count += 1
-            if not count % 64 and time.thread_time() > self.deadline:
-                self.finished = False
-                self._queue.clear()
-                break
-            value, holding = self._queue.popleft()
-            kind = type(value)
-            visit = self._visitors.get(id(kind))
-            if visit is None:
-                visit = self._visitors[id(kind)] = _visitor(kind)
-                if is_users(module := module_of(kind)):
-                    self.files.add(file_of(module))
-                    self._classes.append((kind, holding))
-            visit(self, value, holding)
+            if count + len(self._seen) > checked_at + 64:
+                checked_at = count + len(self._seen)
+                if thread_time() > self.deadline:
+                    self.finished = False
+                    self._queue.clear()
+                    break
+            # Whatever is odd about one object, the others are still searched.
+            with contextlib.suppress(Exception):
+                self._visit(*self._queue.popleft())
         for parameter, key, tensor in self._optimizer_states:
             if name := self._parameter_names.get(id(parameter)):
                 self.named.append(("OptimizerState", f"{name} {key}", tensor))
+
+    def _visit(self, value: object, holding: Holding) -> None:
+        kind = type(value)
+        visit = self._visitors.get(id(kind))
+        if visit is None:
+            visit = self._visitors[id(kind)] = _visitor(kind)
+            if is_users(module := module_of(kind)):
+                self.files.add(file_of(module))
+                self._classes.append((kind, holding))
+        visit(self, value, holding)
 
     def run_tracebacks(self) -> None:
         """They come last, so that they hold only what no running code can reach."""
@@ -201,7 +216,7 @@ class Search:
         if _tensors.is_plain(type(tensor)):
             if issubclass(type(tensor), torch.nn.Parameter):
                 holding = holding.of_kind(("Attribute", "data"), _kind_of_parameter(tensor))
-            self.tensors.append((tensor, holding))
+            self.tensors += [(part, holding) for part in _tensors.dense_parts(tensor)]
             if (grad := _tensors.grad(tensor)) is not None:
                 kind = "" if holding.kind == "Other" else "Gradient"
                 self.add(grad, holding.child(("Attribute", "grad"), kind=kind))
@@ -271,7 +286,7 @@ class Search:
         self._add_attributes(found.items(), holding)
         self._add_attributes(slots(value), holding)
         if not found:  # A built-in type such as a partial or an iterator.
-            for item in gc.get_referents(value)[:MOST_ITEMS]:
+            for item in _native.referents(value):
                 if not issubclass(type(item), type):
                     self.add(item, holding)
 
@@ -290,12 +305,10 @@ class Search:
                 line=None if _native.is_library(line[0]) else line
             )
         entries = [
-            item for item in gc.get_referents(wrapper) if not issubclass(type(item), type | dict)
+            item for item in _native.referents(wrapper) if not issubclass(type(item), type | dict)
         ]
-        self._items(
-            entries[-MOST_ITEMS:], wrapper, len(entries), holding.child(("Attribute", "cache"))
-        )
-        for table in gc.get_referents(wrapper):
+        self._items(entries, wrapper, len(entries), holding.child(("Attribute", "cache")))
+        for table in _native.referents(wrapper):
             if type(table) is dict and "__wrapped__" not in table:
                 self.add(table, holding.child(("Attribute", "cache")))
         self.add(own.get("__wrapped__"), holding)
@@ -313,6 +326,9 @@ class Search:
         holding.root_parts = len(holding.path)
         pending = [(root, printable(name), holding)]
         while pending:
+            if thread_time() > self._limit:
+                self.finished = False
+                return
             module, name, inside = pending.pop()
             self.modules.append((id(module), id(type(module)), name))
             self.module_holdings.append(inside)

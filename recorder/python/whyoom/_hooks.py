@@ -10,8 +10,15 @@ import torch
 
 from whyoom import _frames, _native
 
-LEFT_OUT = "CPU tensors, shapes, modules, operators and exact block sizes"
-"""What PyTorch's own memory history does not have."""
+
+def fallback(obstacle: str) -> str:
+    """What is used in place of the hooks, and what it can see."""
+    sees = (
+        "It leaves out CPU tensors, shapes, modules, operators and exact block sizes."
+        if torch.cuda._is_compiled()
+        else "It sees only CUDA memory, and this torch has none, so nothing can be recorded here."
+    )
+    return f"PyTorch's memory history, because {obstacle}. {sees}"
 
 
 @functools.cache

@@ -1,15 +1,16 @@
 """Weighs the containers and arrays that a search has passed, by a sample of their items."""
 
+import contextlib
 import sys
-import time
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
+from time import thread_time
 from typing import Any
 
 import torch
 
-from whyoom import _facts, _native, _tensors
+from whyoom import _cuda, _facts, _native, _tensors
 from whyoom._holders import Search
 from whyoom._objects import array_base, attributes, is_array, is_atom, slots
 from whyoom._writes import Writes
@@ -29,10 +30,11 @@ def holders(search: Search, writes: Writes, deadline: float) -> list[dict[str, o
     """The largest, as `whyoom_trace::HostHolder`."""
     weighed = []
     for holding, sample in sorted(search.containers, key=lambda pair: -(pair[0].length or 1)):
-        if time.thread_time() > deadline:
+        if thread_time() > deadline:
             break
-        if (size := int(_mean_bytes(sample) * (holding.length or 1))) >= SMALLEST:
-            weighed.append((size, holding))
+        with contextlib.suppress(Exception):  # An odd item skips only its container.
+            if (size := int(_mean_bytes(sample) * (holding.length or 1))) >= SMALLEST:
+                weighed.append((size, holding))
     weighed.sort(key=lambda pair: -pair[0])
     return [
         {
@@ -47,7 +49,7 @@ def holders(search: Search, writes: Writes, deadline: float) -> list[dict[str, o
 
 
 def pinned_bytes() -> int | None:
-    has_figure = torch.cuda.is_initialized() and hasattr(torch.cuda, "host_memory_stats")
+    has_figure = _cuda.is_in_use() and hasattr(torch.cuda, "host_memory_stats")
     return torch.cuda.host_memory_stats().get("allocated_bytes.current") if has_figure else None
 
 

@@ -1,5 +1,6 @@
-"""Starts a real `python` with the start-up hook, for `whyoom run`."""
+"""Starts the command of `whyoom run`, with the start-up hook in every Python under it."""
 
+import dataclasses
 import importlib.util
 import json
 import os
@@ -10,10 +11,7 @@ import tempfile
 import webbrowser
 from pathlib import Path
 
-from whyoom import _files
-
-VARIABLE = "WHYOOM_RUN"
-LIST = "traces"
+from whyoom import _aftermath, _files, _job, _order
 
 
 def has_torch() -> bool:
@@ -30,50 +28,51 @@ def open_in_browser(page: Path) -> bool:
 
 
 def run(
-    arguments: list[str], output: Path, overwrite: bool, capacity: int | None
-) -> tuple[int, list[str]]:
-    """Returns the exit status, negative for a signal, and the traces that were written."""
-    output = Path(output).absolute()
-    existed = output.exists()
+    command: list[str],
+    output: Path,
+    overwrite: bool,
+    capacity: int | None,
+    steps: int | None,
+    must_return: bool,
+) -> tuple[int, list[Path]]:
+    """Returns the exit status, negative for a signal, and the traces that were written.
+
+    On Linux this process becomes the command, unless it `must_return`. Nothing short of that
+    makes every signal act as usual: one that is passed on may also have arrived directly.
+    """
+    output, place = Path(output).absolute(), _job.place()
     if overwrite:
-        output.open("ab").close()  # Fails now, if it is going to, and not after an hour.
+        _files.clear(output, place)
+        own = _files.of_rank(output, place.rank) if place else output
+        own.open("ab").close()  # Fails now, if it is going to, and not after an hour.
     else:
-        output, existed = _files.claim(output), False
-    with tempfile.TemporaryDirectory(prefix="whyoom-") as folder:
-        order = {
-            "output": str(output),
-            "capacity": capacity,
-            "folder": folder,
-            "launcher": os.getpid(),
-        }
-        paths = [str(Path(__file__).with_name("_boot")), os.environ.get("PYTHONPATH")]
-        variables = {
-            VARIABLE: json.dumps(order),
-            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        }
-        listing = Path(folder, LIST)
-        listing.touch()
-        status = _wait(
-            subprocess.Popen(
-                [sys.executable, *arguments], env=os.environ | variables, close_fds=False
-            )
-        )
-        traces = [json.loads(line) for line in listing.read_text(encoding="utf-8").splitlines()]
-    if str(output) not in traces and not existed:
-        output.unlink(missing_ok=True)
-    return status, [trace for trace in traces if os.path.isfile(trace)]
+        output = _files.unused(output, place)
+    becomes_it = sys.platform == "linux" and not must_return
+    folder = tempfile.mkdtemp(prefix="whyoom-")
+    order = _order.Order(str(output), capacity, steps, folder, os.getpid() if becomes_it else None)
+    if becomes_it:
+        _aftermath.watch_from_outside(order)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python has set them to be ignored.
+            signal.signal(number, signal.SIG_DFL)
+        try:
+            os.execve(command[0], command, _environment(order))
+        except OSError:
+            order.is_first("records")  # The error says why nothing did.
+            raise
+    signal.signal(signal.SIGINT, lambda *_: None)  # The terminal sends it to the program too.
+    status = subprocess.call(command, env=_environment(order), close_fds=False)
+    traces = order.take_listed()
+    _aftermath.tidy(order)
+    return status, traces
 
 
-def _wait(child: "subprocess.Popen[bytes]") -> int:
-    # The terminal sends Ctrl-C to the program itself. Other signals are meant for it too.
-    handlers = {signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN)}
-    for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
-        if number := getattr(signal, name, None):
-            handlers[number] = signal.signal(
-                number, lambda received, _: child.send_signal(received)
-            )
-    try:
-        return child.wait()
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+def _environment(order: _order.Order) -> dict[str, str]:
+    """A script may replace PYTHONPATH. In this environment, whyoom.pth then still finds the hook."""
+    boot = str(Path(__file__).with_name("_boot"))
+    variables = os.environ | {
+        _order.VARIABLE: json.dumps(dataclasses.asdict(order)),
+        "WHYOOM_BOOT": boot,
+        "PYTHONPATH": os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")])),
+    }
+    variables.pop(_order.OUTERMOST, None)
+    return variables

@@ -17,6 +17,8 @@ _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, types.CodeTy
           torch.device, torch.Size, types.BuiltinFunctionType}  # fmt: skip
 _ATOM_IDS = {id(kind) for kind in _ATOMS}
 _RECORD_FIELDS = 64
+MOST_ITEMS = 20_000
+"""Of one container. The newest are taken, since those are what a leak adds."""
 CHECKPOINT_FLAGS = ("gradient_checkpointing", "grad_checkpointing", "use_checkpoint", "with_cp")
 """The attributes by which transformers, diffusers, timm, Swin and MMCV ask a module to checkpoint."""
 
@@ -29,7 +31,10 @@ def attributes(value: object) -> dict[str, Any]:
         found = descriptor.__get__(value)
     except (AttributeError, TypeError):  # A proxy that forwards it.
         return {}
-    return dict.copy(found) if issubclass(type(found), dict) else {}
+    if not issubclass(type(found), dict):
+        return {}
+    is_small = dict.__len__(found) <= MOST_ITEMS
+    return dict.copy(found) if is_small else dict(islice(dict.items(found), MOST_ITEMS))
 
 
 def class_name(value: object) -> str:
@@ -87,7 +92,7 @@ def members(found: dict[str, Any], name: str) -> list[tuple[Any, Any]]:
     table = found.get(name)
     if not issubclass(type(table), dict):
         return []
-    return [pair for pair in list(dict.items(table)) if pair[1] is not None]  # type: ignore[arg-type]
+    return [pair for pair in list(islice(dict.items(table), MOST_ITEMS)) if pair[1] is not None]  # type: ignore[arg-type]
 
 
 def slots(value: object) -> list[tuple[str, Any]]:
@@ -105,7 +110,7 @@ def slots(value: object) -> list[tuple[str, Any]]:
 def inner_tensors(tensor: Any) -> list[Any]:
     """The tensor itself, or those that a subclass such as DTensor keeps its values in."""
     if _tensors.is_plain(type(tensor)):
-        return [tensor]
+        return _tensors.dense_parts(tensor)
     parts = [*attributes(tensor).values(), *(part for _, part in slots(tensor))]
     tensors = (part for part in parts if issubclass(type(part), torch.Tensor))
     return [inner for part in tensors if part is not tensor for inner in inner_tensors(part)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from whyoom import _files, _native
+from whyoom import _files, _job, _native
 
 if TYPE_CHECKING:
     from whyoom._session import Session
@@ -38,11 +38,22 @@ class Recording:
                 f"whyoom is already recording to {Session.current.path}; stop that first"
             )
         else:
-            self.path = self._wanted or _files.claim(self.path)
-            self._session = Session(self.path, self._capacity)
+            self._session = Session(self._own_path(), self._capacity)
+            self.path = self._session.path
             atexit.register(self._at_exit)
         _started.append(self)
         return self
+
+    def _own_path(self) -> Path:
+        """A spawned process first runs its parent's script again, with the same call in it."""
+        import multiprocessing
+
+        if getattr(multiprocessing.current_process(), "_inheriting", False):
+            return _files.of_process(self.path)
+        place = _job.place()
+        return self._wanted or _files.claim(
+            _files.of_rank(self.path, place.rank) if place else self.path
+        )
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None

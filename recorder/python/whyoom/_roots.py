@@ -53,7 +53,9 @@ def search_all(search: Search, writes: Writes, has_died: bool) -> None:
     search.run()
     module = Holding(path(("Root", "sys")))
     search.add(last, module.attribute("last_traceback"))
-    search.add(sys.exc_info()[1], module.child(("Call", "exception")))
+    for handled in sys._current_exceptions().values():
+        error: Any = handled  # Before 3.12, as `sys.exc_info()` gives it.
+        search.add(error[1] if type(error) is tuple else error, module.child(("Call", "exception")))
     search.run_tracebacks()
     for file in search.files:
         writes.add_file(file)

@@ -2,16 +2,17 @@
 
 import functools
 import getpass
-import json
 import os
 import platform
 import sys
+from json import dumps
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
-from whyoom import _backends, _endings, _native
+from whyoom import _backends, _cuda, _endings, _files, _native
 from whyoom._paths import printable
 from whyoom._probe import Probe
 
@@ -24,31 +25,38 @@ class Session:
     current: "Session | None" = None
 
     def __init__(
-        self, path: Path, capacity: int | None = None, from_the_start: bool = False
+        self,
+        path: Path,
+        capacity: int | None = None,
+        from_the_start: bool = False,
+        steps: int | None = None,
     ) -> None:
         if Session.current is not None:
             raise RuntimeError(
                 f"whyoom is already recording to {Session.current.path}; stop that first"
             )
         self.path: Path = path
-        self._is_worker = False
-        self._backend = _backends.choose(say)
-        environment = json.dumps(_environment(self._backend.origin, capacity))
-        set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-        self.probe = Probe(self._before_searching)
-        _native.start(
-            path,
-            environment,
-            self._backend.sees_reads,
-            self.probe,
-            set_eval_frame,
-        )
+        self._capacity, self._steps = capacity, steps
+        self._is_worker = self._is_ready = self._sees_cuda = False
+        try:
+            self._start(from_the_start)
+        except BlockingIOError:
+            self.path = _files.of_process(path)
+            say(f"another process is recording to {path}, so this one writes {self.path.name}.")
+            self._start(from_the_start)
+
+    def _start(self, from_the_start: bool, obstacle: str | None = None) -> None:
+        self._backend = _backends.choose(say, obstacle)
+        environment = dumps(_environment(self._backend.origin, self._capacity))
+        self.probe = Probe(self)
+        _native.start(self.path, environment, self._backend.sees_reads, self._steps, self.probe)
         Session.current = self
         self._engine = torch.autograd.Variable._execution_engine
         torch.autograd.Variable._execution_engine = _watched(self._engine)
         self._backend.start(from_the_start)
         torch.cuda._lazy_call(self._watch_cuda)
         _backends.add_present_cuda_state()
+        self._is_ready = True
 
     def _watch_cuda(self) -> None:
         if Session.current is not self:
@@ -56,23 +64,44 @@ class Session:
         try:
             self._backend.watch_cuda()
             _observe_ooms()
+            self._sees_cuda = True
         except RuntimeError as error:
             say(f"CUDA memory is not recorded, because {error}.")
 
-    def _before_searching(self) -> bool:
-        if torch.utils.data.get_worker_info() is not None and not self._is_worker:
+    def before_searching(self) -> bool:
+        if get_worker_info() is not None and not self._is_worker:
             # A spawned DataLoader worker. Like a forked one, it gets no trace.
             self._is_worker = True
             self.path.unlink(missing_ok=True)
-        self._backend.catch_up()
-        return not self._is_worker
+        return self._is_ready and self._backend.catch_up() and not self._is_worker
+
+    def counts_disagree(self) -> bool:
+        return self._is_ready and self._sees_cuda and self._backend.counts_disagree()
+
+    def fall_back(self) -> None:
+        """Begins again, without the hooks. They are checked so early that little is lost."""
+        self._is_ready = False
+        self.stop()
+        try:
+            self._start(False, "the hooks' count of CUDA memory is not torch's own")
+        except Exception as error:
+            say(f"not recording, because of {error!r}. The program goes on.")
+
+    def end_program(self) -> None:
+        self.stop()
+        say(f"ending the program after {self._steps} step{'s' * (self._steps != 1)}, as asked.")
+        raise SystemExit(0)
 
     def stop(self, error: BaseException | None = None) -> None:
         if Session.current is not self:
             return
         try:
-            _native.stop(json.dumps(_endings.ending(error)))
+            self._backend.finish()
+            if failure := _endings.library_ran_out(error):
+                self._backend.catch_up()
+                _cuda.tell_library_failure(failure)
         finally:
+            _native.stop(dumps(_endings.ending(error)))
             self.detach()
             self._backend.stop()
 

@@ -4,9 +4,9 @@ Callers hold `torch._C.DisableTorchFunction()`. Attributes are read through the 
 that a subclass's own properties never run.
 """
 
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from time import thread_time
 from typing import Any
 
 import torch
@@ -18,6 +18,15 @@ Address = tuple[int, int]
 
 _Base: Any = torch._C.TensorBase
 _PLAIN_DISPATCH = torch._C._disabled_torch_dispatch_impl
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys(
+        (torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")
+    ),
+    **dict.fromkeys(
+        (torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")
+    ),
+}
 READS_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
 
 
@@ -45,8 +54,17 @@ def address(tensor: Any) -> Address | None:
     try:
         start = _Base.data_ptr(tensor) - _Base.storage_offset(tensor) * _Base.element_size(tensor)
         return _Base.get_device(tensor), max(start, 0)
-    except RuntimeError:  # Sparse, nested and functorch tensors have no single storage.
+    except Exception:  # Sparse, nested and functorch tensors have no single storage.
         return None
+
+
+def dense_parts(tensor: Any) -> list[Any]:
+    """The tensor itself, and if it is sparse, its indices and values."""
+    names = _SPARSE_PARTS.get(_Base.layout.__get__(tensor))
+    if names is None:
+        return [tensor]
+    with torch.no_grad():
+        return [tensor, *(getattr(_Base, name)(tensor) for name in names)]
 
 
 def addresses(tensors: list[Any]) -> list[Address]:
@@ -77,17 +95,20 @@ def visible_bytes(tensor: Any) -> int:
     return int(_Base.numel(tensor) * _Base.element_size(tensor))
 
 
+def _may_be_stale(tensor: Any) -> bool:
+    """Asked for its node, a view whose base was changed in place makes a new one, or raises."""
+    is_view = _Base._is_view(tensor) and not _Base.is_inference(tensor)
+    return bool(is_view and _Base._version.__get__(tensor) > 0)
+
+
 def grad_fn(tensor: Any) -> Any:
-    try:
-        return _Base.grad_fn.__get__(tensor)
-    except RuntimeError:  # A view whose base was changed in place.
-        return None
+    return _Base.grad_fn.__get__(_Base._base.__get__(tensor) if _may_be_stale(tensor) else tensor)
 
 
 def grad(tensor: Any) -> Any:
     """A leaf's gradient. Asking any other tensor would print a warning."""
-    is_readable = _Base.is_leaf.__get__(tensor) and not _native.backward_is_running()
-    return _Base.grad.__get__(tensor) if is_readable else None
+    is_leaf = not _may_be_stale(tensor) and _Base.is_leaf.__get__(tensor)
+    return _Base.grad.__get__(tensor) if is_leaf and not _native.backward_is_running() else None
 
 
 @dataclass(slots=True)
@@ -120,17 +141,20 @@ class GraphWalk:
             node = pending.pop()
             if node is None or id(node) in self._seen:
                 continue
-            if not len(self._seen) % 64 and time.thread_time() > self.deadline:
+            if not len(self._seen) % 64 and thread_time() > self.deadline:
                 self.finished = False
                 return
             self._seen[id(node)] = node
             name = type(node).__name__
-            if name == "AccumulateGrad":
-                self.leaves.append(node.variable)
-                self.leaf_ids.append(id(node))
+            try:
+                if name == "AccumulateGrad":
+                    self.leaves.append(node.variable)
+                    self.leaf_ids.append(id(node))
+                    continue
+                pending += (edges := [edge[0] for edge in node.next_functions])
+                saved = self._saved(node) if self._reads_saved else None
+            except Exception:  # Whatever is odd about one node, the others are still walked.
                 continue
-            pending += (edges := [edge[0] for edge in node.next_functions])
-            saved = self._saved(node) if self._reads_saved else None
             yield Node(name, node._sequence_nr(), saved, id(node), list(map(id, edges)))
 
     def _saved(self, node: Any) -> list[Address]:

@@ -4,18 +4,18 @@ A thread there leaves what it finds in memory that it shares with its parent.
 """
 
 import contextlib
-import json
 import mmap
 import os
 import threading
-import time
 from collections.abc import Iterator
+from json import dumps, loads
+from time import sleep, thread_time
 from typing import Any
 
 import torch
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from whyoom import _frames, _host
+from whyoom import _frames, _host, _native
 from whyoom._holders import Search
 from whyoom._paths import Target, path
 from whyoom._writes import Writes
@@ -33,7 +33,7 @@ _STARTS_WORKERS = _MultiProcessingDataLoaderIter.__init__.__code__
 
 
 class Workers:
-    def __init__(self, started: float, writes: Writes) -> None:
+    def __init__(self, started: int, writes: Writes) -> None:
         self._started, self._writes = started, writes
         self._shared = mmap.mmap(-1, SLOTS * SLOT_BYTES)
 
@@ -41,7 +41,7 @@ class Workers:
         """The latest of each worker, as `whyoom_trace::HostSearch`."""
         for start in range(0, len(self._shared), SLOT_BYTES):
             with contextlib.suppress(ValueError):  # It is empty, or being written.
-                yield from json.loads(self._shared[start : self._shared.find(b"\0", start)])
+                yield from loads(self._shared[start : self._shared.find(b"\0", start)])
 
     def after_fork(self) -> None:
         if any(frame.f_code is _STARTS_WORKERS for frame in _frames.running()):
@@ -51,25 +51,26 @@ class Workers:
         """A loader's workers are alike, so the first stands for all."""
         wait, found = SECONDS, list[dict[str, object]]()
         while (worker := torch.utils.data.get_worker_info()) is None or worker.id == 0:
-            time.sleep(wait)
-            start = time.thread_time()
+            sleep(wait)
+            start = thread_time()
             # The dataset changes under the search, and nothing here may harm the worker.
             with contextlib.suppress(Exception), torch._C.DisableTorchFunction():
                 found = [*found[-KEPT_SEARCHES:], self._search(worker)]
-                text = json.dumps(found).encode()[: SLOT_BYTES - 1] + b"\0"
+                text = dumps(found).encode()[: SLOT_BYTES - 1] + b"\0"
                 at = os.getpid() % SLOTS * SLOT_BYTES
                 self._shared[at : at + len(text)] = text
-            wait = min(max(1.3 * wait, PATIENCE * (time.thread_time() - start)), LONGEST_WAIT)
+            wait = min(max(1.3 * wait, PATIENCE * (thread_time() - start)), LONGEST_WAIT)
 
     def _search(self, worker: Any) -> dict[str, object]:
-        search = Search(time.thread_time() + SECONDS)
+        search = Search(thread_time() + SECONDS)
         search.add_variable(worker.dataset, path(("Root", "dataset")), Target("dataset", file=""))
         search.run()
         for file in search.files:
             self._writes.add_file(file)
+        self._writes.read_files(thread_time() + SECONDS, thorough=False)
         return {
-            "millis": int(1000 * (time.monotonic() - self._started)),
+            "millis": max(_native.millis() - self._started, 0),
             "worker": os.getpid(),
             "workers": worker.num_workers,
-            "holders": _host.holders(search, self._writes, time.thread_time() + SECONDS),
+            "holders": _host.holders(search, self._writes, thread_time() + SECONDS),
         }

@@ -1,10 +1,14 @@
 """Finds the source lines that write to a holder: the line to change often allocates nothing."""
 
 import ast
+import contextlib
+import functools
 import linecache
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from time import thread_time
+from tokenize import open as open_source
 
 from whyoom._flow import feeding_backward, is_adding, name_of
 from whyoom._objects import CHECKPOINT_FLAGS
@@ -13,7 +17,8 @@ from whyoom._paths import Line, Target, printable
 MOST_LINES = 4
 _LONGEST_SOURCE = 200
 _LARGEST_FILE = 20_000
-"""In lines. Parsing a larger one would hold the program up."""
+_LARGEST_USUAL_FILE = 3_000
+"""In lines. Parsing a larger one would hold the program up, so it waits for an OOM or the end."""
 _ASKING_FOR_CHECKPOINTS = (*CHECKPOINT_FLAGS, "kbit_training")
 """Parts of the names of the methods and the arguments that do."""
 
@@ -33,12 +38,27 @@ class _Write:
     """The names of the functions that make its value."""
 
 
+@functools.lru_cache(maxsize=64)
+def _lines_on_disk(file: str) -> list[str]:
+    """Not through linecache, which the program's mocks reach and its tracebacks rely on."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError), open_source(file) as source:
+        return source.readlines()
+    return []
+
+
+def _lines(file: str) -> list[str]:
+    """A notebook's cells are only in linecache."""
+    return linecache.getlines(file) if file in linecache.cache else _lines_on_disk(file)
+
+
 def source_line(file: str, line: int) -> str:
-    return printable(linecache.getline(file, line).strip()[:_LONGEST_SOURCE])
+    return printable("".join(_lines(file)[line - 1 : line]).strip()[:_LONGEST_SOURCE])
 
 
 class Writes:
     def __init__(self) -> None:
+        _lines_on_disk.cache_clear()  # A file may have been edited since the last recording.
+        self._unread: dict[str, Iterator[None]] = {}
         self._files: dict[str, dict[str, list[_Write]]] = {}
         self._comprehensions: dict[tuple[str, int], str] = {}
         self._feeding_backward: set[str] = set()
@@ -48,21 +68,34 @@ class Writes:
         """Lines that were seen in a stack."""
 
     def add_file(self, file: str) -> None:
-        if file in self._files:
-            return
-        index = self._files[file] = {}
-        lines = linecache.getlines(file)
-        try:
+        if file not in self._files:
+            self._files[file], self._unread[file] = {}, self._read(file)
+
+    def read_files(self, deadline: float, thorough: bool) -> None:
+        """Goes on with the files that were added, as far as there is time."""
+        for file, stages in list(self._unread.items()):
+            if thread_time() > deadline:
+                return
+            if thorough or len(_lines(file)) <= _LARGEST_USUAL_FILE:
+                if any(thread_time() > deadline for _ in stages):
+                    return
+                del self._unread[file]
+
+    def _read(self, file: str) -> Iterator[None]:
+        """Yields wherever it can be left for later."""
+        lines = _lines(file)
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 tree = ast.parse("".join(lines) if len(lines) <= _LARGEST_FILE else "")
             for name, write in _writes(tree, 0, False):
-                index.setdefault(name, []).append(write)
+                self._files[file].setdefault(name, []).append(write)
+                yield
             self._comprehensions |= {(file, line): name for line, name in _comprehensions(tree)}
+            yield
             self._feeding_backward |= feeding_backward(tree)
+            yield
             self._calls += [(name, on, file, line) for name, on, line in _calls(tree)]
-        except (SyntaxError, ValueError, RecursionError):
-            return
 
     def list_being_built(self, file: str, line: int) -> str | None:
         """If the line is in a list comprehension, the name that its result will get."""

@@ -1,14 +1,14 @@
 //! Starting and stopping, as the Python package calls them.
 
-use std::{fs::OpenOptions, path::PathBuf};
+use std::path::PathBuf;
 
-use pyo3::{exceptions::PyRuntimeError, prelude::*};
+use pyo3::{exceptions::PyRuntimeError, prelude::*, types::PyType};
 use whyoom_trace::{Capability, Ending, Environment, Fact, Occasion, Origin, Writer};
 
 use super::{
     facts,
     listener::Listener,
-    probes::{self, Prober},
+    probes,
     state::{begin, end, with_state},
     stream::{self, Stream},
     thread::THREAD,
@@ -31,7 +31,11 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         wrap_pyfunction!(start, module),
         wrap_pyfunction!(stop, module),
         wrap_pyfunction!(is_library, module),
-        wrap_pyfunction!(unreachable, module),
+        wrap_pyfunction!(garbage, module),
+        wrap_pyfunction!(unowned_lists, module),
+        wrap_pyfunction!(instances, module),
+        wrap_pyfunction!(referents, module),
+        wrap_pyfunction!(millis, module),
         wrap_pyfunction!(search_now, module),
         wrap_pyfunction!(probes::backward_is_running, module),
         wrap_pyfunction!(probes::on_collection, module),
@@ -74,13 +78,38 @@ fn is_library(file: &Bound<'_, pyo3::types::PyString>) -> bool {
 }
 
 #[pyfunction]
-fn unreachable<'py>(objects: &Bound<'py, pyo3::types::PyList>) -> Vec<Bound<'py, PyAny>> {
-    heap::unreachable(objects)
+fn garbage<'py>(
+    wanted: &Bound<'py, PyType>,
+    generation: usize,
+    bounds: [usize; 2],
+) -> Vec<Bound<'py, PyAny>> {
+    heap::garbage(wanted, generation, bounds)
 }
 
 #[pyfunction]
-fn search_now(py: Python<'_>) -> PyResult<()> {
-    probes::search(py, Occasion::Now, None)
+fn unowned_lists(py: Python<'_>, most: usize) -> Vec<Bound<'_, PyAny>> {
+    heap::unowned_lists(py, most)
+}
+
+#[pyfunction]
+fn instances<'py>(class: &Bound<'py, PyType>) -> Vec<Bound<'py, PyAny>> {
+    heap::instances(class)
+}
+
+#[pyfunction]
+fn referents<'py>(object: &Bound<'py, PyAny>) -> Vec<Bound<'py, PyAny>> {
+    heap::referents(object)
+}
+
+/// Since 1970. The program may have replaced Python's clocks.
+#[pyfunction]
+fn millis() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}
+
+#[pyfunction]
+fn search_now(py: Python<'_>) {
+    probes::search(py, Occasion::Now, None);
 }
 
 /// What the hooks saw of an allocation: its shape, its innermost function and line, and whether
@@ -90,7 +119,7 @@ type Seen = (String, String, u32, bool);
 /// Records one call in memory, so that Python can check the hooks against what it knows.
 #[pyfunction]
 fn self_test(action: &Bound<'_, PyAny>) -> PyResult<Vec<Seen>> {
-    begin(&Environment::of(Origin::Hooks));
+    begin(&Environment::of(Origin::Hooks), None);
     let outcome = action.call0();
     let journal = end().ok_or_else(|| runtime_error("the self-test failed"))?.journal;
     outcome?;
@@ -113,27 +142,27 @@ fn self_test(action: &Bound<'_, PyAny>) -> PyResult<Vec<Seen>> {
 /// `environment` is an [`Environment`] as JSON.
 #[pyfunction]
 fn start(
+    py: Python<'_>,
     path: PathBuf,
     environment: &str,
     sees_reads: bool,
+    steps: Option<u64>,
     probe: Py<PyAny>,
-    set_eval_frame: Py<PyAny>,
 ) -> PyResult<()> {
     let mut environment: Environment = serde_json::from_str(environment).map_err(runtime_error)?;
     environment.whyoom = env!("CARGO_PKG_VERSION").into();
     environment.capabilities = Environment::of(environment.origin).capabilities;
     environment.capabilities.extend(sees_reads.then_some(Capability::Reads));
-    let file = OpenOptions::new().write(true).create(true).truncate(true).open(path)?;
     interpreter::AT_SAFE_POINT.get_or_init(|| probes::at_safe_point);
-    probes::set(Some(Prober { probe, set_eval_frame }));
     THREAD.with(|thread| thread.nodes_seen.set(Some(hooks::nodes_made())));
-    begin(&environment);
+    begin(&environment, steps);
     with_state(|state| {
         hooks::watch_scopes(state.has_hooks);
         state.reads.steer(&mut state.journal);
         state.journal.fact(Fact::Environment(environment));
     });
-    let started = Stream::start(file).inspect_err(|_| drop(end()))?;
+    let started = py.detach(|| probes::start(probe).and_then(|()| Stream::start(path)));
+    let started = started.inspect_err(|_| switch_off(py))?;
     *stream::current() = Some((std::process::id(), started));
     Ok(())
 }
@@ -143,16 +172,16 @@ fn start(
 fn stop(py: Python<'_>, ending: &str) -> PyResult<()> {
     let ending = serde_json::from_str(ending).map_err(runtime_error)?;
     with_state(|state| state.reads.stop(&mut state.journal));
-    let last_search = probes::search(py, Occasion::End, None);
+    probes::search(py, Occasion::End, None);
     let stream = stream::current().take();
-    py.detach(|| {
-        if let Some((_, stream)) = stream {
-            stream.finish(ending);
-        }
-        end();
-    });
+    py.detach(|| stream.map(|(_, stream)| stream.finish(ending)));
+    switch_off(py);
+    Ok(())
+}
+
+fn switch_off(py: Python<'_>) {
+    probes::stop(py);
+    end();
     hooks::watch_scopes(false);
     hooks::watch_ops(false);
-    probes::set(None);
-    last_search
 }

@@ -14,6 +14,10 @@ pub struct Sampler {
     /// Loaded once torch has used a device, and `Some(None)` if there is no driver.
     driver: Option<Option<Driver>>,
     used: FxHashMap<u8, u64>,
+}
+
+#[derive(Default)]
+pub struct HostSampler {
     host: Host,
     /// The last reading's resident, used and shared bytes.
     host_bytes: [u64; 3],
@@ -27,9 +31,9 @@ fn changed(last: &mut u64, now: u64) -> bool {
     changed
 }
 
-impl Sampler {
+impl HostSampler {
     /// As often as that is cheap, and in any case `now`.
-    pub fn sample_host(&mut self, now: bool) -> Option<()> {
+    pub fn sample(&mut self, now: bool) -> Option<()> {
         let may_have_workers = with_state(|state| state.schedule.has_seen_loader())?;
         let mut reading = self.host.read(may_have_workers, now)?;
         let figures = [reading.resident, reading.used, reading.shared + reading.used];
@@ -41,7 +45,9 @@ impl Sampler {
             });
         })
     }
+}
 
+impl Sampler {
     /// `failing` is a device that has just run out of memory: it is read whatever else holds.
     pub fn sample(&mut self, failing: Option<u8>) {
         let mut in_use =
@@ -66,7 +72,7 @@ impl Sampler {
             // If the allocator moved meanwhile, the difference would pass for outside memory.
             let steady = state.journal.segments().reserved(device) == reserved;
             if steady && (changed(last, reading.used) || always) {
-                let (this_process, other_processes) = reading.split.unzip();
+                let (this_process, other_processes) = (reading.ours, None);
                 let (position, used) = (state.journal.position(), reading.used);
                 let reading = DriverReading {
                     position,

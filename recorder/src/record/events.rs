@@ -1,14 +1,17 @@
 //! What the hooks report, turned into the journal's events.
 
+use whyoom_semantics::Operator;
 use whyoom_trace::{
-    BackwardOptions, Device, Fact, FailedRequest, NewBlock, Note, Occasion, Phase, ShapeId, SiteId,
+    BackwardOptions, Device, Dtype, Fact, FailedRequest, NewBlock, Note, Occasion, Phase, ShapeId,
+    SiteId,
 };
 
 use super::{
     nodes::TALLY,
     operands::Output,
     sites::Place,
-    state::{Collection, State, is_recording, with_state},
+    state::{Collection, State, is_listening, on_event, stop_listening},
+    step_limit::Deed,
     thread::{THREAD, Thread},
 };
 use crate::sys::{
@@ -24,11 +27,11 @@ fn at_site<T>(
     stream: u64,
     work: impl FnOnce(&mut State, SiteId, &Place) -> T,
 ) -> Option<T> {
-    if !is_recording() {
+    if !is_listening() {
         return None;
     }
     let place = Place::here(thread, device, stream);
-    with_state(|state| {
+    on_event(|state| {
         let site = state.sites.site(&mut state.journal, thread, &place);
         work(state, site, &place)
     })
@@ -48,6 +51,10 @@ pub fn alloc(address: u64, request: Request, layout: Layout) {
         at_site(thread, device, stream, |state, site, place| {
             let is_new_site = state.sites.take_is_new();
             if place.call.is_some() && thread.call.replace(place.call) != place.call {
+                if is_one_too_many(state, Deed::Call { grad_enabled: hooks::grad_enabled() }, site)
+                {
+                    return;
+                }
                 model_is_called(state, is_new_site);
             }
             let (made, nodes) = count_nodes(thread);
@@ -93,7 +100,7 @@ fn model_is_called(state: &mut State, is_new_site: bool) {
 
 #[inline]
 pub fn free(device: Device, address: u64) {
-    with_state(|state| {
+    on_event(|state| {
         if let Collection::Running(generation) = state.collection {
             state.collection = Collection::Freeing;
             state.journal.note(Note::CollectionStart { generation });
@@ -115,8 +122,34 @@ pub fn note_here(device: Device, note: impl FnOnce(SiteId) -> Note) {
         .with(|thread| at_site(thread, device, 0, |state, site, _| state.journal.note(note(site))));
 }
 
+/// Notes the start of a fetch or an optimizer step.
+pub fn note_deed(deed: Deed, note: impl FnOnce(SiteId) -> Note) {
+    THREAD.with(|thread| {
+        at_site(thread, Device::Cpu, 0, |state, site, _| {
+            if !is_one_too_many(state, deed, site) {
+                state.journal.note(note(site));
+            }
+        })
+    });
+}
+
+/// Under `--steps`, the trace ends before that deed, and the program at its next safe point.
+pub fn is_one_too_many(state: &mut State, deed: Deed, site: SiteId) -> bool {
+    let is_passed = state.step_limit.is_passed_by(deed, site);
+    if is_passed {
+        stop_listening();
+        state.schedule.request(Occasion::End);
+    }
+    is_passed
+}
+
 pub fn out_of_memory(device: Device, requested: u64, device_free: Option<u64>, layout: Layout) {
     THREAD.with(|thread| {
+        let convolves =
+            hooks::running_operator().is_some_and(|name| Operator::named(name).convolves);
+        thread
+            .lacks_workspace
+            .set(convolves && layout.is_none_or(|(_, dtype)| dtype == Dtype::UINT8));
         at_site(thread, device, 0, |state, site, _| {
             state.journal.note(Note::OutOfMemory { site, requested, device_free });
             if layout.is_none() || requested > whyoom_trace::limits::SIZE {
@@ -132,7 +165,7 @@ pub fn out_of_memory(device: Device, requested: u64, device_free: Option<u64>, l
     });
     // On CUDA, torch calls an observer while the frames still live. The CPU has none.
     if device == Device::Cpu {
-        with_state(|state| state.schedule.request(Occasion::OutOfMemory));
+        on_event(|state| state.schedule.request(Occasion::OutOfMemory));
     }
 }
 
@@ -142,11 +175,11 @@ pub fn collection_starts(generation: u8) -> bool {
         state.collection = Collection::Running(generation);
         state.schedule.wants_garbage()
     };
-    with_state(start).unwrap_or(false)
+    on_event(start).unwrap_or(false)
 }
 
 pub fn collection_ends() {
-    with_state(|state| {
+    on_event(|state| {
         if let Collection::Freeing = std::mem::take(&mut state.collection) {
             state.journal.note(Note::CollectionEnd);
             state.schedule.collection_freed();
@@ -168,13 +201,16 @@ impl Backward {
                 return None;
             }
             let backward = at_site(thread, Device::Cpu, 0, |state, site, place| {
+                if is_one_too_many(state, Deed::Backward, site) {
+                    return None;
+                }
                 let (nodes_made, nodes) = count_nodes(thread);
                 state.nodes.backward_starts(nodes_made);
                 state.reads.count_step();
                 state.journal.note(Note::BackwardStart { site, nodes, options });
                 let new_site = state.sites.enter_backward(&mut state.journal, place, site);
-                Backward { nodes_made, sampled: state.schedule.wants_graph(new_site) }
-            })?;
+                Some(Backward { nodes_made, sampled: state.schedule.wants_graph(new_site) })
+            })??;
             TALLY.reset(root);
             thread.set_node(b"");
             thread.calls_backward.set(true);
@@ -189,6 +225,6 @@ impl Drop for Backward {
         let (nodes_run, numbers) = TALLY.read();
         let age = |number: u64| self.nodes_made.saturating_sub(number + 1);
         let ages = numbers.map(|(newest, oldest)| (age(newest), age(oldest)));
-        with_state(|state| state.journal.note(Note::BackwardEnd { nodes_run, ages }));
+        on_event(|state| state.journal.note(Note::BackwardEnd { nodes_run, ages }));
     }
 }

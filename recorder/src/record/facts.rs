@@ -5,13 +5,17 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use pyo3::{exceptions::PyValueError, prelude::*};
 use rustc_hash::FxHashSet;
 use serde::de::DeserializeOwned;
+use whyoom_semantics::is_library;
 use whyoom_trace::{
     Block, BlockId, Call, Code, Device, Dtype, Fact, File, Graph, Held, Holder, Input, Mark,
-    Module, Name, NamedTensor, NewBlock, NodeGroup, OperatorName, Part, Path, Phase, Search, Site,
-    SiteId, SourceLine, import::snapshot,
+    Module, Name, NamedTensor, NewBlock, NodeGroup, Note, OperatorName, Part, Path, Phase, Search,
+    Site, SiteId, SourceLine, import::snapshot,
 };
 
-use super::state::{State, with_state};
+use super::{
+    state::{State, with_state},
+    stream,
+};
 
 /// A device's ordinal, negative for the CPU, and where a tensor's storage starts.
 type Address = (i16, u64);
@@ -36,6 +40,8 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         wrap_pyfunction!(was_used_in, module),
         wrap_pyfunction!(module_ids, module),
         wrap_pyfunction!(position, module),
+        wrap_pyfunction!(counts, module),
+        wrap_pyfunction!(add_library_failure, module),
     ]
     .into_iter()
     .try_for_each(|function| module.add_function(function?))
@@ -224,6 +230,31 @@ fn module_ids(modules: Vec<(usize, usize)>) -> Vec<u32> {
 #[pyfunction]
 fn position() -> u64 {
     with_state(|state| state.journal.position()).unwrap_or(0)
+}
+
+/// A GPU's allocated and reserved bytes.
+#[pyfunction]
+fn counts(ordinal: u8) -> (u64, u64) {
+    let device = Device::Cuda(ordinal);
+    with_state(|it| (it.journal.allocated(device), it.journal.segments().reserved(device)))
+        .unwrap_or_default()
+}
+
+/// CUDA or a library ran out of memory. Each frame, outermost first, is a file, a function, a line
+/// and an offset.
+#[pyfunction]
+fn add_library_failure(py: Python<'_>, ordinal: u8, frames: Vec<(String, String, u32, u32)>) {
+    with_state(|State { journal, sites, .. }| {
+        let frame = |(file, function, line, offset): &(String, String, u32, u32)| {
+            sites.unread_lines.extend((!is_library(file)).then(|| (file.clone(), *line)));
+            journal.frame(file, function, *line, *offset)
+        };
+        let frames: Vec<_> = frames.iter().map(frame).collect();
+        let stack = journal.stack(&frames);
+        let site = journal.site(Site { stack, device: Device::Cuda(ordinal), ..Site::default() });
+        journal.note(Note::OutOfMemory { site, requested: 0, device_free: None });
+    });
+    py.detach(|| stream::sample_failing_device(ordinal));
 }
 
 /// Each node is its type, its sequence number and its saved tensors, if torch can tell those.

@@ -77,8 +77,3 @@ fn limit(process: &Process) -> Option<u64> {
     let limits = files.filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
     limits.chain(Meminfo::current().map(|machine| machine.mem_total)).min()
 }
-
-/// How many processes the kernel has killed for memory since it started.
-pub fn kills_for_memory() -> Option<i64> {
-    procfs::vmstat().ok()?.get("oom_kill").copied()
-}

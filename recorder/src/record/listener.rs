@@ -1,13 +1,14 @@
 //! Takes what the hooks report.
 
 use whyoom_semantics::{Access, Scope, is_leaf_node};
-use whyoom_trace::{Device, Note, Phase, Segment};
+use whyoom_trace::{Awaiting, Device, Note, Phase, Segment};
 
 use super::{
     events,
     nodes::TALLY,
     operands::Operands,
-    state::{is_recording, with_state},
+    state::{is_listening, on_event},
+    step_limit::Deed,
     thread::THREAD,
 };
 use crate::sys::{
@@ -28,8 +29,12 @@ impl Observer for Listener {
         events::free(device, address);
     }
 
+    fn awaits(ordinal: u8, address: u64, size: u64, is_done: bool) {
+        on_event(|state| state.journal.note(Awaiting::note(ordinal, address, size, is_done)));
+    }
+
     fn reserve(segment: Segment) {
-        with_state(|state| state.journal.note(Note::Reserve(segment)));
+        on_event(|state| state.journal.note(Note::Reserve(segment)));
     }
 
     fn release(segment: Segment) {
@@ -41,7 +46,7 @@ impl Observer for Listener {
     }
 
     fn node_starts(name: &[u8], candidates: [i64; 2]) {
-        if !is_recording() {
+        if !is_listening() {
             return;
         }
         THREAD.with(|thread| {
@@ -68,16 +73,16 @@ impl Observer for Listener {
             return;
         }
         if phase == Phase::Optimizer {
-            events::note_here(Device::Cpu, |site| Note::OptimizerStart { site });
+            events::note_deed(Deed::Optimize, |site| Note::OptimizerStart { site });
         } else {
-            events::note_here(Device::Cpu, |site| Note::Fetch { site });
-            with_state(|state| state.schedule.batch_is_loading());
+            events::note_deed(Deed::Fetch, |site| Note::Fetch { site });
+            on_event(|state| state.schedule.batch_is_loading());
         }
     }
 
     fn scope_ends(scope: usize) {
         if THREAD.with(|thread| thread.leave(scope)) == Some(Phase::Optimizer) {
-            with_state(|state| state.journal.note(Note::OptimizerEnd));
+            on_event(|state| state.journal.note(Note::OptimizerEnd));
         }
     }
 
@@ -85,6 +90,9 @@ impl Observer for Listener {
     #[inline]
     fn op_starts(scope: usize, name: &[u8], arguments: impl Iterator<Item = Argument>) {
         THREAD.with(|thread| {
+            if thread.is_ours.get() {
+                return;
+            }
             let (access, is_outermost) = (Access::of(name), thread.operator.get() == 0);
             let reads = !matches!(access, Access::Blind | Access::Expands);
             if is_outermost && reads && access != Access::Encloses {
@@ -92,7 +100,7 @@ impl Observer for Listener {
                 thread.exports.set(access == Access::Exports);
             }
             thread.exports.set(thread.exports.get() || access == Access::Wraps);
-            with_state(|state| {
+            on_event(|state| {
                 state.reads.count_operator();
                 if access == Access::Blind {
                     return;
@@ -137,7 +145,7 @@ impl Observer for Listener {
                 thread.operator.set(0);
                 thread.gathers_from.set(None);
                 let exports = thread.exports.take();
-                with_state(|state| state.reads.operator_ends(scope, exports, &mut state.journal));
+                on_event(|state| state.reads.operator_ends(scope, exports, &mut state.journal));
             }
         });
     }

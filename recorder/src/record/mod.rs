@@ -2,17 +2,20 @@
 
 pub mod api;
 mod devices;
+mod disk;
 mod events;
 mod facts;
 #[cfg_attr(not(target_os = "linux"), path = "no_host.rs")]
-pub mod host;
+mod host;
 mod listener;
 mod nodes;
 mod operands;
 mod probes;
 mod reads;
 mod schedule;
+mod searcher;
 mod sites;
 mod state;
+mod step_limit;
 mod stream;
 mod thread;

@@ -10,7 +10,3 @@ impl Host {
         None
     }
 }
-
-pub fn kills_for_memory() -> Option<i64> {
-    None
-}

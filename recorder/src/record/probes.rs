@@ -1,38 +1,41 @@
 //! The points at which the recorder runs its Python half.
 //!
-//! These are native functions, so they add no frame to a traceback, and they turn torch.compile's
-//! frame hook off first, so that it never sees the recorder's code.
+//! These are native functions, so they add no frame to a traceback.
 
 use std::{
     sync::{
-        Arc, Mutex, PoisonError,
+        Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
+    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
 use pyo3::{
-    exceptions::PyKeyboardInterrupt,
     intern,
     prelude::*,
     types::{PyDict, PyTuple},
 };
-use whyoom_trace::{BackwardOptions, Occasion};
+use whyoom_trace::{BackwardOptions, Occasion, SiteId};
 
 use super::{
     events::{self, Backward},
     nodes::TALLY,
+    searcher::{PATIENCE, Searcher},
     state::{fail, is_recording, with_state},
+    step_limit::Deed,
     stream,
+    thread::THREAD,
 };
 
-pub struct Prober {
-    /// `whyoom._probe.Probe`.
-    pub probe: Py<PyAny>,
-    pub set_eval_frame: Py<PyAny>,
+struct Running {
+    /// Its thread does not exist in a forked child.
+    process: u32,
+    searcher: Searcher,
+    thread: JoinHandle<()>,
 }
 
-static PROBER: Mutex<Option<Arc<Prober>>> = Mutex::new(None);
+static RUNNING: Mutex<Option<Running>> = Mutex::new(None);
 
 // Backward frees saved tensors and sets gradients without the GIL, so a search must not read those
 // while one runs. Both of these change only under the GIL.
@@ -46,56 +49,64 @@ pub fn backward_is_running() -> bool {
 }
 
 fn wait_for_search(py: Python<'_>) {
-    /// Longer than any search, in case a signal handler inside one waits for this thread.
-    const PATIENCE: Duration = Duration::from_secs(20);
     let start = Instant::now();
     while SEARCHING.load(Relaxed) && is_recording() && start.elapsed() < PATIENCE {
         py.detach(|| std::thread::sleep(Duration::from_millis(1)));
     }
 }
 
-pub fn set(prober: Option<Prober>) {
-    let old = std::mem::replace(
-        &mut *PROBER.lock().unwrap_or_else(PoisonError::into_inner),
-        prober.map(Arc::new),
-    );
-    drop(old);
+fn running() -> MutexGuard<'static, Option<Running>> {
+    let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+    std::mem::forget(running.take_if(|it| it.process != std::process::id()));
+    running
 }
 
-/// Searches for holders. `detail` is a backward call's roots, or a collection's generation.
-pub fn search(
-    py: Python<'_>,
-    occasion: Occasion,
-    detail: Option<Bound<'_, PyAny>>,
-) -> PyResult<()> {
-    probe(py, &format!("{occasion:?}"), detail)
-}
-
-/// An error comes back only if it is the program's own, such as Ctrl-C's.
-fn probe(py: Python<'_>, task: &str, detail: Option<Bound<'_, PyAny>>) -> PyResult<()> {
-    let prober = PROBER.lock().unwrap_or_else(PoisonError::into_inner).clone();
-    let Some(prober) = prober.filter(|_| is_recording() && !SEARCHING.swap(true, Relaxed)) else {
-        return Ok(());
-    };
-    let outcome = prober.set_eval_frame.call1(py, (py.None(),)).and_then(|hook| {
-        let bug = prober.probe.call1(py, (task, detail));
-        prober.set_eval_frame.call1(py, (hook,))?;
-        bug?.extract::<Option<String>>(py)
-    });
+/// `probe` is a `whyoom._probe.Probe`.
+pub fn start(probe: Py<PyAny>) -> std::io::Result<()> {
+    let (searcher, thread) = Searcher::start(probe)?;
     SEARCHING.store(false, Relaxed);
-    if let Some(bug) = outcome? {
-        fail(&format!("it hit a bug of its own ({bug})"));
-    }
+    *running() = Some(Running { process: std::process::id(), searcher, thread });
     Ok(())
 }
 
+/// After a failure the thread may be stuck, and is not waited for.
+pub fn stop(py: Python<'_>) {
+    let thread = running().take().map(|it| it.thread).filter(|_| is_recording());
+    py.detach(|| thread.map(JoinHandle::join));
+}
+
+/// Searches for holders. `detail` is a backward call's roots, or a collection's generation.
+pub fn search(py: Python<'_>, occasion: Occasion, detail: Option<Bound<'_, PyAny>>) {
+    probe(py, &format!("{occasion:?}"), detail);
+}
+
+/// Returns what is to be called next. It asks for that only at a safe point.
+fn probe(py: Python<'_>, task: &str, detail: Option<Bound<'_, PyAny>>) -> Option<Py<PyAny>> {
+    let searcher = is_recording().then(|| running().as_ref().map(|it| it.searcher.clone()))??;
+    if SEARCHING.swap(true, Relaxed) {
+        return None;
+    }
+    let outcome = searcher.run(py, task, detail.map(Bound::unbind));
+    SEARCHING.store(false, Relaxed);
+    outcome.inspect_err(|bug| fail(&format!("it hit a bug of its own ({bug})"))).ok()?
+}
+
+/// An error from here ends the program.
 pub fn at_safe_point(py: Python<'_>) -> PyResult<()> {
     let due = with_state(|state| (state.schedule.take_inputs_are_due(), state.schedule.take_due()));
     let (inputs, occasion) = due.unwrap_or_default();
     if inputs {
-        probe(py, "Inputs", None)?;
+        probe(py, "Inputs", None);
     }
-    occasion.map_or(Ok(()), |occasion| search(py, occasion, None))
+    let then = match occasion {
+        Some(Occasion::End) => {
+            wait_for_search(py);
+            probe(py, "Enough", None)
+        }
+        Some(occasion) => probe(py, &format!("{occasion:?}"), None),
+        None => None,
+    };
+    then.map_or(Ok(()), |then| then.call0(py).map(drop))
 }
 
 /// Stands in for the autograd engine's `run_backward`.
@@ -119,6 +130,12 @@ impl BackwardHook {
         // The fallback's events arrive later, in batches, so a note would be out of order there.
         let has_hooks = with_state(|state| state.has_hooks) == Some(true);
         let _backward = if has_hooks { note_backward(arguments, keywords)? } else { None };
+        if with_state(|state| {
+            !has_hooks && events::is_one_too_many(state, Deed::Backward, SiteId::NONE)
+        }) == Some(true)
+        {
+            at_safe_point(py)?;
+        }
         wait_for_search(py);
         BACKWARDS_RUNNING.fetch_add(1, Relaxed);
         let result = self.0.call(py, arguments, keywords);
@@ -146,7 +163,7 @@ fn note_backward(
     let root = roots.as_ref().filter(|_| TALLY.needs_root()).and_then(sequence_number);
     let backward = Backward::start(options, root);
     if backward.as_ref().is_some_and(|backward| backward.sampled) {
-        search(py, Occasion::Backward, roots)?;
+        search(py, Occasion::Backward, roots);
     } else if with_state(|state| state.schedule.is_due()) == Some(true) {
         // Pending calls run only on the main thread, which may be waiting for this one.
         at_safe_point(py)?;
@@ -168,13 +185,7 @@ pub fn on_collection(py: Python<'_>, phase: &str, details: &Bound<'_, PyAny>) ->
     }
     let generation = details.get_item(intern!(py, "generation"))?;
     if events::collection_starts(generation.extract()?) {
-        // Python drops what a collector's callback raises, so Ctrl-C is sent again.
-        return search(py, Occasion::Collection, Some(generation)).or_else(|error| {
-            match error.is_instance_of::<PyKeyboardInterrupt>(py) {
-                true => py.import("_thread")?.call_method0("interrupt_main").map(drop),
-                false => Err(error),
-            }
-        });
+        search(py, Occasion::Collection, Some(generation));
     }
     Ok(())
 }
@@ -182,8 +193,9 @@ pub fn on_collection(py: Python<'_>, phase: &str, details: &Bound<'_, PyAny>) ->
 /// For `torch._C._cuda_attach_out_of_memory_observer`. The program's frames are still intact.
 #[pyfunction]
 #[pyo3(signature = (device, *_sizes))]
-pub fn on_out_of_memory(py: Python<'_>, device: u8, _sizes: &Bound<'_, PyTuple>) -> PyResult<()> {
-    search(py, Occasion::OutOfMemory, None)?;
+pub fn on_out_of_memory(py: Python<'_>, device: u8, _sizes: &Bound<'_, PyTuple>) {
+    if !THREAD.with(|thread| thread.lacks_workspace.take()) {
+        search(py, Occasion::OutOfMemory, None);
+    }
     py.detach(|| stream::sample_failing_device(device));
-    Ok(())
 }

@@ -47,6 +47,8 @@ impl Schedule {
         }
         if self.peaks.len() <= device.index() {
             self.peaks.resize(device.index() + 1, Peak::default());
+            // That search checks a GPU's first allocation against torch's own count.
+            self.request(Occasion::Schedule);
         }
         let is_higher = self.peaks[device.index()].deserves_search(bytes, self.allocations);
         if is_higher {
@@ -109,8 +111,13 @@ impl Schedule {
 
     #[cold]
     pub fn request(&mut self, occasion: Occasion) {
-        if self.due.is_none_or(|due| due == Occasion::Schedule) || occasion == Occasion::OutOfMemory
-        {
+        let urgency = |occasion| match occasion {
+            Occasion::Schedule => 0,
+            Occasion::OutOfMemory => 2,
+            Occasion::End => 3,
+            _ => 1,
+        };
+        if self.due.is_none_or(|due| urgency(due) < urgency(occasion)) {
             self.due = Some(occasion);
         }
         self.queue();

@@ -66,6 +66,8 @@ pub struct Sites {
     pub shapeless: FxHashSet<ShapeId>,
     /// By source range: the interpreter moves a call's offset when it specializes the call.
     frames: FxHashMap<Location, FrameId>,
+    /// By code and offset, which is quicker. `None` for a frame with no line.
+    calls: FxHashMap<(u64, i32), Option<Call>>,
     modules: FxHashMap<(usize, usize), ModuleId>,
     module_count: u32,
     /// Class names by address and class, until a search finds what the program calls them.
@@ -76,6 +78,27 @@ pub struct Sites {
     backward: (u64, SiteId),
     backward_frames: FxHashMap<SiteId, Vec<FrameId>>,
     is_new: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Call {
+    frame: FrameId,
+    /// Tells the user's functions apart.
+    users_code: Option<u64>,
+}
+
+/// Keeps only the outermost and the innermost call of each of the user's functions, or else every
+/// path through a tree would be a stack of its own. `main f g f g f h` becomes `main f g f h`.
+fn without_recursion(calls: impl Iterator<Item = Call>) -> Vec<FrameId> {
+    let mut kept: Vec<Call> = Vec::new();
+    for call in calls {
+        let is_same =
+            |&at: &usize| call.users_code.is_some() && kept[at].users_code == call.users_code;
+        let second = (0..kept.len()).filter(is_same).nth(1);
+        kept.truncate(second.unwrap_or(kept.len()));
+        kept.push(call);
+    }
+    kept.into_iter().map(|call| call.frame).collect()
 }
 
 /// Caches start again when full, which bounds the recorder's memory.
@@ -124,9 +147,10 @@ impl Sites {
             Phase::Backward => journal.text(&thread.node.get().text()),
             _ => journal.text(hooks::running_operator().unwrap_or_default()),
         };
-        let stack = journal.stack(&stack);
-        self.is_new = true;
-        journal.site(Site { stack, device, stream, phase, grad_enabled, module, op })
+        let (stack, known) = (journal.stack(&stack), journal.site_count());
+        let site = journal.site(Site { stack, device, stream, phase, grad_enabled, module, op });
+        self.is_new |= site.0 > known;
+        site
     }
 
     /// The calling thread's frames, outermost first, and its innermost module.
@@ -134,20 +158,24 @@ impl Sites {
         let (mut stack, mut module) = (Vec::new(), None);
         frames::walk(|frame| {
             module = module.or_else(|| Some(self.module(journal, frame.module()?)));
-            stack.extend(
-                frame.location().map(|location| self.frame(journal, location, frame.offset)),
-            );
+            stack.extend(self.call(journal, &frame));
         });
-        stack.reverse();
-        (stack, module.unwrap_or_default())
+        (without_recursion(stack.into_iter().rev()), module.unwrap_or_default())
     }
 
-    fn frame(&mut self, journal: &mut Journal, location: Location, offset: i32) -> FrameId {
-        *bounded(&mut self.frames, INTERNED / 4).entry(location).or_insert_with_key(|at| {
-            if !is_library(&at.file) && self.unread_lines.len() < INTERNED / 4 {
-                self.unread_lines.insert((at.file.clone(), at.line));
-            }
-            journal.frame(&at.file, &at.function, at.line, offset.max(0) as u32)
+    fn call(&mut self, journal: &mut Journal, frame: &frames::Frame) -> Option<Call> {
+        let key = (frame.code_identity(), frame.offset);
+        *bounded(&mut self.calls, INTERNED).entry(key).or_insert_with(|| {
+            let location = frame.location()?;
+            let users_code = (!is_library(&location.file)).then_some(key.0);
+            let id =
+                bounded(&mut self.frames, INTERNED / 4).entry(location).or_insert_with_key(|at| {
+                    if users_code.is_some() && self.unread_lines.len() < INTERNED / 4 {
+                        self.unread_lines.insert((at.file.clone(), at.line));
+                    }
+                    journal.frame(&at.file, &at.function, at.line, frame.offset.max(0) as u32)
+                });
+            Some(Call { frame: *id, users_code })
         })
     }
 

@@ -15,7 +15,10 @@ use std::{
 
 use whyoom_trace::{Capability, Environment, Journal};
 
-use super::{nodes::Nodes, operands::Broadcasts, reads::Reads, schedule::Schedule, sites::Sites};
+use super::{
+    nodes::Nodes, operands::Broadcasts, reads::Reads, schedule::Schedule, sites::Sites,
+    step_limit::StepLimit,
+};
 
 pub struct State {
     pub journal: Journal,
@@ -27,6 +30,7 @@ pub struct State {
     pub nodes: Nodes,
     pub broadcasts: Broadcasts,
     pub collection: Collection,
+    pub step_limit: StepLimit,
 }
 
 #[derive(Default)]
@@ -39,8 +43,9 @@ pub enum Collection {
 }
 
 static STATE: Mutex<Option<State>> = Mutex::new(None);
-/// Lets hooks pass calls on without taking the lock.
 static RECORDING: AtomicBool = AtomicBool::new(false);
+/// Hooks cannot be removed. Unless this is set, they only pass calls on.
+static LISTENING: AtomicBool = AtomicBool::new(false);
 
 fn lock() -> MutexGuard<'static, Option<State>> {
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
@@ -49,6 +54,21 @@ fn lock() -> MutexGuard<'static, Option<State>> {
 #[inline]
 pub fn is_recording() -> bool {
     RECORDING.load(Relaxed)
+}
+
+#[inline]
+pub fn is_listening() -> bool {
+    LISTENING.load(Relaxed) && is_recording()
+}
+
+pub fn stop_listening() {
+    LISTENING.store(false, Relaxed);
+}
+
+/// [`with_state`], for what the hooks report.
+#[inline]
+pub fn on_event<T>(work: impl FnOnce(&mut State) -> T) -> Option<T> {
+    is_listening().then(|| with_state(work)).flatten()
 }
 
 /// Runs `work` if a recording is going on. A panic in it ends the recording, and nothing else.
@@ -75,7 +95,7 @@ pub fn fail(reason: &str) {
     }
 }
 
-pub fn begin(environment: &Environment) {
+pub fn begin(environment: &Environment, steps: Option<u64>) {
     static PROCESS_SET_UP: Once = Once::new();
     PROCESS_SET_UP.call_once(|| {
         crate::sys::process::around_fork(before_fork, in_parent, in_child);
@@ -90,8 +110,19 @@ pub fn begin(environment: &Environment) {
     let (journal, sites, schedule, nodes, broadcasts, collection) = Default::default();
     let (has_hooks, reads) =
         (environment.has(Capability::Autograd), Reads::new(environment.has(Capability::Reads)));
-    *lock() =
-        Some(State { journal, has_hooks, sites, schedule, reads, nodes, broadcasts, collection });
+    let step_limit = StepLimit::new(steps);
+    *lock() = Some(State {
+        journal,
+        has_hooks,
+        sites,
+        schedule,
+        reads,
+        nodes,
+        broadcasts,
+        collection,
+        step_limit,
+    });
+    LISTENING.store(has_hooks, Relaxed);
     RECORDING.store(true, Relaxed);
 }
 

@@ -1,26 +1,25 @@
-//! The background threads: one encodes what the hooks have added, the other writes it to disk.
-//!
-//! They are two so that a slow disk holds up only compressed bytes, which are few.
+//! The background threads that encode what the hooks have added, and sample the machine.
 
 use std::{
-    fs::File,
-    io::{self, Write},
+    io,
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::PathBuf,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicUsize, Ordering::Relaxed},
         mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
-use whyoom_trace::{Batch, End, Fact, Occasion, Position, Writer};
+use whyoom_trace::{Batch, End, Occasion, Position, Tape, Writer, limits};
 
 use super::{
-    devices::Sampler,
+    devices::{HostSampler, Sampler},
+    disk::Disk,
     state::{State, fail, is_recording, with_state},
 };
-use crate::sys::hooks;
+use crate::sys::{hooks, process};
 
 const WAKE_EVERY: Duration = Duration::from_millis(20);
 /// So that SIGKILL loses less than a second.
@@ -29,12 +28,12 @@ const FLUSH_EVERY: Duration = Duration::from_millis(500);
 const FLUSH_EVENTS: usize = 1 << 16;
 /// A clock tick costs a few bytes, so it has to cover this many events, or a whole flush.
 const TICK_EVENTS: u64 = 1000;
-/// Compressed bytes that may wait for the disk: hours of a typical run.
-const DISK_BACKLOG: usize = 32 << 20;
+/// As much as Python's own threads have.
+const STACK_BYTES: usize = 8 << 20;
 
 pub struct Stream {
-    stop: Sender<End>,
-    threads: [JoinHandle<()>; 2],
+    encoder: (Sender<End>, JoinHandle<()>),
+    host: (Sender<()>, JoinHandle<()>),
     sampler: Arc<Mutex<Sampler>>,
 }
 
@@ -55,62 +54,56 @@ pub fn sample_failing_device(ordinal: u8) {
 }
 
 impl Stream {
-    pub fn start(file: File) -> io::Result<Self> {
-        let (stop, stopped) = mpsc::channel();
-        let (to_disk, from_encoder) = mpsc::channel();
-        let (backlog, sampler): (Arc<AtomicUsize>, Arc<Mutex<Sampler>>) = Default::default();
+    pub fn start(path: PathBuf) -> io::Result<Self> {
+        let (disk, sampler) = (Disk::open(path)?, Arc::<Mutex<Sampler>>::default());
+        let size = if disk.is_file { limits::FILE_BYTES as u64 } else { u64::MAX };
         let mut encoder = Encoder {
-            writer: Writer::zstd()?,
-            to_disk,
-            backlog: backlog.clone(),
+            tape: Tape::new(Writer::zstd()?, size),
+            disk,
             sampler: sampler.clone(),
             started: Instant::now(),
             ticked_at: 0,
         };
-        let threads = [
-            spawn("whyoom-encode", move || encoder.run(&stopped))?,
-            spawn("whyoom-write", move || write_to_disk(file, &from_encoder, &backlog))?,
-        ];
-        Ok(Stream { stop, threads, sampler })
+        let ((stop, stopped), (stop_host, host_stopped)) = (mpsc::channel(), mpsc::channel());
+        let encode = move || match catch_unwind(AssertUnwindSafe(|| encoder.run(&stopped))) {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => fail(&format!("the trace could not be written: {error}")),
+            Err(_) => fail("it hit a bug of its own while writing"),
+        };
+        let host = (stop_host, spawn("whyoom-host", move || sample_host(&host_stopped))?);
+        Ok(Stream { encoder: (stop, spawn("whyoom-encode", encode)?), host, sampler })
     }
 
     /// Writes what is left.
     pub fn finish(self, ending: End) {
-        let _ = self.stop.send(ending);
-        for thread in self.threads {
-            let _ = thread.join();
-        }
+        let _ = (self.host.0.send(()), self.host.1.join());
+        let _ = (self.encoder.0.send(ending), self.encoder.1.join());
     }
 }
 
-fn spawn(
+pub fn spawn<T: Send + 'static>(
     name: &str,
-    work: impl FnOnce() -> io::Result<()> + Send + 'static,
-) -> io::Result<JoinHandle<()>> {
-    thread::Builder::new().name(name.into()).spawn(|| {
-        match std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)) {
-            Ok(Ok(())) => {}
-            Ok(Err(error)) => fail(&format!("the trace could not be written: {error}")),
-            Err(_) => fail("it hit a bug of its own while writing"),
-        }
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(|| {
+        process::block_signals();
+        work()
     })
 }
 
-fn write_to_disk(
-    mut file: File,
-    pieces: &Receiver<Vec<u8>>,
-    backlog: &AtomicUsize,
-) -> io::Result<()> {
-    pieces.iter().try_for_each(|piece| {
-        backlog.fetch_sub(piece.len(), Relaxed);
-        file.write_all(&piece)
-    })
+fn sample_host(stopped: &Receiver<()>) {
+    process::use_own_descriptors();
+    let mut sampler = HostSampler::default();
+    sampler.sample(true);
+    while stopped.recv_timeout(WAKE_EVERY) == Err(RecvTimeoutError::Timeout) {
+        sampler.sample(false);
+    }
+    sampler.sample(true);
 }
 
 struct Encoder {
-    writer: Writer,
-    to_disk: Sender<Vec<u8>>,
-    backlog: Arc<AtomicUsize>,
+    tape: Tape,
+    disk: Disk,
     sampler: Arc<Mutex<Sampler>>,
     started: Instant,
     ticked_at: Position,
@@ -125,10 +118,8 @@ impl Encoder {
                 flushed = Some(Instant::now());
                 self.sampler().sample(None);
             }
-            self.sampler().sample_host(false);
             if let Some(batch) = with_state(|state| self.take_if_due(state, is_time)).flatten() {
-                self.writer.write(&batch)?;
-                self.send()?;
+                self.disk.write(self.tape.write(batch)?)?;
             }
             if !is_recording() {
                 hooks::watch_ops(false);
@@ -139,13 +130,14 @@ impl Encoder {
             }
         };
         self.sampler().sample(None);
-        self.sampler().sample_host(true);
         // After a failure there is no last batch, and so no ending: the trace counts as cut.
         if let Some(batch) = with_state(|state| self.take_if_due(state, true)).flatten() {
-            self.writer.write(&batch)?;
-            self.writer.write_facts(ending.map(Fact::End).as_slice())?;
+            self.disk.write(self.tape.write(batch)?)?;
+            if let Some(ending) = ending {
+                self.disk.write(self.tape.end(ending)?)?;
+            }
         }
-        self.send()
+        self.disk.close()
     }
 
     fn sampler(&self) -> MutexGuard<'_, Sampler> {
@@ -160,23 +152,11 @@ impl Encoder {
             journal.tick(self.started.elapsed().as_millis() as u64);
         }
         if journal.is_full() {
-            fail(
-                "the run has more live tensors, distinct shapes or call sites than a trace may hold",
-            );
+            fail("the run has more live tensors than a trace may hold");
         }
         if is_time && !state.has_hooks {
             state.schedule.request(Occasion::Schedule);
         }
         (is_time || journal.unwritten_events() >= FLUSH_EVENTS).then(|| journal.take_batch())
-    }
-
-    fn send(&mut self) -> io::Result<()> {
-        let bytes = self.writer.take();
-        if self.backlog.fetch_add(bytes.len(), Relaxed) > DISK_BACKLOG {
-            return Err(io::Error::other("the disk does not keep up"));
-        }
-        // If the other thread is gone, it has said why.
-        let _ = self.to_disk.send(bytes);
-        Ok(())
     }
 }

@@ -50,6 +50,10 @@ pub struct Thread {
     pub runs_backward: Cell<bool>,
     /// The thread's count of nodes at its last event.
     pub nodes_seen: Cell<Option<u64>>,
+    /// Its last failed request was for a convolution's workspace, which cuDNN can do without.
+    pub lacks_workspace: Cell<bool>,
+    /// The searcher, whose operators are none of the program's.
+    pub is_ours: Cell<bool>,
 }
 
 thread_local! {
@@ -67,6 +71,8 @@ thread_local! {
             calls_backward: Cell::new(false),
             runs_backward: Cell::new(false),
             nodes_seen: Cell::new(None),
+            lacks_workspace: Cell::new(false),
+            is_ours: Cell::new(false),
         }
     };
 }

@@ -1,27 +1,18 @@
-//! The driver's view of a device, through cudarc and NVML. With no driver there is none.
+//! The driver's view of a device, through its own library and NVML. With no driver there is none.
 
-use std::{ffi::CStr, ptr};
+use std::ffi::{CStr, c_int};
 
-use cudarc::driver::sys as cu;
+use libloading::Library;
 use nvml_wrapper::{Nvml, enums::device::UsedGpuMemory};
 
-/// cudarc panics on a missing symbol, so each is looked for first.
-const SYMBOLS: [&str; 9] = [
-    "cuDeviceGet",
-    "cuDeviceGetName",
-    "cuDeviceGetUuid",
-    "cuDevicePrimaryCtxGetState",
-    "cuDevicePrimaryCtxRetain",
-    "cuDevicePrimaryCtxRelease_v2",
-    "cuCtxPushCurrent_v2",
-    "cuCtxPopCurrent_v2",
-    "cuMemGetInfo_v2",
-];
-
+/// Not `libcuda.so`, which may be the toolkit's stub.
+const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 /// Only a library that stands in for a GPU has this symbol.
-const VIRTUAL: &[u8] = b"whyoom_virtual_gpu";
+const VIRTUAL: &str = "whyoom_virtual_gpu";
+const CAPTURE_MODE_RELAXED: c_int = 2;
 
 pub struct Driver {
+    library: Library,
     nvml: Option<Nvml>,
     pub is_virtual: bool,
 }
@@ -30,71 +21,82 @@ pub struct Reading {
     pub name: String,
     pub capacity: u64,
     pub used: u64,
-    /// This process's use and the others', if NVML lists this process.
-    pub split: Option<(u64, u64)>,
+    /// This process's use, if NVML can tell.
+    pub ours: Option<u64>,
+}
+
+/// Calls a function of the driver's. `None` if it is missing or fails.
+macro_rules! call {
+    ($driver:expr, $name:literal $(, $argument:expr => $kind:ty)*) => {
+        ($driver.library.get::<unsafe extern "C" fn($($kind),*) -> c_int>($name.as_bytes()).ok())
+            .and_then(|function| (function($($argument),*) == 0).then_some(()))
+    };
 }
 
 impl Driver {
     /// Call it only after torch has initialized CUDA: it never does so itself.
     pub fn load() -> Option<Self> {
-        // SAFETY: torch has loaded this library already, and the symbols are not called here.
-        let complete = unsafe {
-            cu::is_culib_present()
-                && SYMBOLS
-                    .iter()
-                    .all(|name| cu::culib().get::<unsafe extern "C" fn()>(name.as_bytes()).is_ok())
-        };
-        // SAFETY: the library is loaded, and the symbol is not called.
-        let is_virtual = || unsafe { cu::culib().get::<unsafe extern "C" fn()>(VIRTUAL).is_ok() };
-        complete.then(|| Driver { nvml: Nvml::init().ok(), is_virtual: is_virtual() })
+        // SAFETY: torch has loaded this library already, and the symbol is not called.
+        unsafe {
+            let library = Library::new(LIBRARY).ok()?;
+            let is_virtual = library.get::<unsafe extern "C" fn()>(VIRTUAL.as_bytes()).is_ok();
+            Some(Driver { library, nvml: Nvml::init().ok(), is_virtual })
+        }
     }
 
-    /// `None` for a device on which the program has no context: reading it would create one.
     pub fn read(&self, ordinal: u8) -> Option<Reading> {
-        let ok = |result: cu::CUresult| result.result().ok();
-        let (mut device, mut flags, mut active, mut context) = (0, 0, 0, ptr::null_mut());
-        let (mut name, mut uuid) = ([0u8; 256], cu::CUuuid { bytes: [0; 16] });
-        let (mut free, mut total) = (0, 0);
-        // SAFETY: every pointer is to a local of the size that the call expects. The context is
-        // retained only if it is active, and is popped and released again on every path.
+        let (mut device, mut flags, mut active) = (0, 0, 0);
+        let (mut name, mut uuid) = ([0u8; 256], [0u8; 16]);
+        // SAFETY: these are the documented signatures, and each buffer has the size that is expected.
         unsafe {
-            ok(cu::cuDeviceGet(&mut device, ordinal.into()))?;
-            ok(cu::cuDevicePrimaryCtxGetState(device, &mut flags, &mut active))
-                .filter(|()| active != 0)?;
-            ok(cu::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
-            ok(cu::cuDeviceGetUuid(&mut uuid, device))?;
-            ok(cu::cuDevicePrimaryCtxRetain(&mut context, device))?;
-            let read = ok(cu::cuCtxPushCurrent_v2(context)).and_then(|()| {
-                let read = ok(cu::cuMemGetInfo_v2(&mut free, &mut total));
-                let _ = cu::cuCtxPopCurrent_v2(&mut context);
+            call!(self, "cuDeviceGet", &mut device => &mut c_int, ordinal.into() => c_int)?;
+            call!(self, "cuDevicePrimaryCtxGetState", device => c_int, &mut flags => &mut u32, &mut active => &mut c_int)?;
+            call!(self, "cuDeviceGetName", name.as_mut_ptr() => *mut u8, 255 => c_int, device => c_int)?;
+            call!(self, "cuDeviceGetUuid", &mut uuid => &mut [u8; 16], device => c_int)?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into();
+        let managed = self.in_nvml(uuid);
+        if active == 0 {
+            // The program has no context there, and the driver's own figure would create one.
+            let memory = managed?.memory_info().ok()?;
+            let used = memory.total.saturating_sub(memory.free);
+            return Some(Reading { name, capacity: memory.total, used, ours: Some(0) });
+        }
+        let (free, capacity) = self.free_and_total(device)?;
+        let processes = managed.and_then(|device| device.running_compute_processes().ok());
+        let ours = processes.into_iter().flatten().find_map(|one| match one.used_gpu_memory {
+            UsedGpuMemory::Used(bytes) if one.pid == std::process::id() => Some(bytes),
+            _ => None,
+        });
+        Some(Reading { name, capacity, used: capacity.saturating_sub(free), ours })
+    }
+
+    /// In the default mode, a call on any thread may invalidate the program's capture of a graph.
+    fn free_and_total(&self, device: c_int) -> Option<(u64, u64)> {
+        let (mut mode, mut context, mut free, mut total) = (CAPTURE_MODE_RELAXED, 0, 0, 0);
+        // SAFETY: these are the documented signatures. The context is active, and every path pops
+        // and releases it again, and restores the mode.
+        unsafe {
+            call!(self, "cuThreadExchangeStreamCaptureMode", &mut mode => &mut c_int)?;
+            let retained = call!(self, "cuDevicePrimaryCtxRetain", &mut context => &mut usize, device => c_int);
+            let read = retained.and_then(|()| {
+                let read = call!(self, "cuCtxPushCurrent_v2", context => usize).and_then(|()| {
+                    let read = call!(self, "cuMemGetInfo_v2", &mut free => &mut usize, &mut total => &mut usize);
+                    call!(self, "cuCtxPopCurrent_v2", &mut context => &mut usize);
+                    read
+                });
+                call!(self, "cuDevicePrimaryCtxRelease_v2", device => c_int);
                 read
             });
-            let _ = cu::cuDevicePrimaryCtxRelease_v2(device);
-            read?;
+            call!(self, "cuThreadExchangeStreamCaptureMode", &mut mode => &mut c_int);
+            read.map(|()| (free as u64, total as u64))
         }
-        Some(Reading {
-            name: CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into(),
-            capacity: total as u64,
-            used: total.saturating_sub(free) as u64,
-            split: self.split(uuid.bytes.map(|byte| u8::from_ne_bytes(byte.to_ne_bytes()))),
-        })
     }
 
     /// NVML numbers devices its own way, so they are matched by UUID.
-    fn split(&self, uuid: [u8; 16]) -> Option<(u64, u64)> {
+    fn in_nvml(&self, uuid: [u8; 16]) -> Option<nvml_wrapper::Device<'_>> {
         let hex = format!("{:032x}", u128::from_be_bytes(uuid));
         let parts = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
-        let device = self.nvml.as_ref()?.device_by_uuid(format!("GPU-{}", parts.join("-"))).ok()?;
-        let (mut ours, mut others) = (None, 0);
-        for process in device.running_compute_processes().ok()? {
-            match process.used_gpu_memory {
-                UsedGpuMemory::Used(bytes) if process.pid == std::process::id() => {
-                    ours = Some(bytes)
-                }
-                UsedGpuMemory::Used(bytes) => others += bytes,
-                UsedGpuMemory::Unavailable => {}
-            }
-        }
-        Some((ours?, others))
+        self.nvml.as_ref()?.device_by_uuid(format!("GPU-{}", parts.join("-"))).ok()
     }
 }

@@ -115,7 +115,7 @@ pub fn prepare(
         (3, 11, 8) => PYTHON_3_11,
         (3, 12, 8) => PYTHON_3_12,
         (3, 13, 8) => PYTHON_3_13,
-        (3, 14, 8) => PYTHON_3_14,
+        (3, 14 | 15, 8) => PYTHON_3_14,
         (major, minor, _) => return Err(format!("Python {major}.{minor} is not known")),
     };
     let line_of = lookup("PyCode_Addr2Line").ok_or("Python has no PyCode_Addr2Line")?;
@@ -135,6 +135,11 @@ pub fn prepare(
         location_of,
     });
     Ok(())
+}
+
+/// Whether [`prepare`] has recognized this interpreter.
+pub fn is_known_python() -> bool {
+    INTERPRETER.get().is_some()
 }
 
 /// A frame of the calling thread. It cannot leave the [`walk`] that found it.

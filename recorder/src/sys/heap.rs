@@ -1,14 +1,23 @@
-//! Finds the objects that only each other refer to, as the garbage collector does.
+//! Finds the objects that only each other refer to, as the garbage collector does, but only among
+//! the newest, so that it takes the same time and memory in a heap of any size.
 
 use std::{
     collections::HashMap,
     ffi::{c_int, c_void},
     hash::{BuildHasherDefault, Hasher},
+    iter::successors,
 };
 
-use pyo3::{ffi, prelude::*, types::PyList};
+use pyo3::{
+    ffi,
+    prelude::*,
+    types::{PyList, PyType},
+};
+
+use super::{frames::is_known_python, memory::read};
 
 type Object = *mut ffi::PyObject;
+type Table<T> = HashMap<Object, T, BuildHasherDefault<ByAddress>>;
 
 /// Keeps objects that are neighbours in memory neighbours in the table, which saves most cache misses.
 #[derive(Default)]
@@ -31,42 +40,176 @@ impl Hasher for ByAddress {
     }
 }
 
+/// Edges that are followed from one object, and in all for each object that may be taken. An edge
+/// that is not followed only makes its end seem held.
+const MOST_EDGES: usize = 20_000;
+const EDGES_PER_OBJECT: usize = 8;
+
+/// A `PyGC_Head`, which lies just before each object that the collector tracks.
+const HEAD_BYTES: usize = 16;
+const NEXT: usize = 0;
+const PREVIOUS: usize = 8;
+const FLAG_BITS: usize = 3;
+/// A `struct gc_generation`. The three lie side by side, the youngest first.
+const GENERATION_BYTES: usize = 24;
+
 /// # Safety
 /// The GIL must be held, and `object` be alive and tracked by the collector.
-unsafe fn each_referent(object: Object, mut visit: &mut dyn FnMut(Object)) {
+unsafe fn each_referent(object: Object, mut visit: impl FnMut(Object)) {
+    type Visit<'a> = &'a mut dyn FnMut(Object) -> bool;
     unsafe extern "C" fn call(referent: Object, visit: *mut c_void) -> c_int {
         // SAFETY: it is the closure that was passed to `traverse` below.
-        unsafe { (*visit.cast::<&mut dyn FnMut(Object)>())(referent) };
-        0
+        unsafe { (*visit.cast::<Visit>())(referent).into() }
     }
+    let mut count = 0;
+    let mut counted: Visit = &mut |referent| {
+        visit(referent);
+        count += 1;
+        count >= MOST_EDGES
+    };
     // SAFETY: the slot is null or a `traverseproc`, which runs no Python code.
     unsafe {
         let slot = ffi::PyType_GetSlot(ffi::Py_TYPE(object), ffi::Py_tp_traverse);
         if let Some(traverse) = std::mem::transmute::<*mut c_void, Option<ffi::traverseproc>>(slot)
         {
-            traverse(object, call, (&raw mut visit).cast());
+            traverse(object, call, (&raw mut counted).cast());
         }
     }
 }
 
-/// Those of `objects`, which come from `gc.get_objects()`, that nothing outside the list leads to.
+/// The tracked objects of that generation or a younger one, newest first. `gc.get_objects()` would
+/// list a heap of any size whole.
 ///
-/// Whatever has more references than the others and the list account for is held from outside,
-/// and so is everything that it leads to.
-pub fn unreachable<'py>(objects: &Bound<'py, PyList>) -> Vec<Bound<'py, PyAny>> {
-    let pointers: Vec<Object> = objects.iter().map(|object| object.as_ptr()).collect();
-    // SAFETY: the GIL is held throughout, no Python code runs, and the list keeps each one alive.
+/// # Safety
+/// No Python code may run until the last use of the result or its items.
+unsafe fn tracked(py: Python<'_>, generation: usize) -> impl Iterator<Item = Object> + use<> {
+    // SAFETY: in every known version, each generation is a ring of heads with the generation's own
+    // at its ends, and a new list joins the end of the youngest.
+    let link = |head: usize, way| unsafe { read::<usize>(head, way) } & !FLAG_BITS;
+    let youngest =
+        is_known_python().then(|| link(PyList::empty(py).as_ptr() as usize - HEAD_BYTES, NEXT));
+    let rings = youngest.into_iter().flat_map(move |first| {
+        (0..=generation.min(2)).map(move |age| first + age * GENERATION_BYTES)
+    });
+    rings.flat_map(move |ring| {
+        let heads = successors(Some(link(ring, PREVIOUS)), move |&head| Some(link(head, PREVIOUS)));
+        heads.take_while(move |&head| head != ring).map(|head| (head + HEAD_BYTES) as Object)
+    })
+}
+
+/// # Safety
+/// `object` must be alive.
+unsafe fn is_instance(object: Object, class: &Bound<'_, PyType>) -> bool {
+    // SAFETY: both are types, and the call runs no Python code.
+    unsafe { ffi::PyType_IsSubtype(ffi::Py_TYPE(object), class.as_type_ptr()) != 0 }
+}
+
+/// As `gc.get_referents`, but only the first of very many.
+pub fn referents<'py>(object: &Bound<'py, PyAny>) -> Vec<Bound<'py, PyAny>> {
+    let mut found = Vec::new();
+    // SAFETY: the GIL is held, and the object keeps its referents alive.
     unsafe {
-        let mut outside: HashMap<Object, isize, BuildHasherDefault<ByAddress>> =
-            pointers.iter().map(|&object| (object, ffi::Py_REFCNT(object) - 1)).collect();
-        for &object in &pointers {
-            each_referent(object, &mut |to| outside.get_mut(&to).into_iter().for_each(|n| *n -= 1));
+        if ffi::PyObject_GC_IsTracked(object.as_ptr()) != 0 {
+            each_referent(object.as_ptr(), |to| {
+                found.push(Bound::from_borrowed_ptr(object.py(), to))
+            });
         }
-        let mut held: Vec<Object> = pointers.iter().copied().filter(|at| outside[at] > 0).collect();
+    }
+    found
+}
+
+/// Every tracked instance of a class.
+pub fn instances<'py>(class: &Bound<'py, PyType>) -> Vec<Bound<'py, PyAny>> {
+    // SAFETY: no Python code runs, and an object with no references is one that is being freed.
+    unsafe {
+        tracked(class.py(), 2)
+            .filter(|&object| ffi::Py_REFCNT(object) > 0 && is_instance(object, class))
+            .map(|object| Bound::from_borrowed_ptr(class.py(), object))
+            .collect()
+    }
+}
+
+/// The newest objects, each with the number of references to it that the others do not account for.
+struct Census {
+    objects: Vec<Object>,
+    outside: Table<isize>,
+}
+
+impl Census {
+    /// # Safety
+    /// No Python code may run while it is used.
+    unsafe fn take(py: Python<'_>, generation: usize, most: usize) -> Self {
+        let mut edges = 0;
+        // SAFETY: the caller's promise keeps each one alive.
+        unsafe {
+            let is_affordable = |&object: &Object| {
+                each_referent(object, |_| edges += 1);
+                edges <= EDGES_PER_OBJECT * most
+            };
+            let alive = tracked(py, generation).filter(|&object| ffi::Py_REFCNT(object) > 0);
+            let objects: Vec<Object> = alive.take(most).take_while(is_affordable).collect();
+            let mut outside: Table<isize> =
+                objects.iter().map(|&object| (object, ffi::Py_REFCNT(object))).collect();
+            for &object in &objects {
+                each_referent(object, |to| outside.get_mut(&to).into_iter().for_each(|n| *n -= 1));
+            }
+            Census { objects, outside }
+        }
+    }
+}
+
+/// Of the `most` newest objects, those that only each other refer to, and that lead to an instance
+/// of `wanted`. The nearest to such an instance come first, and at most `kept` are returned.
+///
+/// Whatever has references from outside is held, and so is everything that it leads to.
+pub fn garbage<'py>(
+    wanted: &Bound<'py, PyType>,
+    generation: usize,
+    [most, kept]: [usize; 2],
+) -> Vec<Bound<'py, PyAny>> {
+    // SAFETY: the GIL is held throughout, and no Python code runs.
+    unsafe {
+        let Census { mut objects, mut outside } = Census::take(wanted.py(), generation, most);
+        let mut held: Vec<Object> = objects.iter().copied().filter(|at| outside[at] > 0).collect();
         outside.retain(|_, count| *count <= 0);
         while let Some(object) = held.pop() {
-            each_referent(object, &mut |to| held.extend(outside.remove(&to).map(|_| to)));
+            each_referent(object, |to| held.extend(outside.remove(&to).map(|_| to)));
         }
-        objects.iter().filter(|object| outside.contains_key(&object.as_ptr())).collect()
+        objects.retain(|object| outside.contains_key(object));
+        let mut edges: Vec<(Object, Object)> = Vec::new();
+        for &from in objects.iter().take(10 * kept) {
+            each_referent(from, |to| edges.extend(outside.get(&to).map(|_| (to, from))));
+        }
+        edges.sort_unstable();
+        let instances = objects.into_iter().filter(|&object| is_instance(object, wanted));
+        let mut found: Vec<Object> = instances.take(kept / 4).collect();
+        found.iter().for_each(|object| _ = outside.remove(object));
+        let mut next = 0;
+        while let Some(&object) = found.get(next).filter(|_| found.len() < kept) {
+            let after = &edges[edges.partition_point(|&(to, _)| to < object)..];
+            let referrers = after.iter().take_while(|&&(to, _)| to == object);
+            found.extend(referrers.filter_map(|(_, from)| outside.remove(from).map(|_| *from)));
+            next += 1;
+        }
+        found.truncate(kept);
+        found.into_iter().map(|object| Bound::from_borrowed_ptr(wanted.py(), object)).collect()
+    }
+}
+
+/// Of the `most` newest objects, the lists whose one reference is from none of them.
+pub fn unowned_lists(py: Python<'_>, most: usize) -> Vec<Bound<'_, PyAny>> {
+    // SAFETY: the GIL is held throughout, and no Python code runs.
+    unsafe {
+        let Census { objects, outside } = Census::take(py, 2, most);
+        let is_unowned = |&object: &Object| {
+            ffi::PyList_CheckExact(object) != 0
+                && ffi::Py_REFCNT(object) == 1
+                && outside[&object] == 1
+        };
+        objects
+            .into_iter()
+            .filter(is_unowned)
+            .map(|list| Bound::from_borrowed_ptr(py, list))
+            .collect()
     }
 }

@@ -33,6 +33,8 @@ pub type Layout<'a> = Option<(&'a [u64], Dtype)>;
 pub trait Observer {
     fn alloc(address: u64, request: Request, layout: Layout);
     fn free(device: Device, address: u64);
+    /// A freed block has to wait for another stream, or `is_done` with that.
+    fn awaits(ordinal: u8, address: u64, size: u64, is_done: bool);
     fn reserve(segment: Segment);
     fn release(segment: Segment);
     fn out_of_memory(device: Device, requested: u64, device_free: Option<u64>, layout: Layout);

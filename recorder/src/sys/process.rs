@@ -10,3 +10,34 @@ pub fn around_fork(before: extern "C" fn(), parent: extern "C" fn(), child: exte
     #[cfg(not(unix))]
     let _ = (before, parent, child);
 }
+
+/// Leaves every signal to the program's own threads, which may be blocking or awaiting it.
+pub fn block_signals() {
+    #[cfg(unix)]
+    // SAFETY: the set is filled before it is used, and only this thread's mask changes.
+    unsafe {
+        let mut all = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, std::ptr::null_mut());
+    }
+}
+
+/// Gives this thread an empty table of file descriptors. The program can then neither close nor
+/// inherit what the thread opens, and none of the program's files can come to have its number.
+pub fn use_own_descriptors() {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the thread owns no descriptor yet, and closes only its own table's copies.
+    unsafe {
+        // Docker forbids the second way, and kernels before 5.9 lack the first.
+        if libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE) != 0
+            && libc::unshare(libc::CLONE_FILES) == 0
+        {
+            let open = std::fs::read_dir("/proc/thread-self/fd").into_iter().flatten().flatten();
+            let numbers: Vec<i32> =
+                open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+            for number in numbers {
+                libc::close(number);
+            }
+        }
+    }
+}

@@ -52,6 +52,9 @@ pub fn view(app: App, shown: Shown) -> AnyView {
 }
 
 fn why_it_failed(oom: &Oom) -> String {
+    if oom.requested == 0 {
+        return "A CUDA library's own request failed here. It cannot use PyTorch's cache.".into();
+    }
     let cache = match oom.largest_free_block >= oom.requested {
         true => "The free blocks that are large enough belong to another stream or pool".into(),
         false => format!("The largest free block had {}", size(oom.largest_free_block)),

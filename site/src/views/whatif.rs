@@ -55,10 +55,11 @@ pub fn view(app: App, shown: Shown) -> AnyView {
             .max(2 * recommendation().and_then(|one| one.advice.largest_batch_size).unwrap_or(0))
     };
     let set_batch = move |batch| app.spot.update(|spot| spot.batch = batch);
-    let gpus =
-        ["as recorded".into()].into_iter().chain(GPUS.map(|(name, _)| name.into())).collect();
+    let gpus = ["as recorded".into()].into_iter().chain(GPUS.map(|gpu| gpu.name.into())).collect();
     let gpu = app.part(|spot| {
-        GPUS.iter().position(|one| spot.gpu.as_deref() == Some(one.0)).map_or(0, |index| index + 1)
+        GPUS.iter()
+            .position(|one| spot.gpu.as_deref() == Some(one.name))
+            .map_or(0, |index| index + 1)
     });
     let capacity = app.part(|spot| spot.capacity.clone().unwrap_or_default());
     view! {
@@ -69,7 +70,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
                 on:input=move |event| set_batch(event_target_value(&event).parse().ok()) />
         </div>
         <div class="row">
-            {choice("GPU", gpus, gpu.into(), move |index| app.spot.update(|spot| (spot.gpu, spot.capacity) = (index.checked_sub(1).map(|index| GPUS[index].0.into()), None)))}
+            {choice("GPU", gpus, gpu.into(), move |index| app.spot.update(|spot| (spot.gpu, spot.capacity) = (index.checked_sub(1).map(|index| GPUS[index].name.into()), None)))}
             <label>"or capacity"
                 <input class="short" placeholder="12GiB" prop:value=capacity
                     on:change=move |event| app.spot.update(|spot| (spot.gpu, spot.capacity) = (None, Some(event_target_value(&event)).filter(|text| !text.is_empty()))) />

@@ -24,7 +24,7 @@ pub fn open_all(bytes: Vec<u8>) -> Result<Vec<Trace>> {
 }
 
 fn unwrap(bytes: Vec<u8>, wrappers: usize) -> Result<Vec<Trace>> {
-    if bytes.len() > limits::FILE_BYTES {
+    if bytes.len() > limits::FILE_BYTES && !bytes.starts_with(container::MAGIC) {
         return Err(limits::too_large("a file", limits::FILE_BYTES));
     }
     let inner = match bytes.as_slice() {

@@ -17,9 +17,17 @@ records! {
         pub gpu: Text,
         pub is_virtual: bool,
         pub capacity: Option<u64>,
+        /// What the program has limited PyTorch to.
+        pub allowance: Option<u64>,
         pub peak_allocated: u64,
         pub peak_requested: u64,
         pub peak_reserved: u64,
+        /// The most that was freed and still waited for another stream.
+        pub peak_awaiting: u64,
+        /// If the peak is cuDNN's trial of algorithms, which takes what is free: the highest otherwise.
+        pub peak_without_trial: Option<u64>,
+        /// Workspaces that did not fit, and that cuDNN did without.
+        pub workspaces_refused: u64,
         pub allocated_at_end: u64,
         pub reserved_at_end: u64,
         /// The driver's readings over time.
@@ -130,11 +138,14 @@ records! {
         pub fatal: bool,
         /// No step or backward call follows it.
         pub is_last: bool,
+        /// 0 for a CUDA library's own request, whose size is not known.
         pub requested: u64,
         pub shape: Shape,
         pub to_come: Option<ToCome>,
         pub device_free: Option<u64>,
+        /// In the main pool.
         pub largest_free_block: u64,
+        pub free_in_private_pools: u64,
         pub place: Place,
         pub moment: Moment,
         /// Where the earliest ones fall.
@@ -177,6 +188,11 @@ impl DeviceDigest {
         self.readings.get(after.saturating_sub(1)).map_or(0, Reading::outside)
     }
 
+    /// The peak that the program cannot do without.
+    pub fn firm_peak(&self) -> u64 {
+        self.peak_without_trial.unwrap_or(self.peak_allocated)
+    }
+
     pub fn usual_peak(&self) -> u64 {
         self.usual.as_ref().map_or(self.peak_allocated, |usual| usual.step.peak)
     }
@@ -195,6 +211,11 @@ impl Oom {
 }
 
 impl Reading {
+    /// What this process holds outside PyTorch, if that can be told.
+    pub fn own(&self) -> Option<u64> {
+        Some(self.outside().saturating_sub(self.other_processes?))
+    }
+
     pub fn outside(&self) -> u64 {
         self.used.saturating_sub(self.reserved)
     }

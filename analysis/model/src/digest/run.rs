@@ -1,7 +1,10 @@
 //! The parts of a digest that all devices share.
 
 pub use whyoom_trace::Mark;
-use whyoom_trace::{End, Ending, Environment, Name, OperatorName, Position, SiteId, Tick, records};
+use whyoom_trace::{
+    End, Ending, Environment, Membership, Name, Omission, OperatorName, Position, SiteId, Tick,
+    records,
+};
 
 use super::{
     device::DeviceDigest,
@@ -20,6 +23,8 @@ records! {
         pub end: Position,
         pub ticks: Vec<Tick>,
         pub rank: Option<u32>,
+        pub membership: Option<Membership>,
+        pub omissions: Vec<Omission>,
         pub axes: Axes,
         pub input_dims: Vec<Vec<u64>>,
         pub optimizers: Vec<Name>,
@@ -127,6 +132,11 @@ records! {
 impl Digest {
     pub fn is_complete(&self) -> bool {
         self.ending.as_ref().is_some_and(|end| end.ending != Ending::Interrupted)
+    }
+
+    /// PyTorch has no expandable segments on Windows.
+    pub fn can_expand_segments(&self) -> bool {
+        !self.environment.platform.starts_with("Windows")
     }
 
     pub fn millis(&self) -> u64 {

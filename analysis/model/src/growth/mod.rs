@@ -117,7 +117,7 @@ impl<'a> Inputs<'a> {
                 .main_samples()
                 .quantile(0.5)
                 .map_or(life.peak.bytes, |step| step.peak),
-            peak_if_ran_out: (life.failure_count > 0).then_some(life.peak.bytes),
+            peak_if_ran_out: (life.failures.count > 0).then_some(life.peak.bytes),
         };
         let found = owners.into_iter().filter_map(|(owner, rising)| {
             let (growth, sites) = (

@@ -2,31 +2,23 @@
 
 use std::cmp::Reverse;
 
-use whyoom_trace::{Block, Capability, Device, Dtype, Note, Phase, Position, SiteId};
+use rustc_hash::FxHashSet;
+use whyoom_trace::{Block, Capability, Device, Dtype, Note, Phase, Position};
 
 use super::{
     autograd::StepNodes,
     clock::Clock,
+    failures::{Failure, Failures},
     step_log::{Peak, StepLog},
 };
 use crate::{
     catalog::Catalog,
     digest::Step,
+    facts,
     ledger::{Ledger, Totals},
     sites::Sites,
     steps::Boundary,
 };
-
-const MOST_FAILURES_LISTED: usize = 1000;
-
-#[derive(Clone, Copy)]
-pub struct Failure {
-    pub position: Position,
-    pub site: SiteId,
-    pub allocated: u64,
-    pub requested: u64,
-    pub device_free: Option<u64>,
-}
 
 #[derive(Clone, Default)]
 pub struct DeviceLife {
@@ -39,9 +31,10 @@ pub struct DeviceLife {
     /// The peak there would be if each step freed what its forward pass made.
     pub peak_without_carried: u64,
     pub steps: StepLog,
-    pub failure_count: u64,
-    /// The earliest, then the last.
-    pub failures: Vec<Failure>,
+    pub failures: Failures,
+    /// The most that was freed and still waited for another stream.
+    pub peak_awaiting: u64,
+    awaiting: u64,
     /// What forward passes allocate in all, and as float64.
     pub forward_bytes: f64,
     pub float64_bytes: f64,
@@ -68,19 +61,34 @@ pub struct Devices<'a> {
     sites: Vec<(u16, Phase)>,
     shapes: Vec<ShapeTraits>,
     step: Option<&'a Boundary>,
+    meanings: &'a Sites,
+    /// The positions of the failed requests that were for tensors.
+    failed_tensors: FxHashSet<Position>,
 }
 
 impl<'a> Devices<'a> {
-    pub fn new(catalog: &Catalog, sites: &Sites) -> Self {
+    pub fn new(catalog: &Catalog, meanings: &'a Sites) -> Self {
         let (tables, mut all) = (catalog.tables(), Vec::new());
         let sites = catalog
             .site_ids()
-            .map(|id| (slot(&mut all, tables.site(id).device) as u16, sites[id].phase));
+            .map(|id| (slot(&mut all, tables.site(id).device) as u16, meanings[id].phase));
         let shapes = tables.shapes.iter().map(|shape| ShapeTraits {
             is_tensor: shape.dims.is_some() || !catalog.has(Capability::Shapes),
             is_float64: shape.dtype == Dtype::FLOAT64,
         });
-        Devices { sites: sites.collect(), shapes: shapes.collect(), all, step: None }
+        // cuDNN's newer interface takes its workspace as a tensor of bytes.
+        let failed_tensors = facts!(catalog, FailedRequest)
+            .filter(|request| tables.shape(request.shape).dtype != Dtype::UINT8)
+            .map(|request| request.position)
+            .collect();
+        Devices {
+            sites: sites.collect(),
+            shapes: shapes.collect(),
+            all,
+            step: None,
+            meanings,
+            failed_tensors,
+        }
     }
 
     /// Whether a block counts as carried if it outlives its step. Workspaces do not.
@@ -106,6 +114,7 @@ impl<'a> Devices<'a> {
         let Totals { allocated, requested, .. } = ledger.totals(device.device);
         let is_peak = allocated > device.peak.bytes;
         (device.allocated, device.events) = (allocated, device.events + 1);
+        device.failures.alloc(block, ledger);
         device.peak.raise(allocated, position, phase);
         device.step_peak.raise(allocated, position, phase);
         device.peak_requested = device.peak_requested.max(requested);
@@ -151,11 +160,22 @@ impl<'a> Devices<'a> {
             Note::OutOfMemory { site, requested, device_free } => {
                 let device = &mut self.all[usize::from(self.sites[site.index()].0)];
                 let (allocated, requested) = (device.allocated, requested.min(1 << 60));
-                device.failure_count += 1;
-                device.failures.truncate(MOST_FAILURES_LISTED - 1);
-                device.failures.push(Failure { position, site, allocated, requested, device_free });
+                let is_workspace = self.meanings[site].operator.convolves
+                    && !device.device.is_host()
+                    && !self.failed_tensors.contains(&position);
+                let failure = Failure { position, site, allocated, requested, device_free };
+                device.failures.add(failure, is_workspace);
             }
-            _ => {}
+            _ => {
+                let Some(block) = note.awaiting() else { return };
+                let slot = slot(&mut self.all, block.device);
+                let device = &mut self.all[slot];
+                device.awaiting = match block.is_done {
+                    true => device.awaiting.saturating_sub(block.size),
+                    false => (device.awaiting + block.size).min(device.reserved),
+                };
+                device.peak_awaiting = device.peak_awaiting.max(device.awaiting);
+            }
         }
     }
 
@@ -201,12 +221,15 @@ impl<'a> Devices<'a> {
         }
     }
 
-    pub fn finish(mut self, ledger: &Ledger) -> Vec<DeviceLife> {
-        self.all.iter_mut().for_each(|one| one.end = ledger.totals(one.device));
+    pub fn finish(mut self, ledger: &Ledger, has_finished: bool) -> Vec<DeviceLife> {
+        for device in &mut self.all {
+            device.end = ledger.totals(device.device);
+            device.failures.finish(ledger, has_finished);
+        }
         self.all
-            .retain(|one| one.events + one.peak.bytes + one.peak_reserved + one.failure_count > 0);
+            .retain(|one| one.events + one.peak.bytes + one.peak_reserved + one.failures.count > 0);
         self.all.sort_by_key(|one| {
-            Reverse((one.failure_count > 0, !one.device.is_host(), one.peak.bytes))
+            Reverse((one.failures.count > 0, !one.device.is_host(), one.peak.bytes))
         });
         self.all
     }

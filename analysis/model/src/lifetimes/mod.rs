@@ -3,6 +3,7 @@
 mod autograd;
 mod clock;
 mod devices;
+mod failures;
 mod fates;
 mod highs;
 mod reads;
@@ -10,7 +11,7 @@ mod site_uses;
 mod step_log;
 mod trend;
 
-use whyoom_trace::{Position, Result, Tick};
+use whyoom_trace::{Ending, Position, Result, Tick};
 
 pub use self::{
     autograd::Autograd,
@@ -97,7 +98,7 @@ pub fn measure(
     )?;
     devices.next_step(None, end, autograd.take_step());
     Ok(Lifetimes {
-        devices: devices.finish(&replayed.ledger),
+        devices: devices.finish(&replayed.ledger, catalog.ended(Ending::Finished)),
         sites: uses.finish(),
         fates: fates.finish(&clock),
         autograd: autograd.finish(clock.tally),

@@ -1,6 +1,8 @@
 //! A run's steps.
 
-use whyoom_trace::{BlockId, Position, Time};
+use std::ops::Range;
+
+use whyoom_trace::{BlockId, Position, Time, limits};
 
 use crate::digest::{Evidence, FirstStep, StepKind};
 
@@ -48,6 +50,44 @@ impl Steps {
             self.halvings += 1;
             self.boundaries.retain(|boundary| boundary.index.trailing_zeros() >= self.halvings);
         }
+    }
+
+    /// Counts the steps that fall between `spans`, at the rate of the span before each gap: 2,000
+    /// missing blocks, after steps of 100 each, are 20 steps.
+    pub(super) fn bridging(mut self, spans: impl Iterator<Item = Range<Position>>) -> Self {
+        let (spans, all): (Vec<_>, _) = (spans.collect(), &self.boundaries);
+        let at = |position| all.partition_point(|one| one.time.position < position);
+        let missing = |pair: &[Range<Position>]| {
+            let (before, after) = (&all[at(pair[0].start)..at(pair[0].end)], at(pair[1].start));
+            // The first after a gap may be only the rest of a step.
+            let [_, first, .., last] = before else { return None };
+            let next = all.get(after + 1)?;
+            let blocks = |from: &Boundary, to: &Boundary| {
+                to.time.next_block.0.saturating_sub(from.time.next_block.0).max(1) as f64
+            };
+            let steps =
+                (last.index - first.index) as f64 * blocks(last, next) / blocks(first, last);
+            Some((
+                after,
+                (steps.round() as u64).min(limits::EVENTS).saturating_sub(next.index - last.index),
+            ))
+        };
+        let gaps: Vec<(usize, u64)> = spans
+            .windows(2)
+            .filter(|pair| pair[0].end < pair[1].start)
+            .filter_map(missing)
+            .collect();
+        let (mut gaps, mut added) = (gaps.into_iter().peekable(), 0);
+        for (number, boundary) in self.boundaries.iter_mut().enumerate() {
+            while let Some((_, steps)) = gaps.next_if(|&(after, _)| after <= number) {
+                added = limits::EVENTS.min(added + steps);
+            }
+            boundary.index += added;
+        }
+        let share = self.training as f64 / self.count.max(1) as f64;
+        self.training += (added as f64 * share).round() as u64;
+        self.count += added;
+        self
     }
 
     /// Gives a thinned trace's steps the numbers that they have in the whole run.

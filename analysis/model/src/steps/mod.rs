@@ -32,5 +32,5 @@ pub fn find(catalog: &Catalog, sites: &Sites, progress: &mut dyn FnMut(u64)) -> 
         progress(span.end);
     }
     cutter.cut(&mut visits);
-    Ok(cutter.finish())
+    Ok(cutter.finish().bridging(catalog.trace.spans()))
 }

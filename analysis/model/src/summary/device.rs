@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 use whyoom_semantics::Activity;
-use whyoom_trace::{Device, Ending, Phase, Result};
+use whyoom_trace::{Device, Ending, Phase, Position, Result};
 
 use super::{coverage, kept, matrices, models, unusual, worst::Worst};
 use crate::{
@@ -29,6 +29,7 @@ pub fn digest(stages: &Stages, life: &DeviceLife, decoding: &[(u64, u64)]) -> Re
     let readings = readings(stages, device);
     let at_failure = life
         .failures
+        .listed
         .last()
         .and_then(|failure| readings.iter().rfind(|one| one.position <= failure.position));
     let usual = unusual::usual(stages, life)?;
@@ -50,6 +51,12 @@ pub fn digest(stages: &Stages, life: &DeviceLife, decoding: &[(u64, u64)]) -> Re
         gpu: gpu.map(|gpu| gpu.name.clone()).unwrap_or_default(),
         is_virtual: gpu.is_some_and(|gpu| gpu.is_virtual),
         capacity: gpu.map(|gpu| gpu.capacity),
+        allowance: facts!(stages.catalog, Allowance)
+            .rfind(|it| it.device == device)
+            .map(|it| it.bytes),
+        peak_awaiting: life.peak_awaiting,
+        peak_without_trial: peak_without_trial(stages, life, &peak),
+        workspaces_refused: life.failures.workspaces_refused,
         peak_allocated: life.peak.bytes,
         peak_requested: life.peak_requested,
         peak_reserved: life.peak_reserved,
@@ -130,7 +137,11 @@ fn readings(stages: &Stages, device: Device) -> Vec<Reading> {
         position: read.position,
         used: read.used,
         reserved: read.reserved,
-        other_processes: read.other_processes,
+        // NVML's list leaves out other containers and graphics, so theirs is all that is not ours.
+        other_processes: match read.this_process {
+            Some(ours) => (ours >= read.reserved).then(|| read.used.saturating_sub(ours)),
+            None => read.other_processes,
+        },
     })
     .collect()
 }
@@ -147,23 +158,52 @@ fn copies_of_parameters(stages: &Stages, peak: &LiveSet) -> Vec<Group> {
     })
 }
 
+/// The addresses of the segments in private pools, by the listing that is nearest to `position`.
+fn private_segments(stages: &Stages, device: Device, position: Position) -> FxHashSet<u64> {
+    let all = facts!(stages.catalog, Pool).filter(|pool| pool.device == device);
+    let nearest = all.clone().map(|pool| pool.position).min_by_key(|at| at.abs_diff(position));
+    all.filter(|pool| Some(pool.position) == nearest && pool.pool != 0)
+        .map(|pool| pool.address)
+        .collect()
+}
+
+/// With `cudnn.benchmark`, a convolution's first call takes the largest workspace that is free.
+/// A peak of 5.3 GiB in step 1, of which 5 are that, and of 0.4 in all later steps, gives 0.4.
+fn peak_without_trial(stages: &Stages, life: &DeviceLife, peak: &LiveSet) -> Option<u64> {
+    let is_trial = |alive: &&Alive| {
+        alive.role == Role::Workspaces && stages.sites[alive.block.site].operator.convolves
+    };
+    let workspace = peak.blocks.iter().filter(is_trial).map(|alive| alive.block.size).max()?;
+    let all = life.steps.first.iter().chain(&life.steps.buckets);
+    let later = all.filter(|step| step.start >= peak.position).map(|step| step.peak).max()?;
+    let is_first = stages.steps.index_at(peak.position) <= Some(0);
+    (is_first && later + workspace / 2 < life.peak.bytes)
+        .then(|| later.max(life.peak.bytes - workspace))
+}
+
 fn oom(worst: &Worst, life: &DeviceLife) -> Option<Oom> {
-    let (Worst { stages, live, .. }, failure) = (worst, life.failures.last()?);
+    let (Worst { stages, live, .. }, failure) = (worst, life.failures.listed.last()?);
     let moment = Moment { phase: stages.sites[failure.site].phase, ..live.moment() };
-    let free = live.free_blocks().into_iter().flat_map(|(_, free)| free);
+    let private = private_segments(stages, life.device, failure.position);
+    let (pooled, main): (Vec<_>, Vec<_>) =
+        live.free_blocks().into_iter().partition(|(segment, _)| private.contains(&segment.address));
+    let [pooled, main] = [pooled, main]
+        .map(|segments| segments.into_iter().flat_map(|(_, free)| free).map(|(_, size)| size));
     Some(Oom {
-        count: life.failure_count,
+        count: life.failures.count,
         fatal: stages.catalog.ended(Ending::OutOfMemory),
         is_last: stages.lifetimes.autograd.tally.last_work < failure.position,
         requested: failure.requested,
         device_free: failure.device_free,
-        largest_free_block: free.map(|(_, size)| size).max().unwrap_or(0),
+        largest_free_block: main.max().unwrap_or(0),
+        free_in_private_pools: pooled.sum(),
         place: stages.place(failure.site),
         shape: stages.catalog.tables().shape(worst.failed?.shape).clone(),
         to_come: models::to_come(worst, &moment),
         moment,
         positions: life
             .failures
+            .listed
             .iter()
             .take(MOST_OOMS_LISTED)
             .map(|failure| failure.position)

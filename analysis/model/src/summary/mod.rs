@@ -11,7 +11,7 @@ mod unusual;
 mod worst;
 
 use whyoom_semantics::Activity;
-use whyoom_trace::{Environment, Fact, Result};
+use whyoom_trace::{Environment, Fact, Omission, Result};
 
 use crate::{axes, digest::Digest, facts, stages::Stages};
 
@@ -27,13 +27,17 @@ pub fn digest(stages: &Stages) -> Result<Digest> {
     };
     input_dims.dedup();
     let decoding = if steps.training == 0 { &lifetimes.sites.decoding[..] } else { &[] };
+    let mut omissions: Vec<Omission> = facts!(catalog, Omitted).copied().take(8).collect();
+    omissions.extend(catalog.trace.has_gaps().then_some(Omission::Events));
     Ok(Digest {
         environment: Environment { private: Vec::new(), ..catalog.environment.clone() },
         ending: catalog.end.clone().filter(|_| catalog.trace.intact),
         events: lifetimes.devices.iter().map(|device| device.events).sum(),
         end: catalog.trace.end(),
         ticks: lifetimes.ticks.clone(),
-        rank: facts!(catalog, Membership).next_back().map(|member| member.rank),
+        rank: catalog.trace.rank(),
+        membership: catalog.trace.membership().cloned(),
+        omissions,
         axes,
         input_dims,
         optimizers: facts!(catalog, Optimizer).take(4).cloned().collect(),

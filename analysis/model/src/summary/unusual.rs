@@ -53,6 +53,7 @@ pub fn unusual(
     // A step that died did not get as high as it wanted to.
     let failed = life
         .failures
+        .listed
         .last()
         .zip(steps.last)
         .filter(|(failure, last)| failure.position > last.start);

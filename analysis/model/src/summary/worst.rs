@@ -13,7 +13,7 @@ pub struct Worst<'a> {
 
 impl<'a> Worst<'a> {
     pub fn of(stages: &'a Stages, life: &DeviceLife) -> Result<Self> {
-        let failure = life.failures.last();
+        let failure = life.failures.listed.last();
         let failed = failure.map(|failure| {
             let request =
                 facts!(stages.catalog, FailedRequest).rfind(|one| one.position == failure.position);

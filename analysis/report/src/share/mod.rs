@@ -4,6 +4,6 @@ mod forms;
 mod shareable;
 
 pub use self::{
-    forms::{capsule, html, markdown},
+    forms::{Post, capsule, html},
     shareable::Shareable,
 };

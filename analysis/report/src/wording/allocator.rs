@@ -12,8 +12,9 @@ const CACHE: &str = "the caching allocator";
 
 pub fn fragmentation(found: Finding, case: Case, oom: Option<&Oom>) -> Finding {
     let device = case.device;
-    let fix = match case.digest.environment.allocator_settings.contains("expandable_segments:True")
-    {
+    let is_expandable =
+        case.digest.environment.allocator_settings.contains("expandable_segments:True");
+    let fix = match is_expandable || !case.digest.can_expand_segments() {
         true => {
             "Make the sizes repeat: pad to a few fixed sizes, or multiply by a mask and do not index with it."
         }
@@ -23,6 +24,17 @@ pub fn fragmentation(found: Finding, case: Case, oom: Option<&Oom>) -> Finding {
     };
     let found = Finding { holder: Some(CACHE.into()), fix: fix.into(), ..found };
     let Some(oom) = oom else {
+        let found = match device.peak_awaiting > found.bytes / 2 {
+            true => Finding {
+                fix: "Let the CPU run less far ahead of the GPU, with `wait_stream` in place of `record_stream`.".into(),
+                evidence: vec![format!(
+                    "Up to {} was freed, and still waited for another stream.",
+                    size(device.peak_awaiting)
+                )],
+                ..found
+            },
+            false => found,
+        };
         return Finding {
             title: "The cache is much larger than what is in use".into(),
             summary: format!(
@@ -33,6 +45,18 @@ pub fn fragmentation(found: Finding, case: Case, oom: Option<&Oom>) -> Finding {
             ..found
         };
     };
+    if oom.requested == 0 {
+        return Finding {
+            title: "PyTorch's cache leaves a CUDA library no room".into(),
+            summary: format!(
+                "A CUDA library's own request failed {}. It cannot use the {} that is free in PyTorch's cache.",
+                words::when(case.digest, &oom.moment),
+                size(found.bytes)
+            ),
+            fix: "Call `torch.cuda.empty_cache()` before this line.".into(),
+            ..found
+        };
+    }
     let mut evidence = vec![format!(
         "At the OOM, {} was allocated and {} reserved. Segments that are partly in use cannot be given back, even by `empty_cache()`.",
         size(oom.moment.allocated),
@@ -57,6 +81,22 @@ pub fn fragmentation(found: Finding, case: Case, oom: Option<&Oom>) -> Finding {
             size(oom.largest_free_block)
         ),
         evidence,
+        ..found
+    }
+}
+
+pub fn private_pools(found: Finding, case: Case, oom: &Oom) -> Finding {
+    Finding {
+        title: "The free memory is in a private pool".into(),
+        holder: Some("a CUDA graph's or a MemPool's private pool".into()),
+        summary: format!(
+            "{} failed {}, with {} free in private pools. A CUDA graph or a `MemPool` keeps all that it ever needed, and lends none of it.",
+            words::request(oom),
+            words::when(case.digest, &oom.moment),
+            size(found.bytes)
+        ),
+        fix: "Delete the graphs and pools that you have finished with, and their tensors. Let graphs share one `pool=`, or compile without `reduce-overhead`.".into(),
+        evidence: vec![format!("The request came from {}.", code(&words::place(&oom.place)))],
         ..found
     }
 }
@@ -107,7 +147,7 @@ pub fn outside(found: Finding, case: Case, reading: Reading, outsider: Outsider)
 pub fn workspace(found: Finding, case: Case, largest: &Group, only_at_first: bool) -> Finding {
     let (why, fix) = match only_at_first {
         true => (
-            " Only the first step needs it, which is how `cudnn.benchmark` tries its algorithms.",
+            " Only the first step needs it, which is how `cudnn.benchmark` tries its algorithms. It takes only what is free.",
             "Set `torch.backends.cudnn.benchmark = False`, or call `torch.cuda.empty_cache()` once after the first step.",
         ),
         false => (

@@ -17,6 +17,11 @@ pub fn describe(found: Finding, case: Case, shortfall: Shortfall) -> Finding {
     let at_least = if case.device.oom.is_some() { "at least " } else { "" };
     let room =
         case.capacity.map_or("more than the device had".into(), |capacity| match case.outside() {
+            _ if case.allowance().is_some() => format!(
+                "and `set_per_process_memory_fraction` allows it {} of the device's {}",
+                size(case.room().unwrap_or(0)),
+                size(capacity)
+            ),
             0 => format!("and there is {}", size(capacity)),
             outside => {
                 format!("and there is {}, less {} outside PyTorch", size(capacity), size(outside))
@@ -84,6 +89,9 @@ fn fix(case: Case, shortfall: Shortfall) -> String {
     let step = case.device.steps.iter().rfind(|step| Some(step.index) <= moment.step);
     let generates = !trains && case.device.cache.is_some();
     match shortfall.main_role {
+        _ if case.allowance().is_some() && Some(case.demand()) < case.capacity => {
+            "Allow a larger fraction, or use a smaller batch. `whyoom whatif` gives the largest that fits.".into()
+        }
         _ if shortfall.floor.is_some() => format!("No batch size fits. {}", remedy(Remedy::LessState)),
         _ if shortfall.is_one_request && !generates => {
             "One tensor is larger than everything else together. Check its shape, or compute it in pieces.".into()
@@ -141,6 +149,13 @@ fn evidence(case: Case) -> Vec<String> {
         );
     }
     evidence.extend(device.oom.iter().map(|oom| {
+        if oom.requested == 0 {
+            return format!(
+                "{} failed, at {}.",
+                words::request(oom),
+                code(&words::place(&oom.place))
+            );
+        }
         format!(
             "The request that failed was for {}, at {}.",
             words::tensor(&Group {

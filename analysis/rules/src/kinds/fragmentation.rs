@@ -23,7 +23,8 @@ pub fn find(case: Case) -> Vec<Finding> {
             (cached >= NOTABLE_CACHE.max(device.peak_allocated / 2)).then_some(advice),
         );
     };
-    let cached = oom.moment.reserved.saturating_sub(oom.moment.allocated);
+    let cached =
+        oom.moment.reserved.saturating_sub(oom.moment.allocated + oom.free_in_private_pools);
     let step_would_fit =
         case.room().is_none_or(|room| case.demand().max(case.floor().unwrap_or(0)) <= room);
     let would_fit = step_would_fit && cached + oom.device_free.unwrap_or(0) >= oom.requested;

@@ -13,6 +13,7 @@ mod growth;
 pub mod host_leak;
 pub mod kept_now;
 pub mod outside_pytorch;
+pub mod private_pools;
 pub mod reference_cycle;
 pub mod spike;
 pub mod tensors_accumulated;

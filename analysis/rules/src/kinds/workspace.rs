@@ -20,13 +20,16 @@ pub fn find(case: Case) -> Vec<Finding> {
     else {
         return Vec::new();
     };
-    let only_at_first =
-        peak.step == Some(0) && case.device.usual_peak() + bytes / 2 < peak.allocated;
+    // A trial takes only what is free, so by itself it harms nothing.
+    let only_at_first = case.device.peak_without_trial.is_some();
+    let is_harmless =
+        only_at_first && case.device.oom.as_ref().is_none_or(|oom| oom.moment.step > Some(0));
+    let severity = if is_harmless { Severity::Advice } else { Severity::Problem };
     vec![Finding {
         locations: locations(&largest.place.frames),
-        saves: Some(bytes),
+        saves: Some(bytes).filter(|_| !is_harmless),
         position: peak.position,
-        ..Finding::new(case, Cause::Workspace { largest, only_at_first }, Severity::Problem, bytes)
+        ..Finding::new(case, Cause::Workspace { largest, only_at_first }, severity, bytes)
     }]
 }
 
@@ -56,6 +59,25 @@ mod tests {
             with_scratch(900 * MIB),
             expect![[r#"
             Measured Problem Workspace: 900 MiB, saves 900 MiB, holder -, lines [10]
+        "#]],
+        );
+    }
+
+    #[test]
+    fn a_trial_in_the_first_step_is_only_advice() {
+        let program = Program::training(10 * MIB).steps(6, |program, step| {
+            let requested = if step == 0 { 900 * MIB } else { MIB };
+            let scratch = program
+                .call(10, true)
+                .alloc_shaped("aten::conv2d", Shape { requested, ..Shape::default() });
+            program.free(&[scratch]);
+            program.train(30 * MIB);
+        });
+        check(
+            find,
+            program,
+            expect![[r#"
+            Measured Advice Workspace: 900 MiB, holder -, lines [10]
         "#]],
         );
     }

@@ -1,8 +1,12 @@
 """The start-up hook of `whyoom run`. It is on PYTHONPATH, so child processes get it too.
 
 It takes itself off sys.path, runs the sitecustomize that it hides, and waits for `import torch`.
+A shell script may run Pythons that are too old for whyoom, and this file must not disturb them.
 """
 
+from __future__ import annotations
+
+import atexit
 import importlib
 import importlib.machinery
 import importlib.util
@@ -12,20 +16,33 @@ from collections.abc import Sequence
 from types import ModuleType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_ORDER = os.environ.get("WHYOOM_RUN", "")
+_PROCESS = os.getpid()
+_OLDEST_PYTHON = (3, 10)
+
+
+def _call(module: str, function: str) -> None:
+    if "whyoom" not in sys.modules:
+        # By path: the program's folder or another environment may hide the package.
+        package = os.path.dirname(os.path.dirname(_HERE))
+        spec = importlib.machinery.PathFinder.find_spec("whyoom", [package])
+        assert spec is not None and spec.loader is not None
+        sys.modules["whyoom"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["whyoom"])
+    order = importlib.import_module("whyoom._order").Order.parse(_ORDER)
+    getattr(importlib.import_module(module), function)(order)
 
 
 def _start_recording() -> None:
     try:
-        if "whyoom" not in sys.modules:
-            # By path: the program's folder or another environment may hide the package.
-            package = os.path.dirname(os.path.dirname(_HERE))
-            spec = importlib.machinery.PathFinder.find_spec("whyoom", [package])
-            assert spec is not None and spec.loader is not None
-            sys.modules["whyoom"] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules["whyoom"])
-        importlib.import_module("whyoom._autostart").start()
+        _call("whyoom._autostart", "start")
     except Exception as error:
         print(f"whyoom: not recording, because of {error!r}. The program goes on.", file=sys.stderr)
+
+
+def _report() -> None:
+    if os.getpid() == _PROCESS and sys.version_info >= _OLDEST_PYTHON:
+        _call("whyoom._aftermath", "at_exit")
 
 
 class _AfterTorch:
@@ -65,5 +82,8 @@ def _chain() -> None:
         sys.modules.setdefault(__name__, ours)
 
 
-sys.meta_path.insert(0, _AfterTorch())
+if _ORDER:
+    sys.meta_path.insert(0, _AfterTorch())
+    if os.environ.setdefault("WHYOOM_PYTHON", str(_PROCESS)) == str(_PROCESS):
+        atexit.register(_report)  # The first to be registered is the last to run.
 _chain()

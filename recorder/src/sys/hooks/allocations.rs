@@ -1,6 +1,12 @@
 //! Sees the CPU allocator and the CUDA caching allocator at work.
 
-use std::{cell::Cell, sync::Once};
+use std::{
+    cell::Cell,
+    sync::{
+        Once,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use whyoom_trace::{Device, Segment};
 
@@ -108,7 +114,7 @@ extern "C-unwind" fn report_usage<O: Observer>(
 pub fn find_cuda_allocator(c10_cuda: &Library) -> Result<(), String> {
     ALLOCATOR.find(c10_cuda)?;
     let method = c10_cuda.internal(ATTACH_TRACKER.name)?;
-    ATTACH_TRACKER.address.store(method, std::sync::atomic::Ordering::Relaxed);
+    ATTACH_TRACKER.address.store(method, Relaxed);
     Ok(())
 }
 
@@ -148,11 +154,14 @@ pub fn attach_to_cuda_allocator<O: Observer>() -> Result<(), String> {
 extern "C" fn track<O: Observer>(_: usize, entry: usize) {
     const ALLOC: i32 = 0;
     const FREE_REQUESTED: i32 = 1;
+    const FREE_COMPLETED: i32 = 2;
     const SEGMENT_ALLOC: i32 = 3;
     const SEGMENT_FREE: i32 = 4;
     const SEGMENT_MAP: i32 = 5;
     const SEGMENT_UNMAP: i32 = 6;
     const OOM: i32 = 8;
+    /// By device: the address and size of a block whose free was the last entry.
+    static JUST_FREED: [[AtomicU64; 2]; 256] = [const { [const { AtomicU64::new(0) }; 2] }; 256];
     // SAFETY: these fields have been at these offsets since torch 2.2.
     let (action, ordinal, address, stream, size): (i32, u8, u64, u64, u64) = unsafe {
         (read(entry, 0), read(entry, 4), read(entry, 8), read(entry, 32), read(entry, 40))
@@ -160,9 +169,21 @@ extern "C" fn track<O: Observer>(_: usize, entry: usize) {
     let device = Device::Cuda(ordinal);
     let expandable = matches!(action, SEGMENT_MAP | SEGMENT_UNMAP);
     let segment = Segment { device, address, size, stream, expandable };
+    // A free is completed in the very next entry, unless another stream has the block.
+    let [freed, freed_size] = &JUST_FREED[usize::from(ordinal)];
+    let just_freed = freed.load(Relaxed);
+    freed.store(if action == FREE_REQUESTED { address } else { 0 }, Relaxed);
+    if action == FREE_COMPLETED && address == just_freed {
+        return;
+    }
+    if just_freed != 0 {
+        O::awaits(ordinal, just_freed, freed_size.load(Relaxed), false);
+    }
+    freed_size.store(size, Relaxed);
     match action {
         ALLOC => REQUEST.set(Some((size, stream))),
         FREE_REQUESTED => O::free(device, address),
+        FREE_COMPLETED => O::awaits(ordinal, address, size, true),
         SEGMENT_ALLOC | SEGMENT_MAP => O::reserve(segment),
         SEGMENT_FREE | SEGMENT_UNMAP => O::release(segment),
         // An OOM's entry has the device's free bytes in place of an address.

@@ -1,0 +1,100 @@
+"""Prints the report of `whyoom run`, whose own process has become the command.
+
+The outermost Python prints it as it exits, before the shell's prompt returns. For a sudden death,
+there is a watcher outside the command's tree of processes.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import time
+from collections import deque
+from pathlib import Path
+
+from whyoom import _files, _job, _native
+from whyoom._order import Order
+
+POLL_SECONDS = 0.02
+DYING_SECONDS = 10
+"""A process that the kernel kills has given its memory back within this time."""
+
+
+def at_exit(order: Order) -> None:
+    """Of ranks that have no Python above them, the last one to end reports on all."""
+    is_command = os.getpid() == order.command
+    if order.command is None or (
+        not is_command and any(map(_files.is_being_written, order.listed()))
+    ):
+        return
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    if is_command:
+        _finish(order, kernel_killed_one=False)
+    elif traces := order.take_listed():
+        _native.report_run(traces, False)
+
+
+def _finish(order: Order, kernel_killed_one: bool) -> None:
+    traces, none_recorded = order.take_listed(), order.is_first("records")
+    if none_recorded and not _job.place():  # The ranks may have run on other machines.
+        traces = list(_files.members(Path(order.output)))
+    tidy(order)
+    if traces or none_recorded:
+        _native.report_run(traces, kernel_killed_one)
+
+
+def tidy(order: Order) -> None:
+    """Removes the launch's folder, and the file that the launcher made, if nothing used it."""
+    shutil.rmtree(order.folder, ignore_errors=True)
+    output, place = Path(order.output), _job.place()
+    own = _files.of_rank(output, place.rank) if place else output
+    if own.is_file() and own.stat().st_size == 0 and not _files.is_being_written(own):
+        own.unlink(missing_ok=True)
+
+
+def watch_from_outside(order: Order) -> None:
+    """The watcher is no child of the command, and gets none of the signals that are meant for it."""
+    if child := os.fork():
+        with contextlib.suppress(ChildProcessError):  # Where SIGCHLD is ignored.
+            os.waitpid(child, 0)
+        return
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        os.setsid()
+        if os.fork() == 0:
+            for descriptor in (0, 1):
+                os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+            _watch(order)
+    finally:
+        os._exit(0)
+
+
+def _watch(order: Order) -> None:
+    kills = deque([_kills_for_memory()], maxlen=DYING_SECONDS)
+    counted_at = time.monotonic()
+    while _is_running(order.command):
+        time.sleep(POLL_SECONDS)
+        if time.monotonic() - counted_at > 1:
+            kills.append(_kills_for_memory())
+            counted_at = time.monotonic()
+    if os.path.isdir(order.folder):
+        _finish(order, _kills_for_memory() > kills[0])
+
+
+def _is_running(process: int | None) -> bool:
+    try:
+        state = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[0]
+    except OSError:
+        return False
+    return state not in (b"Z", b"X")
+
+
+def _kills_for_memory() -> int:
+    """By the kernel, since the machine started."""
+    with contextlib.suppress(OSError), open("/proc/vmstat") as counts:
+        return sum(int(line.split()[1]) for line in counts if line.startswith("oom_kill "))
+    return 0

@@ -1,0 +1,72 @@
+"""What whyoom must say of each program in programs/gpu_behaviours.py, on the stand-in and on a GPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from harness import MIB, PROGRAMS, problems
+
+PROGRAM = PROGRAMS / "gpu_behaviours.py"
+
+
+@dataclass
+class Case:
+    is_right: Callable[[dict, dict, dict], bool]
+    """Of the report, its first device, and torch's counters."""
+    stand_in: dict = field(default_factory=dict)
+    """The settings that make the stand-in behave so."""
+    on_gpu: tuple = ()
+    """The arguments that make a real GPU behave so."""
+
+
+def kinds(report):
+    return [finding["kind"] for finding in problems(report)]
+
+
+def is_exact(_, gpu, counters):
+    return all(gpu[key] == counters[key] for key in ("peak_allocated", "peak_reserved"))
+
+
+CASES = {
+    "refused_workspace": Case(
+        lambda report, gpu, counters: (
+            not kinds(report) and gpu["workspaces_refused"] == counters["num_ooms"]
+        ),
+        {"workspace_mb": 16, "fastest_mb": 9000},
+    ),
+    "benchmark": Case(
+        lambda report, *rest: not kinds(report) and is_exact(report, *rest),
+        {"workspace_mb": 16, "fastest_mb": 3000},
+    ),
+    "full_before_cublas": Case(
+        lambda report, gpu, _: kinds(report) and report["ending"] == "out-of-memory",
+        {"cublas_mb": 10},
+    ),
+    "no_room_for_a_context": Case(
+        lambda report, *_: kinds(report) == ["outside-pytorch"],
+        {"context_mb": 300, "others_mb": 8100},
+        ("--neighbour-leaves", 50),
+    ),
+    "beside_a_neighbour": Case(
+        lambda report, gpu, _: (
+            kinds(report) == ["outside-pytorch"]
+            and problems(report)[0]["holder"] != "this process, outside PyTorch"
+        ),
+        {"context_mb": 300, "others_mb": 7000, "namespace": 1},
+        ("--neighbour-leaves", 1500),
+    ),
+    "private_pool": Case(lambda report, *_: kinds(report) == ["private-pools"]),
+    "fraction": Case(
+        lambda report, gpu, _: (
+            kinds(report) == ["does-not-fit"]
+            and abs(gpu["allowance"] - 512 * MIB) < MIB
+            and "allows it 512 MiB" in report["findings"][0]["summary"]
+        )
+    ),
+    "late_settings": Case(
+        lambda report, *_: "expandable_segments:True" in report["environment"]["allocator"]
+    ),
+    "side_stream": Case(is_exact, {"busy": 1}),
+    "graph_capture": Case(
+        lambda report, *rest: report["ending"] == "finished" and is_exact(report, *rest)
+    ),
+}

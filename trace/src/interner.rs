@@ -1,0 +1,53 @@
+//! Numbers the entries of one table, and keeps the table within what a reader accepts.
+
+use std::hash::Hash;
+
+use rustc_hash::FxHashMap;
+
+/// An interner forgets what it has seen past this, which bounds the recorder's memory.
+pub const INTERNED: usize = 100_000;
+/// For each of the five tables. The rest of [`crate::limits::FACT_BYTES`] is for facts.
+pub(crate) const TABLE_BYTES: usize = 16 << 20;
+
+pub(crate) struct Interner<T> {
+    ids: FxHashMap<T, u32>,
+    pub count: u32,
+    bytes: usize,
+}
+
+impl<T> Default for Interner<T> {
+    fn default() -> Self {
+        Interner { ids: FxHashMap::default(), count: 0, bytes: 0 }
+    }
+}
+
+impl<T: Clone + Default + Eq + Hash> Interner<T> {
+    pub fn is_full(&self) -> bool {
+        self.bytes >= TABLE_BYTES
+    }
+
+    /// `bytes` is at least what `value` takes in the file. Once the table is full, a new value is
+    /// replaced by a `coarse` one, of which there must be few.
+    pub fn intern(
+        &mut self,
+        mut value: T,
+        bytes: usize,
+        coarse: impl FnOnce(T) -> T,
+        unwritten: &mut Vec<T>,
+    ) -> u32 {
+        if !self.is_full() && self.ids.len() >= INTERNED {
+            self.ids.clear();
+        }
+        if self.is_full() && !self.ids.contains_key(&value) {
+            value = coarse(value);
+        }
+        if value == T::default() {
+            return 0;
+        }
+        *self.ids.entry(value).or_insert_with_key(|value| {
+            unwritten.push(value.clone());
+            (self.count, self.bytes) = (self.count + 1, self.bytes + bytes);
+            self.count
+        })
+    }
+}
