@@ -38,7 +38,9 @@ CASES = {
         {"workspace_mb": 16, "fastest_mb": 3000},
     ),
     "full_before_cublas": Case(
-        lambda report, gpu, _: kinds(report) and report["ending"] == "out-of-memory",
+        lambda report, gpu, _: (
+            kinds(report) == ["does-not-fit"] and report["ending"] == "out-of-memory"
+        ),
         {"cublas_mb": 10},
     ),
     "no_room_for_a_context": Case(

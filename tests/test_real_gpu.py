@@ -39,7 +39,7 @@ def test_the_largest_batch_under_benchmark_mode_is_that_without_it(tmp_path):
 
 
 def test_blocks_that_wait_for_a_stream_count_in_a_projection(trace):
-    run(PROGRAM, "side_stream", 1000, trace=trace, cuda={"busy": 1})
+    run(PROGRAM, "side_stream", 4000, trace=trace, cuda={"busy": 1})
     real = counters(run(PROGRAM, "side_stream", 8000, cuda={"busy": 1}))["peak_reserved"]
     assert real > 1.5 * counters(run(PROGRAM, "side_stream", 8000, cuda={}))["peak_reserved"]
     assert ask("whatif", trace, "--batch-size", 8000)["peak_reserved"] == pytest.approx(
@@ -87,7 +87,7 @@ def test_windows_is_not_told_to_expand_segments(write, trace):
         platform.system = lambda: sys.argv[1]
         with whyoom.record(sys.argv[2]):
             small = [torch.empty(3 << 20, dtype=torch.uint8, device="cuda") for _ in range(140)]
-            del small[::2]
+            small = small[::6]
             try:
                 torch.empty(100 << 20, dtype=torch.uint8, device="cuda")
             except torch.cuda.OutOfMemoryError:

@@ -11,16 +11,21 @@ from harness import CPU
 from bench import FOLDER, HERE, row
 
 ROUNDS = 3
-# Steps in a turn, and each observer's turns. The profiler keeps all in memory, so it gets fewer.
-WORKLOADS = {
-    "tiny": (100, {"base": 120, "bare": 120, "whyoom": 120, "history": 120, "profiler": 10}),
-    "resnet18": (1, {"base": 25, "bare": 25, "whyoom": 25, "profiler": 5}),
+# The workload, the steps in a turn, and each observer's turns. The profiler keeps all in memory, so
+# it gets fewer.
+RUNS = {
+    "6,000 tiny steps": (
+        "tiny",
+        100,
+        {"base": 60, "bare": 60, "whyoom": 60, "history": 60, "profiler": 10},
+    ),
+    "72,000 tiny steps": ("tiny", 200, {"base": 360, "whyoom": 360}),
+    "resnet18": ("resnet18", 1, {"base": 50, "bare": 50, "whyoom": 50, "profiler": 5}),
 }
 
 
-def ratios(name):
+def ratios(name, steps, turns):
     """The processes take short turns, so that the machine's changing speed affects all alike."""
-    steps, turns = WORKLOADS[name]
     env = os.environ | (stand_in.environment() if name == "tiny" else CPU)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": env}
     processes, times = {}, {observer: [] for observer in turns}
@@ -41,8 +46,8 @@ def ratios(name):
 
 def main():
     row("workload", "observer", "ratio", "least", "greatest")
-    for name in WORKLOADS:
-        rounds = [ratios(name) for _ in range(ROUNDS)]
+    for name, run in RUNS.items():
+        rounds = [ratios(*run) for _ in range(ROUNDS)]
         for observer in rounds[0]:
             own = [one[observer] for one in rounds]
             row(name, observer, median(own), min(own), max(own))

@@ -357,10 +357,15 @@ impl Journal {
             batch.facts.push(Fact::Omitted(Omission::Tables));
         }
         if self.span_is_due() {
-            self.batch.checkpoint = Some(self.checkpoint());
-            self.span_start = self.position;
+            self.start_span();
         }
         batch
+    }
+
+    /// Only right after [`Journal::take_batch`].
+    pub fn start_span(&mut self) {
+        self.batch.checkpoint = Some(self.checkpoint());
+        self.span_start = self.position;
     }
 
     /// Whether the next batch taken will end the span.

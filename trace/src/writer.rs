@@ -11,6 +11,7 @@ use crate::{
 
 /// Keeps a section far below [`crate::limits::EVENT_SECTION_BYTES`].
 const EVENTS_PER_SECTION: usize = 1 << 16;
+const LARGE: usize = 1 << 20;
 
 /// What happened since the last batch.
 #[derive(Default)]
@@ -56,7 +57,10 @@ impl Compressor {
     fn pack(&mut self, bytes: &[u8]) -> io::Result<Vec<u8>> {
         match self {
             Compressor::Deflate(level) => {
-                let mut encoder = flate2::write::DeflateEncoder::new(Vec::new(), *level);
+                // The higher levels take ten times as long on large tables, and save little there.
+                let most = if bytes.len() > LARGE { 4 } else { 9 };
+                let level = flate2::Compression::new(level.level().min(most));
+                let mut encoder = flate2::write::DeflateEncoder::new(Vec::new(), level);
                 encoder.write_all(bytes)?;
                 encoder.finish()
             }

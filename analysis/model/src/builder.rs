@@ -16,6 +16,7 @@ pub struct Tensor(u64);
 #[derive(Default)]
 pub struct Program {
     journal: Journal,
+    batches: Vec<whyoom_trace::Batch>,
     tensors: u64,
     /// The caller first.
     frames: Vec<FrameId>,
@@ -305,10 +306,21 @@ impl Program {
         self
     }
 
+    /// Ends a span, which the recorder may have dropped from a long run.
+    pub fn end_span(&mut self, is_kept: bool) {
+        let mut batch = self.journal.take_batch();
+        self.journal.start_span();
+        if !is_kept {
+            (batch.checkpoint, batch.events) = Default::default();
+        }
+        self.batches.push(batch);
+    }
+
     pub fn finish(mut self) -> Run {
         self.journal.list_reads();
-        let trace =
-            self.journal.finish(Writer::deflate(1), self.ending.unwrap_or(Ending::Finished));
+        let mut writer = Writer::deflate(1);
+        self.batches.iter().for_each(|batch| writer.write(batch).expect("it writes to memory"));
+        let trace = self.journal.finish(writer, self.ending.unwrap_or(Ending::Finished));
         Run::new(trace.expect("a journal writes sound traces"), &mut |_| {}).expect("a sound trace")
     }
 }

@@ -128,3 +128,20 @@ fn a_loader_that_starts_inside_the_first_round_begins_one_epoch() {
     });
     assert_eq!(counts(program), [8, 8, 1]);
 }
+
+#[test]
+fn steps_and_a_leaks_rate_are_right_across_spans_that_were_dropped() {
+    let program = Program::training(MIB).steps(200, |program, step| {
+        program.train(3 * MIB);
+        let result = program.line(14).alloc("aten::mul", MIB);
+        program.hold("kept", 14, result, false);
+        if step % 20 == 19 && step < 199 {
+            program.end_span(![2, 4, 5, 6].contains(&(step / 20)));
+        }
+    });
+    let digest = program.finish().digest;
+    assert_eq!((digest.steps, digest.omissions), (200, vec![whyoom_trace::Omission::Events]));
+    let growth = &digest.devices[0].growths[0];
+    assert_eq!((growth.bytes_per_step, growth.bytes / MIB / 10), (MIB, 19));
+    assert!(digest.devices[0].unusual.is_none());
+}

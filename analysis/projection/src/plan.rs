@@ -1,6 +1,6 @@
 //! The part of a run that is replayed: its set-up, its first steps and its worst.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use rustc_hash::FxHashMap;
 use whyoom_model::{
@@ -70,7 +70,7 @@ impl Plan {
             freed: FxHashMap::default(),
             addresses: Vec::new(),
             last_workspace: None,
-            trials: Vec::new(),
+            trials: BTreeMap::new(),
             step: None,
         };
         for window in windows {
@@ -149,6 +149,12 @@ pub fn merged(mut all: Vec<Range<Position>>) -> Vec<Range<Position>> {
     merged
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Emptier {
+    Convolution,
+    Program,
+}
+
 struct Planner<'a> {
     run: &'a Run,
     device: Device,
@@ -160,7 +166,7 @@ struct Planner<'a> {
     /// A convolution's workspace, if it is the newest block.
     last_workspace: Option<usize>,
     /// Those after which the cache was emptied, as it is after `cudnn.benchmark`'s trials.
-    trials: Vec<usize>,
+    trials: BTreeMap<usize, Emptier>,
     step: Option<u64>,
 }
 
@@ -221,25 +227,32 @@ impl Planner<'_> {
 
     fn release(&mut self, site: SiteId) {
         let workspace = self.last_workspace.filter(|&at| self.plan.blocks[at].died != NEVER);
-        if self.run.stages.sites[site].context.is_under(Activity::EmptiesCache)
-            || workspace.is_some_and(|at| self.plan.blocks[at].site == site)
-        {
-            let now = self.tick();
-            self.plan.cache_emptied.push(now);
-            self.trials.extend(workspace);
-        }
+        let emptier = match workspace {
+            _ if self.run.stages.sites[site].context.is_under(Activity::EmptiesCache) => {
+                Emptier::Program
+            }
+            Some(at) if self.plan.blocks[at].site == site => Emptier::Convolution,
+            _ => return,
+        };
+        let now = self.tick();
+        self.plan.cache_emptied.push(now);
+        self.trials.extend(workspace.map(|at| (at, emptier)));
     }
 
-    /// A trial takes what is free, so no batch needs it. A workspace that recurs is no trial.
+    /// A trial takes what is free, so no batch needs it. A workspace is none if it comes again
+    /// without the emptying, or if it comes again and the program itself does the emptying.
     fn leave_out_trials(&mut self) {
-        let mut counts: FxHashMap<(SiteId, ShapeId), u32> = FxHashMap::default();
+        let mut alike: FxHashMap<(SiteId, ShapeId), Vec<usize>> = FxHashMap::default();
         for block in self.plan.blocks.iter().filter(|block| block.role == Role::Workspaces) {
-            *counts.entry((block.site, block.shape)).or_default() += 1;
+            alike.entry((block.site, block.shape)).or_default().push(block.origin);
         }
-        for &index in &self.trials {
-            let block = &mut self.plan.blocks[index];
-            if counts[&(block.site, block.shape)] == 1 {
-                (block.bytes, self.plan.has_trials) = (0.0, true);
+        for all in alike.into_values() {
+            let is_trial = |at| {
+                self.trials.get(at).is_some_and(|&by| by == Emptier::Convolution || all.len() == 1)
+            };
+            if all.iter().all(is_trial) {
+                all.iter().for_each(|&at| self.plan.blocks[at].bytes = 0.0);
+                self.plan.has_trials = true;
             }
         }
     }

@@ -19,6 +19,7 @@ from torch import distributed
 
 from whyoom import (
     _cuda,
+    _endings,
     _frames,
     _garbage,
     _holdings,
@@ -72,6 +73,8 @@ class Owner(Protocol):
 class Probe:
     def __init__(self, owner: Owner) -> None:
         self._owner = owner
+        self.error: BaseException | None = None
+        """During the last search: what ended the recording."""
         self._started = _native.millis()
         self._spent = 0.0
         self._until = inf
@@ -134,6 +137,12 @@ class Probe:
             self._has_called_model = True
             _samples.report_inputs()
             return
+        failed = getattr(sys, "last_traceback", None) if self.has_died() else None
+        for error in filter(None, map(_endings.library_ran_out, [self.error, *_roots.handled()])):
+            if self._is_new(("Failure", id(error), error.args[0])):
+                _cuda.tell_library_failure(error)
+                failed = failed or error.__traceback__
+                occasion = occasion if occasion == "End" else "OutOfMemory"
         self._ooms += occasion == "OutOfMemory"
         thorough = occasion == "End" or (occasion == "OutOfMemory" and self._ooms <= THOROUGH_OOMS)
         self._until = inf if thorough else start + PAUSE
@@ -152,7 +161,7 @@ class Probe:
             _samples.report_graph(detail, start + USUAL_SEARCH)
         self._writes.read_files(self._deadline(seconds), thorough)
         search = Search(self._deadline(seconds), self._until)
-        _roots.search_all(search, self._writes, self.has_died())
+        _roots.search_all(search, self._writes, failed)
         found = self._widen(occasion, search, seconds, thorough)
         self._writes.read_files(self._deadline(seconds), thorough)
         self._report(occasion, search, *found)
@@ -167,7 +176,7 @@ class Probe:
             self._writes.add_file(file)
         search = Search(thread_time() + MOMENT_SEARCH)
         search.sharing = {}
-        _roots.search_all(search, self._writes, has_died=False)
+        _roots.search_all(search, self._writes, None)
         garbage = _garbage.search(2, thread_time() + MOMENT_SEARCH, _garbage.THOROUGH)
         holdings, finished = _holdings.fill([search, garbage], MOMENT_SEARCH)
         self._writes.read_files(thread_time() + MOMENT_SEARCH, thorough=True)

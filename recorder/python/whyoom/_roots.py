@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 from whyoom import _frames, _native
@@ -26,10 +26,16 @@ def cells() -> dict[str, int]:
     return dict(attributes(shell().get("compile")).get("_filename_map", {}))
 
 
-def search_all(search: Search, writes: Writes, has_died: bool) -> None:
-    """If the program `has_died`, the frames of its last exception count as running."""
+def handled() -> list[BaseException | None]:
+    """The exception that each thread is handling. Before 3.12, each comes in a triple."""
+    errors: Any = sys._current_exceptions().values()
+    return [error[1] if type(error) is tuple else error for error in errors]
+
+
+def search_all(search: Search, writes: Writes, failed: TracebackType | None) -> None:
+    """The frames of the exception that the program has just `failed` with count as running."""
     last = getattr(sys, "last_traceback", None)
-    frames = [frame for frame, _ in traceback.walk_tb(last if has_died else None)]
+    frames = [frame for frame, _ in traceback.walk_tb(failed)]
     frames += _frames.running()
     notebook = shell()
     search.hide(notebook.get("user_ns"), notebook.get("user_ns_hidden", {}))
@@ -53,9 +59,8 @@ def search_all(search: Search, writes: Writes, has_died: bool) -> None:
     search.run()
     module = Holding(path(("Root", "sys")))
     search.add(last, module.attribute("last_traceback"))
-    for handled in sys._current_exceptions().values():
-        error: Any = handled  # Before 3.12, as `sys.exc_info()` gives it.
-        search.add(error[1] if type(error) is tuple else error, module.child(("Call", "exception")))
+    for error in handled():
+        search.add(error, module.child(("Call", "exception")))
     search.run_tracebacks()
     for file in search.files:
         writes.add_file(file)

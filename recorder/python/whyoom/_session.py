@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from whyoom import _backends, _cuda, _endings, _files, _native
+from whyoom import _backends, _endings, _files, _native
 from whyoom._paths import printable
 from whyoom._probe import Probe
 
@@ -97,11 +97,10 @@ class Session:
             return
         try:
             self._backend.finish()
-            if failure := _endings.library_ran_out(error):
-                self._backend.catch_up()
-                _cuda.tell_library_failure(failure)
         finally:
+            self.probe.error = error
             _native.stop(dumps(_endings.ending(error)))
+            self.probe.error = None
             self.detach()
             self._backend.stop()
 

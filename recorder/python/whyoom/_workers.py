@@ -24,9 +24,12 @@ SLOTS = 8
 SLOT_BYTES = 1 << 16
 KEPT_SEARCHES = 8
 SECONDS = 0.05
-"""For one search, and before the first."""
+"""For one search."""
+FIRST_WAIT = 0.02
 PATIENCE = 50
-"""A search waits for at least this many times what the last one took."""
+"""A search waits for at least this many times what the last one took, once the first
+ones have taken `FIRST_SEARCHES` seconds. So a short run has enough of them."""
+FIRST_SEARCHES = 0.15
 LONGEST_WAIT = 30
 
 _STARTS_WORKERS = _MultiProcessingDataLoaderIter.__init__.__code__
@@ -49,7 +52,7 @@ class Workers:
 
     def _watch(self) -> None:
         """A loader's workers are alike, so the first stands for all."""
-        wait, found = SECONDS, list[dict[str, object]]()
+        wait, found = FIRST_WAIT, list[dict[str, object]]()
         while (worker := torch.utils.data.get_worker_info()) is None or worker.id == 0:
             sleep(wait)
             start = thread_time()
@@ -59,7 +62,8 @@ class Workers:
                 text = dumps(found).encode()[: SLOT_BYTES - 1] + b"\0"
                 at = os.getpid() % SLOTS * SLOT_BYTES
                 self._shared[at : at + len(text)] = text
-            wait = min(max(1.3 * wait, PATIENCE * (thread_time() - start)), LONGEST_WAIT)
+            rest = PATIENCE * (thread_time() - start) if start > FIRST_SEARCHES else 0
+            wait = min(max(1.3 * wait, rest), LONGEST_WAIT)
 
     def _search(self, worker: Any) -> dict[str, object]:
         search = Search(thread_time() + SECONDS)

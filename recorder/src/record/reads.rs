@@ -12,11 +12,13 @@ use crate::sys::{hooks, observer::Storage};
 /// Seconds that one operator's callbacks take, with torch's boxing of its arguments.
 const COST: f64 = 1.2e-6;
 /// Seconds of credit at the start, and at most.
-const ALLOWANCE: f64 = 0.25;
+const ALLOWANCE: f64 = 0.1;
+/// Seconds that a window may overdraw it by, to reach its fewest steps.
+const OVERDRAFT: f64 = 0.4;
 /// The share of the run's time that is added to it.
-const SHARE: f64 = 0.01;
+const SHARE: f64 = 0.005;
 /// A window is not opened with less.
-const LEAST_CREDIT: f64 = 0.05;
+const LEAST_CREDIT: f64 = 0.02;
 /// Of a window's steps, the first and the last are partial, and the one between them shows what
 /// becomes of its blocks only in the next.
 const FEWEST_STEPS: u64 = 4;
@@ -109,7 +111,7 @@ impl Reads {
                 hooks::watch_ops(true);
                 journal.start_watching();
             }
-        } else if self.credit < if self.steps >= FEWEST_STEPS { 0.0 } else { -ALLOWANCE } {
+        } else if self.credit < if self.steps >= FEWEST_STEPS { 0.0 } else { -OVERDRAFT } {
             self.stop(journal);
             self.next_window = now + now / 2;
         } else if now >= self.next_listing {

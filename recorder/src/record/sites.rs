@@ -112,20 +112,26 @@ fn bounded<K, V>(map: &mut FxHashMap<K, V>, limit: usize) -> &mut FxHashMap<K, V
 impl Sites {
     #[inline]
     pub fn site(&mut self, journal: &mut Journal, thread: &Thread, place: &Place) -> SiteId {
-        let flags = (place.device.index() as u64) << 8
-            | (place.phase as u64) << 1
-            | u64::from(place.grad_enabled);
-        let mut key = mix(mix(place.stack_hash, flags), place.stream);
-        if place.phase == Phase::Backward {
-            let caller = if thread.runs_backward.get() { self.backward.0 } else { 0 };
-            key = mix(mix(key, thread.node_hash.get()), caller);
-        }
+        let key = self.key(thread, place, place.stack_hash);
         if let Some(&site) = self.sites.get(&key) {
             return site;
         }
         let site = self.new_site(journal, thread, place);
         bounded(&mut self.sites, INTERNED).insert(key, site);
         site
+    }
+
+    #[inline]
+    fn key(&self, thread: &Thread, place: &Place, stack_hash: u64) -> u64 {
+        let flags = (place.device.index() as u64) << 8
+            | (place.phase as u64) << 1
+            | u64::from(place.grad_enabled);
+        let key = mix(mix(stack_hash, flags), place.stream);
+        if place.phase != Phase::Backward {
+            return key;
+        }
+        let caller = if thread.runs_backward.get() { self.backward.0 } else { 0 };
+        mix(mix(key, thread.node_hash.get()), caller)
     }
 
     /// Whether a site has appeared since the last call.
@@ -137,6 +143,13 @@ impl Sites {
     #[cold]
     fn new_site(&mut self, journal: &mut Journal, thread: &Thread, place: &Place) -> SiteId {
         let (mut stack, module) = self.own_frames(journal);
+        // In a recursive model, most new paths are a known site once they are shortened.
+        let shortened =
+            stack.iter().fold(mix(2, module.0.into()), |hash, frame| mix(hash, frame.0.into()));
+        let key = self.key(thread, place, shortened);
+        if let Some(&site) = self.sites.get(&key) {
+            return site;
+        }
         if thread.runs_backward.get()
             && let Some(caller) = self.backward_frames.get(&self.backward.1)
         {
@@ -150,6 +163,7 @@ impl Sites {
         let (stack, known) = (journal.stack(&stack), journal.site_count());
         let site = journal.site(Site { stack, device, stream, phase, grad_enabled, module, op });
         self.is_new |= site.0 > known;
+        bounded(&mut self.sites, INTERNED).insert(key, site);
         site
     }
 

@@ -95,7 +95,10 @@ fn sample_host(stopped: &Receiver<()>) {
     process::use_own_descriptors();
     let mut sampler = HostSampler::default();
     sampler.sample(true);
-    while stopped.recv_timeout(WAKE_EVERY) == Err(RecvTimeoutError::Timeout) {
+    let started = Instant::now();
+    // A hundred readings for each doubling of the run's length are plenty, until one a second.
+    let wait = || (started.elapsed() / 100).clamp(WAKE_EVERY, Duration::from_secs(1));
+    while stopped.recv_timeout(wait()) == Err(RecvTimeoutError::Timeout) {
         sampler.sample(false);
     }
     sampler.sample(true);

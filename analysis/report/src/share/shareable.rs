@@ -70,6 +70,9 @@ impl Shareable {
         thinned
             .facts
             .push(stored::fact(&Digest { excerpts, ..coarsen(digest.clone(), RESOLUTIONS[1]) }));
+        if !fits(&thinned.to_bytes_with(&[])) {
+            windows.clear();
+        }
         while !windows.is_empty() {
             let file = thinned.to_bytes_with(&self.excerpts(windows.clone())?);
             if fits(&file) {

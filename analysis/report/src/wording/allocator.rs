@@ -148,7 +148,7 @@ pub fn workspace(found: Finding, case: Case, largest: &Group, only_at_first: boo
     let (why, fix) = match only_at_first {
         true => (
             " Only the first step needs it, which is how `cudnn.benchmark` tries its algorithms. It takes only what is free.",
-            "Set `torch.backends.cudnn.benchmark = False`, or call `torch.cuda.empty_cache()` once after the first step.",
+            "To leave that memory to others, set `torch.backends.cudnn.benchmark = False`.",
         ),
         false => (
             "",

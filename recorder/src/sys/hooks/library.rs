@@ -47,9 +47,11 @@ impl Library {
     pub fn internal(&self, prefix: &str) -> Result<usize, String> {
         let found = self.with_elf(|file| {
             // Names with a dot are fragments that the compiler split off.
-            let wanted = |name: &str| name.starts_with(prefix) && !name.contains('.');
+            let wanted = |name: &[u8]| name.starts_with(prefix.as_bytes()) && !name.contains(&b'.');
             let mut symbols = file.symbols().chain(file.dynamic_symbols());
-            symbols.find(|symbol| symbol.name().is_ok_and(wanted)).map(|symbol| symbol.address())
+            symbols
+                .find(|symbol| symbol.name_bytes().is_ok_and(wanted))
+                .map(|symbol| symbol.address())
         })?;
         found.map(|address| self.base + address as usize).ok_or_else(|| self.missing(prefix))
     }
