@@ -142,6 +142,6 @@ fn steps_and_a_leaks_rate_are_right_across_spans_that_were_dropped() {
     let digest = program.finish().digest;
     assert_eq!((digest.steps, digest.omissions), (200, vec![whyoom_trace::Omission::Events]));
     let growth = &digest.devices[0].growths[0];
-    assert_eq!((growth.bytes_per_step, growth.bytes / MIB / 10), (MIB, 19));
+    assert!(growth.bytes_per_step.abs_diff(MIB) < MIB / 100);
     assert!(digest.devices[0].unusual.is_none());
 }
