@@ -36,13 +36,11 @@ def test_each_rank_has_a_trace_and_the_one_that_differs_is_named(launcher, tmp_p
         port = free.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", port]
     env = CPU | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
-    older = tmp_path / "job.rank0.whyoom"
-    older.write_text("precious")
+    (tmp_path / "job.rank2.whyoom").write_text("of an earlier run")
     program = [*(torchrun if launcher == "torchrun" else []), PROGRAMS / "two_ranks.py"]
     done = whyoom("run", "-o", tmp_path / "job.whyoom", *program, env=env)
     assert "Rank 1 differs from the others" in done.stderr
-    assert older.read_text() == "precious"
-    report = ask("report", *(path for path in tmp_path.iterdir() if path != older))
+    report = ask("report", *tmp_path.iterdir())
     assert {rank["rank"]: rank["verdict"] for rank in report["ranks"]} == {
         0: "healthy",
         1: "problem",

@@ -35,6 +35,23 @@ def test_a_handler_never_runs_inside_a_search_so_its_exit_is_not_lost(write, tra
     assert whyoom("run", "-o", trace, script, env=CPU, status=3).stdout == "True\n"
 
 
+def test_a_search_that_waits_for_the_programs_lock_does_not_hold_it_up(write, trace):
+    script = write(f"""{TRAIN}
+    import threading
+    from whyoom import _roots
+    lock, handled = threading.Lock(), _roots.handled
+    def locking():
+        with lock:
+            return handled()
+    _roots.handled = locking
+    with lock:
+        torch.ones(1 << 20)
+        time.sleep(0.01)
+    train()
+    """)
+    assert run(script, trace=trace).report()["steps"] == 4
+
+
 def test_the_recorders_threads_take_no_signal(write, trace):
     script = write("""
         import glob

@@ -86,10 +86,10 @@ def test_windows_is_not_told_to_expand_segments(write, trace):
         import platform, sys, whyoom
         platform.system = lambda: sys.argv[1]
         with whyoom.record(sys.argv[2]):
-            small = [torch.empty(3 << 20, dtype=torch.uint8, device="cuda") for _ in range(140)]
-            small = small[::6]
+            torch.empty(400 << 20, dtype=torch.uint8, device="cuda")
+            pin = torch.empty(2 << 20, dtype=torch.uint8, device="cuda")
             try:
-                torch.empty(100 << 20, dtype=torch.uint8, device="cuda")
+                torch.empty(450 << 20, dtype=torch.uint8, device="cuda")
             except torch.cuda.OutOfMemoryError:
                 pass
     """)

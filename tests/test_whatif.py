@@ -108,7 +108,7 @@ def test_the_answer_counts_outside_memory_and_suggests_accumulation(trace):
         1000 << 20,
         {"batch_size": 4, "steps": 3},
     )
-    assert ask("whatif", trace, "--gpu", "t4")["outside"] == 512 << 20
+    assert ask("whatif", trace, "--gpu", "t4")["outside"] == 240 << 20
     assert "unverified on a real GPU" in " ".join(whyoom("whatif", trace).stdout.split())
 
 

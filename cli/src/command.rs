@@ -79,7 +79,9 @@ fn execute(host: &dyn Host, command: Command) -> Result<i64> {
 
 /// A file of several ranks becomes `OUT.rank0.whyoom` and so on.
 fn convert(file: PathBuf, output: &Path) -> Result<()> {
-    let (traces, inputs) = (files::open(&file)?, [file]);
+    let inputs = [file];
+    files::refuse_other_kind(output, "whyoom", &inputs)?;
+    let traces = files::open(&inputs[0])?;
     let ranks: BTreeSet<u32> = traces.iter().filter_map(Trace::rank).collect();
     for (index, trace) in traces.iter().enumerate() {
         let output = match trace.rank().filter(|_| ranks.len() == traces.len()) {
@@ -87,7 +89,6 @@ fn convert(file: PathBuf, output: &Path) -> Result<()> {
             Some(rank) => output.with_extension(format!("rank{rank}.whyoom")),
             None => output.with_extension(format!("trace{}.whyoom", index + 1)),
         };
-        files::refuse_other_kind(&output, "whyoom", &inputs)?;
         files::write(&output, &trace.to_bytes(), &inputs)?;
         say(&format!("wrote {}.", output.display()));
     }

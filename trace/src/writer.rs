@@ -45,13 +45,15 @@ impl Compressor {
         Ok(Compressor::Zstd(Box::new(encoder)))
     }
 
-    /// A compressor of the same kind with no history.
-    fn fresh(&self) -> io::Result<Self> {
-        match self {
-            Compressor::Deflate(level) => Ok(Compressor::Deflate(*level)),
-            #[cfg(feature = "zstd")]
-            Compressor::Zstd(_) => Self::zstd(),
+    /// Forgets its history.
+    fn restart(&mut self) -> io::Result<()> {
+        #[cfg(feature = "zstd")]
+        if let Compressor::Zstd(_) = self {
+            // The old one goes first, since each takes 15 MB.
+            *self = Compressor::Deflate(flate2::Compression::none());
+            *self = Self::zstd()?;
         }
+        Ok(())
     }
 
     fn pack(&mut self, bytes: &[u8]) -> io::Result<Vec<u8>> {
@@ -110,7 +112,7 @@ impl Writer {
         self.write_facts(&batch.facts)?;
         let mut sections = Vec::new();
         if let Some(checkpoint) = &batch.checkpoint {
-            self.span = self.span.fresh()?;
+            self.span.restart()?;
             self.cursor = Cursor::at(checkpoint);
             container::write_section(&mut sections, &SpanSection::Checkpoint(checkpoint.clone()));
         }

@@ -82,7 +82,7 @@ fn every_cut_and_every_flipped_bit_is_noticed() {
 fn tables_too_large_for_one_section_are_written_in_several() {
     let mut journal = Journal::default();
     let names: Vec<String> = (0..300).map(|index| format!("{index:060000}")).collect();
-    names.iter().for_each(|name| _ = journal.text(name));
+    journal.fact(Fact::Tables(Tables { texts: names.clone(), ..Tables::default() }));
     let trace = journal.finish(Writer::deflate(0), Ending::Finished).unwrap();
     assert!(trace.tables.texts[1..] == names);
 }

@@ -1,8 +1,8 @@
 //! The part of a run that is replayed: its set-up, its first steps and its worst.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_model::{
     digest::Role,
     ledger::{self, Change},
@@ -70,7 +70,7 @@ impl Plan {
             freed: FxHashMap::default(),
             addresses: Vec::new(),
             last_workspace: None,
-            trials: BTreeMap::new(),
+            emptied_after: FxHashSet::default(),
             step: None,
         };
         for window in windows {
@@ -149,12 +149,6 @@ pub fn merged(mut all: Vec<Range<Position>>) -> Vec<Range<Position>> {
     merged
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Emptier {
-    Convolution,
-    Program,
-}
-
 struct Planner<'a> {
     run: &'a Run,
     device: Device,
@@ -165,8 +159,8 @@ struct Planner<'a> {
     addresses: Vec<u64>,
     /// A convolution's workspace, if it is the newest block.
     last_workspace: Option<usize>,
-    /// Those after which the cache was emptied, as it is after `cudnn.benchmark`'s trials.
-    trials: BTreeMap<usize, Emptier>,
+    /// Those right after which the program emptied the cache.
+    emptied_after: FxHashSet<usize>,
     step: Option<u64>,
 }
 
@@ -226,31 +220,33 @@ impl Planner<'_> {
     }
 
     fn release(&mut self, site: SiteId) {
-        let workspace = self.last_workspace.filter(|&at| self.plan.blocks[at].died != NEVER);
-        let emptier = match workspace {
-            _ if self.run.stages.sites[site].context.is_under(Activity::EmptiesCache) => {
-                Emptier::Program
-            }
-            Some(at) if self.plan.blocks[at].site == site => Emptier::Convolution,
-            _ => return,
-        };
-        let now = self.tick();
-        self.plan.cache_emptied.push(now);
-        self.trials.extend(workspace.map(|at| (at, emptier)));
+        if self.run.stages.sites[site].context.is_under(Activity::EmptiesCache) {
+            let now = self.tick();
+            self.plan.cache_emptied.push(now);
+            self.emptied_after.extend(self.last_workspace);
+        }
     }
 
-    /// A trial takes what is free, so no batch needs it. A workspace is none if it comes again
-    /// without the emptying, or if it comes again and the program itself does the emptying.
+    /// A trial of cuDNN's algorithms takes what is free, so no batch needs it. It is a workspace
+    /// that a convolution does without when it comes again with the same result, or that of a
+    /// warm-up which runs once and then empties the cache.
     fn leave_out_trials(&mut self) {
-        let mut alike: FxHashMap<(SiteId, ShapeId), Vec<usize>> = FxHashMap::default();
-        for block in self.plan.blocks.iter().filter(|block| block.role == Role::Workspaces) {
-            alike.entry((block.site, block.shape)).or_default().push(block.origin);
+        let (mut results, mut last_steps) = (FxHashMap::default(), FxHashMap::default());
+        let mut alike: FxHashMap<_, Vec<usize>> = FxHashMap::default();
+        let sites = &self.run.stages.sites;
+        for block in self.plan.blocks.iter().filter(|block| sites[block.site].operator.convolves) {
+            if block.role != Role::Workspaces {
+                results.insert(block.site, block.shape);
+                last_steps.insert((block.site, block.shape), block.step);
+            } else if let Some(&result) = results.get(&block.site) {
+                alike.entry(((block.site, result), block.shape)).or_default().push(block.origin);
+            }
         }
-        for all in alike.into_values() {
-            let is_trial = |at| {
-                self.trials.get(at).is_some_and(|&by| by == Emptier::Convolution || all.len() == 1)
-            };
-            if all.iter().all(is_trial) {
+        for ((call, _), all) in alike {
+            let [first, last] = [all[0], all[all.len() - 1]].map(|at| self.plan.blocks[at]);
+            let is_done_without = first.step == last.step && last.step < last_steps[&call];
+            let is_warm_up = all.len() == 1 && self.emptied_after.contains(&all[0]);
+            if (is_done_without || is_warm_up) && last.died != NEVER && !self.device.is_host() {
                 all.iter().for_each(|&at| self.plan.blocks[at].bytes = 0.0);
                 self.plan.has_trials = true;
             }

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,9 @@ from whyoom import _cuda, _hooks, _native, _tensors
 
 HISTORY_ENTRIES = 500_000
 """Far more than the half second between two drains brings."""
+_CAN_CLEAR = (
+    "clear_history" in inspect.signature(torch.cuda.memory._record_memory_history_impl).parameters
+)
 _SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
 
 
@@ -104,11 +108,11 @@ class History(Backend):
         finally:
             self._is_switching = False
 
-    def watch_cuda(self) -> None:
+    def watch_cuda(self, **options: Any) -> None:
         if not self._is_programs:
             with self._switching():
                 torch.cuda.memory._record_memory_history(
-                    stacks="python", context="alloc", max_entries=HISTORY_ENTRIES
+                    stacks="python", context="alloc", max_entries=HISTORY_ENTRIES, **options
                 )
 
     def _switch_off(self) -> None:
@@ -124,8 +128,11 @@ class History(Backend):
         """Records the history since the last time, and clears it."""
         if not self._is_programs and _cuda.is_in_use():
             snapshot = torch.cuda.memory._snapshot()
-            self._switch_off()
-            self.watch_cuda()
+            if _CAN_CLEAR:  # Such a torch must be switched off on the thread that switched it on.
+                self.watch_cuda(clear_history=True)
+            else:
+                self._switch_off()
+                self.watch_cuda()
             _native.add_snapshot(pickle.dumps(snapshot))
         return not self._is_programs
 

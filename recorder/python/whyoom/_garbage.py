@@ -10,7 +10,7 @@ from whyoom._holders import Search
 from whyoom._objects import attributes, class_name
 from whyoom._paths import Holding, Path, Target, path
 
-USUAL = (150_000, 4_000)
+USUAL = (100_000, 4_000)
 THOROUGH = (900_000, 30_000)
 """How many of the heap's newest objects are looked at, and how many of them may be garbage."""
 

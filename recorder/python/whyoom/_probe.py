@@ -6,6 +6,7 @@ like are imported by name, so that the program's mocks do not replace them.
 
 import ctypes
 import sys
+from _imp import lock_held
 from collections.abc import Callable
 from gc import disable, enable, isenabled
 from math import inf
@@ -96,6 +97,8 @@ class Probe:
         """Returns what the program's own thread is to call next."""
         if occasion == "Enough":
             return self._owner.end_program
+        if lock_held():  # The program is importing, and torch's own functions may import too.
+            return None
         _hide_from_monitors()
         start = thread_time()
         # A collection in the middle would free memory that the program's own would have freed
@@ -203,7 +206,7 @@ class Probe:
             search.run()
             holdings, finished = _holdings.fill([search], seconds)
         if finished and self._left(seconds) == seconds and _holdings.unexplained(holdings):
-            garbage = _garbage.search(2, self._deadline(seconds))
+            garbage = _garbage.search(1, self._deadline(seconds))
             if garbage.tensors:
                 holdings, finished = _holdings.fill([search, garbage], seconds)
         unexplained = _holdings.unexplained(holdings) if finished and thorough else 0

@@ -15,8 +15,7 @@ use std::{
 
 use whyoom_trace::Edit;
 
-use super::stream::spawn;
-use crate::sys::process;
+use crate::sys::process::{self, spawn};
 
 /// Compressed bytes that may wait for the disk: hours of a typical run.
 const BACKLOG: usize = 64 << 20;

@@ -5,7 +5,7 @@
 use std::{
     sync::{
         Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicUsize, Ordering::Relaxed},
     },
     thread::JoinHandle,
     time::{Duration, Instant},
@@ -21,12 +21,16 @@ use whyoom_trace::{BackwardOptions, Occasion, SiteId};
 use super::{
     events::{self, Backward},
     nodes::TALLY,
-    searcher::{PATIENCE, Searcher},
-    state::{fail, is_recording, with_state},
+    searcher::{Searcher, is_searching},
+    state::{is_recording, with_state},
     step_limit::Deed,
     stream,
     thread::THREAD,
 };
+
+/// How long the program waits for a usual search, and for one that may take seconds.
+const USUAL_PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(30);
 
 struct Running {
     /// Its thread does not exist in a forked child.
@@ -38,8 +42,7 @@ struct Running {
 static RUNNING: Mutex<Option<Running>> = Mutex::new(None);
 
 // Backward frees saved tensors and sets gradients without the GIL, so a search must not read those
-// while one runs. Both of these change only under the GIL.
-static SEARCHING: AtomicBool = AtomicBool::new(false);
+// while one runs. This changes only under the GIL.
 static BACKWARDS_RUNNING: AtomicUsize = AtomicUsize::new(0);
 
 /// During a search, a "no" holds until its end.
@@ -50,7 +53,7 @@ pub fn backward_is_running() -> bool {
 
 fn wait_for_search(py: Python<'_>) {
     let start = Instant::now();
-    while SEARCHING.load(Relaxed) && is_recording() && start.elapsed() < PATIENCE {
+    while is_searching() && is_recording() && start.elapsed() < PATIENCE {
         py.detach(|| std::thread::sleep(Duration::from_millis(1)));
     }
 }
@@ -64,14 +67,13 @@ fn running() -> MutexGuard<'static, Option<Running>> {
 /// `probe` is a `whyoom._probe.Probe`.
 pub fn start(probe: Py<PyAny>) -> std::io::Result<()> {
     let (searcher, thread) = Searcher::start(probe)?;
-    SEARCHING.store(false, Relaxed);
     *running() = Some(Running { process: std::process::id(), searcher, thread });
     Ok(())
 }
 
-/// After a failure the thread may be stuck, and is not waited for.
+/// A search that is still going on is not waited for.
 pub fn stop(py: Python<'_>) {
-    let thread = running().take().map(|it| it.thread).filter(|_| is_recording());
+    let thread = running().take().map(|it| it.thread).filter(|_| !is_searching());
     py.detach(|| thread.map(JoinHandle::join));
 }
 
@@ -83,12 +85,9 @@ pub fn search(py: Python<'_>, occasion: Occasion, detail: Option<Bound<'_, PyAny
 /// Returns what is to be called next. It asks for that only at a safe point.
 fn probe(py: Python<'_>, task: &str, detail: Option<Bound<'_, PyAny>>) -> Option<Py<PyAny>> {
     let searcher = is_recording().then(|| running().as_ref().map(|it| it.searcher.clone()))??;
-    if SEARCHING.swap(true, Relaxed) {
-        return None;
-    }
-    let outcome = searcher.run(py, task, detail.map(Bound::unbind));
-    SEARCHING.store(false, Relaxed);
-    outcome.inspect_err(|bug| fail(&format!("it hit a bug of its own ({bug})"))).ok()?
+    let is_thorough = matches!(task, "OutOfMemory" | "End" | "Now");
+    let patience = if is_thorough { PATIENCE } else { USUAL_PATIENCE };
+    searcher.run(py, task, detail.map(Bound::unbind), patience)
 }
 
 /// An error from here ends the program.

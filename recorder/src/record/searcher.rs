@@ -5,25 +5,30 @@
 
 use std::{
     io,
-    sync::mpsc::{self, Sender},
+    sync::{
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc::{self, Sender},
+    },
     thread::JoinHandle,
     time::Duration,
 };
 
 use pyo3::prelude::*;
 
-use super::{stream::spawn, thread::THREAD};
+use super::{state::fail, thread::THREAD};
+use crate::sys::process::spawn;
 
-/// Far longer than any search. One that takes this long is waiting for the thread that waits for it.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// Changes only under the GIL.
+static SEARCHING: AtomicBool = AtomicBool::new(false);
 
-/// What the program's thread is to call afterwards, or else a description of our own bug.
-pub type Outcome = Result<Option<Py<PyAny>>, String>;
+pub fn is_searching() -> bool {
+    SEARCHING.load(Relaxed)
+}
 
 struct Task {
     occasion: String,
     detail: Option<Py<PyAny>>,
-    done: Sender<Outcome>,
+    done: Sender<Option<Py<PyAny>>>,
 }
 
 #[derive(Clone)]
@@ -33,29 +38,39 @@ impl Searcher {
     /// `probe` is a `whyoom._probe.Probe`. The thread ends when the last searcher is dropped.
     pub fn start(probe: Py<PyAny>) -> io::Result<(Self, JoinHandle<()>)> {
         let (tasks, waiting) = mpsc::channel();
+        SEARCHING.store(false, Relaxed);
         let thread = spawn("whyoom-search", move || {
             THREAD.with(|thread| thread.is_ours.set(true));
             for Task { occasion, detail, done } in waiting {
-                let outcome = Python::try_attach(|py| {
-                    let outcome = probe.call1(py, (occasion, detail));
-                    outcome
-                        .map(|then| (!then.is_none(py)).then_some(then))
-                        .map_err(|bug| describe(py, &bug))
+                let then = Python::try_attach(|py| {
+                    let outcome = probe.call1(py, (occasion, detail)).map_err(|bug| {
+                        fail(&format!("it hit a bug of its own ({})", describe(py, &bug)))
+                    });
+                    SEARCHING.store(false, Relaxed);
+                    outcome.ok().filter(|then| !then.is_none(py))
                 });
-                let _ = done.send(outcome.unwrap_or(Ok(None)));
+                let _ = done.send(then.flatten());
             }
             Python::try_attach(|_| drop(probe));
         })?;
         Ok((Searcher(tasks), thread))
     }
 
-    pub fn run(&self, py: Python<'_>, occasion: &str, detail: Option<Py<PyAny>>) -> Outcome {
-        let (done, outcome) = mpsc::channel();
+    /// Returns what the calling thread is to call next. After `patience`, the search is probably
+    /// waiting for a lock that this thread holds, so the program goes on beside it.
+    pub fn run(
+        &self,
+        py: Python<'_>,
+        occasion: &str,
+        detail: Option<Py<PyAny>>,
+        patience: Duration,
+    ) -> Option<Py<PyAny>> {
+        if SEARCHING.swap(true, Relaxed) {
+            return None;
+        }
+        let (done, then) = mpsc::channel();
         let task = Task { occasion: occasion.into(), detail, done };
-        py.detach(move || {
-            let _ = self.0.send(task);
-            outcome.recv_timeout(PATIENCE).unwrap_or(Err("a search did not return".into()))
-        })
+        py.detach(move || self.0.send(task).ok().and_then(|()| then.recv_timeout(patience).ok()?))
     }
 }
 

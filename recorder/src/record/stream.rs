@@ -8,7 +8,7 @@ use std::{
         Arc, Mutex, MutexGuard, PoisonError,
         mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
@@ -19,7 +19,10 @@ use super::{
     disk::Disk,
     state::{State, fail, is_recording, with_state},
 };
-use crate::sys::{hooks, process};
+use crate::sys::{
+    hooks,
+    process::{self, spawn},
+};
 
 const WAKE_EVERY: Duration = Duration::from_millis(20);
 /// So that SIGKILL loses less than a second.
@@ -28,8 +31,6 @@ const FLUSH_EVERY: Duration = Duration::from_millis(500);
 const FLUSH_EVENTS: usize = 1 << 16;
 /// A clock tick costs a few bytes, so it has to cover this many events, or a whole flush.
 const TICK_EVENTS: u64 = 1000;
-/// As much as Python's own threads have.
-const STACK_BYTES: usize = 8 << 20;
 
 pub struct Stream {
     encoder: (Sender<End>, JoinHandle<()>),
@@ -79,16 +80,6 @@ impl Stream {
         let _ = (self.host.0.send(()), self.host.1.join());
         let _ = (self.encoder.0.send(ending), self.encoder.1.join());
     }
-}
-
-pub fn spawn<T: Send + 'static>(
-    name: &str,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> io::Result<JoinHandle<T>> {
-    thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(|| {
-        process::block_signals();
-        work()
-    })
 }
 
 fn sample_host(stopped: &Receiver<()>) {

@@ -1,5 +1,10 @@
 //! The process itself.
 
+use std::{
+    io,
+    thread::{self, JoinHandle},
+};
+
 /// Runs the first function before each `fork()`, and the others after it in parent and child.
 pub fn around_fork(before: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) {
     #[cfg(unix)]
@@ -11,8 +16,20 @@ pub fn around_fork(before: extern "C" fn(), parent: extern "C" fn(), child: exte
     let _ = (before, parent, child);
 }
 
-/// Leaves every signal to the program's own threads, which may be blocking or awaiting it.
-pub fn block_signals() {
+/// A thread that leaves every signal to the program's own, which may be blocking or awaiting it.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    /// As much as Python's own threads have.
+    const STACK_BYTES: usize = 8 << 20;
+    thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(|| {
+        block_signals();
+        work()
+    })
+}
+
+fn block_signals() {
     #[cfg(unix)]
     // SAFETY: the set is filled before it is used, and only this thread's mask changes.
     unsafe {
