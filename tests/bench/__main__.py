@@ -2,11 +2,11 @@
 
 import sys
 
-from bench import importing, moment, page, recorder, scale, size, whatif
+from bench import importing, moment, page, recorder, scale, size, strain, whatif
 
 ALL = {
     module.__name__.removeprefix("bench."): module
-    for module in (recorder, size, scale, page, importing, moment, whatif)
+    for module in (recorder, size, scale, strain, page, importing, moment, whatif)
 }
 
 if set(sys.argv[1:]) - set(ALL):

@@ -33,12 +33,12 @@ enum Compressor {
 
 impl Compressor {
     #[cfg(feature = "zstd")]
-    fn zstd() -> io::Result<Self> {
+    fn zstd(window_log: u32) -> io::Result<Self> {
         use zstd::zstd_safe::CParameter::{HashLog, MinMatch, SearchLog, WindowLog};
         // Steps differ in a few addresses, so the best earlier one is far back among many alike.
         // A deep search for long matches finds it, which makes a steady trace a quarter smaller.
         let mut encoder = zstd::stream::write::Encoder::new(Vec::new(), 9)?;
-        for parameter in [WindowLog(container::WINDOW_LOG), MinMatch(7), SearchLog(6), HashLog(20)]
+        for parameter in [WindowLog(window_log), MinMatch(7), SearchLog(6), HashLog(window_log - 3)]
         {
             encoder.set_parameter(parameter)?;
         }
@@ -51,7 +51,7 @@ impl Compressor {
         if let Compressor::Zstd(_) = self {
             // The old one goes first, since each takes 15 MB.
             *self = Compressor::Deflate(flate2::Compression::none());
-            *self = Self::zstd()?;
+            *self = Self::zstd(container::WINDOW_LOG)?;
         }
         Ok(())
     }
@@ -92,7 +92,9 @@ impl Writer {
     #[cfg(feature = "zstd")]
     pub fn zstd() -> io::Result<Self> {
         let tags = [tag::FACTS_ZSTD, tag::SPAN_START_ZSTD, tag::SPAN_MORE_ZSTD];
-        Ok(Self::new(Compressor::zstd()?, Compressor::zstd()?, tags))
+        // Facts repeat within a few searches, so a quarter of the window will do.
+        let facts = Compressor::zstd(container::WINDOW_LOG - 2)?;
+        Ok(Self::new(facts, Compressor::zstd(container::WINDOW_LOG)?, tags))
     }
 
     /// For rewriting, natively and in the page. `level` runs from 0 (stored) to 9.

@@ -235,7 +235,8 @@ impl Sites {
             dims.iter()
                 .fold(mix(mix(2, requested << 8), dtype.0.into()), |hash, &dim| mix(hash, dim))
         });
-        match bounded(&mut self.shapes, INTERNED).entry(key) {
+        // An entry here is far smaller than a shape that is forgotten and then written again.
+        match bounded(&mut self.shapes, 4 * INTERNED).entry(key) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(new) => {
                 let (dims, dtype) = layout.map(|(dims, dtype)| (dims.to_vec(), dtype)).unzip();
