@@ -88,6 +88,13 @@ def test_any_command_records(command, write, tmp_path):
     assert traces(tmp_path) == ["train.whyoom"] and peak(tmp_path / "train.whyoom") == MIB
 
 
+def test_the_report_stays_out_of_output_that_a_script_captures(write, tmp_path):
+    script = write("print(torch.ones(3).sum().item())")
+    command = f'echo "[$({sys.executable} {script} 2>&1)]"'
+    done = whyoom("run", "sh", "-c", command, cwd=tmp_path, env=CPU)
+    assert done.stdout == "[3.0]\n" and "whyoom: wrote" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("rank", "size"), [("SLURM_PROCID", "SLURM_NTASKS"), ("PMI_RANK", "PMI_SIZE")]
 )

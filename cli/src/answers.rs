@@ -96,8 +96,8 @@ pub fn explain(words: &[String]) -> Result<Explanation> {
     if path == Path::new(files::STANDARD_INPUT) && std::io::stdin().is_terminal() {
         say("paste the error, then press Ctrl-D.");
     }
-    // Every error has spaces in it.
-    match path.exists() || !message.contains(char::is_whitespace) {
+    let looks_like_a_path = !message.contains(' ') && message.contains(['.', '/']);
+    match path == Path::new(files::STANDARD_INPUT) || path.exists() || looks_like_a_path {
         true => Explanation::new(&text::decode(&files::read(path, limits::MESSAGE_BYTES)?)),
         false => Explanation::new(&message),
     }

@@ -1,7 +1,7 @@
 """Prints the report of `whyoom run`, whose own process has become the command.
 
 The outermost Python prints it as it exits, before the shell's prompt returns. For a sudden death,
-there is a watcher outside the command's tree of processes.
+or if that Python's errors go elsewhere, there is a watcher outside the command's tree of processes.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from collections import deque
 from pathlib import Path
 
 from whyoom import _files, _job, _native
-from whyoom._order import Order
+from whyoom._order import Order, stderr_identity
 
 POLL_SECONDS = 0.02
 DYING_SECONDS = 10
@@ -24,9 +24,9 @@ DYING_SECONDS = 10
 def at_exit(order: Order) -> None:
     """Of ranks that have no Python above them, the last one to end reports on all."""
     is_command = os.getpid() == order.command
-    if order.command is None or (
-        not is_command and any(map(_files.is_being_written, order.listed()))
-    ):
+    if order.command is None or stderr_identity() != order.terminal:
+        return
+    if not is_command and any(map(_files.is_being_written, order.listed())):
         return
     with contextlib.suppress(Exception):
         sys.stdout.flush()

@@ -21,7 +21,7 @@ _LAUNCHERS = {
 
 
 def start(order: Order) -> None:
-    program = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
+    program = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
     if Path(program).name.removesuffix(".exe") in _LAUNCHERS:
         return
     session = Session(_path(order), order.capacity, from_the_start=True, steps=order.steps)

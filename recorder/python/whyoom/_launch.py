@@ -49,7 +49,8 @@ def run(
         output = _files.unused(output, place)
     becomes_it = sys.platform == "linux" and not must_return
     folder = tempfile.mkdtemp(prefix="whyoom-")
-    order = _order.Order(str(output), capacity, steps, folder, os.getpid() if becomes_it else None)
+    process = os.getpid() if becomes_it else None
+    order = _order.Order(str(output), capacity, steps, folder, process, _order.stderr_identity())
     if becomes_it:
         _aftermath.watch_from_outside(order)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python has set them to be ignored.

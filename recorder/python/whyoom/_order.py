@@ -21,6 +21,8 @@ class Order:
     """A temporary one. Processes on another machine each make it anew."""
     command: int | None
     """The id of the command's process, if no launcher waits for it to print the report."""
+    terminal: str
+    """Where the report belongs. See `stderr_identity`."""
 
     @staticmethod
     def parse(text: str) -> "Order":
@@ -47,6 +49,14 @@ class Order:
         except FileNotFoundError:
             return []
         return _read(taken)
+
+
+def stderr_identity() -> str:
+    try:
+        status = os.fstat(2)
+    except OSError:
+        return ""
+    return f"{status.st_dev}:{status.st_ino}"
 
 
 def _read(listing: Path) -> list[Path]:

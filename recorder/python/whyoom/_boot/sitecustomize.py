@@ -7,6 +7,7 @@ A shell script may run Pythons that are too old for whyoom, and this file must n
 from __future__ import annotations
 
 import atexit
+import contextlib
 import importlib
 import importlib.machinery
 import importlib.util
@@ -42,7 +43,8 @@ def _start_recording() -> None:
 
 def _report() -> None:
     if os.getpid() == _PROCESS and sys.version_info >= _OLDEST_PYTHON:
-        _call("whyoom._aftermath", "at_exit")
+        with contextlib.suppress(ImportError):  # In a Python of another kind. The watcher reports.
+            _call("whyoom._aftermath", "at_exit")
 
 
 class _AfterTorch:
