@@ -5,9 +5,12 @@ The expected causes are model-labelled. In `cases/`, lines to change end in `# c
 
 import json
 import re
+import sys
+from importlib.util import find_spec
 
 import pytest
 from harness import TESTS, device, marked_lines, problems, run
+from whyoom._tensors import READS_SAVED
 
 CASES = {
     "history_dict": ("graph-retained", "self.history['val'][*]"),
@@ -56,15 +59,30 @@ def test_a_healthy_look_alike_is_told_so(name, trace):
     assert (problems(report), report["verdict"]) == ([], "healthy")
 
 
+def exam_script(name):
+    """`./run matrix` installs torch alone."""
+    script = TESTS / "exam/scripts" / f"{name}.py"
+    source = script.read_text()
+    for library in re.findall(r"^(?:from|import) (\w+)", source, re.MULTILINE):
+        if find_spec(library) is None:
+            pytest.skip(f"needs {library}")
+    if "num_workers" in source and sys.version_info >= (3, 14):
+        pytest.skip("only a worker that its loader forks is searched")
+    return script
+
+
 @pytest.mark.parametrize("case", EXAM, ids=lambda case: case["name"])
 def test_the_exam(case, trace):
-    script = TESTS / "exam/scripts" / f"{case['name']}.py"
+    script = exam_script(case["name"])
     capacity = ["--capacity", case["capacity"]] if "capacity" in case else []
     found = problems(run(script, trace=trace).report(*capacity))
     if not case["kinds"]:
         assert found == []
         return
-    assert found[0]["kind"] in case["kinds"] and len(found) <= 2
+    assert found[0]["kind"] in case["kinds"]
+    if not READS_SAVED:  # Such a torch cannot say whose graph has saved a block.
+        return
+    assert len(found) <= 2
     assert not case.get("all") or {one["kind"] for one in found} == set(case["kinds"])
     assert found[0]["locations"][0]["line"] in case["lines"]
     names = re.findall(r"\w+", found[0]["holder"] or "")
@@ -86,7 +104,7 @@ def test_the_exam(case, trace):
     ],
 )
 def test_the_saving_is_what_the_fixed_script_saves(name, trace):
-    script = TESTS / "exam/scripts" / f"{name}.py"
+    script = exam_script(name)
     before = run(script, trace=trace).report("--capacity", "16MB")
     after = run(script, "--fixed", trace=trace).report()
     saved = device(before, "cpu")["peak_allocated"] - device(after, "cpu")["peak_allocated"]

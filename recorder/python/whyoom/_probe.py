@@ -4,7 +4,6 @@ It runs on a thread of its own while the program's waits, and within a time budg
 like are imported by name, so that the program's mocks do not replace them.
 """
 
-import ctypes
 import sys
 from _imp import lock_held
 from collections.abc import Callable
@@ -99,7 +98,6 @@ class Probe:
             return self._owner.end_program
         if lock_held():  # The program is importing, and torch's own functions may import too.
             return None
-        _hide_from_monitors()
         start = thread_time()
         # A collection in the middle would free memory that the program's own would have freed
         # later, and ours are the only objects that could set one off.
@@ -285,15 +283,6 @@ class Probe:
             self._writes.add_file(file)
             if source := source_line(file, line):
                 add_fact("Source", {"file": file, "line": line, "source": source})
-
-
-def _hide_from_monitors() -> None:
-    """Since 3.12, a profiler or a debugger may watch every thread, but for one that says that it is
-    itself tracing. The thread's state lasts for one search."""
-    if sys.version_info >= (3, 12):
-        state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))()
-        enter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
-        enter(("PyThreadState_EnterTracing", ctypes.pythonapi))(state)
 
 
 def _is_main_program(frame: FrameType) -> bool:

@@ -48,8 +48,9 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
 #[pyfunction]
 fn prepare_frames(module_call: &Bound<'_, PyAny>, lookup: &Bound<'_, PyAny>) -> PyResult<()> {
-    frames::prepare(module_call, |name| lookup.call1((name,)).ok()?.extract().ok())
-        .map_err(runtime_error)
+    let lookup = |name: &str| lookup.call1((name,)).ok()?.extract().ok();
+    interpreter::prepare(lookup);
+    frames::prepare(module_call, lookup).map_err(runtime_error)
 }
 
 #[pyfunction]

@@ -6,6 +6,7 @@ use std::{
 };
 
 use procfs::{Current, Meminfo, process::Process};
+use rustc_hash::FxHashMap;
 use whyoom_trace::HostReading;
 
 /// Each reading waits for this many times what the last one took. The first ones wait for a tenth
@@ -31,7 +32,7 @@ impl Host {
         self.limit = self.limit.or_else(|| limit(&us));
         let status = us.status().ok()?;
         let workers: Vec<u64> = match may_have_workers {
-            true => children(us.pid).filter_map(|child| proportional(&child)).collect(),
+            true => descendants(us.pid).filter_map(|child| proportional(&child)).collect(),
             false => Vec::new(),
         };
         let alone = 1024 * (status.rssanon? + status.rssshmem?);
@@ -52,9 +53,15 @@ impl Host {
     }
 }
 
-fn children(parent: i32) -> impl Iterator<Item = Process> {
+/// Children, and theirs: since Python 3.14, a server process forks the workers.
+fn descendants(us: i32) -> impl Iterator<Item = Process> {
     let all = procfs::process::all_processes().into_iter().flatten().flatten();
-    all.filter(move |one| one.stat().is_ok_and(|stat| stat.ppid == parent))
+    let parents: FxHashMap<i32, i32> =
+        all.filter_map(|one| Some((one.pid, one.stat().ok()?.ppid))).collect();
+    let is_ours = |parent: &i32| *parent == us || parents.get(parent) == Some(&us);
+    let ours: Vec<i32> =
+        parents.iter().filter(|(_, parent)| is_ours(parent)).map(|(&id, _)| id).collect();
+    ours.into_iter().filter_map(|id| Process::new(id).ok())
 }
 
 /// With each shared page divided among the processes that have it.

@@ -16,7 +16,7 @@ use std::{
 use pyo3::prelude::*;
 
 use super::{state::fail, thread::THREAD};
-use crate::sys::process::spawn;
+use crate::sys::{interpreter::hide_from_monitors, process::spawn};
 
 /// Changes only under the GIL.
 static SEARCHING: AtomicBool = AtomicBool::new(false);
@@ -43,6 +43,7 @@ impl Searcher {
             THREAD.with(|thread| thread.is_ours.set(true));
             for Task { occasion, detail, done } in waiting {
                 let then = Python::try_attach(|py| {
+                    hide_from_monitors(py);
                     let outcome = probe.call1(py, (occasion, detail)).map_err(|bug| {
                         fail(&format!("it hit a bug of its own ({})", describe(py, &bug)))
                     });

@@ -28,3 +28,24 @@ pub fn request_safe_point() -> bool {
             && ffi::Py_AddPendingCall(Some(trampoline), std::ptr::null_mut()) == 0
     }
 }
+
+type EnterTracing = unsafe extern "C" fn(*mut ffi::PyThreadState);
+static ENTER_TRACING: OnceLock<EnterTracing> = OnceLock::new();
+
+/// `lookup` finds a function of the interpreter's C API by name.
+pub fn prepare(lookup: impl Fn(&str) -> Option<usize>) {
+    if let Some(address) = lookup("PyThreadState_EnterTracing") {
+        // SAFETY: this is its documented signature.
+        ENTER_TRACING
+            .get_or_init(|| unsafe { std::mem::transmute::<usize, EnterTracing>(address) });
+    }
+}
+
+/// Since 3.12, a profiler or a debugger may watch every thread, but for one that says that it is
+/// itself tracing. This holds for as long as the thread's state does.
+pub fn hide_from_monitors(_: Python<'_>) {
+    if let Some(enter) = ENTER_TRACING.get() {
+        // SAFETY: the GIL is held, so this thread has a state.
+        unsafe { enter(ffi::PyThreadState_Get()) }
+    }
+}
