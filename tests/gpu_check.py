@@ -42,10 +42,10 @@ def logged(stem, *command, env=None):
     return done.stdout
 
 
-def record(stem, *program, env=None, options=()):
+def record(stem, *program, env=None):
     """The report, and the last line that the program printed."""
     printed = logged(stem, *WHYOOM, "run", "-o", f"{stem}.whyoom", *program, env=env)
-    report = ask("report", f"{stem}.whyoom", *options)
+    report = ask("report", f"{stem}.whyoom")
     Path(f"{stem}.json").write_text(json.dumps(report))
     return report, printed.strip().rpartition("\n")[2]
 
@@ -82,16 +82,17 @@ def behaviour(is_right, arguments, stem):
 
 
 def exam(case, stem):
-    """A capacity was chosen for the CPU, where there is no context to count."""
-    report, _ = record(stem, TESTS / "exam/scripts" / f"{case['name']}.py")
+    """The scripts are tiny, and their capacities were chosen for the CPU. So cuBLAS is given its
+    smallest workspace, and a capacity grows by what the CPU does not have."""
+    script, small = TESTS / "exam/scripts" / f"{case['name']}.py", ":16:8"
+    report, _ = record(stem, script, env={"CUBLAS_WORKSPACE_CONFIG": small})
     if "capacity" in case:
-        room = int(device(report, "cuda:0")["outside"] or 0)
-        capacity = ask("report", f"{stem}.whyoom", "--capacity", case["capacity"])["devices"][0][
-            "capacity"
-        ]
-        report = ask("report", f"{stem}.whyoom", "--capacity", capacity + room)
-    found = kinds(report)
-    return {"passed": found[0] in case["kinds"] if found else not case["kinds"], "problems": found}
+        gpu = ask("report", f"{stem}.whyoom", "--capacity", case["capacity"])["devices"][0]
+        more = (gpu["outside"] or 0) + gpu["peak_breakdown"]["workspaces"]
+        report = ask("report", f"{stem}.whyoom", "--capacity", gpu["capacity"] + more)
+    found = {finding["kind"] for finding in report["findings"]}
+    passed = bool(found & set(case["kinds"])) if case["kinds"] else not kinds(report)
+    return {"passed": passed, "problems": kinds(report), "findings": sorted(found)}
 
 
 def checks():

@@ -5,7 +5,7 @@ import json
 import pytest
 import stand_in
 from gpu_cases import CASES, PROGRAM
-from harness import MIB, ask, device, run, whyoom
+from harness import MIB, TESTS, ask, device, run, whyoom
 
 pytestmark = pytest.mark.cuda
 ERRORS = ("OutOfMemoryError", "AcceleratorError", "RuntimeError")
@@ -79,6 +79,11 @@ def test_hooks_whose_count_is_not_torchs_give_way_to_its_history(write, trace):
     assert done.stderr.count("count of CUDA memory is not torch's own") == 1
     report = ask("report", trace)
     assert report["complete"] and device(report, "cuda:0")["peak_allocated"] == int(done.stdout)
+
+
+def test_nodes_that_autograds_own_thread_makes_are_not_taken_for_old_ones(trace):
+    script = TESTS / "exam/scripts/ok_second_order_meta.py"
+    assert run(script, trace=trace, cuda={}).report()["verdict"] == "healthy"
 
 
 def test_windows_is_not_told_to_expand_segments(write, trace):

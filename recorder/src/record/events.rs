@@ -58,7 +58,9 @@ pub fn alloc(address: u64, request: Request, layout: Layout) {
                 model_is_called(state, is_new_site);
             }
             let (made, nodes) = count_nodes(thread);
-            if nodes > 0 && !thread.runs_backward.get() {
+            if thread.runs_backward.get() {
+                state.nodes.autograd_has_made(made);
+            } else if nodes > 0 {
                 state.nodes.made_at(made, site);
             }
             let shape = state.sites.shape(&mut state.journal, requested, layout);

@@ -12,7 +12,15 @@ use whyoom_trace::SiteId;
 pub struct Nodes {
     /// The first allocation after each run of new nodes, with the count of nodes by then.
     sites: VecDeque<(u64, SiteId)>,
-    backwards: VecDeque<u64>,
+    /// At the start of each backward call.
+    backwards: VecDeque<Counts>,
+    made_by_autograd: u64,
+}
+
+/// Each thread numbers its own nodes. On a GPU, autograd's thread makes those of `create_graph`.
+struct Counts {
+    by_caller: u64,
+    by_autograd: u64,
 }
 
 impl Nodes {
@@ -25,7 +33,13 @@ impl Nodes {
     }
 
     pub fn backward_starts(&mut self, made: u64) {
-        push_bounded(&mut self.backwards, Self::BACKWARDS, made);
+        let counts = Counts { by_caller: made, by_autograd: self.made_by_autograd };
+        push_bounded(&mut self.backwards, Self::BACKWARDS, counts);
+    }
+
+    #[inline]
+    pub fn autograd_has_made(&mut self, made: u64) {
+        self.made_by_autograd = self.made_by_autograd.max(made);
     }
 
     /// The forward site that made a node.
@@ -36,8 +50,12 @@ impl Nodes {
         }
     }
 
+    /// A node does not say which thread made it, so of the two ages, it is given the lesser.
     pub fn backwards_since(&self, number: u64) -> u32 {
-        self.backwards.iter().filter(|&&made| made > number).count() as u32
+        let may_be_autograds = number < self.made_by_autograd;
+        let is_later =
+            |at: &&Counts| at.by_caller > number && (!may_be_autograds || at.by_autograd > number);
+        self.backwards.iter().filter(is_later).count() as u32
     }
 }
 
