@@ -70,8 +70,9 @@ def test_a_large_heap_costs_no_memory_and_its_new_garbage_is_found(write, trace)
     def peak():
         return int(dict(line.split(":") for line in open("/proc/self/status"))["VmHWM"].split()[0]) << 10
     collect, gc.collect, before = gc.collect, lambda: None, peak()
-    train(12)
-    collect()
+    for _ in range(2):
+        train(12)
+        collect()
     print(peak() - before - 12 * 8192 * 64 * 4)
     """)
     done = run(script, trace=trace)

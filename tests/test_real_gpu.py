@@ -86,6 +86,14 @@ def test_nodes_that_autograds_own_thread_makes_are_not_taken_for_old_ones(trace)
     assert run(script, trace=trace, cuda={}).report()["verdict"] == "healthy"
 
 
+def test_an_operator_whose_cuda_kernel_is_in_python_has_its_name(write, trace):
+    script = write("x = torch.ones(8, 512, 4, device='cuda'); product = torch.bmm(x, x.mT)")
+    sites = device(run(script, trace=trace, cuda={}).report(), "cuda:0")["peak_sites"]
+    assert {site["op"] for site in sites if site["line"] and "512, 512" in site["shape"]} == {
+        "aten::bmm"
+    }
+
+
 def test_windows_is_not_told_to_expand_segments(write, trace):
     script = write("""
         import platform, sys, whyoom

@@ -62,3 +62,14 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_long_run_with_spans_dropped_from_its_middle_answers_every_question() {
+    let program = whyoom_model::builder::Program::training(1 << 20).steps(60, |program, step| {
+        program.train(3 << 20);
+        if step % 10 == 4 {
+            program.end_span(step % 20 == 4);
+        }
+    });
+    exercise::everything(&program.finish().trace().to_bytes()).unwrap();
+}

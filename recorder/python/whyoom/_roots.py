@@ -50,6 +50,8 @@ def search_all(search: Search, writes: Writes, failed: TracebackType | None) -> 
     for number, result in list(notebook.get("user_ns", {}).get("_oh", {}).items()):
         search.add(result, Holding(path(("Output", str(number)))))
     search.run()
+    module = Holding(path(("Root", "sys")))
+    search.add(last, module.attribute("last_traceback"))  # Before a shell's own name for it.
     # Further out than the user's own cell, there is only the notebook's machinery.
     cell = next(
         (at for at, frame in enumerate(frames) if frame.f_globals is notebook.get("user_ns")), 0
@@ -57,8 +59,6 @@ def search_all(search: Search, writes: Writes, failed: TracebackType | None) -> 
     for frame in frames[cell:][::-1][:MOST_LIBRARY_FRAMES]:
         search.add_frame(frame)
     search.run()
-    module = Holding(path(("Root", "sys")))
-    search.add(last, module.attribute("last_traceback"))
     for error in handled():
         search.add(error, module.child(("Call", "exception")))
     search.run_tracebacks()

@@ -60,7 +60,8 @@ pub fn find(torch: &Library, operators: &[String]) -> Result<(), String> {
     Ok(())
 }
 
-/// The outermost one that Python's innermost frame has called.
+/// The outermost one that Python's innermost frame has called. If it has called none, it may itself
+/// be an operator's kernel, as torch has for `bmm` on CUDA, and the frame before it counts.
 pub fn running_operator() -> Option<&'static str> {
     extern "C" fn visit(frame: *mut c_void, walk: &mut Walk) -> c_int {
         const GO_ON: c_int = 0;
@@ -72,7 +73,8 @@ pub fn running_operator() -> Option<&'static str> {
             walk.operator = function;
         }
         walk.depth += 1;
-        if function == table.interpreter || walk.depth == DEEPEST { STOP } else { GO_ON }
+        let is_done = function == table.interpreter && walk.operator != 0;
+        if is_done || walk.depth == DEEPEST { STOP } else { GO_ON }
     }
     let mut walk = Walk { depth: 0, operator: 0 };
     // SAFETY: it only reads this thread's stack, and the tables that exceptions use too.
