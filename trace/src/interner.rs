@@ -22,6 +22,13 @@ impl<T> Default for Interner<T> {
 }
 
 impl<T: Clone + Default + Eq + Hash> Interner<T> {
+    /// A full table forgets nothing, so that its coarse values are added only once.
+    pub fn forget_past(&mut self, most: usize) {
+        if !self.is_full() && self.ids.len() >= most {
+            self.ids.clear();
+        }
+    }
+
     pub fn is_full(&self) -> bool {
         self.bytes >= TABLE_BYTES
     }
@@ -35,9 +42,7 @@ impl<T: Clone + Default + Eq + Hash> Interner<T> {
         coarse: impl FnOnce(T) -> T,
         unwritten: &mut Vec<T>,
     ) -> u32 {
-        if !self.is_full() && self.ids.len() >= INTERNED {
-            self.ids.clear();
-        }
+        self.forget_past(INTERNED);
         if self.is_full() && !self.ids.contains_key(&value) {
             value = coarse(value);
         }

@@ -104,6 +104,8 @@ impl Journal {
     }
 
     pub fn shape(&mut self, shape: Shape) -> ShapeId {
+        // Shapes are the largest entries, and the recorder has a smaller cache in front of them.
+        self.shapes.forget_past(INTERNED / 4);
         let varint = |&dim: &u64| dim.max(1).ilog2() as usize / 7 + 1;
         let bytes = 10 + shape.dims.iter().flatten().map(varint).sum::<usize>();
         let id = self.shapes.intern(shape, bytes, Shape::rounded_down, &mut self.unwritten.shapes);

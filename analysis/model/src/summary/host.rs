@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use whyoom_trace::{Device, HostHolder, HostReading, HostSearch, Path, Position, Tick};
 
 use crate::{
-    digest::{Climb, Holder, Host, HostGrowth},
+    digest::{Climb, Holder, Host, HostGrowth, ratio},
     facts,
     stages::Stages,
 };
@@ -22,7 +22,7 @@ pub fn digest(stages: &Stages) -> Option<Host> {
     let peak = **readings.iter().max_by_key(|one| one.used)?;
     let mut growths = growths(stages);
     // A sample can mislead, and the system's own count cannot.
-    growths.retain(|growth| growth.climb.bytes / 2 <= peak.used - least);
+    growths.retain(|growth| counted_bytes(stages, growth, &readings) / 2 <= peak.used - least);
     Some(Host {
         peak,
         shared_peak: **readings.iter().max_by_key(|one| one.shared)?,
@@ -30,6 +30,15 @@ pub fn digest(stages: &Stages) -> Option<Host> {
         climb: climb(stages, &readings),
         growths,
     })
+}
+
+/// The part of a growth that came before the system's last count of it. Workers are slow to count,
+/// so they are counted rarely, and take their memory with them when they end.
+fn counted_bytes(stages: &Stages, growth: &HostGrowth, readings: &[&HostReading]) -> u64 {
+    let Climb { bytes, first_step, steps } = growth.climb;
+    let last = readings.iter().rfind(|one| growth.workers == 0 || one.by_workers > 0);
+    let step = last.and_then(|one| stages.steps.index_at(one.position)).unwrap_or(0);
+    (bytes as f64 * ratio(step.saturating_sub(first_step).min(steps), steps)) as u64
 }
 
 /// The first quarter of the steps warms up. Memory climbs if it rises in each of the other three.
