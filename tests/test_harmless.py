@@ -54,7 +54,8 @@ def test_a_search_that_waits_for_the_programs_lock_does_not_hold_it_up(write, tr
 
 def test_the_recorders_threads_take_no_signal(write, trace):
     script = write("""
-        import glob
+        import glob, time
+        time.sleep(1)  # A new thread has its name only once it runs.
         for task in glob.glob("/proc/self/task/*"):
             if open(task + "/comm").read().startswith("whyoom-"):
                 status = dict(line.split(":", 1) for line in open(task + "/status"))

@@ -63,7 +63,7 @@ def test_sigkill_leaves_no_orphan(tmp_path):
 
 
 def test_a_command_inherits_the_signals_and_files_that_it_would_without(tmp_path):
-    command = ["sh", "-c", "grep -E 'SigIgn|SigBlk' /proc/$$/status; ls /proc/$$/fd"]
+    command = ["sh", "-c", "ls /proc/self/fd; exec grep -E 'SigIgn|SigBlk' /proc/self/status"]
     options = {"cwd": tmp_path, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_IGN)}
     done = whyoom("run", *command, **options)
     assert done.stdout == call(*command, **options).stdout
