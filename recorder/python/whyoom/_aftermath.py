@@ -49,8 +49,7 @@ def _finish(order: Order, kernel_killed_one: bool) -> None:
 def tidy(order: Order) -> None:
     """Removes the launch's folder, and the file that the launcher made, if nothing used it."""
     shutil.rmtree(order.folder, ignore_errors=True)
-    output, place = Path(order.output), _job.place()
-    own = _files.of_rank(output, place.rank) if place else output
+    own = _files.of_place(Path(order.output), _job.place())
     if own.is_file() and own.stat().st_size == 0 and not _files.is_being_written(own):
         own.unlink(missing_ok=True)
 

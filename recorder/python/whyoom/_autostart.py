@@ -32,7 +32,7 @@ def start(order: Order) -> None:
 
 def _path(order: Order) -> Path:
     """A rank's children inherit its variables, so its name goes to the first that asks for it."""
-    job, place = Path(order.output), _job.place()
-    wanted = _files.of_rank(job, place.rank) if place else job
+    job = Path(order.output)
+    wanted = _files.of_place(job, _job.place())
     is_spawned = "--multiprocessing-fork" in sys.orig_argv
     return wanted if not is_spawned and order.is_first(wanted.name) else _files.of_process(job)

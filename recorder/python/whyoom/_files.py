@@ -31,9 +31,11 @@ def claim(wanted: Path) -> Path:
     return next(filter(create, _numbered(wanted)))
 
 
-def of_rank(job: Path, rank: int) -> Path:
-    is_named = re.search(rf"rank[-_]?0*{rank}(?!\d)", job.name)
-    return job if is_named else job.with_name(f"{job.stem}.rank{rank}{job.suffix}")
+def of_place(job: Path, place: Place | None) -> Path:
+    """The job's own name for a process with no rank, or if that name already has the rank."""
+    if place is None or re.search(rf"rank[-_]?0*{place.rank}(?!\d)", job.name):
+        return job
+    return job.with_name(f"{job.stem}.rank{place.rank}{job.suffix}")
 
 
 def of_process(job: Path) -> Path:
@@ -70,7 +72,7 @@ def unused(wanted: Path, place: Place | None) -> Path:
             return not members(job) and create(job)
         other = next((path for path in members(job) if path.stat().st_size), None)
         is_ours = other is None or is_being_written(other)
-        return is_ours and not job.exists() and create(of_rank(job, place.rank))
+        return is_ours and not job.exists() and create(of_place(job, place))
 
     return next(filter(is_unused, _numbered(wanted)))
 

@@ -43,7 +43,7 @@ def run(
     output, place = Path(output).absolute(), _job.place()
     if overwrite:
         _files.clear(output, place)
-        own = _files.of_rank(output, place.rank) if place else output
+        own = _files.of_place(output, place)
         own.open("ab").close()  # Fails now, if it is going to, and not after an hour.
     else:
         output = _files.unused(output, place)

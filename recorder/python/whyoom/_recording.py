@@ -50,10 +50,7 @@ class Recording:
 
         if getattr(multiprocessing.current_process(), "_inheriting", False):
             return _files.of_process(self.path)
-        place = _job.place()
-        return self._wanted or _files.claim(
-            _files.of_rank(self.path, place.rank) if place else self.path
-        )
+        return self._wanted or _files.claim(_files.of_place(self.path, _job.place()))
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
