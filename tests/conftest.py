@@ -4,8 +4,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
-import stand_in
 import stories
+import virtual_gpu
 import whyoom
 from harness import PROGRAMS, run
 
@@ -56,9 +56,9 @@ def story(tmp_path_factory):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "cuda: runs on the stand-in CUDA library")
+    config.addinivalue_line("markers", "cuda: runs on the virtual GPU")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not stand_in.is_possible():
-        pytest.skip("the stand-in needs the CUDA build of torch from PyPI")
+    if item.get_closest_marker("cuda") and not virtual_gpu.is_possible():
+        pytest.skip("the virtual GPU needs Linux and a CUDA build of torch")

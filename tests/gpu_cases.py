@@ -1,4 +1,4 @@
-"""What whyoom must say of each program in programs/gpu_behaviours.py, on the stand-in and on a GPU."""
+"""What whyoom must say of each program in programs/gpu_behaviours.py, on the virtual GPU and on a GPU."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,8 +12,8 @@ PROGRAM = PROGRAMS / "gpu_behaviours.py"
 class Case:
     is_right: Callable[[dict, dict, dict], bool]
     """Of the report, its first device, and torch's counters."""
-    stand_in: dict = field(default_factory=dict)
-    """The settings that make the stand-in behave so."""
+    settings: dict = field(default_factory=dict)
+    """The settings that make the virtual GPU behave so."""
     on_gpu: tuple = ()
     """The arguments that make a real GPU behave so."""
 

@@ -10,7 +10,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import stand_in
+import virtual_gpu
 
 TESTS = Path(__file__).resolve().parent
 PROGRAMS = TESTS / "programs"
@@ -63,8 +63,8 @@ class Run:
 
 
 @functools.cache
-def _zygote(on_stand_in, allocator):
-    variables = os.environ | (stand_in.environment() if on_stand_in else CPU)
+def _zygote(is_virtual, allocator):
+    variables = os.environ | (virtual_gpu.environment() if is_virtual else CPU)
     variables |= {"PYTORCH_CUDA_ALLOC_CONF": allocator} if allocator else {}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     process = subprocess.Popen([sys.executable, TESTS / "zygote.py"], env=variables, **pipes)
@@ -74,13 +74,13 @@ def _zygote(on_stand_in, allocator):
 
 def run(script, *arguments, trace=None, cuda=None, allocator="", errors=("OutOfMemoryError",)):
     """Runs a script, recording to `trace` if there is one, in a fork of a process that has
-    imported torch already. `cuda` holds the stand-in's settings, and None means the CPU."""
+    imported torch already. `cuda` holds the virtual GPU's settings, and None means the CPU."""
     with tempfile.NamedTemporaryFile("r") as output:
         order = {
             "argv": [str(word) for word in (script, *arguments)],
             "trace": trace and str(trace),
             "output": output.name,
-            "env": {} if cuda is None else stand_in.environment(**cuda),
+            "env": {} if cuda is None else virtual_gpu.environment(**cuda),
         }
         zygote = _zygote(cuda is not None, allocator)
         print(json.dumps(order), file=zygote.stdin, flush=True)

@@ -1,4 +1,4 @@
-"""Runs the hooks under valgrind, on the stand-in: `./run valgrind`.
+"""Runs the hooks under valgrind, on the virtual GPU: `./run valgrind`.
 
 torch and Python have findings of their own, so only those at the recorder's code count.
 """
@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
-import stand_in
+import virtual_gpu
 from harness import PROGRAMS, ask, call, problems
 
 NEAR_THE_TOP = 3
@@ -24,7 +24,7 @@ with tempfile.TemporaryDirectory() as folder:
     log, trace = Path(folder, "log.xml"), Path(folder, "run.whyoom")
     valgrind = ["valgrind", "--xml=yes", f"--xml-file={log}", "--child-silent-after-fork=yes"]
     valgrind += ["--leak-check=no", "--show-leak-kinds=none", "--error-limit=no"]
-    env = stand_in.environment(mb=256) | {"PYTHONMALLOC": "malloc", "OMP_NUM_THREADS": "1"}
+    env = virtual_gpu.environment(mb=256) | {"PYTHONMALLOC": "malloc", "OMP_NUM_THREADS": "1"}
     done = call(*valgrind, sys.executable, PROGRAMS / "every_hook.py", trace, env=env, timeout=None)
     assert done.returncode == 0 and "whyoom:" not in done.stderr, done.stderr
     report, errors = ask("report", trace), ElementTree.parse(log).findall("error")

@@ -1,4 +1,4 @@
-"""What findings say on programs that run out on the stand-in. The answers are model-labelled."""
+"""What findings say on programs that run out on the virtual GPU. The answers are model-labelled."""
 
 import pytest
 from harness import MIB, device, marked_lines, problems, run

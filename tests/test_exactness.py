@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-import stand_in
+import virtual_gpu
 from harness import CPU, PROGRAMS, TESTS, ask, call, device, run, whyoom
 
 
@@ -20,7 +20,7 @@ def test_cpu_totals_equal_the_profilers(name, trace):
 
 
 @pytest.mark.cuda
-def test_the_gpu_check_finds_cuda_totals_exact_on_the_stand_in(tmp_path):
+def test_the_gpu_check_finds_cuda_totals_exact_on_the_virtual_gpu(tmp_path):
     check = [
         TESTS / "gpu_check.py",
         tmp_path,
@@ -28,7 +28,7 @@ def test_the_gpu_check_finds_cuda_totals_exact_on_the_stand_in(tmp_path):
         "projection-unet3d",
         "exam-running_loss",
     ]
-    done = call(sys.executable, *check, env=stand_in.environment())
+    done = call(sys.executable, *check, env=virtual_gpu.environment())
     assert done.returncode == 0, done.stdout + done.stderr
     figures = json.loads((tmp_path / "figures.json").read_text())
     assert len(figures) == 6 and abs(figures["projection-unet3d"]["error"]) < 0.02
@@ -40,7 +40,7 @@ def test_the_gpu_check_finds_cuda_totals_exact_on_the_stand_in(tmp_path):
 
 @pytest.mark.cuda
 def test_the_fallback_has_exact_requested_and_reserved_bytes(trace):
-    env = stand_in.environment() | {"WHYOOM_FALLBACK": "1"}
+    env = virtual_gpu.environment() | {"WHYOOM_FALLBACK": "1"}
     done = whyoom("run", "-o", trace, PROGRAMS / "cuda_workload.py", "empty_cache", env=env)
     assert "It leaves out CPU tensors, shapes" in done.stderr
     theirs, ours = json.loads(done.stdout), device(ask("report", trace), "cuda:0")

@@ -135,7 +135,11 @@ def test_the_drivers_view_explains_nvidia_smi(container, write, trace):
     script = write('big = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")')
     report = run(script, trace=trace, cuda=settings).report()
     gpu = device(report, "cuda:0")
-    assert (gpu["gpu"], gpu["capacity"], gpu["outside"]) == ("Stand-in GPU", 2048 * MIB, 1500 * MIB)
+    assert (gpu["gpu"], gpu["capacity"], gpu["outside"]) == (
+        "NVIDIA H100 80GB HBM3",
+        2048 * MIB,
+        1500 * MIB,
+    )
     assert gpu["other_processes"] == (None if container else 1200 * MIB)
     assert [finding["kind"] for finding in problems(report)] == ["outside-pytorch"]
 
@@ -161,10 +165,10 @@ def test_a_workspace_that_sets_the_peak_is_named(workspace, kinds, write, trace)
 
 
 TWO_DEVICES = """
-    import ctypes, json, sys, time
+    import json, sys, time
     tensors = [torch.empty(1 << 20, device=f"cuda:{index}").repeat(index + 1) for index in map(int, sys.argv[1:])]
     time.sleep(0.6)  # For the driver to be sampled.
-    has_context = ctypes.CDLL("libcuda.so.1").fake_cuda_has_context
+    has_context = torch._C._cuda_hasPrimaryContext
     peaks = {f"cuda:{index}": torch.cuda.max_memory_allocated(int(index)) for index in sys.argv[1:]}
     print(json.dumps({"contexts": [has_context(0), has_context(1)], "peaks": peaks}))
 """

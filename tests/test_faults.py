@@ -6,7 +6,7 @@ import subprocess
 import time
 
 import pytest
-import stand_in
+import virtual_gpu
 from harness import CPU, MIB, WHYOOM, ask, call, device, problems, run, whyoom
 
 LEAK = """
@@ -140,7 +140,7 @@ HOARD = """
 def test_an_uncaught_oom_prints_the_report_under_the_traceback(api, write, trace):
     script = write(f"    import whyoom; whyoom.start({str(trace)!r})" * api + HOARD)
     command = WHYOOM[:1] if api else [*WHYOOM, "run", "-o", trace]
-    done = call(*command, script, env=stand_in.environment(mb=1024))
+    done = call(*command, script, env=virtual_gpu.environment(mb=1024))
     _, report = done.stderr.split("OutOfMemoryError: CUDA out of memory")
     assert done.returncode == 1
     assert "\nProblem: Tensors pile up" in report and "`hoard[*]`" in report

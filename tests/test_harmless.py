@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-import stand_in
+import virtual_gpu
 from harness import CPU, ask, call, device, problems, run, whyoom
 
 TRAIN = """
@@ -141,7 +141,7 @@ def test_the_programs_own_memory_history_stays_its_own(fallback, write, trace):
         torch.ones(1 << 26, device="cuda")
         print(sum(entry["action"] == "alloc" for entry in entries), torch.cuda.max_memory_allocated())
     """)
-    env = stand_in.environment() | {"WHYOOM_FALLBACK": fallback}
+    env = virtual_gpu.environment() | {"WHYOOM_FALLBACK": fallback}
     printed = whyoom("run", "-o", trace, script, env=env).stdout
     assert printed == call(sys.executable, script, env=env).stdout
     assert device(ask("report", trace), "cuda:0")["peak_allocated"] == int(printed.split()[1])

@@ -4,7 +4,7 @@ import os
 import re
 
 import pytest
-import stand_in
+import virtual_gpu
 from harness import MIB, ask, device, problems, run, whyoom
 
 CELLS = """
@@ -55,7 +55,7 @@ def test_in_a_kernel_each_line_frees_what_it_says(tmp_path):
         """Garbage first, and what is shared after the variable that it is shared with."""
         return one["what"] != "garbage", bool(re.match(r"del \w+,", one["to_free"]))
 
-    with client.setup_kernel(cwd=tmp_path, env=os.environ | stand_in.environment(mb=4096)):
+    with client.setup_kernel(cwd=tmp_path, env=os.environ | virtual_gpu.environment(mb=4096)):
         *_, text, unchanged = map(execute, CELLS.split("---"))
         report = ask("report", tmp_path / "now.whyoom")
         gpu = device(report, "cuda:0")

@@ -1,9 +1,9 @@
-"""What a real GPU does, as the stand-in has been taught it."""
+"""What a real GPU does, as the virtual GPU has been taught it."""
 
 import json
 
 import pytest
-import stand_in
+import virtual_gpu
 from gpu_cases import CASES, PROGRAM
 from harness import MIB, TESTS, ask, device, run, whyoom
 
@@ -17,14 +17,14 @@ def counters(done):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_behaviour_is_read_rightly(name, trace):
-    done = run(PROGRAM, name, trace=trace, cuda=CASES[name].stand_in, errors=ERRORS)
+    done = run(PROGRAM, name, trace=trace, cuda=CASES[name].settings, errors=ERRORS)
     report = done.report()
     assert CASES[name].is_right(report, report["devices"][0], counters(done)), report["findings"]
 
 
 def test_a_refused_workspace_costs_no_search(trace):
     name = "refused_workspace"
-    done = run(PROGRAM, name, trace=trace, cuda=CASES[name].stand_in)
+    done = run(PROGRAM, name, trace=trace, cuda=CASES[name].settings)
     assert counters(done)["num_ooms"] > 0 and device(done.report(), "cuda:0")["oom"] is None
 
 
@@ -75,7 +75,7 @@ def test_hooks_whose_count_is_not_torchs_give_way_to_its_history(write, trace):
         kept = [torch.ones(1 << 18, device="cuda") for _ in range(5)]
         print(torch.cuda.max_memory_allocated())
     """)
-    done = whyoom("run", "-o", trace, script, env=stand_in.environment())
+    done = whyoom("run", "-o", trace, script, env=virtual_gpu.environment())
     assert done.stderr.count("count of CUDA memory is not torch's own") == 1
     report = ask("report", trace)
     assert report["complete"] and device(report, "cuda:0")["peak_allocated"] == int(done.stdout)

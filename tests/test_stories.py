@@ -1,4 +1,4 @@
-"""The forum's five stories, end to end on the stand-in, each with its fixed twin."""
+"""The forum's five stories, end to end on the virtual GPU, each with its fixed twin."""
 
 import pytest
 import stories

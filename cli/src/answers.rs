@@ -62,7 +62,7 @@ pub fn what_if(options: WhatIf) -> Result<String> {
     let question = Question {
         batch_size: options.batch_size,
         capacity,
-        gpu: options.gpu,
+        gpu: options.gpu.map(|gpu| gpu.name.into()),
         levers: options.levers.pulled(),
     };
     let projection = projector.project(&question).map_err(whatif::refusal)?;

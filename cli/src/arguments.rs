@@ -3,7 +3,10 @@
 use std::{ffi::OsString, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use whyoom_projection::{Lever, Optimizer, gpus};
+use whyoom_projection::{
+    Lever, Optimizer,
+    gpus::{self, Gpu},
+};
 use whyoom_report as report;
 use whyoom_rules::Kind;
 use whyoom_trace::{Bytes, Device};
@@ -17,6 +20,7 @@ use crate::terminal::say;
     version,
     after_help = "Examples:
   whyoom run train.py --epochs 1     record a script, and print the report
+  whyoom rehearse --gpu T4 train.py  the same with no GPU: will it fit?
   whyoom view train.whyoom           see it in the browser
   whyoom share train.whyoom -o post.md
 
@@ -38,6 +42,19 @@ pub enum Command {
   whyoom run -o job.whyoom torchrun --nproc-per-node 2 train.py
   srun whyoom run -o job.whyoom train.py")]
     Run(Run),
+    /// Run a script on a virtual GPU, to see whether it fits a real one
+    #[command(after_help = "Examples:
+  whyoom rehearse --gpu T4 train.py --batch-size 32
+  whyoom rehearse --gpu H100 --gpus 8 torchrun --nproc-per-node 8 finetune.py")]
+    Rehearse(Rehearse),
+    /// Find the largest number that fits, by rehearsing. {batch} in COMMAND stands for it
+    #[command(after_help = "Example:\n  whyoom fit --gpu RTX-4090 train.py --batch-size {batch}")]
+    Fit(Fit),
+    /// List the GPUs that --gpu knows
+    Gpus {
+        #[command(flatten)]
+        output: Output,
+    },
     /// Say what is wrong, where, and how to fix it
     #[command(after_help = "Examples:
   whyoom report train.whyoom --capacity 12GiB
@@ -131,6 +148,57 @@ pub struct Run {
     pub program: Vec<OsString>,
 }
 
+#[derive(Args, Clone)]
+pub struct Rehearse {
+    /// Such as T4, RTX-4090 or H100; see `whyoom gpus`
+    #[arg(long, value_name = "NAME", value_parser = gpu)]
+    pub gpu: Gpu,
+    /// How many of them the job has
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    pub gpus: u32,
+    /// Each one's size [default: the GPU's]
+    #[arg(long, value_name = "SIZE", value_parser = capacity)]
+    pub capacity: Option<Bytes>,
+    /// The memory that is taken outside PyTorch [default: the GPU's usual]
+    #[arg(long, value_name = "SIZE")]
+    pub context: Option<Bytes>,
+    /// End the program after N steps, or let it finish [default: once the peak has settled]
+    #[arg(long, value_name = "N|all", value_parser = steps)]
+    pub steps: Option<Steps>,
+    /// The trace to write [default: named after the script, overwriting nothing]
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// A script, -m MODULE or a command, then its own arguments
+    #[arg(
+        required = true,
+        trailing_var_arg = true,
+        allow_hyphen_values = true,
+        value_name = "COMMAND"
+    )]
+    pub program: Vec<OsString>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Steps {
+    All,
+    Count(u64),
+}
+
+#[derive(Args)]
+pub struct Fit {
+    /// The number to try first
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 32))]
+    pub from: Option<u64>,
+    /// Try only multiples of this
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..1 << 32))]
+    pub multiple_of: u64,
+    /// The part of the GPU to leave free, in percent
+    #[arg(long, value_name = "PERCENT", default_value_t = 5, value_parser = clap::value_parser!(u64).range(..100))]
+    pub margin: u64,
+    #[command(flatten)]
+    pub rehearsal: Rehearse,
+}
+
 #[derive(Args)]
 pub struct Sharing {
     #[arg(required = true, value_name = "FILE")]
@@ -165,7 +233,7 @@ pub struct WhatIf {
     pub capacity: Option<Bytes>,
     /// A common GPU, such as T4 or RTX-4090
     #[arg(long, value_name = "NAME", conflicts_with = "capacity", value_parser = gpu)]
-    pub gpu: Option<String>,
+    pub gpu: Option<Gpu>,
     /// Such as cuda:1 [default: the one that matters most]
     #[arg(long)]
     pub device: Option<Device>,
@@ -282,11 +350,21 @@ pub fn capacity(text: &str) -> Result<Bytes, String> {
     }
 }
 
-fn gpu(name: &str) -> Result<String, String> {
-    let known = || gpus::GPUS.map(|gpu| gpu.name).join(", ");
-    gpus::named(name)
-        .map(|_| name.into())
-        .ok_or_else(|| format!("give --capacity, or one of {}", known()))
+fn gpu(name: &str) -> Result<Gpu, String> {
+    let gpu = gpus::named(name)
+        .ok_or("`whyoom gpus` lists the known ones, and --capacity sets any size")?;
+    if !gpu.name.eq_ignore_ascii_case(name) {
+        say(&format!("taking {name} for the {}, with {}.", gpu.name, Bytes(gpu.capacity)));
+    }
+    Ok(gpu)
+}
+
+fn steps(text: &str) -> Result<Steps, String> {
+    match text.parse() {
+        Ok(count @ 1..) => Ok(Steps::Count(count)),
+        _ if text == "all" => Ok(Steps::All),
+        _ => Err("write a number from 1, or all".into()),
+    }
 }
 
 fn kind(name: &str) -> Result<Kind, String> {

@@ -12,9 +12,9 @@ use whyoom_trace::Trace;
 use crate::{
     answers::{diff, explain, report, what_if},
     arguments::{Arguments, Command},
-    files,
+    files, fit,
     host::Host,
-    pages, run,
+    pages, rehearse, run,
     terminal::{Result, print, say},
 };
 
@@ -51,7 +51,10 @@ pub fn main(host: &dyn Host, arguments: Vec<OsString>) -> i64 {
 
 fn execute(host: &dyn Host, command: Command) -> Result<i64> {
     match command {
-        Command::Run(options) => return run::run(host, options),
+        Command::Run(options) => return run::run(host, options, None),
+        Command::Rehearse(options) => return rehearse::rehearse(host, options),
+        Command::Fit(options) => return fit::fit(host, options),
+        Command::Gpus { output } => print(&whyoom_report::rehearsal::gpus(output.format()))?,
         Command::Demo { output } => return run::demo(host, output),
         Command::View { files, output } => return pages::view(host, &files, output),
         Command::Share(options) => return pages::share(host, options),

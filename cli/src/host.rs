@@ -14,7 +14,22 @@ pub struct Launch {
     pub overwrite: bool,
     pub capacity: Option<u64>,
     pub steps: Option<u64>,
-    pub must_return: bool,
+    pub waiting: Waiting,
+    pub rehearsal: Option<Rehearsal>,
+}
+
+pub enum Waiting {
+    No,
+    Yes,
+    /// The command's output goes to this file.
+    WithLog(PathBuf),
+}
+
+pub struct Rehearsal {
+    /// It ends once its steps repeat.
+    pub settles: bool,
+    /// The virtual GPU's settings.
+    pub variables: Vec<(String, String)>,
 }
 
 pub struct Launched {
@@ -27,8 +42,9 @@ pub trait Host {
     /// The folder of the files that ship with whyoom.
     fn package(&self) -> Result<PathBuf>;
     fn has_torch(&self) -> Result<bool>;
+    fn why_not_rehearse(&self) -> Result<Option<String>>;
     fn python(&self) -> Result<PathBuf>;
-    /// Runs a command under the recorder. Unless it must return, this process may become the
+    /// Runs a command under the recorder. Unless it is to wait, this process may become the
     /// command, and [`crate::report_run`] is then called at its end.
     fn launch(&self, launch: Launch) -> Result<Launched>;
     /// Returns whether a browser was found.

@@ -9,7 +9,7 @@ use crate::{
     answers::report,
     arguments::Run,
     files,
-    host::{Host, Launch, Launched},
+    host::{Host, Launch, Launched, Rehearsal, Waiting},
     pages,
     program::Program,
     terminal::{Result, print, print_to_stderr, say},
@@ -18,8 +18,8 @@ use crate::{
 const MOST_NAMED: usize = 4;
 
 /// Returns the program's exit status, negative for a signal.
-pub fn run(host: &dyn Host, run: Run) -> Result<i64> {
-    let Launched { status, traces } = record(host, run, false)?;
+pub fn run(host: &dyn Host, run: Run, rehearsal: Option<Rehearsal>) -> Result<i64> {
+    let Launched { status, traces } = record(host, run, rehearsal, Waiting::No)?;
     report_run(traces, false);
     Ok(status)
 }
@@ -81,13 +81,19 @@ fn end_as_killed(traces: &[PathBuf]) {
     }
 }
 
-fn record(host: &dyn Host, run: Run, must_return: bool) -> Result<Launched> {
+pub fn record(
+    host: &dyn Host,
+    run: Run,
+    rehearsal: Option<Rehearsal>,
+    waiting: Waiting,
+) -> Result<Launched> {
     let Program { command, name } = Program::find(host, &run.program)?;
     let overwrite = run.output.is_some();
-    let output = run.output.unwrap_or_else(|| format!("{name}.whyoom").into());
+    let mark = if rehearsal.is_some() { ".virtual" } else { "" };
+    let output = run.output.unwrap_or_else(|| format!("{name}{mark}.whyoom").into());
     files::refuse_other_kind(&output, "whyoom", &[run.program[0].clone().into()])?;
     let (capacity, steps) = (run.capacity.map(|size| size.0), run.steps);
-    host.launch(Launch { command, output, overwrite, capacity, steps, must_return }).map_err(
+    host.launch(Launch { command, output, overwrite, capacity, steps, waiting, rehearsal }).map_err(
         |problem| {
             format!(
                 "the trace cannot be written, or the command not started ({problem}); check both paths"
@@ -105,7 +111,7 @@ pub fn demo(host: &dyn Host, folder: Option<PathBuf>) -> Result<i64> {
     let program = vec![OsString::from(&script)];
     let (output, capacity) = (Some(folder.join("demo.whyoom")), Some(whyoom_trace::Bytes(8 << 30)));
     let Launched { status, traces } =
-        record(host, Run { output, capacity, steps: None, program }, true)?;
+        record(host, Run { output, capacity, steps: None, program }, None, Waiting::Yes)?;
     if status != 0 || traces.is_empty() {
         return Err("the demo script failed; `whyoom doctor` checks this installation".into());
     }

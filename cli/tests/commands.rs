@@ -31,6 +31,10 @@ impl Host for Fake {
         Ok(Launched { status: CTRL_C_ON_WINDOWS, traces: Vec::new() })
     }
 
+    fn why_not_rehearse(&self) -> Result<Option<String>, String> {
+        Ok(Some("this torch has no CUDA".into()))
+    }
+
     fn python(&self) -> Result<PathBuf, String> {
         Ok("/bin/python".into())
     }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use pyo3::{call::PyCallArgs, conversion::FromPyObjectOwned, exceptions::PyValueError, prelude::*};
-use whyoom_cli::{Host, Launch, Launched};
+use whyoom_cli::{Host, Launch, Launched, Waiting};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(main, module)?)?;
@@ -45,14 +45,21 @@ impl Host for Interpreter<'_> {
         self.call("whyoom._launch", "has_torch", ())
     }
 
+    fn why_not_rehearse(&self) -> Result<Option<String>, String> {
+        self.call("whyoom._virtual.launch", "obstacle", ())
+    }
+
     fn python(&self) -> Result<PathBuf, String> {
         let path = self.0.import("sys").and_then(|sys| sys.getattr("executable")?.extract());
         path.map_err(|error| error.to_string())
     }
 
     fn launch(&self, launch: Launch) -> Result<Launched, String> {
-        let Launch { command, output, overwrite, capacity, steps, must_return } = launch;
-        let arguments = (command, output, overwrite, capacity, steps, must_return);
+        let Launch { command, output, overwrite, capacity, steps, waiting, rehearsal } = launch;
+        let must_return = !matches!(waiting, Waiting::No);
+        let log = if let Waiting::WithLog(path) = waiting { Some(path) } else { None };
+        let rehearsal = rehearsal.map(|it| (it.settles, it.variables));
+        let arguments = (command, output, overwrite, capacity, steps, must_return, log, rehearsal);
         let (status, traces) = self.call("whyoom._launch", "run", arguments)?;
         Ok(Launched { status, traces })
     }

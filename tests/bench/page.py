@@ -117,7 +117,7 @@ def slider():
     row(
         "slider, 10,000 allocations a step, ms",
         float(median(times)),
-        "a rerun on the stand-in, ms",
+        "a rerun on the virtual GPU, ms",
         round(1000 * rerun),
     )
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from statistics import median
 
-import stand_in
+import virtual_gpu
 from harness import CPU
 
 from bench import FOLDER, HERE, row
@@ -26,7 +26,7 @@ RUNS = {
 
 def ratios(name, steps, turns):
     """The processes take short turns, so that the machine's changing speed affects all alike."""
-    env = os.environ | (stand_in.environment() if name == "tiny" else CPU)
+    env = os.environ | (virtual_gpu.environment() if name == "tiny" else CPU)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": env}
     processes, times = {}, {observer: [] for observer in turns}
     for observer, count in turns.items():

@@ -3,7 +3,7 @@
 import lzma
 import sys
 
-import stand_in
+import virtual_gpu
 from harness import ask, call
 
 from bench import FOLDER, HERE, row
@@ -13,7 +13,7 @@ def main():
     row("workload", "events", "whyoom", "snapshot under xz")
     for name, steps in [("resnet18", 1000), ("resnet18", 10_000), ("transformer", 2000)]:
         command = [sys.executable, HERE / "workloads.py", name, "both", FOLDER, steps, 1]
-        call(*command, input="\n", env=stand_in.environment(), check=True, timeout=None)
+        call(*command, input="\n", env=virtual_gpu.environment(), check=True, timeout=None)
         trace, snapshot = FOLDER / f"{name}.whyoom", FOLDER / f"{name}.pickle"
         events = ask("report", trace)["events"]
         packed = len(lzma.compress(snapshot.read_bytes()))

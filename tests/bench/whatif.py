@@ -1,4 +1,4 @@
-"""Errors of projections against real reruns on the stand-in, beside a straight line."""
+"""Errors of projections against real reruns on the virtual GPU, beside a straight line."""
 
 from statistics import linear_regression
 

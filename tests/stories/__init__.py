@@ -11,7 +11,7 @@ SETTINGS = {
     "vae": {"mb": 8192, "context_mb": 300},
     "gan": {"mb": 6144, "context_mb": 700, "workspace_mb": 200},
 }
-"""The stand-in on which each story happens."""
+"""The virtual GPU on which each story happens."""
 
 
 def script(name):

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import harness
-import stand_in
+import virtual_gpu
 
 import stories
 
@@ -13,6 +13,6 @@ folder = Path(sys.argv[1])
 folder.mkdir(parents=True, exist_ok=True)
 with tempfile.TemporaryDirectory() as scratch:
     for name, settings in stories.SETTINGS.items():
-        trace, env = Path(scratch, f"{name}.whyoom"), stand_in.environment(**settings)
+        trace, env = Path(scratch, f"{name}.whyoom"), virtual_gpu.environment(**settings)
         harness.call(*harness.WHYOOM, "run", "-o", trace, stories.script(name), env=env)
         harness.whyoom("share", trace, "-o", folder / f"{name}.whyoom", "--max-size", "48KiB")

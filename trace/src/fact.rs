@@ -59,11 +59,12 @@ pub enum Fact {
     /// Those that PyTorch really uses. They replace the environment's.
     AllocatorSettings(Text),
     Allowance(Allowance),
+    Remark(Remark),
 }
 
 impl Fact {
     /// The number of variants. A reader skips a section with a higher tag.
-    pub const KNOWN: u32 = 33;
+    pub const KNOWN: u32 = 34;
 }
 
 open_enum! {
@@ -97,6 +98,34 @@ open_enum! {
         /// By the reader: all that is past the limit for a file, or for facts.
         RestOfFile,
         RestOfFacts,
+    }
+
+    /// How a rehearsal differs from a real run.
+    pub enum RemarkKind {
+        Unknown,
+        /// This is a rehearsal.
+        Began,
+        /// It was ended early: as its steps repeated, although they did not, or by `--steps`.
+        Settled,
+        Unsettled,
+        Limited,
+        /// At the line, a made-up value decided a shape or a branch, or was read as a number.
+        Shape,
+        Branch,
+        Number,
+        /// The subject is a function that the virtual GPU lacks.
+        Refused,
+        /// The subject is memory that a real GPU would need.
+        LeftOut,
+        Estimated,
+        /// The line wrote, replaced or removed a file, and that was diverted.
+        Diverted,
+        /// The subject is an experiment tracker.
+        Silenced,
+        /// This rank ran for all; and at the line, it waited for data from another.
+        StandsForAll,
+        RanksDiffer,
+        Compiled,
     }
 }
 
@@ -244,6 +273,12 @@ records! {
     pub struct Allowance {
         pub device: Device,
         pub bytes: u64,
+    }
+
+    pub struct Remark {
+        pub kind: RemarkKind,
+        pub subject: Text,
+        pub line: Option<SourceLine>,
     }
 
     /// At `position`, the segment at `address` lends no block to the main pool.

@@ -147,6 +147,7 @@ impl Redactor {
             Fact::Omitted(record) => record.redact(self),
             Fact::AllocatorSettings(record) => record.redact(self),
             Fact::Allowance(record) => record.redact(self),
+            Fact::Remark(record) => record.redact(self),
             Fact::Resident { position: _, bytes: _ }
             | Fact::BatchSize(_)
             | Fact::UnseenWeights(_) => {}

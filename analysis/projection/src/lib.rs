@@ -4,16 +4,17 @@ mod allocator;
 mod assumptions;
 mod baseline;
 mod batch;
-pub mod gpus;
 mod lever;
 mod levers;
 mod plan;
 mod projector;
 mod question;
 mod scaling;
+pub mod search;
 mod simulate;
 
 pub use lever::{Lever, Optimizer};
 pub use plan::{merged, windows};
 pub use projector::Projector;
 pub use question::*;
+pub use whyoom_gpus as gpus;

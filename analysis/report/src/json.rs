@@ -6,7 +6,7 @@ use whyoom_model::digest::{Breakdown, Dead, DeviceDigest, Digest, Evidence, Role
 
 use whyoom_trace::Ending;
 
-use crate::{finding::Finding, now, ranks::Comparison, report::Report, words};
+use crate::{finding::Finding, now, ranks::Comparison, rehearsal, report::Report, words};
 
 pub fn report(
     runs: &[(&str, &Digest)],
@@ -55,6 +55,7 @@ fn run(digest: &Digest, report: &Report) -> Value {
             "peak_used": host.peak.used, "by_workers": host.peak.by_workers, "limit": host.peak.limit, "pinned": host.pinned,
             "shared": host.shared_peak.shared, "shared_limit": host.shared_peak.shared_limit,
         })),
+        "rehearsal": rehearsal::json(digest),
         "marks": digest.marks.iter().map(|mark| &mark.label).collect::<Vec<_>>(),
         "environment": { "torch": known(&environment.torch), "cuda": known(&environment.cuda), "python": known(&environment.python), "allocator": known(&environment.allocator_settings) },
         "autograd": {
@@ -64,7 +65,7 @@ fn run(digest: &Digest, report: &Report) -> Value {
             "create_graph": autograd.calls.iter().any(|call| call.create_graph),
             "largest_graph": autograd.by_node.iter().map(|part| json!({ "node": part.op, "nodes": part.nodes, "saved_bytes": part.saved_bytes })).collect::<Vec<_>>(),
         },
-        "devices": digest.devices.iter().zip(&report.capacities).map(|(one, &capacity)| device(one, capacity)).collect::<Vec<_>>(),
+        "devices": digest.devices.iter().zip(&report.capacities).map(|(one, &capacity)| device(digest, one, capacity)).collect::<Vec<_>>(),
         "findings": report.findings.iter().map(finding).collect::<Vec<_>>(),
     })
 }
@@ -129,7 +130,7 @@ fn dead(Dead { group, since, .. }: &Dead) -> Value {
     })
 }
 
-fn device(device: &DeviceDigest, capacity: Option<u64>) -> Value {
+fn device(digest: &Digest, device: &DeviceDigest, capacity: Option<u64>) -> Value {
     let (caches, needed) = (!device.device.is_host(), device.needed.as_ref());
     let mut breakdown = breakdown(&device.peak.breakdown);
     breakdown["cached"] = device.peak.reserved.saturating_sub(device.peak.allocated).into();
@@ -149,6 +150,7 @@ fn device(device: &DeviceDigest, capacity: Option<u64>) -> Value {
         "allowance": device.allowance,
         "workspaces_refused": device.workspaces_refused,
         "peak_allocated": device.peak_allocated,
+        "real_peak_range": rehearsal::range(digest, device),
         "needed": needed.map(|needed| needed.bytes),
         "needed_evidence_level": evidence(needed.map_or(Evidence::Unknown, |needed| needed.evidence)),
         "dead_at_peak": needed.map(|needed| needed.dead_bytes),

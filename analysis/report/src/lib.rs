@@ -12,6 +12,7 @@ mod json;
 mod memory;
 mod now;
 mod ranks;
+pub mod rehearsal;
 mod render;
 mod report;
 pub mod share;

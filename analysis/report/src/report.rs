@@ -9,7 +9,7 @@ use crate::{
     answers,
     document::Document,
     finding::Finding,
-    memory, now, wording,
+    memory, now, rehearsal, wording,
     words::{self, code, count, number, size},
 };
 
@@ -202,9 +202,6 @@ fn caveats(digest: &Digest) -> Vec<String> {
             "A profiler trace has sizes and operators, so what the memory is for is inferred. Recording with `whyoom run` would add who holds it, your lines and graphs.",
         ),
     };
-    let is_virtual = digest.devices.iter().any(|device| device.is_virtual);
-    let is_virtual = is_virtual
-        .then_some("The GPU was virtual: PyTorch's allocator was real, and no kernel ran.");
     let searches = (digest.unfinished_searches > 0).then(|| {
         format!(
             "{} of {} for holders ran out of time, so some holders may be missing.",
@@ -219,9 +216,10 @@ fn caveats(digest: &Digest) -> Vec<String> {
             size(digest.unseen_weights)
         )
     });
-    ending
+    rehearsal::caveats(digest)
         .into_iter()
-        .chain(origin.into_iter().chain(is_virtual).map(String::from))
+        .chain(ending)
+        .chain(origin.map(String::from))
         .chain(digest.omissions.iter().copied().map(omission))
         .chain(searches)
         .chain(unseen)

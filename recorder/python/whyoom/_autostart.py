@@ -24,7 +24,7 @@ def start(order: Order) -> None:
     program = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
     if Path(program).name.removesuffix(".exe") in _LAUNCHERS:
         return
-    session = Session(_path(order), order.capacity, from_the_start=True, steps=order.steps)
+    session = Session(_path(order), order.capacity, True, order.steps, order.settles)
     order.list_trace(session.path)
     # After the script's last line and its own exit handlers, and before modules are torn down.
     atexit.register(lambda: session.stop(session.fatal_error()))

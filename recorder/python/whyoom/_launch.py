@@ -1,5 +1,6 @@
 """Starts the command of `whyoom run`, with the start-up hook in every Python under it."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import json
@@ -12,6 +13,7 @@ import webbrowser
 from pathlib import Path
 
 from whyoom import _aftermath, _files, _job, _order
+from whyoom._virtual import launch
 
 
 def has_torch() -> bool:
@@ -34,9 +36,12 @@ def run(
     capacity: int | None,
     steps: int | None,
     must_return: bool,
+    log: Path | None,
+    rehearsal: tuple[bool, list[tuple[str, str]]] | None,
 ) -> tuple[int, list[Path]]:
     """Returns the exit status, negative for a signal, and the traces that were written.
 
+    A `rehearsal` is whether it settles, and the virtual GPU's settings.
     On Linux this process becomes the command, unless it `must_return`. Nothing short of that
     makes every signal act as usual: one that is passed on may also have arrived directly.
     """
@@ -50,18 +55,30 @@ def run(
     becomes_it = sys.platform == "linux" and not must_return
     folder = tempfile.mkdtemp(prefix="whyoom-")
     process = os.getpid() if becomes_it else None
-    order = _order.Order(str(output), capacity, steps, folder, process, _order.stderr_identity())
+    settles, settings = rehearsal or (False, [])
+    terminal = _order.stderr_identity()
+    order = _order.Order(
+        str(output), capacity, steps, folder, process, terminal, bool(rehearsal), settles
+    )
+    environment = _environment(order)
+    if rehearsal:
+        environment = launch.environment(environment | dict(settings), Path(folder))
     if becomes_it:
         _aftermath.watch_from_outside(order)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python has set them to be ignored.
             signal.signal(number, signal.SIG_DFL)
         try:
-            os.execve(command[0], command, _environment(order))
+            os.execve(command[0], command, environment)
         except OSError:
             order.is_first("records")  # The error says why nothing did.
             raise
-    signal.signal(signal.SIGINT, lambda *_: None)  # The terminal sends it to the program too.
-    status = subprocess.call(command, env=_environment(order), close_fds=False)
+    # The terminal sends it to the program too.
+    interrupt = signal.signal(signal.SIGINT, lambda *_: None)
+    with open(log, "wb") if log else contextlib.nullcontext() as said:
+        status = subprocess.call(
+            command, env=environment, close_fds=False, stdout=said, stderr=said
+        )
+    signal.signal(signal.SIGINT, interrupt)
     traces = order.take_listed()
     _aftermath.tidy(order)
     return status, traces

@@ -23,6 +23,9 @@ class Order:
     """The id of the command's process, if no launcher waits for it to print the report."""
     terminal: str
     """Where the report belongs. See `stderr_identity`."""
+    rehearses: bool
+    settles: bool
+    """The program is ended once its steps repeat."""
 
     @staticmethod
     def parse(text: str) -> "Order":

@@ -5,6 +5,7 @@ import getpass
 import os
 import platform
 import sys
+from collections.abc import Callable
 from json import dumps
 from pathlib import Path
 from typing import Any
@@ -30,13 +31,15 @@ class Session:
         capacity: int | None = None,
         from_the_start: bool = False,
         steps: int | None = None,
+        settles: bool = False,
     ) -> None:
         if Session.current is not None:
             raise RuntimeError(
                 f"whyoom is already recording to {Session.current.path}; stop that first"
             )
         self.path: Path = path
-        self._capacity, self._steps = capacity, steps
+        self._capacity, self._steps, self._settles = capacity, steps, settles
+        self.before_stopping: Callable[[bool], None] = lambda is_early: None
         self._is_worker = self._is_ready = self._sees_cuda = False
         try:
             self._start(from_the_start)
@@ -49,7 +52,8 @@ class Session:
         self._backend = _backends.choose(say, obstacle)
         environment = dumps(_environment(self._backend.origin, self._capacity))
         self.probe = Probe(self)
-        _native.start(self.path, environment, self._backend.sees_reads, self._steps, self.probe)
+        sees_reads = self._backend.sees_reads
+        _native.start(self.path, environment, sees_reads, self._steps, self._settles, self.probe)
         Session.current = self
         self._engine = torch.autograd.Variable._execution_engine
         torch.autograd.Variable._execution_engine = _watched(self._engine)
@@ -88,14 +92,18 @@ class Session:
             say(f"not recording, because of {error!r}. The program goes on.")
 
     def end_program(self) -> None:
-        self.stop()
-        say(f"ending the program after {self._steps} step{'s' * (self._steps != 1)}, as asked.")
+        self.stop(is_early=True)
+        if self._settles:
+            say("ending the rehearsal here. `--steps all` lets the program finish.")
+        else:
+            say(f"ending the program after {self._steps} step{'s' * (self._steps != 1)}, as asked.")
         raise SystemExit(0)
 
-    def stop(self, error: BaseException | None = None) -> None:
+    def stop(self, error: BaseException | None = None, is_early: bool = False) -> None:
         if Session.current is not self:
             return
         try:
+            self.before_stopping(is_early)
             self._backend.finish()
         finally:
             self.probe.error = error

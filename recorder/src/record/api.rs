@@ -7,9 +7,11 @@ use whyoom_trace::{Capability, Ending, Environment, Fact, Occasion, Origin, Writ
 
 use super::{
     facts,
+    interception::Interceptor,
     listener::Listener,
     probes,
     state::{begin, end, with_state},
+    step_limit::StepLimit,
     stream::{self, Stream},
     thread::THREAD,
 };
@@ -21,6 +23,7 @@ fn runtime_error(error: impl ToString) -> PyErr {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<probes::BackwardHook>()?;
+    module.add_class::<Interceptor>()?;
     [
         wrap_pyfunction!(prepare_frames, module),
         wrap_pyfunction!(fast_locals, module),
@@ -120,7 +123,7 @@ type Seen = (String, String, u32, bool);
 /// Records one call in memory, so that Python can check the hooks against what it knows.
 #[pyfunction]
 fn self_test(action: &Bound<'_, PyAny>) -> PyResult<Vec<Seen>> {
-    begin(&Environment::of(Origin::Hooks), None);
+    begin(&Environment::of(Origin::Hooks), StepLimit::default());
     let outcome = action.call0();
     let journal = end().ok_or_else(|| runtime_error("the self-test failed"))?.journal;
     outcome?;
@@ -148,6 +151,7 @@ fn start(
     environment: &str,
     sees_reads: bool,
     steps: Option<u64>,
+    settles: bool,
     probe: Py<PyAny>,
 ) -> PyResult<()> {
     let mut environment: Environment = serde_json::from_str(environment).map_err(runtime_error)?;
@@ -156,7 +160,7 @@ fn start(
     environment.capabilities.extend(sees_reads.then_some(Capability::Reads));
     interpreter::AT_SAFE_POINT.get_or_init(|| probes::at_safe_point);
     THREAD.with(|thread| thread.nodes_seen.set(Some(hooks::nodes_made())));
-    begin(&environment, steps);
+    begin(&environment, StepLimit::new(steps, settles));
     with_state(|state| {
         hooks::watch_scopes(state.has_hooks);
         state.reads.steer(&mut state.journal);

@@ -2,8 +2,8 @@
 
 use whyoom_semantics::Operator;
 use whyoom_trace::{
-    BackwardOptions, Device, Dtype, Fact, FailedRequest, NewBlock, Note, Occasion, Phase, ShapeId,
-    SiteId,
+    BackwardOptions, Device, Dtype, Fact, FailedRequest, NewBlock, Note, Occasion, Phase, Remark,
+    ShapeId, SiteId,
 };
 
 use super::{
@@ -48,6 +48,9 @@ fn count_nodes(thread: &Thread) -> (u64, u32) {
 pub fn alloc(address: u64, request: Request, layout: Layout) {
     let Request { device, stream, requested, size } = request;
     THREAD.with(|thread| {
+        if thread.is_rehearsals.get() && device.is_host() {
+            return None;
+        }
         at_site(thread, device, stream, |state, site, place| {
             let is_new_site = state.sites.take_is_new();
             if place.call.is_some() && thread.call.replace(place.call) != place.call {
@@ -65,6 +68,10 @@ pub fn alloc(address: u64, request: Request, layout: Layout) {
             }
             let shape = state.sites.shape(&mut state.journal, requested, layout);
             state.journal.alloc(device, address, NewBlock { site, shape, size, nodes });
+            if let Some(settling) = state.step_limit.settling.as_mut().filter(|_| !device.is_host())
+            {
+                settling.allocated(requested, state.journal.allocated(device));
+            }
             if thread.operator.get() != 0 {
                 state.reads.use_until(thread.operator.get(), Storage { device, address });
                 note_output(state, thread, site, shape, layout);
@@ -139,6 +146,10 @@ pub fn note_deed(deed: Deed, note: impl FnOnce(SiteId) -> Note) {
 pub fn is_one_too_many(state: &mut State, deed: Deed, site: SiteId) -> bool {
     let is_passed = state.step_limit.is_passed_by(deed, site);
     if is_passed {
+        let verdict = state.step_limit.verdict();
+        verdict.into_iter().for_each(|kind| {
+            state.journal.fact(Fact::Remark(Remark { kind, ..Remark::default() }))
+        });
         stop_listening();
         state.schedule.request(Occasion::End);
     }

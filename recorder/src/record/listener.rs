@@ -90,7 +90,7 @@ impl Observer for Listener {
     #[inline]
     fn op_starts(scope: usize, name: &[u8], arguments: impl Iterator<Item = Argument>) {
         THREAD.with(|thread| {
-            if thread.is_ours.get() {
+            if thread.is_ours.get() || thread.is_rehearsals.get() {
                 return;
             }
             let (access, is_outermost) = (Access::of(name), thread.operator.get() == 0);

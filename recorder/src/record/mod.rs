@@ -7,6 +7,7 @@ mod events;
 mod facts;
 #[cfg_attr(not(target_os = "linux"), path = "no_host.rs")]
 mod host;
+mod interception;
 mod listener;
 mod nodes;
 mod operands;
@@ -14,6 +15,7 @@ mod probes;
 mod reads;
 mod schedule;
 mod searcher;
+mod settling;
 mod sites;
 mod state;
 mod step_limit;

@@ -95,7 +95,7 @@ pub fn fail(reason: &str) {
     }
 }
 
-pub fn begin(environment: &Environment, steps: Option<u64>) {
+pub fn begin(environment: &Environment, step_limit: StepLimit) {
     static PROCESS_SET_UP: Once = Once::new();
     PROCESS_SET_UP.call_once(|| {
         crate::sys::process::around_fork(before_fork, in_parent, in_child);
@@ -110,7 +110,6 @@ pub fn begin(environment: &Environment, steps: Option<u64>) {
     let (journal, sites, schedule, nodes, broadcasts, collection) = Default::default();
     let (has_hooks, reads) =
         (environment.has(Capability::Autograd), Reads::new(environment.has(Capability::Reads)));
-    let step_limit = StepLimit::new(steps);
     *lock() = Some(State {
         journal,
         has_hooks,

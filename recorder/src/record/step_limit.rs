@@ -1,7 +1,9 @@
 //! Tells when `--steps N` have been run: something that each step does is done for the N+1th time.
 
 use rustc_hash::FxHashMap;
-use whyoom_trace::{INTERNED, SiteId};
+use whyoom_trace::{INTERNED, RemarkKind, SiteId};
+
+use super::settling::Settling;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Deed {
@@ -14,6 +16,9 @@ pub enum Deed {
 #[derive(Default)]
 pub struct StepLimit {
     wanted: Option<u64>,
+    /// In a rehearsal, this decides how many are wanted.
+    pub settling: Option<Settling>,
+    verdict: Option<RemarkKind>,
     counts: FxHashMap<(Deed, SiteId), u64>,
     /// The highest count of any one site.
     backwards: u64,
@@ -21,8 +26,20 @@ pub struct StepLimit {
 }
 
 impl StepLimit {
-    pub fn new(wanted: Option<u64>) -> Self {
-        StepLimit { wanted, ..StepLimit::default() }
+    pub fn new(wanted: Option<u64>, settles: bool) -> Self {
+        StepLimit { wanted, settling: settles.then(Settling::default), ..StepLimit::default() }
+    }
+
+    /// Why the program is ended, if [`Settling`] has decided that.
+    pub fn verdict(&self) -> Option<RemarkKind> {
+        self.verdict
+    }
+
+    fn settle(&mut self) {
+        let optimizers = self.counts.iter().filter(|((deed, _), _)| *deed == Deed::Optimize);
+        let updates = optimizers.map(|(_, &count)| count).min().unwrap_or(0);
+        self.verdict = self.settling.as_mut().and_then(|settling| settling.step(updates));
+        self.wanted = self.verdict.map(|_| self.backwards);
     }
 
     /// Counts a deed that is about to be done, and returns whether it belongs to a step too many.
@@ -30,7 +47,10 @@ impl StepLimit {
     /// A recurrent cell is called many times in one step, and a loader may be read through before
     /// training. So once there is a backward call, or one may still come, those set the pace.
     pub fn is_passed_by(&mut self, deed: Deed, site: SiteId) -> bool {
-        let Some(wanted) = self.wanted else { return false };
+        if self.wanted.is_none() && self.settling.is_none() {
+            return false;
+        }
+        let wanted = self.wanted.unwrap_or(u64::MAX);
         if self.counts.len() >= INTERNED {
             self.counts.retain(|(deed, _), _| !matches!(deed, Deed::Call { .. }));
         }
@@ -41,7 +61,12 @@ impl StepLimit {
             *count >= wanted && (self.backwards >= wanted || (self.backwards == 0 && infers));
         *count += 1;
         match deed {
-            Deed::Backward => self.backwards = self.backwards.max(*count),
+            Deed::Backward if *count > self.backwards => {
+                self.backwards = *count;
+                if self.wanted.is_none() {
+                    self.settle();
+                }
+            }
             Deed::Fetch => self.fetches = self.fetches.max(*count),
             _ => {}
         }

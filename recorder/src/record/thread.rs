@@ -54,6 +54,8 @@ pub struct Thread {
     pub lacks_workspace: Cell<bool>,
     /// The searcher, whose operators are none of the program's.
     pub is_ours: Cell<bool>,
+    /// A rehearsal is computing values, on the host and beside the program.
+    pub is_rehearsals: Cell<bool>,
 }
 
 thread_local! {
@@ -73,6 +75,7 @@ thread_local! {
             nodes_seen: Cell::new(None),
             lacks_workspace: Cell::new(false),
             is_ours: Cell::new(false),
+            is_rehearsals: Cell::new(false),
         }
     };
 }

@@ -59,7 +59,7 @@ pub fn view(app: App) -> AnyView {
             <section class="card">
                 <h3>"Or try a sample"</h3>
                 <div class="samples">{samples}</div>
-                {note("These were recorded with PyTorch's real allocator on a stand-in for a GPU.")}
+                {note("These were recorded with PyTorch's real allocator on a virtual GPU.")}
             </section>
         })}
     }

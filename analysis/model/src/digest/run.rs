@@ -2,8 +2,8 @@
 
 pub use whyoom_trace::Mark;
 use whyoom_trace::{
-    End, Ending, Environment, Membership, Name, Omission, OperatorName, Position, SiteId, Tick,
-    records,
+    End, Ending, Environment, Membership, Name, Omission, OperatorName, Position, Remark, SiteId,
+    Tick, records,
 };
 
 use super::{
@@ -25,6 +25,8 @@ records! {
         pub rank: Option<u32>,
         pub membership: Option<Membership>,
         pub omissions: Vec<Omission>,
+        /// Only a rehearsal has any.
+        pub remarks: Vec<Remark>,
         pub axes: Axes,
         pub input_dims: Vec<Vec<u64>>,
         pub optimizers: Vec<Name>,
@@ -132,6 +134,10 @@ records! {
 impl Digest {
     pub fn is_complete(&self) -> bool {
         self.ending.as_ref().is_some_and(|end| end.ending != Ending::Interrupted)
+    }
+
+    pub fn ran_well(&self) -> bool {
+        self.ending.as_ref().is_some_and(|end| end.ending == Ending::Finished)
     }
 
     /// PyTorch has no expandable segments on Windows.

@@ -16,6 +16,7 @@ use whyoom_trace::{Environment, Fact, Omission, Result};
 use crate::{axes, digest::Digest, facts, stages::Stages};
 
 const MOST_MARKS: usize = 200;
+const MOST_REMARKS: usize = 400;
 const MOST_INPUTS: usize = 3;
 
 pub fn digest(stages: &Stages) -> Result<Digest> {
@@ -38,6 +39,7 @@ pub fn digest(stages: &Stages) -> Result<Digest> {
         rank: catalog.trace.rank(),
         membership: catalog.trace.membership().cloned(),
         omissions,
+        remarks: facts!(catalog, Remark).take(MOST_REMARKS).cloned().collect(),
         axes,
         input_dims,
         optimizers: facts!(catalog, Optimizer).take(4).cloned().collect(),

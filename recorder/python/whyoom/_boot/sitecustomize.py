@@ -41,6 +41,17 @@ def _start_recording() -> None:
         print(f"whyoom: not recording, because of {error!r}. The program goes on.", file=sys.stderr)
 
 
+def _rehearse(function: str) -> None:
+    """A rehearsal without its guards could replace a checkpoint, so it does not go on."""
+    if '"rehearses": true' not in _ORDER:
+        return
+    try:
+        _call("whyoom._virtual.start", function)
+    except Exception as error:
+        print(f"whyoom: cannot rehearse, because of {error!r}.", file=sys.stderr, flush=True)
+        os._exit(2)
+
+
 def _report() -> None:
     if os.getpid() == _PROCESS and sys.version_info >= _OLDEST_PYTHON:
         with contextlib.suppress(ImportError):  # In a Python of another kind. The watcher reports.
@@ -66,6 +77,7 @@ class _AfterTorch:
             execute(module)
             sys.meta_path.remove(self)
             _start_recording()
+            _rehearse("after_torch")
 
         loader.exec_module = execute_and_record  # type: ignore[method-assign]
         return spec
@@ -88,4 +100,6 @@ if _ORDER:
     sys.meta_path.insert(0, _AfterTorch())
     if os.environ.setdefault("WHYOOM_PYTHON", str(_PROCESS)) == str(_PROCESS):
         atexit.register(_report)  # The first to be registered is the last to run.
+    if sys.version_info >= _OLDEST_PYTHON:
+        _rehearse("before_torch")
 _chain()

@@ -16,7 +16,7 @@ use super::library::Library;
 /// `redispatch`.
 const ENTRY_POINTS: &str = "_ZN2at4_ops";
 /// Several operators inside each other, with all their dispatch layers, are fewer.
-const DEEPEST: usize = 128;
+const DEEPEST: usize = 192;
 
 struct Table {
     /// By the address of a function.

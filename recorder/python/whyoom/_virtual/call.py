@@ -1,0 +1,171 @@
+"""One call of an operator on the virtual GPU, and how its values are found."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whyoom._virtual import remarks, values
+
+_READS = {"_local_scalar_dense", "equal"}
+_SIZED_BY_VALUES = {
+    "nonzero",
+    "bincount",
+    "repeat_interleave",
+    "_unique",
+    "_unique2",
+    "unique_dim",
+    "unique_consecutive",
+    "unique_dim_consecutive",
+}
+_OVERWRITES = {"copy_", "fill_", "zero_"}
+_MEANINGLESS = (RuntimeError, IndexError, ValueError, TypeError)
+"""What the host raises if it has no such kernel, or dislikes the values."""
+
+Answer = tuple[Callable[[], Any], Callable[[Any], None] | None]
+
+
+class Schema:
+    def __init__(self, op: Any) -> None:
+        arguments = op._schema.arguments
+        self.name: str = op.overloadpacket.__name__
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
+        self.tensor_positions = [
+            at for at, one in enumerate(arguments) if str(one.type) == "Tensor"
+        ]
+        self.written = [
+            (at, one.name, one.is_out or self.name in _OVERWRITES or self.is_random)
+            for at, one in enumerate(arguments)
+            if one.alias_info and one.alias_info.is_write
+        ]
+        """Each argument that it writes: its position, its name, and whether it goes unread."""
+
+
+_schema = functools.cache(Schema)
+
+
+def tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors(item)
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return values.on_host(value) if value.is_cuda else value
+    if isinstance(value, list | tuple):
+        return [_on_host(item) for item in value]
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    return None if isinstance(value, torch.Generator) else value
+
+
+@contextlib.contextmanager
+def _own_randomness() -> Iterator[None]:
+    programs = torch.default_generator.get_state()
+    torch.default_generator.set_state(values.generator.get_state())
+    try:
+        yield
+    finally:
+        values.generator.set_state(torch.default_generator.get_state())
+        torch.default_generator.set_state(programs)
+
+
+class Call:
+    def __init__(self, op: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self.op, self.arguments, self.keywords = op, arguments, keywords
+        self.schema = _schema(op)
+        self.name = self.schema.name
+        self.written: list[Tensor] = []
+        unread: set[int] = set()
+        for at, name, goes_unread in self.schema.written:
+            for tensor in tensors(arguments[at] if at < len(arguments) else keywords.get(name)):
+                self.written.append(tensor)
+                if goes_unread:
+                    unread.add(id(tensor))
+        given = list(tensors((*arguments, *keywords.values())))
+        self.is_on_gpu = any(tensor.is_cuda for tensor in given)
+        self.inputs = [tensor for tensor in given if id(tensor) not in unread]
+
+    def _is_made_up(self) -> bool:
+        return any(values.is_made_up(tensor) for tensor in self.inputs if tensor.is_cuda)
+
+    def _run_on_host(self) -> Any:
+        arguments = _on_host(self.arguments)
+        keywords = {name: _on_host(value) for name, value in self.keywords.items()}
+        with _own_randomness() if self.schema.is_random else contextlib.nullcontext():
+            return self.op._op(*arguments, **keywords)
+
+    def _note_read(self, is_branch: bool) -> None:
+        if self._is_made_up():
+            remarks.tell_here("Branch" if is_branch else "Number")
+
+    def answer(self) -> Answer | None:
+        """Where the CUDA kernel would read from the device: a call without Python frames to make in
+        its place, and what to call with the result."""
+        if self.name in _READS:
+            result = self._run_on_host()
+            self._note_read(isinstance(result, bool))
+            return partial(next, iter([result])), None
+        if self.name not in _SIZED_BY_VALUES or self.written or self.keywords.get("output_size"):
+            return None
+        is_made_up, source = self._is_made_up(), self.inputs[0]
+        if is_made_up:
+            remarks.tell_here("Shape")
+        if self.name == "nonzero" and not values.is_small(source):
+            shape = source.numel(), source.dim()  # The most that it can be.
+            return partial(torch.empty, shape, dtype=torch.int64, device=source.device), None
+        results = self._run_on_host()
+        allocate = partial(torch.empty_like, device=source.device)
+
+        def store(outputs: Any) -> None:
+            for output, result in zip(tensors(outputs), tensors(results), strict=True):
+                values.store(output, result, is_made_up)
+
+        if isinstance(results, Tensor):
+            return partial(allocate, results), store
+        return partial(tuple, map(allocate, results)), store
+
+    def compute(self, result: Any) -> None:
+        """The CUDA kernel has given this result, without values."""
+        written = {id(tensor) for tensor in self.written}
+        new = [tensor for tensor in tensors(result) if id(tensor) not in written]
+        if self.name == "copy_" and not self.arguments[0].is_cuda:
+            self._note_read(self.arguments[1].dtype == torch.bool)
+            if self.arguments[1].numel() <= values.MOST_INTEGERS:
+                self._run_on_host()
+            return
+        if self._is_cheap(new + self.written):
+            with contextlib.suppress(*_MEANINGLESS):
+                is_made_up, computed = self._is_made_up(), self._run_on_host()
+                for output, value in zip(tensors(result), tensors(computed), strict=False):
+                    if id(output) not in written and output.is_cuda:
+                        values.store(output, value, is_made_up)
+                for tensor in self.written:
+                    values.mark(tensor, is_made_up)
+                return
+        elif self.name == "all":  # Checks that nothing is amiss are asked so, or with `any`.
+            for output in new:
+                values.store(output, torch.ones_like(output, device="cpu"), True)
+        for tensor in self.written:
+            values.mark(tensor, True)
+
+    def _is_cheap(self, outputs: list[Tensor]) -> bool:
+        """Indices and masks are worth more work. Those of random scores are spread as real ones are."""
+        if not all(map(values.is_small, outputs)):
+            return False
+        if all(map(values.is_number, outputs)):
+            return all(
+                values.is_small(one) if one.is_cuda else one.numel() <= values.MOST_INTEGERS
+                for one in self.inputs
+            )
+        return all(
+            values.is_small(one) or (values.is_number(one) and one.numel() <= values.MOST_INTEGERS)
+            for one in self.inputs
+        )

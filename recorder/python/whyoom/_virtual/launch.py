@@ -1,0 +1,44 @@
+"""Whether a rehearsal is possible here, and the variables that put the virtual GPU in place."""
+
+import importlib.util
+import re
+import sys
+from pathlib import Path
+
+LIBRARIES = ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
+_CUDA_VERSIONS = ("12", "13")
+_CUDA_BUILD = "`pip install torch` gives one that needs no GPU to install"
+
+
+def obstacle() -> str | None:
+    """Judges without importing torch, which takes seconds."""
+    if sys.platform != "linux":
+        return "the virtual GPU runs only on Linux. WSL, a container or Colab will do"
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return "torch is not installed in this Python"
+    source = Path(spec.origin).with_name("version.py").read_text(encoding="utf-8")
+    cuda = re.search(r"^cuda\b[^=\n]*= '(\d+)", source, re.MULTILINE)
+    if cuda is None or cuda[1] not in _CUDA_VERSIONS:
+        return f"this torch is no build for CUDA 12 or 13; {_CUDA_BUILD}"
+    return None
+
+
+def preload(folder: Path) -> str:
+    """`LD_PRELOAD` cannot hold a space or a colon, so it names links in `folder`."""
+    for name in LIBRARIES:
+        (folder / name).symlink_to(Path(__file__).with_name(name))
+    return " ".join(str(folder / name) for name in LIBRARIES)
+
+
+def environment(variables: dict[str, str], folder: Path) -> dict[str, str]:
+    """`folder` is removed at the end. What is tuned on a virtual GPU must not outlast it."""
+    (folder / "tmp").mkdir()
+    ours = {
+        "LD_PRELOAD": f"{preload(folder)} {variables.get('LD_PRELOAD', '')}".strip(),
+        "TMPDIR": str(folder / "tmp"),
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+        "TRITON_CACHE_DIR": str(folder / "triton"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    }
+    return {name: it for name, it in variables.items() if name != "CUDA_VISIBLE_DEVICES"} | ours

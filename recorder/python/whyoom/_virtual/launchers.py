@@ -1,0 +1,56 @@
+"""Starts only the first of a job's ranks. It stands for the others, which would do the same."""
+
+import os
+import subprocess
+import sys
+from typing import Any
+
+from whyoom import _job
+from whyoom._virtual.imports import changing, replace, when_imported
+
+
+def leave_unless_first() -> None:
+    """For launchers that start all ranks themselves. Lightning's sets only a local rank."""
+    place = _job.place()
+    if (place and place.rank) or os.environ.get("LOCAL_RANK", "0") not in ("0", "-1"):
+        os._exit(0)
+
+
+def _launch_first(
+    _: object, config: Any, entrypoint: Any, arguments: list[Any], *rest: Any, **more: Any
+) -> dict[int, Any]:
+    """In place of torchrun's agent, which would wait for the other nodes."""
+    world = config.max_nodes * config.nproc_per_node
+    place = {
+        **dict.fromkeys(
+            ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "TORCHELASTIC_RESTART_COUNT"), 0
+        ),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), world),
+        "LOCAL_WORLD_SIZE": config.nproc_per_node,
+        "GROUP_WORLD_SIZE": config.max_nodes,
+        "MASTER_ADDR": "localhost",
+        "MASTER_PORT": 29500,
+        "TORCHELASTIC_RUN_ID": config.run_id or "none",
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+    }
+    os.environ.update({name: str(value) for name, value in place.items()})
+    if callable(entrypoint):
+        return {0: entrypoint(*arguments)}
+    words = [str(word).replace("${local_rank}", "0") for word in arguments]
+    if status := subprocess.call([entrypoint, *words]):
+        sys.exit(status if status > 0 else 128 - status)
+    return {0: None}
+
+
+def _one_for_each_gpu(processes: int | None) -> int:
+    return 1 if processes in (None, int(os.environ["WHYOOM_GPU_DEVICES"])) else processes or 1
+
+
+def install() -> None:
+    @when_imported("torch.distributed.launcher.api")
+    def _(module: Any) -> None:
+        replace(module, "launch_agent", _launch_first)
+
+    @when_imported("torch.multiprocessing.spawn")
+    def _(module: Any) -> None:
+        replace(module, "start_processes", changing("nprocs", _one_for_each_gpu))

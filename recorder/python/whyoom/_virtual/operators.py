@@ -1,0 +1,126 @@
+"""Sees each operator that has a CUDA kernel, and has it computed on the host if that is cheap.
+
+The CUDA kernel always runs, so that the allocations are the real ones. This sits at a spare
+dispatch key below autograd and below Python's modes, where it changes what neither does.
+"""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whyoom import _native
+from whyoom._virtual import collectives, overlay, weights
+from whyoom._virtual.call import Call
+
+_C: Any = torch._C
+_NAME = "CustomRNGKeyId"
+_KEY = _C._dispatch_key_parse(_NAME)
+_BELOW = _C._dispatch_keyset_full_after(_KEY)
+_unseen = partial(_C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_KEY))
+
+_VALUELESS = {
+    "empty",
+    "empty_strided",
+    "resize_",
+    "set_",
+    "record_stream",
+    "is_pinned",
+    "is_set_to",
+}
+_READS_INSIDE = {"index", "_index_put_impl_", "masked_select"}
+"""Their kernels call `nonzero`, which must be seen too."""
+
+Plan = tuple[Callable[[], Any], Callable[[], Any] | None, Callable[[Any], None] | None]
+
+
+def _plan(keys: Any, op: Any, /, *arguments: Any, **keywords: Any) -> Plan:
+    """What `_native.Interceptor` is to call, in which guard, and what to call after it."""
+    call = Call(op, arguments, keywords)
+    kernel = _kernel(keys, call)
+    if op.namespace == "c10d":
+        return kernel, _unseen, lambda _: collectives.complete(call)
+    if not call.is_on_gpu:
+        return weights.shortcut(call) or kernel, _unseen, None
+    if not call.written and any(tensor.requires_grad for tensor in call.inputs):
+        overlay.begin()
+    if answer := call.answer():
+        return answer[0], _unseen, answer[1]
+    return kernel, None if call.name in _READS_INSIDE else _unseen, call.compute
+
+
+def _kernel(keys: Any, call: Call) -> Callable[[], Any]:
+    """`x * 2` arrives with a number where the schema has a tensor, which redispatch refuses."""
+    op, arguments = call.op, list(call.arguments)
+    for index in call.schema.tensor_positions:
+        if index < len(arguments) and isinstance(arguments[index], int | float | complex):
+            if _C._should_allow_numbers_as_tensors(call.name):
+                return partial(op._op, *arguments, **call.keywords)
+            other = next((one for one in arguments if isinstance(one, Tensor)), arguments[index])
+            dtype = torch.result_type(other, arguments[index])
+            arguments[index] = torch.scalar_tensor(arguments[index], dtype=dtype, device="cpu")
+    call.arguments = tuple(arguments)
+    return partial(op._handle.redispatch_boxed, keys & _BELOW, *arguments, **call.keywords)
+
+
+def _plan_for(op: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> Plan:
+    return _plan(keys, op, *arguments, **keywords)
+
+
+def _interceptor(plan: Callable[..., Plan]) -> _native.Interceptor:
+    guards = [
+        _unseen,
+        _C.DisableTorchFunction,
+        _C._DisableTorchDispatch,
+        _C._AutoDispatchBelowAutograd,
+    ]
+    return _native.Interceptor(plan, guards, _C._dynamo.eval_frame.set_eval_frame)
+
+
+def _overload(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    base, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
+
+
+@functools.cache
+def _library(namespace: str) -> Any:
+    """Its registrations last as long as it does."""
+    return torch.library.Library(namespace, "IMPL")
+
+
+def _register(library: Any, name: str) -> None:
+    """At this key, a composite kernel would win over the fallback, and over CUDA's own."""
+    has = partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    if not (has("CUDA") or has("CPU") or has("Meta") or name == "aten::copy_"):
+        return
+    op = _overload(name)
+    is_seen = has("CUDA") or name == "aten::copy_"
+    if is_seen and not op.is_view and op.overloadpacket.__name__ not in _VALUELESS:
+        library.m.impl(name, _NAME, _interceptor(partial(_plan_for, op)), True)
+    else:
+        library.m.impl(name, _NAME, torch.library.fallthrough_kernel, False)
+
+
+def _switch(is_on: bool) -> None:
+    _C._dispatch_tls_set_dispatch_key_included(_KEY, is_on)
+
+
+def _enter_thread(*_: object) -> None:
+    sys.setprofile(None)
+    _switch(True)
+
+
+def install() -> None:
+    for name in _C._dispatch_get_all_op_names():
+        _register(_library(name.partition("::")[0]), name)
+    _library("_").m.fallback(_NAME, _interceptor(_plan), True)
+    _switch(True)
+    threading.setprofile(_enter_thread)
+    os.register_at_fork(after_in_child=partial(_switch, False))

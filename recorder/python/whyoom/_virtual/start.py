@@ -1,0 +1,41 @@
+"""Sets a rehearsal up in each Python under it. The start-up hook calls these."""
+
+import os
+from pathlib import Path
+
+from whyoom._order import Order
+from whyoom._virtual import checkpoints, kernels, launchers, overlay, remarks, trackers
+
+
+def before_torch(order: Order) -> None:
+    if os.getpid() != order.command:
+        launchers.leave_unless_first()
+    launchers.install()
+    overlay.install(Path(order.folder))
+    checkpoints.install()
+    trackers.install()
+    kernels.install()
+
+
+def after_torch(order: Order) -> None:
+    import torch
+
+    from whyoom._session import Session
+    from whyoom._virtual import operators, ranks, weights
+
+    if torch.version.cuda is None:
+        raise RuntimeError("this Python's torch is no build for CUDA")
+
+    def before_stopping(is_early: bool) -> None:
+        remarks.tell_librarys()
+        if is_early and not order.settles:
+            remarks.tell("Limited")
+
+    if session := Session.current:  # A launcher has none.
+        session.before_stopping = before_stopping
+        remarks.tell("Began")
+        operators.install()
+        weights.install()
+        ranks.install(session.path)
+    # Made-up probabilities do not add up to 1.
+    torch.distributions.Distribution.set_default_validate_args(False)

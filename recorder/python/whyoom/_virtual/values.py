@@ -1,0 +1,82 @@
+"""The values of small tensors on the virtual GPU, kept in shadows on the host.
+
+A storage with no shadow has no values. If some are needed, they are made up: numbers between 0
+and 1, which are finite and make a valid distribution, and for integers 0, which is a valid index.
+Whatever is computed from made-up values counts as made up too.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from whyoom._virtual import storages
+
+MOST_NUMBERS = 1 << 16
+MOST_INTEGERS = 1 << 22
+"""A storage with more elements gets no shadow. Masks and indices decide shapes, so more are kept."""
+
+
+@dataclass
+class Shadow:
+    storage: torch.UntypedStorage
+    is_made_up: bool
+
+
+_shadows = storages.ByStorage[Shadow]()
+generator = torch.Generator()
+"""The program's own would shuffle its data differently, if this drew from it."""
+
+
+def is_number(tensor: Tensor) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+
+
+def is_small(tensor: Tensor) -> bool:
+    most = MOST_NUMBERS if is_number(tensor) else MOST_INTEGERS
+    return tensor.numel() <= most and storages.size(tensor) <= most * tensor.element_size()
+
+
+def is_made_up(tensor: Tensor) -> bool:
+    shadow = _shadows.get(tensor)
+    return shadow.is_made_up if shadow else tensor.numel() > 0
+
+
+def mark(tensor: Tensor, is_made_up: bool) -> None:
+    """Values have been written. Real ones count only once they fill the storage."""
+    if shadow := _shadows.get(tensor):
+        # A captured graph is replayed without any operator being seen.
+        is_made_up = is_made_up or torch.cuda.is_current_stream_capturing()
+        if is_made_up or tensor.numel() * tensor.element_size() >= storages.size(tensor):
+            shadow.is_made_up = is_made_up
+
+
+def _make_up(elements: int, dtype: torch.dtype) -> Tensor:
+    if not dtype.is_floating_point or dtype.itemsize == 1:
+        return torch.zeros(elements, dtype=dtype, device="cpu")
+    return torch.empty(elements, dtype=dtype, device="cpu").uniform_(0.1, 0.9, generator=generator)
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A view of its shadow. For a large tensor, values that last only as long as the result."""
+    shadow = _shadows.get(tensor)
+    if shadow is None and not is_small(tensor):
+        if tensor.numel() > MOST_INTEGERS:
+            return _make_up(1, tensor.dtype).expand(tensor.shape)
+        return _make_up(tensor.numel(), tensor.dtype).view(tensor.shape)
+    if shadow is None:
+        elements = -(-storages.size(tensor) // tensor.element_size())
+        shadow = Shadow(_make_up(elements, tensor.dtype).untyped_storage(), elements > 0)
+        _shadows.set(tensor.untyped_storage(), shadow)
+    view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return view.set_(shadow.storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def store(tensor: Tensor, values: Tensor, is_made_up: bool) -> None:
+    if is_small(tensor) and values.shape == tensor.shape:
+        view = on_host(tensor).copy_(values)
+        if is_made_up and view.is_floating_point() and view.element_size() > 1:
+            view.nan_to_num_(nan=0.5, posinf=1, neginf=-1)
+        mark(tensor, is_made_up)
+    else:
+        mark(tensor, True)

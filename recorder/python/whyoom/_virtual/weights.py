@@ -1,0 +1,74 @@
+"""Keeps large weights out of the host's memory: they are neither initialised nor converted.
+
+Memory that nothing has written takes no room, and the virtual GPU does not read what is copied to it.
+"""
+
+import ctypes
+import mmap
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whyoom._virtual import imports, overlay, storages, values
+from whyoom._virtual.call import Call
+
+_weights = storages.ByStorage[bool]()
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_floating_point() and tensor.numel() > values.MOST_NUMBERS
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return _is_large(tensor) and bool(_weights.get(tensor))
+
+
+def _clear(storage: torch.UntypedStorage) -> None:
+    """Makes it zeros, and gives its whole pages back."""
+    start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    first, last = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    ctypes.memset(start, 0, first - start)
+    ctypes.memset(last, 0, end - last)
+    _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), mmap.MADV_DONTNEED)
+
+
+_libc = ctypes.CDLL(None)
+
+
+def shortcut(call: Call) -> Callable[[], Tensor] | None:
+    """For an operator on the host that changes a weight in place, or copies one: a call to make instead."""
+    if not (
+        call.name.endswith("_") and len(call.written) == 1 and _is_large(target := call.written[0])
+    ):
+        return None
+    if not (_is_weight(target) or (call.name == "copy_" and any(map(_is_weight, call.inputs)))):
+        return None
+    storage = target.untyped_storage()
+    if storage.resizable() and not storage.is_shared():  # PyTorch's own, and no file's.
+        _clear(storage)
+    _weights.set(storage, True)
+    return partial(next, iter([target]))
+
+
+def _register(_module: object, _name: str, parameter: Tensor | None) -> None:
+    if (
+        type(parameter) is torch.nn.Parameter
+        and parameter.layout == torch.strided
+        and _is_large(parameter)
+    ):
+        _weights.set(parameter.untyped_storage(), True)
+
+
+def _map(original: Callable[..., Any], filename: str, *arguments: Any, **keywords: Any) -> Any:
+    """safetensors maps its files so, and `torch.load(mmap=True)`."""
+    storage = original(overlay.for_reading(filename), *arguments, **keywords)
+    _weights.set(storage, True)
+    return storage
+
+
+def install() -> None:
+    torch.nn.modules.module.register_module_parameter_registration_hook(_register)
+    imports.replace(torch.UntypedStorage, "from_file", _map)

@@ -1,0 +1,151 @@
+//! cuDNN's recurrent networks: where their weights lie, and an estimate of what they keep.
+
+use std::ffi::c_int;
+
+use super::{Layout, create, destroy};
+use crate::{
+    exports::{Status, Word, answer, answer_if_asked},
+    remarks,
+};
+
+/// Of `cudnnRNNMode_t`. The others have one gate.
+const LSTM: c_int = 2;
+const GRU: c_int = 3;
+const TRAINING: c_int = 1;
+
+#[derive(Default)]
+struct Network {
+    dtype: c_int,
+    gates: usize,
+    directions: usize,
+    layers: usize,
+    input: usize,
+    hidden: usize,
+    /// The hidden size, unless it is projected to a smaller one.
+    output: usize,
+}
+
+#[derive(Default)]
+struct Batch {
+    tokens: usize,
+}
+
+impl Network {
+    fn element_bytes(&self) -> usize {
+        match self.dtype {
+            0 => 4,
+            1 => 8,
+            _ => 2,
+        }
+    }
+
+    /// The rows and columns of each matrix of one direction of one layer: each gate's for the
+    /// input, each gate's for the state, and then the projection.
+    fn matrices(&self, pass: usize) -> Vec<[usize; 2]> {
+        let input = if pass < self.directions { self.input } else { self.directions * self.output };
+        let mut all =
+            [input, self.output].map(|columns| vec![[self.hidden, columns]; self.gates]).concat();
+        all.extend((self.output != self.hidden).then_some([self.output, self.hidden]));
+        all
+    }
+
+    /// The elements before a pass's matrix. All matrices lie before all biases.
+    fn elements_before(&self, pass: usize, matrix: usize) -> usize {
+        let earlier = (0..pass).flat_map(|pass| self.matrices(pass));
+        let all = earlier.chain(self.matrices(pass).into_iter().take(matrix));
+        all.map(|[rows, columns]| rows * columns).sum()
+    }
+
+    fn elements_before_bias(&self, pass: usize, bias: usize) -> usize {
+        self.elements_before(self.passes(), 0) + (2 * self.gates * pass + bias) * self.hidden
+    }
+
+    fn passes(&self) -> usize {
+        self.layers * self.directions
+    }
+}
+
+export!("cudnnCreateRNNDescriptor", (network: &mut *mut Network) { create(network) });
+export!("cudnnDestroyRNNDescriptor", (network: Option<Box<Network>>) { destroy(network) });
+export!("cudnnCreateRNNDataDescriptor", (batch: &mut *mut Batch) { create(batch) });
+export!("cudnnDestroyRNNDataDescriptor", (batch: Option<Box<Batch>>) { destroy(batch) });
+
+#[unsafe(no_mangle)]
+extern "C" fn cudnnSetRNNDescriptor_v8(
+    network: &mut Network,
+    _algorithm: c_int,
+    cell: c_int,
+    _bias: c_int,
+    is_bidirectional: c_int,
+    _input_mode: c_int,
+    dtype: c_int,
+    _precision: c_int,
+    _math: c_int,
+    input: u32,
+    hidden: u32,
+    output: u32,
+    layers: u32,
+) -> Status {
+    let gates = match cell {
+        LSTM => 4,
+        GRU => 3,
+        _ => 1,
+    };
+    let [input, hidden, output, layers] = [input, hidden, output, layers].map(|size| size as usize);
+    let directions = 1 + is_bidirectional as usize;
+    answer(network, Network { dtype, gates, directions, layers, input, hidden, output })
+}
+
+export!("cudnnSetRNNDataDescriptor", (batch: &mut Batch, _dtype: c_int, _layout: c_int, longest: u32, size: u32) {
+    answer(batch, Batch { tokens: longest as usize * size as usize })
+});
+export!("cudnnGetRNNWeightSpaceSize", (_handle: Word, network: &Network, bytes: &mut usize) {
+    answer(bytes, network.elements_before_bias(network.passes(), 0) * network.element_bytes())
+});
+
+#[unsafe(no_mangle)]
+extern "C" fn cudnnGetRNNWeightParams(
+    _handle: Word,
+    network: &Network,
+    pass: u32,
+    _bytes: usize,
+    weights: Word,
+    index: u32,
+    matrix: Option<&mut Layout>,
+    matrix_at: Option<&mut Word>,
+    bias: Option<&mut Layout>,
+    bias_at: Option<&mut Word>,
+) -> Status {
+    let (pass, index, dtype) = (pass as usize, index as usize, network.dtype);
+    let [rows, columns] = network.matrices(pass)[index].map(|size| size as c_int);
+    answer_if_asked(matrix, Layout { dtype, dims: vec![1, rows, columns] });
+    answer_if_asked(bias, Layout { dtype, dims: vec![1, rows, 1] });
+    answer_if_asked(
+        matrix_at,
+        weights + network.elements_before(pass, index) * network.element_bytes(),
+    );
+    answer_if_asked(
+        bias_at,
+        weights + network.elements_before_bias(pass, index) * network.element_bytes(),
+    )
+}
+
+/// The backward pass needs every gate and two states for every token. One layer's gates are
+/// scratch. cuDNN does not document its own sizes.
+#[unsafe(no_mangle)]
+extern "C" fn cudnnGetRNNTempSpaceSizes(
+    _handle: Word,
+    network: &Network,
+    mode: c_int,
+    batch: &Batch,
+    workspace: &mut usize,
+    reserve: Option<&mut usize>,
+) -> Status {
+    remarks::estimated("the memory of cuDNN's recurrent layers");
+    let state = batch.tokens * network.hidden * network.element_bytes();
+    let kept = if mode == TRAINING { (network.gates + 2) * network.passes() * state } else { 0 };
+    *workspace = network.gates * network.directions * state;
+    answer_if_asked(reserve, kept)
+}
+
+no_result!(cudnnRNN [Forward BackwardData_v8 BackwardWeights_v8]);

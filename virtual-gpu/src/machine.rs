@@ -1,0 +1,130 @@
+//! The state of the devices: what each holds, and what the calling thread has chosen.
+
+use std::{
+    cell::Cell,
+    collections::{BTreeMap, BTreeSet},
+    ffi::c_int,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use crate::{
+    exports::{Status, Word},
+    settings::SETTINGS,
+};
+
+pub const OUT_OF_MEMORY: Status = 2;
+/// The driver's granularity, at which the caching allocator expects segments to start.
+pub const ALIGNMENT: usize = 2 << 20;
+
+#[derive(Clone, Copy)]
+pub struct Allocation {
+    /// `None` for pinned memory.
+    pub device: Option<c_int>,
+    pub size: usize,
+}
+
+pub struct Machine {
+    /// By address; and the driver's physical allocations by handle.
+    pub allocations: BTreeMap<Word, Allocation>,
+    pub handles: BTreeMap<Word, Allocation>,
+    /// What this process holds on each device that has a context.
+    held: BTreeMap<c_int, u64>,
+    pub have_communicator: BTreeSet<c_int>,
+    pub pending_events: BTreeSet<Word>,
+    pub capture: Option<Capture>,
+}
+
+pub struct Capture {
+    pub graph: Word,
+    /// The stream that began it, and those that have waited for one of its events.
+    pub streams: BTreeSet<Word>,
+    pub events: BTreeSet<Word>,
+    pub is_invalid: bool,
+}
+
+static MACHINE: Mutex<Machine> = Mutex::new(Machine {
+    allocations: BTreeMap::new(),
+    handles: BTreeMap::new(),
+    held: BTreeMap::new(),
+    have_communicator: BTreeSet::new(),
+    pending_events: BTreeSet::new(),
+    capture: None,
+});
+
+thread_local! {
+    pub static DEVICE: Cell<c_int> = const { Cell::new(0) };
+    pub static LAST_ERROR: Cell<Status> = const { Cell::new(0) };
+    pub static CAPTURE_MODE: Cell<c_int> = const { Cell::new(0) };
+}
+
+pub fn machine() -> MutexGuard<'static, Machine> {
+    MACHINE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The runtime remembers its last error for each thread.
+pub fn fail(error: Status) -> Status {
+    LAST_ERROR.set(error);
+    error
+}
+
+impl Machine {
+    pub fn has_context(&self, device: c_int) -> bool {
+        self.held.contains_key(&device)
+    }
+
+    pub fn held(&self, device: c_int) -> u64 {
+        self.held.get(&device).copied().unwrap_or(0)
+    }
+
+    pub fn free_bytes(&self, device: c_int) -> u64 {
+        SETTINGS.capacity.saturating_sub(self.held(device) + SETTINGS.others)
+    }
+
+    pub fn make_context(&mut self, device: c_int) -> bool {
+        if !self.has_context(device) && SETTINGS.context <= self.free_bytes(device) {
+            self.held.insert(device, SETTINGS.context);
+        }
+        self.has_context(device)
+    }
+
+    /// Returns whether there was room.
+    pub fn take(&mut self, device: c_int, bytes: u64) -> bool {
+        let fits = self.make_context(device) && bytes <= self.free_bytes(device);
+        if fits {
+            self.held.insert(device, self.held(device) + bytes);
+        }
+        fits
+    }
+
+    pub fn give_back(&mut self, allocation: Allocation) {
+        if let Some(held) = allocation.device.and_then(|device| self.held.get_mut(&device)) {
+            *held -= allocation.size as u64;
+        }
+    }
+
+    pub fn allocation_at(&self, address: Word) -> Option<(Word, Allocation)> {
+        let (&start, &found) = self.allocations.range(..=address).next_back()?;
+        (address < start + found.size).then_some((start, found))
+    }
+}
+
+/// Addresses with no memory behind them. As on a real GPU, the host may not touch them.
+pub fn address_space(size: usize) -> Option<Word> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    // SAFETY: the kernel chooses the place, so nothing is replaced.
+    let mapped = unsafe {
+        libc::mmap(std::ptr::null_mut(), size + ALIGNMENT, libc::PROT_NONE, flags, -1, 0)
+    };
+    (mapped != libc::MAP_FAILED).then(|| {
+        let (mapped, start) = (mapped as Word, (mapped as Word).next_multiple_of(ALIGNMENT));
+        release(mapped, start - mapped);
+        release(start + size, mapped + ALIGNMENT - start);
+        start
+    })
+}
+
+/// Gives back part of an [`address_space`].
+pub fn release(address: Word, size: usize) {
+    // SAFETY: nothing can refer to memory that could never be read.
+    unsafe { libc::munmap(address as _, size) };
+}

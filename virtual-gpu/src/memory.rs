@@ -1,0 +1,121 @@
+//! The runtime's memory: allocation, pinned memory and copies.
+
+use std::ffi::c_int;
+
+use crate::{
+    exports::{OK, Status, Word, answer},
+    machine::{Allocation, DEVICE, OUT_OF_MEMORY, address_space, fail, machine, release},
+    settings::SETTINGS,
+};
+
+const PAGE: usize = 4096;
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaMalloc(address: &mut Word, size: usize) -> Status {
+    let (device, size, mut machine) = (DEVICE.get(), size.max(1).next_multiple_of(PAGE), machine());
+    if !machine.take(device, size as u64) {
+        return fail(OUT_OF_MEMORY);
+    }
+    let allocation = Allocation { device: Some(device), size };
+    let Some(start) = address_space(size) else {
+        machine.give_back(allocation);
+        return fail(OUT_OF_MEMORY);
+    };
+    machine.allocations.insert(start, allocation);
+    answer(address, start)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaFree(address: Word) -> Status {
+    let mut machine = machine();
+    if let Some(allocation) = machine.allocations.remove(&address) {
+        release(address, allocation.size);
+        machine.give_back(allocation);
+    }
+    OK
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaMemGetInfo(free: &mut u64, total: &mut u64) -> Status {
+    let mut machine = machine();
+    if !machine.make_context(DEVICE.get()) {
+        return fail(OUT_OF_MEMORY);
+    }
+    *free = machine.free_bytes(DEVICE.get());
+    answer(total, SETTINGS.capacity)
+}
+
+export_all!(cuda [HostAlloc MallocHost], (address: &mut Word, size: usize) {
+    // SAFETY: the result is an address that the caller owns, or null.
+    *address = unsafe { libc::aligned_alloc(PAGE, size.max(1).next_multiple_of(PAGE)) } as Word;
+    if *address == 0 { fail(OUT_OF_MEMORY) } else { cudaHostRegister(*address, size) }
+});
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaFreeHost(address: Word) -> Status {
+    cudaHostUnregister(address);
+    // SAFETY: the caller had it from `cudaHostAlloc`.
+    unsafe { libc::free(address as _) };
+    OK
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaHostRegister(address: Word, size: usize) -> Status {
+    machine().allocations.insert(address, Allocation { device: None, size });
+    OK
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaHostUnregister(address: Word) -> Status {
+    machine().allocations.remove(&address);
+    OK
+}
+
+fn is_on_device(address: Word) -> bool {
+    machine().allocation_at(address).is_some_and(|(_, found)| found.device.is_some())
+}
+
+export_all!(cuda [Memcpy MemcpyAsync], (to: *mut u8, from: *const u8, size: usize) {
+    if size > 0 && !is_on_device(to as Word) {
+        // SAFETY: the caller gives `size` bytes at each, and only the host's are touched.
+        unsafe {
+            match is_on_device(from as Word) {
+                true => to.write_bytes(0, size),
+                false => to.copy_from(from, size),
+            }
+        }
+    }
+    OK
+});
+
+#[repr(C)]
+struct PointerAttributes {
+    kind: c_int,
+    device: c_int,
+    on_device: Word,
+    on_host: Word,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaPointerGetAttributes(out: &mut PointerAttributes, address: Word) -> Status {
+    let (kind, device, on_device, on_host) = match machine().allocation_at(address) {
+        None => (0, -2, 0, address),
+        Some((_, Allocation { device: None, .. })) => (1, 0, address, address),
+        Some((_, Allocation { device: Some(device), .. })) => (2, device, address, 0),
+    };
+    answer(out, PointerAttributes { kind, device, on_device, on_host })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaHostGetDevicePointer(on_device: &mut Word, address: Word) -> Status {
+    answer(on_device, address)
+}
+
+no_result!(cuda [MemcpyPeerAsync MemcpyToSymbol Memset MemsetAsync]);
+
+not_modelled!(fail(crate::device::NOT_SUPPORTED), cuda [
+    MallocAsync FreeAsync MallocManaged Memcpy2DAsync GetSymbolAddress
+    DeviceGetDefaultMemPool MemPoolGetAttribute MemPoolSetAccess MemPoolSetAttribute MemPoolTrimTo
+    DeviceGetGraphMemAttribute DeviceSetGraphMemAttribute
+    IpcCloseMemHandle IpcGetEventHandle IpcGetMemHandle IpcOpenEventHandle IpcOpenMemHandle
+]);

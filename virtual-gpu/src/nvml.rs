@@ -1,0 +1,80 @@
+//! NVML, as torch's error messages and the recorder use it. A device's handle is its ordinal plus one.
+
+use std::ffi::{CStr, c_char, c_int};
+
+use crate::{
+    device::DRIVER_VERSION,
+    exports::{OK, Status, Word, answer, answer_text},
+    machine::{DEVICE, machine},
+    settings::{SETTINGS, visible},
+};
+
+const NOT_SUPPORTED: Status = 3;
+const NOT_FOUND: Status = 6;
+const TOO_SMALL: Status = 7;
+
+fn ordinal(device: Word) -> c_int {
+    device as c_int - 1
+}
+
+/// torch counts the visible devices that are below this number.
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetCount_v2(count: &mut u32) -> Status {
+    let chosen = visible().into_iter().flatten().take(SETTINGS.devices);
+    let highest = chosen.filter_map(|entry| entry.parse::<u32>().ok()).max();
+    answer(count, highest.map_or(0, |ordinal| ordinal + 1).max(SETTINGS.devices as u32))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, device: &mut Word) -> Status {
+    // SAFETY: the caller gives a C string.
+    let uuid = unsafe { CStr::from_ptr(uuid) }.to_string_lossy();
+    let ordinal = uuid.rsplit('-').next().and_then(|end| Word::from_str_radix(end, 16).ok());
+    ordinal.map_or(NOT_FOUND, |ordinal| answer(device, ordinal + 1))
+}
+
+export!("nvmlDeviceGetHandleByPciBusId_v2", (_id: Word, device: &mut Word) { answer(device, DEVICE.get() as Word + 1) });
+export!("nvmlDeviceGetHandleByIndex_v2", (index: u32, device: &mut Word) { answer(device, index as Word + 1) });
+export!("nvmlDeviceGetName", (_device: Word, out: *mut c_char, room: u32) { answer_text(out, room as usize, SETTINGS.gpu.model) });
+export!("nvmlSystemGetCudaDriverVersion_v2", (version: &mut c_int) { answer(version, DRIVER_VERSION) });
+export!("nvmlDeviceGetComputeRunningProcesses", (_device: Word, count: &mut u32) { answer(count, 0) });
+
+#[repr(C)]
+struct Process {
+    id: u32,
+    bytes: u64,
+    instances: [u32; 2],
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
+    device: Word,
+    count: &mut u32,
+    out: *mut Process,
+) -> Status {
+    let us = if SETTINGS.container { 0 } else { std::process::id() };
+    let all = [(us, machine().held(ordinal(device))), (1, SETTINGS.others)];
+    let listed = &all[..if SETTINGS.namespace { 1 } else { 2 }];
+    if std::mem::replace(count, listed.len() as u32) < listed.len() as u32 {
+        return TOO_SMALL;
+    }
+    for (index, &(id, bytes)) in listed.iter().enumerate() {
+        // SAFETY: the caller has said that there is room.
+        unsafe { out.add(index).write(Process { id, bytes, instances: [0; 2] }) };
+    }
+    OK
+}
+
+export!("nvmlDeviceGetMemoryInfo", (device: Word, memory: &mut [u64; 3]) {
+    let free = machine().free_bytes(ordinal(device));
+    answer(memory, [SETTINGS.capacity, free, SETTINGS.capacity - free])
+});
+// After the caller's version: total, reserved, free and used.
+export!("nvmlDeviceGetMemoryInfo_v2", (device: Word, memory: &mut [u64; 5]) {
+    let free = machine().free_bytes(ordinal(device));
+    answer(memory, [memory[0], SETTINGS.capacity, 0, free, SETTINGS.capacity - free])
+});
+
+no_result!(nvml [Init Init_v2 InitWithFlags Shutdown]);
+// Real cards without NVLink answer so too.
+export_all!(nvmlDeviceGet [NvLinkRemoteDeviceType NvLinkRemotePciInfo_v2 GpuFabricInfoV], () { NOT_SUPPORTED });

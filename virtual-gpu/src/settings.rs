@@ -1,0 +1,61 @@
+//! The machine to imitate, from the variables `WHYOOM_GPU` (a name) and `WHYOOM_GPU_<FIELD>`.
+//!
+//! Sizes are in bytes. A rehearsal sets the first five; the rest let tests meet what real GPUs do.
+
+use std::{env, sync::LazyLock};
+
+use whyoom_gpus::Gpu;
+
+pub struct Settings {
+    pub gpu: Gpu,
+    pub devices: usize,
+    pub capacity: u64,
+    /// What a context takes outside PyTorch, and the first communicator with other ranks.
+    pub context: u64,
+    pub nccl: u64,
+    /// What a cuBLAS handle takes outside PyTorch.
+    pub cublas: u64,
+    /// What another process holds.
+    pub others: u64,
+    /// What each convolution asks for, and what a faster engine would like in its place.
+    pub workspace: u64,
+    pub fastest: Option<u64>,
+    /// NVML lists no process of ours.
+    pub container: bool,
+    /// NVML lists no process but ours.
+    pub namespace: bool,
+    /// An event is done only once someone has waited for it.
+    pub busy: bool,
+}
+
+pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
+    let number = |name: &str| env::var(format!("WHYOOM_GPU_{name}")).ok()?.parse::<u64>().ok();
+    let gpu = env::var("WHYOOM_GPU").ok().and_then(|name| whyoom_gpus::named(&name));
+    let gpu = gpu.unwrap_or(whyoom_gpus::GPUS[0]);
+    Settings {
+        gpu,
+        devices: number("DEVICES").unwrap_or(1) as usize,
+        capacity: number("CAPACITY").unwrap_or(gpu.capacity),
+        context: number("CONTEXT").unwrap_or(0),
+        nccl: number("NCCL").unwrap_or(0),
+        cublas: number("CUBLAS").unwrap_or(0),
+        others: number("OTHERS").unwrap_or(0),
+        workspace: number("WORKSPACE").unwrap_or(0),
+        fastest: number("FASTEST"),
+        container: number("CONTAINER").is_some(),
+        namespace: number("NAMESPACE").is_some(),
+        busy: number("BUSY").is_some(),
+    }
+});
+
+/// The entries of `CUDA_VISIBLE_DEVICES`, if the program has set it.
+pub fn visible() -> Option<Vec<String>> {
+    let list = env::var("CUDA_VISIBLE_DEVICES").ok()?;
+    let is_device = |entry: &&str| !entry.is_empty() && !entry.starts_with('-');
+    Some(list.split(',').map(str::trim).take_while(is_device).map(Into::into).collect())
+}
+
+/// A program that chooses GPU 3 of its own machine gets one here too.
+pub fn device_count() -> usize {
+    visible().map_or(SETTINGS.devices, |all| all.len().min(SETTINGS.devices))
+}
