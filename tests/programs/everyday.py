@@ -87,6 +87,7 @@ def the_programs_own_random_numbers_are_untouched():
 
 @case
 def made_up_values_are_harmless():
+    nn.init.trunc_normal_(randn(1024, 1024), std=0.02, a=-0.04, b=0.04)
     logits = nn.Linear(512, 4000).cuda()(randn(2048, 512))
     loss = F.cross_entropy(logits, torch.zeros(2048, dtype=torch.long, device="cuda"))
     assert 0 < loss.item() < 100 and logits.isfinite().all() and not logits.isnan().any()

@@ -21,7 +21,7 @@ struct UniqueId([u8; 128]);
 fn join(communicator: &mut Word, size: c_int, rank: c_int) -> Status {
     let (device, mut machine) = (DEVICE.get(), machine());
     if size > 1 && SETTINGS.nccl > 0 && machine.have_communicator.insert(device) {
-        remarks::estimated("NCCL's own memory");
+        remarks::estimated("the memory of NCCL");
         if !machine.take(device, SETTINGS.nccl) {
             let _ = writeln!(std::io::stderr(), "NCCL WARN Cuda failure 2 'out of memory'");
             return CUDA_ERROR;

@@ -7,8 +7,8 @@ use crate::{
     remarks,
 };
 
-const SOLVER_WORKSPACES: &str = "cuSOLVER's workspaces";
-const SPARSE_WORKSPACES: &str = "cuSPARSE's workspaces";
+const SOLVER_WORKSPACES: &str = "the workspaces of cuSOLVER";
+const SPARSE_WORKSPACES: &str = "the workspaces of cuSPARSE";
 const SPARSE_NOT_SUPPORTED: Status = 10;
 
 /// Functions that give a workspace's size in elements, after one argument for each `_`.
@@ -63,7 +63,7 @@ export!("cufftCreate", (plan: &mut c_int) { answer(plan, new_handle() as c_int) 
 export!(
     "cufftXtMakePlanMany",
     (_: Word, _: Word, _: Word, _: Word, _: Word, _: Word, _: Word, _: Word, _: Word, _: Word, _: Word, _: Word, workspace: &mut usize) {
-        remarks::left_out("cuFFT's workspaces");
+        remarks::left_out("the workspaces of cuFFT");
         answer(workspace, 0)
     }
 );

@@ -11,10 +11,8 @@ use whyoom_trace::Position;
 use crate::{projector::Projector, question::Question};
 
 pub const MOST_RUNS: usize = 5;
-/// The last two runs are kept for the real capacity.
-const MOST_MEASUREMENTS: usize = MOST_RUNS - 2;
 /// With one peak known, the next number is this many times larger or smaller.
-const STRIDE: u64 = 4;
+const STRIDE: u64 = 8;
 /// A run is not spent on a gain below one part in this many.
 const SMALLEST_GAIN: u64 = 50;
 /// After a failure, the next number is lower by at least this part; for the last run, twice that.
@@ -98,14 +96,16 @@ impl Search {
         if self.tried.is_empty() {
             return Some(Trial { number: self.first, only_measures: false });
         }
-        let parts = if self.runs() + 1 == MOST_RUNS { RETREAT / 2 } else { RETREAT };
+        let is_last = self.runs() + 1 == MOST_RUNS;
+        let parts = if is_last { RETREAT / 2 } else { RETREAT };
         let highest =
             self.smallest_failure().map_or(LARGEST, |failed| failed - failed.div_ceil(parts));
-        let number = self.estimate().max(self.multiple_of).min(highest);
+        // The last run has no second chance, so it aims a little low.
+        let estimate = self.estimate() - if is_last { self.estimate() / SMALLEST_GAIN } else { 0 };
+        let number = estimate.max(self.multiple_of).min(highest);
         let number = number - number % self.multiple_of;
         let best = self.best().map_or(0, |(number, _)| number);
-        let only_measures =
-            best > 0 && self.projected().is_none() && self.runs() < MOST_MEASUREMENTS;
+        let only_measures = best > 0 && self.projected().is_none() && !is_last;
         (self.runs() < MOST_RUNS && number > best + best / SMALLEST_GAIN)
             .then_some(Trial { number, only_measures })
     }

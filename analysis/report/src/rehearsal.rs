@@ -75,7 +75,7 @@ fn subjects(digest: &Digest, kind: RemarkKind) -> Option<String> {
 }
 
 fn stop(digest: &Digest) -> Option<String> {
-    let steps = count(digest.training_steps.max(1), "step");
+    let steps = count(digest.training_steps, "training step");
     let why = match () {
         _ if has(digest, RemarkKind::Settled) => {
             format!("It stopped after {steps}, as the peak had settled.")
@@ -89,11 +89,12 @@ fn stop(digest: &Digest) -> Option<String> {
     let missed = [
         (digest.training_steps > 0 && digest.optimizer_steps < 2, "an optimizer's second step"),
         (digest.training_steps == digest.steps, "validation"),
-        (digest.axes.length_varies, "the longest batch, perhaps"),
-        (true, "whatever the program does later"),
+        (digest.axes.length_varies, "a longer batch"),
     ];
     let missed = missed.into_iter().filter(|(is, _)| *is).map(|(_, what)| what.to_owned());
-    Some(format!("{why} It did not reach {}; `--steps all` does.", list(missed)))
+    let missed = Some(list(missed)).filter(|text| !text.is_empty());
+    let example = missed.map(|what| format!(", such as {what}")).unwrap_or_default();
+    Some(format!("{why} `--steps all` would reach the rest of the program{example}."))
 }
 
 /// The first sentences answer whether it fits.

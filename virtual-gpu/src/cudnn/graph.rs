@@ -11,7 +11,7 @@ use crate::{
     settings::SETTINGS,
 };
 
-pub const WORKSPACES: &str = "cuDNN's workspaces";
+pub const WORKSPACES: &str = "the workspaces of cuDNN";
 
 /// Of `cudnnBackendAttributeName_t`.
 const HEURISTIC_RESULTS: c_int = 202;
@@ -21,6 +21,9 @@ const CONFIG_WORKSPACE: c_int = 303;
 const CONFIG_SHARED_MEMORY: c_int = 304;
 const PLAN_WORKSPACE: c_int = 402;
 const GRAPH_ENGINE_COUNT: c_int = 802;
+const TENSOR_DTYPE: c_int = 901;
+const TENSOR_DIMS: c_int = 902;
+const TENSOR_STRIDES: c_int = 903;
 const ENGINE_INDEX: c_int = 1301;
 const ENGINE_KNOBS: c_int = 1302;
 const ENGINE_NUMERICAL_NOTES: c_int = 1303;
@@ -31,6 +34,9 @@ const INT32: c_int = 23;
 /// Of `cudnnBackendDescriptorType_t`: forward, and backward for the filter and for the data.
 const CONVOLUTIONS: std::ops::RangeInclusive<c_int> = 10..=12;
 
+/// Of `cudnnDataType_t`: float16 and bfloat16.
+const HALVES: [c_int; 2] = [2, 9];
+
 const USUAL: i64 = 0;
 const FASTEST: i64 = 1;
 
@@ -39,13 +45,35 @@ const FASTEST: i64 = 1;
 struct Descriptor {
     convolves: bool,
     engine: i64,
+    /// Of its tensors: the elements of all, and whether any is so.
+    elements: i64,
+    is_half: bool,
+    is_channels_first: bool,
+    has_one_channel: bool,
 }
 
 impl Descriptor {
+    fn take_over(&mut self, part: &Descriptor) {
+        self.convolves |= part.convolves;
+        self.engine = self.engine.max(part.engine);
+        self.elements += part.elements;
+        self.is_half |= part.is_half;
+        self.is_channels_first |= part.is_channels_first;
+        self.has_one_channel |= part.has_one_channel;
+    }
+
+    /// Tensor cores want the channels last, so cuDNN transposes the input, the filter and the output
+    /// into its workspace. A depthwise filter, which has one channel, does not use them.
+    fn transposed_bytes(self) -> i64 {
+        let is_transposed = self.is_half && self.is_channels_first && !self.has_one_channel;
+        if is_transposed { 2 * self.elements } else { 0 }
+    }
+
     fn workspace(self) -> i64 {
-        remarks::left_out(WORKSPACES);
+        remarks::estimated(WORKSPACES);
         let fastest = SETTINGS.fastest.filter(|_| self.engine == FASTEST);
-        if self.convolves { fastest.unwrap_or(SETTINGS.workspace) as i64 } else { 0 }
+        let bytes = fastest.unwrap_or(SETTINGS.workspace) as i64 + self.transposed_bytes();
+        if self.convolves { bytes } else { 0 }
     }
 
     /// As cuDNN's heuristics do, it puts the fastest first, whatever that needs.
@@ -56,7 +84,8 @@ impl Descriptor {
 
 #[unsafe(no_mangle)]
 extern "C" fn cudnnBackendCreateDescriptor(kind: c_int, out: &mut *mut Descriptor) -> Status {
-    let descriptor = Descriptor { convolves: CONVOLUTIONS.contains(&kind), engine: USUAL };
+    let descriptor =
+        Descriptor { convolves: CONVOLUTIONS.contains(&kind), ..Descriptor::default() };
     answer(out, Box::into_raw(Box::new(descriptor)))
 }
 
@@ -72,14 +101,20 @@ extern "C" fn cudnnBackendSetAttribute(
 ) -> Status {
     // SAFETY: the caller gives `count` values of this kind, and descriptors that are alive.
     unsafe {
-        if name == ENGINE_INDEX {
-            descriptor.engine = *values;
-        }
-        for index in 0..if kind == DESCRIPTOR { count as usize } else { 0 } {
-            if let Some(part) = values.cast::<*const Descriptor>().add(index).read().as_ref() {
-                descriptor.convolves |= part.convolves;
-                descriptor.engine = descriptor.engine.max(part.engine);
+        let numbers = || std::slice::from_raw_parts(values, count as usize);
+        match name {
+            ENGINE_INDEX => descriptor.engine = *values,
+            TENSOR_DTYPE => descriptor.is_half = HALVES.contains(&*values.cast()),
+            TENSOR_STRIDES => descriptor.is_channels_first = numbers().get(1) != Some(&1),
+            TENSOR_DIMS => {
+                descriptor.elements = numbers().iter().product();
+                descriptor.has_one_channel = numbers().get(1) == Some(&1);
             }
+            _ if kind == DESCRIPTOR && count > 0 => {
+                let parts = numbers().iter().filter_map(|&at| (at as *const Descriptor).as_ref());
+                parts.for_each(|part| descriptor.take_over(part));
+            }
+            _ => {}
         }
     }
     OK

@@ -91,7 +91,7 @@ export!("cudnnDropoutGetStatesSize", (_handle: Word, bytes: &mut usize) {
 macro_rules! sizes_workspace {
     ($names:tt after $($skipped:tt)*) => {
         export_all!(cudnnGet $names, ($($skipped: Word,)* bytes: &mut usize) {
-            remarks::left_out(graph::WORKSPACES);
+            remarks::estimated(graph::WORKSPACES);
             answer(bytes, 0)
         });
     };

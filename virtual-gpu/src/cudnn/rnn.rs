@@ -141,7 +141,7 @@ extern "C" fn cudnnGetRNNTempSpaceSizes(
     workspace: &mut usize,
     reserve: Option<&mut usize>,
 ) -> Status {
-    remarks::estimated("the memory of cuDNN's recurrent layers");
+    remarks::estimated("the memory of recurrent layers");
     let state = batch.tokens * network.hidden * network.element_bytes();
     let kept = if mode == TRAINING { (network.gates + 2) * network.passes() * state } else { 0 };
     *workspace = network.gates * network.directions * state;

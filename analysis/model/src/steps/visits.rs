@@ -104,6 +104,8 @@ impl<'a> Visits<'a> {
                 _ if context.is_under(Activity::StartsLoader) => Deed::StartsLoader,
                 _ if context.in_model() => Deed::Call,
                 _ if context.is_under(Activity::BuildsModel) => Deed::Builds,
+                // It goes round once for each parameter, and is no loop of the program's.
+                _ if context.is_under(Activity::MovesModel) => return None,
                 _ => Deed::Other,
             };
             Some((meaning.statement?, deed))

@@ -109,6 +109,9 @@ class Call:
     def answer(self) -> Answer | None:
         """Where the CUDA kernel would read from the device: a call without Python frames to make in
         its place, and what to call with the result."""
+        if self.name in _READS and self._is_made_up() and remarks.is_initialising():
+            # `trunc_normal_` draws again while any weight is out of range.
+            return partial(next, iter([False])), None
         if self.name in _READS:
             result = self._run_on_host()
             self._note_read(isinstance(result, bool))

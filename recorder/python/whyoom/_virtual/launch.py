@@ -40,5 +40,7 @@ def environment(variables: dict[str, str], folder: Path) -> dict[str, str]:
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
         "TRITON_CACHE_DIR": str(folder / "triton"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        # In a large job, torch would otherwise wait for several ranks' ids.
+        "TORCH_NCCL_RANKS_PER_ROOT": str(1 << 30),
     }
     return {name: it for name, it in variables.items() if name != "CUDA_VISIBLE_DEVICES"} | ours

@@ -33,11 +33,12 @@ def _launch_first(
         "TORCHELASTIC_RUN_ID": config.run_id or "none",
         "TORCHELASTIC_MAX_RESTARTS": 0,
     }
-    os.environ.update({name: str(value) for name, value in place.items()})
+    variables = {name: str(value) for name, value in place.items()}
     if callable(entrypoint):
+        os.environ.update(variables)
         return {0: entrypoint(*arguments)}
     words = [str(word).replace("${local_rank}", "0") for word in arguments]
-    if status := subprocess.call([entrypoint, *words]):
+    if status := subprocess.call([entrypoint, *words], env=os.environ | variables):
         sys.exit(status if status > 0 else 128 - status)
     return {0: None}
 

@@ -48,6 +48,8 @@ def _plan(keys: Any, op: Any, /, *arguments: Any, **keywords: Any) -> Plan:
         return kernel, _unseen, lambda _: collectives.complete(call)
     if not call.is_on_gpu:
         return weights.shortcut(call) or kernel, _unseen, None
+    if weights.is_upload(call):
+        return partial(next, iter(call.written)), None, call.compute
     if not call.written and any(tensor.requires_grad for tensor in call.inputs):
         overlay.begin()
     if answer := call.answer():

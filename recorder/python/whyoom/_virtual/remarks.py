@@ -40,6 +40,10 @@ def tell_here(kind: str) -> None:
         _add(kind=kind, line={"file": file, "line": place[1]})
 
 
+def is_initialising() -> bool:
+    return any(file.endswith("torch/nn/init.py") for file, _ in _places(sys._getframe())[:1])
+
+
 def _places(frame: FrameType | None) -> list[tuple[str, int]]:
     places = []
     while frame is not None:

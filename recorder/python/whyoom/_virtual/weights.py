@@ -5,6 +5,7 @@ Memory that nothing has written takes no room, and the virtual GPU does not read
 
 import ctypes
 import mmap
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +17,9 @@ from whyoom._virtual import imports, overlay, storages, values
 from whyoom._virtual.call import Call
 
 _weights = storages.ByStorage[bool]()
+_files = weakref.WeakSet[torch.UntypedStorage]()
+"""A tensor from one of these has a storage of its own, which lies inside it."""
+_libc = ctypes.CDLL(None)
 
 
 def _is_large(tensor: Tensor) -> bool:
@@ -23,7 +27,12 @@ def _is_large(tensor: Tensor) -> bool:
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    return _is_large(tensor) and bool(_weights.get(tensor))
+    if not _is_large(tensor):
+        return False
+    at = tensor.data_ptr()
+    return bool(_weights.get(tensor)) or any(
+        0 <= at - file.data_ptr() < file.nbytes() for file in list(_files)
+    )
 
 
 def _clear(storage: torch.UntypedStorage) -> None:
@@ -33,9 +42,6 @@ def _clear(storage: torch.UntypedStorage) -> None:
     ctypes.memset(start, 0, first - start)
     ctypes.memset(last, 0, end - last)
     _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), mmap.MADV_DONTNEED)
-
-
-_libc = ctypes.CDLL(None)
 
 
 def shortcut(call: Call) -> Callable[[], Tensor] | None:
@@ -53,6 +59,13 @@ def shortcut(call: Call) -> Callable[[], Tensor] | None:
     return partial(next, iter([target]))
 
 
+def is_upload(call: Call) -> bool:
+    """A blocking copy would convert the weight on the host first, and allocates nothing on the GPU."""
+    if call.name != "copy_" or any(call.arguments[2:]) or not call.written[0].is_contiguous():
+        return False
+    return any(map(_is_weight, call.inputs))
+
+
 def _register(_module: object, _name: str, parameter: Tensor | None) -> None:
     if (
         type(parameter) is torch.nn.Parameter
@@ -65,7 +78,7 @@ def _register(_module: object, _name: str, parameter: Tensor | None) -> None:
 def _map(original: Callable[..., Any], filename: str, *arguments: Any, **keywords: Any) -> Any:
     """safetensors maps its files so, and `torch.load(mmap=True)`."""
     storage = original(overlay.for_reading(filename), *arguments, **keywords)
-    _weights.set(storage, True)
+    _files.add(storage)
     return storage
 
 

@@ -1,0 +1,170 @@
+"""`whyoom rehearse` and `whyoom fit`, from the installed wheel, with nothing preloaded."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import CPU, MIB, PROGRAMS, ask, call, device, marked_lines, problems, run, whyoom
+from whyoom._virtual import launch
+
+pytestmark = pytest.mark.cuda
+
+LOOP = """
+    import sys
+    batch, width = map(int, sys.argv[1:])
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(4))).cuda()
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(10**6):
+        model(torch.randn(batch, 64, width, device="cuda")).sum().backward()
+        if step % 5 == 4:
+            optimizer.step()
+            optimizer.zero_grad()
+"""
+
+
+def rehearse(trace, *words, gpu="H100", **options):
+    return whyoom("rehearse", "--gpu", gpu, "-o", trace, *words, env=CPU, **options)
+
+
+def printed(done):
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_everyday_code_runs_with_the_right_shapes_and_values(trace):
+    assert printed(rehearse(trace, "--steps", "all", PROGRAMS / "everyday.py")) == {}
+    said = ask("report", trace)["rehearsal"]
+    assert said["refused"] == [] and said["compiled"]
+    assert "the workspaces of cuSOLVER" in said["not_counted"]
+
+
+def test_every_function_that_torch_imports_is_modelled_or_refused():
+    def symbols(*arguments):
+        listing = subprocess.check_output(["nm", "-D", *arguments], text=True)
+        return {line.split()[-1].split("@")[0] for line in listing.splitlines() if line.strip()}
+
+    imported = symbols("-u", *Path(torch.__file__).with_name("lib").glob("lib*.so"))
+    needs_a_gpu = re.compile(r"(__cuda|cuda|cu|cublas|cudnn|cufft|cusolver|cusparse|nccl)[A-Z]")
+    is_answered_by_the_real_one = re.compile(r"Version|Error(String)?$|GetProperty")
+    ours = symbols("--defined-only", Path(launch.__file__).with_name("libcuda.so.1"))
+    wanted = {name for name in imported if needs_a_gpu.match(name)}
+    assert len(wanted) > 400
+    assert {name for name in wanted - ours if not is_answered_by_the_real_one.search(name)} == set()
+
+
+@pytest.mark.parametrize(("model", "batch"), [("gpt", 8), ("unet3d", 1)])
+def test_values_change_no_allocation(model, batch, trace):
+    bare = run(PROGRAMS / "models.py", model, batch, cuda={"mb": 80_000}).printed()
+    done = rehearse(trace, "--steps", "all", PROGRAMS / "models.py", model, batch)
+    assert printed(done) == bare
+    assert device(ask("report", trace), "cuda:0")["peak_allocated"] == bare["max_memory_allocated"]
+
+
+def test_torch_chooses_kernels_as_on_that_card(write, trace):
+    script = write("""
+        from torch.backends import cuda
+        query = torch.empty(1, 8, 512, 64, device="cuda", dtype=torch.half)
+        flash = cuda.can_use_flash_attention(cuda.SDPAParams(query, query, query, None, 0.0, False, False))
+        gpu = torch.cuda.get_device_properties(0)
+        print(gpu.name, gpu.major, gpu.minor, gpu.multi_processor_count, gpu.total_memory >> 20, flash)
+    """)
+    assert rehearse(trace, script, gpu="T4").stdout == "Tesla T4 7 5 40 14930 False\n"
+    done = rehearse(trace, script, gpu="a100")
+    assert done.stdout == "NVIDIA A100-SXM4-40GB 8 0 108 40339 True\n"
+    assert "taking a100 for the A100-40GB" in done.stderr
+
+
+def test_it_stops_past_the_second_update_and_says_what_it_did_not_reach(write, trace, tmp_path):
+    said = " ".join(rehearse(trace, write(LOOP), 8, 512).stderr.split())
+    report = ask("report", trace)
+    assert (report["verdict"], report["optimizer_steps"]) == ("healthy", 2)
+    assert report["rehearsal"]["stopped"] == "settled" and device(report, "cuda:0")["virtual"]
+    assert "such as validation" in said and "it fits" in said
+    whyoom("share", trace, "-o", tmp_path / "post.md")
+    assert "Rehearsed on a virtual" in (tmp_path / "post.md").read_text()
+
+
+def test_a_real_out_of_memory_error_gets_its_report_and_status(write, trace):
+    done = rehearse(trace, write(LOOP), 40_000, 1024, gpu="T4", status=1)
+    assert "torch.OutOfMemoryError: CUDA out of memory" in done.stderr
+    assert "whyoom/_virtual" not in done.stderr
+    assert [one["kind"] for one in problems(ask("report", trace))] == ["does-not-fit"]
+
+
+def test_each_line_that_a_made_up_value_steered_is_named(write, trace):
+    script = write("""
+        x, lengths = torch.randn(512, 4096, device="cuda"), torch.arange(512).cuda()
+        known = x[lengths < 100][: int(lengths.max())]
+        kept = x[x.sum(1) > 0.5]  # shapes
+        if x.max() > 3:  # branches
+            pass
+        x.mean().item()  # numbers
+    """)
+    rehearse(trace, script)
+    report = ask("report", trace)
+    for kind, places in report["rehearsal"]["made_up"].items():
+        assert {at["line"] for at in places} == marked_lines(script, kind)
+    gpu = device(report, "cuda:0")
+    assert gpu["real_peak_range"][1] > 1.5 * gpu["peak_allocated"]
+
+
+def test_a_function_that_is_not_modelled_fails_by_name(write, trace):
+    script = write("x = torch.eye(9).to_sparse_csr().cuda()\nx @ x\n")
+    assert "does not model cusparseSpGEMM" in rehearse(trace, script, status=1).stderr
+    assert ask("report", trace)["rehearsal"]["refused"][0].startswith("cusparseSpGEMM")
+
+
+@pytest.mark.parametrize(("kind", "nodes"), [("ddp", 1), ("fsdp", 1), ("fsdp2", 64)])
+def test_one_process_stands_for_every_rank(kind, nodes, trace):
+    ranks, launcher = 8 * nodes, ["torchrun", "--nnodes", nodes, "--nproc-per-node", 8]
+    done = rehearse(
+        trace, "--gpus", ranks, "--steps", "all", *launcher, PROGRAMS / "sharded.py", kind
+    )
+    (only,) = trace.parent.glob("*.whyoom")
+    report, truth = ask("report", only), printed(done)
+    gpu = device(report, "cuda:0")
+    share = truth["weights"] / (1 if kind == "ddp" else ranks)
+    assert gpu["peak_allocated"] == truth["peak"] and not problems(report)
+    assert gpu["peak_breakdown"]["parameters"] == pytest.approx(share, rel=0.1)
+    assert gpu["peak_breakdown"]["optimizer_state"] == pytest.approx(2 * share, rel=0.1)
+    assert gpu["outside"] == 3000 * MIB and f"for all {ranks} ranks" in " ".join(
+        done.stderr.split()
+    )
+
+
+def test_weights_take_no_room_on_the_host(write, trace):
+    script = write("""
+        import resource
+        model = torch.nn.Sequential(*(torch.nn.Linear(16384, 16384) for _ in range(8)))
+        model.half().cuda()
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
+    """)
+    assert printed(rehearse(trace, script)) < 2048 * MIB
+    assert device(ask("report", trace), "cuda:0")["peak_allocated"] > 4096 * MIB
+
+
+@pytest.mark.parametrize("arguments", [("{batch}", 1024), (64, "{batch}")], ids=["batch", "width"])
+def test_fit_ends_with_a_number_that_fits_and_is_near_the_limit(arguments, write):
+    script = write(LOOP.replace("10**6", "11"))
+    done = whyoom("fit", "--gpu", "T4", "--capacity", "4GiB", script, *arguments, env=CPU)
+    best = int(done.stdout.split()[0])
+    assert "margin of 5%" in done.stdout and 2 <= done.stderr.count("of at most 5") <= 5
+
+    def error(number):
+        words = [str(word).format(batch=number) for word in arguments]
+        return run(script, *words, cuda={"mb": 4096, "context_mb": 240}).error
+
+    assert (error(best), error(best * 5 // 4)) == (None, "OutOfMemoryError")
+
+
+def test_a_torch_without_cuda_gets_one_clear_line(tmp_path, write):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").touch()
+    (tmp_path / "torch/version.py").write_text("cuda = None\n")
+    command = [sys.executable, "-m", "whyoom", "rehearse", "--gpu", "T4", write("")]
+    done = call(*command, env={"PYTHONPATH": str(tmp_path)})
+    assert done.returncode == 2 and done.stderr.count("\n") == 1
+    assert "no build for CUDA 12 or 13" in done.stderr
