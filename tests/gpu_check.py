@@ -74,6 +74,22 @@ def projection(model, stem):
     }
 
 
+def rehearsal(model, stem):
+    """The same program on the real card and on its virtual twin."""
+    program = PROGRAMS / "models.py", model, FACTOR * PROJECTIONS[model]
+    real = device(record(stem, *program)[0], "cuda:0")
+    twin = "--gpu", real["gpu"], "--capacity", real["capacity"], "--steps", "all"
+    logged(stem, *WHYOOM, "rehearse", *twin, "-o", f"{stem}-virtual.whyoom", *program)
+    virtual = device(ask("report", f"{stem}-virtual.whyoom"), "cuda:0")
+    low, high = virtual["real_peak_range"]
+    keys = "peak_allocated", "peak_reserved", "outside"
+    return {
+        "passed": low <= real["peak_allocated"] <= high,
+        "real": {key: real[key] for key in keys},
+        "virtual": {key: virtual[key] for key in keys},
+    }
+
+
 def behaviour(is_right, arguments, stem):
     report, printed = record(stem, PROGRAM, *arguments)
     counters = json.loads(printed)
@@ -105,6 +121,7 @@ def checks():
         for mode in ("default", "reduce-overhead")
     }
     shared |= {f"projection-{model}": partial(projection, model) for model in PROJECTIONS}
+    shared |= {f"rehearsal-{model}": partial(rehearsal, model) for model in PROJECTIONS}
     cases = json.loads((TESTS / "exam/cases.json").read_text())
     return alone, shared | {f"exam-{case['name']}": partial(exam, case) for case in cases}
 
