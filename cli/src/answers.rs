@@ -31,15 +31,19 @@ pub fn report_as(path: PathBuf, format: &str) -> Result<String> {
 
 /// The report, and whether any of the runs has a problem.
 pub fn report(paths: &[PathBuf], capacity: Option<u64>, format: Format) -> Result<(String, bool)> {
-    let runs = files::map_traces(paths, |trace| files::analyze(trace).map(|run| run.digest))?;
+    let runs = files::map_traces(paths, |trace| {
+        let run = Rc::new(files::analyze(trace)?);
+        Ok((run.digest.clone(), whyoom_report::plan(&run, capacity)))
+    })?;
     let names: Vec<_> = runs
         .iter()
         .map(|(path, _)| path.file_name().unwrap_or_default().to_string_lossy())
         .collect();
     let named: Vec<_> =
-        names.iter().zip(&runs).map(|(name, (_, digest))| (&**name, digest)).collect();
+        names.iter().zip(&runs).map(|(name, (_, (digest, _)))| (&**name, digest)).collect();
     let mut found = named.iter().flat_map(|(_, digest)| whyoom_rules::find(digest, capacity));
-    Ok((whyoom_report::render(&named, capacity, format), found.any(|one| one.is_problem())))
+    let text = whyoom_report::render(&named, capacity, format, |shown| runs[shown].1.1.clone());
+    Ok((text, found.any(|one| one.is_problem())))
 }
 
 pub fn what_if(options: WhatIf) -> Result<String> {
@@ -66,26 +70,19 @@ pub fn what_if(options: WhatIf) -> Result<String> {
         levers: options.levers.pulled(),
     };
     let projection = projector.project(&question).map_err(whatif::refusal)?;
+    let is_as_recorded = question.levers.is_empty() && question.batch_size.is_none();
+    let plan = is_as_recorded.then(|| projector.propose(&question)).flatten();
     Ok(whatif::render(
         &projection,
         &projector.advise(&question),
         &projector.savings(&question),
+        plan.as_ref().map(|plan| (projector.digest(), plan)),
         options.output.format(),
     ))
 }
 
 pub fn diff(before: &Path, after: &Path, format: Format) -> Result<String> {
-    let only_run = |path: &Path| match <[_; 1]>::try_from(files::open(path)?) {
-        Ok([trace]) => files::analyze(trace).map_err(|error| files::about(path, error)),
-        Err(all) => Err(files::about(
-            path,
-            format!(
-                "this holds {} traces; split it with `whyoom convert`, and compare one rank",
-                all.len()
-            ),
-        )),
-    };
-    let runs = [only_run(before)?, only_run(after)?];
+    let runs = [files::only_run(before)?, files::only_run(after)?];
     let [before, after] = runs.each_ref().map(|run| Side { run, step: None });
     Ok(Diff::new(&before, &after).map_err(|error| error.to_string())?.render(format))
 }

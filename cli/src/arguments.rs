@@ -3,15 +3,11 @@
 use std::{ffi::OsString, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use whyoom_projection::{
-    Lever, Optimizer,
-    gpus::{self, Gpu},
-};
+use whyoom_projection::gpus::{self, Gpu};
 use whyoom_report as report;
-use whyoom_rules::Kind;
 use whyoom_trace::{Bytes, Device};
 
-use crate::terminal::say;
+use crate::{levers::Levers, terminal::say};
 
 /// Says why PyTorch's memory is still there: the cause, the line, the variable, and what would fit.
 #[derive(Parser)]
@@ -76,6 +72,11 @@ pub enum Command {
   whyoom whatif train.whyoom --batch-size 128 --gpu T4
   whyoom whatif train.whyoom --mixed-precision --checkpoint encoder,decoder")]
     Whatif(WhatIf),
+    /// Print a patch for the findings, apply it, or prove it by a rerun
+    #[command(after_help = "Examples:
+  whyoom fix train.whyoom | git apply
+  whyoom fix train.whyoom --verify --apply")]
+    Fix(Fix),
     /// Open traces in the browser
     View {
         #[arg(required = true, value_name = "FILE")]
@@ -200,6 +201,29 @@ pub struct Fit {
 }
 
 #[derive(Args)]
+pub struct Fix {
+    pub file: PathBuf,
+    /// Write the safe edits to the files
+    #[arg(long)]
+    pub apply: bool,
+    /// Include the edits that may change what the program does
+    #[arg(long = "unsafe")]
+    pub with_unsafe: bool,
+    /// Run the program for a few steps with and without the edits, in a copy, and compare
+    #[arg(long)]
+    pub verify: bool,
+    /// Verify on this virtual GPU [default: where the program first ran]
+    #[arg(long, value_name = "NAME", value_parser = gpu, requires = "verify")]
+    pub gpu: Option<Gpu>,
+    /// How many steps to verify [default: up to the findings, within 10 to 100]
+    #[arg(long, value_name = "N", requires = "verify", value_parser = clap::value_parser!(u64).range(1..))]
+    pub steps: Option<u64>,
+    /// Run the trace's command without asking. Only for a trace of your own
+    #[arg(long, requires = "verify")]
+    pub yes: bool,
+}
+
+#[derive(Args)]
 pub struct Sharing {
     #[arg(required = true, value_name = "FILE")]
     pub files: Vec<PathBuf>,
@@ -241,67 +265,6 @@ pub struct WhatIf {
     pub output: Output,
     #[command(flatten)]
     pub levers: Levers,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Other changes, which combine")]
-pub struct Levers {
-    /// Fix findings of these kinds, such as graph-retained
-    #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = kind)]
-    fix: Vec<Kind>,
-    /// End each step's variables with it, as a function would
-    #[arg(long)]
-    scoped: bool,
-    /// Run ReLU and its relatives in place
-    #[arg(long)]
-    in_place: bool,
-    /// Multiply the dataset's size, where a leak grows with it
-    #[arg(long, value_name = "FACTOR", value_parser = factor)]
-    dataset_scale: Option<f64>,
-    /// Multiply an image's side or a sequence's length
-    #[arg(long, value_name = "FACTOR", value_parser = factor)]
-    input_scale: Option<f64>,
-    /// Checkpoint these modules, or with no names, each top-level one
-    #[arg(long, value_name = "MODULE", value_delimiter = ',', num_args = 0..=1)]
-    checkpoint: Option<Vec<String>>,
-    /// Run the forward pass under autocast
-    #[arg(long)]
-    mixed_precision: bool,
-    /// Use this optimizer instead
-    #[arg(long)]
-    optimizer: Option<OptimizerName>,
-    /// As in PYTORCH_CUDA_ALLOC_CONF
-    #[arg(long, value_name = "SETTINGS")]
-    allocator: Option<String>,
-}
-
-impl Levers {
-    pub fn pulled(self) -> Vec<Lever> {
-        let optimizer = self.optimizer.map(|name| match name {
-            OptimizerName::Sgd => Optimizer::Sgd,
-            OptimizerName::Momentum => Optimizer::Momentum,
-            OptimizerName::Adam => Optimizer::Adam,
-        });
-        let others = [
-            self.scoped.then_some(Lever::Scope),
-            self.in_place.then_some(Lever::InPlace),
-            self.dataset_scale.map(Lever::Dataset),
-            self.input_scale.map(Lever::Input),
-            self.checkpoint.map(Lever::Checkpoint),
-            self.mixed_precision.then_some(Lever::MixedPrecision),
-            optimizer.map(Lever::Optimizer),
-            self.allocator.map(Lever::Allocator),
-        ];
-        self.fix.into_iter().map(Lever::Fix).chain(others.into_iter().flatten()).collect()
-    }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum OptimizerName {
-    Sgd,
-    Momentum,
-    #[value(alias = "adamw")]
-    Adam,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -352,7 +315,7 @@ pub fn capacity(text: &str) -> Result<Bytes, String> {
 
 fn gpu(name: &str) -> Result<Gpu, String> {
     let gpu = gpus::named(name)
-        .ok_or("`whyoom gpus` lists the known ones, and --capacity sets any size")?;
+        .ok_or("write one like T4 or RTX-4090, which `whyoom gpus` lists, or give --capacity")?;
     if !gpu.name.eq_ignore_ascii_case(name) {
         say(&format!("taking {name} for the {}, with {}.", gpu.name, Bytes(gpu.capacity)));
     }
@@ -365,21 +328,4 @@ fn steps(text: &str) -> Result<Steps, String> {
         _ if text == "all" => Ok(Steps::All),
         _ => Err("write a number from 1, or all".into()),
     }
-}
-
-fn kind(name: &str) -> Result<Kind, String> {
-    let kind = serde_json::from_value::<Kind>(name.into())
-        .ok()
-        .filter(|&kind| Lever::fixing(kind).is_some());
-    kind.ok_or(
-        "write graph-retained, tensors-accumulated, reference-cycle, grad-in-eval or carry-over"
-            .into(),
-    )
-}
-
-fn factor(text: &str) -> Result<f64, String> {
-    text.parse()
-        .ok()
-        .filter(|factor| (0.001..=1000.0).contains(factor))
-        .ok_or("write a factor from 0.001 to 1000, such as 0.5".into())
 }

@@ -127,3 +127,16 @@ pub fn write(path: &Path, bytes: &[u8], inputs: &[PathBuf]) -> Result<()> {
     };
     write().map_err(|error| io_problem(path, &error))
 }
+
+pub fn only_run(path: &Path) -> Result<Run> {
+    match <[_; 1]>::try_from(open(path)?) {
+        Ok([trace]) => analyze(trace).map_err(|error| about(path, error)),
+        Err(all) => Err(about(
+            path,
+            format!(
+                "this holds {} traces; split it with `whyoom convert`, and take one rank",
+                all.len()
+            ),
+        )),
+    }
+}

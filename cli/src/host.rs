@@ -47,6 +47,8 @@ pub trait Host {
     /// Runs a command under the recorder. Unless it is to wait, this process may become the
     /// command, and [`crate::report_run`] is then called at its end.
     fn launch(&self, launch: Launch) -> Result<Launched>;
+    /// `request` is the JSON that `whyoom._fix.command` takes. Returns the exit status.
+    fn fix(&self, request: &str) -> Result<i64>;
     /// Returns whether a browser was found.
     fn open_in_browser(&self, page: &Path) -> Result<bool>;
     /// Whether and how recording works here.

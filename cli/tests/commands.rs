@@ -39,6 +39,10 @@ impl Host for Fake {
         Ok("/bin/python".into())
     }
 
+    fn fix(&self, _: &str) -> Result<i64, String> {
+        Err("no parser".into())
+    }
+
     fn open_in_browser(&self, _: &Path) -> Result<bool, String> {
         Ok(false)
     }

@@ -64,6 +64,10 @@ impl Host for Interpreter<'_> {
         Ok(Launched { status, traces })
     }
 
+    fn fix(&self, request: &str) -> Result<i64, String> {
+        self.call("whyoom._fix.command", "main", (request,))
+    }
+
     fn open_in_browser(&self, page: &Path) -> Result<bool, String> {
         self.call("whyoom._launch", "open_in_browser", (page,))
     }

@@ -122,6 +122,12 @@ pub struct Operator {
     /// Two tensors that are both data, unlike a layer's product with its weight.
     pub multiplies_matrices: bool,
     pub is_softmax: bool,
+    /// One of those two, or its backward node.
+    pub scores: bool,
+    pub adds: bool,
+    pub embeds: bool,
+    pub is_linear: bool,
+    pub normalizes_batch: bool,
     /// It makes attention matrices only when no fused kernel takes its arguments.
     pub is_fused_attention: bool,
     /// It has an in-place form whose backward needs only the result.
@@ -165,6 +171,11 @@ impl Operator {
             is_loss: is(&["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"]),
             multiplies_matrices: is(&["matmul", "mm", "bmm", "baddbmm", "einsum"]),
             is_softmax: is(&["softmax"]),
+            scores: starts(&["matmul", "bmm", "baddbmm", "einsum", "softmax", "scaled_dot"]),
+            adds: is(&["add"]),
+            embeds: is(&["embedding"]),
+            is_linear: is(&["linear", "addmm"]),
+            normalizes_batch: is(&["batch_norm"]),
             is_fused_attention: is(&["scaled_dot_product_attention"]),
             can_run_in_place: is(&["relu", "leaky_relu", "elu", "selu", "celu"]),
             saves_result: has(&["relu", "softmax"]),

@@ -60,11 +60,12 @@ pub enum Fact {
     AllocatorSettings(Text),
     Allowance(Allowance),
     Remark(Remark),
+    Checksum(Checksum),
 }
 
 impl Fact {
     /// The number of variants. A reader skips a section with a higher tag.
-    pub const KNOWN: u32 = 34;
+    pub const KNOWN: u32 = 35;
 }
 
 open_enum! {
@@ -273,6 +274,12 @@ records! {
     pub struct Allowance {
         pub device: Device,
         pub bytes: u64,
+    }
+
+    /// Of one of the program's own source files, as it was recorded.
+    pub struct Checksum {
+        pub file: File,
+        pub crc32: u32,
     }
 
     pub struct Remark {

@@ -151,7 +151,11 @@ impl Redactor {
             Fact::Resident { position: _, bytes: _ }
             | Fact::BatchSize(_)
             | Fact::UnseenWeights(_) => {}
-            Fact::Tables(_) | Fact::SiteOp { .. } | Fact::Digest(_) | Fact::Activities(_) => {
+            Fact::Tables(_)
+            | Fact::SiteOp { .. }
+            | Fact::Checksum(_)
+            | Fact::Digest(_)
+            | Fact::Activities(_) => {
                 return false;
             }
         }

@@ -54,6 +54,8 @@ static MACHINE: Mutex<Machine> = Mutex::new(Machine {
 thread_local! {
     pub static DEVICE: Cell<c_int> = const { Cell::new(0) };
     pub static LAST_ERROR: Cell<Status> = const { Cell::new(0) };
+    /// How long the last kernel is said to have taken.
+    pub static MILLISECONDS: Cell<f32> = const { Cell::new(1.0) };
     pub static CAPTURE_MODE: Cell<c_int> = const { Cell::new(0) };
 }
 

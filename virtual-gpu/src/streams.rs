@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use crate::{
     device::NOT_SUPPORTED,
     exports::{OK, Status, Word, answer, answer_if_asked, new_handle},
-    machine::{CAPTURE_MODE, Capture, DEVICE, OUT_OF_MEMORY, fail, machine},
+    machine::{CAPTURE_MODE, Capture, DEVICE, MILLISECONDS, OUT_OF_MEMORY, fail, machine},
     settings::SETTINGS,
 };
 
@@ -38,7 +38,7 @@ export_all!([cudaDevice cudaEvent] * [Synchronize], () {
     machine().pending_events.clear();
     OK
 });
-export!("cudaEventElapsedTime", (milliseconds: &mut f32) { answer(milliseconds, 1.0) });
+export!("cudaEventElapsedTime", (milliseconds: &mut f32) { answer(milliseconds, MILLISECONDS.get()) });
 export!("cudaStreamGetPriority", (_stream: Word, priority: &mut c_int) { answer(priority, 0) });
 export!("cudaDeviceGetStreamPriorityRange", (least: &mut c_int, greatest: &mut c_int) {
     *least = 0;

@@ -112,6 +112,11 @@ impl Catalog {
         up_to_index(name).filter(|block| self.blocks.contains(*block)).unwrap_or(two_parts)
     }
 
+    /// Whether it is in a numbered module that has modules inside it, such as `net.blocks.0`.
+    pub fn is_in_layer(&self, site: SiteId) -> bool {
+        up_to_index(self.module(site)).is_some_and(|block| self.blocks.contains(block))
+    }
+
     pub fn function(&self, stack: StackId) -> &str {
         self.tables().text(self.tables().frame(stack).function)
     }
@@ -162,7 +167,7 @@ fn name_cells(trace: &mut Trace) {
 }
 
 /// `net.blocks.0` of `net.blocks.0.conv`.
-fn up_to_index(name: &str) -> Option<&str> {
+pub fn up_to_index(name: &str) -> Option<&str> {
     let mut ends = name.match_indices('.').map(|(at, _)| at).chain([name.len()]);
     let is_index = |&end: &usize| {
         name[..end].rsplit('.').next().is_some_and(|last| last.parse::<u32>().is_ok())

@@ -33,12 +33,61 @@ pub struct Settings {
     pub ignored: Vec<String>,
 }
 
+/// Those that torch knows, and whether a value will do. Several have come in recent versions.
+fn accepts(key: &str, value: &str) -> Option<bool> {
+    let (number, fraction) = (value.parse::<u64>().ok(), value.parse::<f64>().ok());
+    Some(match key {
+        "expandable_segments"
+        | "graph_capture_record_stream_reuse"
+        | "release_lock_on_cudamalloc"
+        | "throw_on_cudamalloc_oom"
+        | "pinned_use_cuda_host_register"
+        | "pinned_use_background_threads"
+        | "pinned_free_catch_all" => ["True", "False"].contains(&value),
+        "max_split_size_mb" | "max_non_split_rounding_mb" => number >= Some(20),
+        "large_segment_size_mb" => number > Some(10),
+        "roundup_power2_divisions" => {
+            value.starts_with('[')
+                || number.is_some_and(|count| count == 0 || count.is_power_of_two())
+        }
+        "garbage_collection_threshold" => fraction.is_some_and(|share| share > 0.0 && share < 1.0),
+        "per_process_memory_fraction" => fraction.is_some_and(|share| (0.0..=1.0).contains(&share)),
+        "pinned_num_register_threads"
+        | "pinned_reserve_segment_size_mb"
+        | "pinned_max_cached_size_mb"
+        | "pinned_max_round_threshold_mb" => number.is_some(),
+        "backend" => ["native", "cudaMallocAsync"].contains(&value),
+        _ => return None,
+    })
+}
+
+/// A value in brackets has commas of its own.
+fn pairs(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    let mut depth = 0;
+    let parts = text.split(move |c| {
+        depth += i32::from(c == '[') - i32::from(c == ']');
+        c == ',' && depth == 0
+    });
+    let pairs = parts
+        .filter(|part| !part.trim().is_empty())
+        .map(|part| part.split_once(':').unwrap_or((part, "")));
+    pairs.map(|(key, value)| (key.trim(), value.trim()))
+}
+
 impl Settings {
+    /// The first setting that torch would refuse.
+    pub fn check(text: &str) -> Result<(), String> {
+        let refused = pairs(text).find(|&(key, value)| accepts(key, value) != Some(true));
+        refused.map_or(Ok(()), |(key, value)| {
+            Err(format!("{key}:{value}").trim_end_matches(':').into())
+        })
+    }
+
     /// From the text of `PYTORCH_CUDA_ALLOC_CONF`.
     pub fn parse(text: &str) -> Self {
         let mut settings = Settings::default();
-        for (key, value) in text.split(',').filter_map(|pair| pair.split_once(':')) {
-            match (key.trim(), value.trim(), value.trim().parse::<u32>().map(u64::from)) {
+        for (key, value) in pairs(text) {
+            match (key, value, value.parse::<u32>().map(u64::from)) {
                 ("expandable_segments", value, _) => settings.expandable = value == "True",
                 ("max_split_size_mb", _, Ok(size)) => {
                     settings.max_split_size = Some(size.max(20) * MIB)

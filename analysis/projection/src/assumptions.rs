@@ -1,6 +1,6 @@
 //! Works out what a projection takes for granted.
 
-use whyoom_model::{digest::ratio, facts};
+use whyoom_model::digest::ratio;
 use whyoom_trace::Capability;
 
 use crate::{
@@ -21,12 +21,21 @@ pub fn of(
     question: &Question,
     projection: &Projection,
     spread: (u64, u64),
+    idle: &[Lever],
 ) -> Vec<Assumption> {
     let (digest, device) = (&baseline.run.digest, baseline.digest());
-    let mut all = Vec::new();
+    let mut all: Vec<_> = idle.iter().cloned().map(Assumption::ChangedNothing).collect();
     if baseline.is_lower_bound() {
         all.push(if baseline.plan.is_cut { Assumption::PlanIsCut } else { Assumption::DiedEarly });
     }
+    all.extend(baseline.is_completed.then_some(Assumption::StateAdded));
+    all.extend(baseline.doubts_length(&question.levers).then_some(Assumption::LengthIsAWidth));
+    let is_apart = baseline.plan.blocks.iter().any(|block| baseline.batches.is_set_apart(block));
+    all.extend(is_apart.then_some(Assumption::TestBatchStays));
+    let unknown = projection.breakdown.unknown;
+    all.extend(
+        (unknown > projection.peak_allocated / 100).then_some(Assumption::UnknownMemory(unknown)),
+    );
     all.push(Assumption::RecordedBatch(projection.recorded_batch_size));
     if !baseline.paired_with.is_empty() {
         all.push(Assumption::ComparedWith(baseline.paired_with.clone()));
@@ -41,8 +50,7 @@ pub fn of(
         all.push(Assumption::InputsVary);
     }
     all.extend(baseline.plan.has_trials.then_some(Assumption::TrialsLeftOut));
-    let has_pools = facts!(baseline.run.stages.catalog, Pool).any(|it| it.pool != 0);
-    all.extend(has_pools.then_some(Assumption::PoolsShare));
+    all.extend(baseline.plan.model.has_pools.then_some(Assumption::PoolsShare));
     all.extend(growth(baseline, question, projection));
     all.push(match baseline.settings {
         _ if !digest.environment.has(Capability::Shapes) => Assumption::NoShapes,
@@ -69,7 +77,7 @@ pub fn of(
         question
             .levers
             .iter()
-            .filter(|lever| lever.error() > 0.0)
+            .filter(|lever| lever.error() > 0.0 && !idle.contains(lever))
             .cloned()
             .map(Assumption::Estimated),
     );
@@ -84,7 +92,7 @@ fn growth(baseline: &Baseline, question: &Question, projection: &Projection) -> 
         .filter(|one| one.is_problem() && !question.levers.contains(&Lever::Fix(one.kind())));
     let factor = ratio(projection.batch_size.unwrap_or(1), baseline.batch);
     let per_step = unfixed.filter_map(|one| one.bytes_per_step()).sum::<u64>() as f64 * factor;
-    let per_sample = facts!(run.stages.catalog, BatchSize).next().is_some();
+    let per_sample = baseline.plan.model.has_loader;
     let steps = run.digest.steps as f64 / if per_sample { factor } else { 1.0 };
     let spare = projection.capacity.map(|capacity| {
         capacity as f64 - projection.outside as f64 - projection.peak_allocated as f64

@@ -5,15 +5,15 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 use whyoom_model::{
     digest::{DeviceDigest, Oom, Role},
-    roles::SiteRole,
     run::Run,
 };
-use whyoom_semantics::Operator;
-use whyoom_trace::{Device, Phase, limits};
+use whyoom_trace::{Device, Dtype, Phase, limits};
 
 use crate::{
     allocator::{Settings, TieBreak},
-    batch,
+    batch::{self, StepBatches},
+    lever::Lever,
+    maker::Trait,
     plan::{Action, Plan, Planned, windows},
     question::Refusal,
     scaling::{self, Estimate, Scaling},
@@ -26,7 +26,10 @@ pub struct Baseline {
     /// 1 where it is unknown, and nothing is then rescaled.
     pub batch: u64,
     pub knows_batch: bool,
+    pub batches: StepBatches,
     pub plan: Plan,
+    /// The run died early, and the plan has what it would have gone on to need.
+    pub is_completed: bool,
     pub actions: Vec<Action>,
     pub scalings: Vec<Scaling>,
     /// `None` on the CPU.
@@ -40,16 +43,28 @@ pub struct Variant<'a> {
     pub blocks: std::borrow::Cow<'a, [Planned]>,
     pub actions: std::borrow::Cow<'a, [Action]>,
     pub settings: Option<Settings>,
+    /// The levers that changed nothing.
+    pub idle: Vec<Lever>,
 }
 
 impl Variant<'_> {
     /// Its replay simply adds the tensors' sizes up.
     pub fn without_allocator(&self) -> Variant<'_> {
-        Variant { blocks: (&*self.blocks).into(), actions: (&*self.actions).into(), settings: None }
+        self.with(None)
+    }
+
+    pub fn with(&self, settings: Option<Settings>) -> Variant<'_> {
+        Variant {
+            blocks: (&*self.blocks).into(),
+            actions: (&*self.actions).into(),
+            settings,
+            idle: Vec::new(),
+        }
     }
 }
 
 impl Baseline {
+    /// Once it has been paired with other runs, it must be made [`Baseline::ready`].
     pub fn new(
         run: &Rc<Run>,
         known_batch: Option<u64>,
@@ -69,13 +84,16 @@ impl Baseline {
         let life = run.stages.device(device).filter(|_| has_start).ok_or(Refusal::Thinned)?;
         let (batch, plan) =
             (known_batch.unwrap_or(1), Plan::new(run, device, &windows(run, life))?);
+        let batches = StepBatches::new(&plan, batch, run.digest.training_steps > 0);
         let mut baseline = Baseline {
             run: run.clone(),
             device: index,
             batch,
             knows_batch: known_batch.is_some(),
             actions: plan.schedule(&plan.blocks),
-            scalings: scaling::of_blocks(run, &plan, batch),
+            scalings: scaling::of_blocks(&run.digest, &plan, &batches),
+            batches,
+            is_completed: false,
             settings: (!device.is_host())
                 .then(|| Settings::parse(&run.digest.environment.allocator_settings)),
             plan,
@@ -93,6 +111,12 @@ impl Baseline {
             );
         }
         Ok(baseline)
+    }
+
+    pub fn ready(mut self) -> Self {
+        self.complete();
+        self.actions = self.plan.schedule(&self.plan.blocks);
+        self
     }
 
     /// Versions differ, so the trace decides: the rule that reproduces it is the one in use.
@@ -146,9 +170,9 @@ impl Baseline {
                 .and_then(|call| scaling::measured(*ours.get(&call)?, *theirs.get(&call)?, ratio));
             // With lengths that vary too, a whole power can be chance. So it must be one that was possible.
             if let Some(measured) =
-                measured.filter(|found| known.guess > 0 && (known.least..=2).contains(&found.guess))
+                measured.filter(|found| known.guess > 0 && (known.least..=2).contains(found))
             {
-                *known = Scaling { is_scratch: known.is_scratch, ..measured };
+                *known = Scaling { is_scratch: known.is_scratch, ..Scaling::sure(measured) };
             }
         }
         self.paired_with.push(other_batch);
@@ -163,6 +187,7 @@ impl Baseline {
             blocks: (&self.plan.blocks).into(),
             actions: (&self.actions).into(),
             settings: self.settings.clone(),
+            idle: Vec::new(),
         }
     }
 
@@ -173,14 +198,14 @@ impl Baseline {
         estimate: Estimate,
         room: u64,
     ) -> Option<Outcome> {
-        let ratio = batch as f64 / self.batch as f64;
+        let is_cautious = matches!(estimate, Estimate::High | Estimate::Unfinished);
         let size = |block: &Planned| {
-            (self.scalings[block.origin].apply(block.bytes, ratio, estimate).round() as u64)
+            let ratio = batch as f64 / self.batches.base(block) as f64;
+            let bytes = block.bytes + if is_cautious { block.doubt } else { 0.0 };
+            (self.scalings[block.origin].apply(bytes, ratio, estimate).round() as u64)
                 .min(limits::SIZE)
         };
-        let leaks =
-            |block: &Planned| self.site(block).leaks && block.died > self.plan.step_end(block);
-        let role = |block: &Planned| if leaks(block) { Role::Leaked } else { block.role };
+        let role = |block: &Planned| if self.is_leaked(block) { Role::Leaked } else { block.role };
         let requests: Vec<Request> = variant
             .blocks
             .iter()
@@ -209,16 +234,46 @@ impl Baseline {
                 .is_some_and(|oom| oom.moment.step <= Some(1) || oom.moment.step == unusual)
     }
 
-    pub fn site(&self, block: &Planned) -> &SiteRole {
-        &self.run.stages.roles.sites[block.site.index()]
-    }
-
-    pub fn operator(&self, block: &Planned) -> Operator {
-        self.run.stages.sites[block.site].operator
+    pub fn is_leaked(&self, block: &Planned) -> bool {
+        block.is(Trait::Leaks) && block.died > self.plan.step_end(block)
     }
 
     pub fn dims(&self, block: &Planned) -> &[u64] {
-        self.run.trace().tables.shape(block.shape).dims.as_deref().unwrap_or_default()
+        self.plan.shape(block).dims.as_deref().unwrap_or_default()
+    }
+
+    pub fn dtype(&self, block: &Planned) -> Dtype {
+        self.plan.shape(block).dtype
+    }
+
+    /// As it was recorded.
+    pub fn elements(&self, block: &Planned) -> f64 {
+        self.dims(block).iter().map(|&dim| dim as f64).product()
+    }
+
+    pub fn own_batch(&self, block: &Planned) -> u64 {
+        self.batches.of(block)
+    }
+
+    /// A parameter that is there in the steps, unlike one that was moved or converted before.
+    pub fn is_weight(&self, block: &Planned) -> bool {
+        let start = self.plan.step_starts.first().copied().unwrap_or(0);
+        block.role == Role::Parameters && block.died > start && block.bytes > 0.0
+    }
+
+    pub fn weights<'a>(&'a self, blocks: &'a [Planned]) -> impl Iterator<Item = &'a Planned> {
+        blocks.iter().filter(|block| self.is_weight(block))
+    }
+
+    pub fn has_frozen_weights(&self) -> bool {
+        let kinds = &self.digest().worst().parameters;
+        kinds.frozen + kinds.quantised > kinds.trainable
+    }
+
+    /// Unlike [`Baseline::follows_batch`], this counts workspaces too.
+    pub fn grows_with_batch(&self, block: &Planned) -> bool {
+        let scaling = &self.scalings[block.origin];
+        scaling.guess > 0 || (self.batches.is_set_apart(block) && scaling.most > 0)
     }
 
     pub fn is_forward(&self, block: &Planned) -> bool {
@@ -228,6 +283,6 @@ impl Baseline {
     }
 
     pub fn follows_batch(&self, block: &Planned) -> bool {
-        self.scalings[block.origin].guess > 0 && block.role != Role::Workspaces
+        self.grows_with_batch(block) && block.role != Role::Workspaces
     }
 }

@@ -10,9 +10,17 @@ pub enum Optimizer {
     Sgd,
     Momentum,
     Adam,
+    Adam8bit,
+    Adafactor,
 }
 
-/// In the order in which they combine.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Weights {
+    Bf16,
+    Int8,
+    Nf4,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Lever {
     Fix(Kind),
@@ -28,6 +36,21 @@ pub enum Lever {
     Optimizer(Optimizer),
     /// As in `PYTORCH_CUDA_ALLOC_CONF`.
     Allocator(String),
+    /// The longest sequence's length, or an image's longer side.
+    Tokens(u64),
+    Side(u64),
+    Weights(Weights),
+    /// With the adapters' rank.
+    Lora(u64),
+    ChunkedLoss,
+    FusedAttention,
+    /// ZeRO's stage 1 shards the optimizer's state, 2 the gradients too, and 3 the weights.
+    Shard {
+        gpus: u64,
+        stage: u8,
+    },
+    /// Gradients are summed over several steps.
+    Accumulation,
 }
 
 impl Lever {
@@ -47,8 +70,17 @@ impl Lever {
             Lever::Input(0.5),
             Lever::Checkpoint(Vec::new()),
             Lever::MixedPrecision,
+            Lever::FusedAttention,
+            Lever::ChunkedLoss,
+            Lever::Weights(Weights::Bf16),
+            Lever::Weights(Weights::Int8),
+            Lever::Weights(Weights::Nf4),
+            Lever::Lora(16),
+            Lever::Shard { gpus: 8, stage: 3 },
         ];
-        let always = [Lever::Scope, Lever::Dataset(0.5), Lever::Optimizer(Optimizer::Sgd)];
+        let optimizers =
+            [Optimizer::Sgd, Optimizer::Adam8bit, Optimizer::Adafactor].map(Lever::Optimizer);
+        let always = [Lever::Scope, Lever::Dataset(0.5)].into_iter().chain(optimizers);
         let expandable = Lever::Allocator("expandable_segments:True".into());
         kinds
             .into_iter()
@@ -60,24 +92,47 @@ impl Lever {
     }
 
     /// The share of the peak by which it may be off: above the worst measured against real
-    /// reruns, which `docs/what-if.md` lists.
+    /// reruns, which `docs/benchmarks.md` lists.
     pub fn error(&self) -> f64 {
+        use Lever::*;
         match self {
-            Lever::Allocator(_) => 0.0,
-            Lever::Scope
-            | Lever::InPlace
-            | Lever::Dataset(_)
-            | Lever::Optimizer(_)
-            | Lever::Input(_) => 0.05,
-            Lever::Fix(_) | Lever::Checkpoint(_) => 0.10,
-            Lever::MixedPrecision => 0.15,
+            Allocator(_) => 0.0,
+            Accumulation => 0.02,
+            Scope | InPlace | Dataset(_) | Optimizer(_) | Input(_) | Tokens(_) | Side(_) => 0.05,
+            Fix(_) | Checkpoint(_) => 0.10,
+            MixedPrecision | FusedAttention | ChunkedLoss | Weights(_) | Lora(_) | Shard { .. } => {
+                0.15
+            }
         }
     }
 
+    /// Whether the program's results stay as they were, but for rounding.
+    pub fn keeps_results(&self) -> bool {
+        use Lever::*;
+        matches!(
+            self,
+            Fix(_)
+                | Scope
+                | InPlace
+                | Checkpoint(_)
+                | Allocator(_)
+                | ChunkedLoss
+                | FusedAttention
+                | Shard { .. }
+                | Accumulation
+        )
+    }
+
+    /// Levers that read the recorded sizes and lifetimes come before those that change them.
     pub(crate) fn order(&self) -> u8 {
         match self {
-            Lever::Checkpoint(_) => 2,
-            Lever::MixedPrecision => 1,
+            Lever::Input(_) | Lever::Tokens(_) | Lever::Side(_) => 1,
+            Lever::Lora(_) => 2,
+            Lever::Weights(Weights::Bf16) | Lever::MixedPrecision => 3,
+            Lever::Weights(_) | Lever::FusedAttention | Lever::ChunkedLoss => 4,
+            Lever::Optimizer(_) | Lever::Checkpoint(_) => 5,
+            Lever::Accumulation => 6,
+            Lever::Shard { .. } => 7,
             _ => 0,
         }
     }

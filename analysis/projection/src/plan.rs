@@ -4,14 +4,21 @@ use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_model::{
-    digest::Role,
+    digest::{Growth, Role},
     ledger::{self, Change},
     lifetimes::DeviceLife,
     run::Run,
 };
+use whyoom_rules::Kind;
 use whyoom_semantics::Activity;
 use whyoom_trace::{
-    Awaiting, Block, BlockId, Device, Note, Phase, Position, Result, ShapeId, SiteId,
+    Awaiting, Block, BlockId, Device, Note, Phase, Position, Result, Shape, ShapeId, SiteId,
+    TensorKind,
+};
+
+use crate::{
+    maker::{self, Trait, Traits},
+    model::Model,
 };
 
 /// A run this short is replayed whole.
@@ -26,12 +33,19 @@ pub const NEVER: Time = Time::MAX;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Planned {
+    /// Only for what needs names. A plan that was shared has none.
     pub site: SiteId,
-    pub shape: ShapeId,
+    /// Its index in [`Plan::shapes`].
+    pub shape: u32,
+    pub traits: Traits,
+    /// The same number for blocks of one top-level part of the model, and 0 outside any.
+    pub segment: u32,
     pub phase: Phase,
     pub role: Role,
     pub stream: u64,
     pub bytes: f64,
+    /// How many more it may stand for, in a step that was not finished.
+    pub doubt: f64,
     pub born: Time,
     pub died: Time,
     /// For how long after that another stream still has it.
@@ -40,14 +54,25 @@ pub struct Planned {
     pub step: Option<usize>,
     /// Its index among the recorded blocks. A lever's own blocks have their model's.
     pub origin: usize,
-    /// A step that is not replayed left it behind.
-    pub is_left_over: bool,
+}
+
+impl Planned {
+    pub fn is(&self, wanted: Trait) -> bool {
+        self.traits.has(wanted)
+    }
+
+    pub fn resize(&mut self, factor: f64) {
+        self.bytes *= factor;
+        self.doubt *= factor;
+    }
 }
 
 #[derive(Clone, Default)]
 pub struct Plan {
     /// In the order of their births.
     pub blocks: Vec<Planned>,
+    pub shapes: Vec<Shape>,
+    pub model: Model,
     pub step_starts: Vec<Time>,
     pub cache_emptied: Vec<Time>,
     pub segment_addresses: Vec<u64>,
@@ -56,7 +81,7 @@ pub struct Plan {
     pub is_cut: bool,
     /// The workspaces of cuDNN's trials have been given no bytes.
     pub has_trials: bool,
-    end: Time,
+    pub end: Time,
 }
 
 impl Plan {
@@ -72,6 +97,10 @@ impl Plan {
             last_workspace: None,
             emptied_after: FxHashSet::default(),
             step: None,
+            leaks: maker::leaks(run),
+            sites: FxHashMap::default(),
+            segments: FxHashMap::default(),
+            shapes: FxHashMap::default(),
         };
         for window in windows {
             ledger::replay(run.trace(), window.clone(), |position, change, ledger| {
@@ -79,12 +108,28 @@ impl Plan {
             })?;
         }
         planner.leave_out_trials();
-        Ok(planner.plan)
+        Ok(Plan { model: Model::of(run, &planner.plan), ..planner.plan })
+    }
+
+    pub fn shape(&self, block: &Planned) -> &Shape {
+        &self.shapes[block.shape as usize]
+    }
+
+    /// Of parameters, whether a search named them or their blocks show them.
+    pub fn parameter_shapes(&self) -> impl Iterator<Item = &[u64]> {
+        let blocks = self.blocks.iter().filter(|block| block.role == Role::Parameters);
+        blocks
+            .filter_map(|block| self.shape(block).dims.as_deref())
+            .chain(self.model.shapes.iter().map(Vec::as_slice))
+    }
+
+    pub fn widths(&self) -> FxHashSet<u64> {
+        self.parameter_shapes().flatten().copied().filter(|&dim| dim != 1).collect()
     }
 
     /// When the step that a block was born in ends.
     pub fn step_end(&self, block: &Planned) -> Time {
-        if block.is_left_over {
+        if block.is(Trait::IsLeftOver) {
             return block.born;
         }
         self.step_starts.get(block.step.map_or(0, |step| step + 1)).copied().unwrap_or(NEVER)
@@ -162,6 +207,10 @@ struct Planner<'a> {
     /// Those right after which the program emptied the cache.
     emptied_after: FxHashSet<usize>,
     step: Option<u64>,
+    leaks: Vec<(Kind, &'a Growth)>,
+    sites: FxHashMap<SiteId, (Traits, u32)>,
+    segments: FxHashMap<&'a str, u32>,
+    shapes: FxHashMap<ShapeId, u32>,
 }
 
 impl Planner<'_> {
@@ -193,6 +242,14 @@ impl Planner<'_> {
             Change::Note(Note::OutOfMemory { site, requested, .. })
                 if is_ours(site) && self.is_fatal(position) =>
             {
+                let oom = self
+                    .run
+                    .digest
+                    .devices
+                    .iter()
+                    .find_map(|one| one.oom.as_ref().filter(|_| one.device == device));
+                self.plan.shapes.push(oom.map(|oom| oom.shape.clone()).unwrap_or_default());
+                self.shapes.insert(ShapeId::NONE, self.plan.shapes.len() as u32 - 1);
                 self.allocate(
                     Block { id: BlockId(u64::MAX), site, ..Block::default() },
                     requested.min(whyoom_trace::limits::SIZE),
@@ -233,8 +290,7 @@ impl Planner<'_> {
     fn leave_out_trials(&mut self) {
         let (mut results, mut last_steps) = (FxHashMap::default(), FxHashMap::default());
         let mut alike: FxHashMap<_, Vec<usize>> = FxHashMap::default();
-        let sites = &self.run.stages.sites;
-        for block in self.plan.blocks.iter().filter(|block| sites[block.site].operator.convolves) {
+        for block in self.plan.blocks.iter().filter(|block| block.is(Trait::Convolves)) {
             if block.role != Role::Workspaces {
                 results.insert(block.site, block.shape);
                 last_steps.insert((block.site, block.shape), block.step);
@@ -289,13 +345,27 @@ impl Planner<'_> {
         }
         let (site, born) = (self.run.stages.catalog.tables().site(block.site), self.tick());
         let role = self.run.stages.first_role(&block);
-        let convolves = self.run.stages.sites[block.site].operator.convolves;
-        self.last_workspace = (role == Role::Workspaces && convolves).then_some(origin);
+        let (traits, segment) = self.describe(block.site);
+        self.last_workspace =
+            (role == Role::Workspaces && traits.has(Trait::Convolves)).then_some(origin);
+        let kind =
+            self.run.stages.holders.kinds.get(&block.id).filter(|_| role == Role::Parameters);
+        let is_frozen = matches!(
+            kind,
+            Some(TensorKind::FrozenParameter | TensorKind::QuantisedParameter | TensorKind::Buffer)
+        );
+        let shape = *self.shapes.entry(block.shape).or_insert_with(|| {
+            self.plan.shapes.push(self.run.stages.catalog.tables().shape(block.shape).clone());
+            self.plan.shapes.len() as u32 - 1
+        });
         self.alive.insert(block.id, origin);
         self.addresses.push(block.address);
         self.plan.blocks.push(Planned {
             site: block.site,
-            shape: block.shape,
+            shape,
+            traits: traits.with(Trait::IsFrozen, is_frozen).with(Trait::IsLeftOver, is_left_over),
+            segment,
+            doubt: 0.0,
             phase: self.run.stages.sites[block.site].phase,
             role,
             stream: site.stream,
@@ -305,8 +375,17 @@ impl Planner<'_> {
             awaits: 0,
             step: self.plan.step_starts.len().checked_sub(1),
             origin,
-            is_left_over,
         });
+    }
+
+    fn describe(&mut self, site: SiteId) -> (Traits, u32) {
+        *self.sites.entry(site).or_insert_with(|| {
+            let (part, next) =
+                (self.run.stages.catalog.outer_module(site), self.segments.len() as u32 + 1);
+            let segment =
+                if part.contains('.') { *self.segments.entry(part).or_insert(next) } else { 0 };
+            (maker::of_site(self.run, site, &self.leaks), segment)
+        })
     }
 
     fn free(&mut self, id: BlockId) {

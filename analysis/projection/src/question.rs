@@ -31,9 +31,21 @@ pub struct Projection {
     pub capacity: Option<u64>,
     pub outside: u64,
     pub fits: Option<bool>,
+    /// Why not, if the peak is under the capacity.
+    pub obstacle: Option<Obstacle>,
     pub assumptions: Vec<Assumption>,
     /// Allocated bytes through the replayed steps: low, best and high.
     pub curve: Vec<[u64; 3]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Obstacle {
+    Outside,
+    Fragmentation,
+    /// It gets through, with next to nothing to spare.
+    TooTight,
+    /// This is what the recorded run did, and it ran out.
+    RanOut,
 }
 
 /// The slower answers, which do not depend on the batch size asked for.
@@ -44,6 +56,17 @@ pub struct Advice {
     pub is_unbounded: bool,
     /// A batch that fits, and the steps over which to accumulate it to keep the recorded batch.
     pub accumulation: Option<(u64, u64)>,
+    /// Peaks at other batch sizes, for a chart.
+    pub peaks: Vec<(u64, u64)>,
+    /// For inference over sequences.
+    pub contexts: Option<Contexts>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Contexts {
+    pub tokens: Vec<u64>,
+    /// A batch size, and for each length its peak and whether that fits.
+    pub rows: Vec<(u64, Vec<(u64, Option<bool>)>)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,18 +104,49 @@ pub enum Assumption {
     OutsideMeasured(u64),
     OutsideUnmeasured,
     Estimated(Lever),
+    ChangedNothing(Lever),
+    StateAdded,
+    LengthIsAWidth,
+    TestBatchStays,
+    /// This much was there before the recording, or has no known role.
+    UnknownMemory(u64),
 }
 
 /// Why a question has no answer.
 #[derive(Debug)]
 pub enum Refusal {
     NoAllocations,
-    UnknownDevice { wanted: Device, known: Vec<Device> },
+    UnknownDevice {
+        wanted: Device,
+        known: Vec<Device>,
+    },
     Thinned,
     UnknownBatch,
     BatchTooLarge,
-    UnknownModule { name: String, known: Vec<String> },
+    UnknownModule {
+        name: String,
+        known: Vec<String>,
+    },
+    Lacks {
+        lever: Lever,
+        need: Need,
+    },
+    BadSetting(String),
+    /// The file has no shapes, and none of its sizes is seen to follow the batch.
+    NothingScales,
     Trace(Error),
+}
+
+/// What a lever needs of a trace.
+#[derive(Clone, Copy, Debug)]
+pub enum Need {
+    Shapes,
+    Training,
+    Weights,
+    FrozenWeights,
+    Length,
+    Sequence,
+    Image,
 }
 
 impl From<Error> for Refusal {

@@ -1,17 +1,23 @@
 //! How each allocation grows with the batch size: not at all, in proportion, or as its square.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use whyoom_model::{digest::Role, facts, run::Run};
-use whyoom_semantics::Operator;
+use whyoom_model::{
+    digest::{Digest, Role},
+    run::Run,
+};
 use whyoom_trace::{Capability, Phase};
 
-use crate::plan::{NEVER, Plan, Planned};
+use crate::{
+    batch::StepBatches,
+    maker::Trait,
+    plan::{NEVER, Plan, Planned},
+};
 
 const MIB: u64 = 1 << 20;
 /// What cuBLAS and cuBLASLt take, by version and GPU, whatever the batch.
 const BLAS_WORKSPACES: [u64; 5] = [MIB, 4 * MIB, 8 * MIB + (128 << 10), 32 * MIB, 128 * MIB];
 /// A reduction's scratch stops growing at about 1 MiB for each multiprocessor of a large GPU.
-const MOST_REDUCTION_SCRATCH: f64 = 132.0 * MIB as f64;
+pub const MOST_REDUCTION_SCRATCH: f64 = 132.0 * MIB as f64;
 
 /// Powers of the batch size: the best guess, and the least and the most that the trace allows.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,6 +32,8 @@ pub struct Scaling {
 pub enum Estimate {
     Low,
     Best,
+    /// The best scalings, and all that an unfinished step may have gone on to need.
+    Unfinished,
     High,
 }
 
@@ -33,7 +41,7 @@ impl Scaling {
     pub const CONSTANT: Scaling = Scaling::sure(0);
     const LINEAR: Scaling = Scaling::sure(1);
 
-    const fn sure(power: u8) -> Scaling {
+    pub const fn sure(power: u8) -> Scaling {
         Scaling::between(power, power, power)
     }
 
@@ -43,7 +51,7 @@ impl Scaling {
 
     pub fn power(&self, ratio: f64, estimate: Estimate) -> u8 {
         match (estimate, ratio >= 1.0) {
-            (Estimate::Best, _) => self.guess,
+            (Estimate::Best | Estimate::Unfinished, _) => self.guess,
             (Estimate::High, true) | (Estimate::Low, false) => self.most,
             _ => self.least,
         }
@@ -64,9 +72,9 @@ fn canonical(dims: &[u64]) -> Vec<u64> {
 
 /// What the rules know of the model, and have seen of the step so far.
 #[derive(Default)]
-pub struct Shapes {
+struct Shapes {
     parameters: FxHashSet<Vec<u64>>,
-    pub parameter_dims: FxHashSet<u64>,
+    parameter_dims: FxHashSet<u64>,
     parameter_bytes: FxHashSet<u64>,
     activations: FxHashSet<Vec<u64>>,
     activation_bytes: FxHashSet<u64>,
@@ -74,24 +82,27 @@ pub struct Shapes {
     flattened: FxHashSet<u64>,
     /// Then `[B, B, channels]` is a batch of sequences, and not of pairs.
     has_square_input: bool,
+    /// The input's own dimensions after the first.
+    input_dims: FxHashSet<u64>,
 }
 
 impl Shapes {
-    pub fn of_parameters(run: &Run, plan: &Plan) -> Self {
-        let tables = run.stages.catalog.tables();
+    fn of_parameters(digest: &Digest, plan: &Plan) -> Self {
         let blocks = plan.blocks.iter().filter(|block| block.role == Role::Parameters);
-        let allocated =
-            blocks.clone().filter_map(|block| tables.shape(block.shape).dims.as_deref());
-        let all = allocated.chain(run.stages.catalog.parameters().map(|tensor| &tensor.dims[..]));
-        let parameters: FxHashSet<Vec<u64>> = all.map(canonical).collect();
+        let parameters: FxHashSet<Vec<u64>> = plan.parameter_shapes().map(canonical).collect();
         Shapes {
-            parameter_dims: parameters.iter().flatten().copied().collect(),
+            parameter_dims: plan.widths(),
             parameter_bytes: blocks.map(|block| block.bytes as u64).collect(),
-            has_square_input: run
-                .digest
+            has_square_input: digest
                 .input_dims
                 .iter()
                 .any(|dims| matches!(dims[..], [a, b, ..] if a == b)),
+            input_dims: digest
+                .input_dims
+                .iter()
+                .flat_map(|dims| dims.iter().skip(1))
+                .copied()
+                .collect(),
             parameters,
             ..Shapes::default()
         }
@@ -101,7 +112,6 @@ impl Shapes {
         &self,
         block: &Planned,
         dims: &[u64],
-        op: Operator,
         batch: u64,
         outlives_backward: bool,
     ) -> Scaling {
@@ -109,7 +119,7 @@ impl Shapes {
         let (is_parameters, is_activations) =
             (self.parameters.contains(&shape), self.activations.contains(&shape));
         let exact = dims.iter().filter(|&&dim| dim == batch).count();
-        let is_cast = op.casts && block.role != Role::Inputs;
+        let is_cast = block.is(Trait::Casts) && block.role != Role::Inputs;
         let square = match dims {
             [a, b] | [a, b, _] if a == b && batch > 1 && (*a == batch || *a == 2 * batch) => {
                 Some(*a)
@@ -144,6 +154,7 @@ impl Shapes {
             }
             () if square.is_some() => Scaling::between(u8::from(!is_parameters), 1, 2),
             () if is_parameters && block.phase == Phase::Backward => Scaling::between(0, 1, 1),
+            () if self.may_be_pairs(dims, batch) => Scaling::between(1, 1, 2),
             () if exact > 0 || dims.iter().any(|dim| self.flattened.contains(dim)) => {
                 Scaling::LINEAR
             }
@@ -151,11 +162,35 @@ impl Shapes {
         }
     }
 
+    /// Whether the batch may be in it twice, as in `[2B, 2B - 2]` or `[B * B, k]`: a contrastive
+    /// loss's pairs, less some. A width or the input's own size would explain such a dimension.
+    fn may_be_pairs(&self, dims: &[u64], batch: u64) -> bool {
+        const MOST_LEFT_OUT: u64 = 2;
+        let unexplained = || {
+            dims.iter()
+                .filter(|dim| !self.parameter_dims.contains(dim) && !self.input_dims.contains(dim))
+        };
+        let is_near = |dim: u64| {
+            dim + MOST_LEFT_OUT >= batch
+                && (0..=MOST_LEFT_OUT).any(|more| (dim + more).is_multiple_of(batch))
+        };
+        let is_product = |&dim: &u64| {
+            dim.is_multiple_of(batch)
+                && is_near(dim / batch)
+                && !self.input_dims.contains(&(dim / batch))
+        };
+        let is_twice = unexplained().filter(|&&dim| is_near(dim)).count() > 1
+            || dims.first().is_some_and(|first| {
+                unexplained()
+                    .any(|dim| dim == first && !self.flattened.contains(dim) && is_product(dim))
+            });
+        batch > 2 * MOST_LEFT_OUT && dims.len() <= 3 && is_twice
+    }
+
     /// For scratch memory, and for imports, which have no shapes at all.
     fn shapeless(
         &self,
         block: &Planned,
-        op: Operator,
         batch: u64,
         is_workspace: bool,
         outlives_backward: bool,
@@ -163,7 +198,7 @@ impl Shapes {
         let bytes = block.bytes as u64;
         let is_parameters = self.parameter_bytes.contains(&bytes);
         let is_activations = self.activation_bytes.contains(&bytes);
-        let convolves = op.convolves;
+        let convolves = block.is(Trait::Convolves);
         match () {
             () if block.died == NEVER && block.step == Some(0) && is_workspace => Scaling::CONSTANT,
             () if is_workspace && !convolves && BLAS_WORKSPACES.contains(&bytes) => {
@@ -193,10 +228,9 @@ impl Shapes {
 }
 
 /// The scaling of each of the plan's blocks, from one trace.
-pub fn of_blocks(run: &Run, plan: &Plan, batch: u64) -> Vec<Scaling> {
-    let mut shapes = Shapes::of_parameters(run, plan);
-    let has_loader = facts!(run.stages.catalog, BatchSize).next().is_some();
-    let has_shapes = run.stages.catalog.has(Capability::Shapes);
+pub fn of_blocks(digest: &Digest, plan: &Plan, batches: &StepBatches) -> Vec<Scaling> {
+    let mut shapes = Shapes::of_parameters(digest, plan);
+    let has_shapes = digest.environment.has(Capability::Shapes);
     // When each block's backward call ends: at the next allocation that is not backward's.
     let mut backward_ends = vec![NEVER; plan.blocks.len()];
     let mut next = NEVER;
@@ -206,21 +240,18 @@ pub fn of_blocks(run: &Run, plan: &Plan, batch: u64) -> Vec<Scaling> {
     }
     let scalings = plan.blocks.iter().zip(backward_ends).map(|(block, backward_end)| {
         let is_workspace = block.role == Role::Workspaces;
-        let dims = run
-            .stages
-            .catalog
-            .tables()
-            .shape(block.shape)
-            .dims
-            .as_deref()
-            .filter(|_| !is_workspace);
-        let op = run.stages.sites[block.site].operator;
+        let (dims, batch) =
+            (plan.shape(block).dims.as_deref().filter(|_| !is_workspace), batches.of(block));
         let outlives_backward = block.phase == Phase::Backward && block.died >= backward_end;
         let is_state = block.role.is_state() && !is_workspace;
         let is_set_up =
             block.role == Role::SetUp || (block.step.is_none() && !plan.step_starts.is_empty());
         let scaling = match dims {
             _ if is_state || block.phase == Phase::Optimizer => Scaling::CONSTANT,
+            // It was there before the recording began, and may be anything.
+            _ if block.role == Role::Unknown && block.phase == Phase::Earlier => {
+                Scaling::between(0, 0, 1)
+            }
             // One batch may be made once and used in every step. A dataset is not the batch's size.
             Some([first, _, ..])
                 if is_set_up
@@ -231,16 +262,19 @@ pub fn of_blocks(run: &Run, plan: &Plan, batch: u64) -> Vec<Scaling> {
                 Scaling::LINEAR
             }
             _ if is_set_up => Scaling::CONSTANT,
-            Some(dims) => shapes.shaped(block, dims, op, batch, outlives_backward),
-            None => shapes.shapeless(block, op, batch, is_workspace, outlives_backward),
+            Some(dims) => shapes.shaped(block, dims, batch, outlives_backward),
+            None => shapes.shapeless(block, batch, is_workspace, outlives_backward),
         };
         if scaling.guess > 0 && block.phase != Phase::Backward && (dims.is_some() || !has_shapes) {
             shapes.saw_activation(block.bytes as u64, dims, batch);
         }
         // A DataLoader takes more steps over smaller batches, so a leak has the dataset's size.
-        let leaks =
-            run.stages.roles.sites[block.site.index()].leaks && block.died > plan.step_end(block);
-        if leaks && has_loader && scaling.guess == 1 { Scaling::CONSTANT } else { scaling }
+        let leaks = block.is(Trait::Leaks) && block.died > plan.step_end(block);
+        match scaling.guess {
+            1 if leaks && plan.model.has_loader => Scaling::CONSTANT,
+            _ if batches.is_set_apart(block) => Scaling { least: 0, guess: 0, ..scaling },
+            _ => scaling,
+        }
     });
     scalings.collect()
 }
@@ -270,7 +304,7 @@ pub fn calls(run: &Run, plan: &Plan) -> Vec<Option<Call>> {
                     .collect();
                 rustc_hash::FxBuildHasher.hash_one((lines, catalog.op(block.site), block.phase))
             });
-            let key = (block.step?, site, tables.shape(block.shape).dims.as_ref().map(Vec::len));
+            let key = (block.step?, site, plan.shape(block).dims.as_ref().map(Vec::len));
             let count = counts.entry(key).or_default();
             *count += 1;
             Some((key, *count))
@@ -285,8 +319,8 @@ pub fn calls(run: &Run, plan: &Plan) -> Vec<Option<Call>> {
 }
 
 /// The power that two sizes of one call show, if it is a whole one.
-pub fn measured(bytes: f64, other_bytes: f64, batch_ratio: f64) -> Option<Scaling> {
+pub fn measured(bytes: f64, other_bytes: f64, batch_ratio: f64) -> Option<u8> {
     let power = (bytes / other_bytes).ln() / batch_ratio.ln();
     ((power - power.round()).abs() < 0.01 && (0.0..=2.0).contains(&power.round()))
-        .then(|| Scaling::sure(power.round() as u8))
+        .then(|| power.round() as u8)
 }

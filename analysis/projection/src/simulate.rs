@@ -24,6 +24,8 @@ pub struct Request {
 pub struct Outcome {
     pub allocated: u64,
     pub reserved: u64,
+    /// The largest block.
+    pub largest: u64,
     pub breakdown: Breakdown,
     pub phase: Phase,
     /// Allocated bytes after each action.
@@ -61,6 +63,7 @@ pub fn simulate(
                 taken[index as usize] = (handle, size);
                 total = total.checked_add(size).filter(|&total| total <= capacity)?;
                 breakdown[block.role] += size;
+                outcome.largest = outcome.largest.max(size);
                 outcome.reserved = outcome
                     .reserved
                     .max(allocator.as_ref().map_or(total, |allocator| allocator.reserved));

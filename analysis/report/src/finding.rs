@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use whyoom_model::digest::{Evidence, Frame};
 use whyoom_rules::{Forecast, Kind, Severity};
-use whyoom_trace::{Device, Position};
+use whyoom_trace::{Device, Path, Position};
 
 use crate::{
     document::{Document, Part},
@@ -29,6 +29,9 @@ pub struct Finding {
     pub summary: String,
     pub fix: String,
     pub edit: Option<Edit>,
+    /// What `whyoom fix` is to try, and the holder that it is about.
+    pub mend: Option<Mend>,
+    pub path: Path,
     /// By how much the fix would lower the peak.
     pub saves: Option<u64>,
     pub evidence: Vec<String>,
@@ -43,7 +46,25 @@ pub struct Edit {
     pub after: String,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Mend {
+    /// Of what is stored in the holder.
+    Detach,
+    Clone,
+    MoveToHost,
+    /// Of the holder's variable, after its last use.
+    Delete,
+    Freeze,
+    NoGrad,
+    NoRetainedGraph,
+    NoAttentionWeights,
+}
+
 impl Finding {
+    pub fn is_measured(&self) -> bool {
+        self.evidence_level == Evidence::Measured
+    }
+
     /// `Problem`, `Advice` or `Inferred advice`.
     pub fn weight(&self) -> &'static str {
         match (self.severity, self.evidence_level) {

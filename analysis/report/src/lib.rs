@@ -11,6 +11,7 @@ pub mod inspect;
 mod json;
 mod memory;
 mod now;
+pub mod proposal;
 mod ranks;
 pub mod rehearsal;
 mod render;
@@ -21,8 +22,8 @@ mod wording;
 pub mod words;
 
 pub use document::{Document, Format, Part};
-pub use finding::{Edit, Finding};
+pub use finding::{Edit, Finding, Mend};
 pub use memory::{Portion, dead_table, needed_peak, portions};
 pub use now::table as kept_table;
-pub use render::{render, shown};
+pub use render::{plan, render, shown};
 pub use report::{Report, Verdict};

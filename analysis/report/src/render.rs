@@ -1,22 +1,45 @@
 //! The report of one run, or of several ranks of one, in each format.
 
-use whyoom_model::digest::Digest;
+use std::rc::Rc;
 
-use crate::{document::Format, json, ranks, report::Report};
+use whyoom_model::{digest::Digest, run::Run};
+use whyoom_projection::{Projector, Proposal, Question};
+use whyoom_rules::Case;
 
-/// Each run comes with its file's name.
-pub fn render(runs: &[(&str, &Digest)], capacity: Option<u64>, format: Format) -> String {
+use crate::{document::Format, json, proposal, ranks, report::Report};
+
+/// What would fit, for a run that does not.
+pub fn plan(run: &Rc<Run>, capacity: Option<u64>) -> Option<Proposal> {
+    let device = run.digest.devices.first()?;
+    Case::new(&run.digest, device, capacity).falls_short().then_some(())?;
+    let projector = Projector::new(&[(run.clone(), None)], None).ok()?;
+    projector.propose(&Question { capacity, ..Question::default() })
+}
+
+/// Each run comes with its file's name. `plan_of` gets the index of the one that is reported on.
+pub fn render(
+    runs: &[(&str, &Digest)],
+    capacity: Option<u64>,
+    format: Format,
+    plan_of: impl FnOnce(usize) -> Option<Proposal>,
+) -> String {
     let reports: Vec<Report> =
         runs.iter().map(|(_, digest)| Report::new(digest, capacity)).collect();
     let comparison = ranks::compare(runs, &reports);
     let shown = comparison.as_ref().map_or(0, |comparison| comparison.shown);
+    let (digest, plan) = (runs[shown].1, plan_of(shown));
     let document = || {
         let mut out =
             comparison.as_ref().map(|comparison| comparison.document.clone()).unwrap_or_default();
-        reports[shown].write(runs[shown].1, &mut out);
+        reports[shown].write(digest, &mut out);
+        out.0.extend(plan.iter().flat_map(|plan| proposal::document(digest, plan).0));
         out
     };
-    format.render(document, || json::report(runs, &reports, comparison.as_ref()))
+    format.render(document, || {
+        let mut all = json::report(runs, &reports, comparison.as_ref());
+        all["plan"] = plan.as_ref().map(|plan| proposal::json(digest, plan)).into();
+        all
+    })
 }
 
 /// Which of several runs [`render`] reports on.

@@ -1,10 +1,15 @@
 //! The answer to `whyoom whatif`.
 
 use serde_json::json;
-use whyoom_projection::{Advice, Assumption, Lever, Optimizer, Projection, Refusal, Saving};
+use whyoom_model::digest::Digest;
+use whyoom_projection::{
+    Advice, Assumption, CHUNKS, Contexts, Lever, Need, Obstacle, Optimizer, Projection, Proposal,
+    Refusal, Saving, Weights,
+};
 
 use crate::{
-    document::{Document, Format},
+    document::{Document, Format, Part},
+    proposal,
     words::{self, code, count, list, number, percent, size},
 };
 
@@ -44,6 +49,7 @@ pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'stati
             format!("{}, if there is room for it", size(projection.peak_reserved)),
         ));
     }
+    lines.extend(projection.obstacle.map(|obstacle| ("Why not", why_not(projection, obstacle))));
     lines.extend(advice.map(|advice| {
         let largest = match (advice.largest_batch_size, projection.capacity, projection.batch_size)
         {
@@ -54,10 +60,10 @@ pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'stati
             ),
             (_, None, _) => "unknown without a capacity or a GPU's name".into(),
             (.., None) => "unknown without the recorded batch size".into(),
-            _ if advice.is_unbounded => "any: nothing here grows with the batch".into(),
-            _ if projection.fits == Some(true) => {
-                "none is safe: this fits with next to no room to spare".into()
+            _ if advice.peaks.is_empty() => {
+                "unknown: this file does not show what grows with the batch".into()
             }
+            _ if advice.is_unbounded => "any: nothing here grows with the batch".into(),
             _ => "none: not even batch size 1 fits".into(),
         };
         ("Largest batch", largest)
@@ -76,10 +82,42 @@ pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'stati
     lines
 }
 
+fn why_not(projection: &Projection, obstacle: Obstacle) -> String {
+    match obstacle {
+        Obstacle::Outside if projection.outside > 0 => {
+            format!("{} of the device is taken outside PyTorch", size(projection.outside))
+        }
+        Obstacle::Outside => "the recorded run itself needed more".into(),
+        Obstacle::Fragmentation => {
+            "the cache fragments, and has no block for a large request".into()
+        }
+        Obstacle::TooTight => "it would leave next to nothing to spare".into(),
+        Obstacle::RanOut => "the recorded run ran out with this much room".into(),
+    }
+}
+
+/// Peaks by batch size and context length.
+pub fn contexts(Contexts { tokens, rows }: &Contexts) -> Part {
+    let header = tokens.iter().map(|&length| format!("{} tokens", number(length)));
+    let cell = |&(peak, fits): &(u64, Option<bool>)| {
+        format!("{}{}", size(peak), if fits == Some(false) { " ✗" } else { "" })
+    };
+    let rows = rows
+        .iter()
+        .map(|(batch, cells)| [number(*batch)].into_iter().chain(cells.iter().map(cell)).collect());
+    Part::Table(
+        [["Batch".to_owned()].into_iter().chain(header).collect()]
+            .into_iter()
+            .chain(rows)
+            .collect(),
+    )
+}
+
 pub fn render(
     projection: &Projection,
     advice: &Advice,
     savings: &[Saving],
+    plan: Option<(&Digest, &Proposal)>,
     format: Format,
 ) -> String {
     let assumptions = || projection.assumptions.iter().map(assumption).collect::<Vec<_>>();
@@ -104,8 +142,11 @@ pub fn render(
                 .iter()
                 .map(|one| [lever(&one.lever), size(one.saves), size(one.peak_allocated)]),
         );
+        out.0.extend(advice.contexts.as_ref().map(contexts));
         out.heading("Assumptions");
         out.bullets(assumptions());
+        out.0
+            .extend(plan.into_iter().flat_map(|(digest, plan)| proposal::document(digest, plan).0));
         out
     };
     let json = || {
@@ -127,6 +168,15 @@ pub fn render(
             "accumulation": advice.accumulation.map(|(batch, steps)| json!({ "batch_size": batch, "steps": steps })),
             "levers": savings.iter().map(|one| json!({ "lever": lever(&one.lever), "saves": one.saves, "peak_allocated": one.peak_allocated })).collect::<Vec<_>>(),
             "assumptions": assumptions(),
+            "why_not": projection.obstacle.map(|obstacle| why_not(projection, obstacle)),
+            "contexts": advice.contexts.as_ref().map(|table| {
+                let row = |(batch, cells): &(u64, Vec<(u64, Option<bool>)>)| {
+                    let cell = |(tokens, (peak, fits)): (&u64, &(u64, Option<bool>))| json!({ "batch_size": batch, "tokens": tokens, "peak_allocated": peak, "fits": fits });
+                    table.tokens.iter().zip(cells).map(cell).collect::<Vec<_>>()
+                };
+                table.rows.iter().flat_map(row).collect::<Vec<_>>()
+            }),
+            "plan": plan.map(|(digest, plan)| proposal::json(digest, plan)),
         })
     };
     format.render(document, json)
@@ -145,6 +195,19 @@ pub fn lever(lever: &Lever) -> String {
         Lever::Optimizer(Optimizer::Sgd) => "plain SGD".into(),
         Lever::Optimizer(Optimizer::Momentum) => "SGD with momentum".into(),
         Lever::Optimizer(Optimizer::Adam) => "Adam".into(),
+        Lever::Optimizer(Optimizer::Adam8bit) => "8-bit Adam".into(),
+        Lever::Optimizer(Optimizer::Adafactor) => "Adafactor".into(),
+        Lever::Tokens(length) => format!("sequences of {length} tokens"),
+        Lever::Side(side) => format!("an image side of {side}"),
+        Lever::Weights(Weights::Bf16) => "bfloat16 weights".into(),
+        Lever::Weights(Weights::Int8) => "8-bit weights".into(),
+        Lever::Weights(Weights::Nf4) => "4-bit weights".into(),
+        Lever::Lora(rank) => format!("LoRA of rank {rank}"),
+        Lever::ChunkedLoss => format!("a loss in {CHUNKS} chunks"),
+        Lever::FusedAttention => "fused attention".into(),
+        Lever::Shard { gpus, stage: 3 } => format!("FSDP over {gpus} GPUs"),
+        Lever::Shard { gpus, stage } => format!("ZeRO-{stage} over {gpus} GPUs"),
+        Lever::Accumulation => "gradient accumulation".into(),
         Lever::Allocator(settings) => {
             format!("allocator setting {}", code(settings))
         }
@@ -153,6 +216,11 @@ pub fn lever(lever: &Lever) -> String {
 
 pub fn assumption(assumption: &Assumption) -> String {
     match *assumption {
+        Assumption::ChangedNothing(ref one) => format!("\"{}\" changes nothing here: the run has nothing for it to act on, or uses it already.", lever(one)),
+        Assumption::StateAdded => "The gradients and the optimizer's state that were still to come have been added. The top of the range also guesses at the layers that were not reached.".into(),
+        Assumption::LengthIsAWidth => "The length equals one of the model's widths, so shapes may be misread, and the range is wide. Record another length.".into(),
+        Assumption::TestBatchStays => "Evaluation has a larger batch of its own, which is taken to stay as it is.".into(),
+        Assumption::UnknownMemory(bytes) => format!("{} has no known role, and may or may not grow with the batch. The range covers both.", size(bytes)),
         Assumption::PlanIsCut => "Only the first million allocations were replayed, so every figure is a lower bound.".into(),
         Assumption::DiedEarly => "The run died before its largest step had ended, so every figure is a lower bound, and the largest batch an upper one. Record a smaller batch for a real answer.".into(),
         Assumption::RecordedBatch(Some(batch)) => format!("The recorded batch size is {}. If that is wrong, so is everything here: correct it.", number(batch)),
@@ -207,6 +275,20 @@ pub fn refusal(refusal: Refusal) -> String {
             code(&name),
             list(known.iter().map(|name| code(name)))
         ),
+        Refusal::Lacks { lever: one, need } => {
+            let need = match need {
+                Need::Shapes => "tensors' shapes, which this file lacks; record the program with whyoom",
+                Need::Training => "a run that trains; record one with a backward pass",
+                Need::Weights => "the model's parameters, which this file does not show; record the program from its start",
+                Need::FrozenWeights => "weights that are not trained; add LoRA",
+                Need::Length => "an input with a length or sides, and none was seen; record the other size",
+                Need::Sequence => "an input that is a sequence, and none was seen",
+                Need::Image => "an input that is an image, and none was seen",
+            };
+            format!("\"{}\" needs {need}", lever(&one))
+        }
+        Refusal::BadSetting(setting) => format!("PyTorch would refuse the allocator setting {}; write one like expandable_segments:True", code(&setting)),
+        Refusal::NothingScales => "this file does not show what grows with the batch; record the program with whyoom, or give a second file at another batch size".into(),
         Refusal::Trace(error) => error.to_string(),
     }
 }

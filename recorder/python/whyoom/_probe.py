@@ -35,7 +35,7 @@ from whyoom._facts import add_fact
 from whyoom._holders import Search
 from whyoom._paths import Holding, printable
 from whyoom._workers import Workers
-from whyoom._writes import Writes, source_line
+from whyoom._writes import Writes, checksum, source_line
 
 ALLOWANCE = 1.0
 """Seconds that searching may take beyond its share of the run: once before the first call of a model,
@@ -222,6 +222,8 @@ class Probe:
     ) -> None:
         for holding in holdings:
             holding.writes = self._writes.lines(search.targets(holding))
+            for file, _, _ in holding.writes:
+                self._tell_checksum(file)
             holding.feeds_backward = self._writes.feeds_backward(search.targets(holding))
         _native.add_search(occasion, finished, holdings)
 
@@ -277,10 +279,16 @@ class Probe:
         if (found := _models.checkpointing(search, self._writes)) and self._is_new(str(found)):
             add_fact("Checkpointing", found)
 
+    def _tell_checksum(self, file: str) -> None:
+        is_wanted = self._is_new(("Checksum", file)) and not _native.is_library(file)
+        if is_wanted and (crc32 := checksum(file)) is not None:
+            add_fact("Checksum", {"file": file, "crc32": crc32})
+
     def _read_sources(self) -> None:
         for file, line in _native.take_unread_lines():
             self._writes.ran.add((file, line))
             self._writes.add_file(file)
+            self._tell_checksum(file)
             if source := source_line(file, line):
                 add_fact("Source", {"file": file, "line": line, "source": source})
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from time import thread_time
 from tokenize import open as open_source
 
+from whyoom._checksum import of_lines
 from whyoom._flow import feeding_backward, is_adding, name_of
 from whyoom._objects import CHECKPOINT_FLAGS
 from whyoom._paths import Line, Target, printable
@@ -49,6 +50,11 @@ def _lines_on_disk(file: str) -> list[str]:
 def _lines(file: str) -> list[str]:
     """A notebook's cells are only in linecache."""
     return linecache.getlines(file) if file in linecache.cache else _lines_on_disk(file)
+
+
+def checksum(file: str) -> int | None:
+    """Of the lines that were read for this recording."""
+    return of_lines(lines) if (lines := _lines(file)) else None
 
 
 def source_line(file: str, line: int) -> str:

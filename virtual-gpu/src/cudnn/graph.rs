@@ -6,7 +6,8 @@ use std::ffi::c_int;
 
 use super::{NOT_SUPPORTED, destroy};
 use crate::{
-    exports::{OK, Status, answer, answer_if_asked},
+    exports::{OK, Status, Word, answer, answer_if_asked},
+    machine::MILLISECONDS,
     remarks,
     settings::SETTINGS,
 };
@@ -160,7 +161,13 @@ extern "C" fn cudnnBackendGetAttribute(
             **out.cast::<*mut Descriptor>().add(index) = Descriptor { engine, ..*descriptor }
         };
     }
-    answer_if_asked(count, parts.len() as i64)
+    let all = parts.len() as i64;
+    answer_if_asked(count, if room > 0 { all.min(room) } else { all })
 }
 
-no_result!(cudnnBackend [Finalize Execute]);
+// In a trial, the engine that the heuristics took for the fastest turns out to be slower.
+export!("cudnnBackendExecute", (_handle: Word, plan: &Descriptor) {
+    MILLISECONDS.set(if plan.engine == FASTEST { 2.0 } else { 1.0 });
+    OK
+});
+no_result!(cudnnBackend[Finalize]);

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use whyoom_model::digest::Role;
-use whyoom_semantics::Activity;
+use whyoom_model::{digest::Role, facts};
 use whyoom_trace::Phase;
 
 use crate::{
     baseline::Baseline,
+    maker::Trait,
     plan::{NEVER, Planned, TICK},
     question::Refusal,
 };
@@ -18,12 +18,20 @@ fn is_inside(name: &str, chosen: &str) -> bool {
 }
 
 impl Baseline {
+    /// The modules that are called so, or are of such a class.
+    fn modules_named<'a>(&'a self, chosen: &'a str) -> Vec<&'a str> {
+        let all = facts!(self.run.stages.catalog, Module);
+        let of_class = all.filter(|module| &*module.class == chosen && !module.name.is_empty());
+        of_class.map(|module| &*module.name).chain([chosen]).collect()
+    }
+
     /// A name that matches nothing would read as "checkpointing does not help".
     pub fn check_modules(&self, chosen: &[String]) -> Result<(), Refusal> {
         let catalog = &self.run.stages.catalog;
         let sites = || self.plan.blocks.iter().map(|block| block.site);
-        let is_known =
-            |chosen: &&String| sites().any(|site| is_inside(catalog.module(site), chosen));
+        let called: BTreeSet<&str> = sites().map(|site| catalog.module(site)).collect();
+        let is_called = |module: &&str| called.iter().any(|name| is_inside(name, module));
+        let is_known = |chosen: &&String| self.modules_named(chosen).iter().any(is_called);
         let Some(unknown) = chosen.iter().find(|chosen| !is_known(chosen)) else { return Ok(()) };
         let known: BTreeSet<&str> = sites().map(|site| catalog.outer_module(site)).collect();
         let known =
@@ -44,7 +52,7 @@ impl Baseline {
         for block in blocks
             .iter_mut()
             .rev()
-            .filter(|block| self.site(block).unused_graph && block.role != Role::Workspaces)
+            .filter(|block| block.is(Trait::UnusedGraph) && block.role != Role::Workspaces)
         {
             block.died =
                 block.died.min(next_birth.saturating_add(1)).min(self.plan.step_end(block));
@@ -56,10 +64,8 @@ impl Baseline {
 
     /// A checkpoint goes before the first step, and a retained graph during its backward call.
     pub(super) fn drop_carried(&self, blocks: &mut [Planned]) {
-        let loaded = |block: &Planned| {
-            block.role == Role::SetUp
-                && self.run.stages.sites[block.site].context.is_under(Activity::LoadsCheckpoint)
-        };
+        let loaded =
+            |block: &Planned| block.role == Role::SetUp && block.is(Trait::LoadsCheckpoint);
         self.end_with_step(blocks, loaded);
         let retains = self.run.digest.autograd.retaining_call().is_some();
         for step in
@@ -80,7 +86,7 @@ impl Baseline {
                 .map(|block| block.born)
                 .collect();
             let carried = |block: &&mut Planned| {
-                self.is_forward(block) && block.died >= end && !self.site(block).grows
+                self.is_forward(block) && block.died >= end && !block.is(Trait::Grows)
             };
             let mut dead: Vec<&mut Planned> = step.iter_mut().filter(carried).collect();
             let count = dead.len();
@@ -102,7 +108,7 @@ impl Baseline {
         const LOOK_BACK: usize = 8;
         for index in 0..blocks.len() {
             let result = blocks[index];
-            if result.phase != Phase::Forward || !self.operator(&result).can_run_in_place {
+            if result.phase != Phase::Forward || !result.is(Trait::CanRunInPlace) {
                 continue;
             }
             let mut earlier = blocks[index.saturating_sub(LOOK_BACK)..index].iter_mut().rev();
@@ -117,14 +123,14 @@ impl Baseline {
 
     /// What a module saves is freed as it goes, and made again when backward reaches it.
     pub(super) fn checkpoint(&self, blocks: &mut Vec<Planned>, modules: &[String]) {
-        let segment = |block: &Planned| {
-            let name = self.run.stages.catalog.module(block.site);
-
-            match modules {
-                [] => Some(self.run.stages.catalog.outer_module(block.site))
-                    .filter(|part| part.contains('.')),
-                _ => modules.iter().find(|chosen| is_inside(name, chosen)).map(String::as_str),
-            }
+        let has_layers = blocks.iter().any(|block| block.is(Trait::InLayer));
+        let chosen: Vec<&str> = modules.iter().flat_map(|name| self.modules_named(name)).collect();
+        let segment = |block: &Planned| match modules {
+            [] => Some(block.segment as usize)
+                .filter(|&part| part > 0 && block.is(Trait::InLayer) == has_layers),
+            _ => chosen
+                .iter()
+                .position(|module| is_inside(self.run.stages.catalog.module(block.site), module)),
         };
         let mut recomputed = Vec::new();
         for call in blocks.chunk_by_mut(|a, b| a.phase == b.phase && segment(a) == segment(b)) {
@@ -140,7 +146,7 @@ impl Baseline {
             let is_saved = |block: &Planned| {
                 block.role == Role::Activations
                     && block.died > end + 8 * TICK
-                    && !self.site(block).leaks
+                    && !block.is(Trait::Leaks)
             };
             let Some(needed) =
                 call[..output].iter().filter(|block| is_saved(block)).map(|block| block.died).min()

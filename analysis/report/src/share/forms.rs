@@ -58,8 +58,10 @@ impl Post {
             names.iter().map(String::as_str).zip(&self.digests).collect();
         let worst = self.worst.as_ref().ok_or(Error::Empty)?;
         let opening = "\n<details><summary>Trace: paste this whole post into whyoom's page, or give it to whyoom view</summary>\n\n```text\n";
-        let (report, closing) =
-            (render::render(&named, None, Format::Markdown), "\n```\n\n</details>\n");
+        let (report, closing) = (
+            render::render(&named, None, Format::Markdown, |_| render::plan(&worst.0, None)),
+            "\n```\n\n</details>\n",
+        );
         let most = max_size
             .map_or(POST_CHARACTERS, |most| most.min(POST_CHARACTERS as u64) as usize)
             .saturating_sub(1);

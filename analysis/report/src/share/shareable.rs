@@ -2,7 +2,7 @@
 //!
 //! A thinned trace is the digest, which gives the same findings, and whatever detail still fits.
 
-use std::ops::Range;
+use std::{ops::Range, rc::Rc};
 
 use whyoom_model::{
     digest::{Digest, Excerpts, FirstStep, GrowingSite, merge_steps, thin_evenly},
@@ -23,7 +23,7 @@ const RESOLUTIONS: [usize; 6] = [1000, 400, 200, 100, 40, 10];
 const LONGEST_EXCERPT: u64 = 4_000_000;
 
 /// A redacted run.
-pub struct Shareable(Run);
+pub struct Shareable(pub(super) Rc<Run>);
 
 impl Shareable {
     pub fn new(trace: &Trace, redaction: Redaction) -> Result<Self> {
@@ -36,7 +36,7 @@ impl Shareable {
             digest.redact(&mut redactor);
             redacted.facts.push(stored::fact(&digest));
         }
-        Run::new(redacted, &mut |_| {}).map(Shareable)
+        Run::new(redacted, &mut |_| {}).map(Rc::new).map(Shareable)
     }
 
     pub fn digest(&self) -> &Digest {

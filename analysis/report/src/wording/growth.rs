@@ -2,6 +2,7 @@
 
 use whyoom_model::digest::Growth;
 use whyoom_rules::{Accumulation, Case};
+use whyoom_trace::Link;
 
 use super::{edits, remedies::Remedy};
 use crate::{
@@ -24,8 +25,10 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
     };
     let frameworks = growth.sites.first().map_or(0, |site| site.place.frameworks);
     let is_users = growth.holder.as_ref().is_some_and(|holder| holder.is_users());
+    // `log[*]['aux']` is a tensor inside what was added, which has no methods of a tensor's itself.
+    let inner = found.path.parts.iter().skip_while(|part| part.link != Link::Items).count();
     let edit = match how {
-        _ if !is_users => None,
+        _ if !is_users || inner > 1 => None,
         Accumulation::Graphs => edits::call_on_added(found.locations.first(), "detach"),
         Accumulation::PinningViews => edits::call_on_added(found.locations.first(), "clone"),
         Accumulation::Tensors if !found.device.is_host() => edits::call_on_added(

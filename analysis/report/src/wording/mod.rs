@@ -12,9 +12,36 @@ mod remedies;
 mod spike;
 mod waste;
 
-use whyoom_rules::Cause;
+use whyoom_model::digest::AttentionSource;
+use whyoom_rules::{Accumulation, Cause, Leftover};
 
-use crate::{finding::Finding, now, words};
+use crate::{
+    finding::{Finding, Mend},
+    now, words,
+};
+
+fn mend(found: &whyoom_rules::Finding) -> Option<Mend> {
+    Some(match found.cause {
+        Cause::Growth(growth, Accumulation::Graphs)
+            if growth.has_unused_graph() && found.holder.is_none() =>
+        {
+            Mend::NoGrad
+        }
+        Cause::Growth(_, Accumulation::Graphs) => Mend::Detach,
+        Cause::Growth(_, Accumulation::PinningViews) => Mend::Clone,
+        Cause::Growth(_, Accumulation::Tensors) if !found.device().is_host() => Mend::MoveToHost,
+        Cause::Growth(_, Accumulation::Garbage) => Mend::Delete,
+        Cause::GradInEval(_) => Mend::NoGrad,
+        Cause::CarryOver(Leftover::RetainedGraph(_), _) => Mend::NoRetainedGraph,
+        Cause::CarryOver(Leftover::Traceback | Leftover::Gradients, _) => return None,
+        Cause::CarryOver(..) => Mend::Delete,
+        Cause::FrozenModelGrad(_) => Mend::Freeze,
+        Cause::EagerAttention(attention) if attention.source == AttentionSource::Weights => {
+            Mend::NoAttentionWeights
+        }
+        _ => return None,
+    })
+}
 
 pub fn describe(found: &whyoom_rules::Finding) -> Finding {
     let figures = Finding {
@@ -25,6 +52,8 @@ pub fn describe(found: &whyoom_rules::Finding) -> Finding {
         bytes: found.bytes,
         bytes_per_step: found.bytes_per_step(),
         holder: found.holder.map(|holder| words::path(&holder.path)),
+        mend: mend(found),
+        path: found.holder.map(|holder| holder.path.clone()).unwrap_or_default(),
         locations: found.locations.clone(),
         saves: found.saves,
         forecast: found.forecast,

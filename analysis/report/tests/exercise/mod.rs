@@ -20,7 +20,9 @@ pub fn everything(file: &[u8]) -> Result<()> {
     let run = Rc::new(Run::new(whyoom_trace::open(file.to_vec())?, &mut |_| {})?);
     let digest = &run.digest;
     for format in [Format::Text, Format::Markdown, Format::Json] {
-        let text = whyoom_report::render(&[("run", digest)], Some(1 << 30), format);
+        let text = whyoom_report::render(&[("run", digest)], Some(1 << 30), format, |_| {
+            whyoom_report::plan(&run, Some(1 << 30))
+        });
         assert!(!text.contains('\x1b'));
     }
     for device in digest.devices.iter().take(2).map(|one| one.device) {
@@ -38,7 +40,7 @@ pub fn everything(file: &[u8]) -> Result<()> {
         let (advice, savings) =
             (projector.advise(&question), projector.savings(&Question::default()));
         if let Ok(projection) = projector.project(&question) {
-            whatif::render(&projection, &advice, &savings, Format::Text);
+            whatif::render(&projection, &advice, &savings, None, Format::Text);
         }
     }
     let redaction = Redaction { drop_source: false, replace_names: file.len().is_multiple_of(2) };

@@ -41,14 +41,15 @@ def _start_recording() -> None:
         print(f"whyoom: not recording, because of {error!r}. The program goes on.", file=sys.stderr)
 
 
-def _rehearse(function: str) -> None:
-    """A rehearsal without its guards could replace a checkpoint, so it does not go on."""
-    if '"rehearses": true' not in _ORDER:
-        return
+def _guard(function: str) -> None:
+    """A trial run without its guards could replace a checkpoint, so it does not go on."""
     try:
-        _call("whyoom._virtual.start", function)
+        if '"rehearses": true' in _ORDER:
+            _call("whyoom._virtual.start", function)
+        if "WHYOOM_LOSSES" in os.environ:
+            _call("whyoom._fix.rerun", function)
     except Exception as error:
-        print(f"whyoom: cannot rehearse, because of {error!r}.", file=sys.stderr, flush=True)
+        print(f"whyoom: cannot guard this run, because of {error!r}.", file=sys.stderr, flush=True)
         os._exit(2)
 
 
@@ -77,7 +78,7 @@ class _AfterTorch:
             execute(module)
             sys.meta_path.remove(self)
             _start_recording()
-            _rehearse("after_torch")
+            _guard("after_torch")
 
         loader.exec_module = execute_and_record  # type: ignore[method-assign]
         return spec
@@ -101,5 +102,5 @@ if _ORDER:
     if os.environ.setdefault("WHYOOM_PYTHON", str(_PROCESS)) == str(_PROCESS):
         atexit.register(_report)  # The first to be registered is the last to run.
     if sys.version_info >= _OLDEST_PYTHON:
-        _rehearse("before_torch")
+        _guard("before_torch")
 _chain()

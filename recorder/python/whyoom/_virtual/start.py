@@ -7,13 +7,17 @@ from whyoom._order import Order
 from whyoom._virtual import checkpoints, kernels, launchers, overlay, remarks, trackers
 
 
+def divert_writes(order: Order) -> None:
+    overlay.install(Path(order.folder))
+    checkpoints.install()
+    trackers.install()
+
+
 def before_torch(order: Order) -> None:
     if os.getpid() != order.command:
         launchers.leave_unless_first()
     launchers.install()
-    overlay.install(Path(order.folder))
-    checkpoints.install()
-    trackers.install()
+    divert_writes(order)
     kernels.install()
 
 

@@ -1,0 +1,55 @@
+//! What is known of the model from its parameters' names and shapes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use whyoom_model::{catalog::up_to_index, facts, run::Run};
+use whyoom_trace::Phase;
+
+use crate::plan::Plan;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Model {
+    /// Each different shape of a parameter.
+    pub shapes: Vec<Vec<u64>>,
+    /// Elements: of all parameters, of the largest numbered layer, and outside all such layers.
+    pub elements: u64,
+    pub largest_layer: u64,
+    pub outside_layers: u64,
+    /// How many modules have parameters, and how many of them come up to the last that was called.
+    pub modules: u64,
+    pub modules_reached: u64,
+    pub has_loader: bool,
+    pub has_pools: bool,
+}
+
+impl Model {
+    pub fn of(run: &Run, plan: &Plan) -> Self {
+        let catalog = &run.stages.catalog;
+        let (mut names, mut modules) = (BTreeSet::new(), Vec::<&str>::new());
+        let mut layers: BTreeMap<Option<&str>, u64> = BTreeMap::new();
+        for tensor in catalog.parameters().filter(|tensor| names.insert(&*tensor.name)) {
+            let elements = tensor.dims.iter().fold(1u64, |all, &dim| all.saturating_mul(dim));
+            let layer = layers.entry(up_to_index(&tensor.name)).or_default();
+            *layer = layer.saturating_add(elements);
+            modules.push(tensor.name.rsplit_once('.').map_or("", |(module, _)| module));
+        }
+        modules.dedup();
+        let forward = plan.blocks.iter().filter(|block| block.phase == Phase::Forward);
+        let called: BTreeSet<&str> = forward.map(|block| catalog.module(block.site)).collect();
+        let shapes: BTreeSet<&Vec<u64>> = catalog.parameters().map(|tensor| &tensor.dims).collect();
+        Model {
+            shapes: shapes.into_iter().cloned().collect(),
+            elements: layers.values().fold(0, |all, &one| all.saturating_add(one)),
+            outside_layers: layers.remove(&None).unwrap_or(0),
+            largest_layer: layers.into_values().max().unwrap_or(0),
+            modules: modules.len() as u64,
+            modules_reached: modules
+                .iter()
+                .rposition(|name| called.contains(name))
+                .map_or(0, |at| at as u64 + 1),
+            has_loader: facts!(catalog, BatchSize).next().is_some(),
+            has_pools: facts!(catalog, Pool).any(|it| it.pool != 0),
+        }
+    }
+}

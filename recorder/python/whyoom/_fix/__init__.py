@@ -1,0 +1,1 @@
+"""`whyoom fix`: edits for findings, and reruns that prove them."""

@@ -1,0 +1,115 @@
+"""`whyoom fix`: every kind of edit is applied, and the program then reruns."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+from harness import CPU, TESTS, call, problems, run, whyoom
+
+RECORD = """\
+import torch
+model = torch.nn.Linear(64, 4096)
+log = []
+for i in range(20):
+    out = model(torch.randn(64, 64))
+    out.exp().mean().backward()
+    log.append(dict(step=i, aux=(out * 2).softmax(1).mean()))  # é
+print(len(log))
+"""
+# A script of the exam, what its patch adds, and whether that is safe.
+EDITS = [
+    ("running_loss_sum", "running_loss += loss.detach()", True),
+    ("replay_buffer_graphs", "action.detach()", True),
+    ("rnn_hidden_stream", "with torch.no_grad():", True),
+    ("validation_without_no_grad", "with torch.no_grad():", True),
+    ("cls_view_pins_storage", ".clone()", True),
+    ("needless_retain_graph", "loss_g.backward()", True),
+    ("checkpoint_kept", "del checkpoint", True),
+    ("recursive_closure_cycle", "del visit", True),
+    ("reference_model_grad", "self.anchor.requires_grad_(False)", True),
+    ("attention_weights_discarded", "need_weights=False", False),
+]
+
+
+def fix(folder, *flags, status=0, **options):
+    return whyoom("fix", "t.whyoom", *flags, cwd=folder, env=CPU, status=status, **options)
+
+
+def recorded(folder, source=RECORD, encoding="utf-8", cuda=None):
+    script = folder / "train.py"
+    script.write_bytes(source.encode(encoding))
+    whyoom("run", "-o", "t.whyoom", "train.py", cwd=folder, env=cuda or CPU)
+    return script
+
+
+@pytest.mark.parametrize(("name", "added", "is_safe"), EDITS, ids=[row[0] for row in EDITS])
+def test_an_edit_cures_its_finding(name, added, is_safe, tmp_path):
+    script = shutil.copy(TESTS / f"exam/scripts/{name}.py", tmp_path / "train.py")
+    before = run(script, trace=tmp_path / "t.whyoom")
+    if not is_safe:
+        assert "unsafe" in fix(tmp_path, "--apply", status=1).stderr
+    assert added in fix(tmp_path, "--apply", *["--unsafe"][is_safe:]).stdout
+    after = run(script, trace=tmp_path / "after.whyoom")
+    assert before.report()["findings"][0]["kind"] not in [
+        one["kind"] for one in after.report()["findings"]
+    ]
+    assert after.output == before.output or not is_safe
+
+
+@pytest.mark.cuda
+def test_moving_results_to_the_host_is_unsafe_and_works(write, tmp_path):
+    script = write("""
+        kept = []
+        for step in range(20):
+            kept.append(torch.ones(1 << 20, device="cuda") * step)
+    """)
+    run(script, trace=tmp_path / "t.whyoom", cuda={})
+    assert "* step).detach().cpu())" in fix(tmp_path, "--apply", "--unsafe").stdout
+    report = run(script, trace=tmp_path / "after.whyoom", cuda={}).report()
+    assert all(one["device"] == "cpu" for one in problems(report))
+
+
+@pytest.mark.parametrize(
+    ("source", "encoding"),
+    [
+        (RECORD.replace("\n", "\r\n").replace("    ", "\t"), "utf-8-sig"),
+        ("# coding: latin-1\n" + RECORD.rstrip(), "latin-1"),
+    ],
+    ids=["windows", "latin-1"],
+)
+def test_git_takes_the_patch_and_only_the_edit_changes(source, encoding, tmp_path):
+    script = recorded(tmp_path, source, encoding)
+    edited = source.replace(".softmax(1).mean()", ".softmax(1).mean().detach()").encode(encoding)
+    subprocess.run(
+        ["git", "apply"], input=fix(tmp_path, text=False).stdout, cwd=tmp_path, check=True
+    )
+    assert script.read_bytes() == edited
+    script.write_bytes(source.encode(encoding))
+    fix(tmp_path, "--apply", text=False)
+    assert script.read_bytes() == edited and call(sys.executable, script).stdout == "20\n"
+    assert ".detach()" not in whyoom("report", tmp_path / "t.whyoom").stdout.partition("+ log")[2]
+
+
+def test_nothing_is_written_or_run_on_a_traces_word(tmp_path):
+    (theirs := tmp_path / "theirs").mkdir()
+    script = recorded(theirs, RECORD + "open('ran', 'a').write('x')\n")
+    source = script.read_text()
+    (ours := tmp_path / "ours").mkdir()
+    shutil.copy(theirs / "t.whyoom", ours)
+    (ours / "train.py").symlink_to(script)
+    assert "no edit to offer" in fix(ours, "--apply", status=1).stderr
+    asked = fix(theirs, "--verify", "--apply", input="\n", status=2).stderr
+    assert "python ./train.py" in asked and "nothing was run" in asked
+    assert script.read_text() == source and (theirs / "ran").read_text() == "x"
+    script.write_text(source + "# later\n")
+    assert "has changed since the recording" in fix(theirs, "--apply", status=2).stderr
+
+
+def test_verifying_measures_the_saving_and_leaves_the_files_alone(tmp_path):
+    script = recorded(tmp_path, RECORD + "open('ran', 'a').write('x')\n")
+    source = script.read_text()
+    said = fix(tmp_path, "--verify", "--steps", 50, input="y\n").stderr
+    assert "graph-retained is gone" in said and "the same in all 20 backward calls" in said
+    assert float(said.partition("a saving of ")[2].split()[0]) > 15
+    assert script.read_text() == source and (tmp_path / "ran").read_text() == "x"

@@ -1,0 +1,175 @@
+"""The levers for language models, the honesty of answers, and the plan, against reruns."""
+
+import json
+
+import pytest
+from harness import CPU, MIB, PROGRAMS, ask, run, whyoom
+from projections import MODELS, ROOMY, WITH_LEVERS
+
+pytestmark = pytest.mark.cuda
+
+LOOP = """
+    import sys
+    model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(6))).cuda()
+    optimizer = torch.optim.Adam(model.parameters())
+    for size in map(int, sys.argv[1:]):
+        model(torch.randn(size, 4096, device="cuda")).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    print(torch.cuda.max_memory_allocated())
+"""
+
+
+def rehearsed(trace, *program):
+    done = whyoom(
+        "rehearse", "--gpu", "A100-80GB", "--steps", "all", "-o", trace, *program, env=CPU
+    )
+    return json.loads(done.stdout.splitlines()[-1])["max_memory_allocated"]
+
+
+@pytest.mark.parametrize(
+    ("base", "changes"),
+    [
+        (
+            "--eager",
+            ["--fused-attention --chunked-loss --optimizer adam8bit", "--seq-len 1500 --gpus 8"],
+        ),
+        ("--weights bf16", ["--lora 16"]),
+        ("--infer --weights bf16", ["--seq-len 4096 --batch-size 16", "--weights nf4"]),
+    ],
+)
+def test_levers_on_a_language_model_against_reruns(base, changes, trace, tmp_path):
+    program = PROGRAMS / "language.py", "llama", *base.split()
+    rehearsed(trace, *program)
+    for change in changes:
+        real = rehearsed(tmp_path / "again.whyoom", *program, *change.split())
+        answer = ask("whatif", trace, *change.split())
+        low, high = answer["peak_allocated_range"]
+        assert low <= real <= high and answer["peak_allocated"] == pytest.approx(real, rel=0.15)
+    assert bool(answer["contexts"]) == ("--infer" in base)
+
+
+def test_a_question_that_the_trace_cannot_answer_is_refused_or_said_to_change_nothing(write, trace):
+    run(write(LOOP), *[8] * 6, trace=trace, cuda=ROOMY)
+    for flags, reason in [
+        (["--input-scale", 2], "an input with a length"),
+        (["--weights", "nf4"], "add LoRA"),
+        (["--allocator", "expandable_segments:true"], "would refuse"),
+        (["--allocator", "max_split_size:128"], "would refuse"),
+    ]:
+        assert reason in whyoom("whatif", trace, *flags, status=2).stderr
+    idle = ask("whatif", trace, "--fix", "graph-retained")
+    assert "changes nothing here" in idle["assumptions"][0]
+    assert idle["peak_allocated_range"] == [idle["peak_allocated"]] * 2
+
+
+def test_fixing_one_kind_leaves_the_other(write, trace):
+    script = write("""
+        model, graphs, copies = torch.nn.Linear(64, 30000).cuda(), [], []
+        for _ in range(30):
+            out = model(torch.randn(64, 64, device="cuda"))
+            out.sum().backward()
+            graphs.append(out.tanh().sum())
+            copies.append(torch.ones(1 << 22, device="cuda"))
+    """)
+    run(script, trace=trace, cuda=ROOMY)
+    leaked = {
+        kind: ask("whatif", trace, "--fix", kind)["peak_breakdown"]["leaked"]
+        for kind in ("graph-retained", "tensors-accumulated")
+    }
+    assert leaked["graph-retained"] == pytest.approx(30 * 16 * MIB, rel=0.1)
+    assert leaked["tensors-accumulated"] == pytest.approx(30 * 8 * MIB, rel=0.15)
+
+
+def test_checkpointing_takes_a_class(trace):
+    run(WITH_LEVERS, "transformer", trace=trace, cuda=ROOMY)
+    by_class, by_default = (
+        ask("whatif", trace, "--checkpoint", *names) for names in (["Block"], [])
+    )
+    assert (
+        by_class["peak_allocated"]
+        == by_default["peak_allocated"]
+        < ask("whatif", trace)["peak_allocated"]
+    )
+
+
+def test_a_run_that_died_before_its_optimizers_state_is_projected_with_it(write, trace):
+    script = write(LOOP)
+    assert run(script, 40_000, trace=trace, cuda={"mb": 4096}).error
+    real = run(script, *[64] * 3, cuda=ROOMY).printed()
+    assert ask("whatif", trace, "--batch-size", 64)["peak_allocated"] == pytest.approx(
+        real, rel=0.05
+    )
+
+
+def test_a_batch_size_that_ran_is_never_said_not_to_fit(write, trace):
+    sizes = [500, 500, 500, 2000, 8000, 16_000, 64_000]
+    assert run(write(LOOP), *sizes, trace=trace, cuda={"mb": 4096}).error
+    answers = {size: ask("whatif", trace, "--batch-size", size) for size in sizes}
+    assert [answers[size]["fits"] for size in sizes] == [True] * 6 + [False]
+    largest = answers[500]["largest_batch_size"]
+    assert 16_000 <= largest < 64_000
+    assert ask("whatif", trace, "--batch-size", largest)["fits"] is not False
+
+
+def test_a_peak_under_the_capacity_that_does_not_fit_says_why(trace):
+    run(MODELS, "unet3d", 4, trace=trace, cuda={"others_mb": 1000})
+    capacity = ask("whatif", trace)["peak_allocated"] + 500 * MIB
+    answer = ask("whatif", trace, "--capacity", capacity)
+    assert answer["fits"] is False and "outside PyTorch" in answer["why_not"]
+
+
+def test_pairs_with_some_left_out_are_within_the_range(write, trace):
+    script = write("""
+        import sys
+        size, tower = int(sys.argv[1]), torch.nn.Linear(100, 60).cuda()
+        for _ in range(4):
+            features = tower(torch.randn(size, 100, device="cuda"))
+            others = torch.cat([features, features])[2:]
+            (features @ others.T).log_softmax(1).sum().backward()
+        print(torch.cuda.max_memory_allocated())
+    """)
+    run(script, 1000, trace=trace, cuda=ROOMY)
+    low, high = ask("whatif", trace, "--batch-size", 8000)["peak_allocated_range"]
+    assert low <= run(script, 8000, cuda=ROOMY).printed() <= high
+
+
+@pytest.mark.parametrize("mb", [2500, 7000])
+def test_the_plan_fits_when_it_is_rehearsed(mb, trace, tmp_path):
+    program = PROGRAMS / "language.py", "opt", "--batch-size", 24
+    card = "rehearse", "--gpu", "RTX-4090", "--capacity", f"{mb}MiB", "--steps", "all", "-o"
+    assert "A plan that fits" in whyoom(*card, trace, *program, env=CPU, status=1).stderr
+    plan = ask("report", trace)["plan"]
+    flags = {
+        "activation checkpointing": "--checkpoint",
+        "gradient accumulation": "--accumulate",
+        "a loss in 8 chunks": "--chunked-loss",
+        "mixed precision": "--mixed-precision",
+        "8-bit Adam": "--optimizer=adam8bit",
+        "LoRA of rank 16": "--lora=16",
+        "bfloat16 weights": "--weights=bf16",
+    }
+    changes = [flags[change["lever"]] for change in plan["changes"]]
+    assert any(change["changes_results"] for change in plan["changes"]) == (mb == 2500)
+    whyoom(
+        *card,
+        tmp_path / "again.whyoom",
+        *program,
+        *changes,
+        "--batch-size",
+        plan["batch_size"],
+        env=CPU,
+    )
+
+
+def test_if_nothing_fits_the_smallest_gpu_is_named(write, trace):
+    script = write("""
+        model = torch.nn.Sequential(*(torch.nn.Conv1d(8192, 8192, 9, device="cuda") for _ in range(3)))
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(4):
+            model(torch.ones(1, 8192, 30, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """)
+    plan = run(script, trace=trace, cuda=ROOMY).report("--capacity", "4GiB")["plan"]
+    assert not plan["fits"] and f"--gpu {plan['smallest_gpu']} " in plan["command"]
