@@ -71,6 +71,7 @@ with tempfile.TemporaryDirectory() as name:
     released = (TESTS / "fixtures/v1/recorded.whyoom").read_bytes()
     seed("trace", recorded, sections(recorded), released, released_thinned)
     seed("digest", thinned[thinned.index(b'{"') : thinned.rindex(b"}") + 1])
+    seed("projection", b"\0\x07\x01")
     seed("capsule", post, page, gzip.compress(recorded), Path("post.zip").read_bytes())
     seed("pickle", *(pickle.dumps(snapshot, protocol)[2:] for protocol in (2, 5)))
     seed("profiler", json.dumps(profile, separators=(",", ":"))[1:].encode())

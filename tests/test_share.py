@@ -2,12 +2,13 @@
 
 import base64
 import os
+import pickle
 import re
 
 import pytest
 import stories
 import trace_file
-from harness import CPU, ask, problems, whyoom
+from harness import CPU, ask, problems, run, whyoom
 
 PRIVATE = ["zebulon", "gpu-box-17", "hunter2", "patients", "clinic"]
 
@@ -137,3 +138,87 @@ def test_a_thinned_trace_still_knows_its_leak_and_its_oom(story, tmp_path):
     assert thin["levers"][0]["lever"] == whole["levers"][0]["lever"] == "fix graph-retained"
     before, after = ask("diff", tmp_path / "thin.whyoom", story("tagger"))["verdicts"]
     assert before == after
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", stories.SETTINGS)
+def test_what_if_from_a_post_is_the_whole_traces(name, story, tmp_path):
+    said = whyoom("share", story(name), "-o", tmp_path / "post.md").stderr
+    assert "What if gives the same answers" in said
+    for question in ([], ["--batch-size", 3, "--gpu", "A100-40GB", "--optimizer", "sgd"]):
+        post, whole = (
+            ask("whatif", file, *question) for file in (tmp_path / "post.md", story(name))
+        )
+        assert post == whole
+
+
+def test_paths_addresses_tokens_and_arguments_leave_lines_marks_and_keys(write, tmp_path):
+    script = write("""
+        import sys, whyoom
+        def load(*where): return torch.ones(1 << 18)
+        client = sys.argv[2]
+        whyoom.mark(f"data:/srv/oncology/a [/srv/radiology/b] for {client}")
+        kept = {client: []}
+        for _ in range(20):
+            kept[client].append(load("s3://wards/x", "cohorts/a.csv", "hf_qW3rT7yU1iO9pA5sD2fG8h"))
+    """)
+    trace = run(script, "--client", "zetacorp", trace=tmp_path / "run.whyoom").trace
+    whyoom("convert", trace, "-o", tmp_path / "plain.whyoom")
+    preview = whyoom("share", trace, "--preview").stdout
+    whyoom("share", trace, "-o", tmp_path / "post.md")
+    for word in ("oncology", "radiology", "zetacorp", "wards", "cohorts", "qW3rT7"):
+        assert word.encode() in unpacked(tmp_path / "plain.whyoom")
+        assert word.encode() not in unpacked(tmp_path / "post.md") and word not in preview
+    assert "kept[client].append(load(" in preview
+
+
+def test_a_user_called_adam_or_max_leaves_torch_its_names(write, tmp_path):
+    script = write("""
+        weight = torch.nn.Parameter(torch.ones(512, 512))
+        optimizer, kept = torch.optim.Adam([weight]), []
+        for _ in range(20):
+            weight.sum().backward()
+            optimizer.step()
+            kept.append(torch.max(weight.detach(), weight.grad))
+    """)
+    for user in ("adam", "max"):
+        trace = tmp_path / f"{user}.whyoom"
+        whyoom("run", "-o", trace, script, env=CPU | {"LOGNAME": user})
+        preview = whyoom("share", trace, "--preview").stdout
+        assert "torch.max(" in preview and "torch/optim/adam.py" in preview
+
+
+def test_anonymizing_replaces_a_private_packages_names(tmp_path):
+    packages = "/opt/env/lib/python3.11/site-packages"
+    frames = [
+        {"filename": f"{packages}/torch/nn/modules/linear.py", "name": "forward", "line": 9},
+        {"filename": f"{packages}/acme_ranker/tower.py", "name": "secret_score", "line": 3},
+    ]
+    events = [
+        {"action": action, "addr": 1 << 30, "size": 1 << 22, "stream": 0, "frames": frames}
+        for action in ("segment_alloc", "alloc")
+    ]
+    snapshot = tmp_path / "snapshot.pickle"
+    snapshot.write_bytes(pickle.dumps({"segments": [], "device_traces": [events]}))
+    whyoom("share", snapshot, "--anonymize", "-o", tmp_path / "out.whyoom")
+    words = [b"acme", b"tower", b"secret", b"linear.py"]
+    assert [word for word in words if word in unpacked(tmp_path / "out.whyoom")] == [b"linear.py"]
+
+
+def test_anonymizing_keeps_a_finding_that_rests_on_a_functions_name(write, trace, tmp_path):
+    script = write("""
+        model = torch.nn.Linear(900, 900)
+        torch.save(model.state_dict(), __file__ + ".pt")
+        def _load(path): return torch.load(path, weights_only=True)
+        weights = _load(__file__ + ".pt")
+        model.load_state_dict(weights)
+        for _ in range(10):
+            model(torch.randn(8, 900)).sum().backward()
+    """)
+    run(script, trace=trace)
+    whyoom("share", trace, "--anonymize", "-o", tmp_path / "out.whyoom")
+    before, after = (
+        [(one["kind"], one["severity"]) for one in ask("report", file)["findings"]]
+        for file in (trace, tmp_path / "out.whyoom")
+    )
+    assert before == after != []

@@ -12,6 +12,7 @@ use whyoom_report::{
     Document, Report,
     explain::Explanation,
     inspect::{Allocation, Inspection},
+    share::Shared,
 };
 use whyoom_trace::{Position, Redaction, SiteId};
 
@@ -67,7 +68,9 @@ queries! {
     Advise { ask: WhatIf } -> Recommendation = advise;
     /// Each side is a run, and a step of it or else its peak.
     Compare { sides: [(usize, Option<u64>); 2] } -> Document = compare;
-    Export { run: usize, form: Form, redaction: Redaction, max_size: Option<u64> } -> Vec<u8> = export;
+    Export { run: usize, form: Form, redaction: Redaction, max_size: Option<u64> } -> Exported = export;
+    /// What would fit, for a run that does not.
+    Propose { run: usize } -> Document = propose;
 }
 
 /// Indexes of a run, and of a device in its digest.
@@ -79,8 +82,8 @@ pub struct Selection {
 
 #[derive(Serialize, Deserialize)]
 pub enum Opened {
-    /// The new runs, and which of all the runs matters most.
-    Runs(Vec<Loaded>, usize),
+    /// The new runs, which of all the runs matters most, and all of them side by side.
+    Runs(Vec<Loaded>, usize, Document),
     Message(Explanation),
 }
 
@@ -121,9 +124,17 @@ pub struct Recommendation {
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Form {
-    Markdown,
+    /// With this page's address, if it is hosted.
+    Markdown(Option<String>),
     /// With the viewer's own source.
     Html(String),
     Trace,
     Link,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Exported {
+    pub shared: Shared,
+    /// Every text in it.
+    pub texts: Vec<String>,
 }

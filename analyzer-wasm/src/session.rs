@@ -7,15 +7,17 @@ use std::{
 
 use whyoom_model::{
     digest::{DeviceDigest, Frame, Role, Timeline},
+    idle,
     run::Run,
     timeline::{self, Grouping},
 };
-use whyoom_projection::{Projection, Projector};
+use whyoom_projection::{Projection, Projector, Refusal};
 use whyoom_report::{
     Document, Report,
     diff::{Diff, Side},
     explain::Explanation,
     inspect::{self, Inspection},
+    proposal,
     share::{self, Shareable},
     whatif,
 };
@@ -32,20 +34,27 @@ const OVERVIEW_COLUMNS: usize = 1 << 14;
 /// From this few events in view, allocations are listed one by one.
 const LONGEST_LISTED: u64 = 600;
 const MOST_STEP_MARKS: usize = 200;
-/// Chat programs and browsers take links of about this length.
-const LINK_CHARACTERS: usize = 8000;
 
 #[derive(Default)]
 pub struct Session {
     /// The file that came with the request being answered.
     pub file: Option<Vec<u8>>,
     runs: Vec<Rc<Run>>,
+    names: Vec<String>,
     overviews: HashMap<(Selection, Grouping), Timeline>,
     projector: Option<((Selection, Option<u64>), Projector)>,
 }
 
 fn words(error: Error) -> String {
     error.to_string()
+}
+
+/// The page has fields where the command has flags.
+fn refusal(refusal: Refusal) -> String {
+    match refusal {
+        Refusal::UnknownBatch => "the recorded batch size is not in this trace; enter it under \"Recorded at batch size\"".into(),
+        other => whatif::refusal(other),
+    }
 }
 
 impl Session {
@@ -70,22 +79,26 @@ impl Session {
         };
         let opened = traces.into_iter().map(|trace| Run::new(trace, progress).map(Rc::new));
         let opened = opened.collect::<Result<Vec<_>, _>>().map_err(words)?;
-        let loaded = |run: &Rc<Run>| Loaded {
-            name: run
-                .digest
-                .rank
-                .map_or(text::printable(&query.name), |rank| format!("rank {rank}")),
+        let name = |index: usize| match opened.len() {
+            1 => text::printable(&query.name),
+            _ => format!("{} ({})", text::printable(&query.name), index + 1),
+        };
+        let loaded = |(index, run): (usize, &Rc<Run>)| Loaded {
+            name: run.digest.rank.map_or(name(index), |rank| format!("rank {rank}")),
             digest: run.digest.clone(),
             report: Report::new(&run.digest, None),
         };
-        let runs = opened.iter().map(loaded).collect();
+        let runs: Vec<Loaded> = opened.iter().enumerate().map(loaded).collect();
         if query.replace {
             *self = Session::default();
         }
         self.runs.extend(opened);
+        self.names.extend(runs.iter().map(|run| run.name.clone()));
         self.projector = None;
-        let all: Vec<_> = self.runs.iter().map(|run| ("", &run.digest)).collect();
-        Ok(Opened::Runs(runs, whyoom_report::shown(&all, None)))
+        let all: Vec<_> =
+            self.names.iter().zip(&self.runs).map(|(name, run)| (&**name, &run.digest)).collect();
+        let (shown, table) = whyoom_report::side_by_side(&all, None);
+        Ok(Opened::Runs(runs, shown, table))
     }
 
     pub fn draw(
@@ -100,6 +113,11 @@ impl Session {
             grouping,
             ..Drawing::default()
         };
+        let draw = |range, columns| {
+            let mut timeline =
+                timeline::draw(&run.stages, digest.device, range, grouping, columns)?;
+            idle::add_needed(&run.stages, digest.device, &mut timeline).map(|()| timeline)
+        };
         if !run.has_events(range.clone()) {
             drawing.timeline =
                 digest.overview.as_ref().map(|all| all.slice(range, columns)).unwrap_or_default();
@@ -111,22 +129,13 @@ impl Session {
         } else if length > LONGEST_REPLAY || length == run.digest.end {
             let whole = match self.overviews.entry((at, grouping)) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(
-                    timeline::draw(
-                        &run.stages,
-                        digest.device,
-                        0..run.digest.end,
-                        grouping,
-                        OVERVIEW_COLUMNS,
-                    )
-                    .map_err(words)?,
-                ),
+                Entry::Vacant(new) => {
+                    new.insert(draw(0..run.digest.end, OVERVIEW_COLUMNS).map_err(words)?)
+                }
             };
             drawing.timeline = whole.slice(range.clone(), columns);
         } else {
-            drawing.timeline =
-                timeline::draw(&run.stages, digest.device, range.clone(), grouping, columns)
-                    .map_err(words)?;
+            drawing.timeline = draw(range.clone(), columns).map_err(words)?;
         }
         match drawing.grouping {
             Grouping::Role => {
@@ -190,15 +199,14 @@ impl Session {
             runs.push((run.clone(), ask.recorded_batch_size));
             self.projector = Some((
                 key,
-                Projector::new(&runs, Some(Self::device(&run, ask.at)?.device))
-                    .map_err(whatif::refusal)?,
+                Projector::new(&runs, Some(Self::device(&run, ask.at)?.device)).map_err(refusal)?,
             ));
         }
         Ok(&self.projector.as_ref().expect("just set").1)
     }
 
     pub fn project(&mut self, Project { ask }: Project, _: Progress) -> Answer<Projection> {
-        self.projector(&ask)?.project(&ask.question).map_err(whatif::refusal)
+        self.projector(&ask)?.project(&ask.question).map_err(refusal)
     }
 
     pub fn advise(&mut self, Advise { ask }: Advise, _: Progress) -> Answer<Recommendation> {
@@ -221,20 +229,26 @@ impl Session {
         Ok(diff.map_err(words)?.document())
     }
 
-    pub fn export(&mut self, query: Export, _: Progress) -> Answer<Vec<u8>> {
-        let runs = [Shareable::new(self.run(query.run)?.trace(), query.redaction).map_err(words)?];
-        match query.form {
-            Form::Markdown => {
+    pub fn propose(&mut self, query: Propose, _: Progress) -> Answer<Document> {
+        let run = self.run(query.run)?;
+        Ok(whyoom_report::plan(&run, None)
+            .map(|plan| proposal::document(&run.digest, &plan))
+            .unwrap_or_default())
+    }
+
+    pub fn export(&mut self, query: Export, _: Progress) -> Answer<Exported> {
+        let run = Shareable::new(self.run(query.run)?.trace(), query.redaction).map_err(words)?;
+        let texts = run.texts().to_vec();
+        let shared = match query.form {
+            Form::Markdown(address) => {
                 let mut post = share::Post::default();
-                runs.into_iter().for_each(|run| post.add(run));
-                post.markdown(query.max_size).map(String::into_bytes)
+                post.add(run);
+                post.markdown(query.max_size, address.as_deref())
             }
-            Form::Html(viewer) => {
-                share::html(&viewer, &runs, query.max_size).map(String::into_bytes)
-            }
-            Form::Trace => runs[0].file(query.max_size),
-            Form::Link => share::capsule(&runs[0], LINK_CHARACTERS).map(String::into_bytes),
-        }
-        .map_err(words)
+            Form::Html(viewer) => share::html(&viewer, &[run], query.max_size),
+            Form::Trace => share::trace(&run, query.max_size),
+            Form::Link => share::link(&run),
+        };
+        Ok(Exported { shared: shared.map_err(words)?, texts })
     }
 }

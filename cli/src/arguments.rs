@@ -228,8 +228,14 @@ pub struct Sharing {
     #[arg(required = true, value_name = "FILE")]
     pub files: Vec<PathBuf>,
     /// Ends in .md, .html or .whyoom
-    #[arg(short, long, value_name = "OUT")]
-    pub output: PathBuf,
+    #[arg(short, long, value_name = "OUT", required_unless_present = "preview")]
+    pub output: Option<PathBuf>,
+    /// Print all the text that would be shared
+    #[arg(long)]
+    pub preview: bool,
+    /// The address of a hosted page, for a post to point its readers to
+    #[arg(long, value_name = "URL")]
+    pub page: Option<String>,
     /// Thin the trace until the file is at most this large
     #[arg(long, value_name = "SIZE")]
     pub max_size: Option<Bytes>,

@@ -8,7 +8,7 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 use whyoom_model::run::Run;
-use whyoom_trace::{MAGIC, Trace, limits};
+use whyoom_trace::{MAGIC, Trace, import, limits};
 
 use crate::terminal::Result;
 
@@ -52,11 +52,11 @@ pub fn read(path: &Path, limit: usize) -> Result<Vec<u8>> {
 pub fn open(path: &Path) -> Result<Vec<Trace>> {
     // Only whyoom's own format opens in part.
     let is_large = fs::metadata(path).is_ok_and(|file| file.len() > limits::FILE_BYTES as u64);
-    if is_large && !read(path, MAGIC.len())?.starts_with(MAGIC) {
-        return Err(about(path, limits::too_large("a file", limits::FILE_BYTES)));
+    let start = is_large.then(|| read(path, import::START_BYTES)).transpose()?;
+    if let Some(start) = start.filter(|start| !start.starts_with(MAGIC)) {
+        return Err(about(path, import::too_large(&start)));
     }
-    whyoom_trace::import::open_all(read(path, limits::FILE_BYTES)?)
-        .map_err(|error| about(path, error))
+    import::open_all(read(path, limits::FILE_BYTES)?).map_err(|error| about(path, error))
 }
 
 /// One file is open at a time, since a job may have a thousand.

@@ -1,6 +1,7 @@
 //! `whyoom view`, `whyoom share` and `whyoom site`.
 
 use std::{
+    collections::BTreeSet,
     fs,
     path::{Path, PathBuf},
 };
@@ -9,13 +10,13 @@ use whyoom_report::{
     share::{self, Post, Shareable},
     words,
 };
-use whyoom_trace::{Bytes, Redaction, Trace, page};
+use whyoom_trace::{Bytes, Redaction, Trace, page, text::printable};
 
 use crate::{
     arguments::Sharing,
     files,
     host::Host,
-    terminal::{Result, say},
+    terminal::{Result, print, say},
 };
 
 const SERVICE_WORKER: &str = include_str!("service-worker.js");
@@ -38,8 +39,10 @@ pub fn temporary_folder() -> Result<PathBuf> {
 /// The page with the traces inside, unredacted.
 pub fn page_of(host: &dyn Host, paths: &[PathBuf]) -> Result<String> {
     let traces = files::map_traces(paths, |trace| Ok(trace.to_bytes()))?;
-    let traces: Vec<Vec<u8>> = traces.into_iter().map(|(_, bytes)| bytes).collect();
-    Ok(page::with_traces(&packaged(host, "page.html")?, &traces))
+    let name = |path: PathBuf| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let (names, traces): (Vec<_>, Vec<_>) =
+        traces.into_iter().map(|(path, bytes)| (name(path), bytes)).unzip();
+    Ok(page::with_traces(&packaged(host, "page.html")?, &traces, &names))
 }
 
 pub fn view(host: &dyn Host, paths: &[PathBuf], output: Option<PathBuf>) -> Result<i64> {
@@ -58,42 +61,48 @@ pub fn view(host: &dyn Host, paths: &[PathBuf], output: Option<PathBuf>) -> Resu
 }
 
 pub fn share(host: &dyn Host, options: Sharing) -> Result<i64> {
-    let Sharing { files: paths, output, max_size, no_source, anonymize } = options;
+    let Sharing { files: paths, output, max_size, no_source, anonymize, preview, page } = options;
     let redaction = Redaction { drop_source: no_source, replace_names: anonymize };
     let shareable = |trace: Trace| Shareable::new(&trace, redaction);
     let all = || -> Result<Vec<Shareable>> {
         Ok(files::map_traces(&paths, shareable)?.into_iter().map(|(_, run)| run).collect())
     };
+    if preview {
+        let texts: BTreeSet<String> =
+            all()?.iter().flat_map(|run| run.texts()).map(|text| printable(text) + "\n").collect();
+        print(&texts.into_iter().collect::<String>())?;
+    }
+    let Some(output) = output else { return Ok(0) };
     let max_size = max_size.map(|size| size.0);
-    let bytes =
-        match output.extension().map(|end| end.to_string_lossy().to_lowercase()).as_deref() {
-            Some("md") => {
-                let mut post = Post::default();
-                files::map_traces(&paths, |trace| shareable(trace).map(|run| post.add(run)))?;
-                post.markdown(max_size).map(String::into_bytes)
-            }
-            Some("html") => share::html(&packaged(host, "page.html")?, &all()?, max_size)
-                .map(String::into_bytes),
-            Some("whyoom") => match &all()?[..] {
-                [run] => run.file(max_size),
-                _ => {
-                    return Err(
-                        "a .whyoom file holds one trace; share several as .html, or one at a time"
-                            .into(),
-                    );
-                }
-            },
+    let shared = match output.extension().map(|end| end.to_string_lossy().to_lowercase()).as_deref()
+    {
+        Some("md") => {
+            let mut post = Post::default();
+            files::map_traces(&paths, |trace| shareable(trace).map(|run| post.add(run)))?;
+            post.markdown(max_size, page.as_deref())
+        }
+        Some("html") => share::html(&packaged(host, "page.html")?, &all()?, max_size),
+        Some("whyoom") => match &all()?[..] {
+            [run] => share::trace(run, max_size),
             _ => {
-                return Err(files::about(
-                    &output,
-                    "unknown kind of file; end its name in .md, .html or .whyoom",
-                ));
+                return Err(
+                    "a .whyoom file holds one trace; share several as .html, or one at a time"
+                        .into(),
+                );
             }
-        };
-    let bytes = bytes.map_err(|error| error.to_string())?;
+        },
+        _ => {
+            return Err(files::about(
+                &output,
+                "unknown kind of file; end its name in .md, .html or .whyoom",
+            ));
+        }
+    };
+    let share::Shared { bytes, abilities } = shared.map_err(|error| error.to_string())?;
     files::write(&output, &bytes, &paths)?;
     say(&format!("wrote {} ({}).", output.display(), Bytes(bytes.len() as u64)));
     say(&words::redaction(redaction));
+    say(&abilities);
     Ok(0)
 }
 

@@ -58,3 +58,43 @@ pub fn state_per_parameter(optimizer: &str) -> Option<u64> {
         _ => None,
     }
 }
+
+/// The functions in which optimizers make their state.
+pub const STATE_MAKERS: [&str; 2] = ["_init_group", "init_state"];
+
+/// Packages that anyone can install, whose names say nothing of who runs them.
+pub fn is_public_package(name: &str) -> bool {
+    const PACKAGES: [&str; 30] = [
+        "torch",
+        "torchvision",
+        "torchaudio",
+        "torchmetrics",
+        "torch_geometric",
+        "triton",
+        "functorch",
+        "numpy",
+        "scipy",
+        "sklearn",
+        "pandas",
+        "transformers",
+        "tokenizers",
+        "datasets",
+        "accelerate",
+        "peft",
+        "trl",
+        "diffusers",
+        "safetensors",
+        "timm",
+        "lightning",
+        "pytorch_lightning",
+        "lightning_fabric",
+        "deepspeed",
+        "bitsandbytes",
+        "einops",
+        "vllm",
+        "IPython",
+        "ipykernel",
+        "tqdm",
+    ];
+    PACKAGES.contains(&name)
+}

@@ -1,21 +1,18 @@
 //! The state that all views share, and loading traces into it.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 use js_sys::Uint8Array;
 use leptos::{ev, prelude::*, task::spawn_local};
 use whyoom_analyzer_wasm::queries::{Loaded, Open, Opened, Selection};
 use whyoom_model::digest::DeviceDigest;
-use whyoom_report::explain::Explanation;
-use whyoom_trace::Position;
+use whyoom_report::{Document, explain::Explanation};
+use whyoom_trace::{Position, Redaction};
 
 use crate::{
-    browser, client,
+    address, browser, client,
     spot::{Source, Spot},
 };
-
-/// Browsers limit how often a page may change its address, and dragging would pass that limit.
-const ADDRESS_DELAY: Duration = Duration::from_millis(150);
 
 #[derive(Clone, Copy)]
 pub struct App {
@@ -25,6 +22,16 @@ pub struct App {
     pub loading: RwSignal<Option<f64>>,
     pub error: RwSignal<Option<String>>,
     pub explanation: RwSignal<Option<Explanation>>,
+    /// The loaded runs side by side, if there are several.
+    pub job: RwSignal<Document>,
+    /// Settings that outlast the views that show them.
+    pub redaction: RwSignal<Redaction>,
+    pub search: RwSignal<String>,
+    pub sorting: RwSignal<(usize, bool)>,
+    /// The view before Share, at which a copied link opens.
+    pub last_tab: StoredValue<String>,
+    /// By run: the batch size, and the corrected recorded one, while another run is shown.
+    batches: StoredValue<HashMap<usize, [Option<u64>; 2]>>,
     /// Rises with each load and each cancellation, so that late work can tell that it is unwanted.
     generation: StoredValue<u64>,
 }
@@ -62,7 +69,14 @@ type File = (String, Result<Uint8Array, String>);
 impl App {
     pub fn start() -> App {
         let (runs, loading, error, explanation, generation) = Default::default();
+        let (job, redaction, search, sorting, last_tab, batches) = Default::default();
         let app = App {
+            job,
+            redaction,
+            search,
+            sorting,
+            last_tab,
+            batches,
             runs,
             loading,
             error,
@@ -73,26 +87,27 @@ impl App {
         app.restart_worker();
         app.load_source(app.spot.get_untracked());
         window_event_listener(ev::hashchange, move |_| match Spot::parse(&browser::fragment()) {
-            spot if spot.source == app.spot.read_untracked().source
-                || spot.source == Source::Local =>
-            {
-                app.spot.set(spot)
+            spot if spot.source == app.spot.read_untracked().source => app.spot.set(spot),
+            // Back, from a sample or a link to where nothing was open.
+            spot if spot.source == Source::Local => {
+                app.close();
+                app.load_source(spot);
             }
             spot => app.load_source(spot),
         });
-        Effect::new(move |timer: Option<Option<TimeoutHandle>>| {
-            let fragment = app.spot.read().to_fragment();
-            timer.flatten().iter().for_each(TimeoutHandle::clear);
-            let old = browser::fragment();
-            let write = move || {
-                // The user may have entered another address meanwhile.
-                if old != fragment && old == browser::fragment() {
-                    browser::set_fragment(&fragment);
-                }
-            };
-            set_timeout_with_handle(write, ADDRESS_DELAY).ok()
-        });
+        address::follow(app.spot);
         app
+    }
+
+    pub fn choose_run(self, run: usize) {
+        self.spot.update(|spot| {
+            self.batches.update_value(|all| {
+                all.insert(spot.at.run, [spot.batch, spot.recorded_batch]);
+            });
+            [spot.batch, spot.recorded_batch] =
+                self.batches.with_value(|all| all.get(&run).copied().unwrap_or_default());
+            (spot.at, spot.range, spot.instant) = (Selection { run, device: 0 }, None, None);
+        });
     }
 
     fn restart_worker(self) {
@@ -120,10 +135,9 @@ impl App {
         let source = spot.source.clone();
         self.load(Some(spot), async move {
             match source {
-                Source::Local => browser::embedded()
-                    .into_iter()
-                    .map(|bytes| ("trace".into(), Ok(bytes)))
-                    .collect(),
+                Source::Local => {
+                    browser::embedded().into_iter().map(|(name, bytes)| (name, Ok(bytes))).collect()
+                }
                 Source::Url(url) => vec![(
                     url.rsplit('/').next().unwrap_or_default().into(),
                     browser::fetch(&url).await,
@@ -141,7 +155,11 @@ impl App {
 
     /// With `add`, the traces already loaded stay.
     pub fn load_files(self, files: Vec<web_sys::File>, add: bool) {
-        self.load((!add).then(Spot::default), async move {
+        // After a reload, the address still has the spot, and the file has to be chosen again.
+        let waits =
+            |spot: &Spot| spot.source == Source::Local && self.runs.read_untracked().is_empty();
+        let spot = Some(self.spot.get_untracked()).filter(waits).unwrap_or_default();
+        self.load((!add).then_some(spot), async move {
             let mut all = Vec::new();
             for file in files {
                 all.push((file.name(), browser::read(&file).await));
@@ -176,11 +194,17 @@ impl App {
         let then = move |opened| {
             let has_opened = matches!(opened, Ok(Opened::Runs(..)));
             match opened {
-                Ok(Opened::Runs(runs, shown)) => self.add_runs(runs, replace, spot.clone(), shown),
+                Ok(Opened::Runs(runs, shown, job)) => {
+                    self.job.set(job);
+                    self.add_runs(runs, replace, spot.clone(), shown);
+                }
                 Ok(Opened::Message(explanation)) => self.explanation.set(Some(explanation)),
                 Err(problem) => self
                     .error
                     .set(Some(format!("{}: {problem}.", whyoom_report::words::code(&name)))),
+            }
+            if spot.is_some() || !has_opened {
+                browser::scroll_to_top();
             }
             self.open_each(files, replace && !has_opened, spot);
         };
@@ -192,6 +216,7 @@ impl App {
 
     fn add_runs(self, runs: Vec<Loaded>, replace: bool, spot: Option<Spot>, most_important: usize) {
         self.explanation.set(None);
+        self.batches.update_value(|all| all.retain(|_, _| !replace));
         self.runs.update(|all| {
             all.retain(|_| !replace);
             all.extend(runs.into_iter().map(Arc::new));
@@ -213,6 +238,8 @@ impl App {
         self.runs.set(Vec::new());
         self.loading.set(None);
         self.explanation.set(None);
+        self.error.set(None);
+        self.search.set(String::new());
         self.spot.set(Spot::default());
     }
 }

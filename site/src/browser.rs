@@ -6,8 +6,8 @@ use js_sys::{Array, Function, Uint8Array};
 use leptos::prelude::{document, window};
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
-use web_sys::{Blob, Element, File, HtmlAnchorElement, Response, Url, Worker};
-use whyoom_trace::limits;
+use web_sys::{Blob, Element, File, History, HtmlAnchorElement, Response, Storage, Url, Worker};
+use whyoom_trace::{import, limits};
 
 pub struct Host {
     pub spawn_worker: Function,
@@ -44,13 +44,23 @@ fn decode(element: &Element) -> Uint8Array {
     call(|host| &host.decode, element).dyn_into().unwrap_or_else(|_| Uint8Array::new_with_length(0))
 }
 
-/// The traces that were saved inside this page.
-pub fn embedded() -> Vec<Uint8Array> {
+/// The traces that were saved inside this page, with their names.
+pub fn embedded() -> Vec<(String, Uint8Array)> {
     let scripts = document().get_elements_by_tag_name("script");
+    let is = |script: &Element, kind: &str| script.get_attribute("type").as_deref() == Some(kind);
     let all = (0..scripts.length()).filter_map(|index| scripts.item(index));
-    all.filter(|script| script.get_attribute("type").as_deref() == Some("application/x-whyoom"))
-        .map(|script| decode(&script))
-        .collect()
+    let named = |script: Element| {
+        let name = script
+            .previous_element_sibling()
+            .filter(|before| is(before, "application/x-whyoom-name"));
+        (
+            name.map_or("trace".into(), |name| {
+                String::from_utf8_lossy(&decode(&name).to_vec()).into()
+            }),
+            decode(&script),
+        )
+    };
+    all.filter(|script| is(script, "application/x-whyoom")).map(named).collect()
 }
 
 pub fn sample(name: &str) -> Option<impl FnOnce() -> Uint8Array + use<>> {
@@ -58,13 +68,16 @@ pub fn sample(name: &str) -> Option<impl FnOnce() -> Uint8Array + use<>> {
 }
 
 pub async fn read(blob: &Blob) -> Result<Uint8Array, String> {
-    if blob.size() > limits::FILE_BYTES as f64 {
-        return Err(limits::too_large("a file", limits::FILE_BYTES).to_string());
-    }
-    let buffer = JsFuture::from(blob.array_buffer())
-        .await
-        .map_err(|_| "it could not be read; choose a file, not a folder")?;
-    Ok(Uint8Array::new(&buffer))
+    const UNREADABLE: &str = "it could not be read; choose a file, not a folder";
+    let is_large = blob.size() > limits::FILE_BYTES as f64;
+    let wanted = if is_large {
+        blob.slice_with_i32_and_i32(0, import::START_BYTES as i32)
+    } else {
+        Ok(blob.clone())
+    };
+    let buffer = JsFuture::from(wanted.map_err(|_| UNREADABLE)?.array_buffer()).await;
+    let bytes = Uint8Array::new(&buffer.map_err(|_| UNREADABLE)?);
+    if is_large { Err(import::too_large(&bytes.to_vec()).to_string()) } else { Ok(bytes) }
 }
 
 pub async fn fetch(url: &str) -> Result<Uint8Array, String> {
@@ -115,11 +128,22 @@ pub fn fragment() -> String {
     window().location().hash().unwrap_or_default().trim_start_matches('#').to_owned()
 }
 
-/// Adds no entry to the history. In a notebook's frame there is no address to change.
-pub fn set_fragment(fragment: &str) {
-    let _ = window().history().and_then(|history| {
-        history.replace_state_with_url(&JsValue::NULL, "", Some(&format!("#{fragment}")))
-    });
+/// In a notebook's frame there is no address to change.
+pub fn set_fragment(fragment: &str, is_new_place: bool) {
+    let write =
+        if is_new_place { History::push_state_with_url } else { History::replace_state_with_url };
+    let _ = window()
+        .history()
+        .and_then(|history| write(&history, &JsValue::NULL, "", Some(&format!("#{fragment}"))));
+}
+
+pub fn scroll_to_top() {
+    window().scroll_to_with_x_and_y(0.0, 0.0);
+}
+
+/// A sandboxed page has none.
+pub fn storage() -> Option<Storage> {
+    window().local_storage().ok().flatten()
 }
 
 /// This page's address, if it is on the web, where a link to it means something to others.

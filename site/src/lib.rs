@@ -1,5 +1,6 @@
 //! The page: it draws what the worker answers, and computes nothing about memory itself.
 
+mod address;
 mod app;
 mod browser;
 mod chart;

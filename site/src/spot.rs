@@ -20,6 +20,8 @@ pub struct Spot {
     pub by_time: bool,
     pub batch: Option<u64>,
     pub recorded_batch: Option<u64>,
+    /// In tokens, or an image's longer side.
+    pub length: Option<u64>,
     pub gpu: Option<String>,
     pub capacity: Option<String>,
     /// By their descriptions.
@@ -68,6 +70,7 @@ impl Spot {
             by_time: fields.get("axis").as_deref() == Some("time"),
             batch: batch("batch"),
             recorded_batch: batch("recorded"),
+            length: batch("length"),
             gpu: fields.get("gpu"),
             capacity: fields.get("capacity"),
             levers: fields.get_all("with").iter().filter_map(|lever| lever.as_string()).collect(),
@@ -99,6 +102,7 @@ impl Spot {
             ("axis", self.by_time.then(|| "time".into())),
             ("batch", text(self.batch)),
             ("recorded", text(self.recorded_batch)),
+            ("length", text(self.length)),
             ("gpu", self.gpu.clone()),
             ("capacity", self.capacity.clone()),
         ];

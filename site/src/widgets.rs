@@ -166,3 +166,14 @@ pub fn file_button(app: App, label: &'static str, class: &'static str, add: bool
     };
     view! { <label class=format!("button {class}")>{label}<input type="file" multiple on:change=chosen /></label> }.into_any()
 }
+
+pub fn copy_button(label: &'static str, text: String) -> AnyView {
+    let shown = RwSignal::new(label);
+    let copy = move |_| {
+        let text = text.clone();
+        leptos::task::spawn_local(async move {
+            shown.try_set(if browser::copy(&text).await { "Copied" } else { "Select it to copy" });
+        });
+    };
+    view! { <button on:click=copy>{shown}</button> }.into_any()
+}

@@ -9,7 +9,7 @@
 
   // The page as it was built, for "save as HTML": no trace, no samples, nothing drawn.
   const blank = document.documentElement.cloneNode(true);
-  blank.querySelectorAll('[type="application/x-whyoom"], [id^="sample-"]').forEach((one) => one.remove());
+  blank.querySelectorAll('[type^="application/x-whyoom"], [id^="sample-"]').forEach((one) => one.remove());
   blank.removeAttribute("data-hosted");
 
   function inWorker() {

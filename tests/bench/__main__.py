@@ -2,11 +2,22 @@
 
 import sys
 
-from bench import importing, moment, page, recorder, scale, size, strain, whatif
+from bench import importing, levers, moment, page, recorder, rehearsal, scale, size, strain, whatif
 
 ALL = {
     module.__name__.removeprefix("bench."): module
-    for module in (recorder, size, scale, strain, page, importing, moment, whatif)
+    for module in (
+        recorder,
+        size,
+        scale,
+        strain,
+        page,
+        importing,
+        moment,
+        whatif,
+        levers,
+        rehearsal,
+    )
 }
 
 if set(sys.argv[1:]) - set(ALL):

@@ -85,8 +85,16 @@ def test_a_pasted_error_is_explained_as_by_the_command(page, address):
 @pytest.mark.cuda
 def test_each_story_is_a_sample(page, address):
     page.goto(address)
-    kinds = ["spike", "does-not-fit", "graph-retained", "graph-retained", "carry-over"]
-    for index, (name, kind) in enumerate(zip(stories.SETTINGS, kinds, strict=True)):
+    kinds = {
+        "finetune": "does-not-fit",
+        "segmentation": "spike",
+        "unet3d": "does-not-fit",
+        "tagger": "graph-retained",
+        "vae": "graph-retained",
+        "gan": "carry-over",
+    }
+    assert kinds.keys() == stories.SETTINGS.keys()
+    for index, (name, kind) in enumerate(kinds.items()):
         page.locator(".samples button").nth(index).click()
         expect(page.locator("#verdict .tag")).to_contain_text(kind)
         expect(page).to_have_url(re.compile(f"#sample={name}"))

@@ -1,4 +1,4 @@
-"""Five stories from PyTorch's forum, as scripts. Each takes `--fixed`."""
+"""Stories from PyTorch's forum, as scripts. Each takes `--fixed`."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ SETTINGS = {
     "tagger": {"mb": 4096, "context_mb": 300},
     "vae": {"mb": 8192, "context_mb": 300},
     "gan": {"mb": 6144, "context_mb": 700, "workspace_mb": 200},
+    "finetune": {"mb": 14930, "context_mb": 240},
 }
 """The virtual GPU on which each story happens."""
 

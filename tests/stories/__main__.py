@@ -15,4 +15,4 @@ with tempfile.TemporaryDirectory() as scratch:
     for name, settings in stories.SETTINGS.items():
         trace, env = Path(scratch, f"{name}.whyoom"), virtual_gpu.environment(**settings)
         harness.call(*harness.WHYOOM, "run", "-o", trace, stories.script(name), env=env)
-        harness.whyoom("share", trace, "-o", folder / f"{name}.whyoom", "--max-size", "48KiB")
+        harness.whyoom("share", trace, "-o", folder / f"{name}.whyoom")

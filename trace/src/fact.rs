@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     BlockId, BlockIds, Coverage, Device, Dtype, Environment, File, Held, HostReading, HostSearch,
-    Membership, ModuleId, Name, OperatorName, Path, Position, Search, ShapeId, SiteId, SourceLine,
-    Tables, TensorKind, Text, TextId, open_enum, records,
+    Label, Membership, ModuleId, Name, OperatorName, Path, Position, Search, ShapeId, SiteId,
+    SourceLine, Tables, TensorKind, Text, TextId, open_enum, records,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,11 +61,13 @@ pub enum Fact {
     Allowance(Allowance),
     Remark(Remark),
     Checksum(Checksum),
+    /// In a thinned trace: what projections replay, as the analysis has packed it. It has no text.
+    Projection(Vec<u8>),
 }
 
 impl Fact {
     /// The number of variants. A reader skips a section with a higher tag.
-    pub const KNOWN: u32 = 35;
+    pub const KNOWN: u32 = 36;
 }
 
 open_enum! {
@@ -166,7 +168,7 @@ records! {
 
     pub struct Mark {
         pub position: Position,
-        pub label: Name,
+        pub label: Label,
     }
 
     /// The graph that a sampled backward call was about to run.

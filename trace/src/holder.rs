@@ -1,6 +1,8 @@
 //! Which variables hold which blocks.
 
-use crate::{BlockId, Code, File, Name, Position, SiteId, open_enum, records};
+use serde::{Deserialize, Serialize};
+
+use crate::{BlockId, Censor, Code, File, Name, Position, Redact, SiteId, open_enum, records};
 
 open_enum! {
     pub enum Occasion {
@@ -57,17 +59,27 @@ open_enum! {
     }
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Part {
+    pub link: Link,
+    pub name: Name,
+}
+
+impl Redact for Part {
+    fn redact(&mut self, censor: &mut dyn Censor) {
+        match self.link {
+            Link::Key => self.name.0 = censor.label(&self.name),
+            _ => self.name.redact(censor),
+        }
+    }
+}
+
 records! {
     /// The way from a variable to a tensor.
     #[derive(Eq, Hash, PartialOrd, Ord)]
     pub struct Path {
         pub parts: Vec<Part>,
-    }
-
-    #[derive(Eq, Hash, PartialOrd, Ord)]
-    pub struct Part {
-        pub link: Link,
-        pub name: Name,
     }
 
     #[derive(Eq)]

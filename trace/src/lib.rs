@@ -41,6 +41,7 @@ mod ration;
 mod read_facts;
 mod reader;
 mod redact;
+mod scrub;
 mod segments;
 mod tables;
 mod tape;

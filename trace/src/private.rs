@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 /// How each kind of text is to be changed.
 pub trait Censor {
     fn name(&mut self, text: &str) -> String;
+    fn label(&mut self, text: &str) -> String;
     fn file(&mut self, path: &str) -> String;
     fn code(&mut self, source: &str) -> String;
     fn operator(&mut self, name: &str) -> String;
@@ -59,8 +60,10 @@ macro_rules! private_text {
 }
 
 private_text! {
-    /// Chosen by the program's author: a variable, function, class, module or label.
+    /// Chosen by the program's author: a variable, function, class or module.
     Name => name,
+    /// A mark or a key, which may hold any string that the program had.
+    Label => label,
     /// The path of a source file.
     File => file,
     /// A line of source.

@@ -1,15 +1,15 @@
 //! Takes what is private out of a trace's tables and facts. Events hold only numbers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use regex_lite::{Captures, Regex};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
-use whyoom_semantics::{is_builtin_node, is_library};
+use whyoom_semantics::{is_builtin_node, is_library, is_public_package, state_per_parameter};
 
-use crate::{Censor, Fact, Redact, Tables, TextId, Trace};
+use crate::{Censor, Fact, Redact, Tables, TextId, Trace, scrub::Scrubber};
 
-/// Names of users and hosts, absolute paths and command-line arguments always go.
+/// Names of users and hosts, paths, addresses, tokens and command-line arguments always go.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Redaction {
     pub drop_source: bool,
@@ -19,8 +19,11 @@ pub struct Redaction {
 
 pub struct Redactor {
     options: Redaction,
-    private: Option<Regex>,
-    paths: Regex,
+    scrubber: Scrubber,
+    /// The path of a module of Python's own.
+    standard: Regex,
+    /// Every text that it has let through.
+    pub said: BTreeSet<String>,
     words: Regex,
     files: BTreeMap<String, String>,
     short_names: FxHashSet<String>,
@@ -46,31 +49,13 @@ const PLAIN_WORDS: [&str; 12] = [
 impl Redactor {
     pub fn new(trace: &Trace, options: Redaction) -> Self {
         let pattern = |source: &str| Regex::new(source).expect("a fixed pattern");
-        let homes = pattern(r"(?:/home|/Users|\\Users)[/\\]([^/\\]{1,64})");
-        let mut private: Vec<&str> = trace
-            .tables
-            .texts
-            .iter()
-            .filter_map(|text| Some(homes.captures(text)?.get(1)?.as_str()))
-            .collect();
-        for fact in &trace.facts {
-            if let Fact::Environment(environment) = fact {
-                private.extend(environment.private.iter().map(|name| &**name));
-            }
-        }
-        // These name nobody, and are common in code.
-        private.retain(|word| (3..=255).contains(&word.len()) && !["root", "user"].contains(word));
-        private.sort_unstable_by_key(|word| (std::cmp::Reverse(word.len()), *word));
-        private.dedup();
-        let words: Vec<String> =
-            private.iter().take(64).map(|word| regex_lite::escape(word)).collect();
-        let private = format!("(?i)(^|[^a-z0-9])(?:{})($|[^a-z])", words.join("|"));
         Redactor {
             options,
-            private: (!words.is_empty()).then(|| pattern(&private)),
-            paths: pattern(
-                r#"(["'])(?:[A-Za-z]:[/\\]|~?/[^/\s"']|\\\\)[^"']*|(^|[\s=(#])(?:[A-Za-z]:[/\\]|~?/[\w.-]+/)[^\s"')]*"#,
+            scrubber: Scrubber::new(trace),
+            standard: pattern(
+                r"^<(frozen [\w.]+|string)>$|(^|/)(lib/python3[.\d]*t?|Lib)/[\w/]+\.py$",
             ),
+            said: BTreeSet::new(),
             words: pattern(
                 r"[^\x00-\x40\x5b-\x5e\x60\x7b-\x7f][^\x00-\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\x7f]*",
             ),
@@ -93,9 +78,11 @@ impl Redactor {
     /// Texts are listed anew, since one that has two uses may be private in only one of them.
     fn tables(&mut self, original: &Tables) -> Tables {
         type Method = fn(&mut Redactor, &str) -> String;
-        const METHODS: [Method; 4] = [Censor::file, Censor::name, Censor::text, Censor::operator];
-        let [file, name, text, operator] = [0, 1, 2, 3];
+        const METHODS: [Method; 4] = [Censor::file, Censor::name, Redactor::say, Censor::operator];
+        let [file, name, as_it_is, operator] = [0, 1, 2, 3];
         let mut tables = Tables { texts: vec![String::new()], ..original.clone() };
+        let is_kept: Vec<bool> =
+            original.texts.iter().map(|path| self.keeps_names_in(path)).collect();
         let mut known = FxHashMap::default();
         let mut redact = |id: TextId, method: usize| {
             *known.entry((id, method)).or_insert_with(|| {
@@ -107,12 +94,38 @@ impl Redactor {
             })
         };
         for frame in &mut tables.frames {
-            let method = if is_library(original.text(frame.file)) { text } else { name };
+            let method = if is_kept[frame.file.index()] { as_it_is } else { name };
             (frame.file, frame.function) =
                 (redact(frame.file, file), redact(frame.function, method));
         }
         tables.sites.iter_mut().for_each(|site| site.op = redact(site.op, operator));
         tables
+    }
+
+    fn say(&mut self, text: &str) -> String {
+        self.said.insert(text.into());
+        text.into()
+    }
+
+    /// Whether a file is a library's whose names may stay. A company's own is installed too.
+    fn keeps_names_in(&self, path: &str) -> bool {
+        let slashed = path.replace('\\', "/");
+        let is_public = match in_package(&slashed) {
+            Some(inside) => is_public_package(inside.split('/').next().unwrap_or_default()),
+            None => self.standard.is_match(&slashed) && path != "<string>",
+        };
+        is_library(path) && (is_public || !self.options.replace_names)
+    }
+
+    fn rename(&mut self, text: &str) -> String {
+        let renamed = self.words.replace_all(text, |word: &Captures| {
+            let fresh = format!("name{}", self.names.len() + 1);
+            match PLAIN_WORDS.contains(&&word[0]) {
+                true => word[0].to_owned(),
+                false => self.names.entry(word[0].to_owned()).or_insert(fresh).clone(),
+            }
+        });
+        renamed.into_owned()
     }
 
     /// Returns whether to keep it.
@@ -129,6 +142,9 @@ impl Redactor {
             Fact::Search(record) => record.redact(self),
             Fact::Graph(record) => record.redact(self),
             Fact::Tensor(record) => record.redact(self),
+            Fact::Optimizer(name) if state_per_parameter(name).is_some() || &**name == "SGD" => {
+                drop(self.say(name))
+            }
             Fact::Optimizer(record) => record.redact(self),
             Fact::Membership(record) => record.redact(self),
             Fact::Mark(record) => record.redact(self),
@@ -150,6 +166,7 @@ impl Redactor {
             Fact::Remark(record) => record.redact(self),
             Fact::Resident { position: _, bytes: _ }
             | Fact::BatchSize(_)
+            | Fact::Projection(_)
             | Fact::UnseenWeights(_) => {}
             Fact::Tables(_)
             | Fact::SiteOp { .. }
@@ -163,34 +180,34 @@ impl Redactor {
     }
 }
 
+/// `torch/nn/x.py`, of a library's file.
+fn in_package(path: &str) -> Option<&str> {
+    let installed =
+        ["site-packages/", "dist-packages/"].iter().find_map(|root| path.rsplit_once(root));
+    installed
+        .map(|(_, inside)| inside)
+        .or_else(|| Some(&path[path.rfind("/torch/").filter(|_| is_library(path))? + 1..]))
+}
+
 impl Censor for Redactor {
     fn text(&mut self, text: &str) -> String {
-        let mut text = self.paths.replace_all(text, "$1$2<path>").into_owned();
-        if let Some(private) = &self.private {
-            // Twice, since two names that share a separator overlap as matches.
-            for _ in 0..2 {
-                text = private.replace_all(&text, "${1}redacted$2").into_owned();
-            }
-        }
-        text
+        self.say(&self.scrubber.text(text))
     }
 
     fn name(&mut self, text: &str) -> String {
-        if !self.options.replace_names {
-            return self.text(text);
-        }
-        let renamed = self.words.replace_all(text, |word: &Captures| {
-            let fresh = format!("name{}", self.names.len() + 1);
-            match PLAIN_WORDS.contains(&&word[0]) {
-                true => word[0].to_owned(),
-                false => self.names.entry(word[0].to_owned()).or_insert(fresh).clone(),
-            }
-        });
-        renamed.into_owned()
+        let name =
+            if self.options.replace_names { self.rename(text) } else { self.scrubber.text(text) };
+        self.say(&name)
+    }
+
+    fn label(&mut self, text: &str) -> String {
+        let label =
+            if self.options.replace_names { self.rename(text) } else { self.scrubber.label(text) };
+        self.say(&label)
     }
 
     fn operator(&mut self, text: &str) -> String {
-        if is_builtin_node(text) { self.text(text) } else { self.name(text) }
+        if is_builtin_node(text) { self.say(text) } else { self.name(text) }
     }
 
     /// A library's file keeps its path inside the package, and the user's only its name.
@@ -202,25 +219,32 @@ impl Censor for Redactor {
             return known.clone();
         }
         let slashed = path.replace('\\', "/");
-        let base = slashed.rsplit('/').next().unwrap_or_default();
-        let inside =
-            ["site-packages/", "dist-packages/"].iter().find_map(|root| slashed.rsplit_once(root));
-        let mut short = match (inside, slashed.rsplit_once("/torch/")) {
-            (Some((_, inside)), _) => format!("site-packages/{}", self.text(inside)),
-            _ if !is_library(path) => self.name(base),
-            (_, Some((_, inside))) => format!("site-packages/torch/{}", self.text(inside)),
-            _ if path.starts_with('<') => self.text(path),
-            _ => format!("lib/python3/{}", self.text(base)),
+        let (base, inside) = (slashed.rsplit('/').next().unwrap_or_default(), in_package(&slashed));
+        let mut part = |part: &str| match () {
+            () if inside.is_some_and(|inside| {
+                is_public_package(inside.split('/').next().unwrap_or_default())
+            }) || self.standard.is_match(&slashed) =>
+            {
+                part.to_owned()
+            }
+            () if self.options.replace_names => self.rename(part),
+            () => self.scrubber.text(part),
+        };
+        let mut short = match inside {
+            Some(inside) => format!("site-packages/{}", part(inside)),
+            None if !is_library(path) => part(base),
+            None if path.starts_with('<') => part(path),
+            None => format!("lib/python3/{}", part(base)),
         };
         if !self.short_names.insert(short.clone()) && !is_library(path) {
             short = format!("{}/{short}", self.files.len());
         }
         self.files.insert(path.to_owned(), short.clone());
-        short
+        self.say(&short)
     }
 
     fn code(&mut self, source: &str) -> String {
         let dropped = self.options.drop_source || self.options.replace_names;
-        if dropped { String::new() } else { self.text(source) }
+        if dropped { String::new() } else { self.say(&self.scrubber.code(source)) }
     }
 }

@@ -20,7 +20,7 @@ pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
 
 /// Removes what pasting adds: white space, quote and comment marks, escapes and colour codes.
 pub(crate) fn squeeze(text: &str) -> String {
-    let noise = r"\x1b\[[0-9;]*m|\[rank\d+\]:|&(?:amp;)*(?:gt|lt|nbsp|quot|#\d+|#x[0-9a-f]+);|</?(?:br|p|b|strong|code) ?/?>|\\[nr]";
+    let noise = r"(?:\x1b|\\u001[bB]|\\x1b|\\033|\^\[|\x{fffd})\[[0-9;]*m|\[rank\d+\]:|&(?:amp;)*(?:gt|lt|nbsp|quot|#\d+|#x[0-9a-f]+);|</?(?:br|p|b|strong|code) ?/?>|\\[nr]";
     let noise = regex_lite::Regex::new(noise).expect("a fixed pattern");
     let invisible = |c: char| c.is_whitespace() || "\u{ad}\u{200b}\u{2060}\u{feff}".contains(c);
     noise

@@ -65,7 +65,7 @@ fn a_full_file_keeps_its_start_its_peak_and_its_end() {
 fn a_flood_of_marks_keeps_the_first_and_the_last_and_crowds_nothing_out() {
     let (mut recorder, count) = (Recorder::new(1 << 30), limits::FACT_ENTRIES as u64 + 3);
     for position in 0..count {
-        recorder.journal.fact(Fact::Mark(Mark { position, label: Name::default() }));
+        recorder.journal.fact(Fact::Mark(Mark { position, label: Default::default() }));
         if position % 100_000 == 0 {
             let batch = recorder.journal.take_batch();
             recorder.write(batch);

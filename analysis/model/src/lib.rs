@@ -19,6 +19,7 @@ pub mod digest;
 mod earlier;
 pub mod growth;
 pub mod holders;
+pub mod idle;
 pub mod ledger;
 pub mod lifetimes;
 pub mod live_set;

@@ -89,7 +89,7 @@ fn key<'a>(alive: &Alive<'a>) -> Key<'a> {
 
 /// A model's state waits through validation, and is dead only once training has gone on without it.
 /// A replay buffer's items wait for longer than any window, so the buffer is judged as a whole.
-fn is_dead(stages: &Stages, idle: &Idle) -> bool {
+pub(crate) fn is_dead(stages: &Stages, idle: &Idle) -> bool {
     let role = stages.first_role(&idle.block);
     if role == Role::Workspaces || role == Role::Unknown {
         return false;

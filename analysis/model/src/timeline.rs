@@ -52,6 +52,10 @@ pub fn draw(
         drawer.visit(position, change, ledger)
     })?;
     drawer.save_peak();
+    drawer
+        .columns
+        .iter_mut()
+        .for_each(|column| column.step = stages.steps.index_at(column.peak_at));
     Ok(Timeline { series, columns: drawer.columns })
 }
 

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 use whyoom_model::{
     digest::{DeviceDigest, Oom, Role},
+    facts,
     run::Run,
 };
 use whyoom_trace::{Device, Dtype, Phase, limits};
@@ -18,6 +19,7 @@ use crate::{
     question::Refusal,
     scaling::{self, Estimate, Scaling},
     simulate::{Outcome, Request, simulate},
+    stored::{self, Unpacked},
 };
 
 pub struct Baseline {
@@ -63,6 +65,13 @@ impl Variant<'_> {
     }
 }
 
+/// What a thinned trace needs, to give the same answers about its first device.
+pub fn pack(run: &Rc<Run>) -> Option<Vec<u8>> {
+    let known = facts!(run.stages.catalog, Projection).next_back().cloned();
+    known
+        .or_else(|| Some(stored::pack(&Baseline::new(run, run.digest.axes.batch_size, None).ok()?)))
+}
+
 impl Baseline {
     /// Once it has been paired with other runs, it must be made [`Baseline::ready`].
     pub fn new(
@@ -80,25 +89,20 @@ impl Baseline {
             None => Refusal::NoAllocations,
         })?;
         let device = devices[index].device;
+        if let Some(bytes) =
+            facts!(run.stages.catalog, Projection).next_back().filter(|_| index == 0)
+        {
+            return Ok(Baseline::unpacked(run, known_batch, stored::unpack(bytes)?));
+        }
         let has_start = run.trace().spans().next().is_some_and(|span| span.start == 0);
         let life = run.stages.device(device).filter(|_| has_start).ok_or(Refusal::Thinned)?;
-        let (batch, plan) =
-            (known_batch.unwrap_or(1), Plan::new(run, device, &windows(run, life))?);
-        let batches = StepBatches::new(&plan, batch, run.digest.training_steps > 0);
-        let mut baseline = Baseline {
-            run: run.clone(),
-            device: index,
-            batch,
-            knows_batch: known_batch.is_some(),
-            actions: plan.schedule(&plan.blocks),
-            scalings: scaling::of_blocks(&run.digest, &plan, &batches),
-            batches,
-            is_completed: false,
-            settings: (!device.is_host())
-                .then(|| Settings::parse(&run.digest.environment.allocator_settings)),
-            plan,
-            paired_with: Vec::new(),
-        };
+        let mut baseline = Baseline::of_plan(
+            run,
+            index,
+            known_batch,
+            Plan::new(run, device, &windows(run, life))?,
+        );
+        let batch = baseline.batch;
         baseline.choose_tie_break();
         if let Some((window, size)) = batch::short_step(&run.stages, batch)?.filter(|_| index == 0)
         {
@@ -111,6 +115,40 @@ impl Baseline {
             );
         }
         Ok(baseline)
+    }
+
+    fn of_plan(run: &Rc<Run>, device: usize, known_batch: Option<u64>, plan: Plan) -> Self {
+        let (digest, batch) = (&run.digest, known_batch.unwrap_or(1));
+        let batches = StepBatches::new(&plan, batch, digest.training_steps > 0);
+        let is_host = digest.devices[device].device.is_host();
+        Baseline {
+            run: run.clone(),
+            device,
+            batch,
+            knows_batch: known_batch.is_some(),
+            actions: plan.schedule(&plan.blocks),
+            scalings: scaling::of_blocks(digest, &plan, &batches),
+            batches,
+            is_completed: false,
+            settings: (!is_host).then(|| Settings::parse(&digest.environment.allocator_settings)),
+            plan,
+            paired_with: Vec::new(),
+        }
+    }
+
+    fn unpacked(run: &Rc<Run>, known_batch: Option<u64>, stored: Unpacked) -> Self {
+        let mut baseline = Baseline::of_plan(run, 0, known_batch, stored.plan);
+        if baseline.batch == stored.batch {
+            (baseline.scalings, baseline.paired_with) = (stored.scalings, stored.paired_with);
+        }
+        baseline.settings =
+            baseline.settings.map(|settings| Settings { tie_break: stored.tie_break, ..settings });
+        baseline
+    }
+
+    /// It came from a thinned trace, and its blocks have no sites.
+    pub fn is_nameless(&self) -> bool {
+        self.device == 0 && facts!(self.run.stages.catalog, Projection).next().is_some()
     }
 
     pub fn ready(mut self) -> Self {

@@ -15,8 +15,10 @@ mod question;
 mod scaling;
 pub mod search;
 mod simulate;
+mod stored;
 mod unfinished;
 
+pub use baseline::pack;
 pub use lever::{Lever, Optimizer, Weights};
 pub use levers::CHUNKS;
 pub use plan::{merged, windows};

@@ -8,6 +8,7 @@ use whyoom_trace::Phase;
 
 use crate::plan::Plan;
 
+/// Released posts hold this too, so it never changes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Model {
     /// Each different shape of a parameter.

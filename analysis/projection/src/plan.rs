@@ -24,7 +24,7 @@ use crate::{
 /// A run this short is replayed whole.
 const SHORT_RUN: u64 = 60_000;
 /// Bounds the memory of a plan when one step is endless.
-const MOST_BLOCKS: usize = 1_000_000;
+pub const MOST_BLOCKS: usize = 1_000_000;
 
 /// The order of a plan's events. Recorded ones leave room for a lever's own between them.
 pub type Time = u64;

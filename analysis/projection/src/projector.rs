@@ -49,7 +49,11 @@ impl Projector {
         let mut baseline = all.next().ok_or(Refusal::NoAllocations)??;
         for other in all {
             let other = other?;
-            if other.knows_batch && other.batch != baseline.batch {
+            if other.knows_batch
+                && other.batch != baseline.batch
+                && !other.is_nameless()
+                && !baseline.is_nameless()
+            {
                 baseline.pair(&other.run, &other.plan, |_| true, other.batch);
             }
         }
@@ -238,10 +242,25 @@ impl Projector {
         !follows && !self.baseline.run.digest.environment.has(Capability::Shapes)
     }
 
+    /// Without shapes the best scalings are a guess, on which no batch size is recommended.
+    pub(crate) fn trusted(&self) -> Estimate {
+        if self.digest().environment.has(Capability::Shapes) {
+            Estimate::Best
+        } else {
+            Estimate::High
+        }
+    }
+
     /// Whether a replay that gets through shows that the program fits.
     fn is_sure(&self, question: &Question, batch: u64, outside: u64) -> bool {
         let room = self.room(question).0.unwrap_or(0).saturating_sub(outside);
-        !self.baseline.is_lower_bound() || Some(batch) <= self.proven(&question.levers, room)
+        let fits_at_worst = || {
+            let variant = self.baseline.variant(&question.levers);
+            self.baseline.replay(&variant, batch, Estimate::High, room).is_some()
+        };
+        let is_known = !self.baseline.is_lower_bound()
+            && (self.trusted() == Estimate::Best || fits_at_worst());
+        is_known || Some(batch) <= self.proven(&question.levers, room)
     }
 
     /// `None` if it fits. The largest batch is chosen by the same rule, so that the two agree.
@@ -310,7 +329,7 @@ impl Projector {
         let room = capacity.map(|capacity| capacity.saturating_sub(outside));
         let safe = |room: u64| (room as f64 * SAFE_SHARE) as u64;
         let largest = room.and_then(|room| {
-            let replayed = self.largest(&variant, Estimate::Best, safe(room), room);
+            let replayed = self.largest(&variant, self.trusted(), safe(room), room);
             let failed = baseline.batches.last();
             let replayed = replayed.map(|size| {
                 if self.is_what_failed(levers, size, room) { failed - 1 } else { size }

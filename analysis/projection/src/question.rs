@@ -65,9 +65,12 @@ pub struct Advice {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Contexts {
     pub tokens: Vec<u64>,
-    /// A batch size, and for each length its peak and whether that fits.
-    pub rows: Vec<(u64, Vec<(u64, Option<bool>)>)>,
+    /// A batch size, and a cell for each length.
+    pub rows: Vec<(u64, Vec<Cell>)>,
 }
+
+/// A peak, and whether it fits.
+pub type Cell = (u64, Option<bool>);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Saving {
@@ -141,6 +144,7 @@ pub enum Refusal {
 #[derive(Clone, Copy, Debug)]
 pub enum Need {
     Shapes,
+    Names,
     Training,
     Weights,
     FrozenWeights,

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use whyoom_model::{
     digest::{Group, Moment, Role},
-    facts,
+    facts, idle,
     ledger::{self, Change},
     live_set::{Alive, LiveSet},
     stages::Stages,
@@ -29,6 +29,8 @@ pub struct Inspection {
     pub flames: Vec<Flame>,
     pub segments: Vec<SegmentMap>,
     pub largest_free_block: u64,
+    /// What was never read again. `None` where reads were not watched.
+    pub dead_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +39,16 @@ pub struct Row {
     /// The name of a parameter, gradient or input.
     pub name: String,
     pub site: SiteId,
+    pub is_dead: bool,
+    /// Every frame of its stack, to search in.
+    pub frames: String,
+}
+
+impl Row {
+    fn of(group: Group, site: SiteId) -> Self {
+        let frames = group.place.frames.iter().map(|frame| frame.label() + " ").collect();
+        Row { group, name: String::new(), site, is_dead: false, frames }
+    }
 }
 
 /// One box of a flame graph. Offsets and sizes are in bytes.
@@ -69,11 +81,7 @@ pub struct Allocation {
 impl Inspection {
     /// From what a digest keeps of a moment, for a thinned trace.
     pub fn of_summary(moment: &Moment) -> Self {
-        let rows = moment.sites.iter().map(|group| Row {
-            group: group.clone(),
-            name: String::new(),
-            site: SiteId::NONE,
-        });
+        let rows = moment.sites.iter().map(|group| Row::of(group.clone(), SiteId::NONE));
         Inspection { moment: moment.clone(), rows: rows.collect(), ..Inspection::default() }
     }
 }
@@ -83,17 +91,28 @@ pub fn at(stages: &Stages, device: Device, position: Position) -> Result<Inspect
     let names: FxHashMap<BlockId, &str> = facts!(stages.catalog, Tensor)
         .filter_map(|tensor| Some((tensor.block?, &*tensor.name)))
         .collect();
+    let dead = idle::blocks(stages, device, position)?;
+    let is_dead = |alive: &Alive| dead.as_ref().is_some_and(|dead| dead.contains(&alive.block.id));
     let key = |alive: &Alive| {
         (
             alive.block.site,
             alive.block.shape,
             alive.role,
             names.get(&alive.block.id).copied().unwrap_or_default(),
+            is_dead(alive),
         )
     };
     let groups = live.groups(|_| true, MOST_ROWS, key).into_iter();
-    let rows: Vec<Row> =
-        groups.map(|((site, _, _, name), group)| Row { group, name: name.into(), site }).collect();
+    let row = |((site, _, _, name, is_dead), group): ((_, _, _, &str, _), _)| {
+        let frames = stages
+            .catalog
+            .stack(site)
+            .iter()
+            .map(|frame| format!("{} {} ", frame.label(), frame.function))
+            .collect();
+        Row { group, name: name.into(), site, is_dead, frames }
+    };
+    let rows: Vec<Row> = groups.map(row).collect();
     let mut segments: Vec<SegmentMap> = (live.free_blocks().into_iter())
         .map(|(segment, free)| SegmentMap {
             size: segment.size,
@@ -116,6 +135,9 @@ pub fn at(stages: &Stages, device: Device, position: Position) -> Result<Inspect
         rows,
         segments,
         largest_free_block,
+        dead_bytes: dead.is_some().then(|| {
+            live.blocks.iter().filter(|alive| is_dead(alive)).map(|alive| alive.block.size).sum()
+        }),
     })
 }
 
@@ -179,7 +201,7 @@ pub fn allocations(
                 let group = Alive::young(stages, block).group(stages);
                 alive.insert(block.id, found.len());
                 found.push(Allocation {
-                    row: Row { group, name: String::new(), site: block.site },
+                    row: Row::of(group, block.site),
                     born: position,
                     died: None,
                 });

@@ -25,5 +25,5 @@ pub use document::{Document, Format, Part};
 pub use finding::{Edit, Finding, Mend};
 pub use memory::{Portion, dead_table, needed_peak, portions};
 pub use now::table as kept_table;
-pub use render::{plan, render, shown};
+pub use render::{plan, render, side_by_side};
 pub use report::{Report, Verdict};

@@ -6,7 +6,11 @@ use whyoom_model::{digest::Digest, run::Run};
 use whyoom_projection::{Projector, Proposal, Question};
 use whyoom_rules::Case;
 
-use crate::{document::Format, json, proposal, ranks, report::Report};
+use crate::{
+    document::{Document, Format},
+    json, proposal, ranks,
+    report::Report,
+};
 
 /// What would fit, for a run that does not.
 pub fn plan(run: &Rc<Run>, capacity: Option<u64>) -> Option<Proposal> {
@@ -42,9 +46,9 @@ pub fn render(
     })
 }
 
-/// Which of several runs [`render`] reports on.
-pub fn shown(runs: &[(&str, &Digest)], capacity: Option<u64>) -> usize {
+/// Which of several runs [`render`] reports on, and the table that compares them.
+pub fn side_by_side(runs: &[(&str, &Digest)], capacity: Option<u64>) -> (usize, Document) {
     let reports: Vec<Report> =
         runs.iter().map(|(_, digest)| Report::new(digest, capacity)).collect();
-    ranks::compare(runs, &reports).map_or(0, |comparison| comparison.shown)
+    ranks::compare(runs, &reports).map(|it| (it.shown, it.document)).unwrap_or_default()
 }

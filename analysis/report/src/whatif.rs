@@ -278,6 +278,7 @@ pub fn refusal(refusal: Refusal) -> String {
         Refusal::Lacks { lever: one, need } => {
             let need = match need {
                 Need::Shapes => "tensors' shapes, which this file lacks; record the program with whyoom",
+                Need::Names => "the names of modules, which this trace lost when it was thinned; name none, or ask for the full file",
                 Need::Training => "a run that trains; record one with a backward pass",
                 Need::Weights => "the model's parameters, which this file does not show; record the program from its start",
                 Need::FrozenWeights => "weights that are not trained; add LoRA",

@@ -235,6 +235,6 @@ pub fn redaction(redaction: Redaction) -> String {
     };
     format!(
         "Shared: sizes, shapes, timings, versions, the GPU's name, {names}. \
-         Not shared: user and host names, folders, command-line arguments, tensor values."
+         Not shared: user and host names, paths, addresses, tokens, command-line arguments, tensor values."
     )
 }

@@ -7,6 +7,7 @@ use whyoom_trace::{Ending, Fact, Journal, MAGIC, Writer};
 
 const RECORDED: &[u8] = include_bytes!("../../../tests/fixtures/v1/recorded.whyoom");
 const THINNED: &[u8] = include_bytes!("../../../tests/fixtures/v1/thinned.whyoom");
+const PROJECTED: &[u8] = include_bytes!("../../../tests/fixtures/v2/projected.whyoom");
 
 /// Replaces some of the numbers in a JSON text.
 fn forge(json: &str, edits: &[(Index, u64)]) -> String {
@@ -34,7 +35,7 @@ fn edits(most: usize) -> impl Strategy<Value = Vec<(Index, u64)>> {
 #[test]
 fn the_fixtures_answer_everything() {
     assert!(RECORDED.starts_with(MAGIC));
-    assert_eq!([RECORDED, THINNED].map(exercise::everything), [Ok(()), Ok(())]);
+    assert_eq!([RECORDED, THINNED, PROJECTED].map(exercise::everything), [Ok(()), Ok(()), Ok(())]);
 }
 
 proptest! {
@@ -50,6 +51,16 @@ proptest! {
             }
         }
         let _ = exercise::everything(&journal.finish(Writer::deflate(1), Ending::Finished)?.to_bytes());
+    }
+
+    #[test]
+    fn a_forged_projection_never_panics(edits in edits(4)) {
+        let mut trace = whyoom_trace::open(PROJECTED.to_vec())?;
+        let Some(Fact::Projection(bytes)) = trace.facts.iter_mut().find(|fact| matches!(fact, Fact::Projection(_))) else {
+            panic!("the fixture has no projection");
+        };
+        edits.iter().for_each(|(at, number)| *at.get_mut(bytes) = *number as u8);
+        let _ = exercise::everything(&trace.to_bytes());
     }
 
     #[test]

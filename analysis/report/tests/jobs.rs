@@ -62,7 +62,7 @@ fn a_thousand_ranks_of_many_kinds_fit_in_a_post() {
         let run = rank(number, 1024, MIB << (number % 20)).finish();
         post.add(Shareable::new(run.trace(), Redaction::default()).unwrap());
     }
-    let text = post.markdown(None).unwrap();
+    let text = String::from_utf8(post.markdown(None, None).unwrap().bytes).unwrap();
     assert!(text.len() <= 30_000 && text.contains("the report of rank 19."));
     assert!(whyoom_trace::open(text.into_bytes()).is_ok());
 }

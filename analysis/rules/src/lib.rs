@@ -15,6 +15,7 @@ mod case;
 mod cause;
 mod finding;
 mod kinds;
+pub mod message;
 mod shortfall;
 #[cfg(test)]
 mod testing;
@@ -23,4 +24,3 @@ pub use accounting::find;
 pub use case::Case;
 pub use cause::*;
 pub use finding::{Finding, Forecast, Severity};
-pub use kinds::outside_pytorch::LARGEST_CONTEXT;

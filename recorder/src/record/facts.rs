@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use serde::de::DeserializeOwned;
 use whyoom_semantics::is_library;
 use whyoom_trace::{
-    Block, BlockId, Call, Code, Device, Dtype, Fact, File, Graph, Held, Holder, Input, Mark,
+    Block, BlockId, Call, Code, Device, Dtype, Fact, File, Graph, Held, Holder, Input, Label, Mark,
     Module, Name, NamedTensor, NewBlock, NodeGroup, Note, OperatorName, Part, Path, Phase, Search,
     Site, SiteId, SourceLine, import::snapshot,
 };
@@ -111,7 +111,7 @@ fn add_mark(label: String) {
     with_state(|state| {
         state
             .journal
-            .fact(Fact::Mark(Mark { position: state.journal.position(), label: Name(label) }))
+            .fact(Fact::Mark(Mark { position: state.journal.position(), label: Label(label) }))
     });
 }
 

@@ -10,8 +10,8 @@ pub const GREEN: &str = "#009e73";
 pub const ORANGE: &str = "#e69f00";
 const SKY: &str = "#56b4e9";
 pub const YELLOW: &str = "#f0e442";
-const PINK: &str = "#cc79a7";
-const VIOLET: &str = "#7b5cc4";
+pub const PINK: &str = "#cc79a7";
+pub const VIOLET: &str = "#7b5cc4";
 const TEAL: &str = "#1b5e5a";
 const BROWN: &str = "#8c5a2b";
 const SAND: &str = "#d9d2c0";
@@ -44,13 +44,14 @@ pub fn of_portion(name: &str) -> &'static str {
     }
 }
 
+/// None is a role's colour, since both are in one picture.
 pub fn of_phase(phase: Phase) -> &'static str {
     match phase {
-        Phase::Forward => ORANGE,
-        Phase::Backward => GREEN,
-        Phase::Optimizer => SKY,
-        Phase::DataLoader => YELLOW,
-        Phase::Earlier => GREY,
+        Phase::Forward => "#9db4ff",
+        Phase::Backward => "#a3124a",
+        Phase::Optimizer => "#86c600",
+        Phase::DataLoader => "#4d5560",
+        Phase::Earlier => "transparent",
     }
 }
 

@@ -25,8 +25,9 @@ const BOTTOM: f64 = 30.0;
 /// The capacity is drawn if it is within this many times the data, which it would otherwise flatten.
 const CAPACITY_IN_VIEW: u64 = 2;
 const PIXELS_PER_LABEL: f64 = 80.0;
-/// Phases are shown once a step is this wide.
-const PIXELS_FOR_PHASES: f64 = 40.0;
+/// With more steps in view, their phases would be a blur.
+const MOST_STEPS_WITH_PHASES: usize = 24;
+const HATCH_PIXELS: f64 = 6.0;
 
 pub struct Scene<'a> {
     pub axis: Axis<'a>,
@@ -42,6 +43,10 @@ pub struct Scene<'a> {
 
 pub fn plot_width(canvas_width: f64) -> f64 {
     (canvas_width - LEFT - RIGHT).max(1.0)
+}
+
+pub fn shows_phases(steps: &[(Position, u64)]) -> bool {
+    steps.len() <= MOST_STEPS_WITH_PHASES
 }
 
 struct Plot<'a> {
@@ -129,6 +134,7 @@ pub fn draw(canvas: &Canvas, scene: &Scene) {
         let heights = columns.iter().map(|column| column.bytes.iter().take(series + 1).sum());
         plot.fill(palette::of_series(scene.grouping, series, count), plot.outline(&edges, heights));
     }
+    dead_memory(&plot, columns);
     if !device.device.is_host() {
         canvas.line(
             &theme.text,
@@ -149,7 +155,7 @@ pub fn draw(canvas: &Canvas, scene: &Scene) {
             [(LEFT, plot.y(capacity)), (plot.right(), plot.y(capacity))],
         );
     }
-    if scene.steps.len() as f64 * PIXELS_FOR_PHASES < plot_width(canvas.width) {
+    if shows_phases(scene.steps) {
         for (column, (left, right)) in columns.iter().zip(&edges) {
             canvas.rectangle(
                 palette::of_phase(column.phase),
@@ -167,6 +173,27 @@ pub fn draw(canvas: &Canvas, scene: &Scene) {
         .into_iter()
         .filter(|&at| plot.shows(at))
         .for_each(|at| plot.upright(&theme.accent, 2.0, &[], at));
+}
+
+/// Hatches what lies between the needed memory and the allocated, in each stretch that was watched.
+fn dead_memory(plot: &Plot, columns: &[Column]) {
+    let (canvas, context) = (plot.canvas, &plot.canvas.context);
+    let stretches = columns.chunk_by(|a, b| a.needed.is_some() == b.needed.is_some());
+    for stretch in stretches.filter(|stretch| stretch[0].needed.is_some()) {
+        let edges = plot.edges(stretch);
+        let needed = plot.outline(&edges, stretch.iter().filter_map(|column| column.needed));
+        let allocated = plot.outline(&edges, stretch.iter().map(Column::total));
+        context.save();
+        context.begin_path();
+        allocated.iter().chain(needed.iter().rev()).for_each(|&(x, y)| context.line_to(x, y));
+        context.clip();
+        let height = plot.bottom - plot.top;
+        let starts = std::iter::successors(Some(edges[0].0 - height), |x| Some(x + HATCH_PIXELS));
+        for x in starts.take_while(|&x| x < edges[edges.len() - 1].1) {
+            canvas.line(&canvas.theme.card, 2.0, &[], [(x, plot.bottom), (x + height, plot.top)]);
+        }
+        context.restore();
+    }
 }
 
 fn size_labels(plot: &Plot) {

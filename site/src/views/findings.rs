@@ -7,7 +7,7 @@ use whyoom_trace::text::printable;
 
 use crate::{
     app::{App, Shown},
-    widgets::{bullets, document, labelled, note, prose},
+    widgets::{bullets, copy_button, document, labelled, note, prose},
 };
 
 /// What happens, the line, the holder and the fix.
@@ -18,10 +18,19 @@ pub fn essentials(finding: &Finding) -> AnyView {
             .collect::<Vec<_>>()
             .join("\n")
     };
+    let place = finding
+        .locations
+        .first()
+        .map_or(String::new(), |line| format!("@@ {} @@", printable(&line.label())));
     view! {
         <p>{prose(&finding.summary)}</p>
         {labelled(finding.particulars())}
-        {finding.edit.as_ref().map(|edit| view! { <pre><del>{lines("-", &edit.before)}</del><ins>{lines("+", &edit.after)}</ins></pre> })}
+        {finding.edit.as_ref().map(|edit| view! {
+            <div class="patch">
+                <pre><del>{lines("-", &edit.before)}</del><ins>{lines("+", &edit.after)}</ins></pre>
+                {copy_button("Copy the patch", format!("{}\n{}\n{}\n", place, lines("-", &edit.before), lines("+", &edit.after)))}
+            </div>
+        })}
     }
     .into_any()
 }
@@ -57,6 +66,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     view! {
         <div class="columns">
             <div>
+                {super::verdict::plan(&shown)}
                 {report.findings.iter().enumerate().map(one).collect_view()}
                 {report.findings.is_empty().then(|| note("There are no findings. The Moment view shows what fills the peak."))}
                 {shown.device().filter(|_| is_moment).map(|device| view! {

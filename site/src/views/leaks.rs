@@ -38,9 +38,15 @@ pub fn view(_: App, shown: Shown) -> AnyView {
     };
     let forecast =
         shown.run.report.findings.iter().find_map(|finding| finding.forecast.zip(shown.capacity()));
+    let filled = device
+        .oom
+        .as_ref()
+        .map(|oom| format!("The device filled {}.", words::when(&shown.run.digest, &oom.moment)));
+    let filled =
+        filled.or(forecast.map(|(forecast, capacity)| words::forecast(forecast, capacity)));
     view! {
         {per_step("Memory in each step", &device.steps, [("peak", palette::ORANGE, |step| step.peak), ("alive at its start", palette::BLUE, |step| step.at_start)], size)}
-        {forecast.map(|(forecast, capacity)| view! { <p><strong>{words::forecast(forecast, capacity)}</strong></p> })}
+        {filled.map(|text| view! { <p><strong>{text}</strong></p> })}
         {device.growths.is_empty().then(|| note("Nothing piles up: no call site leaves more and more behind."))}
         {device.growths.iter().map(growth).collect_view()}
     }

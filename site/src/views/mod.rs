@@ -2,6 +2,7 @@
 
 mod allocator;
 mod autograd;
+mod blocks;
 mod compare;
 mod findings;
 mod leaks;
@@ -18,8 +19,7 @@ use wasm_bindgen::JsCast;
 use crate::{
     app::{App, Shown},
     browser,
-    spot::Spot,
-    widgets::{choice, file_button, prose},
+    widgets::{self, choice, file_button, prose},
 };
 
 type Tab = (&'static str, &'static str, fn(App, Shown) -> AnyView);
@@ -35,6 +35,8 @@ const TABS: [Tab; 8] = [
     ("compare", "Compare", compare::view),
     ("share", "Share", share::view),
 ];
+
+const THEME: &str = "whyoom-theme";
 
 #[component]
 pub fn Page() -> impl IntoView {
@@ -77,10 +79,14 @@ fn loaded(app: App, shown: Shown, repaint: Trigger) -> AnyView {
     view! {
         {verdict}
         {timeline}
+        {move || Some(app.job.get()).filter(|job| !job.0.is_empty()).map(|job| view! { <section class="card" id="job" aria-label="Side by side">{widgets::document(&job)}</section> })}
         <section class="card" aria-label="Views">
             <nav>{TABS.iter().enumerate().map(button).collect_view()}</nav>
             <div id="view">{move || {
-                let build = TABS[current.get()].2;
+                let (name, _, build) = TABS[current.get()];
+                if name != "share" {
+                    app.last_tab.set_value(name.into());
+                }
                 untrack(|| build(app, shown.clone()))
             }}</div>
         </section>
@@ -93,21 +99,11 @@ fn selectors(app: App, shown: &Shown) -> AnyView {
     let runs: Vec<String> = app.runs.read().iter().map(|run| run.name.clone()).collect();
     let devices: Vec<String> =
         shown.run.digest.devices.iter().map(|device| device.device.to_string()).collect();
-    let choose_run = move |run| {
-        app.spot.update(|spot| {
-            *spot = Spot {
-                at: whyoom_analyzer_wasm::queries::Selection { run, device: 0 },
-                range: None,
-                instant: None,
-                ..spot.clone()
-            }
-        });
-    };
     let choose_device =
         move |device| app.spot.update(|spot| (spot.at.device, spot.instant) = (device, None));
     view! {
         <div class="row">
-            {(runs.len() > 1).then(|| choice("Trace", runs, at.run.into(), choose_run))}
+            {(runs.len() > 1).then(|| choice("Trace", runs, at.run.into(), move |run| app.choose_run(run)))}
             {(devices.len() > 1).then(|| choice("Device", devices, at.device.into(), choose_device))}
         </div>
         {file_button(app, "Open", "", false)}
@@ -152,6 +148,10 @@ fn follow_theme(repaint: Trigger) -> impl Fn() {
     let on_change =
         wasm_bindgen::closure::Closure::<dyn Fn()>::new(move || repaint.notify()).into_js_value();
     prefers_dark.iter().for_each(|query| query.set_onchange(Some(on_change.unchecked_ref())));
+    let set = |theme: &str| {
+        document().document_element().map(|root| root.set_attribute("data-theme", theme))
+    };
+    browser::storage().and_then(|storage| set(&storage.get_item(THEME).ok()??));
     move || {
         let Some(root) = document().document_element() else { return };
         let is_dark = root
@@ -159,7 +159,9 @@ fn follow_theme(repaint: Trigger) -> impl Fn() {
             .map_or(prefers_dark.as_ref().is_some_and(|query| query.matches()), |theme| {
                 theme == "dark"
             });
-        let _ = root.set_attribute("data-theme", if is_dark { "light" } else { "dark" });
+        let theme = if is_dark { "light" } else { "dark" };
+        set(theme);
+        browser::storage().map(|storage| storage.set_item(THEME, theme));
         repaint.notify();
     }
 }

@@ -1,10 +1,10 @@
 //! Redacted copies for a helper: a post, a link, a page, a trace or a picture.
 
 use leptos::{prelude::*, task::spawn_local};
-use whyoom_analyzer_wasm::queries::{Draw, Export, Form};
+use whyoom_analyzer_wasm::queries::{Draw, Export, Exported, Form};
 use whyoom_model::timeline::Grouping;
 use whyoom_report::words;
-use whyoom_trace::{Bytes, Redaction};
+use whyoom_trace::{Bytes, text::printable};
 
 use super::timeline::legend;
 use crate::{
@@ -12,14 +12,25 @@ use crate::{
     browser,
     chart::picture,
     client,
+    spot::{Source, Spot},
     widgets::{answered, checkbox, note, text},
 };
 
 pub fn view(app: App, shown: Shown) -> AnyView {
-    let (run, redaction) = (shown.at.run, RwSignal::new(Redaction::default()));
+    let (run, redaction) = (shown.at.run, app.redaction);
     let (max_size, status) = (RwSignal::new(String::new()), RwSignal::new(String::new()));
+    let markdown = || Form::Markdown(browser::public_address());
     let post = client::watch(move || {
-        Some(Export { run, form: Form::Markdown, redaction: redaction.get(), max_size: None })
+        let max_size = max_size.get().parse::<Bytes>().ok().map(|size| size.0);
+        Some(Export { run, form: markdown(), redaction: redaction.get(), max_size })
+    });
+    let link = client::watch(move || {
+        browser::public_address().map(|_| Export {
+            run,
+            form: Form::Link,
+            redaction: redaction.get(),
+            max_size: None,
+        })
     });
     let export = move |form: Form, then: Box<dyn FnOnce(Vec<u8>)>| {
         status.set("Preparing it…".into());
@@ -34,7 +45,11 @@ pub fn view(app: App, shown: Shown) -> AnyView {
             max_size: limit.map(|size| size.0),
         }) {
             Ok(query) => client::ask(query, None, move |reply| {
-                drop(reply.map(then).map_err(|problem| status.try_set(problem)))
+                drop(
+                    reply
+                        .map(|it| then(it.shared.bytes))
+                        .map_err(|problem| status.try_set(problem)),
+                )
             }),
             Err(problem) => status.set(problem),
         }
@@ -46,10 +61,11 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         };
         export(form, Box::new(saved));
     };
-    let copy = move |form, prefix: String| {
+    let copy = move |form, [prefix, suffix]: [String; 2]| {
         let copied = move |bytes: Vec<u8>| {
             spawn_local(async move {
-                let worked = browser::copy(&(prefix + &String::from_utf8_lossy(&bytes))).await;
+                let worked =
+                    browser::copy(&(prefix + &String::from_utf8_lossy(&bytes) + &suffix)).await;
                 status.try_set(
                     if worked {
                         "Copied."
@@ -62,8 +78,25 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         };
         export(form, Box::new(copied));
     };
-    let preview = |post: std::sync::Arc<Vec<u8>>| {
-        view! { <textarea id="post" readonly rows="14" aria-label="The forum post" prop:value=String::from_utf8_lossy(&post).into_owned()></textarea> }.into_any()
+    // The link holds one trace, so it is the first.
+    let view_settings = move || {
+        let mut spot = Spot { source: Source::Local, ..app.spot.get() };
+        (spot.at.run, spot.tab) = (0, app.last_tab.get_value());
+        Some(spot.to_fragment())
+            .filter(|text| !text.is_empty())
+            .map_or(String::new(), |text| format!("&{text}"))
+    };
+    let preview = |post: std::sync::Arc<Exported>| {
+        let texts: Vec<String> = post.texts.iter().map(|text| printable(text)).collect();
+        view! {
+            <textarea id="post" readonly rows="14" aria-label="The forum post" prop:value=String::from_utf8_lossy(&post.shared.bytes).into_owned()></textarea>
+            <h3>"Every name and line inside the trace"</h3>
+            <textarea id="texts" readonly rows="8" aria-label="All the text in the trace" prop:value=texts.join("\n")></textarea>
+        }
+        .into_any()
+    };
+    let abilities = |what: &str, answer: client::Answer<Export>| {
+        Some(note(&format!("{what}. {}", answer?.ok()?.shared.abilities)))
     };
     view! {
         <div class="row">
@@ -72,10 +105,11 @@ pub fn view(app: App, shown: Shown) -> AnyView {
             <label>"At most"<input class="short" placeholder="any size" bind:value=max_size /></label>
         </div>
         {move || note(&words::redaction(redaction.get()))}
+        <div id="abilities">{move || abilities("The post", post.get())}{move || abilities("The link", link.get())}</div>
         <div class="row">
-            <button class="primary" on:click=move |_| copy(Form::Markdown, String::new())>"Copy forum post"</button>
-            {browser::public_address().map(|address| view! { <button on:click=move |_| copy(Form::Link, format!("{address}#"))>"Copy link"</button> })}
-            <button on:click=move |_| save(Form::Markdown, "post.md")>"Save .md"</button>
+            <button class="primary" on:click=move |_| copy(markdown(), Default::default())>"Copy forum post"</button>
+            {browser::public_address().map(|address| view! { <button on:click=move |_| copy(Form::Link, [format!("{address}#"), view_settings()])>"Copy link"</button> })}
+            <button on:click=move |_| save(markdown(), "post.md")>"Save .md"</button>
             <button on:click=move |_| save(Form::Html(browser::blank_page()), "trace.html")>"Save .html"</button>
             <button on:click=move |_| save(Form::Trace, "trace.whyoom")>"Save .whyoom"</button>
             <button on:click=move |_| save_picture(app, &shown)>"Save .png"</button>

@@ -8,13 +8,10 @@ use whyoom_model::{
     digest::{Column, Role, ratio},
     timeline::Grouping,
 };
-use whyoom_report::{
-    inspect::Allocation,
-    words::{self, size},
-};
-use whyoom_trace::Position;
+use whyoom_report::words::{self, size};
+use whyoom_trace::{Phase, Position};
 
-use super::moment;
+use super::{blocks, moment};
 use crate::{
     app::{App, Shown},
     chart::{
@@ -25,7 +22,7 @@ use crate::{
     },
     client,
     spot::GROUPINGS,
-    widgets::{self, choice, code, header, note, role, swatch, table, text},
+    widgets::{self, choice, note, swatch},
 };
 
 const COLUMNS: usize = 1200;
@@ -68,6 +65,8 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
     let mut settle = debounce(LIST_DELAY, move |drawing| drop(settled.try_set(drawing)));
     Effect::new(move || settle(drawing.get().and_then(Result::ok)));
     let (main, strip) = (NodeRef::<html::Canvas>::new(), NodeRef::<html::Canvas>::new());
+    let (clicked, sorting) = (RwSignal::new(None), blocks::by_birth());
+    let glimpse = moment::glimpse(&shown, clicked);
     let shown = StoredValue::new(shown);
     let with_axis = move |work: &mut dyn FnMut(&Shown, Axis)| {
         shown.with_value(|shown| {
@@ -166,11 +165,18 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
         };
     let choose = move |fraction| {
         let chosen = column_at(fraction).map(|(_, column)| column.peak_at);
+        clicked.set(chosen);
         app.spot.update(|spot| {
             (spot.instant, spot.tab) =
                 (chosen, if spot.tab == "allocator" { "allocator" } else { "moment" }.into())
         });
     };
+    let tab = app.part(|spot| ["moment", "allocator"].contains(&&*spot.tab));
+    Effect::new(move |_| {
+        if !tab.get() || instant.get().is_none() {
+            clicked.set(None);
+        }
+    });
     let on_release = move |event: ev::PointerEvent| {
         if let Some((.., false)) = press.try_update_value(Option::take).flatten() {
             choose(fraction(&event));
@@ -232,18 +238,16 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
             <canvas id="overview" node_ref=strip aria-hidden="true" on:pointerdown=on_strip on:pointermove=on_strip></canvas>
             {move || widgets::answered(drawing.get(), |drawing| shown.with_value(|shown| key(shown, &drawing)))}
             <p class="muted readout">{readout}</p>
-            {move || settled.get().filter(|one| !one.allocations.is_empty()).map(|drawing| allocations(at.run, &drawing.allocations, range.get_untracked()))}
+            {move || settled.get().filter(|one| !one.allocations.is_empty()).map(|drawing| blocks::in_view(at.run, drawing.allocations.clone(), range.get_untracked(), sorting))}
+            {glimpse}
         </section>
     }
     .into_any()
 }
 
 fn describe(drawing: &Drawing, column: &Column) -> String {
-    let step = drawing
-        .steps
-        .iter()
-        .rfind(|step| step.0 < column.peak_at)
-        .map_or(String::new(), |step| format!("{}, ", words::step(step.1)));
+    let step = column.step.map_or(String::new(), |step| format!("{}, ", words::step(step)));
+    let needed = column.needed.map_or(String::new(), |bytes| format!(", {} needed", size(bytes)));
     let mut parts: Vec<_> = drawing
         .timeline
         .series
@@ -257,7 +261,7 @@ fn describe(drawing: &Drawing, column: &Column) -> String {
             format!("{} {}", whyoom_trace::text::printable(name), size(**bytes))
         }));
     words::capitalized(&format!(
-        "{step}{}: {} allocated. Largest: {largest}.",
+        "{step}{}: {} allocated{needed}. Largest: {largest}.",
         words::phase(column.phase),
         size(column.total())
     ))
@@ -271,7 +275,25 @@ fn key(shown: &Shown, drawing: &Drawing) -> AnyView {
         .into_iter()
         .map(|(colour, name)| view! { <li title=meaning(&name)>{swatch(colour, &name)}</li> });
     let device = shown.device();
+    let columns = &drawing.timeline.columns;
+    let phases = [
+        (Phase::DataLoader, "loading"),
+        (Phase::Forward, "forward"),
+        (Phase::Backward, "backward"),
+        (Phase::Optimizer, "optimizer"),
+    ];
+    let phases = phases.into_iter().filter(|(phase, _)| {
+        timeline::shows_phases(&drawing.steps)
+            && columns.iter().any(|column| column.phase == *phase)
+    });
+    let phases: Vec<_> = phases.map(|(phase, name)| view! { <li><span class="swatch strip" style:background=palette::of_phase(phase)></span>{name}</li> }).collect();
     let lines = [
+        (
+            "hatched",
+            "dead, above the needed".into(),
+            "Alive, and never read again. It is drawn where reads were watched.",
+            columns.iter().any(|column| column.needed.is_some()),
+        ),
         (
             "solid",
             "reserved".into(),
@@ -297,38 +319,8 @@ fn key(shown: &Shown, drawing: &Drawing) -> AnyView {
             {series.collect_view()}{lines.collect_view()}
             {(shown.run.digest.collection_count > 0).then(|| view! { <li>"▲ garbage collection"</li> })}
         </ul>
+        {(!phases.is_empty()).then(|| view! { <ul class="legend" id="phases"><li class="muted">"The strip below:"</li>{phases}</ul> })}
         {drawing.note.as_deref().map(note)}
-    }
-    .into_any()
-}
-
-fn allocations(run: usize, all: &[Allocation], range: Range<Position>) -> AnyView {
-    let (site, length) = (RwSignal::new(None), range.end - range.start);
-    let row = |Allocation { row, born, died }: &Allocation| {
-        let from = born.saturating_sub(range.start + 1);
-        let lifetime =
-            died.map_or("outlives the view".into(), |died| words::count(died - born, "event"));
-        let bar = view! {
-            <div class="bar" aria-hidden="true">
-                <span class="placed" style:left=widgets::percentage(from, length) style:background=palette::of_role(row.group.role)
-                    style:width=widgets::percentage(died.map_or(length, |died| died - born), length)></span>
-            </div>
-        };
-        vec![
-            text(size(row.group.bytes)),
-            code(&row.group.shape.to_string()),
-            role(row.group.role),
-            moment::site_button(row, site),
-            bar.into_any(),
-            text(lifetime),
-        ]
-    };
-    view! {
-        <div id="allocations">
-            <h3>"Allocations in view"</h3>
-            {table("Allocations in view", header(["Size", "Shape", "What", "Where", "Alive", "For"]), all.iter().map(row).collect())}
-            {moment::stack(run, site)}
-        </div>
     }
     .into_any()
 }

@@ -1,6 +1,7 @@
 //! The first screen: the answer, and the run at a glance.
 
 use leptos::prelude::*;
+use whyoom_analyzer_wasm::queries::Propose;
 use whyoom_report::{
     Verdict,
     words::{self, number, plain, size},
@@ -9,7 +10,8 @@ use whyoom_report::{
 use super::findings;
 use crate::{
     app::Shown,
-    widgets::{labelled, note, prose},
+    client,
+    widgets::{document, labelled, note, prose},
 };
 
 pub fn view(shown: &Shown) -> AnyView {
@@ -20,6 +22,14 @@ pub fn view(shown: &Shown) -> AnyView {
         (Verdict::Healthy, _) => ("healthy", "Healthy".into()),
         _ => ("unknown", "Unknown".into()),
     };
+    let oom = shown.device().and_then(|device| device.oom.as_ref());
+    let is_virtual = shown.run.digest.devices.iter().any(|device| device.is_virtual);
+    let facts = [
+        Some(if oom.is_some() { "ran out of memory" } else { "no OOM in this run" }),
+        first.map(|first| if first.is_measured() { "measured" } else { "inferred" }),
+        is_virtual.then_some("virtual GPU"),
+    ];
+    let tag = facts.into_iter().flatten().fold(tag, |tag, fact| format!("{tag} · {fact}"));
     let body = first.map_or_else(
         || view! { <p>{prose(&report.explanation)}</p> }.into_any(),
         findings::essentials,
@@ -35,6 +45,17 @@ pub fn view(shown: &Shown) -> AnyView {
             <aside aria-label="At a glance">{labelled(glance(shown))}</aside>
         </section>
     }
+    .into_any()
+}
+
+/// For a run that does not fit.
+pub fn plan(shown: &Shown) -> AnyView {
+    let run = shown.at.run;
+    let plan = client::watch(move || Some(Propose { run }));
+    let found = move || plan.get()?.ok().filter(|plan| !plan.0.is_empty());
+    (move || {
+        found().map(|plan| view! { <article class="finding" id="plan">{document(&plan)}</article> })
+    })
     .into_any()
 }
 
@@ -60,6 +81,14 @@ fn glance(shown: &Shown) -> Vec<(&'static str, String)> {
         ),
         ("Capacity", shown.capacity().map(size)),
         ("Device", device.map(|device| known(&device.gpu).unwrap_or(device.device.to_string()))),
+        (
+            "Host",
+            digest.host.as_ref().map(|host| {
+                host.peak.limit.map_or(size(host.peak.used), |limit| {
+                    format!("{} of {}", size(host.peak.used), size(limit))
+                })
+            }),
+        ),
         ("Batch", digest.axes.batch_size.map(number)),
         ("Input", input.map(|shape| words::code(&shape))),
         ("Steps", Some(number(digest.steps))),

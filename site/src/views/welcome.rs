@@ -13,7 +13,12 @@ use crate::{
     widgets::{file_button, note, portions, prose},
 };
 
-const SAMPLES: [(&str, &str, &str); 5] = [
+const SAMPLES: [(&str, &str, &str); 6] = [
+    (
+        "finetune",
+        "A language model that nearly fits",
+        "A fine-tune on 16 GB, with a plan that fits.",
+    ),
     (
         "segmentation",
         "Fine for epochs, then twice the memory",
@@ -47,6 +52,7 @@ pub fn view(app: App) -> AnyView {
                 <h3>"Record a trace"</h3>
                 <p>"With whyoom installed beside torch, run your script through it. It needs no changes."</p>
                 <pre>"whyoom run train.py --your-arguments"</pre>
+                <p>{prose("With no GPU at hand, `whyoom rehearse --gpu T4 train.py` runs it on a virtual one.")}</p>
                 <p>{prose("In a notebook, `import whyoom`, and start the training cell with `%%whyoom`.")}</p>
             </section>
             <section class="card">

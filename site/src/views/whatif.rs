@@ -1,11 +1,14 @@
 //! The batch-size slider, a choice of GPU, and the other levers.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use leptos::prelude::*;
 use whyoom_analyzer_wasm::queries::{Advise, Project, Recommendation, WhatIf};
-use whyoom_projection::{Lever, Projection, Question, gpus::GPUS};
-use whyoom_report::{Portion, whatif, words::size};
+use whyoom_projection::{
+    Lever, Projection, Question,
+    gpus::{self, GPUS},
+};
+use whyoom_report::{Document, Portion, whatif, words::size};
 use whyoom_trace::Bytes;
 
 use crate::{
@@ -15,16 +18,30 @@ use crate::{
         palette,
     },
     client,
-    widgets::{answered, bullets, checkbox, choice, labelled, note, number, portions, prose},
+    widgets::{
+        answered, bullets, checkbox, choice, document, labelled, note, number, portions, prose,
+    },
 };
 
 /// The slider reaches this many times the recorded batch, or twice the largest that fits.
 const REACH: u64 = 8;
+/// The savings take long enough to make the slider stutter, so they wait until it rests.
+const REST: Duration = Duration::from_millis(250);
+/// Drawn across the chart where they fall within it.
+const COMMON_GPUS: [(&str, &str); 5] = [
+    ("RTX-4060", palette::YELLOW),
+    ("T4", palette::GREEN),
+    ("RTX-4090", palette::ORANGE),
+    ("A100-40GB", palette::PINK),
+    ("H100", palette::VIOLET),
+];
 
 pub fn view(app: App, shown: Shown) -> AnyView {
     let (at, found) = (shown.at, shown.run.digest.axes.batch_size);
     let recorded = app.part(move |spot| spot.recorded_batch.or(found));
     let batch = app.part(move |spot| spot.batch.or(spot.recorded_batch).or(found));
+    let lengths = shown.run.digest.axes.lengths();
+    let (is_image, longest) = (lengths.len() > 1, lengths.into_iter().max());
     let known = RwSignal::new(Vec::<Lever>::new());
     let ask = move |batch_size: Option<u64>| {
         let spot = app.spot.read();
@@ -32,6 +49,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
             .get()
             .into_iter()
             .filter(|lever| spot.levers.contains(&whatif::lever(lever)))
+            .chain(spot.length.map(if is_image { Lever::Side } else { Lever::Tokens }))
             .collect();
         let capacity =
             spot.capacity.as_ref().and_then(|text| text.parse::<Bytes>().ok()).map(|size| size.0);
@@ -42,8 +60,10 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         }
     };
     let projection = client::watch(move || Some(Project { ask: ask(batch.get()) }));
-    // Slower, so it does not follow the slider.
-    let advice = client::watch(move || Some(Advise { ask: ask(None) }));
+    let resting = RwSignal::new(batch.get_untracked());
+    let mut rest = debounce(REST, move |batch| _ = resting.try_set(batch));
+    Effect::new(move || rest(batch.get()));
+    let advice = client::watch(move || Some(Advise { ask: ask(resting.get()) }));
     let recommendation = move || advice.get().and_then(Result::ok);
     Effect::new(move |_| {
         if let Some(one) = recommendation().filter(|one| one.levers != known.get_untracked()) {
@@ -75,12 +95,16 @@ pub fn view(app: App, shown: Shown) -> AnyView {
                 <input class="short" placeholder="12GiB" prop:value=capacity
                     on:change=move |event| app.spot.update(|spot| (spot.gpu, spot.capacity) = (None, Some(event_target_value(&event)).filter(|text| !text.is_empty()))) />
             </label>
+            {longest.map(|longest| {
+                let length = app.part(move |spot| spot.length.or(Some(longest)));
+                number(if is_image { "Image side" } else { "Tokens" }, length.into(), "", move |length| app.spot.update(|spot| spot.length = length.filter(|&length| length != longest)))
+            })}
             {number("Recorded at batch size", recorded.into(), "unknown", move |size| app.spot.update(|spot| spot.recorded_batch = size))}
         </div>
         {move || Some(capacity.get()).filter(|text| !text.is_empty()).and_then(|text| text.parse::<Bytes>().err()).map(|problem| note(&problem))}
         <div class="columns">
             <div id="projection">{move || answered(projection.get(), |projection| result(&projection, recommendation()))}</div>
-            <div id="levers">{move || recommendation().map(|one| levers(app, &one))}</div>
+            <div id="levers">{levers(app, known, Signal::derive(recommendation))}</div>
         </div>
         {move || projection.get().and_then(Result::ok).map(|projection| details(&projection))}
     }
@@ -102,41 +126,70 @@ fn result(projection: &Projection, recommendation: Option<Arc<Recommendation>>) 
     view! {
         <h3 aria-live="polite">{whatif::headline(projection)}</h3>
         {labelled(whatif::figures(projection, recommendation.as_ref().map(|one| &one.advice)))}
+        {recommendation.as_ref().map(|one| by_batch(&one.advice.peaks))}
+        {recommendation.as_ref().and_then(|one| one.advice.contexts.as_ref()).map(|table| document(&Document(vec![whatif::contexts(table)])))}
         {chart("Projected memory", lines, &band, ["set-up".into(), "the last step replayed".into()], size)}
     }
     .into_any()
 }
 
-/// Those in use first, then the rest by what they would save.
-fn levers(app: App, recommendation: &Recommendation) -> AnyView {
-    let in_use = app.spot.read_untracked().levers.clone();
-    let pulled = recommendation
-        .levers
-        .iter()
-        .filter(|lever| in_use.contains(&whatif::lever(lever)))
-        .map(|lever| (whatif::lever(lever), None));
-    let others = recommendation
-        .savings
-        .iter()
-        .map(|saving| (whatif::lever(&saving.lever), Some(saving.saves)));
-    let one = |(name, saves): (String, Option<u64>)| {
-        let label =
-            prose(&saves.map_or(name.clone(), |saves| format!("{name}: saves {}", size(saves))));
+fn by_batch(peaks: &[(u64, u64)]) -> AnyView {
+    let Some(&(last, top)) = peaks.last() else { return ().into_any() };
+    let ours = Line {
+        name: "peak".into(),
+        colour: palette::BLUE,
+        values: peaks.iter().map(|point| point.1).collect(),
+    };
+    let cards = COMMON_GPUS.into_iter().filter_map(|(name, colour)| {
+        let room = gpus::named(name)
+            .map(|gpu| gpu.capacity - gpu.context)
+            .filter(|&room| room <= 2 * top)?;
+        Some(Line { name: format!("{name}: {}", size(room)), colour, values: vec![room] })
+    });
+    chart(
+        "Peak by batch size",
+        [ours].into_iter().chain(cards).collect(),
+        &[],
+        ["1".into(), last.to_string()],
+        size,
+    )
+}
+
+/// The list is built once, by what each saves at first, so that nothing moves under the pointer.
+fn levers(
+    app: App,
+    known: RwSignal<Vec<Lever>>,
+    recommendation: Signal<Option<Arc<Recommendation>>>,
+) -> AnyView {
+    let saves = move |lever: &Lever| {
+        Some(recommendation.get()?.savings.iter().find(|one| one.lever == *lever)?.saves)
+    };
+    let one = move |lever: Lever| {
+        let (name, key) = (whatif::lever(&lever), StoredValue::new(whatif::lever(&lever)));
+        let is_on = app.part(move |spot| spot.levers.contains(&key.get_value()));
         let set = move |on: bool| {
             app.spot.update(|spot| {
-                spot.levers.retain(|lever| *lever != name);
-                spot.levers.extend(on.then(|| name.clone()));
+                spot.levers.retain(|lever| *lever != key.get_value());
+                spot.levers.extend(on.then(|| key.get_value()));
             });
         };
-        view! { <div class="row">{checkbox(label, saves.is_none().into(), set)}</div> }
+        let mark = (!lever.keeps_results())
+            .then(|| view! { <span class="muted">" (changes results)"</span> });
+        let effect = move || {
+            saves(&lever).filter(|_| !is_on.get()).map(|bytes| format!("saves {}", size(bytes)))
+        };
+        let label = view! { {prose(&name)}{mark} }.into_any();
+        view! { <div class="lever">{checkbox(label, is_on.into(), set)}<span>{effect}</span></div> }
     };
-    let all: Vec<_> = pulled.chain(others).map(one).collect();
-    let about = if all.is_empty() {
-        "No other change would save much."
-    } else {
-        "They combine. Savings are at the recorded batch size."
+    let list = move || {
+        let mut all = known.get();
+        untrack(|| {
+            let is_on = |lever: &Lever| app.spot.read().levers.contains(&whatif::lever(lever));
+            all.sort_by_key(|lever| (!is_on(lever), std::cmp::Reverse(saves(lever))));
+        });
+        all.into_iter().map(one).collect_view()
     };
-    view! { <h3>"Other changes"</h3>{note(about)}{all} }.into_any()
+    view! { <h3>"Other changes"</h3>{note("They combine. Savings are at the chosen batch size. One with no figure saves next to nothing.")}{list} }.into_any()
 }
 
 fn details(projection: &Projection) -> AnyView {

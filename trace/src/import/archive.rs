@@ -23,24 +23,30 @@ struct Member<'a> {
     data: &'a [u8],
 }
 
-/// The largest member, since archivers add small files of their own.
-pub fn unzip(bytes: &[u8]) -> Result<Vec<u8>> {
-    const BROKEN: Error = Error::Damaged("the zip archive does not unpack");
-    // torch.save() writes a zip whose first member is its pickle.
+const BROKEN: Error = Error::Damaged("the zip archive does not unpack");
+
+/// torch.save() writes a zip whose first member is its pickle.
+pub fn is_checkpoint(bytes: &[u8]) -> bool {
     let first_name = number(bytes, 26, 2).and_then(|length| bytes.get(30..30 + length));
-    if first_name.is_some_and(|name| name.ends_with(b"/data.pkl")) {
-        return Err(Error::Checkpoint);
-    }
-    let files = members(bytes).ok_or(BROKEN)?.into_iter();
-    let member =
-        files.filter(|m| !m.name.starts_with(b"__MACOSX")).max_by_key(|m| m.size).ok_or(BROKEN)?;
-    if member.size > limits::FILE_BYTES {
+    bytes.starts_with(b"PK") && first_name.is_some_and(|name| name.ends_with(b"/data.pkl"))
+}
+
+/// Every file, by name, but for the copies of attributes that a Mac adds.
+pub fn unzip(bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+    let mut files = members(bytes).ok_or(BROKEN)?;
+    files.retain(|member| !member.name.starts_with(b"__MACOSX") && !member.name.ends_with(b"/"));
+    files.sort_by_key(|member| (member.name.len(), member.name));
+    if files.iter().map(|member| member.size as u64).sum::<u64>() > limits::FILE_BYTES as u64 {
         return Err(limits::too_large(WHAT, limits::FILE_BYTES));
     }
+    if files.is_empty() { Err(BROKEN) } else { files.iter().map(unpack).collect() }
+}
+
+fn unpack(member: &Member) -> Result<Vec<u8>> {
     let mut out = Vec::new();
     if member.deflated {
         let decoder = flate2::bufread::DeflateDecoder::new(member.data);
-        limits::unpack(decoder, &mut out, WHAT, limits::FILE_BYTES)?;
+        limits::unpack(decoder, &mut out, WHAT, member.size)?;
     } else {
         out.extend(member.data);
     }

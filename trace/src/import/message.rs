@@ -1,13 +1,32 @@
 //! Reads the numbers out of an out-of-memory error, in any of PyTorch's wordings.
 
+use std::collections::BTreeSet;
+
 use regex_lite::Regex;
 
 use crate::{Bytes, Error, Result, limits, text};
 
+/// Who says that memory ran out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Source {
+    /// PyTorch's caching allocator, or the runtime under it.
+    #[default]
+    Gpu,
+    Mps,
+    AsyncPool,
+    Host,
+    Nccl,
+    Cublas,
+    Cudnn,
+    VllmCache,
+    VllmStart,
+    KilledWorker,
+    SharedMemory,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Message {
-    /// "CUDA", "HIP", "XPU", "MPS" or "CPU".
-    pub backend: &'static str,
+    pub source: Source,
     pub requested: Option<u64>,
     pub capacity: Option<u64>,
     pub allocated: Option<u64>,
@@ -18,11 +37,61 @@ pub struct Message {
     pub allowed: Option<u64>,
     /// This process's use, PyTorch's or not.
     pub this_process: Option<u64>,
+    pub other_processes: Option<u64>,
+    pub in_private_pools: Option<u64>,
+    /// Those whose lines say that they ran out.
+    pub ranks: Vec<u32>,
+    /// The traceback's files and functions.
+    pub frames: Vec<(String, String)>,
 }
 
-/// Patterns match text with its white space removed, since pastes wrap even inside words.
-const START: &str = "(cuda|hip|xpu|mpsbackend)outofmemory|allocationondevice|defaultcpuallocator\
-    |posix_memalign|preemptivelyrejected|error(:|\\(2\\):|=2:)outofmemory|triedtoallocate";
+impl Message {
+    pub fn cached(&self) -> Option<u64> {
+        Some(self.reserved?.saturating_sub(self.allocated?))
+    }
+
+    /// What the device had in use beside PyTorch's own. MPS does not print what is free.
+    pub fn outside(&self) -> Option<u64> {
+        let rest =
+            || Some(self.capacity?.saturating_sub(self.free? + self.reserved.or(self.allocated)?));
+        let own = || Some(self.this_process?.saturating_sub(self.reserved.or(self.allocated)?));
+        rest().filter(|_| self.source != Source::AsyncPool).or_else(own).max(self.other_processes)
+    }
+}
+
+/// How each wording starts, in text with its white space removed, since pastes wrap even inside words.
+const STARTS: [(Source, &str); 11] = [
+    (
+        Source::Gpu,
+        r"(cuda|hip|xpu)outofmemory|preemptivelyrejected|error(:|\(2\):|=2:)outofmemory|triedtoallocate",
+    ),
+    (Source::Mps, "mpsbackendoutofmemory"),
+    (Source::AsyncPool, "allocationondevice"),
+    (
+        Source::Host,
+        r"defaultcpuallocator|posix_memalign|\[errno12\]cannotallocatememory|unabletoallocate[\d.]+.ibforanarray",
+    ),
+    (Source::Nccl, "(cuda|hip)failure2?'outofmemory'|failedtocudacalloc"),
+    (Source::Cublas, "cublas_status_(alloc_failed|not_initialized)"),
+    (
+        Source::Cudnn,
+        "unabletofindavalidcudnnalgorithm|wasunabletofindanengine|cudnn_status_(alloc_failed|not_initialized|internal_error)",
+    ),
+    (
+        Source::VllmCache,
+        "noavailablememoryforthecacheblocks|canbestoredinkvcache|largerthantheavailablekvcachememory",
+    ),
+    (Source::VllmStart, "onstartupislessthandesiredgpumemoryutilization"),
+    (
+        Source::KilledWorker,
+        r"worker\(pid\d+\)iskilledbysignal:killed|dataloaderworker\(pid\(s\)[\d,]+\)exitedunexpectedly",
+    ),
+    (
+        Source::SharedMemory,
+        "outofsharedmemory|insufficientsharedmemory|iskilledbysignal:buserror|unableto(writetofile</torch_|allocatesharedmemory)",
+    ),
+];
+const MOST_FRAMES: usize = 500;
 const SIZE: &str = r"(\d+(?:\.\d+)?(?:bytes|[kmgtpe]i?b))";
 /// No wording is longer, even with a line for each of dozens of processes.
 const LONGEST: usize = 4000;
@@ -33,24 +102,43 @@ pub fn parse(pasted: &str) -> Result<Message> {
     }
     let squeezed = text::squeeze(pasted).to_ascii_lowercase();
     let pattern = |source: &str| Regex::new(&source.replace('§', SIZE)).expect("a fixed pattern");
-    // A traceback may hold several errors. The first with numbers is the cause of the rest.
-    let starts: Vec<usize> =
-        pattern(START).find_iter(&squeezed).map(|m| m.start()).take(20).collect();
-    let read = |start: usize| {
+    let (mut starts, request) = (Vec::new(), pattern("triedtoallocate"));
+    for (source, start) in STARTS {
+        starts.extend(
+            pattern(start).find_iter(&squeezed).take(20).map(|found| (found.start(), source)),
+        );
+    }
+    starts.sort_by_key(|&(start, _)| start);
+    let read = |&(start, source): &(usize, Source)| {
         let window: String = squeezed[start..].chars().take(LONGEST).collect();
-        let next = pattern("triedtoallocate").find_iter(&window).nth(1).map(|m| m.start());
-        read_numbers(&window[..next.unwrap_or(window.len())], &pattern)
+        let next = request.find_iter(&window).nth(1).map(|m| m.start());
+        read_numbers(source, &window[..next.unwrap_or(window.len())], &pattern)
     };
-    let mut messages = starts.iter().map(|&start| read(start));
-    let first = messages.next().ok_or(Error::NoMessage)?;
-    Ok(if first.requested.is_some() {
-        first
-    } else {
-        messages.find(|m| m.requested.is_some()).unwrap_or(first)
-    })
+    // A traceback may hold several errors. The allocator's own, with numbers, is the cause of the
+    // rest. A bare "out of memory" or a worker's end says the least.
+    let weight = |message: &Message| match message.source {
+        Source::Gpu | Source::Mps | Source::AsyncPool | Source::Host
+            if message.requested.is_some() =>
+        {
+            0
+        }
+        Source::Gpu => 3,
+        Source::KilledWorker => 2,
+        _ => 1,
+    };
+    let best = starts.iter().map(read).min_by_key(weight).ok_or(Error::NoMessage)?;
+    let frames = pattern(r#"File \\?"?([^"\s,]+\.py)(?:\\?", line |:)\d+, in (?:\w+\.)*(\w+)"#);
+    let frames = frames
+        .captures_iter(pasted)
+        .take(MOST_FRAMES)
+        .map(|found| (found[1].into(), found[2].into()));
+    let ranks = pattern(r"\[rank(\d{1,6})\]:[^\n\[]*out of memory");
+    let ranks: BTreeSet<u32> =
+        ranks.captures_iter(pasted).filter_map(|found| found[1].parse().ok()).collect();
+    Ok(Message { frames: frames.collect(), ranks: ranks.into_iter().collect(), ..best })
 }
 
-fn read_numbers(text: &str, pattern: &impl Fn(&str) -> Regex) -> Message {
+fn read_numbers(source: Source, text: &str, pattern: &impl Fn(&str) -> Regex) -> Message {
     let find = |source: &&str| {
         let size = pattern(source).captures(text)?[1].parse::<Bytes>().ok()?;
         // 2^64 bytes stands for "unknown" in some versions.
@@ -64,18 +152,36 @@ fn read_numbers(text: &str, pattern: &impl Fn(&str) -> Regex) -> Message {
         "currentlyallocated:§",
     ]);
     let cached = first(&["§cached", "§isreservedbypytorchbutunallocated"]);
-    let backends =
-        [("hip", "HIP"), ("xpu", "XPU"), ("mps", "MPS"), ("defaultcpu", "CPU"), ("posix", "CPU")];
     let other = first(&["otherallocations:§"]);
+    let reserved = first(&["§reservedintotal"]).or(allocated.zip(cached).map(|(a, b)| a + b));
+    let this_process = first(&["thisprocesshas§"]).or(allocated.zip(other).map(|(a, b)| a + b));
+    let listed = pattern(r"process\d+has§");
+    let listed = listed.captures_iter(text).filter_map(|found| found[1].parse::<Bytes>().ok());
+    let mut others: Vec<u64> = listed.map(|size| size.0.min(limits::SIZE)).collect();
+    // In a container, this process is listed as one of the others.
+    others.sort_unstable();
+    let ours =
+        others.iter().position(|&size| Some(size) >= reserved).filter(|_| this_process.is_none());
+    let ours = ours.map(|index| others.remove(index));
     Message {
-        backend: backends.iter().find(|(start, _)| text.starts_with(start)).map_or("CUDA", |b| b.1),
-        requested: first(&["triedtoallocate(?:morethan)?§", "requested(?:size)?:§"]),
+        source,
+        other_processes: (!others.is_empty()).then(|| others.iter().sum()),
+        in_private_pools: first(&["§allocatedinprivatepools"]),
+        requested: match source {
+            Source::Nccl => first(&["calloc(?:async)?§"]),
+            _ => first(&[
+                "triedtoallocate(?:morethan)?§",
+                "requested(?:size)?:§",
+                "^unabletoallocate§",
+            ]),
+        },
         capacity: first(&["§totalcapacity", "totalcapaci?tyof§", "maxallowed:§", "devicelimit:§"]),
         allocated,
-        reserved: first(&["§reservedintotal"]).or(allocated.zip(cached).map(|(a, b)| a + b)),
+        reserved,
         free: first(&["accordingtocuda\\):§", "§(?:is)?free"]),
         allowed: first(&["§allowed;", "memoryfraction\\):§"]),
-        this_process: first(&["thisprocesshas§"]).or(allocated.zip(other).map(|(a, b)| a + b)),
+        this_process: this_process.or(ours),
+        ..Message::default()
     }
 }
 
@@ -93,7 +199,6 @@ mod tests {
     #[test]
     fn the_recent_wording_gives_every_number() {
         let expected = Message {
-            backend: "CUDA",
             requested: Some(20 * MIB),
             capacity: Some(8192 * MIB),
             allocated: Some(4096 * MIB),
@@ -101,6 +206,8 @@ mod tests {
             free: Some(4 * MIB),
             allowed: None,
             this_process: Some(5632 * MIB),
+            other_processes: Some(2048 * MIB),
+            ..Message::default()
         };
         assert_eq!(parse(RECENT), Ok(expected));
     }
@@ -111,7 +218,8 @@ mod tests {
             let lines = RECENT.as_bytes().chunks(width).map(String::from_utf8_lossy);
             let pasted: String = lines.map(|line| format!("{prefix}{line}\r\n")).collect();
             assert_eq!(
-                parse(&format!("Traceback:\n  x = f(3)\n{pasted}")),
+                parse(&format!("Traceback:\n  x = f(3)\n{pasted}"))
+                    .map(|it| Message { ranks: vec![], ..it }),
                 parse(RECENT),
                 "{prefix}"
             );
@@ -131,8 +239,8 @@ mod tests {
             max allowed: 6.50 GB). Tried to allocate 1024.00 MB on private pool.";
         let mps = parse(mps).unwrap();
         assert_eq!(
-            (mps.backend, mps.requested, mps.capacity),
-            ("MPS", Some(1024 * MIB), Some(6656 * MIB))
+            (mps.source, mps.requested, mps.capacity),
+            (Source::Mps, Some(1024 * MIB), Some(6656 * MIB))
         );
         let pool = "Allocation on device 0 would exceed allowed memory. (out of memory)\n\
             Currently allocated     : 3.00 GiB\nRequested               : 2.00 GiB\n\

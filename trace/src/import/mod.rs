@@ -18,33 +18,61 @@ pub fn open(bytes: Vec<u8>) -> Result<Trace> {
     open_all(bytes).map(|mut traces| traces.swap_remove(0))
 }
 
-/// Every trace in a file: one, unless it is a page of several ranks.
+/// Every trace in a file: one, unless it is a page or an archive of several.
 pub fn open_all(bytes: Vec<u8>) -> Result<Vec<Trace>> {
     unwrap(bytes, WRAPPERS)
 }
 
+/// How much of a file tells its kind.
+pub const START_BYTES: usize = 1024;
+
+/// Why a file that is past the limit is not read.
+pub fn too_large(start: &[u8]) -> Error {
+    if is_checkpoint(start) {
+        Error::Checkpoint
+    } else {
+        limits::too_large("a file", limits::FILE_BYTES)
+    }
+}
+
 fn unwrap(bytes: Vec<u8>, wrappers: usize) -> Result<Vec<Trace>> {
     if bytes.len() > limits::FILE_BYTES && !bytes.starts_with(container::MAGIC) {
-        return Err(limits::too_large("a file", limits::FILE_BYTES));
+        return Err(too_large(&bytes));
     }
     let inner = match bytes.as_slice() {
         [] => return Err(Error::Empty),
         [first, ..] if *first == container::MAGIC[0] => return Ok(vec![Trace::parse(bytes)?]),
         [0x1f, 0x8b, ..] => vec![archive::gunzip(&bytes)?],
-        [b'P', b'K', 3, 4, ..] => vec![archive::unzip(&bytes)?],
         _ if is_checkpoint(&bytes) => return Err(Error::Checkpoint),
+        [b'P', b'K', 3, 4, ..] => archive::unzip(&bytes)?,
         [0x80, 2..=5, ..] => return Ok(vec![snapshot::import(&bytes)?]),
         _ => match text::decode(&bytes).trim() {
             "" => return Err(Error::Empty),
-            json if json.starts_with('{') => return Ok(vec![profiler::import(json)?]),
+            json if json.starts_with('{') => {
+                // A log in JSON may hold an error.
+                let or_message =
+                    |error| if message::parse(json).is_ok() { Error::Message } else { error };
+                return Ok(vec![profiler::import(json).map_err(or_message)?]);
+            }
             text => inside_text(text)?,
         },
     };
     drop(bytes);
     let wrappers =
         wrappers.checked_sub(1).ok_or(limits::too_many("archives inside each other", WRAPPERS))?;
-    let opened: Result<Vec<_>> = inner.into_iter().map(|bytes| unwrap(bytes, wrappers)).collect();
-    Ok(opened?.into_iter().flatten().collect())
+    // An archive may have a script, a log or a checkpoint beside its traces. A damaged trace is an error.
+    let is_other = |error: &Error| {
+        matches!(error, Error::Foreign | Error::Empty | Error::Message | Error::Checkpoint)
+    };
+    let (mut traces, mut other) = (Vec::new(), None);
+    for bytes in inner {
+        match unwrap(bytes, wrappers) {
+            Ok(more) => traces.extend(more),
+            Err(error) if is_other(&error) => other = other.or(Some(error)),
+            Err(error) => return Err(error),
+        }
+    }
+    if traces.is_empty() { Err(other.unwrap_or(Error::Empty)) } else { Ok(traces) }
 }
 
 /// The files in a forum post or a page.
@@ -59,8 +87,9 @@ fn inside_text(text: &str) -> Result<Vec<Vec<u8>>> {
     }
 }
 
-/// torch.save()'s format before 1.6, which starts with a magic number, or safetensors.
+/// torch.save()'s zip, its format before 1.6, which starts with a magic number, or safetensors.
 fn is_checkpoint(bytes: &[u8]) -> bool {
-    matches!(bytes, [0x80, _, 0x8a, 0x0a, 0x6c, 0xfc, 0x9c, 0x46, ..])
+    archive::is_checkpoint(bytes)
+        || matches!(bytes, [0x80, _, 0x8a, 0x0a, 0x6c, 0xfc, 0x9c, 0x46, ..])
         || matches!(bytes, [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..])
 }

@@ -22,6 +22,9 @@ records! {
         /// The least that was allocated, and the most that was reserved.
         pub low: u64,
         pub reserved: u64,
+        /// At its highest moment: the step, and what was still to be read, where that is known.
+        pub step: Option<u64>,
+        pub needed: Option<u64>,
     }
 }
 

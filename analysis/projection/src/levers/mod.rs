@@ -47,6 +47,7 @@ impl Baseline {
             }
             Lever::Optimizer(_) | Lever::Accumulation => return Ok(()),
             _ if !digest.environment.has(Capability::Shapes) => Need::Shapes,
+            Lever::Checkpoint(modules) if !modules.is_empty() && self.is_nameless() => Need::Names,
             Lever::Checkpoint(modules) => return self.check_modules(modules),
             Lever::Input(_) if lengths == 0 => Need::Length,
             Lever::Tokens(_) if lengths != 1 => Need::Sequence,

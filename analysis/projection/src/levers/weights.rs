@@ -41,13 +41,30 @@ impl Baseline {
                 block.bytes = block.bytes.min(self.elements(block) * bytes_each);
             }
         }
+        // An 8-bit product comes in int32, and is scaled in float32.
+        let results = blocks.iter().filter(|block| {
+            block.is(Trait::IsLinear) && block.is(Trait::InLayer) && self.follows_batch(block)
+        });
+        let wide = |block: &Planned| {
+            let mut wide = Planned {
+                role: Role::Temporaries,
+                born: block.born + 1,
+                died: block.born + 2,
+                ..*block
+            };
+            wide.resize(8.0 / self.dtype(block).bytes().unwrap_or(4) as f64);
+            wide
+        };
+        let products: Vec<Planned> =
+            results.filter(|_| weights == Weights::Int8 && widest.is_some()).map(wide).collect();
+        blocks.extend(products);
         // Each 4-bit weight is unpacked while it is used.
         let unpacked = widest.filter(|_| weights == Weights::Nf4);
         blocks.extend(unpacked.map(|block| Planned { role: Role::Temporaries, ..block }));
     }
 
     /// Transformers' models take their norms and their loss in float32, whatever the weights are.
-    fn halve(&self, blocks: &mut Vec<Planned>) {
+    fn halve(&self, blocks: &mut [Planned]) {
         if !self.weights(blocks).any(|weight| {
             self.dtype(weight) == Dtype::FLOAT32
                 && self.dims(weight).len() > 1

@@ -1,23 +1,55 @@
 //! The wrappers in which a trace travels: a page, a capsule and a forum post.
 
+use serde::{Deserialize, Serialize};
 use whyoom_model::digest::Digest;
 use whyoom_trace::{Bytes, Error, Result, capsule, page};
 
-use super::shareable::Shareable;
+use super::shareable::{Shareable, Thinned};
 use crate::{document::Format, ranks, render, report::Report};
 
 /// A forum post may have 32,000 characters, and the asker needs some for the question.
 const POST_CHARACTERS: usize = 30_000;
 const CAPSULE_LINE: usize = 100;
 
-/// Files that share `max_size` between them, once each has grown by `expansion`.
-fn files(runs: &[Shareable], max_size: Option<u64>, expansion: f64) -> Result<Vec<Vec<u8>>> {
-    let each = max_size.map(|most| (most as f64 / expansion) as u64 / runs.len().max(1) as u64);
-    runs.iter().map(|run| run.file(each)).collect()
+/// Chat programs take links of the first length. A link grows to keep its projection.
+const LINK_CHARACTERS: [usize; 3] = [8000, 16_000, 30_000];
+
+#[derive(Serialize, Deserialize)]
+pub struct Shared {
+    pub bytes: Vec<u8>,
+    /// What a helper will and will not be able to do with it.
+    pub abilities: String,
+}
+
+fn shared(bytes: impl Into<Vec<u8>>, files: &[Thinned]) -> Shared {
+    let all = |has: fn(&Thinned) -> bool| files.iter().all(has);
+    let moments = match () {
+        () if all(|file| file.has_all_events) => "look at any moment",
+        () if all(|file| file.has_some_events) => {
+            "look into the steps that matter most, but not the others"
+        }
+        () => {
+            "see the peak and an outline of the timeline, but no other moment, flame graph or stack"
+        }
+    };
+    let what_if = if all(|file| file.has_projection) {
+        "What if gives the same answers as here."
+    } else {
+        "There was no room for What if."
+    };
+    Shared {
+        bytes: bytes.into(),
+        abilities: format!("A helper can read every finding, and {moments}. {what_if}"),
+    }
+}
+
+pub fn trace(run: &Shareable, max_size: Option<u64>) -> Result<Shared> {
+    let file = run.file(max_size)?;
+    Ok(shared(file.bytes.clone(), &[file]))
 }
 
 /// One HTML file, viewer and traces together, that can make no request.
-pub fn html(viewer: &str, runs: &[Shareable], max_size: Option<u64>) -> Result<String> {
+pub fn html(viewer: &str, runs: &[Shareable], max_size: Option<u64>) -> Result<Shared> {
     let overhead = (viewer.len() + 64 * runs.len()) as u64;
     let room = max_size
         .map(|most| {
@@ -25,12 +57,24 @@ pub fn html(viewer: &str, runs: &[Shareable], max_size: Option<u64>) -> Result<S
                 .ok_or(Error::NoRoom("the viewer itself, of nearly 2 MB,", Bytes(most)))
         })
         .transpose()?;
-    Ok(page::with_traces(viewer, &files(runs, room, 4.0 / 3.0)?))
+    let each = room.map(|room| room / 4 * 3 / runs.len().max(1) as u64);
+    let files = runs.iter().map(|run| run.file(each)).collect::<Result<Vec<_>>>()?;
+    let bytes: Vec<Vec<u8>> = files.iter().map(|file| file.bytes.clone()).collect();
+    Ok(shared(page::with_traces(viewer, &bytes, &[]), &files))
 }
 
-/// A capsule of at most `characters`.
-pub fn capsule(run: &Shareable, characters: usize) -> Result<String> {
-    Ok(capsule::encode(&run.file(Some(characters.saturating_sub(16) as u64 * 3 / 4))?))
+/// A file whose capsule has at most that many characters.
+fn for_capsule(run: &Shareable, characters: usize) -> Result<Thinned> {
+    run.file(Some(characters.saturating_sub(16) as u64 * 3 / 4))
+}
+
+/// The capsule for a link's fragment.
+pub fn link(run: &Shareable) -> Result<Shared> {
+    let files =
+        LINK_CHARACTERS.into_iter().filter_map(|characters| for_capsule(run, characters).ok());
+    let file = files.clone().find(|file| file.has_projection).or_else(|| files.clone().next());
+    let file = file.map_or_else(|| for_capsule(run, POST_CHARACTERS), Ok)?;
+    Ok(shared(capsule::encode(&file.bytes), &[file]))
 }
 
 /// The report of a run or a job, then a folded capsule of the run that it is about.
@@ -51,13 +95,18 @@ impl Post {
         }
     }
 
-    pub fn markdown(&self, max_size: Option<u64>) -> Result<String> {
+    /// `address` is that of a hosted page that can open it.
+    pub fn markdown(&self, max_size: Option<u64>, address: Option<&str>) -> Result<Shared> {
         let names: Vec<String> =
             (1..=self.digests.len()).map(|number| format!("trace {number}")).collect();
         let named: Vec<(&str, &Digest)> =
             names.iter().map(String::as_str).zip(&self.digests).collect();
         let worst = self.worst.as_ref().ok_or(Error::Empty)?;
-        let opening = "\n<details><summary>Trace: paste this whole post into whyoom's page, or give it to whyoom view</summary>\n\n```text\n";
+        let page =
+            address.map_or("whyoom's page".into(), |address| address.replace(['<', '>', '&'], ""));
+        let opening = format!(
+            "\n<details><summary>Trace: to explore it, paste this whole post into {page}, or save it and run whyoom view on the file</summary>\n\n```text\n"
+        );
         let (report, closing) = (
             render::render(&named, None, Format::Markdown, |_| render::plan(&worst.0, None)),
             "\n```\n\n</details>\n",
@@ -67,9 +116,10 @@ impl Post {
             .saturating_sub(1);
         let room = most.saturating_sub(report.len() + opening.len() + closing.len()) * CAPSULE_LINE
             / (CAPSULE_LINE + 1);
-        let capsule = capsule(worst, room)?;
+        let file = for_capsule(worst, room)?;
+        let capsule = capsule::encode(&file.bytes);
         let lines: Vec<_> =
             capsule.as_bytes().chunks(CAPSULE_LINE).map(String::from_utf8_lossy).collect();
-        Ok(format!("{report}{opening}{}{closing}", lines.join("\n")))
+        Ok(shared(format!("{report}{opening}{}{closing}", lines.join("\n")), &[file]))
     }
 }

@@ -4,6 +4,6 @@ mod forms;
 mod shareable;
 
 pub use self::{
-    forms::{Post, capsule, html},
+    forms::{Post, Shared, html, link, trace},
     shareable::Shareable,
 };

@@ -23,7 +23,15 @@ const RESOLUTIONS: [usize; 6] = [1000, 400, 200, 100, 40, 10];
 const LONGEST_EXCERPT: u64 = 4_000_000;
 
 /// A redacted run.
-pub struct Shareable(pub(super) Rc<Run>);
+pub struct Shareable(pub(super) Rc<Run>, Vec<String>);
+
+/// A trace's bytes, and what is left of it in them.
+pub struct Thinned {
+    pub bytes: Vec<u8>,
+    pub has_all_events: bool,
+    pub has_some_events: bool,
+    pub has_projection: bool,
+}
 
 impl Shareable {
     pub fn new(trace: &Trace, redaction: Redaction) -> Result<Self> {
@@ -36,26 +44,43 @@ impl Shareable {
             digest.redact(&mut redactor);
             redacted.facts.push(stored::fact(&digest));
         }
-        Run::new(redacted, &mut |_| {}).map(Rc::new).map(Shareable)
+        let texts = redactor.said.into_iter().filter(|text| !text.is_empty()).collect();
+        Ok(Shareable(Rc::new(Run::new(redacted, &mut |_| {})?), texts))
+    }
+
+    /// All the text that a file of it may hold.
+    pub fn texts(&self) -> &[String] {
+        &self.1
     }
 
     pub fn digest(&self) -> &Digest {
         &self.0.digest
     }
 
-    /// The whole trace if it fits; else the digest with the steps that matter; else the digest alone.
-    pub fn file(&self, max_size: Option<u64>) -> Result<Vec<u8>> {
+    /// The whole trace if it fits; else the digest and the projection, with the steps that matter or
+    /// without; else the digest alone.
+    pub fn file(&self, max_size: Option<u64>) -> Result<Thinned> {
         let fits = |bytes: &Vec<u8>| max_size.is_none_or(|most| bytes.len() as u64 <= most);
         let whole = self.0.trace().to_bytes();
+        let projection = projection::pack(&self.0).map(Fact::Projection);
+        let result = |bytes, has_all_events, has_some_events, has_projection| {
+            Ok(Thinned { bytes, has_all_events, has_some_events, has_projection })
+        };
         if fits(&whole) {
-            return Ok(whole);
+            return result(
+                whole,
+                !self.0.is_thinned,
+                self.0.trace().end() > 0,
+                projection.is_some(),
+            );
         }
-        let mut digest = self.with_overview()?;
+        let digest = self.with_overview()?;
         let mut thinned = self.0.trace().clone();
         thinned.facts.retain(|fact| {
             !matches!(
                 fact,
                 Fact::Digest(_)
+                    | Fact::Projection(_)
                     | Fact::Resident { .. }
                     | Fact::Driver(_)
                     | Fact::Graph(_)
@@ -65,6 +90,7 @@ impl Shareable {
                     | Fact::HostSearch(_)
             )
         });
+        thinned.facts.extend(projection.clone());
         let mut windows = self.windows();
         let excerpts = Some(self.describe_excerpts(&windows));
         thinned
@@ -76,20 +102,22 @@ impl Shareable {
         while !windows.is_empty() {
             let file = thinned.to_bytes_with(&self.excerpts(windows.clone())?);
             if fits(&file) {
-                return Ok(file);
+                return result(file, false, true, projection.is_some());
             }
             windows.pop();
         }
-        for resolution in RESOLUTIONS {
-            digest = coarsen(digest, resolution);
-            let mut journal = Journal::default();
-            journal.fact(stored::fact(&digest));
-            let file = journal.finish(Writer::deflate(9), Ending::Finished)?.to_bytes();
-            if fits(&file) {
-                return Ok(file);
+        for projection in [projection, None] {
+            for resolution in RESOLUTIONS {
+                let mut journal = Journal::default();
+                journal.fact(stored::fact(&coarsen(digest.clone(), resolution)));
+                projection.iter().for_each(|fact| journal.fact(fact.clone()));
+                let file = journal.finish(Writer::deflate(9), Ending::Finished)?.to_bytes();
+                if fits(&file) {
+                    return result(file, false, false, projection.is_some());
+                }
             }
         }
-        Err(Error::NoRoom("even the findings alone", Bytes(max_size.unwrap_or(0))))
+        Err(Error::NoRoom("even the report alone", Bytes(max_size.unwrap_or(0))))
     }
 
     fn with_overview(&self) -> Result<Digest> {

@@ -8,6 +8,7 @@ mod edits;
 mod growth;
 pub mod host;
 pub mod inference;
+pub mod message;
 mod remedies;
 mod spike;
 mod waste;

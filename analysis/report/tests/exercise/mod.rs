@@ -44,5 +44,5 @@ pub fn everything(file: &[u8]) -> Result<()> {
         }
     }
     let redaction = Redaction { drop_source: false, replace_names: file.len().is_multiple_of(2) };
-    share::capsule(&Shareable::new(run.trace(), redaction)?, 5000).map(drop)
+    share::trace(&Shareable::new(run.trace(), redaction)?, Some(4000)).map(drop)
 }

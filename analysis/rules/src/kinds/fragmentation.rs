@@ -13,6 +13,13 @@ const STRANDED_SHARE: f64 = 0.15;
 const STRANDED_BYTES: u64 = 64 << 20;
 /// Without an OOM, a cache is worth a word only when it is this large, and half again the peak.
 const NOTABLE_CACHE: u64 = 1 << 30;
+/// On a large card, a smaller share is worth having back, once it is a notable cache.
+const STRANDED_SHARE_IF_NOTABLE: f64 = 0.1;
+
+pub fn is_stranded(cached: u64, reserved: u64) -> bool {
+    let share = if cached >= NOTABLE_CACHE { STRANDED_SHARE_IF_NOTABLE } else { STRANDED_SHARE };
+    cached >= STRANDED_BYTES && ratio(cached, reserved) >= share
+}
 
 pub fn find(case: Case) -> Vec<Finding> {
     let device = case.device;
@@ -28,8 +35,7 @@ pub fn find(case: Case) -> Vec<Finding> {
     let step_would_fit =
         case.room().is_none_or(|room| case.demand().max(case.floor().unwrap_or(0)) <= room);
     let would_fit = step_would_fit && cached + oom.device_free.unwrap_or(0) >= oom.requested;
-    if !would_fit || ratio(cached, oom.moment.reserved) < STRANDED_SHARE || cached < STRANDED_BYTES
-    {
+    if !would_fit || !is_stranded(cached, oom.moment.reserved) {
         return Vec::new();
     }
     vec![Finding {

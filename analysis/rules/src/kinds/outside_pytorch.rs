@@ -9,8 +9,12 @@ use crate::{
 };
 
 /// No CUDA context takes more than this on any card, and nothing can be done about one.
-pub const LARGEST_CONTEXT: u64 = 1280 << 20;
+const LARGEST_CONTEXT: u64 = 1280 << 20;
 const MARKED_SHARE_OF_DEVICE: f64 = 0.25;
+
+pub fn is_marked(outside: u64, capacity: u64) -> bool {
+    outside > LARGEST_CONTEXT && ratio(outside, capacity) >= MARKED_SHARE_OF_DEVICE
+}
 
 pub fn find(case: Case) -> Vec<Finding> {
     let (Some(reading), Some(capacity)) = (case.device.outside, case.capacity) else {

@@ -35,7 +35,7 @@ def install(trace: Path) -> None:
             os._exit(0)
         if world_size > 1:
             remarks.tell("StandsForAll")
-        yield torch.distributed.HashStore(), rank, world_size
+        yield torch.distributed.HashStore(), rank, world_size  # type: ignore[attr-defined]
 
     groups = torch.distributed.distributed_c10d
     replace(groups, "rendezvous", meet)

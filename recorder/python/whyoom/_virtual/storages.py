@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 Value = TypeVar("Value")
-address = torch._C._storage_address
+address = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 @functools.cache

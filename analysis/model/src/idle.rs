@@ -1,0 +1,94 @@
+//! Which blocks were dead at a position: alive, and never read again. Only watched stretches tell.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashSet;
+use whyoom_trace::{Block, BlockId, Device, Position, Result};
+
+use crate::{
+    digest::Timeline,
+    ledger::{self, Change},
+    lifetimes::Idle,
+    needed::is_dead,
+    stages::Stages,
+};
+
+/// Calls `found` with each block that was dead at some of the sorted `positions`, and their indexes.
+/// Returns whether each position was watched.
+fn dead_at(
+    stages: &Stages,
+    device: Device,
+    positions: &[Position],
+    mut found: impl FnMut(&Block, Range<usize>),
+) -> Result<Vec<bool>> {
+    let mut watched = vec![false; positions.len()];
+    if stages.sites.any_under(whyoom_semantics::Activity::RunsHiddenKernels) {
+        return Ok(watched);
+    }
+    for window in &stages.lifetimes.reads.windows {
+        let [first, end] =
+            [window.start, window.end].map(|bound| positions.partition_point(|&at| at <= bound));
+        if first == end {
+            continue;
+        }
+        // The newest block at each position that has been passed.
+        let mut newest: Vec<BlockId> = Vec::new();
+        let mut note = |idle: &Idle, newest: &[BlockId]| {
+            let from = newest.partition_point(|&block| block < idle.since);
+            if from < newest.len() && is_dead(stages, idle) {
+                found(&idle.block, first + from..first + newest.len());
+            }
+        };
+        ledger::replay(
+            &stages.catalog.trace,
+            positions[first].saturating_sub(1)..window.end,
+            |position, change, ledger| {
+                match change {
+                    Change::Free { block, idle } if idle > 0 && ledger.device(&block) == device => {
+                        let (since, until) =
+                            (BlockId(ledger.next_block.0.saturating_sub(idle)), ledger.next_block);
+                        note(&Idle { block, since, until, is_open: false }, &newest);
+                    }
+                    _ => {}
+                }
+                while positions[..end].get(first + newest.len()).is_some_and(|&at| at <= position) {
+                    newest.push(BlockId(ledger.next_block.0.saturating_sub(1)));
+                }
+            },
+        )?;
+        let ours = window
+            .alive
+            .iter()
+            .filter(|idle| stages.catalog.tables().site(idle.block.site).device == device);
+        ours.for_each(|idle| note(idle, &newest));
+        watched[first..first + newest.len()].fill(true);
+    }
+    Ok(watched)
+}
+
+/// `None` if reads were not watched then.
+pub fn blocks(
+    stages: &Stages,
+    device: Device,
+    position: Position,
+) -> Result<Option<FxHashSet<BlockId>>> {
+    let mut dead = FxHashSet::default();
+    let watched = dead_at(stages, device, &[position], |block, _| dead.extend([block.id]))?;
+    Ok(watched[0].then_some(dead))
+}
+
+/// Gives each column that was watched its needed bytes.
+pub fn add_needed(stages: &Stages, device: Device, timeline: &mut Timeline) -> Result<()> {
+    let positions: Vec<Position> = timeline.columns.iter().map(|column| column.peak_at).collect();
+    let mut changes = vec![0u64; positions.len() + 1];
+    let watched = dead_at(stages, device, &positions, |block, during| {
+        changes[during.start] = changes[during.start].wrapping_add(block.size);
+        changes[during.end] = changes[during.end].wrapping_sub(block.size);
+    })?;
+    let mut dead = 0u64;
+    for ((column, change), is_watched) in timeline.columns.iter_mut().zip(changes).zip(watched) {
+        dead = dead.wrapping_add(change);
+        column.needed = is_watched.then(|| column.total().saturating_sub(dead));
+    }
+    Ok(())
+}

@@ -1,0 +1,19 @@
+#![no_main]
+
+use whyoom_trace::Fact;
+
+const FIXTURE: &[u8] = include_bytes!("../../tests/fixtures/v2/projected.whyoom");
+
+// Every three bytes are a place in a real stored projection, and its new value.
+libfuzzer_sys::fuzz_target!(|edits: &[u8]| {
+    let mut trace = whyoom_trace::open(FIXTURE.to_vec()).unwrap();
+    for fact in &mut trace.facts {
+        if let Fact::Projection(bytes) = fact {
+            for edit in edits.chunks_exact(3) {
+                let place = usize::from(u16::from_le_bytes([edit[0], edit[1]])) % bytes.len();
+                bytes[place] = edit[2];
+            }
+        }
+    }
+    whyoom_fuzz::exercise(&trace.to_bytes());
+});
