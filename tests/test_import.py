@@ -171,7 +171,7 @@ def test_a_message_is_judged_by_its_numbers(numbers, cause):
 
 def test_an_mps_message_counts_its_other_allocations():
     text = "MPS backend out of memory (MPS allocated: 5.05 GB, other allocations: 2.43 GB, max allowed: 6.77 GB). Tried to allocate 1024.00 KB"
-    assert ask("explain", text)["cause"] == "full"
+    assert ask("explain", text)["cause"] == "outside-pytorch"
 
 
 def quoted(text):

@@ -8,6 +8,7 @@ from projections import MODELS, ROOMY, WITH_LEVERS
 
 pytestmark = pytest.mark.cuda
 
+OFFLINE = CPU | {"USE_HUB_KERNELS": "0"}
 LOOP = """
     import sys
     model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(6))).cuda()
@@ -22,7 +23,7 @@ LOOP = """
 
 def rehearsed(trace, *program):
     done = whyoom(
-        "rehearse", "--gpu", "A100-80GB", "--steps", "all", "-o", trace, *program, env=CPU
+        "rehearse", "--gpu", "A100-80GB", "--steps", "all", "-o", trace, *program, env=OFFLINE
     )
     return json.loads(done.stdout.splitlines()[-1])["max_memory_allocated"]
 

@@ -168,3 +168,13 @@ def test_a_torch_without_cuda_gets_one_clear_line(tmp_path, write):
     done = call(*command, env={"PYTHONPATH": str(tmp_path)})
     assert done.returncode == 2 and done.stderr.count("\n") == 1
     assert "no build for CUDA 12 or 13" in done.stderr
+
+
+@pytest.mark.parametrize("gpu", ["T4", "RTX-3090", "RTX-4090", "H100", "B200", "RTX-5090"])
+def test_kernels_that_ask_what_they_were_compiled_for_run_on_each_architecture(gpu, write, trace):
+    script = write("""
+        table = torch.nn.Embedding(9000, 8).cuda()
+        table(torch.arange(9000, device="cuda")).sum().backward()
+        torch.rand(200_000, device="cuda").sort()[0].cumsum(0).topk(5000)
+    """)
+    whyoom("rehearse", "--gpu", gpu, "-o", trace, script, env=CPU)

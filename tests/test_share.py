@@ -40,7 +40,7 @@ def unpacked(path):
     if path.suffix == ".html":
         inside = re.search(rb'<script type="application/x-whyoom">([^<]*)', content)[1]
         return trace_file.facts(base64.b64decode(inside))
-    inside = re.search(rb"whyoom1\.([^.]*)\.end", content)[1].replace(b"\n", b"")
+    inside = re.search(rb"whyoom1\.([^.]*)\.", content)[1].replace(b"\n", b"")
     return content.partition(b"whyoom1.")[0] + trace_file.facts(
         base64.urlsafe_b64decode(inside + b"==")
     )

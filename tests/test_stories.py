@@ -1,4 +1,4 @@
-"""The forum's five stories, end to end on the virtual GPU, each with its fixed twin."""
+"""The forum's stories, end to end on the virtual GPU, each with its fixed twin."""
 
 import pytest
 import stories
@@ -131,3 +131,9 @@ def test_the_gans_retained_graph_is_priced(tmp_path):
     assert changed["name"] == "saved activations"
     whyoom("report", before, "--fail-on", "problem", status=1)
     whyoom("report", after, "--fail-on", "problem", status=0)
+
+
+def test_the_language_model_gets_a_plan_that_changes_no_result(story):
+    report = ask("report", story("finetune"))
+    assert [one["kind"] for one in problems(report)] == ["does-not-fit"]
+    assert {one["changes_results"] for one in report["plan"]["changes"]} == {False}

@@ -79,8 +79,9 @@ impl Session {
         };
         let opened = traces.into_iter().map(|trace| Run::new(trace, progress).map(Rc::new));
         let opened = opened.collect::<Result<Vec<_>, _>>().map_err(words)?;
-        let name = |index: usize| match opened.len() {
-            1 => text::printable(&query.name),
+        let name = |index: usize| match (&opened[index].trace().member, opened.len()) {
+            (Some(member), _) => text::printable(member),
+            (None, 1) => text::printable(&query.name),
             _ => format!("{} ({})", text::printable(&query.name), index + 1),
         };
         let loaded = |(index, run): (usize, &Rc<Run>)| Loaded {

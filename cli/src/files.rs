@@ -67,7 +67,11 @@ pub fn map_traces<T>(
     let mut results = Vec::new();
     for path in paths {
         for trace in open(path)? {
-            results.push((path.clone(), work(trace).map_err(|error| about(path, error))?));
+            let name = trace
+                .member
+                .as_ref()
+                .map_or(path.clone(), |member| format!("{}/{member}", path.display()).into());
+            results.push((name, work(trace).map_err(|error| about(path, error))?));
         }
     }
     Ok(results)

@@ -2,7 +2,19 @@
 
 import sys
 
-from bench import importing, levers, moment, page, recorder, rehearsal, scale, size, strain, whatif
+from bench import (
+    held_out,
+    importing,
+    levers,
+    moment,
+    page,
+    recorder,
+    rehearsal,
+    scale,
+    size,
+    strain,
+    whatif,
+)
 
 ALL = {
     module.__name__.removeprefix("bench."): module
@@ -15,6 +27,7 @@ ALL = {
         importing,
         moment,
         whatif,
+        held_out,
         levers,
         rehearsal,
     )

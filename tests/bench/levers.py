@@ -31,7 +31,14 @@ CHANGES = {
 
 def peak(name, model, flags):
     card = "--gpu", "A100-80GB", "--steps", "all", "-o", FOLDER / f"{name}.whyoom"
-    done = whyoom("rehearse", *card, PROGRAMS / "language.py", model, *flags.split(), env=CPU)
+    done = whyoom(
+        "rehearse",
+        *card,
+        PROGRAMS / "language.py",
+        model,
+        *flags.split(),
+        env=CPU | {"USE_HUB_KERNELS": "0"},
+    )
     return json.loads(done.stdout.splitlines()[-1])["max_memory_allocated"]
 
 

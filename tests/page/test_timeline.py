@@ -77,7 +77,7 @@ def test_zooming_ends_at_single_allocations_with_their_stacks(page, show, leaky)
     for _ in range(5):
         after(page, page.get_by_label("Zoom in").click)
     row = page.locator("#allocations tr", has_text="model.0 linear").first
-    expect(row).to_contain_text(re.compile(r"1.00 MiB\s*float32\[256, 1024\].*\d+ events"))
+    expect(row).to_contain_text(re.compile(r"1.00 MiB.*float32\[256, 1024\].*\d+ events"))
     row.get_by_role("button").click()
     expect(page.locator("#stack li").first).to_contain_text("logits = model(features)")
 

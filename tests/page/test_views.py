@@ -86,7 +86,7 @@ def test_what_if_agrees_with_the_command(show, trace):
     agrees()
     view.get_by_label("Batch size slider").fill("60")
     agrees("--batch-size", 60)
-    view.get_by_label("GPU").select_option("A100-40GB")
+    view.get_by_label("GPU", exact=True).select_option("A100-40GB")
     agrees("--batch-size", 60, "--gpu", "A100-40GB")
     view.get_by_label("mixed precision").click()
     view.get_by_label("or capacity").fill("20g")

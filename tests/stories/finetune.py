@@ -39,7 +39,7 @@ class LanguageModel(nn.Module):
 with torch.device("cuda"):
     model = LanguageModel()
 optimizer = torch.optim.AdamW(model.parameters())
-for length in (520, 600, 560, 540, 620, 580, 700, 640):
+for length in (520, 800, 560, 540, 620, 580, 700, 640):
     tokens = torch.randint(WORDS, (BATCH, length), device="cuda")
     loss = F.cross_entropy(model(tokens).flatten(0, 1), tokens.roll(-1, 1).flatten())
     loss.backward()

@@ -21,6 +21,8 @@ pub struct Trace {
     pub facts: Vec<Fact>,
     /// False if the file ends in a chunk that is cut short or fails its checksum.
     pub intact: bool,
+    /// Its name in the archive that it came in. It is not part of the trace.
+    pub member: Option<String>,
     file: Rc<Vec<u8>>,
     spans: Vec<SpanIndex>,
     unpacked: Rc<RefCell<Unpacked>>,
@@ -71,6 +73,7 @@ impl Trace {
             tables,
             facts,
             intact: offset == file.len(),
+            member: None,
             file: Rc::new(file),
             spans,
             unpacked: Rc::default(),

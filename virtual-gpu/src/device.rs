@@ -161,12 +161,17 @@ struct Kernel {
 
 #[unsafe(no_mangle)]
 extern "C" fn cudaFuncGetAttributes(out: &mut Kernel) -> Status {
-    let (major, minor) = SETTINGS.gpu.capability;
+    // A card runs the nearest code that torch was compiled for, and CUB refuses any other number.
+    let compiled_for = match SETTINGS.gpu.capability {
+        (7, 5..) => 75,
+        (8, 6..) => 86,
+        (major, _) => 10 * major,
+    };
     let kernel = Kernel {
         memory: [0; 3],
         most_threads: 1024,
         registers: 32,
-        versions: [10 * major + minor; 2],
+        versions: [compiled_for; 2],
         cache_mode: 0,
         most_dynamic_shared: 48 << 10,
     };

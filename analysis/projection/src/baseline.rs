@@ -68,8 +68,12 @@ impl Variant<'_> {
 /// What a thinned trace needs, to give the same answers about its first device.
 pub fn pack(run: &Rc<Run>) -> Option<Vec<u8>> {
     let known = facts!(run.stages.catalog, Projection).next_back().cloned();
-    known
-        .or_else(|| Some(stored::pack(&Baseline::new(run, run.digest.axes.batch_size, None).ok()?)))
+    known.or_else(|| {
+        let Baseline { plan, batch, scalings, paired_with, settings, .. } =
+            Baseline::new(run, run.digest.axes.batch_size, None).ok()?;
+        let tie_break = settings.map_or(TieBreak::OldestSegment, |settings| settings.tie_break);
+        Some(stored::pack(&Unpacked { plan, batch, scalings, paired_with, tie_break }))
+    })
 }
 
 impl Baseline {

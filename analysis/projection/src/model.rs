@@ -4,9 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use whyoom_model::{catalog::up_to_index, facts, run::Run};
-use whyoom_trace::Phase;
-
-use crate::plan::Plan;
+use whyoom_trace::SiteId;
 
 /// Released posts hold this too, so it never changes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,7 +23,8 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn of(run: &Run, plan: &Plan) -> Self {
+    /// `forward` are the sites that allocated in a forward pass.
+    pub fn of(run: &Run, forward: impl Iterator<Item = SiteId>) -> Self {
         let catalog = &run.stages.catalog;
         let (mut names, mut modules) = (BTreeSet::new(), Vec::<&str>::new());
         let mut layers: BTreeMap<Option<&str>, u64> = BTreeMap::new();
@@ -36,8 +35,7 @@ impl Model {
             modules.push(tensor.name.rsplit_once('.').map_or("", |(module, _)| module));
         }
         modules.dedup();
-        let forward = plan.blocks.iter().filter(|block| block.phase == Phase::Forward);
-        let called: BTreeSet<&str> = forward.map(|block| catalog.module(block.site)).collect();
+        let called: BTreeSet<&str> = forward.map(|site| catalog.module(site)).collect();
         let shapes: BTreeSet<&Vec<u64>> = catalog.parameters().map(|tensor| &tensor.dims).collect();
         Model {
             shapes: shapes.into_iter().cloned().collect(),

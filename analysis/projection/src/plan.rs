@@ -108,7 +108,8 @@ impl Plan {
             })?;
         }
         planner.leave_out_trials();
-        Ok(Plan { model: Model::of(run, &planner.plan), ..planner.plan })
+        let forward = planner.plan.blocks.iter().filter(|block| block.phase == Phase::Forward);
+        Ok(Plan { model: Model::of(run, forward.map(|block| block.site)), ..planner.plan })
     }
 
     pub fn shape(&self, block: &Planned) -> &Shape {

@@ -9,7 +9,6 @@ use whyoom_trace::{Error, Phase, Result, Shape, SiteId, limits};
 
 use crate::{
     allocator::TieBreak,
-    baseline::Baseline,
     maker::Traits,
     model::Model,
     plan::{MOST_BLOCKS, NEVER, Plan, Planned, TICK, Time},
@@ -109,11 +108,10 @@ fn times(gaps: &[u64]) -> Option<Vec<Time>> {
     gaps.iter().map(next).collect()
 }
 
-/// The baseline must not have been made ready yet.
-pub fn pack(baseline: &Baseline) -> Vec<u8> {
-    let (plan, blocks) = (&baseline.plan, &baseline.plan.blocks);
+pub fn pack(parts: &Unpacked) -> Vec<u8> {
+    let (plan, blocks) = (&parts.plan, &parts.plan.blocks);
     let kind = |block: &Planned| {
-        let Scaling { guess, least, most, is_scratch } = baseline.scalings[block.origin];
+        let Scaling { guess, least, most, is_scratch } = parts.scalings[block.origin];
         Kind {
             traits: block.traits.0,
             phase: block.phase,
@@ -139,14 +137,14 @@ pub fn pack(baseline: &Baseline) -> Vec<u8> {
         |block: &&Planned| block.awaits > 0 || block.bytes as u64 != plan.shape(block).requested;
     let stored = Stored {
         model: plan.model.clone(),
-        batch: baseline.batch,
-        paired_with: baseline.paired_with.clone(),
-        addresses: baseline.settings.as_ref().and_then(|settings| match &settings.tie_break {
+        batch: parts.batch,
+        paired_with: parts.paired_with.clone(),
+        addresses: match &parts.tie_break {
             TieBreak::LowestAddress(addresses) => {
                 Some(addresses.iter().map(|address| address >> 20).collect())
             }
             TieBreak::OldestSegment => None,
-        }),
+        },
         is_whole_run: plan.is_whole_run,
         is_cut: plan.is_cut,
         has_trials: plan.has_trials,

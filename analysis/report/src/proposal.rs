@@ -7,7 +7,6 @@ use whyoom_semantics::Framework::{self, *};
 
 use crate::{
     document::Document,
-    whatif,
     words::{self, code, number, size},
 };
 
@@ -82,7 +81,7 @@ fn instruction(digest: &Digest, plan: &Proposal, lever: &Lever) -> String {
         Lever::Weights(Weights::Bf16) => format!("Convert the model and its inputs with `.to(torch.{dtype})`."),
         Lever::Weights(Weights::Int8) if transformers => "Load the model with `quantization_config=BitsAndBytesConfig(load_in_8bit=True)`.".into(),
         Lever::Weights(Weights::Nf4) if transformers => format!("Load the model with `quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=\"nf4\", bnb_4bit_compute_dtype=torch.{dtype})`."),
-        other => format!("Use {}.", whatif::lever(other)),
+        other => format!("Use {}.", words::lever(other)),
     }
 }
 
@@ -94,7 +93,7 @@ struct Change {
 
 fn changes(digest: &Digest, plan: &Proposal) -> Vec<Change> {
     let change = |lever: &Lever| Change {
-        name: whatif::lever(lever),
+        name: words::lever(lever),
         instruction: instruction(digest, plan, lever),
         keeps_results: lever.keeps_results(),
     };

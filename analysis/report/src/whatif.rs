@@ -3,14 +3,13 @@
 use serde_json::json;
 use whyoom_model::digest::Digest;
 use whyoom_projection::{
-    Advice, Assumption, CHUNKS, Contexts, Lever, Need, Obstacle, Optimizer, Projection, Proposal,
-    Refusal, Saving, Weights,
+    Advice, Assumption, Contexts, Need, Obstacle, Projection, Proposal, Refusal, Saving,
 };
 
 use crate::{
     document::{Document, Format, Part},
     proposal,
-    words::{self, code, count, list, number, percent, size},
+    words::{self, code, count, lever, list, number, percent, size},
 };
 
 pub fn headline(projection: &Projection) -> String {
@@ -180,38 +179,6 @@ pub fn render(
         })
     };
     format.render(document, json)
-}
-
-/// Released links to the page name levers by these words, so they never change.
-pub fn lever(lever: &Lever) -> String {
-    match lever {
-        Lever::Fix(kind) => format!("fix {}", words::kind(*kind)),
-        Lever::Scope => "put the step in a function".into(),
-        Lever::InPlace => "in-place activations".into(),
-        Lever::Dataset(factor) => format!("{factor}× the dataset"),
-        Lever::Input(factor) => format!("{factor}× the image side or sequence length"),
-        Lever::Checkpoint(_) => "activation checkpointing".into(),
-        Lever::MixedPrecision => "mixed precision".into(),
-        Lever::Optimizer(Optimizer::Sgd) => "plain SGD".into(),
-        Lever::Optimizer(Optimizer::Momentum) => "SGD with momentum".into(),
-        Lever::Optimizer(Optimizer::Adam) => "Adam".into(),
-        Lever::Optimizer(Optimizer::Adam8bit) => "8-bit Adam".into(),
-        Lever::Optimizer(Optimizer::Adafactor) => "Adafactor".into(),
-        Lever::Tokens(length) => format!("sequences of {length} tokens"),
-        Lever::Side(side) => format!("an image side of {side}"),
-        Lever::Weights(Weights::Bf16) => "bfloat16 weights".into(),
-        Lever::Weights(Weights::Int8) => "8-bit weights".into(),
-        Lever::Weights(Weights::Nf4) => "4-bit weights".into(),
-        Lever::Lora(rank) => format!("LoRA of rank {rank}"),
-        Lever::ChunkedLoss => format!("a loss in {CHUNKS} chunks"),
-        Lever::FusedAttention => "fused attention".into(),
-        Lever::Shard { gpus, stage: 3 } => format!("FSDP over {gpus} GPUs"),
-        Lever::Shard { gpus, stage } => format!("ZeRO-{stage} over {gpus} GPUs"),
-        Lever::Accumulation => "gradient accumulation".into(),
-        Lever::Allocator(settings) => {
-            format!("allocator setting {}", code(settings))
-        }
-    }
 }
 
 pub fn assumption(assumption: &Assumption) -> String {

@@ -25,6 +25,9 @@ pub enum Cause {
     Unknown,
 }
 
+/// The driver calls its last pieces free, and the allocator asks for whole segments.
+const UNUSABLE_BYTES: u64 = 64 << 20;
+
 pub fn judge(message: &Message) -> Cause {
     match message.source {
         Source::Nccl | Source::Cublas | Source::Cudnn => return Cause::Library,
@@ -50,6 +53,7 @@ pub fn judge(message: &Message) -> Cause {
         {
             Cause::Limit
         }
+        () if free >= requested + UNUSABLE_BYTES => Cause::Unknown,
         () if is_marked(outside, capacity) && outside + free + cached >= requested => {
             Cause::OutsidePytorch
         }

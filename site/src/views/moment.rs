@@ -101,6 +101,7 @@ fn flames(all: &[Flame], total: u64) -> AnyView {
 
 fn dead(inspection: &Inspection) -> String {
     match inspection.dead_bytes {
+        Some(0) => "None of it is known to be dead.".into(),
         Some(bytes) => format!("{} of it is dead: alive, and never read again.", size(bytes)),
         None => "Reads were not watched here, so it is not known what is dead.".into(),
     }

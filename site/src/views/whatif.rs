@@ -8,7 +8,10 @@ use whyoom_projection::{
     Lever, Projection, Question,
     gpus::{self, GPUS},
 };
-use whyoom_report::{Document, Portion, whatif, words::size};
+use whyoom_report::{
+    Document, Portion, whatif,
+    words::{self, size},
+};
 use whyoom_trace::Bytes;
 
 use crate::{
@@ -48,7 +51,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         let levers = known
             .get()
             .into_iter()
-            .filter(|lever| spot.levers.contains(&whatif::lever(lever)))
+            .filter(|lever| spot.levers.contains(&words::lever(lever)))
             .chain(spot.length.map(if is_image { Lever::Side } else { Lever::Tokens }))
             .collect();
         let capacity =
@@ -165,7 +168,7 @@ fn levers(
         Some(recommendation.get()?.savings.iter().find(|one| one.lever == *lever)?.saves)
     };
     let one = move |lever: Lever| {
-        let (name, key) = (whatif::lever(&lever), StoredValue::new(whatif::lever(&lever)));
+        let (name, key) = (words::lever(&lever), StoredValue::new(words::lever(&lever)));
         let is_on = app.part(move |spot| spot.levers.contains(&key.get_value()));
         let set = move |on: bool| {
             app.spot.update(|spot| {
@@ -184,12 +187,12 @@ fn levers(
     let list = move || {
         let mut all = known.get();
         untrack(|| {
-            let is_on = |lever: &Lever| app.spot.read().levers.contains(&whatif::lever(lever));
+            let is_on = |lever: &Lever| app.spot.read().levers.contains(&words::lever(lever));
             all.sort_by_key(|lever| (!is_on(lever), std::cmp::Reverse(saves(lever))));
         });
         all.into_iter().map(one).collect_view()
     };
-    view! { <h3>"Other changes"</h3>{note("They combine. Savings are at the chosen batch size. One with no figure saves next to nothing.")}{list} }.into_any()
+    view! { <h3>"Other changes"</h3>{note("They combine. Savings are at the chosen batch size. One with no figure saves next to nothing, or needs another first.")}{list} }.into_any()
 }
 
 fn details(projection: &Projection) -> AnyView {

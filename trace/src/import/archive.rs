@@ -32,14 +32,16 @@ pub fn is_checkpoint(bytes: &[u8]) -> bool {
 }
 
 /// Every file, by name, but for the copies of attributes that a Mac adds.
-pub fn unzip(bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+pub fn unzip(bytes: &[u8]) -> Result<Vec<(Option<String>, Vec<u8>)>> {
     let mut files = members(bytes).ok_or(BROKEN)?;
     files.retain(|member| !member.name.starts_with(b"__MACOSX") && !member.name.ends_with(b"/"));
     files.sort_by_key(|member| (member.name.len(), member.name));
     if files.iter().map(|member| member.size as u64).sum::<u64>() > limits::FILE_BYTES as u64 {
         return Err(limits::too_large(WHAT, limits::FILE_BYTES));
     }
-    if files.is_empty() { Err(BROKEN) } else { files.iter().map(unpack).collect() }
+    let named =
+        |member: &Member| Ok((Some(String::from_utf8_lossy(member.name).into()), unpack(member)?));
+    if files.is_empty() { Err(BROKEN) } else { files.iter().map(named).collect() }
 }
 
 fn unpack(member: &Member) -> Result<Vec<u8>> {

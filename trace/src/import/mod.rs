@@ -42,7 +42,7 @@ fn unwrap(bytes: Vec<u8>, wrappers: usize) -> Result<Vec<Trace>> {
     let inner = match bytes.as_slice() {
         [] => return Err(Error::Empty),
         [first, ..] if *first == container::MAGIC[0] => return Ok(vec![Trace::parse(bytes)?]),
-        [0x1f, 0x8b, ..] => vec![archive::gunzip(&bytes)?],
+        [0x1f, 0x8b, ..] => vec![(None, archive::gunzip(&bytes)?)],
         _ if is_checkpoint(&bytes) => return Err(Error::Checkpoint),
         [b'P', b'K', 3, 4, ..] => archive::unzip(&bytes)?,
         [0x80, 2..=5, ..] => return Ok(vec![snapshot::import(&bytes)?]),
@@ -54,7 +54,7 @@ fn unwrap(bytes: Vec<u8>, wrappers: usize) -> Result<Vec<Trace>> {
                     |error| if message::parse(json).is_ok() { Error::Message } else { error };
                 return Ok(vec![profiler::import(json).map_err(or_message)?]);
             }
-            text => inside_text(text)?,
+            text => inside_text(text)?.into_iter().map(|file| (None, file)).collect(),
         },
     };
     drop(bytes);
@@ -65,9 +65,14 @@ fn unwrap(bytes: Vec<u8>, wrappers: usize) -> Result<Vec<Trace>> {
         matches!(error, Error::Foreign | Error::Empty | Error::Message | Error::Checkpoint)
     };
     let (mut traces, mut other) = (Vec::new(), None);
-    for bytes in inner {
+    for (name, bytes) in inner {
         match unwrap(bytes, wrappers) {
-            Ok(more) => traces.extend(more),
+            Ok(mut more) => {
+                more.iter_mut()
+                    .filter(|trace| trace.member.is_none())
+                    .for_each(|trace| trace.member.clone_from(&name));
+                traces.extend(more);
+            }
             Err(error) if is_other(&error) => other = other.or(Some(error)),
             Err(error) => return Err(error),
         }

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use std::collections::BTreeMap;
+
 use whyoom_model::{digest::Role, facts};
 use whyoom_trace::Phase;
 
 use crate::{
     baseline::Baseline,
     maker::Trait,
-    plan::{NEVER, Planned, TICK},
+    plan::{NEVER, Planned, TICK, Time},
     question::Refusal,
 };
 
@@ -132,7 +134,7 @@ impl Baseline {
                 .iter()
                 .position(|module| is_inside(self.run.stages.catalog.module(block.site), module)),
         };
-        let mut recomputed = Vec::new();
+        let mut recomputed: BTreeMap<Time, Vec<Planned>> = BTreeMap::new();
         for call in blocks.chunk_by_mut(|a, b| a.phase == b.phase && segment(a) == segment(b)) {
             let output = call.iter().rposition(|block| {
                 self.follows_batch(block) && block.died > call[call.len() - 1].born + 8 * TICK
@@ -153,21 +155,25 @@ impl Baseline {
             else {
                 continue;
             };
-            let again =
-                Planned { born: needed - 1, died: needed, phase: Phase::Backward, ..call[output] };
-            // A run that died never came to recompute them.
-            let comes_back = needed != NEVER;
-            recomputed.extend(comes_back.then_some(again));
+            let mut again = vec![Planned {
+                born: needed - 1,
+                died: needed,
+                phase: Phase::Backward,
+                ..call[output]
+            }];
             for index in (0..output).filter(|&index| is_saved(&call[index])).collect::<Vec<_>>() {
                 // All are alive together until backward frees the first of them.
-                recomputed.extend(comes_back.then_some(Planned {
-                    born: needed - 1,
-                    phase: Phase::Backward,
-                    ..call[index]
-                }));
+                again.push(Planned { born: needed - 1, phase: Phase::Backward, ..call[index] });
                 call[index].died = call.get(index + 2).map_or(end, |later| later.born) + 1;
             }
+            // In a run that died, all calls end at one instant. Backward would take them in turn.
+            let total = |blocks: &[Planned]| blocks.iter().map(|block| block.bytes).sum::<f64>();
+            let largest = recomputed.entry(needed).or_default();
+            if total(&again) > total(largest) {
+                *largest = again;
+            }
         }
-        blocks.extend(recomputed);
+        recomputed.remove(&NEVER);
+        blocks.extend(recomputed.into_values().flatten());
     }
 }

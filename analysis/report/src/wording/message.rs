@@ -30,13 +30,13 @@ pub fn describe(cause: Cause, message: &Message) -> (&'static str, String) {
             let advice = match message.other_processes {
                 _ if source == Source::Mps => "On a Mac that is Metal's own, such as its compiled graphs for each new shape. Keep shapes fixed, and call `torch.mps.empty_cache()`.".into(),
                 Some(bytes) if bytes >= outside / 2 => format!("Other processes hold {}: `nvidia-smi` lists them.", size(bytes)),
-                _ if message.this_process.is_some_and(|all| all.saturating_sub(allocated + cached) >= outside / 2) => "It is in this process: look for TensorFlow, JAX or many NCCL groups.".into(),
+                _ if message.this_process.is_some_and(|all| all.saturating_sub(allocated + cached) >= outside / 2) => "It is in this process: the CUDA context, or TensorFlow, JAX or many NCCL groups.".into(),
                 _ => "Look for other processes with `nvidia-smi`, and for TensorFlow or JAX in this one.".to_owned(),
             };
             ("Something else holds much of the GPU", format!("{asked}, but {} of the device ({}) is not PyTorch's. {advice}", size(outside), percent(outside, capacity)))
         }
         (Cause::PrivatePools, _) => ("Private pools hold much of the GPU", format!("{asked}, and {} is in private pools, which lend nothing to other tensors. CUDA graphs have those, as in `torch.compile(mode=\"reduce-overhead\")` and vLLM. Capture fewer shapes, or share one pool.", size(message.in_private_pools.unwrap_or(0)))),
-        (Cause::Fragmentation, _) => ("The cache is fragmented", format!("{asked} with {} unused in its cache, but in no single block that large. Try `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.", size(cached))),
+        (Cause::Fragmentation, _) => ("The cache is fragmented", format!("{asked} with {} unused in its cache and {} free, but in no single block that large. Try `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.", size(cached), size(message.free.unwrap_or(0)))),
         (Cause::Full, _) => {
             let cache = match message.cached() {
                 None => String::new(),
@@ -45,6 +45,7 @@ pub fn describe(cause: Cause, message: &Message) -> (&'static str, String) {
             };
             ("The device is simply full", format!("{asked} with {held} of the {whole} already in tensors.{cache}"))
         }
+        (Cause::Unknown, _) if message.requested.is_none() && message.capacity.is_some() => ("The message is cut short", "It lacks the size that was asked for. Paste its whole line.".into()),
         (Cause::Unknown, _) if message.requested.is_none() => ("The message does not say where the memory was", "This wording has no numbers. It comes from outside PyTorch's allocator or from a very old version, and often means that another process has filled the GPU. Check `nvidia-smi`.".into()),
         (Cause::Unknown, _) if message.capacity.is_none() => ("The message gives only the request", format!("{asked} of the device. If that is more than you expect, check the tensor's shape.")),
         (Cause::Unknown, _) => ("The numbers do not explain the failure", format!("{asked}, and by these figures it should have fitted. The driver may limit one allocation, or another process may have come and gone.")),
