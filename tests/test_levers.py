@@ -174,3 +174,28 @@ def test_if_nothing_fits_the_smallest_gpu_is_named(write, trace):
     """)
     plan = run(script, trace=trace, cuda=ROOMY).report("--capacity", "4GiB")["plan"]
     assert not plan["fits"] and f"--gpu {plan['smallest_gpu']} " in plan["command"]
+
+
+def test_a_plan_allows_for_the_layers_that_a_first_step_did_not_reach(write, trace):
+    script = write("""
+        import sys
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = torch.nn.ModuleList(torch.nn.Linear(300, 300) for _ in range(24))
+                self.cuda()
+                whyoom.now()
+            def forward(self, x):
+                for layer in self.layers:
+                    x = layer(x).sin()
+                return x
+        import whyoom
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            model(torch.randn(int(sys.argv[1]), 1000, 300, device="cuda")).sum().backward()
+            optimizer.step()
+    """)
+    plan = run(script, 128, trace=trace, cuda={"mb": 2000}).report()["plan"]
+    assert plan["is_guessed"] and plan["batch_size"] < 128
+    assert run(script, plan["batch_size"], cuda={"mb": 2000}).error is None

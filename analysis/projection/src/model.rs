@@ -15,27 +15,42 @@ pub struct Model {
     pub elements: u64,
     pub largest_layer: u64,
     pub outside_layers: u64,
-    /// How many modules have parameters, and how many of them come up to the last that was called.
+    /// How many modules have parameters, and how many of them were called, outside the last layer.
     pub modules: u64,
     pub modules_reached: u64,
     pub has_loader: bool,
     pub has_pools: bool,
 }
 
+fn root(name: &str) -> &str {
+    name.split('.').next().unwrap_or(name)
+}
+
 impl Model {
     /// `forward` are the sites that allocated in a forward pass.
     pub fn of(run: &Run, forward: impl Iterator<Item = SiteId>) -> Self {
         let catalog = &run.stages.catalog;
-        let (mut names, mut modules) = (BTreeSet::new(), Vec::<&str>::new());
+        let calls: Vec<&str> = forward.map(|site| catalog.module(site)).collect();
+        // A search during the set-up names the same parameters after another variable or class.
+        let roots: BTreeSet<&str> = calls.iter().map(|name| root(name)).collect();
+        let has_called = catalog.parameters().any(|tensor| roots.contains(root(&tensor.name)));
+        let parameters =
+            catalog.parameters().filter(|tensor| !has_called || roots.contains(root(&tensor.name)));
+        let (mut names, mut modules) = (BTreeSet::new(), BTreeSet::new());
         let mut layers: BTreeMap<Option<&str>, u64> = BTreeMap::new();
-        for tensor in catalog.parameters().filter(|tensor| names.insert(&*tensor.name)) {
+        for tensor in parameters.filter(|tensor| names.insert(&*tensor.name)) {
             let elements = tensor.dims.iter().fold(1u64, |all, &dim| all.saturating_mul(dim));
             let layer = layers.entry(up_to_index(&tensor.name)).or_default();
             *layer = layer.saturating_add(elements);
-            modules.push(tensor.name.rsplit_once('.').map_or("", |(module, _)| module));
+            modules.insert(tensor.name.rsplit_once('.').map_or("", |(module, _)| module));
         }
-        modules.dedup();
-        let called: BTreeSet<&str> = forward.map(|site| catalog.module(site)).collect();
+        // The last layer may be unfinished, so it does not count.
+        let last = calls.last().and_then(|name| up_to_index(name));
+        let done: BTreeSet<&str> = calls
+            .iter()
+            .copied()
+            .filter(|name| last.is_none() || up_to_index(name) != last)
+            .collect();
         let shapes: BTreeSet<&Vec<u64>> = catalog.parameters().map(|tensor| &tensor.dims).collect();
         Model {
             shapes: shapes.into_iter().cloned().collect(),
@@ -43,10 +58,7 @@ impl Model {
             outside_layers: layers.remove(&None).unwrap_or(0),
             largest_layer: layers.into_values().max().unwrap_or(0),
             modules: modules.len() as u64,
-            modules_reached: modules
-                .iter()
-                .rposition(|name| called.contains(name))
-                .map_or(0, |at| at as u64 + 1),
+            modules_reached: modules.intersection(&done).count() as u64,
             has_loader: facts!(catalog, BatchSize).next().is_some(),
             has_pools: facts!(catalog, Pool).any(|it| it.pool != 0),
         }

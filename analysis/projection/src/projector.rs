@@ -161,7 +161,7 @@ impl Projector {
             let is_best = |scaling: &Scaling| {
                 batch == self.baseline.batch || scaling.power(ratio, estimate) == scaling.guess
             };
-            if !self.baseline.is_completed && self.baseline.scalings.iter().all(is_best) {
+            if !self.baseline.is_unfinished() && self.baseline.scalings.iter().all(is_best) {
                 Ok(best.clone())
             } else {
                 replay(estimate)

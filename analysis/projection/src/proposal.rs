@@ -92,7 +92,7 @@ impl Projector {
         let doubt = levers.iter().map(|lever| lever.error().powi(2)).sum::<f64>().sqrt();
         let room = capacity?.saturating_sub(outside);
         let safe = (room as f64 * (1.0 - SPARE - doubt)) as u64;
-        let estimate = if baseline.is_completed { Estimate::Unfinished } else { self.trusted() };
+        let estimate = if baseline.is_unfinished() { Estimate::Unfinished } else { self.trusted() };
         let largest = if shrinks {
             self.largest(&variant, estimate, safe, room)?.min(baseline.batch - 1)
         } else {

@@ -20,7 +20,25 @@ const COPIES_IN_BACKWARD: f64 = 4.0;
 const USUAL_STATE: u64 = 2;
 
 impl Baseline {
+    /// Whether a part of the step is a guess.
+    pub(crate) fn is_unfinished(&self) -> bool {
+        self.is_completed || self.plan.blocks.iter().any(|block| block.doubt > 0.0)
+    }
+
+    fn add(&mut self, blocks: Vec<(Planned, Scaling)>) {
+        for (block, scaling) in blocks {
+            self.plan.blocks.push(Planned { origin: self.scalings.len(), ..block });
+            self.scalings.push(scaling);
+        }
+        self.plan.blocks.sort_by_key(|block| block.born);
+    }
+
     pub(crate) fn complete(&mut self) {
+        let died_at_once = self.fatal_oom().is_some_and(|oom| oom.moment.step == Some(0));
+        if died_at_once && self.run.digest.training_steps == 0 {
+            let added = self.rest_of_step(Phase::Forward);
+            return self.add(added);
+        }
         let Some(oom) =
             self.fatal_oom().filter(|oom| oom.to_come.is_some() || oom.moment.step == Some(1))
         else {
@@ -60,11 +78,7 @@ impl Baseline {
                     .map(|block| (block, Scaling::CONSTANT)),
             );
         }
-        for (block, scaling) in added {
-            self.plan.blocks.push(Planned { origin: self.scalings.len(), ..block });
-            self.scalings.push(scaling);
-        }
-        self.plan.blocks.sort_by_key(|block| block.born);
+        self.add(added);
         self.plan.is_whole_run = false;
         self.is_completed = true;
     }
@@ -118,7 +132,13 @@ impl Baseline {
         let widest = model.shapes.iter().filter(|dims| dims.len() == 2).map(|dims| dims[0]).max();
         let tokens = embedding
             .and_then(|block| Some(self.elements(block) / *self.dims(block).last()? as f64));
-        let logits = tokens.zip(widest).map_or(0.0, |(tokens, rows)| tokens * rows as f64 * 4.0);
+        // Generation, which has a cache, scores only its last token.
+        let trains = self.run.digest.training_steps > 0;
+        let generates = !trains && self.plan.blocks.iter().any(|block| block.role == Role::KvCache);
+        let logits = tokens
+            .filter(|_| !generates)
+            .zip(widest)
+            .map_or(0.0, |(tokens, rows)| tokens * rows as f64 * 4.0);
         let unseen = Planned {
             bytes: 0.0,
             doubt: COPIES_IN_BACKWARD * largest.bytes.max(logits),
@@ -136,7 +156,7 @@ impl Baseline {
             .iter_mut()
             .filter(|block| block.died == NEVER && block.is(Trait::InModel))
         {
-            if block.role.is_per_step() {
+            if block.role == Role::KvCache || (trains && block.role.is_per_step()) {
                 block.doubt = block.bytes * (times - 1.0);
             }
         }

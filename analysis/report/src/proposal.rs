@@ -122,8 +122,12 @@ fn command(digest: &Digest, plan: &Proposal) -> String {
         .unwrap_or(gpus::GPUS[0]);
     let is_its_size =
         plan.other_gpu.is_some() || gpu.capacity.abs_diff(plan.capacity) < plan.capacity / 50;
-    let capacity =
-        if is_its_size { String::new() } else { format!(" --capacity {}MiB", plan.capacity >> 20) };
+    let outside = digest.devices.first().and_then(|device| device.outside);
+    let context = outside.map_or(0, |reading| reading.outside());
+    let capacity = match is_its_size {
+        true => String::new(),
+        false => format!(" --capacity {}MiB --context {}MiB", plan.capacity >> 20, context >> 20),
+    };
     let script =
         digest.environment.script.rsplit(['/', '\\']).next().filter(|name| !name.is_empty());
     let more = if digest.environment.arguments.is_empty() { "" } else { " YOUR-ARGUMENTS" };
