@@ -199,3 +199,16 @@ def test_a_plan_allows_for_the_layers_that_a_first_step_did_not_reach(write, tra
     plan = run(script, 128, trace=trace, cuda={"mb": 2000}).report()["plan"]
     assert plan["is_guessed"] and plan["batch_size"] < 128
     assert run(script, plan["batch_size"], cuda={"mb": 2000}).error is None
+
+
+def test_windows_folded_into_the_batch_are_within_the_range(write, trace):
+    script = write("""
+        import sys, torchvision
+        model = torchvision.models.swin_t().cuda()
+        for _ in range(3):
+            model(torch.randn(10, 3, *[int(sys.argv[1])] * 2, device="cuda")).sum().backward()
+        print(torch.cuda.max_memory_allocated())
+    """)
+    run(script, 224, trace=trace, cuda=ROOMY)
+    low, high = ask("whatif", trace, "--image-side", 448)["peak_allocated_range"]
+    assert low <= run(script, 448, cuda=ROOMY).printed() <= high

@@ -161,7 +161,8 @@ impl Projector {
             let is_best = |scaling: &Scaling| {
                 batch == self.baseline.batch || scaling.power(ratio, estimate) == scaling.guess
             };
-            if !self.baseline.is_unfinished() && self.baseline.scalings.iter().all(is_best) {
+            let has_doubt = variant.blocks.iter().any(|block| block.doubt > 0.0);
+            if !has_doubt && self.baseline.scalings.iter().all(is_best) {
                 Ok(best.clone())
             } else {
                 replay(estimate)

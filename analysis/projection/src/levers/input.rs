@@ -158,6 +158,11 @@ impl Baseline {
                 };
                 last = if self.follows_batch(block) { power } else { last };
                 block.resize(factor.powi(power));
+                // The length may be folded into the batch's axis, as windows of an image are.
+                if power == 0 && self.follows_batch(block) && block.is(Trait::InLayer) {
+                    let grown = factor.powi(ruler.sides.max(1) as i32);
+                    block.doubt += block.bytes * (grown - 1.0).max(0.0);
+                }
             }
         });
     }
