@@ -183,14 +183,11 @@ def test_a_plan_allows_for_the_layers_that_a_first_step_did_not_reach(write, tra
             def __init__(self):
                 super().__init__()
                 self.layers = torch.nn.ModuleList(torch.nn.Linear(300, 300) for _ in range(24))
-                self.cuda()
-                whyoom.now()
             def forward(self, x):
                 for layer in self.layers:
                     x = layer(x).sin()
                 return x
-        import whyoom
-        model = Net()
+        model = Net().cuda()
         optimizer = torch.optim.SGD(model.parameters())
         for _ in range(3):
             model(torch.randn(int(sys.argv[1]), 1000, 300, device="cuda")).sum().backward()
