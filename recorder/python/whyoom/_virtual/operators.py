@@ -120,6 +120,8 @@ def _enter_thread(*_: object) -> None:
 
 
 def install() -> None:
+    if not hasattr(torch.library.Library, "fallback"):
+        raise RuntimeError("a rehearsal needs torch 2.5 or later")
     for name in _C._dispatch_get_all_op_names():
         _register(_library(name.partition("::")[0]), name)
     _library("_").m.fallback(_NAME, _interceptor(_plan), True)
