@@ -12,7 +12,9 @@ from trace_file import FACTS_DEFLATE, HEADER, SPAN_START_DEFLATE, chunk, deflate
 
 FIXTURES = TESTS / "fixtures"
 MIB = 1 << 20
-
+each_fixture = pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("v*/*.*")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
 
 TOTALS = [
     "peak_allocated",
@@ -41,7 +43,7 @@ def totals(report):
     }
 
 
-@pytest.mark.parametrize("path", sorted((FIXTURES / "v1").glob("*.*")), ids=lambda path: path.stem)
+@each_fixture
 def test_a_released_trace_keeps_its_totals_its_verdict_and_every_key(path):
     released = json.loads((path.parent / f"released/{path.stem}.json").read_text())
     now = {command: ask(command, path) for command in released}
@@ -50,9 +52,7 @@ def test_a_released_trace_keeps_its_totals_its_verdict_and_every_key(path):
     assert now["report"]["verdict"] == released["report"]["verdict"]
 
 
-@pytest.mark.parametrize(
-    "path", sorted(FIXTURES.glob("v*/*.*")), ids=lambda path: f"{path.parent.name}-{path.stem}"
-)
+@each_fixture
 def test_a_fixtures_report_changes_only_on_purpose(path):
     expected = FIXTURES / f"reports/{path.parent.name}-{path.stem}.txt"
     if os.environ.get("UPDATE_EXPECT"):
