@@ -120,6 +120,7 @@ pub struct Recommendation {
     pub advice: Advice,
     pub savings: Vec<Saving>,
     pub levers: Vec<Lever>,
+    pub changing_results: Vec<Lever>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

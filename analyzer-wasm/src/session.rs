@@ -216,6 +216,11 @@ impl Session {
             advice: projector.advise(&ask.question),
             savings: projector.savings(&ask.question),
             levers: projector.levers(),
+            changing_results: projector
+                .levers()
+                .into_iter()
+                .filter(|it| !projector.keeps_results(it))
+                .collect(),
         })
     }
 

@@ -7,9 +7,10 @@ use std::{
 };
 
 use clap::ValueEnum;
+use whyoom_model::run::Run;
 use whyoom_projection::{Projector, Question};
 use whyoom_report::{
-    Format,
+    Format, Report,
     diff::{Diff, Side},
     explain::Explanation,
     whatif,
@@ -18,32 +19,53 @@ use whyoom_trace::{limits, text};
 
 use crate::{
     arguments::{self, WhatIf},
-    files,
+    edits, files,
+    host::Host,
     terminal::{Result, say},
 };
 
-/// `format` is as `--format` takes it.
-pub fn report_as(path: PathBuf, format: &str) -> Result<String> {
-    let format = arguments::Format::from_str(format, true)
-        .map_err(|_| "the format is text, markdown or json")?;
-    report(&[path], None, format.into()).map(|(text, _)| text)
+/// Called with each run, and the path of its file, before it is reported on.
+pub type Prepare<'a> = &'a dyn Fn(&Path, &mut Run);
+
+pub struct Reported {
+    pub text: String,
+    /// One of the runs has a problem, crashed or was killed.
+    pub fails_gate: bool,
 }
 
-/// The report, and whether any of the runs has a problem.
-pub fn report(paths: &[PathBuf], capacity: Option<u64>, format: Format) -> Result<(String, bool)> {
-    let runs = files::map_traces(paths, |trace| {
-        let run = Rc::new(files::analyze(trace)?);
-        Ok((run.digest.clone(), whyoom_report::plan(&run, capacity)))
-    })?;
+/// For a recording that this process has made. `format` is as `--format` takes it.
+pub fn report_as(host: &dyn Host, path: PathBuf, format: &str) -> Result<String> {
+    let format = arguments::Format::from_str(format, true)
+        .map_err(|_| "the format is text, markdown or json")?;
+    let add_edits = |path: &Path, run: &mut Run| edits::add_safe_ones(host, path, run);
+    report(&[path], None, format.into(), &add_edits).map(|report| report.text)
+}
+
+pub fn report(
+    paths: &[PathBuf],
+    capacity: Option<u64>,
+    format: Format,
+    prepare: Prepare,
+) -> Result<Reported> {
+    let mut runs = Vec::new();
+    for path in paths {
+        runs.extend(files::map_traces(std::slice::from_ref(path), |trace| {
+            let mut run = files::analyze(trace)?;
+            prepare(path, &mut run);
+            let run = Rc::new(run);
+            Ok((run.digest.clone(), whyoom_report::plan(&run, capacity)))
+        })?);
+    }
     let names: Vec<_> = runs
         .iter()
         .map(|(path, _)| path.file_name().unwrap_or_default().to_string_lossy())
         .collect();
     let named: Vec<_> =
         names.iter().zip(&runs).map(|(name, (_, (digest, _)))| (&**name, digest)).collect();
-    let mut found = named.iter().flat_map(|(_, digest)| whyoom_rules::find(digest, capacity));
+    let fails_gate =
+        named.iter().any(|(_, digest)| Report::new(digest, capacity).fails_gate(digest));
     let text = whyoom_report::render(&named, capacity, format, |shown| runs[shown].1.1.clone());
-    Ok((text, found.any(|one| one.is_problem())))
+    Ok(Reported { text, fails_gate })
 }
 
 pub fn what_if(options: WhatIf) -> Result<String> {

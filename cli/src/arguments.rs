@@ -63,7 +63,7 @@ pub enum Command {
         /// The device's size that verdicts assume
         #[arg(long, value_name = "SIZE", value_parser = capacity)]
         capacity: Option<Bytes>,
-        /// Exit with status 1 if there is such a finding
+        /// Exit with status 1 if there is such a finding, or if the run crashed or was killed
         #[arg(long, value_name = "SEVERITY")]
         fail_on: Option<FailOn>,
     },
@@ -166,6 +166,8 @@ pub struct Rehearse {
     /// End the program after N steps, or let it finish [default: once the peak has settled]
     #[arg(long, value_name = "N|all", value_parser = steps)]
     pub steps: Option<Steps>,
+    #[command(flatten)]
+    pub isolation: Isolation,
     /// The trace to write [default: named after the script, overwriting nothing]
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
@@ -177,6 +179,16 @@ pub struct Rehearse {
         value_name = "COMMAND"
     )]
     pub program: Vec<OsString>,
+}
+
+#[derive(Args, Clone)]
+pub struct Isolation {
+    /// Let the program use the network, for a download or a server
+    #[arg(long)]
+    pub network: bool,
+    /// Run with no sandbox. The program can then change your files and use the network
+    #[arg(long)]
+    pub no_sandbox: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -209,7 +221,7 @@ pub struct Fix {
     /// Include the edits that may change what the program does
     #[arg(long = "unsafe")]
     pub with_unsafe: bool,
-    /// Run the program for a few steps with and without the edits, in a copy, and compare
+    /// Run the program for a few steps with and without each edit, in a sandbox, and compare
     #[arg(long)]
     pub verify: bool,
     /// Verify on this virtual GPU [default: where the program first ran]
@@ -221,6 +233,8 @@ pub struct Fix {
     /// Run the trace's command without asking. Only for a trace of your own
     #[arg(long, requires = "verify")]
     pub yes: bool,
+    #[command(flatten)]
+    pub isolation: Isolation,
 }
 
 #[derive(Args)]

@@ -16,6 +16,7 @@ use crate::{
     host::Host,
     pages, rehearse, run,
     terminal::{Result, print, say},
+    trial,
 };
 
 const FAILED_CHECK: i64 = 1;
@@ -51,7 +52,7 @@ pub fn main(host: &dyn Host, arguments: Vec<OsString>) -> i64 {
 
 fn execute(host: &dyn Host, command: Command) -> Result<i64> {
     match command {
-        Command::Run(options) => return run::run(host, options, None),
+        Command::Run(options) => return run::run(host, options),
         Command::Rehearse(options) => return rehearse::rehearse(host, options),
         Command::Fit(options) => return fit::fit(host, options),
         Command::Fix(options) => return fix::fix(host, options),
@@ -61,9 +62,10 @@ fn execute(host: &dyn Host, command: Command) -> Result<i64> {
         Command::Share(options) => return pages::share(host, options),
         Command::Site { folder } => return pages::site(host, &folder),
         Command::Report { files, output, capacity, fail_on } => {
-            let (text, has_problem) = report(&files, capacity.map(|size| size.0), output.format())?;
-            print(&text)?;
-            if has_problem && fail_on.is_some() {
+            let capacity = capacity.map(|size| size.0);
+            let report = report(&files, capacity, output.format(), &|_, _| {})?;
+            print(&report.text)?;
+            if report.fails_gate && fail_on.is_some() {
                 return Ok(FAILED_CHECK);
             }
         }
@@ -71,7 +73,11 @@ fn execute(host: &dyn Host, command: Command) -> Result<i64> {
         Command::Diff { before, after, output } => print(&diff(&before, &after, output.format())?)?,
         Command::Explain { message, output } => print(&explain(&message)?.render(output.format()))?,
         Command::Convert { file, output } => convert(file, &output)?,
-        Command::Doctor => print(&(host.doctor()? + "\n"))?,
+        Command::Doctor => {
+            // First, since importing torch starts threads, and trying a route forks.
+            let sandbox = trial::describe_route();
+            print(&format!("{}\n{sandbox}\n", host.doctor()?))?
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "whyoom", &mut script);

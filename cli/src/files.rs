@@ -8,7 +8,7 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 use whyoom_model::run::Run;
-use whyoom_trace::{MAGIC, Trace, import, limits};
+use whyoom_trace::{Fact, MAGIC, Trace, import, limits};
 
 use crate::terminal::Result;
 
@@ -112,6 +112,20 @@ pub fn refuse_other_kind(output: &Path, ending: &str, inputs: &[PathBuf]) -> Res
     }
 }
 
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Fails now, if writing is going to, and not after a long run.
+pub fn check_writable(path: &Path) -> Result<()> {
+    let tried = match () {
+        () if path.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
+        () if path.exists() && !path.is_file() => Ok(()),
+        () => tempfile::tempfile_in(folder_of(path)).map(drop),
+    };
+    tried.map_err(|error| io_problem(path, &error))
+}
+
 pub fn write(path: &Path, bytes: &[u8], inputs: &[PathBuf]) -> Result<()> {
     refuse_to_replace(path, inputs)?;
     // A device or a pipe is written to, and a link is followed. Renaming would replace them.
@@ -119,17 +133,23 @@ pub fn write(path: &Path, bytes: &[u8], inputs: &[PathBuf]) -> Result<()> {
         return fs::write(path, bytes).map_err(|error| io_problem(path, &error));
     }
     let path = &fs::canonicalize(path).ok().filter(|_| path.is_symlink()).unwrap_or(path.into());
-    let folder =
-        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let write = || {
         // Not tempfile's own way of creating it, which only its owner could read.
         let mut file = tempfile::Builder::new()
             .prefix(".whyoom-")
-            .make_in(folder, |path| File::create_new(path))?;
+            .make_in(folder_of(path), |path| File::create_new(path))?;
         file.write_all(bytes)?;
         file.persist(path).map(drop).map_err(|failure| failure.error)
     };
     write().map_err(|error| io_problem(path, &error))
+}
+
+/// Should this fail, the trace is as it was.
+pub fn append_facts(trace: &Path, facts: &[Fact]) {
+    if trace.is_file() {
+        let file = File::options().append(true).open(trace);
+        let _ = file.and_then(|mut file| file.write_all(&Trace::facts_chunk(facts)));
+    }
 }
 
 pub fn only_run(path: &Path) -> Result<Run> {

@@ -1,17 +1,17 @@
 //! `whyoom fit`: the largest number that fits, by projecting and then rehearsing.
 
-use std::{ffi::OsString, fs, path::Path, rc::Rc};
+use std::{ffi::OsString, rc::Rc};
 
-use whyoom_model::run::Run;
 use whyoom_projection::search::{MOST_RUNS, Outcome, Search, Trial};
-use whyoom_trace::{Bytes, Ending, text};
+use whyoom_trace::Bytes;
 
 use crate::{
     arguments::{Fit, Rehearse},
     files,
-    host::{Host, Launched, Waiting},
-    run,
+    host::Host,
+    program::Program,
     terminal::{Result, print, print_to_stderr, say},
+    trial::{Tried, ran_out},
 };
 
 const PLACEHOLDER: &str = "{batch}";
@@ -19,7 +19,6 @@ const PLACEHOLDER: &str = "{batch}";
 const FIRST: u64 = 4;
 /// For a run that is only to measure a peak.
 const UNLIMITED: u64 = 1 << 43;
-const LAST_LINES: usize = 20;
 const NOTHING_FITS: i64 = 1;
 
 fn with_number(words: &[OsString], number: u64) -> Vec<OsString> {
@@ -39,7 +38,6 @@ pub fn fit(host: &dyn Host, Fit { from, multiple_of, margin, rehearsal }: Fit) -
     let rehearsal = Rehearse { capacity: Some(Bytes(capacity)), ..rehearsal };
     rehearsal.check(host)?;
     rehearsal.output.iter().try_for_each(|path| files::refuse_other_kind(path, "whyoom", &[]))?;
-    let folder = tempfile::tempdir().map_err(|error| error.to_string())?;
     let mut search = Search::new(capacity, from.unwrap_or(FIRST), multiple_of);
     while let Some(trial) = search.next_trial() {
         let count = search.runs() + 1;
@@ -47,7 +45,17 @@ pub fn fit(host: &dyn Host, Fit { from, multiple_of, margin, rehearsal }: Fit) -
             "whyoom: run {count} of at most {MOST_RUNS}, with {}: ",
             trial.number
         ));
-        let run = rehearse(host, &rehearsal, trial, folder.path())?;
+        let tried = rehearse(host, &rehearsal, trial)?;
+        if let Some(signal) = tried.interruption {
+            return Ok(-signal);
+        }
+        let Some(run) = tried.main_run()?.filter(|run| tried.status == 0 || ran_out(run)) else {
+            print_to_stderr(&format!("\n{}", tried.last_words()));
+            return Err(format!(
+                "with {}, the program failed, and not for memory. --from and --multiple-of choose other numbers",
+                trial.number
+            ));
+        };
         let peak = run
             .digest
             .devices
@@ -56,7 +64,7 @@ pub fn fit(host: &dyn Host, Fit { from, multiple_of, margin, rehearsal }: Fit) -
             .map(|one| one.peak_reserved)
             .max();
         let peak = Bytes(peak.ok_or("the program put nothing on the GPU")?);
-        print_to_stderr(&match search.add(trial, run) {
+        print_to_stderr(&match search.add(trial, Rc::new(run)) {
             Outcome::Fits => format!("it fits, and reserves {peak}.\n"),
             Outcome::RanOut => "it runs out of memory.\n".into(),
             Outcome::Measured => format!("it would reserve {peak}.\n"),
@@ -87,37 +95,10 @@ pub fn fit(host: &dyn Host, Fit { from, multiple_of, margin, rehearsal }: Fit) -
     Ok(0)
 }
 
-/// Of several ranks' runs, the one that matters most.
-fn rehearse(host: &dyn Host, options: &Rehearse, trial: Trial, folder: &Path) -> Result<Rc<Run>> {
-    let (run, rehearsal) = Rehearse {
-        capacity: if trial.only_measures { Some(Bytes(UNLIMITED)) } else { options.capacity },
-        output: Some(folder.join("trial.whyoom")),
-        program: with_number(&options.program, trial.number),
-        ..options.clone()
-    }
-    .into_run();
-    let log = folder.join("output");
-    let Launched { status, traces } =
-        run::record(host, run, rehearsal, Waiting::WithLog(log.clone()))?;
-    let ran_out =
-        |run: &Run| run.digest.ending.as_ref().is_some_and(|end| end.ending == Ending::OutOfMemory);
-    let peak = |run: &Run| {
-        run.digest.devices.iter().map(|one| (!one.device.is_host(), one.peak_allocated)).max()
-    };
-    let runs = files::map_traces(&traces, files::analyze)?.into_iter().map(|(_, run)| run);
-    match runs.max_by_key(|run| (ran_out(run), peak(run))) {
-        Some(run) if status == 0 || ran_out(&run) => Ok(Rc::new(run)),
-        _ => {
-            let said = text::decode(&fs::read(&log).unwrap_or_default()).to_string();
-            let lines: Vec<&str> = said.lines().collect();
-            print_to_stderr(&format!(
-                "\n{}\n",
-                lines[lines.len().saturating_sub(LAST_LINES)..].join("\n")
-            ));
-            Err(format!(
-                "with {}, the program failed, and not for memory. --from and --multiple-of choose other numbers",
-                trial.number
-            ))
-        }
-    }
+fn rehearse(host: &dyn Host, options: &Rehearse, trial: Trial) -> Result<Tried> {
+    let capacity = if trial.only_measures { Some(Bytes(UNLIMITED)) } else { options.capacity };
+    let program = Program::find(host, &with_number(&options.program, trial.number))?;
+    let mut trial = Rehearse { capacity, ..options.clone() }.trial(program.command);
+    trial.is_quiet = true;
+    trial.run(host)
 }

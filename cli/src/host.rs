@@ -1,12 +1,14 @@
 //! What the command needs from the Python that it is installed in.
 
 use std::{
+    collections::BTreeMap,
     ffi::OsString,
     path::{Path, PathBuf},
 };
 
 use crate::terminal::Result;
 
+/// A real run, with no sandbox.
 pub struct Launch {
     /// It starts with the path of an executable.
     pub command: Vec<OsString>,
@@ -14,22 +16,8 @@ pub struct Launch {
     pub overwrite: bool,
     pub capacity: Option<u64>,
     pub steps: Option<u64>,
-    pub waiting: Waiting,
-    pub rehearsal: Option<Rehearsal>,
-}
-
-pub enum Waiting {
-    No,
-    Yes,
-    /// The command's output goes to this file.
-    WithLog(PathBuf),
-}
-
-pub struct Rehearsal {
-    /// It ends once its steps repeat.
-    pub settles: bool,
-    /// The virtual GPU's settings.
-    pub variables: Vec<(String, String)>,
+    /// Otherwise this process may become the command.
+    pub must_return: bool,
 }
 
 pub struct Launched {
@@ -38,17 +26,40 @@ pub struct Launched {
     pub traces: Vec<PathBuf>,
 }
 
+/// How to record a run in the sandbox. It is sent to Python as JSON.
+#[derive(Clone, Default, serde::Serialize)]
+pub struct Recording {
+    pub capacity: Option<u64>,
+    pub steps: Option<u64>,
+    /// The program is ended once its steps repeat.
+    pub settles: bool,
+    /// The virtual GPU's settings, as environment variables. With none, the real GPUs are used.
+    pub virtual_gpu: Option<BTreeMap<String, String>>,
+    /// The program is seeded, and its losses and weights are listed.
+    pub observes: bool,
+}
+
 pub trait Host {
     /// The folder of the files that ship with whyoom.
     fn package(&self) -> Result<PathBuf>;
     fn has_torch(&self) -> Result<bool>;
     fn why_not_rehearse(&self) -> Result<Option<String>>;
     fn python(&self) -> Result<PathBuf>;
-    /// Runs a command under the recorder. Unless it is to wait, this process may become the
-    /// command, and [`crate::report_run`] is then called at its end.
+    /// Runs a command under the recorder. If this process becomes the command, then
+    /// [`crate::RunReport`] is used at its end.
     fn launch(&self, launch: Launch) -> Result<Launched>;
-    /// `request` is the JSON that `whyoom._fix.command` takes. Returns the exit status.
-    fn fix(&self, request: &str) -> Result<i64>;
+    /// The environment in which a command records to `trace`, and keeps its other files in `folder`.
+    fn environment(
+        &self,
+        recording: &Recording,
+        trace: &Path,
+        folder: &Path,
+    ) -> Result<BTreeMap<OsString, OsString>>;
+    /// With `overwrite`, removes the traces of an earlier job of that name. Otherwise, returns a
+    /// name like it that no job has.
+    fn make_room(&self, trace: &Path, overwrite: bool) -> Result<PathBuf>;
+    /// Calls a function of `whyoom._fix.engine`, which takes and returns JSON.
+    fn edit_engine(&self, function: &str, request: &str) -> Result<String>;
     /// Returns whether a browser was found.
     fn open_in_browser(&self, page: &Path) -> Result<bool>;
     /// Whether and how recording works here.

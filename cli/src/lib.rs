@@ -3,6 +3,7 @@
 mod answers;
 mod arguments;
 mod command;
+mod edits;
 mod files;
 mod fit;
 mod fix;
@@ -12,11 +13,13 @@ mod pages;
 mod program;
 mod rehearse;
 mod run;
+mod run_report;
 mod terminal;
+mod trial;
 
 pub use answers::report_as;
 pub use arguments::capacity;
 pub use command::main;
-pub use host::{Host, Launch, Launched, Rehearsal, Waiting};
+pub use host::{Host, Launch, Launched, Recording};
 pub use pages::page_of;
-pub use run::report_run;
+pub use run_report::{RunReport, note_exit_status};

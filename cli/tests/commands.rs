@@ -2,12 +2,13 @@
 
 use std::{
     cell::RefCell,
+    collections::BTreeMap,
     ffi::OsString,
     fs,
     path::{Path, PathBuf},
 };
 
-use whyoom_cli::{Host, Launch, Launched};
+use whyoom_cli::{Host, Launch, Launched, Recording, RunReport};
 use whyoom_model::builder::Program;
 
 const CTRL_C_ON_WINDOWS: i64 = 0xC000_013A;
@@ -39,7 +40,20 @@ impl Host for Fake {
         Ok("/bin/python".into())
     }
 
-    fn fix(&self, _: &str) -> Result<i64, String> {
+    fn environment(
+        &self,
+        _: &Recording,
+        _: &Path,
+        _: &Path,
+    ) -> Result<BTreeMap<OsString, OsString>, String> {
+        Err("no recorder".into())
+    }
+
+    fn make_room(&self, trace: &Path, _: bool) -> Result<PathBuf, String> {
+        Ok(trace.into())
+    }
+
+    fn edit_engine(&self, _: &str, _: &str) -> Result<String, String> {
         Err("no parser".into())
     }
 
@@ -101,7 +115,7 @@ fn a_kill_is_an_oom_only_if_the_kernel_counts_one() {
     for for_memory in [false, true] {
         let folder = tempfile::tempdir().unwrap();
         let trace = trace_in(folder.path());
-        whyoom_cli::report_run(vec![trace.clone().into()], for_memory);
+        RunReport::new(&Fake::default(), vec![trace.clone().into()], for_memory).print();
         let status = whyoom(&Fake::default(), &["report", &trace, "--fail-on=problem"]);
         assert_eq!(status, i64::from(for_memory));
     }

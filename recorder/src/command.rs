@@ -1,17 +1,23 @@
 //! Lets Python call the `whyoom` command, and the command call Python.
 
 use std::{
+    collections::BTreeMap,
     ffi::OsString,
     path::{Path, PathBuf},
 };
 
 use pyo3::{call::PyCallArgs, conversion::FromPyObjectOwned, exceptions::PyValueError, prelude::*};
-use whyoom_cli::{Host, Launch, Launched, Waiting};
+use whyoom_cli::{Host, Launch, Launched, Recording, RunReport};
+
+use crate::exit;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(report, module)?)?;
     module.add_function(wrap_pyfunction!(report_run, module)?)?;
+    module.add_function(wrap_pyfunction!(report_at_exit, module)?)?;
+    module.add_function(wrap_pyfunction!(await_exit_status, module)?)?;
+    module.add_function(wrap_pyfunction!(without_free_text, module)?)?;
     module.add_function(wrap_pyfunction!(notebook_page, module)?)?;
     module.add_function(wrap_pyfunction!(parse_size, module)?)
 }
@@ -55,17 +61,28 @@ impl Host for Interpreter<'_> {
     }
 
     fn launch(&self, launch: Launch) -> Result<Launched, String> {
-        let Launch { command, output, overwrite, capacity, steps, waiting, rehearsal } = launch;
-        let must_return = !matches!(waiting, Waiting::No);
-        let log = if let Waiting::WithLog(path) = waiting { Some(path) } else { None };
-        let rehearsal = rehearsal.map(|it| (it.settles, it.variables));
-        let arguments = (command, output, overwrite, capacity, steps, must_return, log, rehearsal);
+        let Launch { command, output, overwrite, capacity, steps, must_return } = launch;
+        let arguments = (command, output, overwrite, capacity, steps, must_return);
         let (status, traces) = self.call("whyoom._launch", "run", arguments)?;
         Ok(Launched { status, traces })
     }
 
-    fn fix(&self, request: &str) -> Result<i64, String> {
-        self.call("whyoom._fix.command", "main", (request,))
+    fn environment(
+        &self,
+        recording: &Recording,
+        trace: &Path,
+        folder: &Path,
+    ) -> Result<BTreeMap<OsString, OsString>, String> {
+        let recording = serde_json::to_string(recording).map_err(|error| error.to_string())?;
+        self.call("whyoom._launch", "trial_environment", (recording, trace, folder))
+    }
+
+    fn make_room(&self, trace: &Path, overwrite: bool) -> Result<PathBuf, String> {
+        self.call("whyoom._launch", "make_room", (trace, overwrite))
+    }
+
+    fn edit_engine(&self, function: &str, request: &str) -> Result<String, String> {
+        self.call("whyoom._fix.engine", function, (request,))
     }
 
     fn open_in_browser(&self, page: &Path) -> Result<bool, String> {
@@ -84,13 +101,29 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> i64 {
 }
 
 #[pyfunction]
-fn report(path: PathBuf, format: &str) -> PyResult<String> {
-    whyoom_cli::report_as(path, format).map_err(PyValueError::new_err)
+fn report(py: Python<'_>, path: PathBuf, format: &str) -> PyResult<String> {
+    whyoom_cli::report_as(&Interpreter(py), path, format).map_err(PyValueError::new_err)
 }
 
 #[pyfunction]
-fn report_run(traces: Vec<PathBuf>, kernel_killed_one: bool) {
-    whyoom_cli::report_run(traces, kernel_killed_one);
+fn report_run(py: Python<'_>, traces: Vec<PathBuf>, kernel_killed_one: bool) {
+    RunReport::new(&Interpreter(py), traces, kernel_killed_one).print();
+}
+
+#[pyfunction]
+fn report_at_exit(py: Python<'_>, traces: Vec<PathBuf>, reminder: PathBuf) {
+    exit::report(RunReport::new(&Interpreter(py), traces, false), reminder);
+}
+
+#[pyfunction]
+fn await_exit_status(trace: PathBuf) {
+    exit::correct_ending_of(trace);
+}
+
+/// A line of source as a shared trace has it.
+#[pyfunction]
+fn without_free_text(line: &str) -> String {
+    whyoom_trace::without_free_text(line)
 }
 
 #[pyfunction]

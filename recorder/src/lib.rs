@@ -8,6 +8,7 @@
 #![cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), allow(dead_code))]
 
 mod command;
+mod exit;
 mod record;
 mod sys;
 

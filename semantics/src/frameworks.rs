@@ -12,13 +12,15 @@ pub enum Framework {
     Peft = 4,
     Transformers = 5,
     Accelerate = 6,
+    /// `nn.DataParallel` on several GPUs, in one process.
+    DataParallel = 7,
 }
 
 use Framework::*;
 
 /// Two parts of a library file's path: files that run only if the program uses that framework, and
 /// not just imports it or its tokenizers. The first match counts.
-const FILES: [(&str, &str, Framework); 7] = [
+const FILES: [(&str, &str, Framework); 8] = [
     ("/torchmetrics/", "/metric.py", Torchmetrics),
     ("/transformers/", "/trainer.py", Trainer),
     ("lightning/", "/trainer/trainer.py", Lightning),
@@ -26,6 +28,7 @@ const FILES: [(&str, &str, Framework); 7] = [
     ("/peft/", "/peft_model.py", Peft),
     ("/transformers/", "/modeling_", Transformers),
     ("/accelerate/", "/accelerator.py", Accelerate),
+    ("/torch/", "/nn/parallel/parallel_apply.py", DataParallel),
 ];
 
 impl Framework {

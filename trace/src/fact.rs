@@ -6,9 +6,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    BlockId, BlockIds, Coverage, Device, Dtype, Environment, File, Held, HostReading, HostSearch,
-    Label, Membership, ModuleId, Name, OperatorName, Path, Position, Search, ShapeId, SiteId,
-    SourceLine, Tables, TensorKind, Text, TextId, open_enum, records,
+    BlockId, BlockIds, Censor, Code, Coverage, Device, Dtype, Environment, File, Held, HostReading,
+    HostSearch, Label, Membership, ModuleId, Name, OperatorName, Path, Position, Redact, Sandbox,
+    Search, ShapeId, SiteId, SourceLine, Tables, TensorKind, Text, TextId, open_enum, records,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,11 +63,14 @@ pub enum Fact {
     Checksum(Checksum),
     /// In a thinned trace: what projections replay, as the analysis has packed it. It has no text.
     Projection(Vec<u8>),
+    Sandbox(Sandbox),
+    SafeEdit(SafeEdit),
+    Generation(Generation),
 }
 
 impl Fact {
     /// The number of variants. A reader skips a section with a higher tag.
-    pub const KNOWN: u32 = 36;
+    pub const KNOWN: u32 = 39;
 }
 
 open_enum! {
@@ -89,6 +92,8 @@ open_enum! {
         SharedMemoryFull,
         /// cuDNN or cuBLAS gave an error that has several causes, of which a full GPU is one.
         LibraryFailed,
+        /// SIGTERM.
+        Terminated,
     }
 
     /// What was left out to keep a file within a limit.
@@ -121,7 +126,7 @@ open_enum! {
         /// The subject is memory that a real GPU would need.
         LeftOut,
         Estimated,
-        /// The line wrote, replaced or removed a file, and that was diverted.
+        /// In a trace with no [`Sandbox`]: a write at the line was diverted.
         Diverted,
         /// The subject is an experiment tracker.
         Silenced,
@@ -151,6 +156,13 @@ records! {
         pub capacity: u64,
         /// It ran no kernels.
         pub is_virtual: bool,
+    }
+
+    /// A GPU's compute capability, such as 7 and 5 for a T4.
+    pub struct Generation {
+        pub device: Device,
+        pub major: u32,
+        pub minor: u32,
     }
 
     #[derive(Copy)]
@@ -284,6 +296,17 @@ records! {
         pub crc32: u32,
     }
 
+    /// A change of the source that cures a finding, and was shown to leave results as they are.
+    pub struct SafeEdit {
+        /// The finding's kind, as reports spell it, and its first line.
+        pub kind: Text,
+        pub finding_at: SourceLine,
+        /// The first line that changes.
+        pub at: SourceLine,
+        pub before: Vec<Code>,
+        pub after: Vec<Code>,
+    }
+
     pub struct Remark {
         pub kind: RemarkKind,
         pub subject: Text,
@@ -306,9 +329,61 @@ impl From<Ending> for End {
 }
 
 impl Ending {
+    /// Whether someone asked the program to end.
+    pub fn is_by_signal(self) -> bool {
+        matches!(self, Ending::Interrupted | Ending::Terminated)
+    }
+
     /// Whether the host's memory ran out, elsewhere than in PyTorch's allocator.
     pub fn is_host_out_of_memory(self) -> bool {
         use Ending::*;
         matches!(self, HostOutOfMemory | Killed | WorkerKilled | SharedMemoryFull)
+    }
+}
+
+impl Redact for Fact {
+    fn redact(&mut self, censor: &mut dyn Censor) {
+        match self {
+            Fact::Module(record) => record.redact(censor),
+            Fact::Source(record) => record.redact(censor),
+            Fact::Gpu(record) => record.redact(censor),
+            Fact::Driver(record) => record.redact(censor),
+            Fact::Search(record) => record.redact(censor),
+            Fact::Graph(record) => record.redact(censor),
+            Fact::Tensor(record) => record.redact(censor),
+            Fact::Optimizer(record) => record.redact(censor),
+            Fact::Membership(record) => record.redact(censor),
+            Fact::Mark(record) => record.redact(censor),
+            Fact::End(record) => record.redact(censor),
+            Fact::Call(record) => record.redact(censor),
+            Fact::Reads(record) => record.redact(censor),
+            Fact::Pool(record) => record.redact(censor),
+            Fact::Coverage(record) => record.redact(censor),
+            Fact::Broadcast(record) => record.redact(censor),
+            Fact::FailedRequest(record) => record.redact(censor),
+            Fact::Unoptimized(record) => record.redact(censor),
+            Fact::Checkpointing(record) => record.redact(censor),
+            Fact::Host(record) => record.redact(censor),
+            Fact::HostSearch(record) => record.redact(censor),
+            Fact::Cell(record) => record.redact(censor),
+            Fact::Omitted(record) => record.redact(censor),
+            Fact::AllocatorSettings(record) => record.redact(censor),
+            Fact::Allowance(record) => record.redact(censor),
+            Fact::Remark(record) => record.redact(censor),
+            Fact::Environment(record) => record.redact(censor),
+            Fact::Checksum(record) => record.redact(censor),
+            Fact::Sandbox(record) => record.redact(censor),
+            Fact::SafeEdit(record) => record.redact(censor),
+            Fact::Generation(record) => record.redact(censor),
+            // Tables and digests have text too, which their own types know how to treat.
+            Fact::Tables(_)
+            | Fact::Digest(_)
+            | Fact::SiteOp { .. }
+            | Fact::Activities(_)
+            | Fact::Resident { position: _, bytes: _ }
+            | Fact::BatchSize(_)
+            | Fact::Projection(_)
+            | Fact::UnseenWeights(_) => {}
+        }
     }
 }

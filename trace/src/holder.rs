@@ -69,7 +69,7 @@ pub struct Part {
 impl Redact for Part {
     fn redact(&mut self, censor: &mut dyn Censor) {
         match self.link {
-            Link::Key => self.name.0 = censor.label(&self.name),
+            Link::Key => self.name.0 = censor.key(&self.name),
             _ => self.name.redact(censor),
         }
     }

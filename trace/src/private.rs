@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 pub trait Censor {
     fn name(&mut self, text: &str) -> String;
     fn label(&mut self, text: &str) -> String;
+    /// A dictionary's key on the way to a tensor.
+    fn key(&mut self, text: &str) -> String;
     fn file(&mut self, path: &str) -> String;
     fn code(&mut self, source: &str) -> String;
     fn operator(&mut self, name: &str) -> String;
@@ -62,7 +64,7 @@ macro_rules! private_text {
 private_text! {
     /// Chosen by the program's author: a variable, function, class or module.
     Name => name,
-    /// A mark or a key, which may hold any string that the program had.
+    /// A mark, which may hold any string that the program had.
     Label => label,
     /// The path of a source file.
     File => file,

@@ -61,6 +61,8 @@ pub(crate) fn entries(fact: &Fact) -> usize {
         Fact::Call(call) => call.inputs.iter().map(|input| 1 + input.dims.len()).sum(),
         Fact::Coverage(it) => it.sites.len() + it.blocks.len(),
         Fact::Broadcast(it) => it.operands.len(),
+        Fact::SafeEdit(it) => it.before.len() + it.after.len(),
+        Fact::Sandbox(it) => it.listings().iter().map(|listing| listing.first.len()).sum(),
         Fact::Unoptimized(it) => it.path.parts.len() + it.writes.len(),
         Fact::Checkpointing(it) => it.path.parts.len() + it.lines.len() + it.modules.len(),
         Fact::HostSearch(search) => {
@@ -134,6 +136,7 @@ pub(crate) fn is_sound(fact: &Fact, sizes: TableSizes) -> bool {
             it.holders.iter().all(|one| is_short(&one.path))
                 && within(it.holders.iter().map(|one| one.bytes).chain(it.pinned))
         }
+        Fact::Sandbox(it) => within(it.listings().map(|listing| listing.count)),
         Fact::Allowance(it) => it.bytes <= limits::SIZE,
         Fact::Gpu(gpu) => gpu.capacity <= limits::SIZE,
         _ => true,

@@ -80,12 +80,12 @@ impl Trace {
         })
     }
 
-    /// What to append to the file of a process that could not write its own ending. It counts
-    /// only if the file ends with a whole chunk.
-    pub fn ending_chunk(ending: crate::Ending) -> Vec<u8> {
+    /// What to append to a file to add facts to it. It counts only if the file ends with a whole
+    /// chunk.
+    pub fn facts_chunk(facts: &[Fact]) -> Vec<u8> {
         let mut writer = Writer::deflate(1);
         writer.take();
-        writer.write_facts(&[Fact::End(ending.into())]).expect("writing to memory does not fail");
+        writer.write_facts(facts).expect("writing to memory does not fail");
         writer.take()
     }
 

@@ -7,9 +7,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use whyoom_semantics::{is_builtin_node, is_library, is_public_package, state_per_parameter};
 
-use crate::{Censor, Fact, Redact, Tables, TextId, Trace, scrub::Scrubber};
+use crate::{
+    Censor, Fact, Redact, SourceLine, Tables, TextId, Trace,
+    free_text::{BLANK, subscripts, without_free_text},
+    scrub::Scrubber,
+};
 
-/// Names of users and hosts, paths, addresses, tokens and command-line arguments always go.
+/// Strings, comments, folders, command-line arguments and the names of the user and host always go.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Redaction {
     pub drop_source: bool,
@@ -25,6 +29,8 @@ pub struct Redactor {
     /// Every text that it has let through.
     pub said: BTreeSet<String>,
     words: Regex,
+    /// Those that a line of source has as a subscript. Any other key may have been read from data.
+    spelled_keys: FxHashSet<String>,
     files: BTreeMap<String, String>,
     short_names: FxHashSet<String>,
     names: BTreeMap<String, String>,
@@ -46,6 +52,55 @@ const PLAIN_WORDS: [&str; 12] = [
     "cache",
 ];
 
+/// A mark may be made from data, so it is kept only if it has no words but these, and short numbers.
+const MARK_WORDS: [&str; 30] = [
+    "epoch",
+    "step",
+    "iteration",
+    "batch",
+    "round",
+    "trial",
+    "fold",
+    "phase",
+    "train",
+    "training",
+    "val",
+    "validation",
+    "eval",
+    "evaluation",
+    "test",
+    "inference",
+    "warmup",
+    "forward",
+    "backward",
+    "optimizer",
+    "load",
+    "save",
+    "checkpoint",
+    "model",
+    "data",
+    "start",
+    "end",
+    "before",
+    "after",
+    "done",
+];
+const LONGEST_COUNT: usize = 5;
+
+fn spelled_keys(trace: &Trace) -> FxHashSet<String> {
+    let mut lines: Vec<&SourceLine> = Vec::new();
+    for fact in &trace.facts {
+        match fact {
+            Fact::Source(line) => lines.push(line),
+            Fact::Search(it) => lines.extend(it.holders.iter().flat_map(|one| &one.writes)),
+            Fact::HostSearch(it) => lines.extend(it.holders.iter().flat_map(|one| &one.writes)),
+            _ => {}
+        }
+    }
+    let sources: FxHashSet<&str> = lines.into_iter().map(|line| &*line.source).collect();
+    sources.into_iter().flat_map(subscripts).map(String::from).collect()
+}
+
 impl Redactor {
     pub fn new(trace: &Trace, options: Redaction) -> Self {
         let pattern = |source: &str| Regex::new(source).expect("a fixed pattern");
@@ -59,6 +114,7 @@ impl Redactor {
             words: pattern(
                 r"[^\x00-\x40\x5b-\x5e\x60\x7b-\x7f][^\x00-\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\x7f]*",
             ),
+            spelled_keys: spelled_keys(trace),
             files: BTreeMap::new(),
             short_names: FxHashSet::default(),
             names: BTreeMap::new(),
@@ -131,51 +187,21 @@ impl Redactor {
     /// Returns whether to keep it.
     fn fact(&mut self, fact: &mut Fact) -> bool {
         match fact {
-            Fact::Environment(environment) => {
-                (environment.arguments, environment.private) = Default::default();
-                environment.redact(self)
-            }
-            Fact::Module(record) => record.redact(self),
-            Fact::Source(record) => record.redact(self),
-            Fact::Gpu(record) => record.redact(self),
-            Fact::Driver(record) => record.redact(self),
-            Fact::Search(record) => record.redact(self),
-            Fact::Graph(record) => record.redact(self),
-            Fact::Tensor(record) => record.redact(self),
-            Fact::Optimizer(name) if state_per_parameter(name).is_some() || &**name == "SGD" => {
-                drop(self.say(name))
-            }
-            Fact::Optimizer(record) => record.redact(self),
-            Fact::Membership(record) => record.redact(self),
-            Fact::Mark(record) => record.redact(self),
-            Fact::End(record) => record.redact(self),
-            Fact::Call(record) => record.redact(self),
-            Fact::Reads(record) => record.redact(self),
-            Fact::Pool(record) => record.redact(self),
-            Fact::Coverage(record) => record.redact(self),
-            Fact::Broadcast(record) => record.redact(self),
-            Fact::FailedRequest(record) => record.redact(self),
-            Fact::Unoptimized(record) => record.redact(self),
-            Fact::Checkpointing(record) => record.redact(self),
-            Fact::Host(record) => record.redact(self),
-            Fact::HostSearch(record) => record.redact(self),
-            Fact::Cell(record) => record.redact(self),
-            Fact::Omitted(record) => record.redact(self),
-            Fact::AllocatorSettings(record) => record.redact(self),
-            Fact::Allowance(record) => record.redact(self),
-            Fact::Remark(record) => record.redact(self),
-            Fact::Resident { position: _, bytes: _ }
-            | Fact::BatchSize(_)
-            | Fact::Projection(_)
-            | Fact::UnseenWeights(_) => {}
             Fact::Tables(_)
             | Fact::SiteOp { .. }
             | Fact::Checksum(_)
             | Fact::Digest(_)
-            | Fact::Activities(_) => {
-                return false;
+            | Fact::Activities(_) => return false,
+            Fact::Optimizer(name) if state_per_parameter(name).is_some() || &**name == "SGD" => {
+                self.say(name);
+                return true;
             }
+            Fact::Environment(environment) => {
+                (environment.arguments, environment.private) = Default::default();
+            }
+            _ => {}
         }
+        fact.redact(self);
         true
     }
 }
@@ -201,9 +227,16 @@ impl Censor for Redactor {
     }
 
     fn label(&mut self, text: &str) -> String {
-        let label =
-            if self.options.replace_names { self.rename(text) } else { self.scrubber.label(text) };
-        self.say(&label)
+        let is_count =
+            |word: &&str| word.len() <= LONGEST_COUNT && word.bytes().all(|it| it.is_ascii_digit());
+        let (counts, words): (Vec<&str>, Vec<&str>) = text.split_whitespace().partition(is_count);
+        let is_plain = counts.len() <= words.len()
+            && words.iter().all(|word| MARK_WORDS.contains(&&*word.to_lowercase()));
+        self.say(if is_plain { text } else { BLANK })
+    }
+
+    fn key(&mut self, text: &str) -> String {
+        if self.spelled_keys.contains(text) { self.name(text) } else { self.say(BLANK) }
     }
 
     fn operator(&mut self, text: &str) -> String {
@@ -245,6 +278,10 @@ impl Censor for Redactor {
 
     fn code(&mut self, source: &str) -> String {
         let dropped = self.options.drop_source || self.options.replace_names;
-        if dropped { String::new() } else { self.say(&self.scrubber.code(source)) }
+        if dropped {
+            String::new()
+        } else {
+            self.say(&self.scrubber.text(&without_free_text(source)))
+        }
     }
 }

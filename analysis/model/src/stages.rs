@@ -1,5 +1,7 @@
 //! Runs the stages in order, and keeps their values for later questions.
 
+use std::collections::BTreeSet;
+
 use whyoom_trace::{Block, BlockId, Device, Result, SiteId};
 
 use crate::{
@@ -77,6 +79,16 @@ impl Stages {
 
     pub fn place(&self, site: SiteId) -> Place {
         self.sites.place(&self.catalog, site)
+    }
+
+    /// The files and lines that were running when a backward call was made, or when a node of a
+    /// sampled backward call's graph was.
+    pub fn trained_lines(&self) -> BTreeSet<(String, u32)> {
+        let graphs = crate::facts!(self.catalog, Graph).flat_map(|graph| &graph.groups);
+        let backwards = self.lifetimes.autograd.callers.keys().copied();
+        let sites: BTreeSet<SiteId> = graphs.map(|group| group.site).chain(backwards).collect();
+        let frames = sites.into_iter().flat_map(|site| self.catalog.stack(site));
+        frames.map(|frame| (frame.file.0, frame.line)).collect()
     }
 
     pub fn device(&self, device: Device) -> Option<&DeviceLife> {

@@ -106,23 +106,6 @@ impl Lever {
         }
     }
 
-    /// Whether the program's results stay as they were, but for rounding.
-    pub fn keeps_results(&self) -> bool {
-        use Lever::*;
-        matches!(
-            self,
-            Fix(_)
-                | Scope
-                | InPlace
-                | Checkpoint(_)
-                | Allocator(_)
-                | ChunkedLoss
-                | FusedAttention
-                | Shard { .. }
-                | Accumulation
-        )
-    }
-
     /// Levers that read the recorded sizes and lifetimes come before those that change them.
     pub(crate) fn order(&self) -> u8 {
         match self {

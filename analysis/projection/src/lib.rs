@@ -4,6 +4,7 @@ mod allocator;
 mod assumptions;
 mod baseline;
 mod batch;
+mod effects;
 mod lever;
 mod levers;
 mod maker;
@@ -19,6 +20,7 @@ mod stored;
 mod unfinished;
 
 pub use baseline::pack;
+pub use effects::has_bfloat16;
 pub use lever::{Lever, Optimizer, Weights};
 pub use levers::CHUNKS;
 pub use plan::{merged, windows};

@@ -4,11 +4,12 @@
 
 use serde::{Deserialize, Serialize};
 use whyoom_rules::{Case, Kind};
+use whyoom_semantics::Framework;
 
 use crate::{
+    effects::has_bfloat16,
     gpus::GPUS,
     lever::{Lever, Optimizer, Weights},
-    maker::Trait,
     projector::Projector,
     question::Question,
     scaling::Estimate,
@@ -35,6 +36,10 @@ pub struct Proposal {
     pub is_guessed: bool,
     /// A smaller batch then changes the statistics.
     pub normalizes_batch: bool,
+    /// A smaller batch then gives each sample fewer others to be compared with.
+    pub compares_samples: bool,
+    /// Those of the levers that change this program's results.
+    pub changing_results: Vec<Lever>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -84,6 +89,16 @@ impl Projector {
         });
         let mut levers: Vec<Lever> =
             pulled.chain((shrinks && trains).then_some(Lever::Accumulation)).collect();
+        // In its place there would be float16, in which Adam's first step makes most weights NaN.
+        let digest = &baseline.run.digest;
+        let trains_adapters = levers.contains(&Lever::Lora(LORA_RANK))
+            || digest.frameworks & Framework::Peft.bit() != 0;
+        if trains
+            && !trains_adapters
+            && has_bfloat16(digest, question.gpu.as_deref()) == Some(false)
+        {
+            levers.retain(|lever| *lever != Lever::Weights(Weights::Bf16));
+        }
         let all = levers.clone();
         levers.retain(|lever| baseline.check(lever, &all).is_ok());
         let variant = baseline.variant(&levers);
@@ -102,6 +117,7 @@ impl Projector {
             (if shrinks { 1 } else { largest }..=largest).rev().take(LARGEST_DIVIDED as usize);
         let batch = sizes.find(|&size| {
             (!trains || baseline.batch.is_multiple_of(size))
+                && (!shrinks || size.is_multiple_of(digest.replicas()))
                 && self.gets_through(&variant, size, estimate, safe, room)
         })?;
         (shrinks || !levers.is_empty() || question.gpu.is_some()).then(|| Proposal {
@@ -112,11 +128,9 @@ impl Projector {
                 .map_or(0, |outcome| outcome.allocated),
             capacity: capacity.unwrap_or(0),
             is_guessed: baseline.is_lower_bound(),
-            normalizes_batch: baseline
-                .plan
-                .blocks
-                .iter()
-                .any(|block| block.is(Trait::NormalizesBatch)),
+            normalizes_batch: self.normalizes_batch(),
+            compares_samples: self.compares_samples(),
+            changing_results: levers.iter().filter(|it| !self.keeps_results(it)).cloned().collect(),
             levers,
             ..Proposal::default()
         })

@@ -28,10 +28,14 @@ pub struct Finding {
     pub locations: Vec<Frame>,
     pub summary: String,
     pub fix: String,
+    /// Only one that was shown to be safe.
     pub edit: Option<Edit>,
     /// What `whyoom fix` is to try, and the holder that it is about.
-    pub mend: Option<Mend>,
+    pub edit_kind: Option<EditKind>,
     pub path: Path,
+    pub is_held_through_graph: bool,
+    /// The user's frames where the memory was made, innermost first.
+    pub callers: Vec<Frame>,
     /// By how much the fix would lower the peak.
     pub saves: Option<u64>,
     pub evidence: Vec<String>,
@@ -42,12 +46,14 @@ pub struct Finding {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Edit {
+    /// Such as `train.py:12`.
+    pub at: String,
     pub before: String,
     pub after: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Mend {
+pub enum EditKind {
     /// Of what is stored in the holder.
     Detach,
     Clone,
@@ -106,9 +112,11 @@ impl Finding {
         out.text(&self.summary);
         out.labelled(self.particulars());
         if let Some(edit) = &self.edit {
+            let is_elsewhere = self.locations.first().is_none_or(|line| line.label() != edit.at);
             out.0.push(Part::Code(format!(
-                "- {}\n+ {}",
-                edit.before,
+                "{}- {}\n+ {}",
+                if is_elsewhere { format!("@@ {} @@\n", edit.at) } else { String::new() },
+                edit.before.replace('\n', "\n- "),
                 edit.after.replace('\n', "\n+ ")
             )));
         }

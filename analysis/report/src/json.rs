@@ -98,6 +98,7 @@ fn ending(ending: Ending) -> &'static str {
         Ending::Exception | Ending::LibraryFailed => "exception",
         Ending::OutOfMemory => "out-of-memory",
         Ending::Interrupted => "interrupted",
+        Ending::Terminated => "terminated",
         Ending::HostOutOfMemory => "host-out-of-memory",
         Ending::Killed => "killed",
         Ending::WorkerKilled => "worker-killed",

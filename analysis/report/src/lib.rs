@@ -5,6 +5,7 @@
 mod answers;
 pub mod diff;
 mod document;
+mod ending;
 pub mod explain;
 mod finding;
 pub mod inspect;
@@ -16,13 +17,14 @@ mod ranks;
 pub mod rehearsal;
 mod render;
 mod report;
+pub mod sandbox;
 pub mod share;
 pub mod whatif;
 mod wording;
 pub mod words;
 
 pub use document::{Document, Format, Part};
-pub use finding::{Edit, Finding, Mend};
+pub use finding::{Edit, EditKind, Finding};
 pub use memory::{Portion, dead_table, needed_peak, portions};
 pub use now::table as kept_table;
 pub use render::{plan, render, side_by_side};

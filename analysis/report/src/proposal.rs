@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use whyoom_model::digest::Digest;
-use whyoom_projection::{CHUNKS, Lever, Optimizer, Proposal, Weights, gpus};
+use whyoom_projection::{CHUNKS, Lever, Optimizer, Proposal, Weights, gpus, has_bfloat16};
 use whyoom_semantics::Framework::{self, *};
 
 use crate::{
@@ -28,13 +28,14 @@ fn accumulation(digest: &Digest, plan: &Proposal) -> String {
     let steps = times * if is_known { already.max(1) } else { 1 };
     let how = match () {
         () if uses(digest, Trainer) => format!(
-            "Set `per_device_train_batch_size={batch}` and `gradient_accumulation_steps={steps}`."
+            "Set `per_device_train_batch_size={}` and `gradient_accumulation_steps={steps}`.",
+            batch / digest.replicas()
         ),
         () if uses(digest, Lightning) => format!(
             "Give the DataLoader `batch_size={batch}`, and the Trainer `accumulate_grad_batches={steps}`."
         ),
         () if uses(digest, Accelerate) => format!(
-            "Give the DataLoader `batch_size={batch}`, and use `Accelerator(gradient_accumulation_steps={steps})`."
+            "Give the DataLoader `batch_size={batch}`, use `Accelerator(gradient_accumulation_steps={steps})`, and run each step inside `with accelerator.accumulate(model):`, with `zero_grad()` after the optimizer's `step()`."
         ),
         () => format!(
             "Use a batch size of {batch}, divide the loss by {steps}, and step the optimizer once in {steps} batches."
@@ -50,15 +51,19 @@ fn accumulation(digest: &Digest, plan: &Proposal) -> String {
     } else {
         ""
     };
-    format!("{how}{more}{norm}")
+    let pairs = if plan.compares_samples {
+        " The program seems to compare the samples of a batch with each other, as a contrastive loss does, so each will meet fewer others."
+    } else {
+        ""
+    };
+    format!("{how}{more}{norm}{pairs}")
 }
 
 /// In the words of the framework that ran.
 fn instruction(digest: &Digest, plan: &Proposal, lever: &Lever) -> String {
     let (trainer, transformers) = (uses(digest, Trainer), uses(digest, Transformers));
-    // Cards before Ampere have no bfloat16.
-    let gpu = plan.other_gpu.as_deref().or(digest.devices.first().map(|device| &*device.gpu));
-    let is_old = gpu.and_then(gpus::named).is_some_and(|gpu| gpu.capability < (8, 0));
+    // float16 works on every card. Weights that are trained cannot be in it, as `caution` says.
+    let is_old = has_bfloat16(digest, plan.other_gpu.as_deref()) != Some(true);
     let (half, dtype, precision) =
         if is_old { ("fp16", "float16", "16-mixed") } else { ("bf16", "bfloat16", "bf16-mixed") };
     match lever {
@@ -77,11 +82,34 @@ fn instruction(digest: &Digest, plan: &Proposal, lever: &Lever) -> String {
         Lever::Optimizer(Optimizer::Adam8bit) if trainer => "Set `optim=\"adamw_bnb_8bit\"`, which needs bitsandbytes.".into(),
         Lever::Optimizer(Optimizer::Adam8bit) => "Use `bitsandbytes.optim.AdamW8bit`.".into(),
         Lever::Lora(rank) => format!("Train adapters only: `peft.get_peft_model(model, LoraConfig(r={rank}, target_modules=\"all-linear\"))`."),
+        Lever::Weights(Weights::Bf16) if trains_all(digest, plan) && transformers => "Load the model with `dtype=torch.bfloat16`.".into(),
+        Lever::Weights(Weights::Bf16) if trains_all(digest, plan) => "Convert the model and its inputs with `.to(torch.bfloat16)`.".into(),
         Lever::Weights(Weights::Bf16) if transformers => format!("Load the model with `dtype=torch.{dtype}`."),
+        Lever::Weights(Weights::Bf16) if digest.training_steps > 0 => format!("Before you add the adapters, convert the model and its inputs with `.to(torch.{dtype})`."),
         Lever::Weights(Weights::Bf16) => format!("Convert the model and its inputs with `.to(torch.{dtype})`."),
         Lever::Weights(Weights::Int8) if transformers => "Load the model with `quantization_config=BitsAndBytesConfig(load_in_8bit=True)`.".into(),
         Lever::Weights(Weights::Nf4) if transformers => format!("Load the model with `quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=\"nf4\", bnb_4bit_compute_dtype=torch.{dtype})`."),
         other => format!("Use {}.", words::lever(other)),
+    }
+}
+
+/// And not adapters alone, which PEFT keeps in float32.
+fn trains_all(digest: &Digest, plan: &Proposal) -> bool {
+    let has_adapters =
+        uses(digest, Peft) || plan.levers.iter().any(|it| matches!(it, Lever::Lora(_)));
+    digest.training_steps > 0 && !has_adapters
+}
+
+fn caution(digest: &Digest, plan: &Proposal, lever: &Lever) -> &'static str {
+    let is_card_unknown = has_bfloat16(digest, plan.other_gpu.as_deref()).is_none();
+    match lever {
+        Lever::Checkpoint(_) if plan.normalizes_batch => {
+            " Batch normalisation will update its running statistics twice in each step."
+        }
+        Lever::Weights(Weights::Bf16) if is_card_unknown && trains_all(digest, plan) => {
+            " Do so only on a card that has bfloat16, such as an RTX 30 or an A100, or later. Weights in float16 cannot be trained."
+        }
+        _ => "",
     }
 }
 
@@ -94,8 +122,8 @@ struct Change {
 fn changes(digest: &Digest, plan: &Proposal) -> Vec<Change> {
     let change = |lever: &Lever| Change {
         name: words::lever(lever),
-        instruction: instruction(digest, plan, lever),
-        keeps_results: lever.keeps_results(),
+        instruction: instruction(digest, plan, lever) + caution(digest, plan, lever),
+        keeps_results: !plan.changing_results.contains(lever),
     };
     let smaller =
         split(plan).filter(|_| !plan.levers.contains(&Lever::Accumulation)).map(|(batch, _)| {

@@ -33,7 +33,7 @@ fn peak(digest: &Digest) -> u64 {
 
 /// The greatest is the one to report on.
 pub fn concern(digest: &Digest, report: &Report) -> impl Ord + use<> {
-    (report.verdict == Verdict::Problem, peak(digest), Reverse(digest.rank))
+    (report.verdict == Verdict::Problem, digest.has_failed(), peak(digest), Reverse(digest.rank))
 }
 
 fn problems(report: &Report) -> BTreeSet<Kind> {
@@ -53,6 +53,7 @@ pub fn compare(runs: &[(&str, &Digest)], reports: &[Report]) -> Option<Compariso
     for &index in &order {
         let is_like = |other: usize| {
             reports[other].verdict == reports[index].verdict
+                && runs[other].1.has_failed() == runs[index].1.has_failed()
                 && problems(&reports[other]) == problems(&reports[index])
                 && ratio(peak(other), peak(index)) <= SAME
         };

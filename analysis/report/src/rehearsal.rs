@@ -7,6 +7,7 @@ use whyoom_trace::{Bytes, Position, Remark, RemarkKind};
 
 use crate::{
     document::{Document, Format},
+    sandbox,
     words::{code, count, list, number, plain, size},
 };
 
@@ -137,11 +138,12 @@ pub(crate) fn caveats(digest: &Digest) -> Vec<String> {
         subjects(digest, LeftOut).map(|what| format!("Not counted: {what}.")),
         subjects(digest, Estimated).map(|what| format!("Only estimated: {what}.")),
         subjects(digest, Refused).map(|what| format!("The virtual GPU lacks {what}.")),
-        lines(digest, Diverted)
-            .map(|at| format!("What {at} wrote was thrown away, and no earlier file was changed.")),
+        lines(digest, Diverted).map(|at| format!("What {at} wrote was thrown away.")),
         subjects(digest, Silenced).map(|what| format!("Nothing was logged to {what}.")),
     ]);
-    all.extend([stop(digest), values, model].into_iter().flatten());
+    let obstacles = digest.sandbox.iter().flat_map(sandbox::obstacles);
+    let changes = digest.sandbox.as_ref().and_then(sandbox::changes);
+    all.extend(obstacles.chain([stop(digest), values, model, changes].into_iter().flatten()));
     all
 }
 
@@ -153,11 +155,20 @@ pub(crate) fn json(digest: &Digest) -> Value {
     };
     let names = |kind| remarks(digest, kind).map(|remark| json!(remark.subject)).collect::<Value>();
     let stops = [(Settled, "settled"), (Unsettled, "unsettled"), (Limited, "steps")];
+    let diverted = digest.sandbox.as_ref().map_or_else(
+        || places(Diverted),
+        |it| {
+            let files =
+                it.written.first.iter().chain(&it.removed.first).filter(|file| !file.is_empty());
+            files.map(|file| json!({ "file": file, "line": null })).collect()
+        },
+    );
     let all = json!({
+        "sandbox": digest.sandbox.as_ref().map(sandbox::json),
         "stopped": stops.iter().find(|(kind, _)| has(digest, *kind)).map(|(_, name)| name),
         "made_up": { "shapes": places(Shape), "branches": places(Branch), "numbers": places(Number) },
         "not_counted": names(LeftOut), "estimated": names(Estimated), "refused": names(Refused),
-        "diverted": places(Diverted), "silenced": names(Silenced),
+        "diverted": diverted, "silenced": names(Silenced),
         "one_rank_for_all": has(digest, StandsForAll), "ranks_differ": places(RanksDiffer),
         "compiled": has(digest, Compiled),
     });

@@ -1,13 +1,14 @@
 //! The report of one run: a verdict, its findings, and the answers to what helpers always ask.
 
 use serde::{Deserialize, Serialize};
-use whyoom_model::digest::{DeviceDigest, Digest, Evidence, Host, Usage};
+use whyoom_model::digest::{DeviceDigest, Digest, Evidence, Usage};
 use whyoom_rules::{Case, Kind, Severity};
-use whyoom_trace::{Ending, Omission, Origin, limits};
+use whyoom_trace::{Omission, Origin, limits};
 
 use crate::{
     answers,
     document::Document,
+    ending::{self, Event},
     finding::Finding,
     memory, now, rehearsal, wording,
     words::{self, code, count, number, size},
@@ -31,7 +32,7 @@ pub enum Verdict {
 pub struct Report {
     pub verdict: Verdict,
     pub headline: String,
-    /// For a run with no problem: why it is healthy, or what to record next.
+    /// Where no finding is a problem: what happened, why it is healthy, or what to record next.
     pub explanation: String,
     /// What limits this trace.
     pub caveats: Vec<String>,
@@ -46,22 +47,34 @@ impl Report {
         let findings: Vec<Finding> =
             whyoom_rules::find(digest, capacity).iter().map(wording::describe).collect();
         let problem = findings.first().filter(|first| first.severity == Severity::Problem);
-        let (verdict, explanation) = problem.map_or_else(
-            || without_problem(digest, &findings),
-            |_| (Verdict::Problem, String::new()),
-        );
-        let headline = match (problem, verdict) {
-            (Some(problem), _) => &problem.title,
-            (_, Verdict::Healthy) => "No memory problem found",
-            _ if digest.is_moment => "What is alive now",
-            _ if host_climbs(&findings) => "Unknown: the host's memory was still climbing",
-            _ => "Unknown: there is too little to judge",
+        let (verdict, event) = match (problem, ending::failure(digest), ending::recovery(digest)) {
+            (Some(problem), ..) => (
+                Verdict::Problem,
+                Event { headline: problem.title.clone(), explanation: String::new() },
+            ),
+            (None, Some(failure), _) => (Verdict::Unknown, with_limit(failure, digest)),
+            (None, None, Some(recovery)) => (Verdict::Problem, recovery),
+            (None, None, None) => {
+                let (verdict, explanation) = without_problem(digest, &findings);
+                let headline = match verdict {
+                    Verdict::Healthy => "No memory problem found",
+                    _ if digest.is_moment => "What is alive now",
+                    _ if host_climbs(&findings) => "Unknown: the host's memory was still climbing",
+                    _ => "Unknown: there is too little to judge",
+                };
+                (verdict, Event { headline: headline.into(), explanation })
+            }
         };
+        // A finding has the headline, so the first caveat says how the run ended.
+        let failure = problem
+            .and(ending::failure(digest))
+            .map(|it| it.explanation)
+            .filter(|it| !it.is_empty());
         Report {
             verdict,
-            headline: headline.into(),
-            explanation,
-            caveats: caveats(digest),
+            headline: event.headline,
+            explanation: event.explanation,
+            caveats: failure.into_iter().chain(caveats(digest)).collect(),
             findings,
             answers: answers::all(digest, capacity),
             capacities: digest
@@ -72,8 +85,18 @@ impl Report {
         }
     }
 
+    /// The finding that the headline is about.
+    pub fn main_problem(&self) -> Option<&Finding> {
+        self.findings.first().filter(|first| first.severity == Severity::Problem)
+    }
+
+    /// For `--fail-on problem`.
+    pub fn fails_gate(&self, digest: &Digest) -> bool {
+        self.verdict == Verdict::Problem || digest.has_failed()
+    }
+
     pub(crate) fn write(&self, digest: &Digest, out: &mut Document) {
-        if self.verdict != Verdict::Problem {
+        if self.main_problem().is_none() {
             out.heading(&self.headline);
             out.text(&self.explanation);
         }
@@ -93,6 +116,22 @@ impl Report {
             self.answers.iter().map(|(question, answer)| (question.as_str(), answer.clone())),
         );
     }
+}
+
+fn with_limit(failure: Event, digest: &Digest) -> Event {
+    let peak = digest.devices.first().map(|device| {
+        format!(
+            " Until then, it used at most {} on {}.",
+            size(device.peak_allocated),
+            device.device
+        )
+    });
+    let explanation = format!(
+        "{}{} What it would have needed later is unknown.",
+        failure.explanation,
+        peak.unwrap_or_default()
+    );
+    Event { explanation: explanation.trim().into(), ..failure }
 }
 
 fn host_climbs(findings: &[Finding]) -> bool {
@@ -177,19 +216,7 @@ fn growth(device: &DeviceDigest) -> Option<String> {
     Some(format!("{name} grows by {}, {why}.", size(growth.bytes)))
 }
 
-fn is_nearly_full(host: &Host) -> bool {
-    host.peak.limit.is_some_and(|limit| host.peak.used >= limit - limit / 10)
-}
-
 fn caveats(digest: &Digest) -> Vec<String> {
-    let ending = match digest.ending.as_ref().map(|end| (end.ending, &end.exception)) {
-        None if digest.host.as_ref().is_some_and(is_nearly_full) => Some("This trace is incomplete: it was cut off with the host's memory nearly full, so the kernel may have killed the program.".into()),
-        None => Some("This trace is incomplete: it was cut off, damaged, or is still being written. The report covers the part that is whole.".into()),
-        Some((Ending::Interrupted, _)) => Some("This trace is incomplete: the run was cut off with Ctrl-C.".into()),
-        Some((Ending::Exception, name)) => Some(format!("The program ended with {}, which is not an out-of-memory error.", code(name))),
-        Some((Ending::LibraryFailed, _)) => Some("The program ended with an error of cuDNN's or cuBLAS's. A full GPU is one of its causes.".into()),
-        _ => None,
-    };
     let origin = match digest.environment.origin {
         Origin::Hooks => None,
         Origin::History => Some(
@@ -218,7 +245,7 @@ fn caveats(digest: &Digest) -> Vec<String> {
     });
     rehearsal::caveats(digest)
         .into_iter()
-        .chain(ending)
+        .chain(ending::by_signal(digest))
         .chain(origin.map(String::from))
         .chain(digest.omissions.iter().copied().map(omission))
         .chain(searches)

@@ -227,16 +227,16 @@ pub fn forecast(forecast: Forecast, capacity: u64) -> String {
 
 /// What leaves the machine, and what does not.
 pub fn redaction(redaction: Redaction) -> String {
+    let own = "the names of your files, functions, modules and variables, and the keys that your source spells as in `log['val']`";
     let names = match redaction {
-        Redaction { replace_names: true, .. } => "made-up names in place of yours",
-        Redaction { drop_source: true, .. } => "your file, function, module and variable names",
-        _ => {
-            "your file, function, module and variable names, and the source lines that they point at"
-        }
+        Redaction { replace_names: true, .. } => "and made-up names in place of yours".into(),
+        Redaction { drop_source: true, .. } => own.into(),
+        _ => format!("{own}. So are lines of your source, with their numbers"),
     };
     format!(
-        "Shared: sizes, shapes, timings, versions, the GPU's name, {names}. \
-         Not shared: user and host names, paths, addresses, tokens, command-line arguments, tensor values."
+        "Shared: sizes, shapes, timings, versions, the GPU's name, marks such as \"epoch 3\", {names}. \
+         Not shared: the strings and comments in your source, other keys and marks, folders, \
+         command-line arguments, your user and host names, and the values of tensors."
     )
 }
 

@@ -31,24 +31,30 @@ def at_exit(order: Order) -> None:
     with contextlib.suppress(Exception):
         sys.stdout.flush()
         sys.stderr.flush()
-    if is_command:
-        _finish(order, kernel_killed_one=False)
+    if is_command and (traces := _to_report(order)) is not None:
+        _remove_unused_trace(order)
+        _native.report_at_exit(traces, Path(order.folder))
+    elif is_command:
+        tidy(order)
     elif traces := order.take_listed():
-        _native.report_run(traces, False)
+        _native.report_at_exit(traces, order.taken_listing())
 
 
-def _finish(order: Order, kernel_killed_one: bool) -> None:
-    traces, none_recorded = order.take_listed(), order.is_first("records")
+def _to_report(order: Order) -> list[Path] | None:
+    """None if another process has reported."""
+    traces, none_recorded = order.unreported(), order.is_first("records")
     if none_recorded and not _job.place():  # The ranks may have run on other machines.
         traces = list(_files.members(Path(order.output)))
-    tidy(order)
-    if traces or none_recorded:
-        _native.report_run(traces, kernel_killed_one)
+    return traces if traces or none_recorded else None
 
 
 def tidy(order: Order) -> None:
-    """Removes the launch's folder, and the file that the launcher made, if nothing used it."""
     shutil.rmtree(order.folder, ignore_errors=True)
+    _remove_unused_trace(order)
+
+
+def _remove_unused_trace(order: Order) -> None:
+    """The launcher has made the file."""
     own = _files.of_place(Path(order.output), _job.place())
     if own.is_file() and own.stat().st_size == 0 and not _files.is_being_written(own):
         own.unlink(missing_ok=True)
@@ -81,7 +87,10 @@ def _watch(order: Order) -> None:
             kills.append(_kills_for_memory())
             counted_at = time.monotonic()
     if os.path.isdir(order.folder):
-        _finish(order, _kills_for_memory() > kills[0])
+        traces = _to_report(order)
+        tidy(order)
+        if traces is not None:
+            _native.report_run(traces, _kills_for_memory() > kills[0])
 
 
 def _is_running(process: int | None) -> bool:

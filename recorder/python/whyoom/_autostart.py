@@ -4,7 +4,7 @@ import atexit
 import sys
 from pathlib import Path
 
-from whyoom import _files, _job
+from whyoom import _files, _job, _native
 from whyoom._order import Order
 from whyoom._session import Session
 
@@ -27,7 +27,14 @@ def start(order: Order) -> None:
     session = Session(_path(order), order.capacity, True, order.steps, order.settles)
     order.list_trace(session.path)
     # After the script's last line and its own exit handlers, and before modules are torn down.
-    atexit.register(lambda: session.stop(session.fatal_error()))
+    atexit.register(_stop, session)
+
+
+def _stop(session: Session) -> None:
+    error = session.fatal_error()
+    if error is None and Session.current is session:
+        _native.await_exit_status(session.path)
+    session.stop(error)
 
 
 def _path(order: Order) -> Path:

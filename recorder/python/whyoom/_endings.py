@@ -2,6 +2,7 @@
 
 import errno
 import re
+from signal import SIGINT, SIGTERM
 
 import torch
 
@@ -52,9 +53,11 @@ def out_of_memory(error: BaseException | None) -> str | None:
 
 
 def ending(error: BaseException | None) -> dict[str, str]:
-    if error is None or isinstance(error, SystemExit):
+    if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
         return {"ending": "Finished"}
     if isinstance(error, KeyboardInterrupt):
         return {"ending": "Interrupted"}
+    if isinstance(error, SystemExit) and error.code in (128 + SIGINT, 128 + SIGTERM):
+        return {"ending": "Interrupted" if error.code == 128 + SIGINT else "Terminated"}
     other = "LibraryFailed" if _LIBRARY_FAILED.search(_text(error)) else "Exception"
     return {"ending": out_of_memory(error) or other, "exception": type(error).__name__}

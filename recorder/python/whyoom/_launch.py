@@ -1,6 +1,5 @@
 """Starts the command of `whyoom run`, with the start-up hook in every Python under it."""
 
-import contextlib
 import dataclasses
 import importlib.util
 import json
@@ -29,6 +28,17 @@ def open_in_browser(page: Path) -> bool:
     return webbrowser.open(Path(page).absolute().as_uri())
 
 
+def make_room(trace: Path, overwrite: bool) -> Path:
+    """For the traces of a run that has ended."""
+    trace = Path(trace).absolute()
+    if overwrite:
+        _files.clear(trace, None)
+        return trace
+    unused = _files.unused(trace, None)
+    unused.unlink()  # The job may have only traces of ranks.
+    return unused
+
+
 def run(
     command: list[str],
     output: Path,
@@ -36,12 +46,9 @@ def run(
     capacity: int | None,
     steps: int | None,
     must_return: bool,
-    log: Path | None,
-    rehearsal: tuple[bool, list[tuple[str, str]]] | None,
 ) -> tuple[int, list[Path]]:
     """Returns the exit status, negative for a signal, and the traces that were written.
 
-    A `rehearsal` is whether it settles, and the virtual GPU's settings.
     On Linux this process becomes the command, unless it `must_return`. Nothing short of that
     makes every signal act as usual: one that is passed on may also have arrived directly.
     """
@@ -55,14 +62,8 @@ def run(
     becomes_it = sys.platform == "linux" and not must_return
     folder = tempfile.mkdtemp(prefix="whyoom-")
     process = os.getpid() if becomes_it else None
-    settles, settings = rehearsal or (False, [])
-    terminal = _order.stderr_identity()
-    order = _order.Order(
-        str(output), capacity, steps, folder, process, terminal, bool(rehearsal), settles
-    )
+    order = _order.Order(str(output), capacity, steps, folder, process, _order.stderr_identity())
     environment = _environment(order)
-    if rehearsal:
-        environment = launch.environment(environment | dict(settings), Path(folder))
     if becomes_it:
         _aftermath.watch_from_outside(order)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python has set them to be ignored.
@@ -74,14 +75,32 @@ def run(
             raise
     # The terminal sends it to the program too.
     interrupt = signal.signal(signal.SIGINT, lambda *_: None)
-    with open(log, "wb") if log else contextlib.nullcontext() as said:
-        status = subprocess.call(
-            command, env=environment, close_fds=False, stdout=said, stderr=said
-        )
+    status = subprocess.call(command, env=environment, close_fds=False)
     signal.signal(signal.SIGINT, interrupt)
     traces = order.take_listed()
     _aftermath.tidy(order)
     return status, traces
+
+
+def trial_environment(recording: str, trace: Path, folder: Path) -> dict[str, str]:
+    """For a run in the sandbox. `recording` is the JSON of `whyoom_cli::Recording`."""
+    wanted = json.loads(recording)
+    order = _order.Order(
+        output=str(trace),
+        capacity=wanted["capacity"],
+        steps=wanted["steps"],
+        folder=str(folder),
+        rehearses=wanted["virtual_gpu"] is not None,
+        settles=wanted["settles"],
+        observes=wanted["observes"],
+    )
+    # Compiled modules would be discarded, and would crowd the report's list of written files.
+    variables = _environment(order) | {"PYTHONDONTWRITEBYTECODE": "1"}
+    if order.observes:
+        variables.setdefault("PYTHONHASHSEED", "0")
+    if order.rehearses:
+        return launch.environment(variables | wanted["virtual_gpu"], Path(folder))
+    return variables
 
 
 def _environment(order: _order.Order) -> dict[str, str]:

@@ -19,13 +19,15 @@ class Order:
     steps: int | None
     folder: str
     """A temporary one. Processes on another machine each make it anew."""
-    command: int | None
+    command: int | None = None
     """The id of the command's process, if no launcher waits for it to print the report."""
-    terminal: str
+    terminal: str = ""
     """Where the report belongs. See `stderr_identity`."""
-    rehearses: bool
-    settles: bool
+    rehearses: bool = False
+    settles: bool = False
     """The program is ended once its steps repeat."""
+    observes: bool = False
+    """`whyoom fix --verify` wants its losses and weights."""
 
     @staticmethod
     def parse(text: str) -> "Order":
@@ -44,9 +46,17 @@ class Order:
     def listed(self) -> list[Path]:
         return _read(Path(self.folder, "traces"))
 
+    def taken_listing(self) -> Path:
+        """The file into which this process has taken the list."""
+        return Path(self.folder, f"traces-{os.getpid()}")
+
+    def unreported(self) -> list[Path]:
+        """Once the launch's processes are gone: those listed, or taken by one that then died."""
+        return [trace for listing in Path(self.folder).glob("traces*") for trace in _read(listing)]
+
     def take_listed(self) -> list[Path]:
         """Each trace is handed to one process only."""
-        taken = Path(self.folder, f"traces-{os.getpid()}")
+        taken = self.taken_listing()
         try:
             Path(self.folder, "traces").replace(taken)
         except FileNotFoundError:

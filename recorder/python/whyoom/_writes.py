@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import linecache
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -22,6 +23,9 @@ _LARGEST_USUAL_FILE = 3_000
 """In lines. Parsing a larger one would hold the program up, so it waits for an OOM or the end."""
 _ASKING_FOR_CHECKPOINTS = (*CHECKPOINT_FLAGS, "kbit_training")
 """Parts of the names of the methods and the arguments that do."""
+_STRING_OR_COMMENT = re.compile(
+    r"#[^\n]*|(\"\"\"|''')(?:\\.|[^\\])*?\1|(\"|')(?:\\.|[^\\\n])*?\2", re.DOTALL
+)
 
 # Ranks: a line that adds to the holder beats one that sets it, which beats its initialization.
 ADDS, SETS, INITIALIZES, OTHER = range(4)
@@ -58,12 +62,26 @@ def checksum(file: str) -> int | None:
 
 
 def source_line(file: str, line: int) -> str:
-    return printable("".join(_lines(file)[line - 1 : line]).strip()[:_LONGEST_SOURCE])
+    """One that begins inside a string gets opening quotes, so that sharing knows it for text."""
+    text = "".join(_lines(file)[line - 1 : line]).strip()[:_LONGEST_SOURCE]
+    return printable('"""' + text if line in _inside_strings(file) else text)
+
+
+@functools.lru_cache(maxsize=64)
+def _inside_strings(file: str) -> set[int]:
+    """The lines that begin inside a string. Python's own tokenizer would hold the program up."""
+    text, inside, line, seen = "".join(_lines(file)), set[int](), 1, 0
+    for found in _STRING_OR_COMMENT.finditer(text):
+        if breaks := found[0].count("\n"):
+            line, seen = line + text.count("\n", seen, found.start()), found.start()
+            inside.update(range(line + 1, line + breaks + 1))
+    return inside
 
 
 class Writes:
     def __init__(self) -> None:
         _lines_on_disk.cache_clear()  # A file may have been edited since the last recording.
+        _inside_strings.cache_clear()
         self._unread: dict[str, Iterator[None]] = {}
         self._files: dict[str, dict[str, list[_Write]]] = {}
         self._comprehensions: dict[tuple[str, int], str] = {}

@@ -1,7 +1,7 @@
 //! Samples what the driver and the operating system say about memory.
 
 use rustc_hash::FxHashMap;
-use whyoom_trace::{Device, DriverReading, Fact, Gpu, Text};
+use whyoom_trace::{Device, DriverReading, Fact, Generation, Gpu, Text};
 
 use super::{host::Host, state::with_state};
 use crate::sys::driver::Driver;
@@ -63,10 +63,16 @@ impl Sampler {
         let reserved = with_state(|state| state.journal.segments().reserved(device))?;
         let driver = self.driver.get_or_insert_with(Driver::load).as_ref()?;
         let (reading, is_virtual) = (driver.read(ordinal)?, driver.is_virtual);
+        let generation = driver.compute_capability(ordinal).map(|(major, minor)| Generation {
+            device,
+            major,
+            minor,
+        });
         with_state(|state| {
             let last = self.used.entry(ordinal).or_insert_with(|| {
                 let (name, capacity) = (Text(reading.name), reading.capacity);
                 state.journal.fact(Fact::Gpu(Gpu { device, name, capacity, is_virtual }));
+                generation.into_iter().for_each(|it| state.journal.fact(Fact::Generation(it)));
                 0
             });
             // If the allocator moved meanwhile, the difference would pass for outside memory.

@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use whyoom_trace::{Batch, End, Occasion, Position, Tape, Writer, limits};
+use whyoom_trace::{Batch, End, Ending, Occasion, Position, Tape, Writer, limits};
 
 use super::{
     devices::{HostSampler, Sampler},
@@ -22,6 +22,7 @@ use super::{
 use crate::sys::{
     hooks,
     process::{self, spawn},
+    termination,
 };
 
 const WAKE_EVERY: Duration = Duration::from_millis(20);
@@ -71,6 +72,7 @@ impl Stream {
             Ok(Err(error)) => fail(&format!("the trace could not be written: {error}")),
             Err(_) => fail("it hit a bug of its own while writing"),
         };
+        termination::watch();
         let host = (stop_host, spawn("whyoom-host", move || sample_host(&host_stopped))?);
         Ok(Stream { encoder: (stop, spawn("whyoom-encode", encode)?), host, sampler })
     }
@@ -119,6 +121,7 @@ impl Encoder {
                 hooks::watch_ops(false);
             }
             match stopped.recv_timeout(WAKE_EVERY) {
+                _ if termination::has_arrived() => break Some(Ending::Terminated.into()),
                 Err(RecvTimeoutError::Timeout) => {}
                 message => break message.ok(),
             }
@@ -131,7 +134,9 @@ impl Encoder {
                 self.disk.write(self.tape.end(ending)?)?;
             }
         }
-        self.disk.close()
+        let closed = self.disk.close();
+        termination::release();
+        closed
     }
 
     fn sampler(&self) -> MutexGuard<'_, Sampler> {

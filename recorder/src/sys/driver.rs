@@ -44,6 +44,20 @@ impl Driver {
         }
     }
 
+    /// Its major and minor number.
+    pub fn compute_capability(&self, ordinal: u8) -> Option<(u32, u32)> {
+        const MAJOR: c_int = 75;
+        const MINOR: c_int = 76;
+        let (mut device, mut major, mut minor) = (0, 0, 0);
+        // SAFETY: these are the documented signatures.
+        unsafe {
+            call!(self, "cuDeviceGet", &mut device => &mut c_int, ordinal.into() => c_int)?;
+            call!(self, "cuDeviceGetAttribute", &mut major => &mut u32, MAJOR => c_int, device => c_int)?;
+            call!(self, "cuDeviceGetAttribute", &mut minor => &mut u32, MINOR => c_int, device => c_int)?;
+        }
+        Some((major, minor))
+    }
+
     pub fn read(&self, ordinal: u8) -> Option<Reading> {
         let (mut device, mut flags, mut active) = (0, 0, 0);
         let (mut name, mut uuid) = ([0u8; 256], [0u8; 16]);

@@ -10,3 +10,4 @@ pub mod interpreter;
 mod memory;
 pub mod observer;
 pub mod process;
+pub mod termination;

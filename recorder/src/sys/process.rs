@@ -16,6 +16,31 @@ pub fn around_fork(before: extern "C" fn(), parent: extern "C" fn(), child: exte
     let _ = (before, parent, child);
 }
 
+/// Only glibc hands the status to an exit handler.
+pub const KNOWS_EXIT_STATUS: bool = cfg!(all(target_os = "linux", target_env = "gnu"));
+
+/// Calls `handler` with the exit status, after Python has shut down.
+pub fn at_exit(handler: fn(i32)) {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        use std::ffi::{c_int, c_void};
+        unsafe extern "C" {
+            fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+        }
+        static HANDLER: std::sync::OnceLock<(u32, fn(i32))> = std::sync::OnceLock::new();
+        extern "C" fn call(status: c_int, _: *mut c_void) {
+            // A forked child inherits the registration.
+            if let Some(&(_, handler)) = HANDLER.get().filter(|it| it.0 == std::process::id()) {
+                let _ = std::panic::catch_unwind(|| handler(status & 0xFF));
+            }
+        }
+        let _ = HANDLER.set((std::process::id(), handler));
+        // SAFETY: `call` ignores its argument, and Python never unloads an extension module.
+        unsafe { on_exit(call, std::ptr::null_mut()) };
+    }
+    let _ = handler;
+}
+
 /// A thread that leaves every signal to the program's own, which may be blocking or awaiting it.
 pub fn spawn<T: Send + 'static>(
     name: &str,

@@ -18,17 +18,16 @@ pub fn essentials(finding: &Finding) -> AnyView {
             .collect::<Vec<_>>()
             .join("\n")
     };
-    let place = finding
-        .locations
-        .first()
-        .map_or(String::new(), |line| format!("@@ {} @@", printable(&line.label())));
+    let is_elsewhere = |edit: &whyoom_report::Edit| {
+        finding.locations.first().is_none_or(|line| line.label() != edit.at)
+    };
     view! {
         <p>{prose(&finding.summary)}</p>
         {labelled(finding.particulars())}
         {finding.edit.as_ref().map(|edit| view! {
             <div class="patch">
-                <pre><del>{lines("-", &edit.before)}</del><ins>{lines("+", &edit.after)}</ins></pre>
-                {copy_button("Copy the patch", format!("{}\n{}\n{}\n", place, lines("-", &edit.before), lines("+", &edit.after)))}
+                <pre>{is_elsewhere(edit).then(|| format!("@@ {} @@\n", printable(&edit.at)))}<del>{lines("-", &edit.before)}</del><ins>{lines("+", &edit.after)}</ins></pre>
+                {copy_button("Copy the patch", format!("@@ {} @@\n{}\n{}\n", printable(&edit.at), lines("-", &edit.before), lines("+", &edit.after)))}
             </div>
         })}
     }
@@ -39,7 +38,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     let (report, is_moment) = (&shown.run.report, shown.run.digest.is_moment);
     let one = |(index, finding): (usize, &Finding)| {
         let is_problem = finding.severity == Severity::Problem;
-        let is_verdict = index == 0 && report.verdict == Verdict::Problem;
+        let is_verdict = index == 0 && report.main_problem().is_some();
         let device = shown
             .run
             .digest

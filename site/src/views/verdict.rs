@@ -16,9 +16,11 @@ use crate::{
 
 pub fn view(shown: &Shown) -> AnyView {
     let report = &shown.run.report;
-    let first = report.findings.first().filter(|_| report.verdict == Verdict::Problem);
+    let first = report.main_problem();
     let (class, tag) = match (report.verdict, first) {
         (_, Some(first)) => ("problem", format!("Problem · {}", words::kind(first.kind))),
+        (Verdict::Problem, None) => ("problem", "Problem".into()),
+        _ if shown.run.digest.has_failed() => ("unknown", "Did not finish".into()),
         (Verdict::Healthy, _) => ("healthy", "Healthy".into()),
         _ => ("unknown", "Unknown".into()),
     };

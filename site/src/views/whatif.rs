@@ -176,8 +176,11 @@ fn levers(
                 spot.levers.extend(on.then(|| key.get_value()));
             });
         };
-        let mark = (!lever.keeps_results())
-            .then(|| view! { <span class="muted">" (changes results)"</span> });
+        let own = StoredValue::new(lever.clone());
+        let mark = move || {
+            let changes = recommendation.get()?.changing_results.contains(&own.get_value());
+            changes.then(|| view! { <span class="muted">" (changes results)"</span> })
+        };
         let effect = move || {
             saves(&lever).filter(|_| !is_on.get()).map(|bytes| format!("saves {}", size(bytes)))
         };

@@ -4,7 +4,7 @@ use whyoom_trace::{Device, Phase, Position, Shape, Text, records};
 
 use super::{
     growth::{Growth, Yardstick},
-    places::{Group, Place},
+    places::{Frame, Group, Place},
     roles::{Breakdown, Evidence, ParameterKinds},
     steps::Step,
     timeline::Timeline,
@@ -16,6 +16,8 @@ records! {
         pub device: Device,
         pub gpu: Text,
         pub is_virtual: bool,
+        /// The major number of its compute capability.
+        pub generation: Option<u32>,
         pub capacity: Option<u64>,
         /// What the program has limited PyTorch to.
         pub allowance: Option<u64>,
@@ -161,6 +163,10 @@ records! {
         pub largest_block: u64,
         /// The highest peak of the steps that call backward.
         pub training_peak: u64,
+        /// The line that calls the model, if training runs it too.
+        pub shared_line: Option<Frame>,
+        /// Then, the innermost of its callers that training does not run.
+        pub own_line: Option<Frame>,
     }
 
     pub struct Float64 {

@@ -2,8 +2,8 @@
 
 pub use whyoom_trace::Mark;
 use whyoom_trace::{
-    End, Ending, Environment, Membership, Name, Omission, OperatorName, Position, Remark, SiteId,
-    Tick, records,
+    End, Ending, Environment, Membership, Name, Omission, OperatorName, Position, Remark, SafeEdit,
+    Sandbox, SiteId, Tick, records,
 };
 
 use super::{
@@ -27,6 +27,8 @@ records! {
         pub omissions: Vec<Omission>,
         /// Only a rehearsal has any.
         pub remarks: Vec<Remark>,
+        pub sandbox: Option<Sandbox>,
+        pub safe_edits: Vec<SafeEdit>,
         pub axes: Axes,
         pub input_dims: Vec<Vec<u64>>,
         pub optimizers: Vec<Name>,
@@ -133,11 +135,28 @@ records! {
 
 impl Digest {
     pub fn is_complete(&self) -> bool {
-        self.ending.as_ref().is_some_and(|end| end.ending != Ending::Interrupted)
+        self.ending.as_ref().is_some_and(|end| !end.ending.is_by_signal())
+    }
+
+    /// It died of an error or was killed. Ctrl-C, SIGTERM and `--steps` are ordinary endings.
+    pub fn has_failed(&self) -> bool {
+        let is_ordinary =
+            |it: Ending| it.is_by_signal() || matches!(it, Ending::Finished | Ending::Stopped);
+        !self.ending.as_ref().is_some_and(|end| is_ordinary(end.ending))
     }
 
     pub fn ran_well(&self) -> bool {
         self.ending.as_ref().is_some_and(|end| end.ending == Ending::Finished)
+    }
+
+    /// Over how many GPUs `DataParallel` splits each batch. 1 without it.
+    pub fn replicas(&self) -> u64 {
+        let gpus = self.devices.iter().filter(|one| !one.device.is_host()).count().max(1);
+        if self.frameworks & whyoom_semantics::Framework::DataParallel.bit() == 0 {
+            1
+        } else {
+            gpus as u64
+        }
     }
 
     /// PyTorch has no expandable segments on Windows.

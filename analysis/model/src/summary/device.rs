@@ -7,8 +7,8 @@ use whyoom_trace::{Device, Ending, Phase, Position, Result};
 use super::{coverage, kept, matrices, models, unusual, worst::Worst};
 use crate::{
     digest::{
-        DeviceDigest, EmptyCache, Float64, Group, Moment, Oom, Reading, Role, Step, StepKind,
-        UnusedGraph, Waste, thin_evenly,
+        DeviceDigest, EmptyCache, Float64, Frame, Group, Moment, Oom, Reading, Role, Step,
+        StepKind, UnusedGraph, Waste, thin_evenly,
     },
     facts,
     lifetimes::DeviceLife,
@@ -50,6 +50,9 @@ pub fn digest(stages: &Stages, life: &DeviceLife, decoding: &[(u64, u64)]) -> Re
         device,
         gpu: gpu.map(|gpu| gpu.name.clone()).unwrap_or_default(),
         is_virtual: gpu.is_some_and(|gpu| gpu.is_virtual),
+        generation: facts!(stages.catalog, Generation)
+            .find(|it| it.device == device)
+            .map(|it| it.major),
         capacity: gpu.map(|gpu| gpu.capacity),
         allowance: facts!(stages.catalog, Allowance)
             .rfind(|it| it.device == device)
@@ -228,10 +231,17 @@ fn unused_graph(stages: &Stages, life: &DeviceLife, peak: &LiveSet) -> Result<Op
     let is_unused = |alive: &Alive| {
         stages.roles.sites[alive.block.site.index()].unused_graph && !alive.role.is_state()
     };
+    let trained = stages.trained_lines();
     let measure = |live: &LiveSet| {
         let (_, all) = live.groups(is_unused, 1, |_| ()).pop()?;
         let named = live.by_holder(is_unused).into_iter().filter_map(|group| group.holder);
+        let is_trained = |frame: &&Frame| trained.contains(&(frame.file.to_string(), frame.line));
+        let shared_line = all.place.outside_model().filter(is_trained).cloned();
+        let mut callers =
+            all.place.frames.iter().skip(all.place.in_model).filter(|_| shared_line.is_some());
         Some(UnusedGraph {
+            own_line: callers.find(|frame| !is_trained(frame)).cloned(),
+            shared_line,
             group: Group { holder: named.min_by_key(|holder| holder.writes.is_empty()), ..all },
             step: stages.steps.index_at(live.position).unwrap_or(0),
             allocated: live.allocated(),

@@ -17,6 +17,7 @@ use crate::{axes, digest::Digest, facts, stages::Stages};
 
 const MOST_MARKS: usize = 200;
 const MOST_REMARKS: usize = 400;
+const MOST_EDITS: usize = 32;
 const MOST_INPUTS: usize = 3;
 
 pub fn digest(stages: &Stages) -> Result<Digest> {
@@ -40,6 +41,8 @@ pub fn digest(stages: &Stages) -> Result<Digest> {
         membership: catalog.trace.membership().cloned(),
         omissions,
         remarks: facts!(catalog, Remark).take(MOST_REMARKS).cloned().collect(),
+        sandbox: facts!(catalog, Sandbox).next_back().cloned(),
+        safe_edits: facts!(catalog, SafeEdit).take(MOST_EDITS).cloned().collect(),
         axes,
         input_dims,
         optimizers: facts!(catalog, Optimizer).take(4).cloned().collect(),

@@ -3,7 +3,6 @@
 use whyoom_model::digest::{Evidence, Group, Holder};
 use whyoom_rules::Leftover;
 
-use super::edits;
 use crate::{
     finding::Finding,
     words::{self, code, size},
@@ -92,13 +91,7 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
             "No variable of yours was seen to hold it. Look at what keeps this line's result: a hook, a callback or a library's setting."
         }
     };
-    let edit = match what {
-        Leftover::RetainedGraph(call) => {
-            edits::without_argument(call.place.innermost(), "retain_graph=True")
-        }
-        _ => None,
-    };
-    Finding { title: title.into(), summary, fix: fix.into(), evidence, edit, ..found }
+    Finding { title: title.into(), summary, fix: fix.into(), evidence, ..found }
 }
 
 fn name(group: &Group) -> String {

@@ -85,7 +85,8 @@ fn still_to_come(case: Case, shortfall: Shortfall) -> Option<String> {
 
 fn fix(case: Case, shortfall: Shortfall) -> String {
     let (trains, moment) = (case.digest.training_steps > 0, case.device.worst());
-    let remedy = |remedy: Remedy| remedy.text(case.digest.frameworks);
+    let has_bfloat16 = whyoom_projection::has_bfloat16(case.digest, None) == Some(true);
+    let remedy = |remedy: Remedy| remedy.text_for_card(case.digest.frameworks, has_bfloat16);
     let step = case.device.steps.iter().rfind(|step| Some(step.index) <= moment.step);
     let generates = !trains && case.device.cache.is_some();
     match shortfall.main_role {

@@ -2,9 +2,8 @@
 
 use whyoom_model::digest::Growth;
 use whyoom_rules::{Accumulation, Case};
-use whyoom_trace::Link;
 
-use super::{edits, remedies::Remedy};
+use super::remedies::Remedy;
 use crate::{
     finding::Finding,
     words::{self, code, count, number, size},
@@ -24,19 +23,6 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
         steps => words::rate(growth.bytes, steps),
     };
     let frameworks = growth.sites.first().map_or(0, |site| site.place.frameworks);
-    let is_users = growth.holder.as_ref().is_some_and(|holder| holder.is_users());
-    // `log[*]['aux']` is a tensor inside what was added, which has no methods of a tensor's itself.
-    let inner = found.path.parts.iter().skip_while(|part| part.link != Link::Items).count();
-    let edit = match how {
-        _ if !is_users || inner > 1 => None,
-        Accumulation::Graphs => edits::call_on_added(found.locations.first(), "detach"),
-        Accumulation::PinningViews => edits::call_on_added(found.locations.first(), "clone"),
-        Accumulation::Tensors if !found.device.is_host() => edits::call_on_added(
-            found.locations.first(),
-            if growth.nodes > 0 { "detach().cpu" } else { "cpu" },
-        ),
-        _ => None,
-    };
     let (summary, fix) = match how {
         _ if growth.is_predictions => (
             format!(
@@ -50,7 +36,7 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
             ),
             "Decide how far back gradients must flow. Call `backward()` and the optimizer every few steps, and start a new graph there; or checkpoint each step.",
         ),
-        Accumulation::Graphs => (graphs(growth, &holder, &rate), detach(growth, edit.is_some())),
+        Accumulation::Graphs => (graphs(growth, &holder, &rate), detach(growth)),
         Accumulation::GraphsInGradients => (
             format!(
                 "`backward(create_graph=True)` stores a graph in `.grad`, and that graph points back at its own tensor. \
@@ -108,7 +94,6 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
         evidence: evidence(&found, case, growth),
         summary,
         fix: fix.into(),
-        edit,
         ..found
     }
 }
@@ -138,13 +123,11 @@ fn graphs(growth: &Growth, holder: &str, rate: &str) -> String {
     )
 }
 
-fn detach(growth: &Growth, has_edit: bool) -> &'static str {
+fn detach(growth: &Growth) -> &'static str {
     match growth.holder {
-        Some(_) if has_edit => {
-            "Store the value without its graph: `.detach()` for a tensor, or `.item()` for a number."
-        }
         Some(_) => {
-            "Call `.detach()` on each tensor before it is stored or carried into the next step."
+            "Store the value without its graph: `.detach()` for a tensor, or `.item()` for a number. \
+             Do so only if no later backward call is to pass through it."
         }
         None => {
             "Call `.detach()` on the results of these lines before keeping them. A hook or an extension may be the holder."

@@ -42,6 +42,9 @@ struct Row {
     remedy: Remedy,
     #[serde(with = "Named")]
     framework: Framework,
+    /// The next row has the words for any other card.
+    #[serde(default)]
+    needs_bfloat16: bool,
     text: String,
 }
 
@@ -50,9 +53,14 @@ static TABLE: LazyLock<Vec<Row>> =
 
 impl Remedy {
     /// The first row for any of the `frameworks`, or else the words for plain PyTorch.
+    /// They hold on any card.
     pub fn text(self, frameworks: u32) -> &'static str {
-        let row =
-            TABLE.iter().find(|row| row.remedy == self && frameworks & row.framework.bit() != 0);
+        self.text_for_card(frameworks, false)
+    }
+
+    pub fn text_for_card(self, frameworks: u32, has_bfloat16: bool) -> &'static str {
+        let mut rows = TABLE.iter().filter(|row| has_bfloat16 || !row.needs_bfloat16);
+        let row = rows.find(|row| row.remedy == self && frameworks & row.framework.bit() != 0);
         row.map_or(self.plain(), |row| &row.text)
     }
 
@@ -68,7 +76,7 @@ impl Remedy {
                 "Use smaller inputs, mixed precision or activation checkpointing."
             }
             Remedy::LessState => {
-                "Use a smaller model, train fewer of its weights, or use lower precision or an optimizer with less state."
+                "Use a smaller model, train fewer of its weights, or use an optimizer with less state."
             }
             Remedy::LessGathered => "Make the buckets or the sharded units smaller.",
             Remedy::SmallerWeights => "Use a smaller model, or load it in lower precision.",

@@ -3,7 +3,6 @@
 use whyoom_model::digest::{Float64, UnusedGraph};
 use whyoom_rules::Case;
 
-use super::edits;
 use crate::{
     finding::Finding,
     words::{self, code, size},
@@ -34,10 +33,23 @@ pub fn grad_in_eval(found: Finding, case: Case, unused: &UnusedGraph) -> Finding
              of activations for nothing{kept_by}. `model.eval()` does not turn that off.",
             size(found.bytes)
         ),
-        fix: "Run it under `torch.no_grad()`.".into(),
-        edit: edits::under_no_grad(found.locations.first()),
+        fix: no_grad(unused),
         evidence,
         ..found
+    }
+}
+
+fn no_grad(unused: &UnusedGraph) -> String {
+    match (unused.shared_line.as_ref().map(|line| code(&line.label())), &unused.own_line) {
+        (None, _) => "Run it under `torch.no_grad()`.".into(),
+        (Some(shared), Some(_)) => format!(
+            "Run this call under `torch.no_grad()`. Do not put that inside, at {shared}, which training runs too."
+        ),
+        (Some(_), None) => {
+            "Training runs this line too, so `torch.no_grad()` around it would end training. \
+            Use `with torch.set_grad_enabled(is_training):`, with your own variable for the phase."
+                .into()
+        }
     }
 }
 

@@ -34,7 +34,9 @@ pub fn find(case: Case) -> Vec<Finding> {
     let writes = holder.and_then(|holder| holder.writes.first());
     vec![Finding {
         holder,
-        locations: locations(place.outside_model().into_iter().chain(writes).chain(&place.frames)),
+        locations: locations(
+            unused.own_line.iter().chain(place.outside_model()).chain(writes).chain(&place.frames),
+        ),
         saves: Some(saves),
         ..Finding::new(case, Cause::GradInEval(unused), severity, unused.group.bytes)
     }]

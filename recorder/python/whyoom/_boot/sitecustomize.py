@@ -41,15 +41,15 @@ def _start_recording() -> None:
         print(f"whyoom: not recording, because of {error!r}. The program goes on.", file=sys.stderr)
 
 
-def _guard(function: str) -> None:
-    """A trial run without its guards could replace a checkpoint, so it does not go on."""
+def _prepare_trial(function: str) -> None:
+    """A trial that is not set up would give a wrong answer, so it does not go on."""
     try:
         if '"rehearses": true' in _ORDER:
             _call("whyoom._virtual.start", function)
-        if "WHYOOM_LOSSES" in os.environ:
-            _call("whyoom._fix.rerun", function)
+        if '"observes": true' in _ORDER:
+            _call("whyoom._fix.observe", function)
     except Exception as error:
-        print(f"whyoom: cannot guard this run, because of {error!r}.", file=sys.stderr, flush=True)
+        print(f"whyoom: cannot set this run up, because of {error!r}.", file=sys.stderr, flush=True)
         os._exit(2)
 
 
@@ -78,7 +78,7 @@ class _AfterTorch:
             execute(module)
             sys.meta_path.remove(self)
             _start_recording()
-            _guard("after_torch")
+            _prepare_trial("after_torch")
 
         loader.exec_module = execute_and_record  # type: ignore[method-assign]
         return spec
@@ -102,5 +102,5 @@ if _ORDER:
     if os.environ.setdefault("WHYOOM_PYTHON", str(_PROCESS)) == str(_PROCESS):
         atexit.register(_report)  # The first to be registered is the last to run.
     if sys.version_info >= _OLDEST_PYTHON:
-        _guard("before_torch")
+        _prepare_trial("before_torch")
 _chain()

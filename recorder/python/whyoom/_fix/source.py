@@ -1,21 +1,18 @@
-"""A source file with its syntax tree, and edits as ranges in it."""
+"""A source file with its syntax tree, and replacements of ranges in it."""
 
 import ast
 import difflib
 import io
 import os
-import shutil
-import tempfile
 import tokenize
 import warnings
 from dataclasses import dataclass
+from itertools import combinations, product
 from pathlib import Path
-
-Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef
 
 
 @dataclass(frozen=True, order=True)
-class Edit:
+class Replacement:
     """In characters of the whole text."""
 
     start: int
@@ -33,10 +30,6 @@ class Source:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self.tree = ast.parse(self.text)
-        self.parents = {
-            child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)
-        }
-        self.edits: list[Edit] = []
 
     def offset(self, line: int, column: int = 0) -> int:
         """The parser counts columns in bytes of UTF-8."""
@@ -65,52 +58,35 @@ class Source:
         tokens = tokenize.generate_tokens(iter(self.lines).__next__)
         return next((token.string for token in tokens if token.type == tokenize.INDENT), "    ")
 
-    def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
-        blocks = (value for _, value in ast.iter_fields(self.parents[statement]))
-        return next(one for one in blocks if isinstance(one, list) and statement in one)
-
-    def scope_of(self, node: ast.AST) -> Scope:
-        parent = self.parents[node]
-        return parent if isinstance(parent, Scope) else self.scope_of(parent)
-
-    def line_after(self, statement: ast.stmt, code: str) -> list[Edit]:
+    def line_after(self, statement: ast.stmt, code: str) -> list[Replacement]:
         if (indent := self.indent(statement)) is None:
             return []
         at = self.offset((statement.end_lineno or 0) + 1)
         opening = "" if self.text[:at].endswith("\n") else self.newline
-        return [Edit(at, at, f"{opening}{indent}{code}{self.newline}")]
+        return [Replacement(at, at, f"{opening}{indent}{code}{self.newline}")]
 
-    def add(self, edits: list[Edit]) -> bool:
-        """Takes all of them, unless one touches an earlier one or the result does not compile."""
-        is_apart = all(
-            new.end < old.start or old.end < new.start for new in edits for old in self.edits
-        )
+    def can_take(self, edits: list[list[Replacement]]) -> bool:
+        """Whether no two edits touch, and the result compiles."""
+        pairs = (it for one, other in combinations(edits, 2) for it in product(one, other))
+        if not all(one.end < other.start or other.end < one.start for one, other in pairs):
+            return False
         try:
-            compile(self._edited([*self.edits, *edits]), "<edited>", "exec", dont_inherit=True)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                compile(self.edited(sum(edits, [])), "<edited>", "exec", dont_inherit=True)
         except SyntaxError:
             return False
-        self.edits += edits if is_apart else []
-        return is_apart
+        return True
 
-    def _edited(self, edits: list[Edit]) -> str:
+    def edited(self, replacements: list[Replacement]) -> str:
         text = self.text
-        for edit in sorted(edits, reverse=True):
-            text = text[: edit.start] + edit.text + text[edit.end :]
+        for one in sorted(replacements, reverse=True):
+            text = text[: one.start] + one.text + text[one.end :]
         return text
 
-    def result(self) -> bytes:
-        return self._edited(self.edits).encode(self.encoding)
-
-    def patch(self, name: str) -> bytes:
-        before, after = (io.BytesIO(data).readlines() for data in (self.original, self.result()))
+    def patch(self, result: bytes, name: str) -> bytes:
+        before, after = (io.BytesIO(data).readlines() for data in (self.original, result))
         names = (os.fsencode(f"{side}/{name}" + "\t" * (" " in name)) for side in "ab")
         lines = difflib.diff_bytes(difflib.unified_diff, before, after, *names)  # type: ignore[arg-type]
         unended = b"\n\\ No newline at end of file\n"
         return b"".join(line if line.endswith(b"\n") else line + unended for line in lines)
-
-    def write(self) -> None:
-        """Whoever reads the file meanwhile sees the old one or the new."""
-        with tempfile.NamedTemporaryFile(dir=self.path.parent, delete=False) as draft:
-            draft.write(self.result())
-        shutil.copymode(self.path, draft.name)
-        os.replace(draft.name, self.path)

@@ -1,6 +1,7 @@
 """Whether a rehearsal is possible here, and the variables that put the virtual GPU in place."""
 
 import importlib.util
+import os
 import re
 import sys
 from pathlib import Path
@@ -24,19 +25,29 @@ def obstacle() -> str | None:
     return None
 
 
+def _links(folder: Path) -> str:
+    return " ".join(str(folder / name) for name in LIBRARIES)
+
+
 def preload(folder: Path) -> str:
     """`LD_PRELOAD` cannot hold a space or a colon, so it names links in `folder`."""
     for name in LIBRARIES:
         (folder / name).symlink_to(Path(__file__).with_name(name))
-    return " ".join(str(folder / name) for name in LIBRARIES)
+    return _links(folder)
+
+
+def restart_if_not_preloaded(folder: Path) -> None:
+    """Launch scripts set `LD_PRELOAD` for tcmalloc, and so drop the virtual GPU."""
+    theirs = os.environ.get("LD_PRELOAD", "")
+    if _links(folder) not in theirs:
+        os.environ["LD_PRELOAD"] = f"{_links(folder)} {theirs}".strip()
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def environment(variables: dict[str, str], folder: Path) -> dict[str, str]:
     """`folder` is removed at the end. What is tuned on a virtual GPU must not outlast it."""
-    (folder / "tmp").mkdir()
     ours = {
         "LD_PRELOAD": f"{preload(folder)} {variables.get('LD_PRELOAD', '')}".strip(),
-        "TMPDIR": str(folder / "tmp"),
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
         "TRITON_CACHE_DIR": str(folder / "triton"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from whyoom import _native
-from whyoom._virtual import collectives, overlay, weights
+from whyoom._virtual import collectives, weights
 from whyoom._virtual.call import Call
 
 _C: Any = torch._C
@@ -50,8 +50,8 @@ def _plan(keys: Any, op: Any, /, *arguments: Any, **keywords: Any) -> Plan:
         return weights.shortcut(call) or kernel, _unseen, None
     if weights.is_upload(call):
         return partial(next, iter(call.written)), None, call.compute
-    if not call.written and any(tensor.requires_grad for tensor in call.inputs):
-        overlay.begin()
+    if weights.is_download(call):
+        return kernel, _unseen, lambda _: weights.clear(call.written[0])
     if answer := call.answer():
         return answer[0], _unseen, answer[1]
     return kernel, None if call.name in _READS_INSIDE else _unseen, call.compute

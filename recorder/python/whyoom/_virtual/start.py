@@ -1,23 +1,16 @@
 """Sets a rehearsal up in each Python under it. The start-up hook calls these."""
 
-import os
 from pathlib import Path
 
 from whyoom._order import Order
-from whyoom._virtual import checkpoints, kernels, launchers, overlay, remarks, trackers
-
-
-def divert_writes(order: Order) -> None:
-    overlay.install(Path(order.folder))
-    checkpoints.install()
-    trackers.install()
+from whyoom._virtual import kernels, launch, launchers, remarks, trackers
 
 
 def before_torch(order: Order) -> None:
-    if os.getpid() != order.command:
-        launchers.leave_unless_first()
+    launchers.leave_unless_first()
+    launch.restart_if_not_preloaded(Path(order.folder))
     launchers.install()
-    divert_writes(order)
+    trackers.install()
     kernels.install()
 
 

@@ -1,4 +1,4 @@
-"""Keeps a rehearsal's losses out of experiment trackers."""
+"""Switches experiment trackers off, so that they do not wait for a server that the sandbox hides."""
 
 import os
 import tempfile
@@ -11,43 +11,34 @@ from whyoom._virtual.imports import changing, replace, when_imported
 _SWITCHES = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
-    "NEPTUNE_MODE": "debug",
-    "COMET_MODE": "DISABLED",
+    "NEPTUNE_MODE": "offline",
+    "COMET_AUTO_LOG_DISABLE": "1",
     "COMET_START_ONLINE": "0",
     "CLEARML_OFFLINE_MODE": "1",
 }
-_WRITERS = {
-    "tensorboard.summary.writer.event_file_writer": "TensorBoard",
-    "tensorboardX.event_file_writer": "tensorboardX",
-}
 
 
-def _instead(tracker: str, value: str, _: object) -> str:
+def _instead(tracker: str, value: str | None, _: object) -> str | None:
     remarks.tell("Silenced", tracker)
     return value
 
 
-def _scratch(tracker: str, _: object) -> str:
-    """`TMPDIR` is the rehearsal's own."""
-    return _instead(tracker, tempfile.mkdtemp(), None)
-
-
-def _silence_writer(tracker: str, module: Any) -> None:
-    replace(module.EventFileWriter, "__init__", changing("logdir", partial(_scratch, tracker)))
+def _use_local_store(module: Any) -> None:
+    os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
+    store = f"file://{tempfile.gettempdir()}/mlruns"
+    replace(module, "_get_store", changing("store_uri", partial(_instead, "MLflow", store)))
 
 
 def install() -> None:
     """A program's own arguments win over the variables, so the common ones are changed too."""
     os.environ.update(_SWITCHES)
-    for name, tracker in _WRITERS.items():
-        when_imported(name)(partial(_silence_writer, tracker))
+    when_imported("mlflow.tracking._tracking_service.utils")(_use_local_store)
+    when_imported("mlflow.tracking._model_registry.utils")(_use_local_store)
 
     @when_imported("wandb")
     def _(module: Any) -> None:
         replace(module, "init", changing("mode", partial(_instead, "wandb", "disabled")))
 
-    @when_imported("mlflow.tracking._tracking_service.utils")
+    @when_imported("trackio")
     def _(module: Any) -> None:
-        os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
-        store = f"file://{tempfile.gettempdir()}/mlruns"
-        replace(module, "_get_store", changing("store_uri", partial(_instead, "MLflow", store)))
+        replace(module, "init", changing("space_id", partial(_instead, "trackio", None)))

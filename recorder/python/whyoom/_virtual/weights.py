@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whyoom._virtual import imports, overlay, storages, values
+from whyoom._virtual import imports, storages, values
 from whyoom._virtual.call import Call
 
 _weights = storages.ByStorage[bool]()
 _files = weakref.WeakSet[torch.UntypedStorage]()
 """A tensor from one of these has a storage of its own, which lies inside it."""
+_parameters = weakref.WeakValueDictionary[int, Tensor]()
 _libc = ctypes.CDLL(None)
 
 
@@ -52,11 +53,29 @@ def shortcut(call: Call) -> Callable[[], Tensor] | None:
         return None
     if not (_is_weight(target) or (call.name == "copy_" and any(map(_is_weight, call.inputs)))):
         return None
-    storage = target.untyped_storage()
+    clear(target)
+    return partial(next, iter([target]))
+
+
+def clear(weight: Tensor) -> None:
+    """For one on the host, whose values mean nothing."""
+    storage = weight.untyped_storage()
     if storage.resizable() and not storage.is_shared():  # PyTorch's own, and no file's.
         _clear(storage)
     _weights.set(storage, True)
-    return partial(next, iter([target]))
+
+
+def is_download(call: Call) -> bool:
+    """Whether it copies a weight to the host, as saving does. Zeros take no room there or on disk."""
+    if call.name != "copy_" or not _is_large(target := call.written[0]):
+        return False
+    fills_storage = target.numel() * target.element_size() == storages.size(target)
+    return fills_storage and storages.address(call.arguments[1]) in _on_gpu()
+
+
+def _on_gpu() -> set[int]:
+    """The addresses of the parameters' storages."""
+    return {storages.address(one) for one in _parameters.values() if one.is_cuda}
 
 
 def is_upload(call: Call) -> bool:
@@ -67,17 +86,15 @@ def is_upload(call: Call) -> bool:
 
 
 def _register(_module: object, _name: str, parameter: Tensor | None) -> None:
-    if (
-        type(parameter) is torch.nn.Parameter
-        and parameter.layout == torch.strided
-        and _is_large(parameter)
-    ):
-        _weights.set(parameter.untyped_storage(), True)
+    if type(parameter) is torch.nn.Parameter and parameter.layout == torch.strided:
+        _parameters[id(parameter)] = parameter
+        if _is_large(parameter):
+            _weights.set(parameter.untyped_storage(), True)
 
 
 def _map(original: Callable[..., Any], filename: str, *arguments: Any, **keywords: Any) -> Any:
     """safetensors maps its files so, and `torch.load(mmap=True)`."""
-    storage = original(overlay.for_reading(filename), *arguments, **keywords)
+    storage = original(filename, *arguments, **keywords)
     _files.add(storage)
     return storage
 

@@ -86,22 +86,27 @@ def test_the_output_folder_is_as_it_was(source, gpus, write, tmp_path):
     options = "--gpu", "T4", "--gpus", gpus, "--steps", "all"
     done = whyoom("rehearse", *options, write(source), cwd=tmp_path, env=CPU)
     files = {str(path.relative_to(out)): path for path in out.rglob("*") if path.is_file()}
-    # Lightning writes this before any model has run.
-    files.pop("lightning_logs/version_0/hparams.yaml", None)
     assert {name: path.read_text() for name, path in files.items()} == dict.fromkeys(
         EARLIER, "real"
     )
     assert {path.name for path in out.glob("checkpoint-*")} == {"checkpoint-1", "checkpoint-3"}
-    assert "not really written" in done.stderr
+    assert "but only in the sandbox" in done.stderr
     assert ask("report", *tmp_path.glob("train.virtual*.whyoom"))["rehearsal"]["diverted"]
 
 
-def test_no_loss_reaches_tensorboard(write, tmp_path, trace):
+def test_saving_a_large_model_fills_neither_memory_nor_disk(write, tmp_path):
     script = write("""
-        from torch.utils.tensorboard import SummaryWriter
-        with SummaryWriter("runs") as writer:
-            writer.add_scalar("loss", torch.ones(1).cuda())
+        import os, resource, safetensors.torch
+        sizes = [(1024, 2048)] * 64 + [(8192, 8192)] * 2
+        model = torch.nn.ModuleList(torch.nn.Linear(*size) for size in sizes).cuda()
+        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        before = peak()
+        torch.save(model.state_dict(), "model.pt")
+        safetensors.torch.save_file(model.state_dict(), "model.safetensors")
+        open("config.json", "w")
+        files = [os.stat(name) for name in ("model.pt", "model.safetensors")]
+        print(min(one.st_size >> 20 for one in files), max(one.st_blocks >> 11 for one in files), peak() - before)
     """)
-    whyoom("rehearse", "--gpu", "T4", "-o", trace, script, cwd=tmp_path, env=CPU)
-    assert not list(tmp_path.rglob("*tfevents*"))
-    assert ask("report", trace)["rehearsal"]["silenced"] == ["TensorBoard"]
+    done = whyoom("rehearse", "--gpu", "T4", script, cwd=tmp_path, env=CPU)
+    size, on_disk, in_memory = map(int, done.stdout.split())
+    assert size >= 1024 and on_disk < size / 20 and in_memory < size / 10

@@ -1,0 +1,81 @@
+//! What is said of the sandbox: what it discarded, and what it kept the program from doing.
+
+use serde_json::{Value, json};
+use whyoom_trace::{Confinement, Listing, Sandbox};
+
+use crate::words::{code, count, list, number};
+
+const MOST_NAMED: usize = 3;
+const NAME_SERVER: &str = ":53";
+
+/// "`a`, `b` and 5 more", or in a shared trace, which has no names, "7 files".
+fn named(listing: &Listing, noun: &str) -> Option<String> {
+    let names = listing.first.iter().filter(|name| !name.is_empty()).take(MOST_NAMED);
+    let names: Vec<String> = names.map(|name| code(name)).collect();
+    let more = listing.count.saturating_sub(names.len() as u64);
+    match (names.is_empty(), more) {
+        (true, 0) => None,
+        (true, _) => Some(count(more, noun)),
+        (false, _) => Some(list(
+            names.into_iter().chain((more > 0).then(|| format!("{} more", number(more)))),
+        )),
+    }
+}
+
+pub(crate) fn changes(sandbox: &Sandbox) -> Option<String> {
+    if sandbox.confinement == Confinement::None {
+        return Some("There was no sandbox: any weights or results that the program saved are on your disk, and mean nothing.".into());
+    }
+    let written = named(&sandbox.written, "file").map(|files| format!("wrote {files}"));
+    let removed = named(&sandbox.removed, "file").map(|files| format!("removed {files}"));
+    let changes: Vec<String> = written.into_iter().chain(removed).collect();
+    (!changes.is_empty()).then(|| {
+        format!(
+            "The program {}, but only in the sandbox, which was discarded.",
+            changes.join(", and ")
+        )
+    })
+}
+
+/// What may have made the program fail, each with the way round it.
+pub fn obstacles(sandbox: &Sandbox) -> Vec<String> {
+    let denied = named(&sandbox.denied, "path").map(|paths| match sandbox.confinement {
+        Confinement::ScratchCopy => format!(
+            "The sandbox denied writing to {paths}. On this machine, a rehearsal can write only under its working folder and your home folder, and not by a path that the source spells in full."
+        ),
+        _ => format!("The sandbox denied writing to {paths}."),
+    });
+    let servers = sandbox.unreachable.first.iter().filter(|it| !it.ends_with(NAME_SERVER));
+    let servers: Vec<String> =
+        servers.filter(|it| !it.is_empty()).take(MOST_NAMED).map(|it| code(it)).collect();
+    let network = (sandbox.unreachable.count > 0).then(|| {
+        let target = if servers.is_empty() { "the network".into() } else { list(servers) };
+        format!("The program tried to reach {target}, which the sandbox does not allow. If it needs a download or a server, add `--network`.")
+    });
+    let uploads = (sandbox.refused_uploads.count > 0).then(|| {
+        "The program tried to change something on the Hugging Face Hub, and was refused. To rehearse it, switch its uploads off, such as `push_to_hub`.".into()
+    });
+    let disk = sandbox.filled_disk.then(|| {
+        "The program was stopped, since the disk that held its writes was nearly full. Set `TMPDIR` to a folder on a larger disk.".into()
+    });
+    let left = sandbox.left_processes.then(|| {
+        "The command ended before processes that it had started, so they were stopped. If a script starts the program with `&`, end it with `wait`.".into()
+    });
+    [disk, denied, network, uploads, left].into_iter().flatten().collect()
+}
+
+pub(crate) fn json(sandbox: &Sandbox) -> Value {
+    let listing = |it: &Listing| json!({ "count": it.count, "first": it.first.iter().filter(|name| !name.is_empty()).collect::<Vec<_>>() });
+    json!({
+        "route": match sandbox.confinement {
+            Confinement::Unknown => "unknown",
+            Confinement::None => "none",
+            Confinement::Overlay => "overlay",
+            Confinement::ScratchCopy => "landlock",
+        },
+        "network": sandbox.had_network,
+        "written": listing(&sandbox.written), "removed": listing(&sandbox.removed),
+        "denied": listing(&sandbox.denied), "unreachable": listing(&sandbox.unreachable),
+        "refused_uploads": listing(&sandbox.refused_uploads), "filled_disk": sandbox.filled_disk,
+    })
+}

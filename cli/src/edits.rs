@@ -1,0 +1,150 @@
+//! Asks the edit engine for each finding's edit. The engine is in Python, whose parser it needs.
+//! This side gives it what the trace shows.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+use whyoom_model::{
+    digest::Frame,
+    facts,
+    ledger::{self, Change},
+    run::Run,
+};
+use whyoom_report::{Finding, Report, words};
+use whyoom_trace::{Fact, SafeEdit, SourceLine};
+
+use crate::{files, host::Host, terminal::Result};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Edit {
+    pub file: PathBuf,
+    pub line: u32,
+    /// Such as "adds .detach()".
+    pub what: String,
+    /// Why it may change results. Empty if it cannot.
+    pub risk: String,
+    /// The lines that change, without the indentation that they share.
+    pub before: Vec<String>,
+    pub after: Vec<String>,
+    /// What only the engine reads: ranges of text, and a checksum of the file.
+    replacements: Value,
+}
+
+#[derive(Deserialize)]
+pub struct Proposals {
+    /// The program's script, if it is under the working folder.
+    pub script: Option<PathBuf>,
+    /// One for each finding.
+    pub edits: Vec<Option<Edit>>,
+}
+
+#[derive(Deserialize)]
+pub struct EditedFile {
+    pub path: PathBuf,
+    pub original: Vec<u8>,
+    pub edited: Vec<u8>,
+    /// As `git apply` takes it.
+    pub patch: Vec<u8>,
+}
+
+fn ask<T: DeserializeOwned>(host: &dyn Host, function: &str, request: Value) -> Result<T> {
+    let answer = host.edit_engine(function, &request.to_string())?;
+    serde_json::from_str::<Result<T>>(&answer).map_err(|error| error.to_string())?
+}
+
+/// Unless the trace `is_own`, its paths are only hints, and lead to files under the working folder.
+pub fn propose(
+    host: &dyn Host,
+    run: &Run,
+    findings: &[Finding],
+    is_own: bool,
+) -> Result<Proposals> {
+    let (digest, catalog) = (&run.digest, &run.stages.catalog);
+    let lines = |frames: &[Frame]| -> Vec<(String, u32)> {
+        frames.iter().map(|frame| (frame.file.to_string(), frame.line)).collect()
+    };
+    let finding = |it: &Finding| {
+        json!({
+            "edit": it.edit_kind, "path": it.path.parts, "is_measured": it.is_measured(),
+            "lines": it.locations, "callers": it.callers, "through_graph": it.is_held_through_graph,
+            "peak": lines(&peak_stack(run, it)),
+        })
+    };
+    let sites = facts!(catalog, Graph).flat_map(|graph| &graph.groups).map(|group| group.site);
+    let stacks = sites.collect::<BTreeSet<_>>().into_iter().map(|site| lines(&catalog.stack(site)));
+    let checksums = facts!(catalog, Checksum).map(|it| (&*it.file, it.crc32));
+    ask(
+        host,
+        "propose",
+        json!({
+            "is_own": is_own,
+            "script": digest.environment.script,
+            "checksums": checksums.collect::<BTreeMap<_, _>>(),
+            "findings": findings.iter().map(finding).collect::<Vec<_>>(),
+            "backward_sites": digest.autograd.calls.len(),
+            "trained_lines": run.stages.trained_lines(),
+            "graph_stacks": stacks.collect::<BTreeSet<_>>(),
+        }),
+    )
+}
+
+/// The frames that were running at the peak. Empty if a thinned trace lacks that moment.
+fn peak_stack(run: &Run, finding: &Finding) -> Vec<Frame> {
+    let Some(device) = run.digest.devices.iter().find(|it| it.device == finding.device) else {
+        return Vec::new();
+    };
+    if let Some(oom) = &device.oom {
+        return oom.place.frames.clone();
+    }
+    let (peak, mut site) = (device.peak.position, None);
+    let _ = ledger::replay(run.trace(), peak.saturating_sub(1)..peak, |_, change, _| {
+        if let Change::Alloc { block, .. } = change {
+            site = Some(block.site);
+        }
+    });
+    site.map(|site| run.stages.catalog.stack(site)).unwrap_or_default()
+}
+
+/// The files with all of the edits made. `None` if two edits touch each other.
+pub fn combine(host: &dyn Host, edits: &[&Edit]) -> Result<Option<Vec<EditedFile>>> {
+    ask(host, "combine", json!(edits))
+}
+
+/// For a run that has just been recorded here, whose source is still at hand. Its safe edits are
+/// added to its trace, so that each later report, the page and a post can show them.
+pub fn add_safe_ones(host: &dyn Host, trace: &Path, run: &mut Run) {
+    let findings = Report::new(&run.digest, None).findings;
+    if !run.digest.safe_edits.is_empty() || findings.iter().all(|it| it.edit_kind.is_none()) {
+        return;
+    }
+    // Without edits, the report still says in words what to do.
+    let Ok(proposals) = propose(host, run, &findings, true) else { return };
+    let record = |(finding, edit): (&Finding, Option<Edit>)| {
+        let (edit, first) = (edit.filter(|it| it.risk.is_empty())?, finding.locations.first()?);
+        let code = |lines: &[String]| lines.iter().map(|line| line.as_str().into()).collect();
+        let place =
+            |file: &str, line| SourceLine { file: file.into(), line, ..SourceLine::default() };
+        // The same file must have the same name throughout the trace.
+        let is_edited =
+            |it: &&Frame| same_file::is_same_file(&*it.file, &edit.file).unwrap_or(false);
+        let edited = finding.locations.iter().chain(&finding.callers).find(is_edited)?;
+        Some(SafeEdit {
+            kind: words::kind(finding.kind).as_str().into(),
+            finding_at: place(&first.file, first.line),
+            at: place(&edited.file, edit.line),
+            before: code(&edit.before),
+            after: code(&edit.after),
+        })
+    };
+    run.digest.safe_edits = findings.iter().zip(proposals.edits).filter_map(record).collect();
+    // The recorder locks a trace for as long as it writes it.
+    let is_closed = std::fs::File::open(trace).is_ok_and(|file| file.try_lock_shared().is_ok());
+    if is_closed && !run.digest.safe_edits.is_empty() {
+        let facts: Vec<Fact> = run.digest.safe_edits.iter().cloned().map(Fact::SafeEdit).collect();
+        files::append_facts(trace, &facts);
+    }
+}

@@ -1,0 +1,216 @@
+//! `whyoom fix --verify`: reruns the program in the sandbox, without edits and with each one.
+
+use std::{ffi::OsString, path::Path};
+
+use whyoom_model::{facts, run::Run};
+use whyoom_projection::gpus;
+use whyoom_report::{Finding, Report, words};
+use whyoom_rules::Kind;
+use whyoom_trace::{Bytes, RemarkKind};
+
+use super::{
+    Offer, combine,
+    compare::{Baseline, Results},
+    relative,
+};
+use crate::{
+    arguments::{Fix, Rehearse, Steps},
+    host::{Host, Recording},
+    terminal::{Result, print_to_stderr, say},
+    trial::{Trial, Tried, ran_out},
+};
+
+/// A rerun goes on to the step of the last finding, within these bounds.
+const FEWEST_STEPS: u64 = 10;
+const MOST_STEPS: u64 = 100;
+
+struct Rerun {
+    tried: Tried,
+    run: Option<Run>,
+    findings: Vec<Kind>,
+}
+
+struct Verifier<'a> {
+    host: &'a dyn Host,
+    trial: Trial,
+}
+
+pub fn those_that_pass(
+    host: &dyn Host,
+    options: &Fix,
+    recorded: &Run,
+    findings: &[Finding],
+    script: &Path,
+    offers: Vec<Offer>,
+) -> Result<Vec<Offer>> {
+    let last_step =
+        findings.iter().filter_map(|it| recorded.stages.steps.index_at(it.position)).max();
+    let steps =
+        options.steps.unwrap_or((last_step.unwrap_or(0) + 2).clamp(FEWEST_STEPS, MOST_STEPS));
+    let verifier = Verifier { host, trial: agreed_trial(host, options, recorded, script, steps)? };
+    let before = verifier.rerun(&[])?;
+    if !before.has_run() {
+        print_to_stderr(&before.tried.last_words());
+        say("the program fails without any edit, so there is nothing to compare with.");
+        return Ok(Vec::new());
+    }
+    let baseline = Baseline::new(before.results(), verifier.rerun(&[])?.results());
+    let passes = |offers: &[Offer], name: &str| -> Result<bool> {
+        let verdict = judge(&before, &baseline, &verifier.rerun(offers)?, offers);
+        say(&match &verdict {
+            Ok(evidence) => format!("{name}: passed. {evidence}"),
+            Err(reason) => format!("{name}: not verified. {reason}"),
+        });
+        Ok(verdict.is_ok())
+    };
+    let mut kept = Vec::new();
+    for offer in offers {
+        if passes(std::slice::from_ref(&offer), &offer.describe())? {
+            kept.push(offer);
+        }
+    }
+    if kept.len() > 1 && !passes(&kept, "all of these together")? {
+        say("so only the first is kept.");
+        kept.truncate(1);
+    }
+    Ok(kept)
+}
+
+/// The trace may be a stranger's, so its command is shown first.
+fn agreed_trial(
+    host: &dyn Host,
+    options: &Fix,
+    recorded: &Run,
+    script: &Path,
+    steps: u64,
+) -> Result<Trial> {
+    let (environment, device) = (&recorded.digest.environment, recorded.digest.devices.first());
+    let rehearsed = device.filter(|device| device.is_virtual);
+    let gpu = options.gpu.or(rehearsed.map(|it| gpus::named(&it.gpu).unwrap_or(gpus::GPUS[0])));
+    let script = Path::new(".").join(relative(script)).to_string_lossy().into_owned();
+    let words: Vec<&str> =
+        [&*script].into_iter().chain(environment.arguments.iter().map(|it| &**it)).collect();
+    say(&format!(
+        "the trace's command is: python {}",
+        shlex::try_join(words.clone()).map_err(|it| it.to_string())?
+    ));
+    if !options.yes {
+        let place =
+            gpu.map_or("on this machine".into(), |gpu| format!("on a virtual {}", gpu.name));
+        let sandbox = if options.isolation.no_sandbox { "with no sandbox" } else { "in a sandbox" };
+        say(&format!("run it a few times {place}, {sandbox}, for up to {steps} steps? [y/N]"));
+        let answer = std::io::stdin().lines().next().and_then(|line| line.ok()).unwrap_or_default();
+        if !["y", "yes"].contains(&&*answer.trim().to_lowercase()) {
+            return Err("nothing was run".into());
+        }
+    }
+    let command: Vec<OsString> =
+        [host.python()?.into()].into_iter().chain(words.iter().map(Into::into)).collect();
+    let mut trial = match gpu {
+        Some(gpu) => {
+            let capacity =
+                rehearsed.filter(|_| options.gpu.is_none()).and_then(|it| it.capacity).map(Bytes);
+            let (steps, isolation) = (Some(Steps::Count(steps)), options.isolation.clone());
+            let rehearse = Rehearse {
+                gpu,
+                gpus: 1,
+                capacity,
+                context: None,
+                steps,
+                isolation,
+                output: None,
+                program: Vec::new(),
+            };
+            rehearse.check(host)?;
+            rehearse.trial(command)
+        }
+        None => {
+            let recording = Recording {
+                capacity: environment.capacity,
+                steps: Some(steps),
+                ..Recording::default()
+            };
+            let rules = whyoom_sandbox::Rules { allows_gpus: true, ..options.isolation.rules() };
+            Trial { command, recording, rules, is_quiet: true }
+        }
+    };
+    (trial.is_quiet, trial.recording.observes) = (true, true);
+    Ok(trial)
+}
+
+impl Verifier<'_> {
+    fn rerun(&self, offers: &[Offer]) -> Result<Rerun> {
+        let mut trial = self.trial.clone();
+        let edited = combine(self.host, offers)?.unwrap_or_default();
+        trial.rules.replaced_files =
+            edited.into_iter().map(|file| (file.path, file.edited)).collect();
+        let tried = trial.run(self.host)?;
+        if tried.interruption.is_some() {
+            return Err("interrupted, and nothing was changed".into());
+        }
+        let run = tried.main_run()?;
+        let findings = run.iter().flat_map(|run| Report::new(&run.digest, None).findings);
+        Ok(Rerun { findings: findings.map(|finding| finding.kind).collect(), tried, run })
+    }
+}
+
+impl Rerun {
+    fn ran_out(&self) -> bool {
+        self.run.as_ref().is_some_and(ran_out)
+    }
+
+    /// To its end, or until its memory ran out.
+    fn has_run(&self) -> bool {
+        self.run.is_some() && (self.tried.status == 0 || self.ran_out())
+    }
+
+    fn peak(&self) -> u64 {
+        self.run.iter().flat_map(|run| run.digest.devices.first()).map(|it| it.peak_allocated).sum()
+    }
+
+    fn count(&self, kind: Kind) -> usize {
+        self.findings.iter().filter(|it| **it == kind).count()
+    }
+
+    fn results(&self) -> Results {
+        use RemarkKind::{Branch, Number, Shape};
+        let mut remarks = self.run.iter().flat_map(|run| facts!(run.stages.catalog, Remark));
+        let is_made_up = remarks.any(|remark| matches!(remark.kind, Branch | Number | Shape));
+        let output = if is_made_up { "" } else { &self.tried.output };
+        Results::new(&self.tried.observations, output, self.tried.status == 0)
+    }
+}
+
+/// What speaks for the edits, or else why they do not pass.
+fn judge(before: &Rerun, baseline: &Baseline, after: &Rerun, offers: &[Offer]) -> Result<String> {
+    if after.ran_out() {
+        return Err("The program runs out of memory with it.".into());
+    }
+    if !after.has_run() {
+        print_to_stderr(&after.tried.last_words());
+        return Err("The program fails with it, as shown above.".into());
+    }
+    let compared = baseline.compare(&after.results())?;
+    for kind in offers.iter().map(|offer| offer.kind) {
+        let name = words::kind(kind);
+        match before.count(kind) {
+            0 => return Err(format!("{name} did not show in so few steps; raise --steps.")),
+            count if after.count(kind) >= count => return Err(format!("{name} is still there.")),
+            _ => {}
+        }
+    }
+    let (old, new) = (before.peak(), after.peak());
+    let peak = match () {
+        () if before.ran_out() => {
+            format!("it no longer runs out of memory, and peaks at {}", Bytes(new))
+        }
+        () if new < old => format!(
+            "the peak went from {} to {}, a saving of {}",
+            Bytes(old),
+            Bytes(new),
+            Bytes(old - new)
+        ),
+        () => format!("the peak of {} is no lower in these steps", Bytes(new)),
+    };
+    Ok(format!("The finding is gone, and {peak}. {compared}"))
+}

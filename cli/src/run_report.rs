@@ -1,0 +1,109 @@
+//! What is said when a recorded run has ended.
+
+use std::{fs, path::PathBuf};
+
+use whyoom_report::Format;
+use whyoom_trace::{End, Ending, Fact, Trace, text::printable};
+
+use crate::{
+    answers::report,
+    edits, files,
+    host::Host,
+    terminal::{print_to_stderr, say},
+};
+
+const MOST_NAMED: usize = 4;
+/// By convention, these are the statuses of a program that has handled Ctrl-C or SIGTERM.
+const AFTER_SIGINT: i32 = 130;
+const AFTER_SIGTERM: i32 = 143;
+
+pub struct RunReport {
+    traces: Vec<PathBuf>,
+    text: String,
+}
+
+impl RunReport {
+    /// With `kernel_killed_one`, the kernel killed some process for its memory just as the run ended.
+    pub fn new(host: &dyn Host, traces: Vec<PathBuf>, kernel_killed_one: bool) -> Self {
+        let traces = without_idle(traces);
+        if kernel_killed_one {
+            end_as_killed(&traces);
+        }
+        let text = text_of(&traces, &|path, run| edits::add_safe_ones(host, path, run));
+        RunReport { traces, text }
+    }
+
+    /// For when a trace has changed since.
+    pub fn read_again(&mut self) {
+        self.text = text_of(&self.traces, &|_, _| {});
+    }
+
+    pub fn print(&self) {
+        if self.traces.is_empty() {
+            return say(
+                "there is no trace to report on: no process recorded. Recording starts at `import torch`.",
+            );
+        }
+        print_to_stderr(&self.text);
+        let here = std::env::current_dir().unwrap_or_default();
+        let names: Vec<String> = (self.traces.iter())
+            .map(|path| path.strip_prefix(&here).unwrap_or(path).display().to_string())
+            .collect();
+        say(&match &names[..] {
+            [first, .., last] if names.len() > MOST_NAMED => {
+                format!(
+                    "wrote {} traces, {first} to {last}. See one with `whyoom view`.",
+                    names.len()
+                )
+            }
+            _ => format!("wrote {0}. See it with `whyoom view {0}`.", names.join(" ")),
+        });
+    }
+}
+
+fn text_of(traces: &[PathBuf], prepare: crate::answers::Prepare) -> String {
+    if traces.is_empty() {
+        return String::new();
+    }
+    match report(traces, None, Format::Text, prepare) {
+        Ok(report) => format!("\n{}\n", report.text),
+        Err(problem) => format!("whyoom: {}\n", printable(&problem)),
+    }
+}
+
+/// Corrects the ending of a trace whose process then exited with a status other than 0. Python
+/// does not tell its exit handlers of a `sys.exit(1)`, so the recorder has written `Finished`.
+pub fn note_exit_status(trace: &std::path::Path, status: i32) {
+    let end = match status {
+        AFTER_SIGINT => Ending::Interrupted.into(),
+        AFTER_SIGTERM => Ending::Terminated.into(),
+        _ => End { ending: Ending::Exception, exception: "SystemExit".into() },
+    };
+    files::append_facts(trace, &[Fact::End(end)]);
+}
+
+/// A helper process may import torch and allocate nothing. Its trace is only noise.
+fn without_idle(mut traces: Vec<PathBuf>) -> Vec<PathBuf> {
+    traces.sort_by_key(|path| (path.as_os_str().len(), path.clone()));
+    if traces.len() < 2 {
+        return traces;
+    }
+    let is_idle = |path: &PathBuf| {
+        files::open(path).is_ok_and(|all| all.iter().all(|trace| trace.end() == 0))
+    };
+    let (idle, used): (Vec<_>, Vec<_>) = traces.iter().cloned().partition(is_idle);
+    if used.is_empty() {
+        return traces;
+    }
+    idle.iter().for_each(|path| drop(fs::remove_file(path)));
+    used
+}
+
+/// Only if one trace alone is cut off is it known whose process that was.
+fn end_as_killed(traces: &[PathBuf]) {
+    let has_ending = |trace: &Trace| trace.facts.iter().any(|fact| matches!(fact, Fact::End(_)));
+    let is_cut = |path: &&PathBuf| files::open(path).is_ok_and(|all| !all.iter().any(has_ending));
+    if let [cut] = traces.iter().filter(is_cut).collect::<Vec<_>>()[..] {
+        files::append_facts(cut, &[Fact::End(Ending::Killed.into())]);
+    }
+}

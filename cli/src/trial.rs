@@ -1,0 +1,182 @@
+//! One recorded run in the sandbox. `rehearse`, `fit` and `fix --verify` are made of these.
+
+use std::{
+    collections::BTreeSet,
+    env,
+    ffi::OsString,
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use whyoom_model::run::Run;
+use whyoom_sandbox::{Error, Finished, Program, Route, Rules};
+use whyoom_trace::{Confinement, Ending, Fact, Listing, Sandbox, Trace, text};
+
+use crate::{
+    arguments::Isolation,
+    files,
+    host::{Host, Recording},
+    terminal::Result,
+};
+
+/// Of each kind of path or address, a trace keeps this many.
+const MOST_LISTED: usize = 50;
+/// Names in the sandbox's outbox.
+const TRACES: &str = "traces";
+const STEM: &str = "trial";
+const OUTPUT: &str = "output";
+const ERRORS: &str = "errors";
+/// `whyoom._fix.observe` writes this one.
+const OBSERVATIONS: &str = "observations";
+/// An error is in the last lines of what a program says.
+const LAST_LINES: usize = 20;
+
+#[derive(Clone)]
+pub struct Trial {
+    /// It starts with the path of an executable.
+    pub command: Vec<OsString>,
+    pub recording: Recording,
+    pub rules: Rules,
+    /// What it prints is kept, and not shown.
+    pub is_quiet: bool,
+}
+
+pub struct Tried {
+    /// Negative for a signal.
+    pub status: i64,
+    /// A signal that asked whyoom itself to end.
+    pub interruption: Option<i64>,
+    pub sandbox: Sandbox,
+    /// Each with the part of its name that tells a job's traces apart, such as `.rank0`.
+    pub traces: Vec<(String, Trace)>,
+    pub output: String,
+    pub errors: String,
+    pub observations: String,
+}
+
+impl Isolation {
+    pub fn rules(&self) -> Rules {
+        Rules { is_unconfined: self.no_sandbox, allows_network: self.network, ..Rules::default() }
+    }
+}
+
+impl Trial {
+    pub fn run(&self, host: &dyn Host) -> Result<Tried> {
+        let program = |outbox: &Path| {
+            fs::create_dir(outbox.join(TRACES))?;
+            let trace = outbox.join(TRACES).join(STEM).with_extension("whyoom");
+            Ok(Program {
+                command: self.command.clone(),
+                variables: (host.environment(&self.recording, &trace, outbox))
+                    .map_err(io::Error::other)?,
+                logs: self.is_quiet.then(|| [OUTPUT, ERRORS].map(|name| outbox.join(name))),
+            })
+        };
+        let finished = whyoom_sandbox::run(&self.rules, program).map_err(|error| match error {
+            Error::Unavailable(why) => format!(
+                "nothing was run, since there is no sandbox here ({why}). With --no-sandbox, the program runs, and can change your files and use the network"
+            ),
+            Error::Failed(error) => format!("the command could not be run ({error}); check it"),
+        })?;
+        let (outbox, sandbox) = (finished.outbox(), summarize(&finished, &self.rules));
+        let copy = finished.copy_prefix().to_string_lossy().into_owned();
+        let read = |name: &str| {
+            text::decode(&fs::read(outbox.join(name)).unwrap_or_default()).replace(&copy, "")
+        };
+        let mut traces = read_traces(&outbox.join(TRACES));
+        for (_, trace) in &mut traces {
+            trace.remove_from_paths(&copy);
+            trace.facts.push(Fact::Sandbox(sandbox.clone()));
+        }
+        Ok(Tried {
+            status: finished.status.into(),
+            interruption: finished.interruption.map(Into::into),
+            sandbox,
+            traces,
+            output: read(OUTPUT),
+            errors: read(ERRORS),
+            observations: read(OBSERVATIONS),
+        })
+    }
+}
+
+pub fn ran_out(run: &Run) -> bool {
+    run.digest.ending.as_ref().is_some_and(|end| end.ending == Ending::OutOfMemory)
+}
+
+impl Tried {
+    /// Of several processes' runs, the one that matters most.
+    pub fn main_run(&self) -> Result<Option<Run>> {
+        let peak = |run: &Run| {
+            run.digest.devices.iter().map(|one| (!one.device.is_host(), one.peak_allocated)).max()
+        };
+        let runs = self.traces.iter().map(|(_, trace)| files::analyze(trace.clone()));
+        let runs = runs.collect::<whyoom_trace::Result<Vec<_>>>().map_err(|it| it.to_string())?;
+        Ok(runs.into_iter().max_by_key(|run| (ran_out(run), peak(run))))
+    }
+
+    /// For a quiet run that failed: its last lines, and what the sandbox kept it from.
+    pub fn last_words(&self) -> String {
+        let said = if self.errors.trim().is_empty() { &self.output } else { &self.errors };
+        let mut lines: Vec<String> =
+            said.lines().rev().take(LAST_LINES).map(text::printable).collect();
+        lines.reverse();
+        lines.extend(
+            whyoom_report::sandbox::obstacles(&self.sandbox).iter().map(|it| text::printable(it)),
+        );
+        lines.join("\n") + "\n"
+    }
+}
+
+fn read_traces(folder: &Path) -> Vec<(String, Trace)> {
+    let read = |entry: fs::DirEntry| {
+        let name = entry.file_name().into_string().ok()?;
+        let suffix = name.strip_prefix(STEM)?.strip_suffix(".whyoom")?.to_owned();
+        entry.file_type().ok().filter(fs::FileType::is_file)?;
+        Some((suffix, Trace::parse(fs::read(entry.path()).ok()?).ok()?))
+    };
+    let mut traces: Vec<_> =
+        fs::read_dir(folder).into_iter().flatten().flatten().filter_map(read).collect();
+    traces.sort_by(|one, other| one.0.cmp(&other.0));
+    traces
+}
+
+fn summarize(finished: &Finished, rules: &Rules) -> Sandbox {
+    let (effects, here) = (&finished.effects, env::current_dir().unwrap_or_default());
+    // The program's own files come first, and by their short names.
+    let listing = |all: &BTreeSet<String>| {
+        let short = |path: &String| {
+            PathBuf::from(Path::new(path).strip_prefix(&here).unwrap_or(path.as_ref()))
+        };
+        let mut names: Vec<PathBuf> = all.iter().map(short).collect();
+        names.sort_by_key(|name| name.is_absolute());
+        let first = names.iter().take(MOST_LISTED).map(|name| (&*name.to_string_lossy()).into());
+        Listing { count: all.len() as u64, first: first.collect() }
+    };
+    Sandbox {
+        confinement: match finished.route {
+            Route::Overlay => Confinement::Overlay,
+            Route::Landlock => Confinement::ScratchCopy,
+            Route::Unconfined => Confinement::None,
+        },
+        had_network: rules.allows_network,
+        written: listing(&effects.written),
+        removed: listing(&effects.removed),
+        denied: listing(&effects.denied),
+        unreachable: listing(&effects.unreachable),
+        refused_uploads: listing(&effects.refused_by_gateway),
+        filled_disk: effects.filled_disk,
+        left_processes: effects.left_processes,
+    }
+}
+
+/// The line of `whyoom doctor`.
+pub fn describe_route() -> String {
+    let route = match whyoom_sandbox::route() {
+        Ok(Route::Overlay) => "namespaces and overlays: a rehearsal writes anywhere, and all is discarded".into(),
+        Ok(_) => "Landlock and a scratch copy: a rehearsal writes under its working and home folders, and other writes are denied".into(),
+        Err(Error::Unavailable(why)) => format!("none ({why}): a rehearsal needs --no-sandbox"),
+        Err(Error::Failed(error)) => format!("unknown ({error})"),
+    };
+    format!("Sandbox   {route}")
+}

@@ -1,0 +1,246 @@
+//! The first route: a new root, in which every real folder lies under a copy-on-write layer.
+//!
+//! The kernel refuses an overlay on a folder that has a mount below it, such as `/`. So those
+//! folders are made anew in the view, and each of their subfolders gets an overlay of its own,
+//! whose upper layer is that subfolder's place in the view. What is not put there does not exist
+//! for the program.
+
+use std::{
+    collections::BTreeSet,
+    env,
+    fs::{self, File},
+    io,
+    os::{
+        fd::AsRawFd,
+        unix::fs::{MetadataExt, OpenOptionsExt, chown, symlink},
+    },
+    path::{Path, PathBuf},
+};
+
+use nix::{
+    mount::{MntFlags, MsFlags, mount, umount2},
+    sched::{self, CloneFlags},
+    sys::statvfs::{FsFlags, statvfs},
+    unistd::{AccessFlags, Pid, access, getegid, geteuid, pivot_root},
+};
+use procfs::process::Process;
+
+use super::{devices, during, sys};
+use crate::{
+    Program, Rules,
+    folder::{Folder, under},
+};
+
+/// In a folder that is made anew, a file up to this size is copied. A larger one is read-only.
+const LARGEST_COPY: u64 = 1 << 20;
+const NOTHING: Option<&str> = None;
+
+/// Whether the program could do in the working folder all that it can for real. It could not remove
+/// a subfolder that has an overlay of its own. And an ordinary user's namespace knows only that
+/// user and one group, so the kernel cannot copy up a file of any other, as in a team's folder.
+pub fn suit_working_folder() -> bool {
+    let Ok((working, its)) = env::current_dir().and_then(|it| Ok((it.clone(), it.metadata()?)))
+    else {
+        return true;
+    };
+    let is_own = (its.uid(), its.gid()) == (geteuid().as_raw(), getegid().as_raw());
+    let is_split = mount_points().is_ok_and(|points| has_mount_below(&points, &working));
+    access(&working, AccessFlags::W_OK).is_err()
+        || working.parent().is_none()
+        || ((is_own || geteuid().is_root()) && !is_split)
+}
+
+fn mount_points() -> io::Result<BTreeSet<PathBuf>> {
+    let mounts = Process::myself().and_then(|me| me.mountinfo()).map_err(during("/proc"))?;
+    // /proc writes a space as \040.
+    let unescaped = |point: PathBuf| match point.to_str() {
+        Some(text) => text.replace(r"\040", " ").into(),
+        None => point,
+    };
+    Ok(mounts.into_iter().map(|mount| unescaped(mount.mount_point)).collect())
+}
+
+fn has_mount_below(points: &BTreeSet<PathBuf>, folder: &Path) -> bool {
+    points.iter().any(|point| point != folder && point.starts_with(folder))
+}
+
+pub fn unshare(rules: &Rules) -> io::Result<()> {
+    let mut kinds = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC;
+    kinds.set(CloneFlags::CLONE_NEWNET, !rules.allows_network);
+    sched::unshare(kinds).map_err(during("namespaces are refused"))
+}
+
+/// Called by the keeper. The program keeps its user, and root keeps all the users that it has.
+pub fn map_users(process: Pid) -> io::Result<()> {
+    for (file, own) in [("uid_map", geteuid().as_raw()), ("gid_map", getegid().as_raw())] {
+        let known = fs::read_to_string(format!("/proc/self/{file}"))?;
+        let to_itself = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [first, _, count] => format!("{first} {first} {count}\n"),
+            _ => String::new(),
+        };
+        let path = format!("/proc/{process}/{file}");
+        if fs::write(&path, known.lines().map(to_itself).collect::<String>()).is_err() {
+            fs::write(format!("/proc/{process}/setgroups"), "deny")
+                .and_then(|()| fs::write(&path, format!("{own} {own} 1")))
+                .map_err(during("namespaces are refused"))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn enter_view(folder: &Folder, rules: &Rules, program: &Program) -> io::Result<()> {
+    mount(NOTHING, "/", NOTHING, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NOTHING)
+        .map_err(during("namespaces are refused"))?;
+    if !rules.allows_network {
+        sys::bring_loopback_up().map_err(during("loopback"))?;
+    }
+    let mut view = View::new(folder, program)?;
+    view.cover(Path::new("/"))?;
+    view.add_kernels_folders(rules)?;
+    // Of the sandbox's own folder, only the outbox shows.
+    let (inside, outbox) = (under(&view.root, folder.path()), folder.outbox());
+    fs::create_dir_all(&inside)?;
+    mount(Some("tmpfs"), &inside, Some("tmpfs"), MsFlags::empty(), Some("size=64k"))?;
+    view.bind(&outbox)?;
+    env::set_current_dir(&view.root)?;
+    pivot_root(".", ".").map_err(during("the root cannot be changed"))?;
+    Ok(umount2(".", MntFlags::MNT_DETACH)?)
+}
+
+struct View {
+    /// [`Folder::view`], which holds the upper layers.
+    layers: PathBuf,
+    /// The same folder mounted once more, with the overlays on top.
+    root: PathBuf,
+    /// The parent of the overlays' own work folders.
+    work: PathBuf,
+    overlays: usize,
+    mount_points: BTreeSet<PathBuf>,
+    working: PathBuf,
+    /// Folders where the program is likely to write, and all those above them.
+    likely: BTreeSet<PathBuf>,
+}
+
+impl View {
+    fn new(folder: &Folder, program: &Program) -> io::Result<Self> {
+        let (layers, root) = (folder.view(), folder.path().join("root"));
+        let (mount_points, working) = (mount_points()?, env::current_dir()?);
+        fs::create_dir(&root)?;
+        mount(Some(&layers), &root, NOTHING, MsFlags::MS_BIND, NOTHING)?;
+        let words = program.command.iter().chain(program.variables.values());
+        let named = words.filter_map(|word| Some(Path::new(word.to_str()?.rsplit('=').next()?)));
+        let likely = (named.chain([&working, Path::new("/var/tmp")]))
+            .filter_map(|path| path.ancestors().find_map(|it| it.canonicalize().ok()))
+            .filter(|path| !path.starts_with(folder.path()))
+            .flat_map(|path| path.ancestors().map(Path::to_owned).collect::<Vec<_>>())
+            .filter(|path| path.is_dir())
+            .collect();
+        let work = folder.path().join("work");
+        Ok(View { layers, root, work, overlays: 0, mount_points, working, likely })
+    }
+
+    fn cover(&mut self, real: &Path) -> io::Result<()> {
+        if ["/proc", "/sys", "/dev"].iter().any(|it| real == Path::new(it)) {
+            return Ok(());
+        }
+        let (Ok(its), layer) = (real.symlink_metadata(), under(&self.layers, real)) else {
+            return Ok(());
+        };
+        if its.is_symlink() {
+            symlink(fs::read_link(real)?, layer)?;
+        } else if its.is_file() && (its.len() > LARGEST_COPY || fs::copy(real, layer).is_err()) {
+            self.show_read_only(real)?;
+        } else if its.is_dir() {
+            self.make_folder(real)?;
+            if has_mount_below(&self.mount_points, real) {
+                self.entries(real).iter().try_for_each(|entry| self.cover(entry))?;
+            } else if is_read_only(real) {
+                self.show_read_only(real)?;
+            } else if let Err(error) = self.overlay(real) {
+                if self.working.starts_with(real) {
+                    return Err(during("overlays are refused")(error));
+                }
+                self.show_read_only(real)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A folder may be one that can be entered and not listed, as /home often is.
+    fn entries(&self, real: &Path) -> BTreeSet<PathBuf> {
+        let listed = fs::read_dir(real).into_iter().flatten().flatten().map(|entry| entry.path());
+        let known = self.mount_points.iter().chain(&self.likely).flat_map(|it| it.ancestors());
+        listed.chain(known.filter(|it| it.parent() == Some(real)).map(Path::to_owned)).collect()
+    }
+
+    fn make_folder(&self, real: &Path) -> io::Result<()> {
+        let (layer, its) = (under(&self.layers, real), real.metadata()?);
+        fs::create_dir_all(&layer)?;
+        if geteuid().is_root() {
+            // This fails if the namespace lacks that user.
+            let _ = chown(&layer, Some(its.uid()), Some(its.gid()));
+        }
+        fs::set_permissions(layer, its.permissions())
+    }
+
+    fn overlay(&mut self, real: &Path) -> io::Result<()> {
+        // An ordinary user cannot copy up root's /data on the way to /data/me, so it is made now.
+        for folder in self.likely.iter().filter(|it| it.starts_with(real)) {
+            self.make_folder(folder)?;
+        }
+        self.overlays += 1;
+        let work = self.work.join(self.overlays.to_string());
+        fs::create_dir_all(&work)?;
+        // The options have no way to quote a path, so they name descriptors.
+        let open = |path: &Path| File::options().read(true).custom_flags(libc::O_PATH).open(path);
+        let folders = [open(real)?, open(&under(&self.layers, real))?, open(&work)?];
+        let [lower, upper, work] =
+            folders.each_ref().map(|it| format!("/proc/self/fd/{}", it.as_raw_fd()));
+        let options =
+            format!("lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile");
+        let (kind, target) = (Some("overlay"), under(&self.root, real));
+        Ok(mount(kind, &target, kind, MsFlags::empty(), Some(&*options))?)
+    }
+
+    fn bind(&self, real: &Path) -> io::Result<PathBuf> {
+        let target = under(&self.root, real);
+        if real.is_dir() {
+            fs::create_dir_all(&target)?;
+        } else {
+            File::create(&target)?;
+        }
+        mount(Some(real), &target, NOTHING, MsFlags::MS_BIND | MsFlags::MS_REC, NOTHING)?;
+        Ok(target)
+    }
+
+    /// What cannot be mounted, such as another user's drive, is left empty.
+    fn show_read_only(&self, real: &Path) -> io::Result<()> {
+        self.bind(real).map_or(Ok(()), |target| {
+            sys::make_read_only(&target).map_err(during("a mount cannot be made read-only"))
+        })
+    }
+
+    fn add_kernels_folders(&mut self, rules: &Rules) -> io::Result<()> {
+        // The keeper decides on each write to /proc.
+        self.bind(Path::new("/proc"))?;
+        self.show_read_only(Path::new("/sys"))?;
+        let (dev, terminals) = (self.root.join("dev"), self.root.join("dev/pts"));
+        fs::create_dir_all(&terminals)?;
+        mount(Some("devpts"), &terminals, Some("devpts"), MsFlags::empty(), Some("ptmxmode=0666"))?;
+        devices(rules).iter().try_for_each(|device| self.bind(device).map(drop))?;
+        for (name, target) in [
+            ("ptmx", "pts/ptmx"),
+            ("fd", "/proc/self/fd"),
+            ("stdin", "/proc/self/fd/0"),
+            ("stdout", "/proc/self/fd/1"),
+            ("stderr", "/proc/self/fd/2"),
+        ] {
+            symlink(target, dev.join(name))?;
+        }
+        self.cover(Path::new("/dev/shm"))
+    }
+}
+
+pub fn is_read_only(path: &Path) -> bool {
+    statvfs(path).is_ok_and(|it| it.flags().contains(FsFlags::ST_RDONLY))
+}

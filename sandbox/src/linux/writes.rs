@@ -1,0 +1,176 @@
+//! Decides where the program may write, and names the writes that are denied.
+
+use std::{
+    collections::BTreeSet,
+    ffi::OsString,
+    fs, io,
+    os::unix::fs::MetadataExt,
+    path::{Component, Path, PathBuf},
+};
+
+use nix::errno::Errno;
+
+use super::{
+    calls::{Caller, Need, Target},
+    changes::Baseline,
+    devices,
+    enter::Launch,
+    namespaces::is_read_only,
+    processes,
+};
+use crate::{Effects, copy::ScratchCopy, folder::under};
+
+/// Whether the disk has room for so many more bytes.
+pub type HasRoom<'a> = &'a dyn Fn(u64) -> bool;
+
+/// The kernel's own limit for one path.
+const MOST_LINKS: usize = 40;
+const SHARED_MEMORY: &str = "/dev/shm";
+
+pub struct Writes {
+    /// `None` under overlays.
+    copy: Option<ScratchCopy>,
+    /// With a copy, the program may write under these.
+    writable: Vec<PathBuf>,
+    /// With a copy, the entries of the real /dev/shm that the program has made.
+    shared_memory: BTreeSet<PathBuf>,
+    baseline: Baseline,
+    denied: BTreeSet<String>,
+}
+
+impl Writes {
+    pub fn new(launch: &Launch, mut copy: Option<ScratchCopy>) -> Self {
+        let folder = launch.folder;
+        let mut writable =
+            vec![folder.view(), folder.outbox(), "/dev/ptmx".into(), "/dev/pts".into()];
+        writable.extend(devices(launch.rules));
+        copy.iter_mut().for_each(|copy| drop(copy.take_new_entries()));
+        let (shared_memory, denied) = Default::default();
+        Writes { copy, writable, shared_memory, baseline: Baseline::of(folder.view()), denied }
+    }
+
+    /// The path that `target` comes to, if the call may go on.
+    pub fn permit(
+        &mut self,
+        caller: &Caller,
+        target: &Target,
+        has_room: HasRoom,
+    ) -> io::Result<PathBuf> {
+        let path = self.resolve(caller, target, Some(has_room))?;
+        let seen = under(&caller.own("root"), &path);
+        if self.may_write(&path, &seen) {
+            return Ok(path);
+        }
+        // `os.makedirs(exist_ok=True)` and `rm -f` must get the error that they expect.
+        let exists = seen.symlink_metadata().is_ok();
+        match target.need {
+            Need::Absent if exists => Err(Errno::EEXIST.into()),
+            Need::Present if !exists => Err(Errno::ENOENT.into()),
+            _ => {
+                self.denied.insert(path.to_string_lossy().into());
+                Err(Errno::EACCES.into())
+            }
+        }
+    }
+
+    /// `seen` is how the keeper reaches what the program calls `path`.
+    fn may_write(&mut self, path: &Path, seen: &Path) -> bool {
+        if let Ok(inside) = path.strip_prefix("/proc") {
+            let process = inside.iter().next().and_then(|it| it.to_str()?.parse().ok());
+            return process.is_some_and(processes::is_inside);
+        }
+        if self.copy.is_none() {
+            return !seen.ancestors().find(|it| it.exists()).is_some_and(is_read_only);
+        }
+        // A descriptor of a pipe or a socket has no path.
+        if path.is_relative() || self.writable.iter().any(|folder| path.starts_with(folder)) {
+            return true;
+        }
+        let Some(entry) = path.ancestors().find(|it| it.parent() == Some(Path::new(SHARED_MEMORY)))
+        else {
+            return false;
+        };
+        if entry.symlink_metadata().is_err() {
+            self.shared_memory.insert(entry.into());
+        }
+        self.shared_memory.contains(entry)
+    }
+
+    /// Follows links as the kernel will. With `has_room`, those that lead out of the scratch copy
+    /// are replaced on the way.
+    pub fn resolve(
+        &mut self,
+        caller: &Caller,
+        target: &Target,
+        has_room: Option<HasRoom>,
+    ) -> io::Result<PathBuf> {
+        if target.path.is_relative() {
+            return Ok(target.path.clone());
+        }
+        let names = |path: &Path| -> Vec<OsString> {
+            let parts = path.components().filter(|part| *part != Component::CurDir);
+            parts.rev().map(|part| part.as_os_str().into()).collect()
+        };
+        let (mut rest, mut path, mut links) = (names(&target.path), PathBuf::new(), 0);
+        while let Some(name) = rest.pop() {
+            if name == ".." {
+                path.pop();
+                continue;
+            }
+            path.push(name);
+            if path == Path::new("/proc/self") || path == Path::new("/proc/thread-self") {
+                path = caller.own("");
+            }
+            let is_last = rest.is_empty();
+            // With the slash, the root itself is no link.
+            let Ok(link) = fs::read_link(under(&caller.own("root/"), &path)) else { continue };
+            if is_last && (!target.follows || is_stream(&path)) {
+                break;
+            }
+            let is_emptied = is_last && target.need == Need::Emptied;
+            if let Some(has_room) = has_room
+                && self.replace_link(&path, is_emptied, has_room)?
+            {
+                continue;
+            }
+            links += 1;
+            if links > MOST_LINKS {
+                return Err(Errno::ELOOP.into());
+            }
+            path.pop();
+            rest.extend(names(&link));
+        }
+        Ok(path)
+    }
+
+    fn replace_link(
+        &mut self,
+        link: &Path,
+        is_emptied: bool,
+        has_room: HasRoom,
+    ) -> io::Result<bool> {
+        let Some(copy) = &mut self.copy else { return Ok(false) };
+        if !is_emptied && link.metadata().is_ok_and(|it| it.is_file() && !has_room(it.size())) {
+            return Err(Errno::ENOSPC.into());
+        }
+        let was_replaced = copy.replace_link(link, is_emptied)?;
+        self.baseline.extend(copy.take_new_entries());
+        Ok(was_replaced)
+    }
+
+    /// Called once the program's processes are gone.
+    pub fn finish(self) -> Effects {
+        for entry in self.shared_memory {
+            let _ = fs::remove_file(&entry).or_else(|_| fs::remove_dir_all(&entry));
+        }
+        Effects { denied: self.denied, ..self.baseline.changes() }
+    }
+}
+
+/// Whether a link is one of /proc's for standard output or errors, or for what is no file.
+fn is_stream(link: &Path) -> bool {
+    link.starts_with("/proc")
+        && (link.ends_with("fd/1")
+            || link.ends_with("fd/2")
+            || fs::read_link(link).is_ok_and(|it| it.is_relative()))
+}
