@@ -347,8 +347,9 @@ def test_the_report_lists_the_writes_and_names_the_real_files(machine):
     # Launch scripts set this for tcmalloc. The virtual GPU must still be there.
     done = machine.shell(f"LD_PRELOAD=libm.so.6 {sys.executable} train.py", "-o", "t.whyoom")
     script.unlink()
-    assert "wrote `results.json`, and removed `out`, but only in the sandbox" in done.stderr
+    assert "wrote `results.json`, and removed `out`, but only in the sandbox" in " ".join(done.stderr.split())
     report = ask("report", machine.root / "net/t.whyoom")
+    assert report["ending"] == "finished"
     assert report["rehearsal"]["sandbox"]["route"] == (
         "overlay" if machine.has_overlays else "landlock"
     )

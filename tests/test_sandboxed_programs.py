@@ -90,7 +90,7 @@ def test_the_output_folder_is_as_it_was(source, gpus, write, tmp_path):
         EARLIER, "real"
     )
     assert {path.name for path in out.glob("checkpoint-*")} == {"checkpoint-1", "checkpoint-3"}
-    assert "but only in the sandbox" in done.stderr
+    assert "but only in the sandbox" in " ".join(done.stderr.split())
     assert ask("report", *tmp_path.glob("train.virtual*.whyoom"))["rehearsal"]["diverted"]
 
 

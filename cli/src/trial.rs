@@ -22,7 +22,7 @@ use crate::{
 /// Of each kind of path or address, a trace keeps this many.
 const MOST_LISTED: usize = 50;
 /// Names in the sandbox's outbox.
-const TRACES: &str = "traces";
+const TRACES: &str = "recorded";
 const STEM: &str = "trial";
 const OUTPUT: &str = "output";
 const ERRORS: &str = "errors";

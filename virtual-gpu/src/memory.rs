@@ -75,12 +75,20 @@ fn is_on_device(address: Word) -> bool {
     machine().allocation_at(address).is_some_and(|(_, found)| found.device.is_some())
 }
 
+/// A page that is only read takes no memory, so a model can be copied to the host to be saved.
+fn clear(bytes: &mut [u8]) {
+    static ZEROS: [u8; 4096] = [0; 4096];
+    for page in bytes.chunks_mut(ZEROS.len()).filter(|page| **page != ZEROS[..page.len()]) {
+        page.fill(0);
+    }
+}
+
 export_all!(cuda [Memcpy MemcpyAsync], (to: *mut u8, from: *const u8, size: usize) {
     if size > 0 && !is_on_device(to as Word) {
         // SAFETY: the caller gives `size` bytes at each, and only the host's are touched.
         unsafe {
             match is_on_device(from as Word) {
-                true => to.write_bytes(0, size),
+                true => clear(std::slice::from_raw_parts_mut(to, size)),
                 false => to.copy_from(from, size),
             }
         }

@@ -85,6 +85,8 @@ impl Stages {
     /// sampled backward call's graph was.
     pub fn trained_lines(&self) -> BTreeSet<(String, u32)> {
         let graphs = crate::facts!(self.catalog, Graph).flat_map(|graph| &graph.groups);
+        // A node has the site of the next allocation, which for a view is some later line's.
+        let graphs = graphs.filter(|group| group.saved_bytes != Some(0));
         let backwards = self.lifetimes.autograd.callers.keys().copied();
         let sites: BTreeSet<SiteId> = graphs.map(|group| group.site).chain(backwards).collect();
         let frames = sites.into_iter().flat_map(|site| self.catalog.stack(site));

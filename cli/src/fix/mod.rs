@@ -54,7 +54,7 @@ pub fn fix(host: &dyn Host, options: Fix) -> Result<i64> {
                 "{what}. Left out as unsafe, since {risk}. `--unsafe --verify` tries it."
             ));
         } else if combine(host, &[&offers[..], std::slice::from_ref(&offer)].concat())?.is_none() {
-            say(&format!("{what}. Left out, since it touches an earlier edit."));
+            say(&format!("{what}. Left out, since an edit above changes the same place."));
         } else {
             say(&if risk.is_empty() {
                 format!("{what}. Safe.")

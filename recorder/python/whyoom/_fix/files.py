@@ -52,7 +52,8 @@ class Files:
     def at(self, line: dict[str, Any]) -> Source | None:
         """A shared trace has no checksums, so its line must be as it was, but for strings."""
         recorded = self._checksums.get(line["file"])
-        if not (path := self.find(line["file"])) or (recorded is None and not line["source"]):
+        is_unknown = recorded is None and _native.without_free_text(line["source"]) in ("", "…")
+        if not (path := self.find(line["file"])) or is_unknown:
             return None
         source = self._source(path)
         text = _native.without_free_text(

@@ -69,8 +69,9 @@ _ABOUT_GRAPH = BACKWARD | {
     "retain_grad",
 }
 
-Calls = tuple[ast.Call, ...]
-"""Those through which a value has entered the function where it is. A return leads back to the last."""
+Calls = tuple[ast.Call | None, ...]
+"""Those through which a value has entered the function where it is. A return leads back to
+the last, or nowhere if that is None."""
 
 
 class Follower:
@@ -181,13 +182,15 @@ class Follower:
             self._fail(call)
         if _is_in_place(name) or {it.arg for it in call.keywords} & {"out", "inplace"}:
             self._write(call)
-        callees = values.callees(call)
-        for function in callees:
+        # A module's result is followed in any case, so its returns need not be.
+        is_result_followed = values.is_object_call(call) or len(calls) >= _DEEPEST_CALL
+        for function in values.callees(call):
             for parameter in project.parameters(function, call, argument):
-                self._bind(parameter, (*calls, call) if len(calls) < _DEEPEST_CALL else ())
+                self._bind(parameter, (None,) if is_result_followed else (*calls, call))
+        if is_result_followed:
+            self._add(call, calls)
         if values.is_object_call(call):
             self._write(call)  # It may be `ReLU(inplace=True)`.
-            self._add(call, calls)
         elif receiver is not None and (is_adding(name) or _is_in_place(name)):
             self._store_in(receiver, calls)
             self._add(call, calls)
@@ -231,7 +234,9 @@ class Follower:
 
     def _leave(self, function: ast.AST, node: ast.AST, calls: Calls) -> None:
         if calls:
-            return self._add(calls[-1], calls[:-1])
+            if calls[-1]:
+                self._add(calls[-1], calls[:-1])
+            return
         assert isinstance(function, Function)
         is_models = getattr(function, "name", "") == "forward" and not self._library_trains
         if self._values.is_called_unseen(function) and not is_models:
