@@ -76,4 +76,5 @@ with tempfile.TemporaryDirectory() as name:
     seed("pickle", *(pickle.dumps(snapshot, protocol)[2:] for protocol in (2, 5)))
     seed("profiler", json.dumps(profile, separators=(",", ":"))[1:].encode())
     seed("message", done.output.encode(), done.output.encode("utf-16"))
+    seed("source", b'x = f(rf"{d["a"]}", b\'b\')  # c', b'log["val"].append(x)')
     seed("size", b"12GiB", b"1.5 g", b"4096")

@@ -54,7 +54,7 @@ def test_a_running_trace_can_be_read_and_a_signal_ends_it(number, send, write, t
         running = ask("report", trace)
     finally:
         send(process.pid, number)
-    assert "incomplete" in process.communicate()[1]
+    assert "The run was ended with" in process.communicate()[1]
     assert process.returncode == -number
     for report in (running, ask("report", trace)):
         assert (report["complete"], device(report, "cpu")["peak_allocated"]) == (False, 30 * MIB)

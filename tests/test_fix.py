@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import CPU, TESTS, call, problems, run, whyoom
+from harness import CPU, TESTS, ask, call, problems, run, whyoom
 
 RECORD = """\
 import torch
@@ -90,7 +90,9 @@ def test_git_takes_the_patch_and_only_the_edit_changes(source, encoding, tmp_pat
     script.write_bytes(source.encode(encoding))
     fix(tmp_path, "--apply", text=False)
     assert script.read_bytes() == edited and call(sys.executable, script).stdout == "20\n"
-    assert ".detach()" not in whyoom("report", tmp_path / "t.whyoom").stdout.partition("+ log")[2]
+    assert (
+        ".mean().detach()" in whyoom("report", tmp_path / "t.whyoom").stdout.partition("+ log")[2]
+    )
 
 
 def test_nothing_is_written_or_run_on_a_traces_word(tmp_path):
@@ -112,6 +114,49 @@ def test_verifying_measures_the_saving_and_leaves_the_files_alone(tmp_path):
     script = recorded(tmp_path, RECORD + "open('ran', 'a').write('x')\n")
     source = script.read_text()
     said = fix(tmp_path, "--verify", "--steps", 50, input="y\n").stderr
-    assert "graph-retained is gone" in said and "the same in all 20 backward calls" in said
+    assert "passed. The finding is gone" in said
+    assert "20 loss values, 2 weight tensors and 1 printed number" in said
     assert float(said.partition("a saving of ")[2].split()[0]) > 15
     assert script.read_text() == source and (tmp_path / "ran").read_text() == "x"
+
+
+def test_verifying_keeps_only_the_edits_that_pass(tmp_path):
+    source = RECORD.replace("log = []", "log, rows = [], []").replace("print(len(log))\n", "")
+    source += """\
+    buffer = torch.zeros(1024, 512)
+    rows.append(buffer[0])
+    buffer += 1
+print(torch.stack(rows).sum().item())
+"""
+    script = recorded(tmp_path, source)
+    assert "+ rows" not in whyoom("report", tmp_path / "t.whyoom").stdout
+    done = fix(tmp_path, "--verify", "--unsafe", "--apply", "--yes", "--steps", 50)
+    failure = next(line for line in done.stderr.splitlines() if "not verified" in line)
+    assert (
+        ".clone()" in failure and "prints `0.0` in place of" in failure and "saving" not in failure
+    )
+    assert ".detach()" in script.read_text() and ".clone()" not in script.read_text() + done.stdout
+
+
+def test_an_epoch_that_also_trains_is_edited_at_its_caller_in_the_report_too(tmp_path):
+    source = """\
+import torch
+model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8)))
+def run_epoch(train):
+    for _ in range(6):
+        loss = model(torch.ones(2048, 256)).mean()
+        if train:
+            loss.backward()
+for _ in range(3):
+    run_epoch(True)
+    run_epoch(False)
+"""
+    recorded(tmp_path, source)
+    finding = next(
+        one
+        for one in ask("report", tmp_path / "t.whyoom")["findings"]
+        if one["kind"] == "grad-in-eval"
+    )
+    assert finding["locations"][0]["line"] == 10
+    assert finding["edit"]["after"] == "with torch.no_grad():\n    run_epoch(False)"
+    assert "+        run_epoch(False)" in fix(tmp_path).stdout

@@ -139,9 +139,7 @@ def test_a_write_by_a_full_path_is_diverted_or_else_denied_and_named(machine):
     script = "".join(f'{attempt} "$OTHER/model.pt" && echo done\n' for attempt in attempts[::-1])
     done = machine.shell(script.replace("mv results.json", "cp data/x.bin") + "true")
     assert ("done" in done.stdout) == machine.has_overlays
-    assert (
-        f"`{machine.root}/other/model.pt`" in done.stderr
-    ) != machine.has_overlays
+    assert (f"`{machine.root}/other/model.pt`" in done.stderr) != machine.has_overlays
 
 
 def test_no_way_round_reaches_a_real_file(machine):
@@ -347,7 +345,9 @@ def test_the_report_lists_the_writes_and_names_the_real_files(machine):
     # Launch scripts set this for tcmalloc. The virtual GPU must still be there.
     done = machine.shell(f"LD_PRELOAD=libm.so.6 {sys.executable} train.py", "-o", "t.whyoom")
     script.unlink()
-    assert "wrote `results.json`, and removed `out`, but only in the sandbox" in " ".join(done.stderr.split())
+    assert "wrote `results.json`, and removed `out`, but only in the sandbox" in " ".join(
+        done.stderr.split()
+    )
     report = ask("report", machine.root / "net/t.whyoom")
     assert report["ending"] == "finished"
     assert report["rehearsal"]["sandbox"]["route"] == (

@@ -10,7 +10,17 @@ import stories
 import trace_file
 from harness import CPU, ask, problems, run, whyoom
 
-PRIVATE = ["zebulon", "gpu-box-17", "hunter2", "patients", "clinic"]
+PRIVATE = [
+    "zebulon",
+    "gpu-box-17",
+    "hunter2",
+    "patients",
+    "clinic",
+    "verbatim",
+    "Roe_Jane",
+    "10.2.3.4",
+    "inside",
+]
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +33,12 @@ def private(tmp_path_factory):
         "import torch, whyoom\n"
         "whyoom.mark('zebulon on gpu-box-17')\n"
         "def load(*where): return torch.ones(1 << 18)\n"
-        "scans = []\n"
+        "scans = {'val': [], 'Roe_' + 'Jane': [torch.ones(1 << 19)]}\n"
         "for _ in range(20):\n"
-        "    scans.append(load('/data/patients/a.npy', r'C:\\Users\\zebulon\\patients', 'verbatim'))\n"
+        "    scans['val'].append(load('/data/patients/a.npy', 'verbatim'))  # at 10.2.3.4\n"
+        "print(f'''\n"
+        "key=inside, n={len(load())}\n"
+        "''')\n"
     )
     trace = script.with_name("run.whyoom")
     whyoom("run", "-o", trace, script, "--token", "hunter2", env=CPU | {"LOGNAME": "zebulon"})
@@ -55,7 +68,7 @@ def test_an_unshared_trace_does_hold_the_private_words(private, tmp_path):
 @pytest.mark.parametrize(
     ("options", "left"),
     [
-        ([], ["tumour_net", "scans", "verbatim"]),
+        ([], ["tumour_net", "scans", "append"]),
         (["--no-source"], ["tumour_net", "scans"]),
         (["--anonymize"], []),
     ],
@@ -63,10 +76,11 @@ def test_an_unshared_trace_does_hold_the_private_words(private, tmp_path):
 def test_redaction(name, options, left, private, tmp_path):
     assert "Not shared" in whyoom("share", private, "-o", tmp_path / name, *options).stderr
     text = unpacked(tmp_path / name)
-    words = [*PRIVATE, "pytest-of", "tumour_net", "scans", "verbatim"]
+    words = [*PRIVATE, "pytest-of", "tumour_net", "scans", "append"]
     assert [word for word in words if word.encode() in text] == left
     (finding,) = problems(ask("report", tmp_path / name))
     assert (finding["kind"], finding["locations"][0]["line"]) == ("tensors-accumulated", 8)
+    assert (finding["holder"] == "scans['val'][*]") == bool(left)
 
 
 @pytest.mark.cuda

@@ -70,11 +70,11 @@ fn whyoom(host: &Fake, words: &[&str]) -> i64 {
     whyoom_cli::main(host, ["whyoom"].iter().chain(words).map(OsString::from).collect())
 }
 
-/// A healthy run with a peak of 5 MiB, cut off.
-fn trace_in(folder: &Path) -> String {
+/// A healthy run with a peak of 5 MiB.
+fn trace_in(folder: &Path, is_cut_off: bool) -> String {
     let run = Program::training(1 << 20).steps(6, |program, _| program.train(3 << 20)).finish();
     let mut trace = run.trace().clone();
-    trace.facts.retain(|fact| !matches!(fact, whyoom_trace::Fact::End(_)));
+    trace.facts.retain(|fact| !is_cut_off || !matches!(fact, whyoom_trace::Fact::End(_)));
     fs::write(folder.join("run.whyoom"), trace.to_bytes()).unwrap();
     folder.join("run.whyoom").display().to_string()
 }
@@ -82,7 +82,7 @@ fn trace_in(folder: &Path) -> String {
 #[test]
 fn fail_on_problem_goes_by_the_capacity() {
     let folder = tempfile::tempdir().unwrap();
-    let trace = trace_in(folder.path());
+    let trace = trace_in(folder.path(), false);
     let status = |capacity| {
         whyoom(&Fake::default(), &["report", &trace, "--fail-on=problem", "--capacity", capacity])
     };
@@ -92,7 +92,7 @@ fn fail_on_problem_goes_by_the_capacity() {
 #[test]
 fn convert_never_overwrites_its_input() {
     let folder = tempfile::tempdir().unwrap();
-    let trace = trace_in(folder.path());
+    let trace = trace_in(folder.path(), true);
     let before = fs::read(&trace).unwrap();
     assert_eq!(whyoom(&Fake::default(), &["convert", &trace, "-o", &trace]), 2);
     assert_eq!(fs::read(&trace).unwrap(), before);
@@ -117,6 +117,7 @@ fn a_kill_is_an_oom_only_if_the_kernel_counts_one() {
         let trace = trace_in(folder.path());
         RunReport::new(&Fake::default(), vec![trace.clone().into()], for_memory).print();
         let status = whyoom(&Fake::default(), &["report", &trace, "--fail-on=problem"]);
-        assert_eq!(status, i64::from(for_memory));
+        let text = whyoom_cli::report_as(&Fake::default(), trace.into(), "json").unwrap();
+        assert_eq!((status, text.contains("\"killed\"")), (1, for_memory));
     }
 }

@@ -1,8 +1,8 @@
-"""A rehearsal's time and host memory, beside the same program on the CPU."""
+"""A rehearsal's time and host memory, beside the same program on the CPU, and the sandbox's cost."""
 
 import sys
 
-from harness import WHYOOM
+from harness import TESTS, WHYOOM
 
 from bench import FOLDER, HERE, cost, row
 
@@ -13,3 +13,13 @@ def main():
     for name, command in [("rehearsed", rehearse), ("on the CPU", [sys.executable])]:
         spent = cost(*command, HERE / "few_steps.py", "resnet50", "--batch-size", 32, rounds=1)
         row(name, spent.seconds, spent.megabytes)
+    row("an empty program", "seconds")
+    for name, machine, flags in [
+        ("no sandbox", "", ["--no-sandbox"]),
+        ("overlays", "", []),
+        ("Landlock", "no-namespaces", []),
+    ]:
+        for program in ("pass", "import torch"):
+            command = *rehearse, *flags, sys.executable, "-c", program
+            spent = cost(sys.executable, TESTS / "machines.py", machine, *command, rounds=7)
+            row(f"{name}: {program}", spent.seconds)

@@ -68,7 +68,7 @@ pub fn frozen_model_grad(found: Finding, weights: &Unoptimized) -> Finding {
             "{name} has weights that require grad and are in no optimizer. Their gradients take {}{activations}.",
             size(weights.gradient_bytes)
         ),
-        fix: "Call `.requires_grad_(False)` on the part that is not trained. If it was meant to learn, give its parameters to the optimizer.".into(),
+        fix: "Call `.requires_grad_(False)` on the part that is not trained, unless it is trained later. If it was meant to learn, give its parameters to the optimizer.".into(),
         evidence: vec!["A live graph leads to these weights, and nothing was seen to update them or to use their gradients.".into()],
         ..found
     }

@@ -69,7 +69,7 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
                 "{holder} collects small views, and each keeps its whole tensor alive, {:.0} times its own size: {rate}.",
                 growth.pinned_ratio
             ),
-            "Store a copy of the view, with `.clone()`.",
+            "Store a copy of the view, with `.clone()`, once nothing more is written to its tensor.",
         ),
         Accumulation::Concatenation => (
             format!(

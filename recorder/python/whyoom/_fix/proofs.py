@@ -26,7 +26,21 @@ _COMPUTING_METHODS = TENSOR_METHODS | {
     *("cuda", "cpu", "float", "half", "long", "item", "tolist", "numpy", "detach", "clone", "size"),
     *("sum", "mean", "max", "min", "abs", "argmax", "topk", "squeeze", "unsqueeze", "flatten", "t"),
     *("permute", "transpose", "contiguous", "softmax", "sigmoid", "numel", "square", "sqrt", "exp"),
-    *("items", "keys", "values", "get", "pop", "clear", "copy", "format", "join", "eval", "info"),
+    *(
+        "items",
+        "keys",
+        "values",
+        "get",
+        "pop",
+        "any",
+        "all",
+        "clear",
+        "copy",
+        "format",
+        "join",
+        "eval",
+        "info",
+    ),
 }
 """Methods that train nothing, whatever they are called on."""
 _USES_OF_A_MODEL = {
