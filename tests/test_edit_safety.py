@@ -58,7 +58,7 @@ def edit_for(tmp_path, monkeypatch):
             "peak": marked("peak"),
         }
         request = {
-            "is_own": False,
+            "only_reads": False,
             "script": "train.py",
             "checksums": {"train.py": of_lines(lines)},
             "findings": [finding],
@@ -167,6 +167,58 @@ LATER_BACKWARD = {
     "through globals()": "run(globals())",
 }
 UNSAFE = {
+    "a backward call behind partial": (
+        "Detach",
+        "total",
+        SUM
+        + "    def finish(a, b):\n        b.backward()\n    later = partial(finish, 1)\n    later(total)",
+    ),
+    "a loss that may be skipped as a number": (
+        "Detach",
+        "log *",
+        "log = []\nfor x in data:\n    loss = model(x) if x.any() else 0\n    log.append(loss)  # here\n    if not loss:\n        continue\n    loss.backward()",
+    ),
+    "a state that may be a tuple": (
+        "Detach",
+        "log *",
+        "log = []\nout, state = model(x)\nlog.append(state)  # here",
+    ),
+    "a hook on an activation": (
+        "NoGrad",
+        "",
+        VALIDATION
+        + "    class Net:\n        def forward(self, x):\n            x.register_hook(print)",
+    ),
+    "an encoder with a fast path": (
+        "NoGrad",
+        "",
+        VALIDATION + "    other = nn.TransformerEncoder(layer, 2)",
+    ),
+    "a tensor that a library writes to": (
+        "Clone",
+        "rows *",
+        VIEW + "        torch.optim.SGD([out], 1)",
+    ),
+    "a graph that only some rounds make": (
+        "NoRetainedGraph",
+        "loss",
+        RETAINING.replace("out = model", "if first:\n            out = model"),
+    ),
+    "a model with another's weights": (
+        "Freeze",
+        "teacher",
+        FROZEN.replace("nn.Linear(4, 4)", "nn.Sequential(model[0])"),
+    ),
+    "a model before a checkpoint": (
+        "Freeze",
+        "teacher",
+        FROZEN + "    checkpoint(model, teacher(x))",
+    ),
+    "an object with a finalizer": (
+        "Delete",
+        "hook out",
+        "class Hook:\n    def __del__(self): ...\nhook = Hook()  # here\ntrain()  # peak",
+    ),
     **{
         f"a backward call {name}": ("Detach", "total", SUM + textwrap.indent(later, "    "))
         for name, later in LATER_BACKWARD.items()
@@ -250,6 +302,11 @@ LOADED = """
     first = saved["step"]
 """
 NO_EDIT = {
+    "a del of what an object keeps": (
+        "Delete",
+        "saved 'model' *",
+        LOADED + "    resumer = Resumer(saved)\n    train()  # peak",
+    ),
     "a line that trains, with no caller": ("NoGrad", "", EPOCH),
     "a del after the peak": (
         "Delete",
@@ -309,3 +366,25 @@ def test_a_file_that_never_ran_counts_too(edit_for):
     )
     assert edit_for("Detach", "total", source, later=printing)["risk"] == ""
     assert "later.py:2" in edit_for("Detach", "total", source, later=training)["risk"]
+
+
+def test_the_work_does_not_double_with_each_module_or_term(edit_for):
+    modules = "".join(
+        f"    class Layer{n}(nn.Module):\n        def forward(self, x):\n            return self.inner(x)\n"
+        for n in range(30)
+    )
+    terms = "        if weight:\n            aux = aux + model(x).mean()\n" * 30
+    source = (
+        SUM.replace("        total +=", terms + "        total +=")
+        + modules
+        + "    self.inner = nn.ReLU()"
+    )
+    assert edit_for("Detach", "total", source)["risk"] == ""
+
+
+def test_no_line_of_a_long_string_is_given_to_the_report(edit_for):
+    source = SUM.replace(
+        "aux  # here", "1 - model(  # here\n'''\n    secret\n    ''')".replace("\n'''", "\n    '''")
+    )
+    edit = edit_for("Detach", "total", source)
+    assert edit["before"] == edit["after"] == []

@@ -31,13 +31,27 @@ TRAIN = """
             True,
         ),
         ("raise KeyboardInterrupt", -signal.SIGINT, "No memory problem found", True),
+        (
+            "try: os.kill(os.getpid(), 2); time.sleep(9)\n    except KeyboardInterrupt: sys.exit(1)",
+            1,
+            "No memory problem found",
+            True,
+        ),
         ("sys.exit(0)", 0, "No memory problem found", True),
     ],
 )
 def test_a_crash_is_not_healthy_and_a_signal_is_no_damage(
     ending, status, first_line, is_healthy, write, trace
 ):
-    said = whyoom("run", "-o", trace, write(f"{TRAIN}    {ending}"), env=CPU, status=status).stderr
+    said = whyoom(
+        "run",
+        "-o",
+        trace,
+        write(f"{TRAIN}    {ending}"),
+        env=CPU,
+        status=status,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ).stderr
     report = whyoom("report", trace, "--fail-on", "problem", status=int(not is_healthy)).stdout
     assert report.lstrip().startswith(first_line) and said.count(f"{first_line}") >= 1
     assert (
@@ -60,6 +74,6 @@ def test_a_run_that_cut_its_own_batch_says_so(write, trace):
             except torch.OutOfMemoryError:
                 batch //= 2
     """)
-    run(script, trace=trace, cuda={"mb": 700})
+    run(script, trace=trace, cuda={"mb": 500})
     report = whyoom("report", trace, "--fail-on", "problem", status=1).stdout
     assert report.lstrip().startswith("The program ran out of memory twice, and went on")

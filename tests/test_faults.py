@@ -148,8 +148,8 @@ def test_an_uncaught_oom_prints_the_report_under_the_traceback(api, write, trace
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("handling", "verdict"), [("break", "problem"), ("continue", "healthy")])
-def test_a_caught_oom_is_a_problem_unless_training_goes_on(handling, verdict, write, trace):
+@pytest.mark.parametrize(("handling", "severity"), [("break", "problem"), ("continue", "advice")])
+def test_a_caught_oom_is_never_healthy(handling, severity, write, trace):
     script = write(f"""
         weight = torch.ones(1 << 20, device="cuda", requires_grad=True)
         for step in range(20):
@@ -160,4 +160,5 @@ def test_a_caught_oom_is_a_problem_unless_training_goes_on(handling, verdict, wr
             except torch.cuda.OutOfMemoryError:
                 {handling}
     """)
-    assert run(script, trace=trace, cuda={"mb": 1024}).report()["verdict"] == verdict
+    report = run(script, trace=trace, cuda={"mb": 1024}).report()
+    assert (report["verdict"], report["findings"][0]["severity"]) == ("problem", severity)

@@ -115,7 +115,7 @@ def test_verifying_measures_the_saving_and_leaves_the_files_alone(tmp_path):
     source = script.read_text()
     said = fix(tmp_path, "--verify", "--steps", 50, input="y\n").stderr
     assert "passed. The finding is gone" in said
-    assert "20 loss values, 2 weight tensors and 1 printed number" in said
+    assert "20 loss values and 2 weight tensors" in said
     assert float(said.partition("a saving of ")[2].split()[0]) > 15
     assert script.read_text() == source and (tmp_path / "ran").read_text() == "x"
 

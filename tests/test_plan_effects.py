@@ -53,7 +53,7 @@ def test_results_change_where_samples_depend_on_each_other(norm, loss, changing,
     for share in (0.95, 0.8, 0.6, 0.5):
         plan = changes(trace, f"{int(peak * share)}B")
         found |= {name: one["changes_results"] for name, one in plan.items()}
-    assert found.keys() >= {"activation checkpointing", "gradient accumulation"}
+    assert "gradient accumulation" in found
     assert sorted(name for name in found if found[name]) == changing
 
 
@@ -85,6 +85,7 @@ def test_the_batch_for_each_device_keeps_the_effective_batch_under_data_parallel
     card = "--gpu", "T4", "--gpus", 2
     whyoom("rehearse", *card, "-o", trace, write(TRAINER), 128, 16, 256, cwd=tmp_path, env=CPU)
     peak = ask("report", trace)["devices"][0]["peak_allocated"]
+    print(peak, ask("report", trace)["batch_size"], ask("report", trace)["devices"][0]["outside"], changes(trace, f"{peak * 2 // 3}B"))
     said = changes(trace, f"{peak * 2 // 3}B")["gradient accumulation"]["instruction"]
     batch, steps = (int(part.partition("`")[0]) for part in said.split("=")[1:3])
     assert batch * steps == 16

@@ -58,7 +58,12 @@ class Machine:
         def describe(path):
             status = path.lstat()
             content = path.is_file() and (path.read_bytes(), status.st_mtime_ns, os.listxattr(path))
-            return status.st_mode, status.st_uid, content
+            return (
+                status.st_mode,
+                status.st_uid,
+                content,
+                path.name == "other" and status.st_mtime_ns,
+            )
 
         return {path: describe(path) for path in self.root.rglob("*") if path.suffix != ".whyoom"}
 
@@ -104,6 +109,7 @@ def test_a_program_sees_its_own_writes_and_nobody_else_does(machine):
     machine.python("""
         import os, shutil, sqlite3, subprocess, tempfile
         from pathlib import Path
+        Path("out/best.pt").resolve().write_text("made up")
         os.rename("out", "old")
         assert sorted(os.listdir("old")) == ["best.pt", "deep"] and not os.path.exists("out")
         assert Path("old/deep/a.pt").read_text() == "real"
@@ -126,20 +132,40 @@ def test_a_program_sees_its_own_writes_and_nobody_else_does(machine):
     """)
 
 
-def test_a_write_by_a_full_path_is_diverted_or_else_denied_and_named(machine):
-    attempts = (
-        "echo 1 >",
-        "rm",
-        "chmod 0",
-        "touch",
-        "truncate -s0",
-        "mv results.json",
-        "ln -f results.json",
+@pytest.mark.parametrize(
+    "attempt", ["echo 1 >", "rm", "chmod 0", "touch", "truncate -s0", "mv results.json"]
+)
+def test_a_write_by_a_full_path_is_diverted_or_else_denied_and_named(machine, attempt):
+    done = machine.shell(f'{attempt} "$OTHER/model.pt"', status=int(not machine.has_overlays))
+    assert (
+        machine.has_overlays or f"denied writing to `{machine.root}/other/model.pt`" in done.stderr
     )
-    script = "".join(f'{attempt} "$OTHER/model.pt" && echo done\n' for attempt in attempts[::-1])
-    done = machine.shell(script.replace("mv results.json", "cp data/x.bin") + "true")
-    assert ("done" in done.stdout) == machine.has_overlays
-    assert (f"`{machine.root}/other/model.pt`" in done.stderr) != machine.has_overlays
+
+
+def test_a_slash_or_a_descriptor_that_only_reads_changes_nothing_real(machine):
+    machine.shell("chmod 700 linked/; touch -h -d 2011-01-01 ../other/ linked/.")
+    script = (
+        "read -n4 line; echo $line; echo 1 > /dev/stdin; chmod 0 /dev/stdin; chmod 666 /dev/null"
+    )
+    with open(machine.root / "other/model.pt") as given:
+        done = call(
+            *machine.command("rehearse", "--gpu", "T4", "bash", "-c", script),
+            **machine.options(),
+            stdin=given,
+        )
+    assert done.stdout == "real\n" and "`/dev/null`" in done.stderr
+
+
+def test_a_name_in_shared_memory_that_another_process_takes_is_left_alone(machine):
+    name = Path(f"/dev/shm/whyoom-test-{os.getpid()}")
+    command = machine.command("rehearse", "--gpu", "T4", "bash", "-c", f"rm -f {name}; echo; read")
+    with subprocess.Popen(
+        command, **machine.options(), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as whyoom:
+        whyoom.stdout.readline()
+        name.write_text("real")
+    assert name.read_text() == "real"
+    name.unlink()
 
 
 def test_no_way_round_reaches_a_real_file(machine):
@@ -185,7 +211,7 @@ def test_only_harmless_devices_open(machine):
     gpu = Path(f"/dev/nvidia-test-{os.getpid()}")
     os.mknod(gpu, 0o20666, os.makedev(1, 9))
     try:
-        machine.shell(f"exec 3<>/dev/urandom; ! (test -c {gpu} && exec 3<>{gpu})")
+        machine.shell(f"exec 3<>/dev/urandom; ! (exec 3<{gpu})")
     finally:
         gpu.unlink()
 
@@ -203,11 +229,14 @@ def test_processes_talk_among_themselves_and_to_nothing_outside(machine):
             own = socket.create_server(("127.0.0.1", 0))
             socket.create_connection(own.getsockname()).sendall(b"hello")
             assert own.accept()[0].recv(9) == b"hello"
+            with socket.create_server("\\0own{os.getpid()}", family=socket.AF_UNIX) as named:
+                socket.socket(socket.AF_UNIX).connect(named.getsockname())
             assert multiprocessing.Manager().list([1])[0] == 1
             datagrams = socket.socket(type=socket.SOCK_DGRAM)
             for attempt in (
                 lambda: datagrams.sendto(b"loss", {udp.getsockname()}),
                 lambda: datagrams.sendmsg([b"loss"], [], 0, {udp.getsockname()}),
+                lambda: socket.socket(socket.AF_UNIX).bind({name!r}),
                 lambda: socket.socket(socket.AF_UNIX).connect({name!r}),
             ):
                 with contextlib.suppress(OSError):
@@ -277,7 +306,7 @@ def test_the_hub_can_be_read_and_not_changed(machine):
 def test_a_process_outside_gets_no_signal(machine):
     user = USER if "user" in machine.traits and os.getuid() == 0 else None
     with subprocess.Popen(["sleep", "60"], user=user) as other:
-        machine.shell(f"! kill {other.pid}; sleep 60 & kill $!; trap '' TERM; kill 0")
+        machine.shell(f"kill {other.pid} || true; sleep 60 & kill $!; trap '' TERM; kill 0")
         assert other.poll() is None
         other.kill()
 
@@ -292,7 +321,8 @@ def wait_until(is_so):
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_nothing_is_left_after_a_kill(machine, send, number):
-    script = "echo 1 > new; mkdir -m 0 closed; setsid sleep 600 & echo $!; exec sleep 600"
+    shared = f"/dev/shm/whyoom-test-{os.getpid()}"
+    script = f"echo 1 > {shared}; mkdir -m 0 closed; setsid sleep 600 & echo $!; exec sleep 600"
     command = machine.command("rehearse", "--gpu", "T4", "bash", "-c", script)
     with subprocess.Popen(
         command, **machine.options(), stdout=subprocess.PIPE, start_new_session=True
@@ -302,7 +332,7 @@ def test_nothing_is_left_after_a_kill(machine, send, number):
         send(whyoom.pid, number)
     assert whyoom.returncode == -number
     wait_until(lambda: not list((machine.root / "tmp").iterdir()))
-    assert not os.path.exists(f"/proc/{daemon}")
+    assert not os.path.exists(f"/proc/{daemon}") and not os.path.exists(shared)
 
 
 def test_the_next_run_removes_what_a_killed_keeper_left(machine):

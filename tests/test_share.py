@@ -83,6 +83,24 @@ def test_redaction(name, options, left, private, tmp_path):
     assert (finding["holder"] == "scans['val'][*]") == bool(left)
 
 
+def test_a_key_that_serves_as_a_name_is_shared_only_if_the_source_spells_it(write, trace, tmp_path):
+    script = write("""
+        import types
+        names = ["Roe_" + "Jane", "shared"]
+        heads = torch.nn.ModuleDict({name: torch.nn.Linear(512, 512) for name in names})
+        logs = types.SimpleNamespace(**{"Doe_" + "John": []})
+        for _ in range(12):
+            sum(head(heads.shared(torch.ones(512))) for head in heads.values()).sum().backward()
+            next(iter(vars(logs).values())).append(torch.ones(1 << 18))
+    """)
+    run(script, trace=trace)
+    whyoom("convert", trace, "-o", tmp_path / "plain.whyoom")
+    whyoom("share", trace, "-o", tmp_path / "out.whyoom", "--no-source")
+    words = [b"Roe_Jane", b"Doe_John", b"heads.shared"]
+    assert [word in unpacked(tmp_path / "plain.whyoom") for word in words] == [True, True, True]
+    assert [word in unpacked(tmp_path / "out.whyoom") for word in words] == [False, False, True]
+
+
 @pytest.mark.cuda
 def test_a_thinned_trace_can_be_redacted_further(story, tmp_path):
     whyoom("share", story("tagger"), "-o", tmp_path / "thin.whyoom", "--max-size", "6k")

@@ -12,7 +12,7 @@ use whyoom_trace::Trace;
 use crate::{
     answers::{diff, explain, report, what_if},
     arguments::{Arguments, Command},
-    files, fit, fix,
+    edits, files, fit, fix,
     host::Host,
     pages, rehearse, run,
     terminal::{Result, print, say},
@@ -63,7 +63,8 @@ fn execute(host: &dyn Host, command: Command) -> Result<i64> {
         Command::Site { folder } => return pages::site(host, &folder),
         Command::Report { files, output, capacity, fail_on } => {
             let capacity = capacity.map(|size| size.0);
-            let report = report(&files, capacity, output.format(), &|_, _| {})?;
+            let find_edits = |_: &Path, run: &mut _| _ = edits::find_safe_ones(host, run);
+            let report = report(&files, capacity, output.format(), &find_edits)?;
             print(&report.text)?;
             if report.fails_gate && fail_on.is_some() {
                 return Ok(FAILED_CHECK);

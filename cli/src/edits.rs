@@ -22,12 +22,15 @@ use crate::{files, host::Host, terminal::Result};
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Edit {
     pub file: PathBuf,
+    /// As the trace spells it.
+    pub recorded_file: String,
     pub line: u32,
     /// Such as "adds .detach()".
     pub what: String,
     /// Why it may change results. Empty if it cannot.
     pub risk: String,
-    /// The lines that change, without the indentation that they share.
+    /// The lines that change, without the indentation that they share. Empty if they hold a string
+    /// of several lines.
     pub before: Vec<String>,
     pub after: Vec<String>,
     /// What only the engine reads: ranges of text, and a checksum of the file.
@@ -56,12 +59,13 @@ fn ask<T: DeserializeOwned>(host: &dyn Host, function: &str, request: Value) -> 
     serde_json::from_str::<Result<T>>(&answer).map_err(|error| error.to_string())?
 }
 
-/// Unless the trace `is_own`, its paths are only hints, and lead to files under the working folder.
+/// A trace may be a stranger's, so files to be edited must be under the working folder. If the caller
+/// `only_reads`, they may be anywhere, provided that they have the recorded checksums.
 pub fn propose(
     host: &dyn Host,
     run: &Run,
     findings: &[Finding],
-    is_own: bool,
+    only_reads: bool,
 ) -> Result<Proposals> {
     let (digest, catalog) = (&run.digest, &run.stages.catalog);
     let lines = |frames: &[Frame]| -> Vec<(String, u32)> {
@@ -81,7 +85,7 @@ pub fn propose(
         host,
         "propose",
         json!({
-            "is_own": is_own,
+            "only_reads": only_reads,
             "script": digest.environment.script,
             "checksums": checksums.collect::<BTreeMap<_, _>>(),
             "findings": findings.iter().map(finding).collect::<Vec<_>>(),
@@ -114,36 +118,39 @@ pub fn combine(host: &dyn Host, edits: &[&Edit]) -> Result<Option<Vec<EditedFile
     ask(host, "combine", json!(edits))
 }
 
-/// For a run that has just been recorded here, whose source is still at hand. Its safe edits are
-/// added to its trace, so that each later report, the page and a post can show them.
-pub fn add_safe_ones(host: &dyn Host, trace: &Path, run: &mut Run) {
+/// Gives a run the safe edits that its report shows, if its trace has none yet and its source is at
+/// hand. Returns whether it did.
+pub fn find_safe_ones(host: &dyn Host, run: &mut Run) -> bool {
     let findings = Report::new(&run.digest, None).findings;
-    if !run.digest.safe_edits.is_empty() || findings.iter().all(|it| it.edit_kind.is_none()) {
-        return;
-    }
+    let is_wanted = run.digest.safe_edits.is_empty()
+        && findings.iter().any(|it| it.edit_kind.is_some())
+        && facts!(run.stages.catalog, Checksum).next().is_some();
     // Without edits, the report still says in words what to do.
-    let Ok(proposals) = propose(host, run, &findings, true) else { return };
+    let Some(Ok(proposals)) = is_wanted.then(|| propose(host, run, &findings, true)) else {
+        return false;
+    };
     let record = |(finding, edit): (&Finding, Option<Edit>)| {
-        let (edit, first) = (edit.filter(|it| it.risk.is_empty())?, finding.locations.first()?);
-        let code = |lines: &[String]| lines.iter().map(|line| line.as_str().into()).collect();
+        let first = finding.locations.first()?;
         let place =
             |file: &str, line| SourceLine { file: file.into(), line, ..SourceLine::default() };
-        // The same file must have the same name throughout the trace.
-        let is_edited =
-            |it: &&Frame| same_file::is_same_file(&*it.file, &edit.file).unwrap_or(false);
-        let edited = finding.locations.iter().chain(&finding.callers).find(is_edited)?;
-        Some(SafeEdit {
-            kind: words::kind(finding.kind).as_str().into(),
-            finding_at: place(&first.file, first.line),
-            at: place(&edited.file, edit.line),
-            before: code(&edit.before),
-            after: code(&edit.after),
-        })
+        let kind = words::kind(finding.kind).as_str().into();
+        let none =
+            SafeEdit { kind, finding_at: place(&first.file, first.line), ..SafeEdit::default() };
+        let Some(edit) = edit.filter(|it| it.risk.is_empty()) else { return Some(none) };
+        let code = |lines: &[String]| lines.iter().map(|line| line.as_str().into()).collect();
+        let at = place(&edit.recorded_file, edit.line);
+        Some(SafeEdit { at, before: code(&edit.before), after: code(&edit.after), ..none })
     };
     run.digest.safe_edits = findings.iter().zip(proposals.edits).filter_map(record).collect();
+    true
+}
+
+/// For a run that has just been recorded here. Its safe edits are added to its trace too, so that
+/// the page and a post can show them.
+pub fn add_safe_ones(host: &dyn Host, trace: &Path, run: &mut Run) {
     // The recorder locks a trace for as long as it writes it.
-    let is_closed = std::fs::File::open(trace).is_ok_and(|file| file.try_lock_shared().is_ok());
-    if is_closed && !run.digest.safe_edits.is_empty() {
+    let is_closed = || std::fs::File::open(trace).is_ok_and(|file| file.try_lock_shared().is_ok());
+    if find_safe_ones(host, run) && trace.is_file() && is_closed() {
         let facts: Vec<Fact> = run.digest.safe_edits.iter().cloned().map(Fact::SafeEdit).collect();
         files::append_facts(trace, &facts);
     }

@@ -58,6 +58,8 @@ pub trait Host {
     /// With `overwrite`, removes the traces of an earlier job of that name. Otherwise, returns a
     /// name like it that no job has.
     fn make_room(&self, trace: &Path, overwrite: bool) -> Result<PathBuf>;
+    /// By the kernel, since the machine started.
+    fn kills_for_memory(&self) -> Result<u64>;
     /// Calls a function of `whyoom._fix.engine`, which takes and returns JSON.
     fn edit_engine(&self, function: &str, request: &str) -> Result<String>;
     /// Returns whether a browser was found.

@@ -83,7 +83,9 @@ pub fn rehearse(host: &dyn Host, options: Rehearse) -> Result<i64> {
         options.gpu.name,
         Bytes(options.capacity())
     ));
+    let kills = host.kills_for_memory()?;
     let tried = options.trial(command).run(host)?;
+    let kernel_killed_one = host.kills_for_memory()? > kills;
     let mut paths = Vec::new();
     if tried.traces.is_empty() {
         sandbox::obstacles(&tried.sandbox).iter().for_each(|obstacle| say(obstacle));
@@ -94,7 +96,7 @@ pub fn rehearse(host: &dyn Host, options: Rehearse) -> Result<i64> {
             files::write(&with_suffix(&job, suffix), &trace.to_bytes(), &[])?;
         }
     }
-    RunReport::new(host, paths, false).print();
+    RunReport::new(host, paths, kernel_killed_one).print();
     Ok(tried.status)
 }
 

@@ -73,8 +73,10 @@ fn text_of(traces: &[PathBuf], prepare: crate::answers::Prepare) -> String {
 
 /// Corrects the ending of a trace whose process then exited with a status other than 0. Python
 /// does not tell its exit handlers of a `sys.exit(1)`, so the recorder has written `Finished`.
-pub fn note_exit_status(trace: &std::path::Path, status: i32) {
+pub fn note_exit_status(trace: &std::path::Path, status: i32, saw_ctrl_c: bool) {
     let end = match status {
+        // Lightning and click exit with 1 after Ctrl-C.
+        _ if saw_ctrl_c => Ending::Interrupted.into(),
         AFTER_SIGINT => Ending::Interrupted.into(),
         AFTER_SIGTERM => Ending::Terminated.into(),
         _ => End { ending: Ending::Exception, exception: "SystemExit".into() },

@@ -53,6 +53,10 @@ impl Host for Fake {
         Ok(trace.into())
     }
 
+    fn kills_for_memory(&self) -> Result<u64, String> {
+        Ok(0)
+    }
+
     fn edit_engine(&self, _: &str, _: &str) -> Result<String, String> {
         Err("no parser".into())
     }
@@ -114,7 +118,7 @@ fn run_passes_the_programs_own_flags_on_and_returns_its_status() {
 fn a_kill_is_an_oom_only_if_the_kernel_counts_one() {
     for for_memory in [false, true] {
         let folder = tempfile::tempdir().unwrap();
-        let trace = trace_in(folder.path());
+        let trace = trace_in(folder.path(), true);
         RunReport::new(&Fake::default(), vec![trace.clone().into()], for_memory).print();
         let status = whyoom(&Fake::default(), &["report", &trace, "--fail-on=problem"]);
         let text = whyoom_cli::report_as(&Fake::default(), trace.into(), "json").unwrap();

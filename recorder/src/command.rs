@@ -9,13 +9,14 @@ use std::{
 use pyo3::{call::PyCallArgs, conversion::FromPyObjectOwned, exceptions::PyValueError, prelude::*};
 use whyoom_cli::{Host, Launch, Launched, Recording, RunReport};
 
-use crate::exit;
+use crate::{exit, sys::interrupts};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(report, module)?)?;
     module.add_function(wrap_pyfunction!(report_run, module)?)?;
     module.add_function(wrap_pyfunction!(report_at_exit, module)?)?;
+    module.add_function(wrap_pyfunction!(watch_interrupts, module)?)?;
     module.add_function(wrap_pyfunction!(await_exit_status, module)?)?;
     module.add_function(wrap_pyfunction!(without_free_text, module)?)?;
     module.add_function(wrap_pyfunction!(notebook_page, module)?)?;
@@ -81,6 +82,10 @@ impl Host for Interpreter<'_> {
         self.call("whyoom._launch", "make_room", (trace, overwrite))
     }
 
+    fn kills_for_memory(&self) -> Result<u64, String> {
+        self.call("whyoom._aftermath", "kills_for_memory", ())
+    }
+
     fn edit_engine(&self, function: &str, request: &str) -> Result<String, String> {
         self.call("whyoom._fix.engine", function, (request,))
     }
@@ -113,6 +118,11 @@ fn report_run(py: Python<'_>, traces: Vec<PathBuf>, kernel_killed_one: bool) {
 #[pyfunction]
 fn report_at_exit(py: Python<'_>, traces: Vec<PathBuf>, reminder: PathBuf) {
     exit::report(RunReport::new(&Interpreter(py), traces, false), reminder);
+}
+
+#[pyfunction]
+fn watch_interrupts() {
+    interrupts::watch();
 }
 
 #[pyfunction]

@@ -8,7 +8,7 @@ use std::{
 
 use whyoom_cli::RunReport;
 
-use crate::sys::process;
+use crate::sys::{interrupts, process};
 
 struct Waiting {
     /// A trace that ends as `Finished`, which holds only if the status is 0.
@@ -40,7 +40,9 @@ fn wait(add: impl FnOnce(&mut Waiting)) {
 fn finish(status: i32) {
     let mut waiting = WAITING.lock().unwrap_or_else(PoisonError::into_inner);
     let failed = waiting.trace.take().filter(|_| status != 0);
-    failed.iter().for_each(|trace| whyoom_cli::note_exit_status(trace, status));
+    failed
+        .iter()
+        .for_each(|trace| whyoom_cli::note_exit_status(trace, status, interrupts::has_seen_one()));
     if let Some((mut report, reminder)) = waiting.report.take() {
         if failed.is_some() {
             report.read_again();

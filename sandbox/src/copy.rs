@@ -28,6 +28,11 @@ use crate::{
 /// Folders of the working folder are mirrored at the start until they have this many entries in
 /// all, which takes about 0.2 s. The rest, usually data sets, wait for the first write.
 const MOST_ENTRIES_AT_START: usize = 5000;
+/// Files up to this size are copied, until the copies have taken about 0.1 s.
+const LARGEST_COPY: u64 = 1 << 20;
+const COPIED_BYTES: u64 = 64 << 20;
+/// Making a file costs as much time as copying this many bytes.
+const BYTES_OF_A_FILE: u64 = 64 << 10;
 const SCRIPTS: [&str; 2] = ["py", "sh"];
 /// Variables that name a folder in which libraries keep things.
 const CACHES: [&str; 8] = [
@@ -49,6 +54,7 @@ pub struct ScratchCopy {
     view: PathBuf,
     /// The real one.
     working: PathBuf,
+    spare_bytes: u64,
     /// What whyoom has put in the view since [`Self::take_new_entries`] was last called.
     new_entries: Vec<PathBuf>,
 }
@@ -57,7 +63,13 @@ impl ScratchCopy {
     /// Also points the program's arguments and variables at the copy.
     pub fn create(folder: &Folder, rules: &Rules, program: &mut Program) -> io::Result<Self> {
         let (sandbox, view, working) = (folder.path().into(), folder.view(), env::current_dir()?);
-        let mut copy = ScratchCopy { sandbox, view, working, new_entries: Vec::new() };
+        let mut copy = ScratchCopy {
+            sandbox,
+            view,
+            working,
+            spare_bytes: COPIED_BYTES,
+            new_entries: Vec::new(),
+        };
         let (view, working) = (copy.view.clone(), copy.working.clone());
         copy.fill(working.ancestors().last().unwrap_or(&working), &view, false)?;
         copy.open_way_to(&working)?;
@@ -173,7 +185,10 @@ impl ScratchCopy {
                 self.fill(&from, &to, true)?;
             } else if let Ok(target) = fs::read_link(&from) {
                 link(&target, &to)?;
-            } else if !(kind.is_file() && is_script && fs::copy(&from, &to).is_ok()) {
+            } else if !(kind.is_file()
+                && (is_script || self.can_spare_copy(&entry))
+                && copy_file(&from, &to).is_ok())
+            {
                 link(&from, &to)?;
             }
             self.new_entries.push(to);
@@ -186,6 +201,15 @@ impl ScratchCopy {
             link(from, &inside.join(name))?;
         }
         Ok(())
+    }
+
+    /// A link shows in `Path.resolve()` and `find -type f`, so small files of the project are copied.
+    fn can_spare_copy(&mut self, file: &fs::DirEntry) -> bool {
+        let bytes = file.metadata().map_or(u64::MAX, |it| it.len().max(BYTES_OF_A_FILE));
+        let is_copied =
+            bytes <= LARGEST_COPY.min(self.spare_bytes) && file.path().starts_with(&self.working);
+        self.spare_bytes -= if is_copied { bytes } else { 0 };
+        is_copied
     }
 
     fn redirect(&mut self, program: &mut Program) -> io::Result<()> {
@@ -238,6 +262,13 @@ impl ScratchCopy {
         }
         moved
     }
+}
+
+/// With its time, by which programs choose the latest checkpoint.
+fn copy_file(from: &Path, to: &Path) -> io::Result<()> {
+    fs::copy(from, to).inspect_err(|_| drop(fs::remove_file(to)))?;
+    let _ = fs::File::open(to).and_then(|it| it.set_modified(from.metadata()?.modified()?));
+    Ok(())
 }
 
 #[cfg(unix)]

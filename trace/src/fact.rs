@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::{
     BlockId, BlockIds, Censor, Code, Coverage, Device, Dtype, Environment, File, Held, HostReading,
     HostSearch, Label, Membership, ModuleId, Name, OperatorName, Path, Position, Redact, Sandbox,
-    Search, ShapeId, SiteId, SourceLine, Tables, TensorKind, Text, TextId, open_enum, records,
+    Search, Secret, ShapeId, SiteId, SourceLine, Tables, TensorKind, Text, TextId, open_enum,
+    records,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,11 +67,13 @@ pub enum Fact {
     Sandbox(Sandbox),
     SafeEdit(SafeEdit),
     Generation(Generation),
+    /// The name of an attribute or a module, which the program gave as a key, as to a `ModuleDict`.
+    Key(Secret),
 }
 
 impl Fact {
     /// The number of variants. A reader skips a section with a higher tag.
-    pub const KNOWN: u32 = 39;
+    pub const KNOWN: u32 = 40;
 }
 
 open_enum! {
@@ -297,6 +300,7 @@ records! {
     }
 
     /// A change of the source that cures a finding, and was shown to leave results as they are.
+    /// One with no lines says that the finding has none.
     pub struct SafeEdit {
         /// The finding's kind, as reports spell it, and its first line.
         pub kind: Text,
@@ -375,6 +379,7 @@ impl Redact for Fact {
             Fact::Sandbox(record) => record.redact(censor),
             Fact::SafeEdit(record) => record.redact(censor),
             Fact::Generation(record) => record.redact(censor),
+            Fact::Key(record) => record.redact(censor),
             // Tables and digests have text too, which their own types know how to treat.
             Fact::Tables(_)
             | Fact::Digest(_)

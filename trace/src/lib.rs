@@ -34,6 +34,7 @@ mod ids;
 pub mod import;
 mod interner;
 mod journal;
+mod keys;
 pub mod limits;
 mod open_enum;
 pub mod page;

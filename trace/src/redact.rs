@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 use whyoom_semantics::{is_builtin_node, is_library, is_public_package, state_per_parameter};
 
 use crate::{
-    Censor, Fact, Redact, SourceLine, Tables, TextId, Trace,
-    free_text::{BLANK, subscripts, without_free_text},
+    Censor, Fact, Redact, Tables, TextId, Trace,
+    free_text::{BLANK, without_free_text},
+    keys::Keys,
     scrub::Scrubber,
 };
 
@@ -29,8 +30,7 @@ pub struct Redactor {
     /// Every text that it has let through.
     pub said: BTreeSet<String>,
     words: Regex,
-    /// Those that a line of source has as a subscript. Any other key may have been read from data.
-    spelled_keys: FxHashSet<String>,
+    keys: Keys,
     files: BTreeMap<String, String>,
     short_names: FxHashSet<String>,
     names: BTreeMap<String, String>,
@@ -87,20 +87,6 @@ const MARK_WORDS: [&str; 30] = [
 ];
 const LONGEST_COUNT: usize = 5;
 
-fn spelled_keys(trace: &Trace) -> FxHashSet<String> {
-    let mut lines: Vec<&SourceLine> = Vec::new();
-    for fact in &trace.facts {
-        match fact {
-            Fact::Source(line) => lines.push(line),
-            Fact::Search(it) => lines.extend(it.holders.iter().flat_map(|one| &one.writes)),
-            Fact::HostSearch(it) => lines.extend(it.holders.iter().flat_map(|one| &one.writes)),
-            _ => {}
-        }
-    }
-    let sources: FxHashSet<&str> = lines.into_iter().map(|line| &*line.source).collect();
-    sources.into_iter().flat_map(subscripts).map(String::from).collect()
-}
-
 impl Redactor {
     pub fn new(trace: &Trace, options: Redaction) -> Self {
         let pattern = |source: &str| Regex::new(source).expect("a fixed pattern");
@@ -114,7 +100,7 @@ impl Redactor {
             words: pattern(
                 r"[^\x00-\x40\x5b-\x5e\x60\x7b-\x7f][^\x00-\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\x7f]*",
             ),
-            spelled_keys: spelled_keys(trace),
+            keys: Keys::of(trace),
             files: BTreeMap::new(),
             short_names: FxHashSet::default(),
             names: BTreeMap::new(),
@@ -190,6 +176,7 @@ impl Redactor {
             Fact::Tables(_)
             | Fact::SiteOp { .. }
             | Fact::Checksum(_)
+            | Fact::Key(_)
             | Fact::Digest(_)
             | Fact::Activities(_) => return false,
             Fact::Optimizer(name) if state_per_parameter(name).is_some() || &**name == "SGD" => {
@@ -221,6 +208,7 @@ impl Censor for Redactor {
     }
 
     fn name(&mut self, text: &str) -> String {
+        let text = &self.keys.replace_in_name(text);
         let name =
             if self.options.replace_names { self.rename(text) } else { self.scrubber.text(text) };
         self.say(&name)
@@ -236,7 +224,7 @@ impl Censor for Redactor {
     }
 
     fn key(&mut self, text: &str) -> String {
-        if self.spelled_keys.contains(text) { self.name(text) } else { self.say(BLANK) }
+        if self.keys.is_spelled(text) { self.name(text) } else { self.say(BLANK) }
     }
 
     fn operator(&mut self, text: &str) -> String {

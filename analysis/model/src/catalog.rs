@@ -42,6 +42,8 @@ impl Catalog {
             match fact {
                 Fact::Environment(found) => environment = found.clone(),
                 Fact::AllocatorSettings(found) => environment.allocator_settings = found.clone(),
+                // An ending that is appended to correct `Finished` is read before it.
+                Fact::End(found) if found.ending == Ending::Finished && end.is_some() => {}
                 Fact::End(found) => end = Some(found.clone()),
                 Fact::Source(at) => {
                     sources.insert((at.file.to_string(), at.line), at.source.clone());

@@ -53,8 +53,10 @@ fn accumulation(digest: &Digest, plan: &Proposal) -> String {
     };
     let pairs = if plan.compares_samples {
         " The program seems to compare the samples of a batch with each other, as a contrastive loss does, so each will meet fewer others."
-    } else {
+    } else if plan.normalizes_batch || uses(digest, Trainer) {
         ""
+    } else {
+        " This gives the same gradients if your loss is a mean over the samples."
     };
     format!("{how}{more}{norm}{pairs}")
 }

@@ -41,7 +41,7 @@ pub(crate) fn changes(sandbox: &Sandbox) -> Option<String> {
 pub fn obstacles(sandbox: &Sandbox) -> Vec<String> {
     let denied = named(&sandbox.denied, "path").map(|paths| match sandbox.confinement {
         Confinement::ScratchCopy => format!(
-            "The sandbox denied writing to {paths}. On this machine, a rehearsal can write only under its working folder and your home folder, and not by a path that the source spells in full."
+            "The sandbox denied writing to {paths}. On this machine, the program runs in a copy of its folder, and can write only by relative paths. Give it one for its output."
         ),
         _ => format!("The sandbox denied writing to {paths}."),
     });

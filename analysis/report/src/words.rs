@@ -227,7 +227,7 @@ pub fn forecast(forecast: Forecast, capacity: u64) -> String {
 
 /// What leaves the machine, and what does not.
 pub fn redaction(redaction: Redaction) -> String {
-    let own = "the names of your files, functions, modules and variables, and the keys that your source spells as in `log['val']`";
+    let own = "the names of your files, functions, modules, variables and attributes, and the keys that your source spells as in `log['val']`";
     let names = match redaction {
         Redaction { replace_names: true, .. } => "and made-up names in place of yours".into(),
         Redaction { drop_source: true, .. } => own.into(),

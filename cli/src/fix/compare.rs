@@ -17,14 +17,9 @@ const ROUNDING: f64 = 1e-6;
 const NOISE_FACTOR: f64 = 10.0;
 /// With more noise than this, the allowance would hide a real change.
 const MOST_NOISE: f64 = 0.002;
-/// A number beside one of these words is a time or an amount of memory, which an edit may change.
-const MEASURES: [&str; 30] = [
-    "s",
-    "ms",
-    "sec",
-    "secs",
-    "seconds",
-    "min",
+/// A number after one of these words, or before one of these units, is a time or an amount of
+/// memory, which an edit may change.
+const LABELS: [&str; 19] = [
     "time",
     "elapsed",
     "took",
@@ -41,14 +36,12 @@ const MEASURES: [&str; 30] = [
     "reserved",
     "rss",
     "vram",
-    "kb",
-    "mb",
-    "gb",
-    "kib",
-    "mib",
-    "gib",
-    "bytes",
     "pid",
+    "used",
+    "usage",
+];
+const UNITS: [&str; 13] = [
+    "s", "ms", "sec", "secs", "seconds", "minutes", "kb", "mb", "gb", "kib", "mib", "gib", "bytes",
 ];
 
 /// A detached tensor prints without its `grad_fn`. Clocks, addresses and rates are no results.
@@ -71,11 +64,15 @@ enum Observation {
     Loss(String),
     /// A tensor's name, and a sample of its values.
     Weights(String, Vec<String>),
+    /// A sample of a tensor that the program saved, or gave to NumPy.
+    Exported(Vec<String>),
+    Logged(String),
 }
 
 pub struct Results {
     losses: Vec<f64>,
     weights: BTreeMap<String, Vec<f64>>,
+    exported: Vec<Vec<f64>>,
     lines: Vec<Line>,
     /// False if it ran out of memory, so that only its first results exist.
     is_whole: bool,
@@ -92,18 +89,26 @@ struct Line {
 impl Results {
     pub fn new(observations: &str, output: &str, is_whole: bool) -> Self {
         let number = |text: &String| text.parse().unwrap_or(f64::NAN);
-        let (mut losses, mut weights) = (Vec::new(), BTreeMap::new());
+        let (mut losses, mut weights, mut exported) = (Vec::new(), BTreeMap::new(), Vec::new());
+        let mut logged = Vec::new();
         for observation in observations.lines().filter_map(|line| serde_json::from_str(line).ok()) {
             match observation {
+                Observation::Logged(message) => logged.push(message),
                 Observation::Loss(loss) => losses.push(number(&loss)),
+                Observation::Exported(values) => exported.push(values.iter().map(number).collect()),
                 Observation::Weights(name, values) => {
                     drop(weights.insert(name, values.iter().map(number).collect()))
                 }
             }
         }
         // A progress bar redraws itself as often as time allows.
-        let lines = output.lines().filter(|line| !line.contains('\r')).map(Line::new).collect();
-        Results { losses, weights, lines, is_whole }
+        let lines = output.lines().filter(|line| !line.contains('\r'));
+        // In a run that ended early, the two would not line up with those of a whole run.
+        let lines = lines
+            .chain(logged.iter().map(String::as_str).filter(|_| is_whole))
+            .map(Line::new)
+            .collect();
+        Results { losses, weights, exported, lines, is_whole }
     }
 }
 
@@ -111,13 +116,14 @@ impl Line {
     fn new(text: &str) -> Self {
         let plain = IGNORED.replace_all(text, " ");
         let tokens: Vec<_> = TOKEN.captures_iter(&plain).collect();
-        let is_measure = |index: usize| {
-            tokens.get(index).is_some_and(|it| MEASURES.contains(&&*it[0].to_lowercase()))
+        let is_among = |words: &[&str], index: usize| {
+            tokens.get(index).is_some_and(|it| words.contains(&&*it[0].to_lowercase()))
         };
         let mut line = Line { text: text.into(), words: Vec::new(), numbers: Vec::new() };
         for (index, token) in tokens.iter().enumerate() {
             match token[0].parse::<f64>() {
-                Ok(_) if is_measure(index + 1) || is_measure(index.wrapping_sub(1)) => {}
+                Ok(_)
+                    if is_among(&UNITS, index + 1) || is_among(&LABELS, index.wrapping_sub(1)) => {}
                 Ok(number) => {
                     let decimals = token.get(2).map_or(0, |it| it.len() as i32);
                     let exponent =
@@ -151,14 +157,14 @@ fn distance(one: &[f64], other: &[f64]) -> f64 {
 }
 
 /// The two runs of the unedited program.
-pub struct Baseline {
+pub struct Unedited {
     first: Results,
     second: Results,
 }
 
-impl Baseline {
+impl Unedited {
     pub fn new(first: Results, second: Results) -> Self {
-        Baseline { first, second }
+        Unedited { first, second }
     }
 
     /// A sentence on what was compared, or else on what differs.
@@ -170,14 +176,19 @@ impl Baseline {
         let losses = self.compare_losses(edited, loss_noise)?;
         // Weights that were never trained are the same whatever the edit does.
         let weights = self.compare_weights(edited)? * usize::from(losses > 0);
+        let exported = self.compare_exported(edited, loss_noise)?;
         let numbers = self.compare_output(edited, loss_noise)?;
-        let parts =
-            [(losses, "loss value"), (weights, "weight tensor"), (numbers, "printed number")];
+        let parts = [
+            (losses, "loss value"),
+            (weights, "weight tensor"),
+            (exported, "saved tensor"),
+            (numbers, "printed number"),
+        ];
         let parts = parts.iter().filter(|(count, _)| *count > 0);
         let parts: Vec<String> =
             parts.map(|(count, noun)| words::count(*count as u64, noun)).collect();
         if parts.is_empty() {
-            return Err("It runs, but gave no real loss or printed number to compare. On a virtual GPU, most values are made up.".into());
+            return Err("It runs, but gave no real loss, saved tensor or printed result to compare. On a virtual GPU, most values are made up.".into());
         }
         let within = if loss_noise > 0.0 { ", within what two runs differ by anyway" } else { "" };
         Ok(format!("The same as before{within}: {}.", words::list(parts)))
@@ -227,6 +238,23 @@ impl Baseline {
         }
     }
 
+    fn compare_exported(&self, edited: &Results, noise: f64) -> Result<usize> {
+        let mut compared = 0;
+        for (index, (old, again)) in
+            self.first.exported.iter().zip(&self.second.exported).enumerate()
+        {
+            let noise = noise.max(distance(old, again));
+            if noise <= MOST_NOISE {
+                let new = edited.exported.get(index).filter(|it| it.len() == old.len());
+                if new.is_none_or(|new| distance(old, new) > ROUNDING + NOISE_FACTOR * noise) {
+                    return Err("A tensor that it saves, or gives to NumPy, is different.".into());
+                }
+                compared += 1;
+            }
+        }
+        Ok(compared)
+    }
+
     fn compare_output(&self, edited: &Results, noise: f64) -> Result<usize> {
         let (old, again, new) = (&self.first.lines, &self.second.lines, &edited.lines);
         let is_steady = old.len() == again.len();
@@ -247,7 +275,8 @@ impl Baseline {
                     let last_digit = if noise > 0.0 { 1.5 * digit } else { 0.0 };
                     is_same &= distance(&[a], &[c]) <= ROUNDING + NOISE_FACTOR * noise
                         || (a - c).abs() <= last_digit;
-                    compared += 1;
+                    // A whole number is compared too, but is usually a mere count.
+                    compared += usize::from(digit < 1.0);
                 }
             }
             if !is_same {
@@ -268,14 +297,14 @@ mod tests {
         Results::new(&format!("{losses}{{\"Weights\":[\"w\",[\"{weight}\"]]}}"), output, true)
     }
 
-    fn steady(losses: &[f64], output: &str) -> Baseline {
-        Baseline::new(results(losses, 1.0, output), results(losses, 1.0, output))
+    fn steady(losses: &[f64], output: &str) -> Unedited {
+        Unedited::new(results(losses, 1.0, output), results(losses, 1.0, output))
     }
 
     #[test]
     fn each_kind_of_result_can_fail_an_edit() {
-        let baseline = steady(&[2.0, 1.0], "accuracy 0.75");
-        let reason = |losses, weight, output| baseline.compare(&results(losses, weight, output));
+        let unedited = steady(&[2.0, 1.0], "accuracy 0.75");
+        let reason = |losses, weight, output| unedited.compare(&results(losses, weight, output));
         assert_eq!(
             reason(&[2.0, 1.0], 1.0, "accuracy 0.75").unwrap(),
             "The same as before: 2 loss values, 1 weight tensor and 1 printed number."
@@ -295,13 +324,30 @@ mod tests {
     }
 
     #[test]
+    fn a_result_before_a_time_counts_and_a_mere_count_does_not() {
+        assert!(
+            steady(&[1.0], "val 1.26 time 1")
+                .compare(&results(&[1.0], 1.0, "val 3.03 time 1"))
+                .is_err()
+        );
+        assert!(steady(&[], "8 batches").compare(&results(&[], 1.0, "8 batches")).is_err());
+    }
+
+    #[test]
+    fn a_saved_tensor_is_a_result() {
+        let saving = |value| Results::new(&format!("{{\"Exported\":[\"{value}\"]}}"), "", true);
+        let unedited = Unedited::new(saving(1.0), saving(1.0));
+        assert!(unedited.compare(&saving(1.0)).is_ok() && unedited.compare(&saving(2.0)).is_err());
+    }
+
+    #[test]
     fn times_and_memory_may_change() {
-        let baseline = steady(
+        let unedited = steady(
             &[1.0],
             "12:00:01 loss 0.5, time 3.1, 900 MiB, 4.2it/s tensor(1., grad_fn=<AddBackward0>)",
         );
         assert!(
-            baseline
+            unedited
                 .compare(&results(
                     &[1.0],
                     1.0,
@@ -313,7 +359,7 @@ mod tests {
 
     #[test]
     fn noise_is_allowed_for_until_it_would_hide_a_change() {
-        let noisy = |second| Baseline::new(results(&[1.0], 1.0, ""), results(&[second], 1.0, ""));
+        let noisy = |second| Unedited::new(results(&[1.0], 1.0, ""), results(&[second], 1.0, ""));
         assert!(noisy(1.0001).compare(&results(&[1.0003], 1.0, "")).is_ok());
         assert!(noisy(1.0001).compare(&results(&[1.01], 1.0, "")).is_err());
         assert!(noisy(1.1).compare(&results(&[1.0], 1.0, "")).is_err());

@@ -10,7 +10,7 @@ use whyoom_trace::{Bytes, RemarkKind};
 
 use super::{
     Offer, combine,
-    compare::{Baseline, Results},
+    compare::{Results, Unedited},
     relative,
 };
 use crate::{
@@ -54,9 +54,9 @@ pub fn those_that_pass(
         say("the program fails without any edit, so there is nothing to compare with.");
         return Ok(Vec::new());
     }
-    let baseline = Baseline::new(before.results(), verifier.rerun(&[])?.results());
+    let unedited = Unedited::new(before.results(), verifier.rerun(&[])?.results());
     let passes = |offers: &[Offer], name: &str| -> Result<bool> {
-        let verdict = judge(&before, &baseline, &verifier.rerun(offers)?, offers);
+        let verdict = judge(&before, &unedited, &verifier.rerun(offers)?, offers);
         say(&match &verdict {
             Ok(evidence) => format!("{name}: passed. {evidence}"),
             Err(reason) => format!("{name}: not verified. {reason}"),
@@ -182,7 +182,7 @@ impl Rerun {
 }
 
 /// What speaks for the edits, or else why they do not pass.
-fn judge(before: &Rerun, baseline: &Baseline, after: &Rerun, offers: &[Offer]) -> Result<String> {
+fn judge(before: &Rerun, unedited: &Unedited, after: &Rerun, offers: &[Offer]) -> Result<String> {
     if after.ran_out() {
         return Err("The program runs out of memory with it.".into());
     }
@@ -190,7 +190,7 @@ fn judge(before: &Rerun, baseline: &Baseline, after: &Rerun, offers: &[Offer]) -
         print_to_stderr(&after.tried.last_words());
         return Err("The program fails with it, as shown above.".into());
     }
-    let compared = baseline.compare(&after.results())?;
+    let compared = unedited.compare(&after.results())?;
     for kind in offers.iter().map(|offer| offer.kind) {
         let name = words::kind(kind);
         match before.count(kind) {

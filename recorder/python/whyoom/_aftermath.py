@@ -79,18 +79,18 @@ def watch_from_outside(order: Order) -> None:
 
 
 def _watch(order: Order) -> None:
-    kills = deque([_kills_for_memory()], maxlen=DYING_SECONDS)
+    kills = deque([kills_for_memory()], maxlen=DYING_SECONDS)
     counted_at = time.monotonic()
     while _is_running(order.command):
         time.sleep(POLL_SECONDS)
         if time.monotonic() - counted_at > 1:
-            kills.append(_kills_for_memory())
+            kills.append(kills_for_memory())
             counted_at = time.monotonic()
     if os.path.isdir(order.folder):
         traces = _to_report(order)
         tidy(order)
         if traces is not None:
-            _native.report_run(traces, _kills_for_memory() > kills[0])
+            _native.report_run(traces, kills_for_memory() > kills[0])
 
 
 def _is_running(process: int | None) -> bool:
@@ -101,7 +101,7 @@ def _is_running(process: int | None) -> bool:
     return state not in (b"Z", b"X")
 
 
-def _kills_for_memory() -> int:
+def kills_for_memory() -> int:
     """By the kernel, since the machine started."""
     with contextlib.suppress(OSError), open("/proc/vmstat") as counts:
         return sum(int(line.split()[1]) for line in counts if line.startswith("oom_kill "))

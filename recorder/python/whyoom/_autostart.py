@@ -26,6 +26,7 @@ def start(order: Order) -> None:
         return
     session = Session(_path(order), order.capacity, True, order.steps, order.settles)
     order.list_trace(session.path)
+    _native.watch_interrupts()
     # After the script's last line and its own exit handlers, and before modules are torn down.
     atexit.register(_stop, session)
 

@@ -1,5 +1,6 @@
 """Searches from the program's variables to its tensors, breadth first, under a deadline."""
 
+import argparse
 import contextlib
 import functools
 import sys
@@ -45,6 +46,7 @@ WEIGHED_ITEMS = 8
 
 _SHAREABLE = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 _CODE = (type, types.FunctionType, types.ModuleType)
+_NAMESPACES = types.SimpleNamespace, argparse.Namespace, dict
 _MODULE_PARTS = {"_parameters", "_buffers", "_modules"}
 _Visit = Callable[["Search", Any, Holding], None]
 
@@ -75,6 +77,8 @@ class Search:
         """If it is asked for: by variable, the later ones that reach some of its tensors."""
         self.batch_sizes: set[int] = set()
         self.optimizers: set[str] = set()
+        self.keys: set[str] = set()
+        """Names of attributes and modules that the program gave as keys, perhaps from its data."""
         self.aliases: dict[int, list[Target]] = {}
         self.being_built: tuple[Path, Target] | None = None
         """The variable that a running list comprehension will be assigned to."""
@@ -283,6 +287,10 @@ class Search:
         if is_array(value) or type(value) is bytearray:
             return self._array(value, holding)
         found = attributes(value)
+        if issubclass(type(value), _NAMESPACES):
+            self.keys.update(
+                key for key, item in found.items() if type(key) is str and not is_atom(item)
+            )
         self._add_attributes(found.items(), holding)
         self._add_attributes(slots(value), holding)
         if not found:  # A built-in type such as a partial or an iterator.
@@ -333,6 +341,8 @@ class Search:
             self.modules.append((id(module), id(type(module)), name))
             self.module_holdings.append(inside)
             found = attributes(module)
+            if issubclass(type(module), torch.nn.ModuleDict | torch.nn.ParameterDict):
+                self.keys.update(key for part in _MODULE_PARTS for key, _ in members(found, part))
             if any(found.get(flag) is True for flag in CHECKPOINT_FLAGS):
                 self.checkpointed.append((module, inside))
             for key, parameter in members(found, "_parameters"):

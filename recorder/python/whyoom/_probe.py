@@ -246,7 +246,8 @@ class Probe:
         facts = [("BatchSize", size) for size in search.batch_sizes if size > 0]
         if self._has_called_model and (unseen := _models.unseen_weights(search)):
             facts.append(("UnseenWeights", unseen))
-        for fact in [*facts, *(("Optimizer", name) for name in search.optimizers)]:
+        keys = (("Key", printable(key)) for key in search.keys)
+        for fact in [*facts, *keys, *(("Optimizer", name) for name in search.optimizers)]:
             if self._is_new(fact):
                 add_fact(*fact)
         if (place := self._membership()) and self._is_new(("Membership", *place.values())):

@@ -7,6 +7,7 @@ pub mod heap;
 #[cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), path = "no_hooks.rs")]
 pub mod hooks;
 pub mod interpreter;
+pub mod interrupts;
 mod memory;
 pub mod observer;
 pub mod process;

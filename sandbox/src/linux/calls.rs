@@ -72,6 +72,8 @@ pub struct Target {
     /// If its last name is a link, the call means the file that this leads to.
     pub follows: bool,
     pub need: Need,
+    /// The call opens the file, and changes neither its name nor its mode.
+    pub opens: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -190,12 +192,12 @@ const OTHER_CALLS: &[Call] = &[
     }),
 ];
 
-fn existing(path: PathBuf, follows: bool) -> Target {
-    Target { path, follows, need: Need::Present }
+pub fn existing(path: PathBuf, follows: bool) -> Target {
+    Target { path, follows, need: Need::Present, opens: false }
 }
 
-fn new_name(path: PathBuf) -> Target {
-    Target { path, follows: false, need: Need::Absent }
+pub fn new_name(path: PathBuf) -> Target {
+    Target { path, follows: false, need: Need::Absent, opens: false }
 }
 
 fn open(path: PathBuf, flags: i32) -> Request {
@@ -207,11 +209,11 @@ fn open(path: PathBuf, flags: i32) -> Request {
         () => Need::Present,
     };
     // O_NOFOLLOW is ignored, since the link may be the scratch copy's stand-in for a file.
-    Request::Change(Target { path, follows: need != Need::Absent, need })
+    Request::Change(Target { path, follows: need != Need::Absent, need, opens: true })
 }
 
 fn rename(from: PathBuf, to: PathBuf, flags: u32) -> Request {
-    let to = Target { path: to, follows: false, need: Need::Either };
+    let to = Target { path: to, follows: false, need: Need::Either, opens: false };
     Request::Rename { from: existing(from, false), to, flags }
 }
 
@@ -249,6 +251,7 @@ impl Caller {
         let start = match folder {
             _ if path.starts_with(b"/") => "/".into(),
             AT_FDCWD => fs::read_link(self.own("cwd"))?,
+            _ if path.is_empty() => self.own(&format!("fd/{folder}")),
             _ => fs::read_link(self.own(&format!("fd/{folder}"))).map_err(|_| Errno::EBADF)?,
         };
         Ok(start.join(OsStr::from_bytes(path)))
@@ -295,7 +298,7 @@ impl Caller {
     }
 
     fn change_open_file(&self) -> io::Result<Request> {
-        Ok(Request::Change(existing(self.absolute(self.number(0), b"")?, false)))
+        Ok(Request::Change(existing(self.absolute(self.number(0), b"")?, true)))
     }
 
     fn change_at(&self, flags: usize) -> io::Result<Request> {

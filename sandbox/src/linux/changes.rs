@@ -15,7 +15,7 @@ use crate::{Effects, folder::make_accessible};
 const OPAQUE: &str = "user.overlay.opaque";
 
 /// What whyoom itself has put in the view.
-pub struct Baseline {
+pub struct Untouched {
     view: PathBuf,
     entries: BTreeMap<PathBuf, Version>,
 }
@@ -31,11 +31,11 @@ fn entries(view: &Path) -> impl Iterator<Item = PathBuf> {
     WalkDir::new(view).min_depth(1).into_iter().flatten().map(|entry| entry.into_path())
 }
 
-impl Baseline {
+impl Untouched {
     pub fn of(view: PathBuf) -> Self {
-        let mut baseline = Baseline { view: view.clone(), entries: BTreeMap::new() };
-        baseline.extend(entries(&view));
-        baseline
+        let mut untouched = Untouched { view: view.clone(), entries: BTreeMap::new() };
+        untouched.extend(entries(&view));
+        untouched
     }
 
     pub fn extend(&mut self, paths: impl IntoIterator<Item = PathBuf>) {

@@ -19,7 +19,6 @@ use procfs::{
 use super::{calls::Caller, enter::Launch, processes};
 use crate::Route;
 
-#[derive(PartialEq, Eq, Hash)]
 pub enum Endpoint {
     Internet(SocketAddr),
     /// A Unix socket that has a path, or a name in no folder.
@@ -57,24 +56,19 @@ pub struct Connections {
     /// The program has a network namespace, in which every socket is its own.
     is_isolated: bool,
     gateway: SocketAddr,
-    /// The machine's own addresses, beside loopback.
     local: Vec<IpAddr>,
-    bound: HashSet<Endpoint>,
+    /// The Unix sockets that the program has made in folders.
+    bound: HashSet<PathBuf>,
     pub unreachable: BTreeSet<String>,
 }
 
 impl Connections {
     pub fn new(launch: &Launch, gateway: SocketAddr) -> Self {
-        let local = getifaddrs().into_iter().flatten().filter_map(|interface| {
-            let address = interface.address?;
-            let old = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
-            old.or(address.as_sockaddr_in6().map(|it| it.ip().into()))
-        });
         Connections {
             allows_network: launch.rules.allows_network,
             is_isolated: launch.route == Route::Overlay,
             gateway,
-            local: local.collect(),
+            local: local_addresses(),
             bound: HashSet::new(),
             unreachable: BTreeSet::new(),
         }
@@ -91,8 +85,8 @@ impl Connections {
         }
     }
 
-    pub fn note_bound(&mut self, endpoint: Endpoint) {
-        self.bound.insert(endpoint);
+    pub fn note_bound(&mut self, socket: PathBuf) {
+        self.bound.insert(socket);
     }
 
     pub fn permit(&mut self, caller: &Caller, endpoint: Endpoint) -> io::Result<()> {
@@ -101,7 +95,8 @@ impl Connections {
                 self.permit_address(caller, address)
             }
             // Docker, tmux or systemd would act for the program outside, so `--network` opens none.
-            Endpoint::File(_) | Endpoint::Abstract(_) if !self.bound.contains(&endpoint) => {
+            Endpoint::File(path) if !self.bound.contains(&path) => Err(Errno::ECONNREFUSED.into()),
+            Endpoint::Abstract(name) if !is_programs_name(caller, &name) => {
                 Err(Errno::ECONNREFUSED.into())
             }
             _ => Ok(()),
@@ -138,6 +133,25 @@ fn listeners(process: &Process, port: u16) -> HashSet<u64> {
         .chain(udp.map(|it| (it.local_address, it.inode)))
         .filter_map(|(address, inode)| (address.port() == port).then_some(inode))
         .collect()
+}
+
+fn is_programs_name(caller: &Caller, name: &[u8]) -> bool {
+    // /proc shows each zero byte, such as the first, as `@`.
+    let shown = PathBuf::from(format!("@{}", String::from_utf8_lossy(name).replace('\0', "@")));
+    let sockets = Process::new(caller.thread).and_then(|it| it.unix()).unwrap_or_default();
+    let (mut named, own) =
+        (sockets.iter().filter(|it| it.path.as_ref() == Some(&shown)), programs_sockets());
+    named.any(|it| own.contains(&it.inode))
+}
+
+/// The machine's own, with loopback's.
+pub fn local_addresses() -> Vec<IpAddr> {
+    let all = getifaddrs().into_iter().flatten().filter_map(|interface| {
+        let address = interface.address?;
+        let old = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
+        old.or(address.as_sockaddr_in6().map(|it| it.ip().into()))
+    });
+    all.collect()
 }
 
 fn programs_sockets() -> HashSet<u64> {

@@ -53,7 +53,12 @@ pub enum Answer {
 
 pub fn keep(launch: &Launch, program: Program, mut caller: UnixStream) {
     let answer = match start(launch, program) {
-        Ok(running) => running.watch(&caller).unwrap_or_else(|it| Answer::Failed(it.to_string())),
+        Ok(mut running) => {
+            let answer = running.watch(&caller).unwrap_or_else(|it| Answer::Failed(it.to_string()));
+            // Before the supervisor is dropped, and removes what they made.
+            processes::kill_all();
+            answer
+        }
         Err(error) => Answer::Unavailable(error.to_string()),
     };
     processes::kill_all();
@@ -113,7 +118,7 @@ fn free_bytes(folder: &Path) -> u64 {
 }
 
 impl Running<'_> {
-    fn watch(mut self, mut caller: &UnixStream) -> io::Result<Answer> {
+    fn watch(&mut self, mut caller: &UnixStream) -> io::Result<Answer> {
         let deaths = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_NONBLOCK)?;
         let folder = self.launch.folder.path();
         let reserve = DISK_RESERVE.min(free_bytes(folder) / 2);
@@ -155,7 +160,7 @@ impl Running<'_> {
         if self.line.read_to_string(&mut error)? > 0 {
             return Ok(Answer::Failed(error));
         }
-        let effects = self.supervisor.map(Supervisor::finish).unwrap_or_default();
+        let effects = self.supervisor.take().map(Supervisor::finish).unwrap_or_default();
         let effects = Effects { filled_disk, left_processes: ended_at.is_some(), ..effects };
         Ok(Answer::Ended { status: self.status.unwrap_or_default(), effects })
     }

@@ -12,6 +12,7 @@ mod landlock;
 mod namespaces;
 mod processes;
 mod renames;
+mod shared_memory;
 mod supervisor;
 #[allow(unsafe_code)]
 mod sys;

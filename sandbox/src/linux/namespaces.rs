@@ -10,6 +10,7 @@ use std::{
     env,
     fs::{self, File},
     io,
+    net::IpAddr,
     os::{
         fd::AsRawFd,
         unix::fs::{MetadataExt, OpenOptionsExt, chown, symlink},
@@ -25,7 +26,7 @@ use nix::{
 };
 use procfs::process::Process;
 
-use super::{devices, during, sys};
+use super::{connections::local_addresses, devices, during, sys};
 use crate::{
     Program, Rules,
     folder::{Folder, under},
@@ -67,7 +68,17 @@ fn has_mount_below(points: &BTreeSet<PathBuf>, folder: &Path) -> bool {
 pub fn unshare(rules: &Rules) -> io::Result<()> {
     let mut kinds = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC;
     kinds.set(CloneFlags::CLONE_NEWNET, !rules.allows_network);
-    sched::unshare(kinds).map_err(during("namespaces are refused"))
+    // A job's ranks may meet at the machine's own address, as with `MASTER_ADDR=$(hostname -i)`.
+    let own = local_addresses().into_iter().filter_map(|address| match address {
+        IpAddr::V4(address) if !address.is_loopback() => Some(address),
+        _ => None,
+    });
+    let own: Vec<_> = own.collect();
+    sched::unshare(kinds).map_err(during("namespaces are refused"))?;
+    if !rules.allows_network {
+        sys::bring_loopback_up(&own).map_err(during("namespaces are refused"))?;
+    }
+    Ok(())
 }
 
 /// Called by the keeper. The program keeps its user, and root keeps all the users that it has.
@@ -91,9 +102,6 @@ pub fn map_users(process: Pid) -> io::Result<()> {
 pub fn enter_view(folder: &Folder, rules: &Rules, program: &Program) -> io::Result<()> {
     mount(NOTHING, "/", NOTHING, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NOTHING)
         .map_err(during("namespaces are refused"))?;
-    if !rules.allows_network {
-        sys::bring_loopback_up().map_err(during("loopback"))?;
-    }
     let mut view = View::new(folder, program)?;
     view.cover(Path::new("/"))?;
     view.add_kernels_folders(rules)?;

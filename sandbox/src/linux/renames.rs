@@ -1,5 +1,4 @@
-//! Renames that work on a real disk and that overlays refuse: of a folder that existed before, and
-//! from one overlay to another. The keeper moves the files one by one, as `mv` would.
+//! Renames that work on a real disk, and that the sandbox would refuse. The keeper makes them.
 
 use std::{
     fs, io,
@@ -15,6 +14,20 @@ use super::{
 };
 use crate::folder::under;
 
+/// Before Linux 5.19, Landlock refuses every rename from one folder to another.
+pub fn across_folders(from: &Path, to: &Path, flags: u32) -> io::Result<Reply> {
+    match is_plain(to, flags) && from.parent() != to.parent() {
+        true => fs::rename(from, to).map(|()| Reply::Done),
+        false => Ok(Reply::Continue),
+    }
+}
+
+fn is_plain(to: &Path, flags: u32) -> bool {
+    flags == 0 || (flags == libc::RENAME_NOREPLACE && to.symlink_metadata().is_err())
+}
+
+/// Overlays refuse to rename a folder that existed before, or from one overlay to another. The files
+/// are then moved one by one, as `mv` would.
 pub fn across_layers(
     caller: &Caller,
     from: &Path,
@@ -25,9 +38,7 @@ pub fn across_layers(
     let [from, to] = [from, to].map(|path| under(&caller.own("root"), path));
     let overlay = |path: &Path| Some(path.parent()?.metadata().ok()?.dev());
     let is_folder = from.symlink_metadata().is_ok_and(|it| it.is_dir());
-    let is_plain =
-        flags == 0 || (flags == libc::RENAME_NOREPLACE && to.symlink_metadata().is_err());
-    if !is_plain || (!is_folder && overlay(&from) == overlay(&to)) {
+    if !is_plain(&to, flags) || (!is_folder && overlay(&from) == overlay(&to)) {
         return Ok(Reply::Continue);
     }
     move_entry(&from, &to, has_room).map(|()| Reply::Done)

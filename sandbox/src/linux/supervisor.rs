@@ -7,12 +7,13 @@ use std::{
     io,
     net::TcpListener,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::PathBuf,
 };
 
 use nix::{errno::Errno, sys::signal::kill, unistd::Pid};
 
 use super::{
-    calls::{Caller, Need, Reply, Request, Target},
+    calls::{Caller, Reply, Request, Target, existing, new_name},
     connections::{Connections, Endpoint},
     during,
     enter::Launch,
@@ -25,6 +26,7 @@ use crate::{Effects, Program, Route, copy::ScratchCopy};
 
 pub struct Supervisor {
     route: Route,
+    folder: PathBuf,
     calls: OwnedFd,
     writes: Writes,
     holes: Holes,
@@ -45,6 +47,7 @@ impl Supervisor {
             .map_err(during("a child's memory cannot be read"))?;
         Ok(Supervisor {
             route: launch.route,
+            folder: launch.folder.path().into(),
             calls,
             writes: Writes::new(launch, copy),
             holes: Holes::default(),
@@ -95,6 +98,9 @@ impl Supervisor {
                 if self.route == Route::Overlay {
                     return renames::across_layers(caller, &from, &to, flags, has_room);
                 }
+                if from.starts_with(&self.folder) && to.starts_with(&self.folder) {
+                    return renames::across_folders(&from, &to, flags);
+                }
             }
             Request::Enter(target) => drop(self.writes.resolve(caller, &target, Some(has_room))),
             Request::Write { descriptor, offset, bytes } => {
@@ -103,20 +109,16 @@ impl Supervisor {
             Request::Socket { family, kind, protocol } => {
                 self.connections.permit_socket(family, kind, protocol)?;
             }
-            Request::Bind(address) => match Endpoint::read(caller, &address)? {
-                Endpoint::File(path) => {
-                    let path = permit(&Target { path, follows: false, need: Need::Either })?;
-                    self.connections.note_bound(Endpoint::File(path));
+            Request::Bind(address) => {
+                if let Endpoint::File(path) = Endpoint::read(caller, &address)? {
+                    self.connections.note_bound(permit(&new_name(path))?);
                 }
-                endpoint => self.connections.note_bound(endpoint),
-            },
+            }
             Request::Reach(addresses) => {
                 for address in addresses {
                     let mut endpoint = Endpoint::read(caller, &address)?;
                     if let Endpoint::File(path) = &mut endpoint {
-                        let target =
-                            Target { path: path.clone(), follows: true, need: Need::Present };
-                        *path = self.writes.resolve(caller, &target, None)?;
+                        *path = self.writes.resolve(caller, &existing(path.clone(), true), None)?;
                     }
                     self.connections.permit(caller, endpoint)?;
                 }

@@ -4,12 +4,10 @@ use std::{
     ffi::CString,
     io::{self, IoSliceMut},
     mem,
+    net::{Ipv4Addr, UdpSocket},
     os::{
         fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
-        unix::{
-            ffi::OsStrExt,
-            net::{UnixDatagram, UnixStream},
-        },
+        unix::{ffi::OsStrExt, net::UnixStream},
     },
     panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
@@ -82,15 +80,28 @@ pub fn make_read_only(mount: &Path) -> io::Result<()> {
     Ok(Errno::result(result).map(drop)?)
 }
 
-pub fn bring_loopback_up() -> io::Result<()> {
-    let socket = UnixDatagram::unbound()?;
-    // SAFETY: all zeros is a valid `ifreq`.
-    let mut request: libc::ifreq = unsafe { mem::zeroed() };
-    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
-    request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_RUNNING) as _;
-    // SAFETY: this request reads one `ifreq`.
-    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) };
-    Ok(Errno::result(result).map(drop)?)
+/// In a new network namespace. Loopback also gets each of `aliases` as an address.
+pub fn bring_loopback_up(aliases: &[Ipv4Addr]) -> io::Result<()> {
+    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+    let configure = |name: &str, kind: libc::c_ulong, fill: &dyn Fn(&mut libc::ifreq)| {
+        // SAFETY: all zeros is a valid `ifreq`.
+        let mut request: libc::ifreq = unsafe { mem::zeroed() };
+        request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
+        fill(&mut request);
+        // SAFETY: both kinds of request read one `ifreq`.
+        Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), kind as _, &request) })
+    };
+    let flags = (libc::IFF_UP | libc::IFF_RUNNING) as _;
+    configure("lo", libc::SIOCSIFFLAGS, &|request| request.ifr_ifru.ifru_flags = flags)?;
+    for (index, alias) in aliases.iter().enumerate() {
+        // A `sockaddr_in`: the port, and then the address.
+        let mut address = libc::sockaddr { sa_family: libc::AF_INET as _, sa_data: [0; 14] };
+        address.sa_data[2..6].copy_from_slice(&alias.octets().map(|byte| byte as _));
+        configure(&format!("lo:{index}"), libc::SIOCSIFADDR, &|request| {
+            request.ifr_ifru.ifru_addr = address
+        })?;
+    }
+    Ok(())
 }
 
 /// Filters this thread and all that it starts. Returns the descriptor on which calls arrive.

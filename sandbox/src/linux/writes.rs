@@ -4,7 +4,7 @@ use std::{
     collections::BTreeSet,
     ffi::OsString,
     fs, io,
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{FileTypeExt, MetadataExt},
     path::{Component, Path, PathBuf},
 };
 
@@ -12,11 +12,12 @@ use nix::errno::Errno;
 
 use super::{
     calls::{Caller, Need, Target},
-    changes::Baseline,
+    changes::Untouched,
     devices,
     enter::Launch,
     namespaces::is_read_only,
     processes,
+    shared_memory::SharedMemory,
 };
 use crate::{Effects, copy::ScratchCopy, folder::under};
 
@@ -25,16 +26,16 @@ pub type HasRoom<'a> = &'a dyn Fn(u64) -> bool;
 
 /// The kernel's own limit for one path.
 const MOST_LINKS: usize = 40;
-const SHARED_MEMORY: &str = "/dev/shm";
 
 pub struct Writes {
     /// `None` under overlays.
     copy: Option<ScratchCopy>,
     /// With a copy, the program may write under these.
     writable: Vec<PathBuf>,
-    /// With a copy, the entries of the real /dev/shm that the program has made.
-    shared_memory: BTreeSet<PathBuf>,
-    baseline: Baseline,
+    shared_memory: SharedMemory,
+    /// The real files that the program has descriptors of from the start, as after `< file`.
+    inherited: Vec<FileId>,
+    untouched: Untouched,
     denied: BTreeSet<String>,
 }
 
@@ -46,7 +47,18 @@ impl Writes {
         writable.extend(devices(launch.rules));
         copy.iter_mut().for_each(|copy| drop(copy.take_new_entries()));
         let (shared_memory, denied) = Default::default();
-        Writes { copy, writable, shared_memory, baseline: Baseline::of(folder.view()), denied }
+        let descriptors =
+            fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|it| it.path());
+        let inherited =
+            descriptors.filter(|it| !is_stream(it)).filter_map(|it| file_id(&it)).collect();
+        Writes {
+            copy,
+            writable,
+            shared_memory,
+            inherited,
+            untouched: Untouched::of(folder.view()),
+            denied,
+        }
     }
 
     /// The path that `target` comes to, if the call may go on.
@@ -58,7 +70,7 @@ impl Writes {
     ) -> io::Result<PathBuf> {
         let path = self.resolve(caller, target, Some(has_room))?;
         let seen = under(&caller.own("root"), &path);
-        if self.may_write(&path, &seen) {
+        if self.may_write(target, &path, &seen) {
             return Ok(path);
         }
         // `os.makedirs(exist_ok=True)` and `rm -f` must get the error that they expect.
@@ -74,7 +86,12 @@ impl Writes {
     }
 
     /// `seen` is how the keeper reaches what the program calls `path`.
-    fn may_write(&mut self, path: &Path, seen: &Path) -> bool {
+    fn may_write(&mut self, target: &Target, path: &Path, seen: &Path) -> bool {
+        // On both routes, /dev/null is the real one.
+        if !target.opens && seen.symlink_metadata().is_ok_and(|it| it.file_type().is_char_device())
+        {
+            return false;
+        }
         if let Ok(inside) = path.strip_prefix("/proc") {
             let process = inside.iter().next().and_then(|it| it.to_str()?.parse().ok());
             return process.is_some_and(processes::is_inside);
@@ -82,18 +99,8 @@ impl Writes {
         if self.copy.is_none() {
             return !seen.ancestors().find(|it| it.exists()).is_some_and(is_read_only);
         }
-        // A descriptor of a pipe or a socket has no path.
-        if path.is_relative() || self.writable.iter().any(|folder| path.starts_with(folder)) {
-            return true;
-        }
-        let Some(entry) = path.ancestors().find(|it| it.parent() == Some(Path::new(SHARED_MEMORY)))
-        else {
-            return false;
-        };
-        if entry.symlink_metadata().is_err() {
-            self.shared_memory.insert(entry.into());
-        }
-        self.shared_memory.contains(entry)
+        self.writable.iter().any(|folder| path.starts_with(folder))
+            || self.shared_memory.may_write(path, target.need != Need::Present)
     }
 
     /// Follows links as the kernel will. With `has_room`, those that lead out of the scratch copy
@@ -104,9 +111,9 @@ impl Writes {
         target: &Target,
         has_room: Option<HasRoom>,
     ) -> io::Result<PathBuf> {
-        if target.path.is_relative() {
-            return Ok(target.path.clone());
-        }
+        // The kernel follows a link whose name ends in a slash, whatever the call.
+        let spelled = target.path.as_os_str().as_encoded_bytes();
+        let follows = target.follows || spelled.ends_with(b"/") || spelled.ends_with(b"/.");
         let names = |path: &Path| -> Vec<OsString> {
             let parts = path.components().filter(|part| *part != Component::CurDir);
             parts.rev().map(|part| part.as_os_str().into()).collect()
@@ -122,10 +129,17 @@ impl Writes {
                 path = caller.own("");
             }
             let is_last = rest.is_empty();
-            // With the slash, the root itself is no link.
+            // Without the slash, `/` would come to /proc's link to the root, and be read as one.
             let Ok(link) = fs::read_link(under(&caller.own("root/"), &path)) else { continue };
-            if is_last && (!target.follows || is_stream(&path)) {
+            if is_last && (!follows || is_stream(&path)) {
                 break;
+            }
+            // Such a link leads to the real file, and not to the one that its text names.
+            if path.starts_with("/proc")
+                && file_id(&path).is_some_and(|it| self.inherited.contains(&it))
+            {
+                self.denied.insert(link.to_string_lossy().into());
+                return Err(Errno::EACCES.into());
             }
             let is_emptied = is_last && target.need == Need::Emptied;
             if let Some(has_room) = has_room
@@ -154,17 +168,21 @@ impl Writes {
             return Err(Errno::ENOSPC.into());
         }
         let was_replaced = copy.replace_link(link, is_emptied)?;
-        self.baseline.extend(copy.take_new_entries());
+        self.untouched.extend(copy.take_new_entries());
         Ok(was_replaced)
     }
 
     /// Called once the program's processes are gone.
     pub fn finish(self) -> Effects {
-        for entry in self.shared_memory {
-            let _ = fs::remove_file(&entry).or_else(|_| fs::remove_dir_all(&entry));
-        }
-        Effects { denied: self.denied, ..self.baseline.changes() }
+        Effects { denied: self.denied, ..self.untouched.changes() }
     }
+}
+
+/// A device and an inode.
+type FileId = (u64, u64);
+
+fn file_id(path: &Path) -> Option<FileId> {
+    path.metadata().ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()))
 }
 
 /// Whether a link is one of /proc's for standard output or errors, or for what is no file.

@@ -6,38 +6,13 @@ from whyoom._fix.project import Function, Project
 from whyoom._flow import is_adding, name_of
 
 _SHARING = {
-    "detach",
-    "view",
-    "reshape",
-    "flatten",
-    "squeeze",
-    "unsqueeze",
-    "transpose",
-    "permute",
-    "t",
-    "to",
-    "cuda",
-    "float",
-    "contiguous",
-    "chunk",
-    "split",
-    "get",
-    "values",
-    "items",
-    "copy",
+    *("detach", "view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute"),
+    *("t", "to", "cuda", "float", "contiguous", "chunk", "split", "get", "values"),
+    *("items", "copy"),
 }
 """Methods whose result may hold the memory of what they are called on."""
 _WITHOUT_MEMORY = {
-    "item",
-    "tolist",
-    "shape",
-    "size",
-    "numel",
-    "dtype",
-    "device",
-    "float",
-    "int",
-    "len",
+    *("item", "tolist", "shape", "size", "numel", "dtype", "device", "float", "int", "len"),
 }
 
 
@@ -145,6 +120,19 @@ def _is_part_of_another(value: ast.expr) -> bool:
     return isinstance(value, ast.Name)
 
 
+def _may_keep_arguments(project: Project, callee: ast.expr) -> bool:
+    """A class does, such as `TensorDataset`, and a function of the program's that stores anything."""
+    stores = (
+        it
+        for function in project.defined(callee)
+        for it in ast.walk(function)
+        if isinstance(it, ast.Attribute | ast.Subscript)
+    )
+    return (name_of(callee) or "")[:1].isupper() or any(
+        isinstance(it.ctx, ast.Store) or is_adding(name_of(it) or "") for it in stores
+    )
+
+
 def _gets_another_name(
     project: Project, use: ast.AST, keys: list[str], through_graph: bool
 ) -> bool:
@@ -158,6 +146,10 @@ def _gets_another_name(
             ):
                 return False
             case ast.Call(func=ast.Attribute(attr=method)) if is_adding(method):
+                return True
+            case ast.Call(func=callee) if callee is not use and _may_keep_arguments(
+                project, callee
+            ):
                 return True
             case ast.Call(func=callee) if name_of(callee) not in _SHARING or callee is not use:
                 if not through_graph or name_of(callee) in _WITHOUT_MEMORY:

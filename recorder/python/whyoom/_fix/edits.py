@@ -8,6 +8,7 @@ from typing import Any
 
 from whyoom._fix import deleting
 from whyoom._fix.files import Files
+from whyoom._fix.project import TooInvolved
 from whyoom._fix.proofs import Proofs
 from whyoom._fix.source import Replacement, Source
 from whyoom._fix.stored import stored_tensor
@@ -22,6 +23,7 @@ _SIMPLE = ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr | ast.Return
 @dataclass
 class Edit:
     source: Source
+    recorded_file: str
     what: str
     replacements: list[Replacement]
     risk: str
@@ -54,14 +56,15 @@ class Site:
         risk = self.files.gap or (
             "" if self.finding["is_measured"] else "the finding is only inferred"
         )
+        values.project.effort = 0
         try:
             prove(Proofs(values, self.trace["backward_sites"], self.statement))
         except Unproven as unproven:
             where = unproven.node in values.project.parents and unproven.node
             risk = unproven.reason + (f" (see {self.files.place(where)})" if where else "")
-        except RecursionError:
+        except (RecursionError, TooInvolved):
             risk = "the source is too involved to follow"
-        return Edit(self.source, what, replacements, risk)
+        return Edit(self.source, self.file, what, replacements, risk)
 
 
 def for_finding(finding: dict[str, Any], files: Files, trace: dict[str, Any]) -> Edit | None:
@@ -184,50 +187,44 @@ def _no_retained_graph(site: Site) -> Edit | None:
 
 
 def _delete(site: Site) -> Edit | None:
-    project, holder = site.files.values.project, site.holder
-    links = [link for link, _ in holder]
-    if "Cycle" in links or "Closure" in links:
-        # A function that calls itself keeps its closure until its own name is deleted.
-        definition = next(
-            (
-                it
-                for it in (site.statement, project.scope(site.statement))
-                if getattr(it, "name", None) in dict(holder).values()
-            ),
-            None,
+    if {"Cycle", "Closure"} & {link for link, _ in site.holder}:
+        return _delete_function(site)
+    project, assignment = site.files.values.project, site.statement
+    name = next((name for link, name in site.holder if link in ("Root", "Local")), "")
+    if not (isinstance(assignment, ast.Assign) and len(assignment.targets) == 1):
+        return None
+    if not (isinstance(variable := assignment.targets[0], ast.Name) and variable.id == name):
+        return None
+    keys = [key for link, key in site.holder if link == "Key"]
+    last = deleting.last_use(project, assignment, variable)
+    if not (
+        last
+        and deleting.runs_before_peak(
+            project, assignment, last, site.own_lines(site.finding["peak"])
         )
-        is_nested = isinstance(definition, ast.FunctionDef) and not isinstance(
-            project.scope(definition), ast.Module
+        and deleting.is_only_name(
+            project, assignment, variable, keys, site.finding["through_graph"]
         )
-        if not (
-            isinstance(definition, ast.FunctionDef)
-            and is_nested
-            and (last := deleting.last_use(project, definition, None))
-        ):
-            return None
-        name = definition.name
-    else:
-        name = next((name for link, name in holder if link in ("Root", "Local")), "")
-        match assignment := site.statement:
-            case ast.Assign(targets=[ast.Name() as variable]) if variable.id == name:
-                keys = [key for link, key in holder if link == "Key"]
-            case _:
-                return None
-        if not (
-            (last := deleting.last_use(project, assignment, variable))
-            and deleting.runs_before_peak(
-                project, assignment, last, site.own_lines(site.finding["peak"])
-            )
-            and deleting.is_only_name(
-                project, assignment, variable, keys, site.finding["through_graph"]
-            )
-        ):
-            return None
+    ):
+        return None
+    line = site.source.line_after(last, f"del {name}")
     return site.edit(
-        f"deletes {name} after its last use",
-        site.source.line_after(last, f"del {name}"),
-        lambda _: None,
+        f"deletes {name} after its last use", line, lambda it: it.delete(assignment.value)
     )
+
+
+def _delete_function(site: Site) -> Edit | None:
+    """A nested function that calls itself keeps its closure until its own name is deleted."""
+    project, names = site.files.values.project, [name for _, name in site.holder]
+    for function in (site.statement, project.scope(site.statement)):
+        if not (isinstance(function, ast.FunctionDef) and function.name in names):
+            continue
+        calls_itself = any(project.is_inside(it, [function]) for it in project.calls[function.name])
+        is_nested = not isinstance(project.scope(function), ast.Module)
+        if calls_itself and is_nested and (last := deleting.last_use(project, function, None)):
+            line = site.source.line_after(last, f"del {function.name}")
+            return site.edit(f"deletes {function.name} after its last use", line, lambda _: None)
+    return None
 
 
 def _freeze(site: Site) -> Edit | None:

@@ -1,5 +1,6 @@
 """What the command calls. Requests and answers are the JSON of `cli/src/edits.rs`."""
 
+import ast
 import difflib
 import json
 import textwrap
@@ -30,7 +31,7 @@ def _answer(function: Callable[[Any], object], request: str) -> str:
 
 
 def _propose(request: dict[str, Any]) -> dict[str, object]:
-    files = Files(request["script"], request["checksums"], request["is_own"])
+    files = Files(request["script"], request["checksums"], request["only_reads"])
     # So that the program, which is read once, has every file that an edit may be in.
     for finding in (it for it in request["findings"] if it["edit"]):
         for line in finding["lines"] + finding["callers"]:
@@ -50,9 +51,16 @@ def _describe(edit: edits.Edit) -> dict[str, object]:
     if old_start == old_end:  # An added line is shown with the one before it.
         old_start, new_start = old_start - 1, new_start - 1
     lines = textwrap.dedent("\n".join(old[old_start:old_end] + new[new_start:new_end])).split("\n")
+    texts = (it for it in ast.walk(source.tree) if isinstance(it, ast.Constant | ast.JoinedStr))
+    # Sharing blanks strings line by line, and could not tell the inside of a long one from code.
+    if any(
+        it.lineno < old_end and max(it.lineno, old_start) < (it.end_lineno or 0) for it in texts
+    ):
+        lines = []
     ranges = [[it.start, it.end, it.text] for it in edit.replacements]
     return {
         "file": str(source.path),
+        "recorded_file": edit.recorded_file,
         "line": old_start + 1,
         "what": edit.what,
         "risk": edit.risk,

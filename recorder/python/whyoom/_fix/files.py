@@ -1,6 +1,7 @@
 """Finds the program's own files. A trace may be a stranger's, so its paths are only hints."""
 
 import ast
+import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
@@ -21,8 +22,8 @@ class Refusal(Exception):
 
 
 class Files:
-    def __init__(self, script: str, checksums: dict[str, int], is_own: bool) -> None:
-        self._script, self._checksums, self._is_own = script, checksums, is_own
+    def __init__(self, script: str, checksums: dict[str, int], only_reads: bool) -> None:
+        self._script, self._checksums, self._only_reads = script, checksums, only_reads
         self._root = Path.cwd().resolve()
         self._sources: dict[Path, Source] = {}
         self.gap = ""
@@ -33,12 +34,24 @@ class Files:
         parts = PureWindowsPath(recorded).parts
         if "\0" in recorded or "site-packages" in parts or not recorded.endswith(".py"):
             return None
-        if self._is_own and Path(recorded).is_file():
-            return Path(recorded).resolve()
+        if self._only_reads and (path := self._unchanged(recorded)):
+            return path
         ends = (self._root.joinpath(*parts[start:]) for start in range(1, len(parts)))
         for path in (it.resolve() for it in (self._root / recorded, *ends) if it.is_file()):
             if path.is_relative_to(self._root):
                 return None if "site-packages" in path.relative_to(self._root).parts else path
+        return None
+
+    def _unchanged(self, recorded: str) -> Path | None:
+        """The file at that very path, wherever that is, if it has the recorded checksum."""
+        with contextlib.suppress(OSError, ValueError, SyntaxError, RecursionError):
+            path = Path(recorded).resolve()
+            if (
+                recorded in self._checksums
+                and path.is_file()
+                and of_lines(Source(path).lines) == self._checksums[recorded]
+            ):
+                return path
         return None
 
     def _source(self, path: Path) -> Source:
@@ -75,7 +88,7 @@ class Files:
     def values(self) -> Values:
         """Of the files that were seen to run, and all of the program's own that those import."""
         recorded = [it for it in (self._script, *self._checksums) if "site-packages" not in it]
-        found = [self.find(it) for it in recorded if it.endswith(".py")]
+        found = [self.find(it) or self._unchanged(it) for it in recorded if it.endswith(".py")]
         if None in found or not found:
             self.gap = "part of the program is not under this folder"
         pending, read = [*filter(None, found), *self._sources], dict[Path, Source]()

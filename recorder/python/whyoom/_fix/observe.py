@@ -1,10 +1,12 @@
-"""In a program that `whyoom fix --verify` reruns: seeds it, and lists its losses and final weights.
+"""In a program that `whyoom fix --verify` reruns: seeds it, and lists its results.
 
 Each line of the list is the JSON of an `Observation` in `cli/src/fix/compare.rs`.
 """
 
+import contextlib
 import itertools
 import json
+import logging
 import os
 import random
 import weakref
@@ -31,6 +33,9 @@ def after_torch(order: Order) -> None:
     torch.manual_seed(0)
     observer = _Observer(Path(order.folder, "observations"), order.rehearses)
     imports.replace(torch.autograd, "backward", observer.backward)
+    imports.replace(torch, "save", observer.save)
+    imports.replace(torch.Tensor, "numpy", observer.export)
+    imports.replace(logging.Logger, "callHandlers", observer.log)
     # A copy of a module, such as a moving average, is made without `__init__`.
     for method in ("__init__", "__setstate__"):
         imports.replace(torch.nn.Module, method, observer.make_module)
@@ -81,8 +86,31 @@ class _Observer:
 
     def _list_weights(self, module: str, *groups: dict[str, Any]) -> None:
         for name, tensor in (item for group in groups for item in group.items()):
-            if self._has_values(tensor) and tensor.numel():
-                flat = tensor.detach().reshape(-1)
-                sample = flat[:: max(1, len(flat) // _SAMPLED_VALUES)].tolist()
-                values = [*sample, flat.float().mean().item()]
-                self._list(Weights=[f"`{name}` in {module}", list(map(repr, values))])
+            if self._has_values(tensor):
+                self._list(Weights=[f"`{name}` in {module}", _sample(tensor)])
+
+    def log(
+        self, original: Callable[..., None], logger: logging.Logger, record: logging.LogRecord
+    ) -> None:
+        """Many programs give their results to `logging`, which writes among warnings and progress bars."""
+        if record.levelno == logging.INFO and not self._is_virtual:
+            with contextlib.suppress(TypeError, ValueError):  # `logging` forgives a bad format.
+                self._list(Logged=record.getMessage())
+        original(logger, record)
+
+    def export(self, original: Callable[..., Any], value: Any, *rest: Any, **more: Any) -> Any:
+        from torch.utils._pytree import tree_leaves
+
+        for tensor in filter(self._has_values, tree_leaves(value)):
+            self._list(Exported=_sample(tensor))
+        return original(value, *rest, **more)
+
+    def save(self, original: Callable[..., Any], obj: Any, *rest: Any, **more: Any) -> Any:
+        """`obj` is `torch.save`'s own name for it, which a caller may use."""
+        return self.export(original, obj, *rest, **more)
+
+
+def _sample(tensor: Any) -> list[str]:
+    flat = tensor.detach().reshape(-1)
+    values = flat[:: max(1, len(flat) // _SAMPLED_VALUES)].tolist()
+    return list(map(repr, [*values, flat.float().mean().item()]))

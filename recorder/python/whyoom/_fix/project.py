@@ -6,6 +6,7 @@ call may be any method of that name, and an attribute is the same on every objec
 
 import ast
 import builtins
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -15,6 +16,12 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Binding = ast.Name | ast.arg
 """Where a variable gets a value."""
 COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+_MOST_EFFORT = 50_000
+"""About a second's worth."""
+
+
+class TooInvolved(Exception):
+    pass
 
 
 class Project:
@@ -30,6 +37,12 @@ class Project:
         self._declared: dict[tuple[ast.AST, str], type] = {}
         """By scope and name: `ast.Global`, `ast.Nonlocal`, or `ast.Store` for a local."""
         self._own_packages = own_packages
+        self.effort = 0
+        self.mentions = functools.cache(self._mentions)
+        self.reaching = functools.cache(self._reaching)
+        self.is_passed_on = functools.cache(self._is_passed_on)
+        self.module = functools.cache(self._module)
+        self._owner = functools.cache(self._find_owner)
         trees = list(trees)
         for node in (node for tree in trees for node in ast.walk(tree)):
             self.parents |= dict.fromkeys(ast.iter_child_nodes(node), node)
@@ -64,8 +77,14 @@ class Project:
         """The function or the module around it."""
         return next(it for it in self.ancestors(node) if isinstance(it, Function | ast.Module))
 
-    def module(self, node: ast.AST) -> ast.AST:
-        return [node, *self.ancestors(node)][-1]
+    def _module(self, node: ast.AST) -> ast.AST:
+        return self.module(self.parents[node]) if node in self.parents else node
+
+    def spend(self) -> None:
+        """Counts a step of a proof, so that none holds up the end of a run."""
+        self.effort += 1
+        if self.effort > _MOST_EFFORT:
+            raise TooInvolved
 
     def statement(self, node: ast.AST) -> ast.stmt:
         return next(it for it in (node, *self.ancestors(node)) if isinstance(it, ast.stmt))
@@ -115,10 +134,18 @@ class Project:
     def defined_classes(self, callee: ast.expr) -> list[ast.ClassDef]:
         return [] if self.library(callee) else self.classes.get(self.name(callee) or "", [])
 
+    def _is_passed_on(self, function: Function) -> bool:
+        """Whether it is named anywhere but in a call."""
+        name = getattr(function, "name", "")
+        names = (
+            it for it in (*self.names[name], *self.attributes[name]) if isinstance(it, ast.expr)
+        )
+        return any(function in self.defined(it) and not self.is_called(it) for it in names)
+
     def is_method(self, function: Function) -> bool:
         return isinstance(self.parents[function], ast.ClassDef)
 
-    def _owner(self, node: Binding) -> ast.AST:
+    def _find_owner(self, node: Binding) -> ast.AST:
         """The scope whose variable it is."""
         for scope in (it for it in self.ancestors(node) if isinstance(it, Function)):
             declared = self._declared.get((scope, _spelling(node)))
@@ -132,7 +159,7 @@ class Project:
         """Whether it is the variable of the very function that it stands in."""
         return self._owner(node) is self.scope(node) and isinstance(self.scope(node), Function)
 
-    def mentions(self, node: Binding) -> list[Binding]:
+    def _mentions(self, node: Binding) -> list[Binding]:
         """Each place that names the same variable. A global may be imported by another file."""
         owner = self._owner(node)
 
@@ -147,16 +174,20 @@ class Project:
     def bindings(self, node: Binding) -> list[Binding]:
         return [other for other in self.mentions(node) if _is_binding(other)]
 
-    def reaching(self, use: ast.Name) -> list[Binding]:
+    def _reaching(self, use: ast.Name) -> list[Binding]:
         """The bindings whose value it may read. In `x = a; x = b; f(x)`, only the second."""
-        bindings = self.bindings(use)
-        is_straight = all(self.scope(it) is self.scope(use) for it in bindings)
-        for node in (use, *self.ancestors(use)) if is_straight else ():
-            if isinstance(node, Function | ast.Module):
-                break
-            if since := self._since_binding(node, use):
-                return [it for it in bindings if self.is_inside(it, since)]
-        return bindings
+        since = self.since_surely_bound(use)
+        return [it for it in self.bindings(use) if not since or self.is_inside(it, since)]
+
+    def since_surely_bound(self, use: ast.Name) -> list[ast.AST]:
+        """The last binding that always runs before it, and what follows that. Empty if none does."""
+        if all(self.scope(it) is self.scope(use) for it in self.bindings(use)):
+            for node in (use, *self.ancestors(use)):
+                if isinstance(node, Function | ast.Module):
+                    break
+                if since := self._since_binding(node, use):
+                    return since
+        return []
 
     def _since_binding(self, node: ast.AST, use: ast.Name) -> list[ast.AST]:
         """If the variable is surely set on the way to `node` in its own block: all from there on."""
@@ -202,8 +233,10 @@ class Project:
         ]
         return [*on_objects, *in_classes]
 
-    def parameters(self, function: Function, call: ast.Call, argument: ast.AST) -> list[ast.arg]:
-        """Those that may get an argument of the call."""
+    def parameters(
+        self, function: Function, call: ast.Call, argument: ast.AST | None
+    ) -> list[ast.arg]:
+        """Those that may get an argument of the call. With None, all."""
         spec = function.args
         is_static = "staticmethod" in map(name_of, getattr(function, "decorator_list", ()))
         positional = [*spec.posonlyargs, *spec.args][self.is_method(function) and not is_static :]
@@ -211,7 +244,11 @@ class Project:
         rest = [it for it in (spec.vararg, spec.kwarg) if it]
         if isinstance(argument, ast.keyword) and argument.arg:
             return [it for it in named if it.arg == argument.arg] or rest
-        if argument in call.args and not any(isinstance(it, ast.Starred) for it in call.args):
+        if (
+            argument
+            and argument in call.args
+            and not any(isinstance(it, ast.Starred) for it in call.args)
+        ):
             index = [*call.args].index(argument)
             return positional[index : index + 1] or rest
         return named + rest

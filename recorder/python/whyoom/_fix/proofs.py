@@ -5,11 +5,13 @@ does not happen later. The trace serves only to rule edits out, and the source m
 """
 
 import ast
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from whyoom._fix.project import Function
 from whyoom._fix.reach import reachable
 from whyoom._fix.uses import (
+    ABOUT_GRAPH,
     BACKWARD,
     COMPUTING_LIBRARIES,
     GRADIENT,
@@ -23,49 +25,31 @@ from whyoom._fix.values import Values
 from whyoom._flow import is_adding, name_of
 
 _COMPUTING_METHODS = TENSOR_METHODS | {
-    *("cuda", "cpu", "float", "half", "long", "item", "tolist", "numpy", "detach", "clone", "size"),
-    *("sum", "mean", "max", "min", "abs", "argmax", "topk", "squeeze", "unsqueeze", "flatten", "t"),
-    *("permute", "transpose", "contiguous", "softmax", "sigmoid", "numel", "square", "sqrt", "exp"),
-    *(
-        "items",
-        "keys",
-        "values",
-        "get",
-        "pop",
-        "any",
-        "all",
-        "clear",
-        "copy",
-        "format",
-        "join",
-        "eval",
-        "info",
-    ),
+    *("cuda", "cpu", "float", "half", "long", "item", "tolist", "numpy", "detach", "clone"),
+    *("size", "sum", "mean", "max", "min", "abs", "argmax", "topk", "squeeze", "unsqueeze"),
+    *("flatten", "t", "permute", "transpose", "contiguous", "softmax", "sigmoid", "numel"),
+    *("square", "sqrt", "exp", "items", "keys", "values", "get", "pop", "any", "all", "clear"),
+    *("copy", "format", "join", "eval", "info"),
 }
 """Methods that train nothing, whatever they are called on."""
 _USES_OF_A_MODEL = {
-    "eval",
-    "train",
-    "to",
-    "cuda",
-    "half",
-    "float",
-    "load_state_dict",
-    "state_dict",
-    "config",
+    *("eval", "train", "to", "cuda", "half", "float", "load_state_dict"),
+    *("state_dict", "config"),
 }
 _VIEWS = {
-    "view",
-    "reshape",
-    "flatten",
-    "squeeze",
-    "unsqueeze",
-    "transpose",
-    "permute",
-    "t",
-    "detach",
+    *("view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute"),
+    *("t", "detach"),
 }
 """The common ones. With any other method, nothing is proven."""
+_SETTINGS = {"parse_args", "device", "int", "float", "str", "len"}
+"""Calls whose result holds no weights."""
+
+
+def _chain(value: ast.expr) -> Iterator[ast.expr]:
+    """`f(x).eval()`, and then `f(x)`."""
+    yield value
+    if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute):
+        yield from _chain(value.func.value)
 
 
 @dataclass
@@ -136,6 +120,13 @@ class Proofs:
         for outer in values.project.ancestors(self.edited):
             if any("autocast" in ast.dump(it) for it in getattr(outer, "items", ())):
                 raise Unproven("autocast would keep weights that have no gradients", outer)
+        for call in (
+            it
+            for name in ("Transformer", "TransformerEncoder")
+            for it in values.project.calls[name]
+        ):
+            if values.project.library(call.func) == "torch":
+                raise Unproven("without gradients, this module may give zeros for padding", call)
         nodes = reachable(values, [self.edited])
         for node in nodes:
             if self._may_need_gradients(node):
@@ -149,11 +140,9 @@ class Proofs:
 
     def _may_need_gradients(self, node: ast.AST) -> bool:
         values, project = self.values, self.values.project
-        if isinstance(node, ast.Attribute) and node.attr in (
-            "requires_grad",
-            "grad_fn",
-            "is_grad_enabled",
-        ):
+        if isinstance(node, ast.Attribute) and node.attr in ABOUT_GRAPH - {"requires_grad_"} | {
+            "is_grad_enabled"
+        }:
             return True
         if not isinstance(node, ast.Call):
             return False
@@ -269,25 +258,70 @@ class Proofs:
             elif (
                 isinstance(node, ast.Name)
                 and is_inside
-                and self._is_from_earlier_round(node, round_.body)
+                and self._is_from_earlier_round(node, round_)
             ):
                 follower.value(node)
 
-    def _is_from_earlier_round(self, name: ast.Name, body: list[ast.stmt]) -> bool:
-        """Whether it may read what the body has bound, without the body having surely bound it anew."""
+    def _is_from_earlier_round(
+        self, name: ast.Name, round_: ast.For | ast.While | ast.FunctionDef
+    ) -> bool:
+        """Whether it may read a tensor that a round has bound, and this round has not surely bound it."""
         project = self.values.project
         is_read = isinstance(name.ctx, ast.Load) or isinstance(project.parents[name], ast.AugAssign)
-        bindings = project.reaching(name) if is_read else []
-        inside = [
-            it
-            for it in bindings
-            if project.is_inside(it, body) and not self.values.has_no_tensor(it)
-        ]
-        is_outside_too = not all(project.is_inside(it, body) for it in bindings)
-        return bool(inside) and (
-            is_outside_too
-            or any(project.statement(it).lineno >= project.statement(name).lineno for it in inside)
+        if not is_read or (isinstance(round_, ast.FunctionDef) and project.is_local(name)):
+            return False
+        since = project.since_surely_bound(name)
+        inside = (it for it in project.reaching(name) if project.is_inside(it, round_.body))
+        return not (since and project.is_inside(since[0], [round_])) and not all(
+            map(self.values.has_no_tensor, inside)
         )
+
+    def delete(self, value: ast.expr) -> None:
+        """Freeing an object must do nothing else."""
+        project = self.values.project
+        finalizers = [
+            *project.functions["__del__"],
+            *project.calls["finalize"],
+            *project.calls["ref"],
+        ]
+        if finalizers and not self.values.is_tensor(value):
+            raise Unproven("freeing it may run code", finalizers[0])
+
+    def _has_own_weights(self, assignment: ast.Assign) -> None:
+        """`nn.Sequential(model[0], …)` has weights of `model`, which would be frozen too."""
+        values, project = self.values, self.values.project
+        if any(
+            project.imported(getattr(it, "func", it)) == "copy.deepcopy"
+            for it in _chain(assignment.value)
+        ):
+            return
+        for node in reachable(values, [assignment]):
+            if (
+                isinstance(node, ast.Name)
+                and isinstance(node.ctx, ast.Load)
+                and (project.is_global(node) or project.is_inside(node, [assignment]))
+            ):
+                made = (it for it in values.origins(node) if isinstance(it, ast.Call | ast.arg))
+                if not all(name_of(getattr(it, "func", it)) in _SETTINGS for it in made):
+                    raise Unproven("it may share weights with a model that is trained", node)
+
+    def _nothing_needs_a_graph_from_it(self) -> None:
+        """Its results will no longer require grad. Reentrant checkpointing then trains nothing."""
+        project = self.values.project
+        asking = [
+            it
+            for name in ABOUT_GRAPH - {"backward", "requires_grad_"}
+            for it in project.attributes[name]
+        ]
+        checkpoints = [
+            it
+            for name, calls in project.calls.items()
+            if "checkpoint" in (name or "")
+            for it in calls
+            if not project.defined(it.func)
+        ]
+        if found := [*asking, *checkpoints, *self._backward_calls()[1:]]:
+            raise Unproven("other code may need its results to have gradients", found[0])
 
     def freeze(self, assignment: ast.Assign, model: ast.Name | ast.Attribute) -> None:
         """The program may only call the model. An optimizer could get its weights in any other way."""
@@ -297,6 +331,8 @@ class Proofs:
         is_submodule = isinstance(model, ast.Attribute) and (owner is None or bool(owner.bases))
         if is_submodule or not isinstance(assignment.value, ast.Call):
             raise Unproven(reason, model)
+        self._has_own_weights(assignment)
+        self._nothing_needs_a_graph_from_it()
         pending: list[ast.expr] = (
             [*project.reads(model)]
             if isinstance(model, ast.Name)

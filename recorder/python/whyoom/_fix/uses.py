@@ -29,6 +29,18 @@ TENSOR_METHODS = {
     *("view", "reshape", "view_as", "expand_as", "type_as", "masked_fill", "index_select", "to"),
 }
 """Those that are commonly given another tensor."""
+_ONLY_READ = {
+    "zip",
+    "enumerate",
+    "list",
+    "tuple",
+    "sorted",
+    "save",
+    "matmul",
+    "normalize",
+    "cosine_similarity",
+}
+"""Functions that are known to write to no argument. An optimizer does, and `np.clip` may."""
 _DESCRIBE = {"item", "tolist", "shape", "size", "dim", "ndim", "numel", "dtype", "device"}
 _DEEPEST_CALL = 4
 
@@ -60,13 +72,8 @@ WRITE = Concern(
     _DESCRIBE | {"clone", "cat", "stack", "sum", "mean", "norm", "argmax", "argmin"},
     is_about_writes=True,
 )
-_ABOUT_GRAPH = BACKWARD | {
-    "grad_fn",
-    "requires_grad",
-    "requires_grad_",
-    "is_leaf",
-    "register_hook",
-    "retain_grad",
+ABOUT_GRAPH = BACKWARD | {
+    *("grad_fn", "requires_grad", "requires_grad_", "is_leaf", "register_hook", "retain_grad"),
 }
 
 Calls = tuple[ast.Call | None, ...]
@@ -104,6 +111,7 @@ class Follower:
 
     def _finish(self) -> None:
         while self._pending:
+            self._project.spend()
             self._use(*self._pending.pop())
 
     def _fail(self, node: ast.AST) -> None:
@@ -163,7 +171,7 @@ class Follower:
                 self._fail(node)
 
     def _use_attribute(self, node: ast.Attribute, name: str, calls: Calls) -> None:
-        if name in _ABOUT_GRAPH and not self._concern.is_about_writes:
+        if name in ABOUT_GRAPH and not self._concern.is_about_writes:
             self._fail(node)
         if _is_in_place(name):
             self._write(node)
@@ -185,7 +193,9 @@ class Follower:
         # A module's result is followed in any case, so its returns need not be.
         is_result_followed = values.is_object_call(call) or len(calls) >= _DEEPEST_CALL
         for function in values.callees(call):
-            for parameter in project.parameters(function, call, argument):
+            # What wraps a function, as `partial` does, may shift its arguments.
+            is_wrapped = values.is_object_call(call) and project.is_passed_on(function)
+            for parameter in project.parameters(function, call, None if is_wrapped else argument):
                 self._bind(parameter, (None,) if is_result_followed else (*calls, call))
         if is_result_followed:
             self._add(call, calls)
@@ -197,6 +207,8 @@ class Follower:
         elif project.defined(call.func) or (name in _READERS and library != "torch"):
             pass
         elif library in COMPUTING_LIBRARIES:
+            if name not in WRITE.ended_by | _ONLY_READ:
+                self._write(call)
             if name not in self._concern.ended_by and not (
                 library == "torch" and self._is_without_grad(call)
             ):
@@ -221,10 +233,7 @@ class Follower:
                 for it in modes + getattr(outer, "decorator_list", [])
             }
             if names & {
-                "no_grad",
-                "inference_mode",
-                "enable_grad",
-                "set_grad_enabled",
+                *("no_grad", "inference_mode", "enable_grad", "set_grad_enabled"),
             } or isinstance(outer, Function):
                 switches = [
                     it for it in modes if getattr(it, "args", None) or getattr(it, "keywords", None)

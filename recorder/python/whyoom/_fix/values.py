@@ -1,7 +1,8 @@
 """Where a value comes from, and so what it is: the source read backwards."""
 
 import ast
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 from whyoom._fix.project import COMPREHENSIONS, Binding, Function, Project
 from whyoom._flow import name_of
@@ -12,15 +13,10 @@ _DESCRIBE = {"shape", "ndim", "dtype", "device"}
 _MOVE = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "eval", "train"}
 _MAKE_EMPTY = {"list", "dict", "set", "deque", "defaultdict", "OrderedDict", "Counter"}
 _MAKE_TENSORS = {
-    "zeros",
-    "ones",
-    "empty",
-    "full",
-    "tensor",
-    "zeros_like",
-    "ones_like",
-    "empty_like",
+    *("zeros", "ones", "empty", "full", "tensor", "zeros_like", "ones_like", "empty_like"),
 }
+
+_UNKNOWN = ast.Pass()
 
 Origin = ast.AST
 """An expression, or else the binding or the statement beyond which nothing is known."""
@@ -29,8 +25,14 @@ Origin = ast.AST
 class Values:
     def __init__(self, project: Project) -> None:
         self.project = project
-        self._asked: set[tuple[str, ast.AST]] = set()
-        """Questions that are being answered. One that leads back to itself adds nothing."""
+        self._unpacking: set[ast.AST] = set()
+        """Targets whose values are being looked for, as `a` is in `a, b = b, a`."""
+        self._assumed: set[tuple[str, ast.AST]] = set()
+        self._refuted: set[tuple[str, ast.AST]] = set()
+        self.callees = functools.cache(self._callees)
+        self.callers = functools.cache(self._callers)
+        self.results = functools.cache(self._results)
+        self.is_called_unseen = functools.cache(self._is_called_unseen)
 
     def origins(self, value: ast.AST) -> list[Origin]:
         """Looks through variables, attributes of `self`, choices, and the program's functions."""
@@ -38,6 +40,7 @@ class Values:
         while pending:
             if (node := pending.pop()) not in seen:
                 seen.add(node)
+                self.project.spend()
                 if earlier := self._one_step_back(node):
                     pending += earlier
                 else:
@@ -75,16 +78,11 @@ class Values:
                 return [value]
             case ast.AugAssign():
                 return [parent]
-            case ast.Tuple(elts=parts) if ("unpacked", target) not in self._asked:
-                self._asked.add(("unpacked", target))
+            case ast.Tuple(elts=parts) if target not in self._unpacking:
+                self._unpacking.add(target)
                 wholes = [it for value in self._assigned(parent) for it in self.origins(value)]
-                self._asked.remove(("unpacked", target))
-                return [
-                    it.elts[parts.index(target)]
-                    if isinstance(it, ast.Tuple) and len(it.elts) == len(parts)
-                    else it
-                    for it in wholes
-                ]
+                self._unpacking.remove(target)
+                return [_part(it, parts.index(target), len(parts)) for it in wholes]
         return []
 
     def _passed(self, parameter: ast.arg) -> list[ast.AST]:
@@ -104,7 +102,7 @@ class Values:
             ]
         return passed
 
-    def results(self, function: Function) -> list[ast.AST]:
+    def _results(self, function: Function) -> list[ast.AST]:
         if isinstance(function, ast.Lambda):
             return [function.body]
         own = [
@@ -122,7 +120,7 @@ class Values:
             and self.project.scope(node) is function
         )
 
-    def callers(self, function: Function) -> list[ast.Call]:
+    def _callers(self, function: Function) -> list[ast.Call]:
         project, name = self.project, getattr(function, "name", "")
         if name == "__init__":
             return project.calls[getattr(project.parents[function], "name", "")]
@@ -133,17 +131,10 @@ class Values:
             it for calls in project.calls.values() for it in calls if self.is_object_call(it)
         ]
 
-    def is_called_unseen(self, function: Function) -> bool:
+    def _is_called_unseen(self, function: Function) -> bool:
         """As a hook of a framework is, or a function that is passed on."""
-        name = getattr(function, "name", "")
-        mentions: list[ast.AST] = [*self.project.names[name], *self.project.attributes[name]]
-        is_passed = any(
-            isinstance(it, ast.expr)
-            and function in self.project.defined(it)
-            and not self.project.is_called(it)
-            for it in mentions
-        )
-        return is_passed or name in ("forward", "__call__") or not self.callers(function)
+        is_modules = getattr(function, "name", "") in ("forward", "__call__")
+        return is_modules or self.project.is_passed_on(function) or not self.callers(function)
 
     def is_object_call(self, call: ast.Call) -> bool:
         """Such as `model(x)` or `self.loss(a, b)`: what is called is kept in a variable."""
@@ -154,7 +145,7 @@ class Values:
                 return not self.project.library(callee) and bool(self.project.stores(callee.attr))
         return True
 
-    def callees(self, call: ast.Call) -> list[Function]:
+    def _callees(self, call: ast.Call) -> list[Function]:
         """The program's functions that a call may run directly."""
         project = self.project
         found = project.defined(call.func) + _methods(
@@ -171,8 +162,26 @@ class Values:
             else:
                 # It may be one of the program's modules, or contain one.
                 found += project.functions["forward"]
-                found += [] if isinstance(origin, ast.Call) else project.functions["__call__"]
+                found += self._wrapped(origin)
         return list(dict.fromkeys(found))
+
+    def _wrapped(self, origin: Origin) -> list[Function]:
+        """What `partial(f)` or `torch.compile(f)` runs. An unknown object may be any that is passed on."""
+        project = self.project
+        if isinstance(origin, ast.Call):
+            names = (it for it in ast.walk(origin) if isinstance(it, ast.Name | ast.Attribute))
+            lambdas = [it for it in ast.walk(origin) if isinstance(it, ast.Lambda)]
+            return [
+                *lambdas,
+                *(
+                    it
+                    for name in names
+                    if not project.is_called(name)
+                    for it in project.defined(name)
+                ),
+            ]
+        every = (it for functions in list(project.functions.values()) for it in functions)
+        return project.functions["__call__"] + list(filter(project.is_passed_on, every))
 
     def _objects(self, value: ast.AST, depth: int = 4) -> Iterator[Origin]:
         """`Net()`, of `Net().to(device).eval()`."""
@@ -192,19 +201,31 @@ class Values:
             isinstance(it, ast.Call) and self.project.library(it.func) == "torch" for it in made
         )
 
-    def _all(self, question: str, value: ast.AST) -> bool:
-        if (question, value) in self._asked:
-            return True
-        self._asked.add((question, value))
+    def _all(self, holds_for: Callable[[Origin], bool], value: ast.AST) -> bool:
+        """A question that leads back to itself is taken to hold. Should it then be refuted, all that
+        was concluded meanwhile is asked again."""
+        question = holds_for.__name__, value
+        if question in self._refuted or question in self._assumed:
+            return question not in self._refuted
+        is_outermost = not self._assumed
         try:
-            return all(map(getattr(self, f"_{question}"), self.origins(value)))
+            while True:
+                refuted = len(self._refuted)
+                self._assumed.add(question)
+                if not all(map(holds_for, self.origins(value))):
+                    self._refuted.add(question)
+                    return False
+                if not is_outermost or len(self._refuted) == refuted:
+                    return True
+                self._assumed.clear()
         finally:
-            self._asked.remove((question, value))
+            if is_outermost:
+                self._assumed.clear()
 
     def is_tensor(self, value: ast.AST) -> bool:
         """Whether it always is. A module is taken to give tensors, unless its source may not."""
         return (isinstance(value, ast.Name) and self._is_loss(value)) or self._all(
-            "is_tensor", value
+            self._is_tensor, value
         )
 
     def _is_loss(self, name: ast.Name) -> bool:
@@ -214,10 +235,25 @@ class Values:
         for other in (it for it in project.mentions(name) if isinstance(it, ast.Name)):
             parent = project.parents[other]
             is_root = name_of(getattr(parent, "func", parent)) in ("backward", "scale")
-            runs_too = any(project.statement(other) in project.block(it) for it in statements)
-            if is_root and runs_too and project.reaching(other) == project.reaching(name):
+            backward = project.statement(other)
+            if (
+                is_root
+                and any(self._runs_with(it, backward) for it in statements)
+                and project.reaching(other) == project.reaching(name)
+            ):
                 return True
         return False
+
+    def _runs_with(self, statement: ast.stmt, other: ast.stmt) -> bool:
+        block = self.project.block(statement)
+        if other not in block:
+            return False
+        between = (
+            node
+            for it in block[block.index(statement) : block.index(other)]
+            for node in ast.walk(it)
+        )
+        return not any(isinstance(it, ast.Continue | ast.Break | ast.Return) for it in between)
 
     def _is_tensor(self, origin: Origin) -> bool:
         match origin:
@@ -232,10 +268,13 @@ class Values:
             case ast.Tuple(elts=parts) | ast.Dict(values=parts):
                 return all(map(self.is_tensor, parts))
             case ast.arg():
-                return (
-                    getattr(self.project.scope(origin), "name", "") == "forward"
-                    and origin.arg != "self"
-                )
+                function = self.project.scope(origin)
+                if not (isinstance(function, ast.FunctionDef) and function.name == "forward"):
+                    return False
+                required = function.args.args[
+                    : len(function.args.args) - len(function.args.defaults)
+                ]
+                return origin in required[1:]
             case ast.Call(func=callee) if library := self.project.library(callee):
                 return library == "torch"
             case ast.Call() if self.is_object_call(origin):
@@ -247,7 +286,7 @@ class Values:
         return False
 
     def has_no_tensor(self, value: ast.AST) -> bool:
-        return self._all("has_no_tensor", value)
+        return self._all(self._has_no_tensor, value)
 
     def _has_no_tensor(self, origin: Origin) -> bool:
         match origin:
@@ -300,6 +339,13 @@ class Values:
         return isinstance(
             value, ast.Constant | ast.BinOp | ast.UnaryOp | ast.AugAssign | COMPREHENSIONS
         )
+
+
+def _part(whole: Origin, index: int, length: int) -> Origin:
+    """A module's first result is taken to be like any result. A later one may be a tuple, or None."""
+    if isinstance(whole, ast.Tuple) and len(whole.elts) == length:
+        return whole.elts[index]
+    return whole if index == 0 else _UNKNOWN
 
 
 def _methods(classes: list[ast.ClassDef], name: str) -> list[Function]:

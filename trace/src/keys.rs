@@ -1,0 +1,53 @@
+//! Which keys may be shared. One that the source does not spell may have been read from data.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::{
+    Fact, SourceLine, Trace,
+    free_text::{subscripts, without_free_text},
+};
+
+/// A key this short numbers a layer, and the analysis goes by that.
+const LONGEST_INDEX: usize = 3;
+
+pub struct Keys {
+    subscripts: FxHashSet<String>,
+    /// Unspelled keys that serve as names of attributes or modules, each with a number of its own.
+    in_names: FxHashMap<String, usize>,
+}
+
+impl Keys {
+    pub fn of(trace: &Trace) -> Self {
+        let (mut lines, mut keys) = (Vec::<&SourceLine>::new(), Vec::new());
+        for fact in &trace.facts {
+            match fact {
+                Fact::Source(line) => lines.push(line),
+                Fact::Search(it) => lines.extend(it.holders.iter().flat_map(|one| &one.writes)),
+                Fact::HostSearch(it) => lines.extend(it.holders.iter().flat_map(|one| &one.writes)),
+                Fact::Key(key) => keys.push(key.to_string()),
+                _ => {}
+            }
+        }
+        let sources: FxHashSet<&str> = lines.into_iter().map(|line| &*line.source).collect();
+        let subscripts: FxHashSet<String> =
+            sources.iter().flat_map(|line| subscripts(line)).map(String::from).collect();
+        let code: Vec<String> = sources.into_iter().map(without_free_text).collect();
+        let words =
+            code.iter().flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && c != '_'));
+        let words: FxHashSet<&str> = words.collect();
+        let is_index = |key: &str| key.len() <= LONGEST_INDEX && key.parse::<u32>().is_ok();
+        keys.retain(|key| !subscripts.contains(key) && !words.contains(&**key) && !is_index(key));
+        Keys { subscripts, in_names: keys.into_iter().zip(1..).collect() }
+    }
+
+    pub fn is_spelled(&self, key: &str) -> bool {
+        self.subscripts.contains(key)
+    }
+
+    /// `model.heads.key1.weight`, of `model.heads.Jane.weight`.
+    pub fn replace_in_name(&self, name: &str) -> String {
+        let replaced = |part: &str| self.in_names.get(part).map(|number| format!("key{number}"));
+        let parts = name.split('.').map(|part| replaced(part).unwrap_or(part.into()));
+        replaced(name).unwrap_or_else(|| parts.collect::<Vec<_>>().join("."))
+    }
+}
