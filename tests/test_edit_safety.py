@@ -256,7 +256,11 @@ UNSAFE = {
         VALIDATION
         + "    class Net:\n        def forward(self, x):\n            self.h = self.h + x\n            return self.h",
     ),
-    "under autocast": ("NoGrad", "", "with torch.autocast('cuda'):\n    out = model(x)  # here"),
+    "under autocast": (
+        "NoGrad",
+        "",
+        "ctx = torch.autocast('cuda')\nwith ctx:\n    out = model(x)  # here\n    train()",
+    ),
     "a library's loop": ("NoGrad", "", "trainer = Trainer()\ntrainer.train()  # here"),
     "a tensor that is filled later": ("Clone", "rows *", VIEW + "        out[:] = 1"),
     "a tensor that is filled under another name": (

@@ -84,8 +84,8 @@ def test_the_batch_for_each_device_keeps_the_effective_batch_under_data_parallel
 ):
     card = "--gpu", "T4", "--gpus", 2
     whyoom("rehearse", *card, "-o", trace, write(TRAINER), 128, 16, 256, cwd=tmp_path, env=CPU)
-    peak = ask("report", trace)["devices"][0]["peak_allocated"]
-    print(peak, ask("report", trace)["batch_size"], ask("report", trace)["devices"][0]["outside"], changes(trace, f"{peak * 2 // 3}B"))
-    said = changes(trace, f"{peak * 2 // 3}B")["gradient accumulation"]["instruction"]
+    gpu = ask("report", trace)["devices"][0]
+    plan = changes(trace, f"{gpu['outside'] + gpu['peak_allocated'] // 2}B")
+    said = plan["gradient accumulation"]["instruction"]
     batch, steps = (int(part.partition("`")[0]) for part in said.split("=")[1:3])
     assert batch * steps == 16

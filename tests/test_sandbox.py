@@ -201,6 +201,8 @@ def test_shared_memory_works_and_that_of_others_is_kept(machine):
         machine.shell(
             f"echo 1 > {theirs.name} || true; echo 1 > {theirs.name}.own; cat {theirs.name}.own"
         )
+        sizes = machine.python("import shutil; print(shutil.disk_usage('/dev/shm').total)").stdout
+        assert int(sizes) == shutil.disk_usage("/dev/shm").total
         assert theirs.read() == b"" and not os.path.exists(f"{theirs.name}.own")
 
 

@@ -88,7 +88,9 @@ pub fn rehearse(host: &dyn Host, options: Rehearse) -> Result<i64> {
     let kernel_killed_one = host.kills_for_memory()? > kills;
     let mut paths = Vec::new();
     if tried.traces.is_empty() {
-        sandbox::obstacles(&tried.sandbox).iter().for_each(|obstacle| say(obstacle));
+        sandbox::obstacles(&tried.sandbox, tried.status != 0)
+            .iter()
+            .for_each(|obstacle| say(obstacle));
     } else {
         let job = host.make_room(&output, options.output.is_some())?;
         for (suffix, trace) in &tried.traces {

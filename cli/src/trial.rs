@@ -122,7 +122,9 @@ impl Tried {
             said.lines().rev().take(LAST_LINES).map(text::printable).collect();
         lines.reverse();
         lines.extend(
-            whyoom_report::sandbox::obstacles(&self.sandbox).iter().map(|it| text::printable(it)),
+            whyoom_report::sandbox::obstacles(&self.sandbox, true)
+                .iter()
+                .map(|it| text::printable(it)),
         );
         lines.join("\n") + "\n"
     }

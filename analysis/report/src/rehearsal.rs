@@ -141,7 +141,8 @@ pub(crate) fn caveats(digest: &Digest) -> Vec<String> {
         lines(digest, Diverted).map(|at| format!("What {at} wrote was thrown away.")),
         subjects(digest, Silenced).map(|what| format!("Nothing was logged to {what}.")),
     ]);
-    let obstacles = digest.sandbox.iter().flat_map(sandbox::obstacles);
+    let obstacles =
+        digest.sandbox.iter().flat_map(|it| sandbox::obstacles(it, digest.has_failed()));
     let changes = digest.sandbox.as_ref().and_then(sandbox::changes);
     all.extend(obstacles.chain([stop(digest), values, model, changes].into_iter().flatten()));
     all

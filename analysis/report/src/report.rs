@@ -65,16 +65,19 @@ impl Report {
                 (verdict, Event { headline: headline.into(), explanation })
             }
         };
-        // A finding has the headline, so the first caveat says how the run ended.
-        let failure = problem
-            .and(ending::failure(digest))
+        // Where a finding has the headline, the first caveat says what happened to the run.
+        let recovery =
+            || ending::recovery(digest).map(|it| format!("{}. {}", it.headline, it.explanation));
+        let went_on = digest.devices.iter().flat_map(|it| &it.oom).all(|oom| !oom.ended_the_work());
+        let news = ending::failure(digest)
             .map(|it| it.explanation)
-            .filter(|it| !it.is_empty());
+            .or_else(|| recovery().filter(|_| went_on));
+        let news = news.filter(|it| problem.is_some() && !it.is_empty());
         Report {
             verdict,
             headline: event.headline,
             explanation: event.explanation,
-            caveats: failure.into_iter().chain(caveats(digest)).collect(),
+            caveats: news.into_iter().chain(caveats(digest)).collect(),
             findings,
             answers: answers::all(digest, capacity),
             capacities: digest

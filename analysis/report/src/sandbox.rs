@@ -6,11 +6,14 @@ use whyoom_trace::{Confinement, Listing, Sandbox};
 use crate::words::{code, count, list, number};
 
 const MOST_NAMED: usize = 3;
+/// A longer one is a cache's, and tells the reader nothing.
+const LONGEST_NAME: usize = 70;
 const NAME_SERVER: &str = ":53";
 
 /// "`a`, `b` and 5 more", or in a shared trace, which has no names, "7 files".
-fn named(listing: &Listing, noun: &str) -> Option<String> {
-    let names = listing.first.iter().filter(|name| !name.is_empty()).take(MOST_NAMED);
+fn named(listing: &Listing, noun: &str, longest: usize) -> Option<String> {
+    let names =
+        listing.first.iter().filter(|name| (1..=longest).contains(&name.len())).take(MOST_NAMED);
     let names: Vec<String> = names.map(|name| code(name)).collect();
     let more = listing.count.saturating_sub(names.len() as u64);
     match (names.is_empty(), more) {
@@ -26,20 +29,30 @@ pub(crate) fn changes(sandbox: &Sandbox) -> Option<String> {
     if sandbox.confinement == Confinement::None {
         return Some("There was no sandbox: any weights or results that the program saved are on your disk, and mean nothing.".into());
     }
-    let written = named(&sandbox.written, "file").map(|files| format!("wrote {files}"));
-    let removed = named(&sandbox.removed, "file").map(|files| format!("removed {files}"));
+    let written =
+        named(&sandbox.written, "file", LONGEST_NAME).map(|files| format!("wrote {files}"));
+    let removed =
+        named(&sandbox.removed, "file", LONGEST_NAME).map(|files| format!("removed {files}"));
     let changes: Vec<String> = written.into_iter().chain(removed).collect();
+    let downloads =
+        match sandbox.written.first.iter().any(|it| it.contains("/hub/") && it.contains("/blobs/"))
+        {
+            true => {
+                " That includes its downloads from the Hub. To keep them, run `hf download` first."
+            }
+            false => "",
+        };
     (!changes.is_empty()).then(|| {
         format!(
-            "The program {}, but only in the sandbox, which was discarded.",
+            "The program {}, but only in the sandbox, which was discarded.{downloads}",
             changes.join(", and ")
         )
     })
 }
 
 /// What may have made the program fail, each with the way round it.
-pub fn obstacles(sandbox: &Sandbox) -> Vec<String> {
-    let denied = named(&sandbox.denied, "path").map(|paths| match sandbox.confinement {
+pub fn obstacles(sandbox: &Sandbox, has_failed: bool) -> Vec<String> {
+    let denied = named(&sandbox.denied, "path", usize::MAX).map(|paths| match sandbox.confinement {
         Confinement::ScratchCopy => format!(
             "The sandbox denied writing to {paths}. On this machine, the program runs in a copy of its folder, and can write only by relative paths. Give it one for its output."
         ),
@@ -48,7 +61,9 @@ pub fn obstacles(sandbox: &Sandbox) -> Vec<String> {
     let servers = sandbox.unreachable.first.iter().filter(|it| !it.ends_with(NAME_SERVER));
     let servers: Vec<String> =
         servers.filter(|it| !it.is_empty()).take(MOST_NAMED).map(|it| code(it)).collect();
-    let network = (sandbox.unreachable.count > 0).then(|| {
+    // Many libraries look a name up to check for updates, and do without.
+    let is_news = has_failed || !servers.is_empty();
+    let network = (sandbox.unreachable.count > 0 && is_news).then(|| {
         let target = if servers.is_empty() { "the network".into() } else { list(servers) };
         format!("The program tried to reach {target}, which the sandbox does not allow. If it needs a download or a server, add `--network`.")
     });

@@ -18,10 +18,11 @@ use crate::{
 
 const NOTHING_TO_OFFER: i64 = 1;
 
-/// An edit, and the kind of finding that it is for.
+/// An edit, and the kind and holder of the finding that it is for.
 #[derive(Clone)]
 struct Offer {
     kind: Kind,
+    holder: Option<String>,
     edit: Edit,
 }
 
@@ -41,13 +42,13 @@ pub fn fix(host: &dyn Host, options: Fix) -> Result<i64> {
     let run = files::only_run(&options.file)?;
     let findings = Report::new(&run.digest, None).findings;
     let proposals = edits::propose(host, &run, &findings, false)?;
-    let mut offers: Vec<Offer> = Vec::new();
+    let (mut offers, has_any) = (Vec::<Offer>::new(), proposals.edits.iter().any(Option::is_some));
     for (finding, edit) in findings.iter().zip(proposals.edits) {
         let Some(edit) = edit else {
             say(&format!("{}: no edit; the report says what to do.", words::kind(finding.kind)));
             continue;
         };
-        let offer = Offer { kind: finding.kind, edit };
+        let offer = Offer { kind: finding.kind, holder: finding.holder.clone(), edit };
         let (what, risk) = (offer.describe(), offer.edit.risk.clone());
         if !risk.is_empty() && !options.with_unsafe {
             say(&format!(
@@ -65,7 +66,11 @@ pub fn fix(host: &dyn Host, options: Fix) -> Result<i64> {
         }
     }
     if offers.is_empty() {
-        say("there is no edit to offer for the files under this folder.");
+        say(if has_any {
+            "no edit is known to be safe, so there is no patch."
+        } else {
+            "there is no edit to offer for the files under this folder."
+        });
         return Ok(NOTHING_TO_OFFER);
     }
     if options.verify {

@@ -5,7 +5,6 @@ use std::{ffi::OsString, path::Path};
 use whyoom_model::{facts, run::Run};
 use whyoom_projection::gpus;
 use whyoom_report::{Finding, Report, words};
-use whyoom_rules::Kind;
 use whyoom_trace::{Bytes, RemarkKind};
 
 use super::{
@@ -27,7 +26,7 @@ const MOST_STEPS: u64 = 100;
 struct Rerun {
     tried: Tried,
     run: Option<Run>,
-    findings: Vec<Kind>,
+    findings: Vec<Finding>,
 }
 
 struct Verifier<'a> {
@@ -150,7 +149,7 @@ impl Verifier<'_> {
         }
         let run = tried.main_run()?;
         let findings = run.iter().flat_map(|run| Report::new(&run.digest, None).findings);
-        Ok(Rerun { findings: findings.map(|finding| finding.kind).collect(), tried, run })
+        Ok(Rerun { findings: findings.collect(), tried, run })
     }
 }
 
@@ -168,8 +167,10 @@ impl Rerun {
         self.run.iter().flat_map(|run| run.digest.devices.first()).map(|it| it.peak_allocated).sum()
     }
 
-    fn count(&self, kind: Kind) -> usize {
-        self.findings.iter().filter(|it| **it == kind).count()
+    /// How many findings it has of the offer's kind, and how many of those have its holder too.
+    fn count(&self, offer: &Offer) -> [usize; 2] {
+        let alike = || self.findings.iter().filter(|it| it.kind == offer.kind);
+        [alike().count(), alike().filter(|it| it.holder == offer.holder).count()]
     }
 
     fn results(&self) -> Results {
@@ -191,12 +192,15 @@ fn judge(before: &Rerun, unedited: &Unedited, after: &Rerun, offers: &[Offer]) -
         return Err("The program fails with it, as shown above.".into());
     }
     let compared = unedited.compare(&after.results())?;
-    for kind in offers.iter().map(|offer| offer.kind) {
-        let name = words::kind(kind);
-        match before.count(kind) {
-            0 => return Err(format!("{name} did not show in so few steps; raise --steps.")),
-            count if after.count(kind) >= count => return Err(format!("{name} is still there.")),
-            _ => {}
+    for offer in offers {
+        let (name, old, new) = (words::kind(offer.kind), before.count(offer), after.count(offer));
+        if old[0] == 0 {
+            return Err(format!("{name} did not show in so few steps; raise --steps."));
+        }
+        // A cure may uncover a smaller finding of the same kind, which has another holder.
+        let has_moved = new[1] < old[1] && after.peak() < before.peak();
+        if new[0] >= old[0] && !has_moved {
+            return Err(format!("The results are the same, but {name} is still there."));
         }
     }
     let (old, new) = (before.peak(), after.peak());

@@ -199,15 +199,22 @@ impl View {
         self.overlays += 1;
         let work = self.work.join(self.overlays.to_string());
         fs::create_dir_all(&work)?;
-        // The options have no way to quote a path, so they name descriptors.
-        let open = |path: &Path| File::options().read(true).custom_flags(libc::O_PATH).open(path);
-        let folders = [open(real)?, open(&under(&self.layers, real))?, open(&work)?];
-        let [lower, upper, work] =
-            folders.each_ref().map(|it| format!("/proc/self/fd/{}", it.as_raw_fd()));
-        let options =
-            format!("lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile");
-        let (kind, target) = (Some("overlay"), under(&self.root, real));
-        Ok(mount(kind, &target, kind, MsFlags::empty(), Some(&*options))?)
+        mount_overlay([real, &under(&self.layers, real), &work], &under(&self.root, real))
+    }
+
+    /// Its layer is in memory and has the real one's size, since a DataLoader may run out of it.
+    fn add_shared_memory(&self) -> io::Result<()> {
+        let (real, layer) = (Path::new("/dev/shm"), self.work.with_file_name("shm"));
+        let Ok(its) = statvfs(real) else { return Ok(()) };
+        let options = format!("size={}", its.blocks() * its.fragment_size());
+        let target = under(&self.root, real);
+        let [upper, work] = ["upper", "work"].map(|name| layer.join(name));
+        [&layer, &target].into_iter().try_for_each(fs::create_dir_all)?;
+        mount(Some("tmpfs"), &layer, Some("tmpfs"), MsFlags::empty(), Some(&*options))?;
+        [&upper, &work].into_iter().try_for_each(fs::create_dir)?;
+        fs::set_permissions(&upper, real.metadata()?.permissions())?;
+        mount_overlay([real, &upper, &work], &target)
+            .or_else(|_| Ok(mount(Some(&upper), &target, NOTHING, MsFlags::MS_BIND, NOTHING)?))
     }
 
     fn bind(&self, real: &Path) -> io::Result<PathBuf> {
@@ -245,8 +252,19 @@ impl View {
         ] {
             symlink(target, dev.join(name))?;
         }
-        self.cover(Path::new("/dev/shm"))
+        self.add_shared_memory()
     }
+}
+
+fn mount_overlay(lower_upper_work: [&Path; 3], target: &Path) -> io::Result<()> {
+    // The options have no way to quote a path, so they name descriptors.
+    let open = |path| File::options().read(true).custom_flags(libc::O_PATH).open(path);
+    let [lower, upper, work] = lower_upper_work.map(open);
+    let folders = [lower?, upper?, work?];
+    let [lower, upper, work] =
+        folders.each_ref().map(|it| format!("/proc/self/fd/{}", it.as_raw_fd()));
+    let options = format!("lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile");
+    Ok(mount(Some("overlay"), target, Some("overlay"), MsFlags::empty(), Some(&*options))?)
 }
 
 pub fn is_read_only(path: &Path) -> bool {

@@ -117,9 +117,7 @@ class Proofs:
     def no_grad(self) -> None:
         """Nothing that the statement runs may need gradients, and nothing that it makes."""
         values, follower = self.values, self._follower(GRADIENT)
-        for outer in values.project.ancestors(self.edited):
-            if any("autocast" in ast.dump(it) for it in getattr(outer, "items", ())):
-                raise Unproven("autocast would keep weights that have no gradients", outer)
+        self._is_alone_under_any_autocast()
         for call in (
             it
             for name in ("Transformer", "TransformerEncoder")
@@ -137,6 +135,26 @@ class Proofs:
         if isinstance(self.edited, ast.AugAssign):
             follower.container(self.edited.target)
         self._follow_what_is_kept(nodes, follower)
+
+    def _is_alone_under_any_autocast(self) -> None:
+        """Autocast keeps the weights that it has converted, and later code in it would get no gradients."""
+        values, project = self.values, self.values.project
+        pending: list[ast.AST] = [self.edited]
+        seen = set(pending)
+        while pending:
+            for outer in project.ancestors(pending.pop()):
+                modes = (
+                    it
+                    for item in getattr(outer, "items", ())
+                    for it in values.origins(item.context_expr)
+                )
+                if any("autocast" in ast.dump(it) for it in modes) and getattr(
+                    outer, "body", None
+                ) != [self.edited]:
+                    raise Unproven("autocast would keep weights that have no gradients", outer)
+                if isinstance(outer, Function):
+                    pending += set(values.callers(outer)) - seen
+                    seen.update(pending)
 
     def _may_need_gradients(self, node: ast.AST) -> bool:
         values, project = self.values, self.values.project

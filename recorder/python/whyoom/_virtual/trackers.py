@@ -4,6 +4,7 @@ import os
 import tempfile
 from functools import partial
 from typing import Any
+from urllib.parse import urlparse
 
 from whyoom._virtual import remarks
 from whyoom._virtual.imports import changing, replace, when_imported
@@ -23,17 +24,27 @@ def _instead(tracker: str, value: str | None, _: object) -> str | None:
     return value
 
 
-def _use_local_store(module: Any) -> None:
-    os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
-    store = f"file://{tempfile.gettempdir()}/mlruns"
-    replace(module, "_get_store", changing("store_uri", partial(_instead, "MLflow", store)))
+def _use_local_store(resolver: str, module: Any) -> None:
+    """A store in a file is left to the sandbox, so that the program can read its earlier models."""
+
+    def choose(given: str | None) -> str | None:
+        if urlparse(str(getattr(module, resolver)(given))).scheme in ("", "file", "sqlite"):
+            return given
+        os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
+        return _instead("MLflow", f"file://{tempfile.gettempdir()}/mlruns", given)
+
+    replace(module, "_get_store", changing("store_uri", choose))
 
 
 def install() -> None:
     """A program's own arguments win over the variables, so the common ones are changed too."""
     os.environ.update(_SWITCHES)
-    when_imported("mlflow.tracking._tracking_service.utils")(_use_local_store)
-    when_imported("mlflow.tracking._model_registry.utils")(_use_local_store)
+    when_imported("mlflow.tracking._tracking_service.utils")(
+        partial(_use_local_store, "_resolve_tracking_uri")
+    )
+    when_imported("mlflow.tracking._model_registry.utils")(
+        partial(_use_local_store, "_resolve_registry_uri")
+    )
 
     @when_imported("wandb")
     def _(module: Any) -> None:
