@@ -18,11 +18,10 @@ use crate::{
 
 const NOTHING_TO_OFFER: i64 = 1;
 
-/// An edit, and the kind and holder of the finding that it is for.
+/// An edit, and the kind of finding that it is for.
 #[derive(Clone)]
 struct Offer {
     kind: Kind,
-    holder: Option<String>,
     edit: Edit,
 }
 
@@ -48,7 +47,7 @@ pub fn fix(host: &dyn Host, options: Fix) -> Result<i64> {
             say(&format!("{}: no edit; the report says what to do.", words::kind(finding.kind)));
             continue;
         };
-        let offer = Offer { kind: finding.kind, holder: finding.holder.clone(), edit };
+        let offer = Offer { kind: finding.kind, edit };
         let (what, risk) = (offer.describe(), offer.edit.risk.clone());
         if !risk.is_empty() && !options.with_unsafe {
             say(&format!(

@@ -5,6 +5,7 @@ use std::{ffi::OsString, path::Path};
 use whyoom_model::{facts, run::Run};
 use whyoom_projection::gpus;
 use whyoom_report::{Finding, Report, words};
+use whyoom_rules::Kind;
 use whyoom_trace::{Bytes, RemarkKind};
 
 use super::{
@@ -167,10 +168,10 @@ impl Rerun {
         self.run.iter().flat_map(|run| run.digest.devices.first()).map(|it| it.peak_allocated).sum()
     }
 
-    /// How many findings it has of the offer's kind, and how many of those have its holder too.
-    fn count(&self, offer: &Offer) -> [usize; 2] {
-        let alike = || self.findings.iter().filter(|it| it.kind == offer.kind);
-        [alike().count(), alike().filter(|it| it.holder == offer.holder).count()]
+    /// How many findings of that kind it has, and their bytes.
+    fn found(&self, kind: Kind) -> (usize, u64) {
+        let alike = || self.findings.iter().filter(|it| it.kind == kind);
+        (alike().count(), alike().map(|it| it.bytes).sum())
     }
 
     fn results(&self) -> Results {
@@ -192,15 +193,19 @@ fn judge(before: &Rerun, unedited: &Unedited, after: &Rerun, offers: &[Offer]) -
         return Err("The program fails with it, as shown above.".into());
     }
     let compared = unedited.compare(&after.results())?;
-    for offer in offers {
-        let (name, old, new) = (words::kind(offer.kind), before.count(offer), after.count(offer));
-        if old[0] == 0 {
-            return Err(format!("{name} did not show in so few steps; raise --steps."));
-        }
-        // A cure may uncover a smaller finding of the same kind, which has another holder.
-        let has_moved = new[1] < old[1] && after.peak() < before.peak();
-        if new[0] >= old[0] && !has_moved {
-            return Err(format!("The results are the same, but {name} is still there."));
+    let mut finding = "The finding is gone";
+    for kind in offers.iter().map(|offer| offer.kind) {
+        let name = words::kind(kind);
+        match (before.found(kind), after.found(kind)) {
+            ((0, _), _) => {
+                return Err(format!("{name} did not show in so few steps; raise --steps."));
+            }
+            ((old, _), (new, _)) if new < old => {}
+            // A cure may uncover a smaller cause of the same kind.
+            ((_, old), (_, new)) if new <= old / 2 && after.peak() < before.peak() => {
+                finding = "Most of the finding is gone";
+            }
+            _ => return Err(format!("The results are the same, but {name} is still there.")),
         }
     }
     let (old, new) = (before.peak(), after.peak());
@@ -216,5 +221,5 @@ fn judge(before: &Rerun, unedited: &Unedited, after: &Rerun, offers: &[Offer]) -
         ),
         () => format!("the peak of {} is no lower in these steps", Bytes(new)),
     };
-    Ok(format!("The finding is gone, and {peak}. {compared}"))
+    Ok(format!("{finding}, and {peak}. {compared}"))
 }
