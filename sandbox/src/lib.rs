@@ -5,10 +5,11 @@
 
 mod copy;
 mod folder;
-#[cfg(target_os = "linux")]
-mod linux;
-#[cfg(not(target_os = "linux"))]
-mod other;
+#[cfg_attr(
+    all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")),
+    path = "linux/mod.rs"
+)]
+mod platform;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,10 +22,6 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::folder::Folder;
-#[cfg(target_os = "linux")]
-use crate::linux as platform;
-#[cfg(not(target_os = "linux"))]
-use crate::other as platform;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {

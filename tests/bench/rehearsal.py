@@ -13,13 +13,11 @@ def main():
     for name, command in [("rehearsed", rehearse), ("on the CPU", [sys.executable])]:
         spent = cost(*command, HERE / "few_steps.py", "resnet50", "--batch-size", 32, rounds=1)
         row(name, spent.seconds, spent.megabytes)
-    row("an empty program", "seconds")
+    row("a program that only imports torch", "seconds")
     for name, machine, flags in [
         ("no sandbox", "", ["--no-sandbox"]),
         ("overlays", "", []),
         ("Landlock", "no-namespaces", []),
     ]:
-        for program in ("pass", "import torch"):
-            command = *rehearse, *flags, sys.executable, "-c", program
-            spent = cost(sys.executable, TESTS / "machines.py", machine, *command, rounds=7)
-            row(f"{name}: {program}", spent.seconds)
+        command = *rehearse, *flags, sys.executable, "-c", "import torch"
+        row(name, cost(sys.executable, TESTS / "machines.py", machine, *command, rounds=9).seconds)

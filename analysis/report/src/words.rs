@@ -231,7 +231,7 @@ pub fn redaction(redaction: Redaction) -> String {
     let names = match redaction {
         Redaction { replace_names: true, .. } => "and made-up names in place of yours".into(),
         Redaction { drop_source: true, .. } => own.into(),
-        _ => format!("{own}. So are lines of your source, with their numbers"),
+        _ => format!("{own}. Also lines of your source, with any numbers in them"),
     };
     format!(
         "Shared: sizes, shapes, timings, versions, the GPU's name, marks such as \"epoch 3\", {names}. \

@@ -168,10 +168,10 @@ impl Rerun {
         self.run.iter().flat_map(|run| run.digest.devices.first()).map(|it| it.peak_allocated).sum()
     }
 
-    /// How many findings of that kind it has, and their bytes.
+    /// How many findings of that kind it has, and what curing them would save.
     fn found(&self, kind: Kind) -> (usize, u64) {
         let alike = || self.findings.iter().filter(|it| it.kind == kind);
-        (alike().count(), alike().map(|it| it.bytes).sum())
+        (alike().count(), alike().map(|it| it.saves.unwrap_or(it.bytes)).sum())
     }
 
     fn results(&self) -> Results {

@@ -1,4 +1,4 @@
-//! Systems other than Linux have no sandbox.
+//! For systems that have no sandbox. On Linux, the folder `linux` takes this file's place.
 
 use std::{env, io, path::Path};
 
@@ -11,7 +11,7 @@ pub fn run(
     program: &dyn Fn(&Path) -> io::Result<Program>,
 ) -> Result<Finished, Error> {
     if !rules.is_unconfined {
-        return Err(Error::Unavailable("there is one only on Linux".into()));
+        return Err(Error::Unavailable("there is one only for Linux on x86-64 and ARM".into()));
     }
     let folder = Folder::create(&env::temp_dir())?;
     let mut program = program(&folder.outbox())?;
