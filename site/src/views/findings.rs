@@ -1,7 +1,7 @@
 //! Every finding with its evidence, and the answers to helpers' usual questions.
 
 use leptos::prelude::*;
-use whyoom_report::{Finding, Verdict, words};
+use whyoom_report::{Finding, words};
 use whyoom_rules::Severity;
 use whyoom_trace::text::printable;
 
