@@ -1,5 +1,7 @@
 """The forum's stories, end to end on the virtual GPU, each with its fixed twin."""
 
+import textwrap
+
 import pytest
 import stories
 from harness import MIB, ask, device, problems, run, whyoom
@@ -99,11 +101,10 @@ def test_the_vaes_oom_is_predicted_from_two_epochs(images, epochs, trace):
 def test_the_vaes_edit_saves_what_it_says(tmp_path, trace):
     before = stories.run("vae", "--epochs", 3, trace=trace).report()
     finding, edited = before["findings"][0], tmp_path / "edited.py"
-    edited.write_text(
-        stories.script("vae")
-        .read_text()
-        .replace(finding["edit"]["before"], finding["edit"]["after"])
-    )
+    source, edit = stories.script("vae").read_text(), finding["edit"]
+    line = next(line for line in source.splitlines() if line.strip() == edit["before"])
+    indent = line.removesuffix(edit["before"])
+    edited.write_text(source.replace(line, textwrap.indent(edit["after"], indent)))
     after = run(edited, "--epochs", 3, trace=trace, cuda=stories.SETTINGS["vae"]).report()
     saved = device(before, "cuda:0")["peak_allocated"] - device(after, "cuda:0")["peak_allocated"]
     assert finding["saves"] == pytest.approx(saved, rel=0.1)
@@ -114,10 +115,9 @@ def test_the_gans_retained_graph_is_priced(tmp_path):
     report = stories.run("gan", trace=before).report()
     fixed = device(stories.run("gan", "--fixed", trace=after).report(), "cuda:0")
     (finding,), gpu = problems(report), device(report, "cuda:0")
-    assert (finding["kind"], finding["edit"]["after"]) == (
-        "carry-over",
-        "generator_loss.backward()",
-    )
+    assert finding["kind"] == "carry-over"
+    # With several backward calls, the source does not show that none needs the graph.
+    assert "retain_graph=True" in finding["locations"][0]["source"] and finding["edit"] is None
     assert finding["saves"] == pytest.approx(
         gpu["peak_allocated"] - fixed["peak_allocated"], rel=0.05
     )
