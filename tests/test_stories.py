@@ -98,16 +98,24 @@ def test_the_vaes_oom_is_predicted_from_two_epochs(images, epochs, trace):
     ]
 
 
-def test_the_vaes_edit_saves_what_it_says(tmp_path, trace):
+def test_the_vaes_fix_saves_what_it_says_and_its_diff_no_less(tmp_path, trace):
     before = stories.run("vae", "--epochs", 3, trace=trace).report()
-    finding, edited = before["findings"][0], tmp_path / "edited.py"
-    source, edit = stories.script("vae").read_text(), finding["edit"]
-    line = next(line for line in source.splitlines() if line.strip() == edit["before"])
-    indent = line.removesuffix(edit["before"])
-    edited.write_text(source.replace(line, textwrap.indent(edit["after"], indent)))
-    after = run(edited, "--epochs", 3, trace=trace, cuda=stories.SETTINGS["vae"]).report()
-    saved = device(before, "cuda:0")["peak_allocated"] - device(after, "cuda:0")["peak_allocated"]
-    assert finding["saves"] == pytest.approx(saved, rel=0.1)
+    finding, source = before["findings"][0], stories.script("vae").read_text()
+
+    def saving(old, new):
+        line = next(line for line in source.splitlines() if line.strip() == old)
+        edited = tmp_path / "edited.py"
+        edited.write_text(source.replace(line, textwrap.indent(new, line.removesuffix(old))))
+        after = run(edited, "--epochs", 3, trace=trace, cuda=stories.SETTINGS["vae"]).report()
+        return (
+            device(before, "cuda:0")["peak_allocated"] - device(after, "cuda:0")["peak_allocated"]
+        )
+
+    named = finding["locations"][0]["source"]
+    assert finding["saves"] == pytest.approx(
+        saving(named, named.replace(")", ".detach())")), rel=0.1
+    )
+    assert finding["saves"] <= saving(finding["edit"]["before"], finding["edit"]["after"])
 
 
 def test_the_gans_retained_graph_is_priced(tmp_path):
