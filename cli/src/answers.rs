@@ -24,9 +24,6 @@ use crate::{
     terminal::{Result, say},
 };
 
-/// Called with each run, and the path of its file, before it is reported on.
-pub type Prepare<'a> = &'a dyn Fn(&Path, &mut Run);
-
 pub struct Reported {
     pub text: String,
     /// One of the runs has a problem, crashed or was killed.
@@ -37,15 +34,21 @@ pub struct Reported {
 pub fn report_as(host: &dyn Host, path: PathBuf, format: &str) -> Result<String> {
     let format = arguments::Format::from_str(format, true)
         .map_err(|_| "the format is text, markdown or json")?;
-    let add_edits = |path: &Path, run: &mut Run| edits::add_safe_ones(host, path, run);
-    report(&[path], None, format.into(), &add_edits).map(|report| report.text)
+    report_on_recording(host, &[path], format.into())
 }
 
+/// For traces that have just been recorded here. Their safe edits are added to them.
+pub fn report_on_recording(host: &dyn Host, traces: &[PathBuf], format: Format) -> Result<String> {
+    let add_edits = |path: &Path, run: &mut Run| edits::add_safe_ones(host, path, run);
+    report(traces, None, format, add_edits).map(|report| report.text)
+}
+
+/// `prepare` is called with each run, and the path of its file, before it is reported on.
 pub fn report(
     paths: &[PathBuf],
     capacity: Option<u64>,
     format: Format,
-    prepare: Prepare,
+    prepare: impl Fn(&Path, &mut Run),
 ) -> Result<Reported> {
     let mut runs = Vec::new();
     for path in paths {

@@ -64,7 +64,7 @@ fn execute(host: &dyn Host, command: Command) -> Result<i64> {
         Command::Report { files, output, capacity, fail_on } => {
             let capacity = capacity.map(|size| size.0);
             let find_edits = |_: &Path, run: &mut _| _ = edits::find_safe_ones(host, run);
-            let report = report(&files, capacity, output.format(), &find_edits)?;
+            let report = report(&files, capacity, output.format(), find_edits)?;
             print(&report.text)?;
             if report.fails_gate && fail_on.is_some() {
                 return Ok(FAILED_CHECK);

@@ -14,7 +14,7 @@ use whyoom_model::{
     ledger::{self, Change},
     run::Run,
 };
-use whyoom_report::{Finding, Report, words};
+use whyoom_report::{EditKind, Finding, Report, words};
 use whyoom_trace::{Fact, SafeEdit, SourceLine};
 
 use crate::{files, host::Host, terminal::Result};
@@ -72,10 +72,13 @@ pub fn propose(
         frames.iter().map(|frame| (frame.file.to_string(), frame.line)).collect()
     };
     let finding = |it: &Finding| {
+        // Finding the peak's stack replays the trace, and only a `del` needs it.
+        let peak =
+            if it.edit_kind == Some(EditKind::Delete) { peak_stack(run, it) } else { Vec::new() };
         json!({
             "edit": it.edit_kind, "path": it.path.parts, "is_measured": it.is_measured(),
             "lines": it.locations, "callers": it.callers, "through_graph": it.is_held_through_graph,
-            "peak": lines(&peak_stack(run, it)),
+            "peak": lines(&peak),
         })
     };
     let sites = facts!(catalog, Graph).flat_map(|graph| &graph.groups).map(|group| group.site);
@@ -121,10 +124,11 @@ pub fn combine(host: &dyn Host, edits: &[&Edit]) -> Result<Option<Vec<EditedFile
 /// Gives a run the safe edits that its report shows, if its trace has none yet and its source is at
 /// hand. Returns whether it did.
 pub fn find_safe_ones(host: &dyn Host, run: &mut Run) -> bool {
+    if !run.digest.safe_edits.is_empty() || facts!(run.stages.catalog, Checksum).next().is_none() {
+        return false;
+    }
     let findings = Report::new(&run.digest, None).findings;
-    let is_wanted = run.digest.safe_edits.is_empty()
-        && findings.iter().any(|it| it.edit_kind.is_some())
-        && facts!(run.stages.catalog, Checksum).next().is_some();
+    let is_wanted = findings.iter().any(|it| it.edit_kind.is_some());
     // Without edits, the report still says in words what to do.
     let Some(Ok(proposals)) = is_wanted.then(|| propose(host, run, &findings, true)) else {
         return false;

@@ -94,8 +94,9 @@ pub fn rehearse(host: &dyn Host, options: Rehearse) -> Result<i64> {
     } else {
         let job = host.make_room(&output, options.output.is_some())?;
         for (suffix, trace) in &tried.traces {
-            paths.push(with_suffix(&job, suffix));
-            files::write(&with_suffix(&job, suffix), &trace.to_bytes(), &[])?;
+            let path = with_suffix(&job, suffix);
+            files::write(&path, &trace.to_bytes(), &[])?;
+            paths.push(path);
         }
     }
     RunReport::new(host, paths, kernel_killed_one).print();

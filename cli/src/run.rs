@@ -5,9 +5,9 @@ use std::{ffi::OsString, fs, path::PathBuf};
 use whyoom_report::Format;
 
 use crate::{
-    answers::report,
+    answers::report_on_recording,
     arguments::Run,
-    edits, files,
+    files,
     host::{Host, Launch, Launched},
     pages,
     program::Program,
@@ -46,7 +46,6 @@ pub fn demo(host: &dyn Host, folder: Option<PathBuf>) -> Result<i64> {
     if status != 0 || traces.is_empty() {
         return Err("the demo script failed; `whyoom doctor` checks this installation".into());
     }
-    let add_edits = |path: &_, run: &mut _| edits::add_safe_ones(host, path, run);
-    print(&format!("\n{}\n", report(&traces, None, Format::Text, &add_edits)?.text))?;
+    print(&format!("\n{}\n", report_on_recording(host, &traces, Format::Text)?))?;
     pages::view(host, &traces, Some(folder.join("demo.html")))
 }

@@ -6,10 +6,10 @@ use whyoom_report::Format;
 use whyoom_trace::{End, Ending, Fact, Trace, text::printable};
 
 use crate::{
-    answers::report,
-    edits, files,
+    answers::{report, report_on_recording},
+    files,
     host::Host,
-    terminal::{print_to_stderr, say},
+    terminal::{Result, print_to_stderr, say},
 };
 
 const MOST_NAMED: usize = 4;
@@ -29,13 +29,14 @@ impl RunReport {
         if kernel_killed_one {
             end_as_killed(&traces);
         }
-        let text = text_of(&traces, &|path, run| edits::add_safe_ones(host, path, run));
+        let text = text_of(&traces, || report_on_recording(host, &traces, Format::Text));
         RunReport { traces, text }
     }
 
     /// For when a trace has changed since.
     pub fn read_again(&mut self) {
-        self.text = text_of(&self.traces, &|_, _| {});
+        let read = || report(&self.traces, None, Format::Text, |_, _| {}).map(|it| it.text);
+        self.text = text_of(&self.traces, read);
     }
 
     pub fn print(&self) {
@@ -61,12 +62,12 @@ impl RunReport {
     }
 }
 
-fn text_of(traces: &[PathBuf], prepare: crate::answers::Prepare) -> String {
+fn text_of(traces: &[PathBuf], report: impl FnOnce() -> Result<String>) -> String {
     if traces.is_empty() {
         return String::new();
     }
-    match report(traces, None, Format::Text, prepare) {
-        Ok(report) => format!("\n{}\n", report.text),
+    match report() {
+        Ok(text) => format!("\n{text}\n"),
         Err(problem) => format!("whyoom: {}\n", printable(&problem)),
     }
 }

@@ -25,6 +25,6 @@ pub use lever::{Lever, Optimizer, Weights};
 pub use levers::CHUNKS;
 pub use plan::{merged, windows};
 pub use projector::Projector;
-pub use proposal::Proposal;
+pub use proposal::{Proposal, trains_all_weights};
 pub use question::*;
 pub use whyoom_gpus as gpus;

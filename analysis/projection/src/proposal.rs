@@ -3,6 +3,7 @@
 //! Changes are added, mildest first, until it fits. Each earlier one is then dropped if it is not needed.
 
 use serde::{Deserialize, Serialize};
+use whyoom_model::digest::Digest;
 use whyoom_rules::{Case, Kind};
 use whyoom_semantics::Framework;
 
@@ -48,6 +49,13 @@ enum Change {
     SmallerBatch,
 }
 
+/// And not adapters alone, which PEFT keeps in float32.
+pub fn trains_all_weights(digest: &Digest, levers: &[Lever]) -> bool {
+    let has_adapters = digest.frameworks & Framework::Peft.bit() != 0
+        || levers.iter().any(|lever| matches!(lever, Lever::Lora(_)));
+    digest.training_steps > 0 && !has_adapters
+}
+
 impl Projector {
     fn changes(&self) -> Vec<Change> {
         let digest = &self.baseline.run.digest;
@@ -91,10 +99,7 @@ impl Projector {
             pulled.chain((shrinks && trains).then_some(Lever::Accumulation)).collect();
         // In its place there would be float16, in which Adam's first step makes most weights NaN.
         let digest = &baseline.run.digest;
-        let trains_adapters = levers.contains(&Lever::Lora(LORA_RANK))
-            || digest.frameworks & Framework::Peft.bit() != 0;
-        if trains
-            && !trains_adapters
+        if trains_all_weights(digest, &levers)
             && has_bfloat16(digest, question.gpu.as_deref()) == Some(false)
         {
             levers.retain(|lever| *lever != Lever::Weights(Weights::Bf16));

@@ -94,6 +94,12 @@ impl Finding {
         lines
     }
 
+    /// Whether its edit is at another line than its first, so that the diff must name the place.
+    pub fn is_edited_elsewhere(&self) -> bool {
+        let first = self.locations.first().map(Frame::label);
+        self.edit.as_ref().is_some_and(|edit| first.as_ref() != Some(&edit.at))
+    }
+
     /// The evidence, and then the related lines.
     pub fn details(&self) -> Vec<String> {
         let related =
@@ -112,10 +118,13 @@ impl Finding {
         out.text(&self.summary);
         out.labelled(self.particulars());
         if let Some(edit) = &self.edit {
-            let is_elsewhere = self.locations.first().is_none_or(|line| line.label() != edit.at);
             out.0.push(Part::Code(format!(
                 "{}- {}\n+ {}",
-                if is_elsewhere { format!("@@ {} @@\n", edit.at) } else { String::new() },
+                if self.is_edited_elsewhere() {
+                    format!("@@ {} @@\n", edit.at)
+                } else {
+                    String::new()
+                },
                 edit.before.replace('\n', "\n- "),
                 edit.after.replace('\n', "\n+ ")
             )));

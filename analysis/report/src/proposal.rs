@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 use whyoom_model::digest::Digest;
-use whyoom_projection::{CHUNKS, Lever, Optimizer, Proposal, Weights, gpus, has_bfloat16};
+use whyoom_projection::{
+    CHUNKS, Lever, Optimizer, Proposal, Weights, gpus, has_bfloat16, trains_all_weights,
+};
 use whyoom_semantics::Framework::{self, *};
 
 use crate::{
@@ -65,9 +67,12 @@ fn accumulation(digest: &Digest, plan: &Proposal) -> String {
 fn instruction(digest: &Digest, plan: &Proposal, lever: &Lever) -> String {
     let (trainer, transformers) = (uses(digest, Trainer), uses(digest, Transformers));
     // float16 works on every card. Weights that are trained cannot be in it, as `caution` says.
-    let is_old = has_bfloat16(digest, plan.other_gpu.as_deref()) != Some(true);
-    let (half, dtype, precision) =
-        if is_old { ("fp16", "float16", "16-mixed") } else { ("bf16", "bfloat16", "bf16-mixed") };
+    let uses_float16 = has_bfloat16(digest, plan.other_gpu.as_deref()) != Some(true);
+    let (half, dtype, precision) = if uses_float16 {
+        ("fp16", "float16", "16-mixed")
+    } else {
+        ("bf16", "bfloat16", "bf16-mixed")
+    };
     match lever {
         Lever::Fix(kind) => format!("Fix {}, as that finding says.", words::kind(*kind)),
         Lever::Allocator(settings) => format!("Set {}.", code(&format!("PYTORCH_CUDA_ALLOC_CONF={settings}"))),
@@ -80,12 +85,12 @@ fn instruction(digest: &Digest, plan: &Proposal, lever: &Lever) -> String {
         Lever::ChunkedLoss => format!("Compute the last layer and the loss on {CHUNKS} chunks of the tokens, each under `checkpoint`."),
         Lever::MixedPrecision if trainer => format!("Set `{half}=True`."),
         Lever::MixedPrecision if uses(digest, Lightning) => format!("Use `Trainer(precision=\"{precision}\")`."),
-        Lever::MixedPrecision => format!("Run the forward pass under `torch.autocast(\"cuda\", torch.{dtype})`{}.", if is_old { ", with a `GradScaler`" } else { "" }),
+        Lever::MixedPrecision => format!("Run the forward pass under `torch.autocast(\"cuda\", torch.{dtype})`{}.", if uses_float16 { ", with a `GradScaler`" } else { "" }),
         Lever::Optimizer(Optimizer::Adam8bit) if trainer => "Set `optim=\"adamw_bnb_8bit\"`, which needs bitsandbytes.".into(),
         Lever::Optimizer(Optimizer::Adam8bit) => "Use `bitsandbytes.optim.AdamW8bit`.".into(),
         Lever::Lora(rank) => format!("Train adapters only: `peft.get_peft_model(model, LoraConfig(r={rank}, target_modules=\"all-linear\"))`."),
-        Lever::Weights(Weights::Bf16) if trains_all(digest, plan) && transformers => "Load the model with `dtype=torch.bfloat16`.".into(),
-        Lever::Weights(Weights::Bf16) if trains_all(digest, plan) => "Convert the model and its inputs with `.to(torch.bfloat16)`.".into(),
+        Lever::Weights(Weights::Bf16) if trains_all_weights(digest, &plan.levers) && transformers => "Load the model with `dtype=torch.bfloat16`.".into(),
+        Lever::Weights(Weights::Bf16) if trains_all_weights(digest, &plan.levers) => "Convert the model and its inputs with `.to(torch.bfloat16)`.".into(),
         Lever::Weights(Weights::Bf16) if transformers => format!("Load the model with `dtype=torch.{dtype}`."),
         Lever::Weights(Weights::Bf16) if digest.training_steps > 0 => format!("Before you add the adapters, convert the model and its inputs with `.to(torch.{dtype})`."),
         Lever::Weights(Weights::Bf16) => format!("Convert the model and its inputs with `.to(torch.{dtype})`."),
@@ -95,20 +100,15 @@ fn instruction(digest: &Digest, plan: &Proposal, lever: &Lever) -> String {
     }
 }
 
-/// And not adapters alone, which PEFT keeps in float32.
-fn trains_all(digest: &Digest, plan: &Proposal) -> bool {
-    let has_adapters =
-        uses(digest, Peft) || plan.levers.iter().any(|it| matches!(it, Lever::Lora(_)));
-    digest.training_steps > 0 && !has_adapters
-}
-
 fn caution(digest: &Digest, plan: &Proposal, lever: &Lever) -> &'static str {
     let is_card_unknown = has_bfloat16(digest, plan.other_gpu.as_deref()).is_none();
     match lever {
         Lever::Checkpoint(_) if plan.normalizes_batch => {
             " Batch normalisation will update its running statistics twice in each step."
         }
-        Lever::Weights(Weights::Bf16) if is_card_unknown && trains_all(digest, plan) => {
+        Lever::Weights(Weights::Bf16)
+            if is_card_unknown && trains_all_weights(digest, &plan.levers) =>
+        {
             " Do so only on a card that has bfloat16, such as an RTX 30 or an A100, or later. Weights in float16 cannot be trained."
         }
         _ => "",

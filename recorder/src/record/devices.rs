@@ -63,11 +63,9 @@ impl Sampler {
         let reserved = with_state(|state| state.journal.segments().reserved(device))?;
         let driver = self.driver.get_or_insert_with(Driver::load).as_ref()?;
         let (reading, is_virtual) = (driver.read(ordinal)?, driver.is_virtual);
-        let generation = driver.compute_capability(ordinal).map(|(major, minor)| Generation {
-            device,
-            major,
-            minor,
-        });
+        let is_first = !self.used.contains_key(&ordinal);
+        let capability = is_first.then(|| driver.compute_capability(ordinal)).flatten();
+        let generation = capability.map(|(major, minor)| Generation { device, major, minor });
         with_state(|state| {
             let last = self.used.entry(ordinal).or_insert_with(|| {
                 let (name, capacity) = (Text(reading.name), reading.capacity);

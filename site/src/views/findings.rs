@@ -18,15 +18,12 @@ pub fn essentials(finding: &Finding) -> AnyView {
             .collect::<Vec<_>>()
             .join("\n")
     };
-    let is_elsewhere = |edit: &whyoom_report::Edit| {
-        finding.locations.first().is_none_or(|line| line.label() != edit.at)
-    };
     view! {
         <p>{prose(&finding.summary)}</p>
         {labelled(finding.particulars())}
         {finding.edit.as_ref().map(|edit| view! {
             <div class="patch">
-                <pre>{is_elsewhere(edit).then(|| format!("@@ {} @@\n", printable(&edit.at)))}<del>{lines("-", &edit.before)}</del><ins>{lines("+", &edit.after)}</ins></pre>
+                <pre>{finding.is_edited_elsewhere().then(|| format!("@@ {} @@\n", printable(&edit.at)))}<del>{lines("-", &edit.before)}</del><ins>{lines("+", &edit.after)}</ins></pre>
                 {copy_button("Copy the patch", format!("@@ {} @@\n{}\n{}\n", printable(&edit.at), lines("-", &edit.before), lines("+", &edit.after)))}
             </div>
         })}

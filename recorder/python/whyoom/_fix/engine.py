@@ -76,7 +76,8 @@ def _combine(request: list[dict[str, Any]]) -> list[dict[str, object]] | None:
         by_file[Path(edit["file"])].append(edit["replacements"])
     edited: list[dict[str, object]] = []
     for path, wanted in by_file.items():
-        if any(it["crc32"] != crc32(path.read_bytes()) for it in wanted):
+        checksum = crc32(path.read_bytes())
+        if any(it["crc32"] != checksum for it in wanted):
             raise Refusal(f"{path.name} has changed meanwhile; record it again")
         source = Source(path)
         groups = [[Replacement(*one) for one in it["ranges"]] for it in wanted]

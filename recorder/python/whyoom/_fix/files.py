@@ -26,6 +26,7 @@ class Files:
         self._script, self._checksums, self._only_reads = script, checksums, only_reads
         self._root = Path.cwd().resolve()
         self._sources: dict[Path, Source] = {}
+        self._unchanged = functools.cache(self._find_unchanged)
         self.gap = ""
         """Why `values` does not cover the whole program, if it does not."""
 
@@ -42,7 +43,7 @@ class Files:
                 return None if "site-packages" in path.relative_to(self._root).parts else path
         return None
 
-    def _unchanged(self, recorded: str) -> Path | None:
+    def _find_unchanged(self, recorded: str) -> Path | None:
         """The file at that very path, wherever that is, if it has the recorded checksum."""
         with contextlib.suppress(OSError, ValueError, SyntaxError, RecursionError):
             path = Path(recorded).resolve()
@@ -112,8 +113,9 @@ class Files:
 
 def _imported_files(source: Source, folders: set[Path]) -> Iterator[tuple[str, Path]]:
     """Each with its top package. `folders` are those that may be on the program's `sys.path`."""
+    absolute_starts = {*folders, *source.path.parents[:2]}
     for node in ast.walk(source.tree):
-        starts = {*folders, *source.path.parents[:2]}
+        starts = absolute_starts
         if isinstance(node, ast.Import):
             modules = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from whyoom._fix.project import COMPREHENSIONS, Binding, Function, Project
 from whyoom._flow import name_of
 
-_MAKE_NUMBERS = {"item", "tolist", "numpy", "size", "dim", "numel", "float", "int", "len", "str"}
-"""As methods, all but `float` and `int`. Those convert a tensor."""
+_NUMBER_METHODS = {"item", "tolist", "numpy", "size", "dim", "numel", "len", "str"}
+_MAKE_NUMBERS = _NUMBER_METHODS | {"float", "int"}
+"""As methods, those two convert a tensor."""
 _DESCRIBE = {"shape", "ndim", "dtype", "device"}
 _MOVE = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "eval", "train"}
 _MAKE_EMPTY = {"list", "dict", "set", "deque", "defaultdict", "OrderedDict", "Counter"}
@@ -281,7 +282,7 @@ class Values:
                 results = (it for callee in self.callees(origin) for it in self.results(callee))
                 return all(map(self.is_tensor, results))
             case ast.Call(func=ast.Attribute(value=value, attr=method)):
-                makes_number = method in _MAKE_NUMBERS - _MOVE - {"int"} or method == "get"
+                makes_number = method in _NUMBER_METHODS or method == "get"
                 return not makes_number and self.is_tensor(value)
         return False
 
@@ -303,7 +304,7 @@ class Values:
             case ast.Call(func=ast.Name(id=name)):
                 return name in _MAKE_NUMBERS
             case ast.Call(func=ast.Attribute(attr=method)):
-                return method in _MAKE_NUMBERS - _MOVE - {"int"}
+                return method in _NUMBER_METHODS
         return False
 
     def is_unshared(self, holder: Binding | ast.Attribute) -> bool:
