@@ -59,6 +59,13 @@ def test_an_edit_cures_its_finding(name, added, is_safe, tmp_path):
     assert after.output == before.output or not is_safe
 
 
+def test_a_patch_that_cannot_be_written_is_an_error(tmp_path):
+    recorded(tmp_path)
+    with open("/dev/full", "w") as full:
+        done = fix(tmp_path, status=2, capture_output=False, stdout=full, stderr=subprocess.PIPE)
+    assert "No space left" in done.stderr
+
+
 @pytest.mark.cuda
 def test_moving_results_to_the_host_is_unsafe_and_works(write, tmp_path):
     script = write("""

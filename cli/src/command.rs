@@ -82,7 +82,7 @@ fn execute(host: &dyn Host, command: Command) -> Result<i64> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "whyoom", &mut script);
-            print(&String::from_utf8_lossy(&script))?;
+            print(&script)?;
         }
     }
     Ok(0)

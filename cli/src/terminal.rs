@@ -8,9 +8,9 @@ use whyoom_trace::text;
 pub type Result<T> = std::result::Result<T, String>;
 
 /// A closed pipe, as after `| head`, is no error.
-pub fn print(text: &str) -> Result<()> {
+pub fn print(text: &(impl AsRef<[u8]> + ?Sized)) -> Result<()> {
     let mut stdout = std::io::stdout();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+    match stdout.write_all(text.as_ref()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(format!("the output could not be written ({error}); send it elsewhere"))
         }

@@ -3,7 +3,7 @@
 mod compare;
 mod verify;
 
-use std::{fs, io::Write, path::Path};
+use std::{fs, path::Path};
 
 use whyoom_report::{Report, words};
 use whyoom_rules::Kind;
@@ -13,7 +13,7 @@ use crate::{
     edits::{self, Edit, EditedFile},
     files,
     host::Host,
-    terminal::{Result, say},
+    terminal::{Result, print, say},
 };
 
 const NOTHING_TO_OFFER: i64 = 1;
@@ -84,8 +84,7 @@ pub fn fix(host: &dyn Host, options: Fix) -> Result<i64> {
     }
     let edited = combine(host, &offers)?.unwrap_or_default();
     let patch: Vec<u8> = edited.iter().flat_map(|file| file.patch.clone()).collect();
-    // A closed pipe, as after `| head`, is no error.
-    let _ = std::io::stdout().write_all(&patch).and_then(|()| std::io::stdout().flush());
+    print(&patch)?;
     if options.apply {
         edited.iter().try_for_each(apply)?;
     }
