@@ -3,14 +3,38 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashSet;
-use whyoom_trace::{Dtype, Phase, Result, SiteId};
+use whyoom_trace::{Dtype, Phase, Result, SiteId, records};
 
 use crate::{
-    digest::{Axes, Evidence, Step, StepKind},
+    evidence::Evidence,
     facts,
     ledger::{self, Change},
+    lifetimes::Step,
     stages::Stages,
+    steps::StepKind,
 };
+
+records! {
+    /// What the dimensions of the model's input mean.
+    pub struct Axes {
+        pub batch_size: Option<u64>,
+        /// Inferred if it is only the first dimension.
+        pub evidence: Evidence,
+        /// The largest input that was sampled.
+        pub input: Vec<u64>,
+        pub batch_axis: Option<usize>,
+        /// One for a sequence, and two or three for an image.
+        pub length_axes: Vec<usize>,
+        pub length_varies: bool,
+    }
+}
+
+impl Axes {
+    /// The sequence's length, or the image's sides.
+    pub fn lengths(&self) -> Vec<u64> {
+        self.length_axes.iter().filter_map(|&axis| self.input.get(axis).copied()).collect()
+    }
+}
 
 struct Sample<'a> {
     dims: &'a [u64],

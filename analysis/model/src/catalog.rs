@@ -3,11 +3,41 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_semantics::is_library;
 use whyoom_trace::{
-    Capability, Code, End, Ending, Environment, Fact, ModuleId, NamedTensor, SiteId, SourceLine,
-    StackId, Tables, TensorKind, Trace,
+    Capability, Code, End, Ending, Environment, Fact, File, ModuleId, Name, NamedTensor, SiteId,
+    SourceLine, StackId, Tables, TensorKind, Trace, records,
 };
 
-use crate::digest::Frame;
+records! {
+    #[derive(Eq, Hash, PartialOrd, Ord)]
+    pub struct Frame {
+        pub file: File,
+        pub line: u32,
+        pub function: Name,
+        pub source: Code,
+    }
+}
+
+impl Frame {
+    /// Such as `train.py:12`.
+    pub fn label(&self) -> String {
+        format!("{}:{}", self.file.rsplit(['/', '\\']).next().unwrap_or_default(), self.line)
+    }
+
+    pub fn is_same_line(&self, other: &Frame) -> bool {
+        (&self.file, self.line) == (&other.file, other.line)
+    }
+}
+
+impl From<&SourceLine> for Frame {
+    fn from(at: &SourceLine) -> Self {
+        Frame {
+            file: at.file.clone(),
+            line: at.line,
+            source: at.source.clone(),
+            ..Frame::default()
+        }
+    }
+}
 
 /// The facts of one kind: `facts!(catalog, Search)`.
 #[macro_export]

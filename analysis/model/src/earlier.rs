@@ -11,8 +11,8 @@ use rustc_hash::FxHashMap;
 use whyoom_trace::{BlockId, Capability, Device, Phase, Result};
 
 use crate::{
+    breakdown::Role,
     catalog::Catalog,
-    digest::Role,
     ledger::{self, Change},
     lifetimes::{Fate, Lifetimes},
     sites::Sites,

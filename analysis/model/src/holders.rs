@@ -4,15 +4,46 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 use whyoom_trace::{
-    Block, BlockId, Fact, Held, Link, Occasion, Part, Position, Search, SiteId, TensorKind,
+    Block, BlockId, Fact, Held, Link, Occasion, Part, Path, Position, Search, SiteId, SourceLine,
+    TensorKind, records,
 };
 
 use crate::{
-    catalog::Catalog,
-    digest::{Evidence, Holder},
+    catalog::{Catalog, Frame},
+    evidence::Evidence,
     facts,
     steps::Steps,
 };
+
+records! {
+    pub struct Holder {
+        pub path: Path,
+        pub through_graph: bool,
+        pub writes: Vec<Frame>,
+        /// Inferred if it was seen with other blocks of the same site and age, and not with these.
+        pub evidence: Evidence,
+    }
+}
+
+impl Holder {
+    pub(crate) fn new(
+        holder: &whyoom_trace::Holder,
+        through_graph: bool,
+        evidence: Evidence,
+    ) -> Self {
+        Holder { through_graph, evidence, ..Holder::written_at(&holder.path, &holder.writes) }
+    }
+
+    pub(crate) fn written_at(path: &Path, writes: &[SourceLine]) -> Self {
+        let writes = writes.iter().take(3).map(Frame::from).collect();
+        Holder { path: path.clone(), writes, ..Holder::default() }
+    }
+
+    /// Whether the user's own code sets it. Nobody can `del` a library's local.
+    pub fn is_users(&self) -> bool {
+        !self.writes.is_empty()
+    }
+}
 
 /// One search's finding that a holder had some of a site's blocks.
 #[derive(Clone, Copy)]

@@ -6,11 +6,11 @@ use rustc_hash::FxHashSet;
 use whyoom_trace::{Block, BlockId, Device, Position, Result};
 
 use crate::{
-    digest::Timeline,
     ledger::{self, Change},
     lifetimes::Idle,
     needed::is_dead,
     stages::Stages,
+    timeline::Timeline,
 };
 
 /// Calls `found` with each block that was dead at some of the sorted `positions`, and their indexes.

@@ -13,10 +13,13 @@
 //! ```
 
 pub mod axes;
+mod breakdown;
 pub mod builder;
 pub mod catalog;
 pub mod digest;
 mod earlier;
+mod evidence;
+mod group;
 pub mod growth;
 pub mod holders;
 pub mod idle;
@@ -24,11 +27,11 @@ pub mod ledger;
 pub mod lifetimes;
 pub mod live_set;
 mod needed;
+mod numbers;
 pub mod roles;
 pub mod run;
 pub mod sites;
 pub mod stages;
 pub mod steps;
 pub mod stored;
-mod summary;
 pub mod timeline;

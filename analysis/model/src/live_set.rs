@@ -2,10 +2,12 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use whyoom_trace::{Block, Device, Phase, Position, Result, Segment, SiteId, TensorKind};
+use whyoom_trace::{Block, Device, Phase, Position, Result, Segment, SiteId, TensorKind, records};
 
 use crate::{
-    digest::{Breakdown, Evidence, Group, Moment, ParameterKinds, Role},
+    breakdown::{Breakdown, Role},
+    evidence::Evidence,
+    group::Group,
     holders::Holding,
     ledger,
     stages::Stages,
@@ -13,6 +15,35 @@ use crate::{
 
 /// How many sites, holders and modules a digest keeps of a moment.
 pub const LARGEST: usize = 8;
+
+records! {
+    /// What is alive at one position.
+    pub struct Moment {
+        pub position: Position,
+        pub step: Option<u64>,
+        pub epoch: u64,
+        pub phase: Phase,
+        pub allocated: u64,
+        pub reserved: u64,
+        pub breakdown: Breakdown,
+        pub parameters: ParameterKinds,
+        /// The largest few of each.
+        pub sites: Vec<Group>,
+        pub holders: Vec<Group>,
+        /// Saved activations alone.
+        pub modules: Vec<Group>,
+    }
+
+    /// The parts of [`Role::Parameters`]. A block is in one of them, or in none if it was not seen.
+    #[derive(Copy)]
+    pub struct ParameterKinds {
+        pub trainable: u64,
+        pub frozen: u64,
+        pub sharded: u64,
+        pub quantised: u64,
+        pub buffers: u64,
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Alive<'a> {

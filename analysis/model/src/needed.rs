@@ -2,14 +2,40 @@
 
 use rustc_hash::FxHashMap;
 use whyoom_semantics::Activity;
-use whyoom_trace::BlockId;
+use whyoom_trace::{BlockId, records};
 
 use crate::{
-    digest::{Dead, Evidence, Needed, Role, StepKind, Usage},
+    breakdown::Role,
+    evidence::Evidence,
+    group::Group,
+    growth::Usage,
     lifetimes::{DeviceLife, Idle},
     live_set::{Alive, LARGEST, LiveSet},
     stages::Stages,
+    steps::StepKind,
 };
+
+records! {
+    /// The peak had every block been freed at its last read.
+    pub struct Needed {
+        pub bytes: u64,
+        /// Inferred if reads were watched in other steps than the peak's.
+        pub evidence: Evidence,
+        /// What was alive at the real peak and never read again, and its largest holders.
+        pub dead_bytes: u64,
+        pub dead: Vec<Dead>,
+    }
+
+    pub struct Dead {
+        pub group: Group,
+        /// The last step that may have read any of it. `None` is the set-up.
+        pub since: Option<u64>,
+        /// The same, for the block that has been dead the longest.
+        pub earliest: Option<u64>,
+        /// It was made before the peak's step.
+        pub is_old: bool,
+    }
+}
 
 /// `None` if no whole step was watched, or if kernels ran whose reads cannot be seen.
 pub fn at_peak(stages: &Stages, life: &DeviceLife, peak: &LiveSet) -> Option<Needed> {

@@ -6,15 +6,17 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_semantics::Activity;
 use whyoom_trace::{
-    Block, BlockId, Capability, Dtype, Phase, Result, Shape, ShapeId, SiteId, TensorKind,
+    Block, BlockId, Capability, Dtype, Phase, Result, Shape, ShapeId, SiteId, TensorKind, records,
 };
 
-use crate::{
-    digest::{GrowingSite, Role},
-    earlier, facts,
-    growth::Inputs,
-    lifetimes::Fate,
-};
+use crate::{breakdown::Role, earlier, facts, growth::Inputs, lifetimes::Fate};
+
+records! {
+    pub struct GrowingSite {
+        pub site: SiteId,
+        pub leaks: bool,
+    }
+}
 
 /// What holds for all of a site's blocks.
 #[derive(Clone, Copy, Default)]

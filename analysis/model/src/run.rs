@@ -6,10 +6,11 @@ use whyoom_trace::{Error, Position, Result, Trace};
 
 use crate::{
     catalog::Catalog,
-    digest::{Digest, thin_evenly},
+    digest::{self, Digest},
     facts,
+    numbers::thin_evenly,
     stages::Stages,
-    stored, summary,
+    stored,
 };
 
 pub struct Run {
@@ -34,7 +35,7 @@ impl Run {
             progress,
         )?;
         let is_thinned = stored.is_some();
-        Ok(Run { digest: stored.map_or_else(|| summary::digest(&stages), Ok)?, is_thinned, stages })
+        Ok(Run { digest: stored.map_or_else(|| digest::find(&stages), Ok)?, is_thinned, stages })
     }
 
     pub fn trace(&self) -> &Trace {

@@ -2,15 +2,42 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_semantics::{Activity, Framework, Operator, is_torch};
-use whyoom_trace::{Capability, Phase, SiteId, StackId, Tables, TextId};
-
-use crate::{
-    catalog::Catalog,
-    digest::{Frame, Place},
+use whyoom_trace::{
+    Capability, Name, OperatorName, Phase, SiteId, StackId, Tables, TextId, records,
 };
+
+use crate::catalog::{Catalog, Frame};
 
 /// A place keeps this many of the user's frames inside a model, and as many outside it.
 const FRAMES_EACH_SIDE: usize = 2;
+
+records! {
+    /// A call site, in the user's terms.
+    pub struct Place {
+        /// The user's frames, innermost first. A library's frame only if there are none.
+        pub frames: Vec<Frame>,
+        /// How many of them are inside a model's forward.
+        pub in_model: usize,
+        pub module: Name,
+        pub op: OperatorName,
+        pub phase: Phase,
+        /// A bit for each [`whyoom_semantics::Framework`] in its stack.
+        pub frameworks: u32,
+        /// The user's line comes here through another library than PyTorch, which makes the call.
+        pub is_librarys: bool,
+    }
+}
+
+impl Place {
+    pub fn innermost(&self) -> Option<&Frame> {
+        self.frames.first()
+    }
+
+    /// The line that calls the model, or if there is no model, the innermost line.
+    pub fn outside_model(&self) -> Option<&Frame> {
+        self.frames.get(self.in_model).or(self.frames.last())
+    }
+}
 
 /// What all the frames of a stack add up to.
 #[derive(Clone, Copy, Default)]

@@ -2,18 +2,25 @@
 
 use std::collections::BTreeSet;
 
-use whyoom_trace::{Block, BlockId, Device, Result, SiteId};
+use whyoom_trace::{Block, BlockId, Device, Result, SiteId, records};
 
 use crate::{
+    breakdown::Role,
     catalog::Catalog,
-    digest::{Excerpts, GrowingSite, Place, Role},
     growth::{self, Found, Inputs},
     holders::Holders,
     lifetimes::{self, DeviceLife, Lifetimes},
-    roles::Roles,
-    sites::Sites,
-    steps::{self, Steps},
+    roles::{GrowingSite, Roles},
+    sites::{Place, Sites},
+    steps::{self, FirstStep, Steps},
 };
+
+records! {
+    pub struct Excerpts {
+        pub first_steps: Vec<FirstStep>,
+        pub growing_sites: Vec<GrowingSite>,
+    }
+}
 
 pub struct Stages {
     pub catalog: Catalog,

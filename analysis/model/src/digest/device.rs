@@ -1,15 +1,34 @@
 //! One device's part of a digest.
 
-use whyoom_trace::{Device, Phase, Position, Shape, Text, records};
+use rustc_hash::FxHashSet;
+use whyoom_semantics::Activity;
+use whyoom_trace::{Device, Phase, Position, Result, Text, records};
 
 use super::{
-    growth::{Growth, Yardstick},
-    places::{Frame, Group, Place},
-    roles::{Breakdown, Evidence, ParameterKinds},
-    steps::Step,
-    timeline::Timeline,
-    waste::{Cache, Kept, ToCome, Waste},
+    driver::{self, Reading},
+    habits::{self, EmptyCache, Float64},
+    kept::{self, Kept},
+    kv_cache::{self, Cache},
+    oom::{self, Oom},
+    unused_graph::{self, UnusedGraph},
+    unusual::{self, Unusual, Usual},
+    waste::{self, Waste},
+    worst::Worst,
 };
+use crate::{
+    breakdown::{Breakdown, Role},
+    facts,
+    group::Group,
+    growth::{Growth, Yardstick},
+    lifetimes::{DeviceLife, Step},
+    live_set::{Alive, LiveSet, Moment},
+    needed::{self, Needed},
+    numbers::thin_evenly,
+    stages::Stages,
+    timeline::Timeline,
+};
+
+const MOST_READINGS: usize = 500;
 
 records! {
     pub struct DeviceDigest {
@@ -65,121 +84,6 @@ records! {
         /// Only in a thinned trace, which has no events to draw from.
         pub overview: Option<Timeline>,
     }
-
-    #[derive(Copy)]
-    pub struct Reading {
-        pub position: Position,
-        pub used: u64,
-        pub reserved: u64,
-        pub other_processes: Option<u64>,
-    }
-
-    /// What is alive at one position.
-    pub struct Moment {
-        pub position: Position,
-        pub step: Option<u64>,
-        pub epoch: u64,
-        pub phase: Phase,
-        pub allocated: u64,
-        pub reserved: u64,
-        pub breakdown: Breakdown,
-        pub parameters: ParameterKinds,
-        /// The largest few of each.
-        pub sites: Vec<Group>,
-        pub holders: Vec<Group>,
-        /// Saved activations alone.
-        pub modules: Vec<Group>,
-    }
-
-    /// The peak had every block been freed at its last read.
-    pub struct Needed {
-        pub bytes: u64,
-        /// Inferred if reads were watched in other steps than the peak's.
-        pub evidence: Evidence,
-        /// What was alive at the real peak and never read again, and its largest holders.
-        pub dead_bytes: u64,
-        pub dead: Vec<Dead>,
-    }
-
-    pub struct Dead {
-        pub group: Group,
-        /// The last step that may have read any of it. `None` is the set-up.
-        pub since: Option<u64>,
-        /// The same, for the block that has been dead the longest.
-        pub earliest: Option<u64>,
-        /// It was made before the peak's step.
-        pub is_old: bool,
-    }
-
-    pub struct Usual {
-        pub step: Step,
-        /// How far four steps in five rise over their start, at most.
-        pub high_rise: u64,
-        pub inputs: Vec<Shape>,
-        pub inputs_vary: bool,
-    }
-
-    pub struct Unusual {
-        pub step: Step,
-        pub moment: Moment,
-        pub inputs: Vec<Shape>,
-        /// Roughly how many steps are nearly as high.
-        pub like_it: u64,
-        /// The sites that grew most.
-        pub changes: Vec<SiteChange>,
-    }
-
-    pub struct SiteChange {
-        pub now: Group,
-        pub usually: Group,
-    }
-
-    pub struct Oom {
-        pub count: u64,
-        /// Whether the program died of it.
-        pub fatal: bool,
-        /// No step or backward call follows it.
-        pub is_last: bool,
-        /// 0 for a CUDA library's own request, whose size is not known.
-        pub requested: u64,
-        pub shape: Shape,
-        pub to_come: Option<ToCome>,
-        pub device_free: Option<u64>,
-        /// In the main pool.
-        pub largest_free_block: u64,
-        pub free_in_private_pools: u64,
-        pub place: Place,
-        pub moment: Moment,
-        /// Where the earliest ones fall.
-        pub positions: Vec<Position>,
-    }
-
-    /// Graphs that no backward call runs, when they hold the most.
-    pub struct UnusedGraph {
-        pub group: Group,
-        pub step: u64,
-        pub allocated: u64,
-        /// Under `no_grad` a forward pass still needs a few of its tensors at a time.
-        pub largest_block: u64,
-        /// The highest peak of the steps that call backward.
-        pub training_peak: u64,
-        /// The line that calls the model, if training runs it too.
-        pub shared_line: Option<Frame>,
-        /// Then, the innermost of its callers that training does not run.
-        pub own_line: Option<Frame>,
-    }
-
-    pub struct Float64 {
-        pub largest: Group,
-        /// Of all the bytes that forward passes allocate.
-        pub share: f64,
-    }
-
-    pub struct EmptyCache {
-        pub place: Place,
-        /// In how many the call released memory.
-        pub steps: u64,
-    }
 }
 
 impl DeviceDigest {
@@ -209,28 +113,130 @@ impl DeviceDigest {
     }
 }
 
-impl Oom {
-    /// A launcher such as `multiprocessing.spawn` catches the error only to pass it on.
-    pub fn ended_the_work(&self) -> bool {
-        self.fatal || self.is_last
-    }
+/// `decoding` has the runs of steps that extend a key-value cache.
+pub(super) fn find(
+    stages: &Stages,
+    life: &DeviceLife,
+    decoding: &[(u64, u64)],
+) -> Result<DeviceDigest> {
+    let (device, steps) = (life.device, &life.steps);
+    let peak = LiveSet::at(stages, device, life.peak.position)?;
+    let worst = Worst::of(stages, life)?;
+    let gpu = facts!(stages.catalog, Gpu).rfind(|gpu| gpu.device == device);
+    let readings = driver::readings(stages, device);
+    let at_failure = life
+        .failures
+        .listed
+        .last()
+        .and_then(|failure| readings.iter().rfind(|one| one.position <= failure.position));
+    let usual = unusual::usual(stages, life)?;
+    let first_step = steps.first.first().filter(|_| steps.first.len() > 1);
+    let first_step_peak =
+        first_step.map(|step| LiveSet::at(stages, device, step.peak_at)).transpose()?;
+    let is_carried = |alive: &Alive| {
+        let made_forward =
+            matches!(stages.sites[alive.block.site].phase, Phase::Forward | Phase::DataLoader);
+        alive.is_old
+            && alive.role.is_per_step()
+            && made_forward
+            && !stages.roles.sites[alive.block.site.index()].grows
+            && stages.lifetimes.reads.sites[alive.block.site.index()].read == 0
+    };
+    let growths = stages.growths.iter().filter(|found| found.device == device);
+    Ok(DeviceDigest {
+        device,
+        gpu: gpu.map(|gpu| gpu.name.clone()).unwrap_or_default(),
+        is_virtual: gpu.is_some_and(|gpu| gpu.is_virtual),
+        generation: facts!(stages.catalog, Generation)
+            .find(|it| it.device == device)
+            .map(|it| it.major),
+        capacity: gpu.map(|gpu| gpu.capacity),
+        allowance: facts!(stages.catalog, Allowance)
+            .rfind(|it| it.device == device)
+            .map(|it| it.bytes),
+        peak_awaiting: life.peak_awaiting,
+        peak_without_trial: peak_without_trial(stages, life, &peak),
+        workspaces_refused: life.failures.workspaces_refused,
+        peak_allocated: life.peak.bytes,
+        peak_requested: life.peak_requested,
+        peak_reserved: life.peak_reserved,
+        allocated_at_end: life.end.allocated,
+        reserved_at_end: life.end.reserved,
+        outside: at_failure.or(readings.iter().max_by_key(|one| one.outside())).copied(),
+        least_outside: readings.iter().map(Reading::outside).min(),
+        readings: thin_evenly(&readings, MOST_READINGS),
+        steps: steps.buckets.iter().map(|&step| with_inference_kind(step, decoding)).collect(),
+        peak: peak.moment(),
+        needed: needed::at_peak(stages, life, &peak),
+        peak_without_carried: life.peak_without_carried,
+        left_by_steps: left_by_steps(stages, life)?,
+        first_step_peak: first_step_peak.map(|live| live.moment().breakdown),
+        unusual: usual
+            .as_ref()
+            .map(|usual| unusual::unusual(stages, life, usual, decoding))
+            .transpose()?
+            .flatten(),
+        usual,
+        oom: oom::find(&worst, life),
+        growths: growths.map(|found| found.growth.clone()).collect(),
+        carried: worst.live.by_holder(is_carried),
+        loaded: copies_of_parameters(stages, &peak),
+        unused_graph: unused_graph::find(stages, life, &peak)?,
+        float64: habits::float64(stages, life),
+        empty_cache: habits::empty_cache(stages, device),
+        waste: waste::find(&worst)?,
+        cache: kv_cache::find(&worst),
+        kept: if stages.catalog.is_moment() { kept::by_variable(&worst) } else { Vec::new() },
+        overview: None,
+    })
 }
 
-impl Reading {
-    /// What this process holds outside PyTorch, if that can be told.
-    pub fn own(&self) -> Option<u64> {
-        Some(self.outside().saturating_sub(self.other_processes?))
+/// At the last step's start, and at the end. A function that has returned has freed all that its
+/// steps left, so the end counts only if the parameters are still there.
+fn left_by_steps(stages: &Stages, life: &DeviceLife) -> Result<Option<u64>> {
+    let Some(last) = life.steps.last.filter(|_| stages.steps.training > 0) else { return Ok(None) };
+    let is_left = |alive: &&Alive| {
+        !alive.role.is_state()
+            && alive.role != Role::Gradients
+            && !stages.steps.is_set_up(alive.block.id)
+    };
+    let mut most = None;
+    for position in [last.start, last.end].into_iter().skip(usize::from(last.index == 0)) {
+        let live = LiveSet::at(stages, life.device, position)?;
+        if live.blocks.iter().any(|alive| alive.role == Role::Parameters) {
+            most = most
+                .max(Some(live.blocks.iter().filter(is_left).map(|alive| alive.block.size).sum()));
+        }
     }
-
-    pub fn outside(&self) -> u64 {
-        self.used.saturating_sub(self.reserved)
-    }
+    Ok(most)
 }
 
-impl Usual {
-    /// How high `step` would have got as one of the higher usual ones. A step that starts low, as
-    /// the first does with no gradients yet, rises further and gets no higher.
-    pub fn expected_peak(&self, step: &Step) -> u64 {
-        (step.at_start + self.high_rise).max(self.step.peak)
-    }
+fn with_inference_kind(step: Step, decoding: &[(u64, u64)]) -> Step {
+    Step { kind: unusual::inference_kind(step.index, decoding).unwrap_or(step.kind), ..step }
+}
+
+/// A dataset is loaded from a file too, but its tensors are not the size of a parameter.
+fn copies_of_parameters(stages: &Stages, peak: &LiveSet) -> Vec<Group> {
+    let requested = |alive: &Alive| stages.catalog.tables().shape(alive.block.shape).requested;
+    let sizes: FxHashSet<u64> =
+        peak.blocks.iter().filter(|alive| alive.role == Role::Parameters).map(requested).collect();
+    peak.by_holder(|alive| {
+        alive.role == Role::SetUp
+            && stages.sites[alive.block.site].context.is_under(Activity::LoadsCheckpoint)
+            && sizes.contains(&requested(alive))
+    })
+}
+
+/// With `cudnn.benchmark`, a convolution's first call takes the largest workspace that is free.
+/// A peak of 5.3 GiB in step 1, of which 5 are that, and of 0.4 in all later steps, gives 0.4.
+fn peak_without_trial(stages: &Stages, life: &DeviceLife, peak: &LiveSet) -> Option<u64> {
+    let is_trial = |alive: &&Alive| {
+        alive.role == Role::Workspaces && stages.sites[alive.block.site].operator.convolves
+    };
+    let workspace = peak.blocks.iter().filter(is_trial).map(|alive| alive.block.size).max()?;
+    let all = life.steps.first.iter().chain(&life.steps.buckets);
+    let later = all.filter(|step| step.start >= peak.position).map(|step| step.peak).max()?;
+    let is_first = stages.steps.index_at(peak.position) <= Some(0);
+    (is_first && later + workspace / 2 < life.peak.bytes)
+        .then(|| later.max(life.peak.bytes - workspace))
 }

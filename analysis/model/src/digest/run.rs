@@ -1,17 +1,27 @@
-//! The parts of a digest that all devices share.
+//! The part of a digest that all devices share.
 
-pub use whyoom_trace::Mark;
+use whyoom_semantics::Activity;
 use whyoom_trace::{
-    End, Ending, Environment, Membership, Name, Omission, OperatorName, Position, Remark, SafeEdit,
-    Sandbox, SiteId, Tick, records,
+    End, Ending, Environment, Fact, Mark, Membership, Name, Omission, Position, Remark, Result,
+    SafeEdit, Sandbox, Tick, records,
 };
 
 use super::{
-    device::DeviceDigest,
-    host::Host,
-    places::{Group, Place},
-    roles::Evidence,
+    autograd::{self, Autograd},
+    device::{self, DeviceDigest},
+    host::{self, Host},
 };
+use crate::{
+    axes::{self, Axes},
+    evidence::Evidence,
+    facts,
+    stages::{Excerpts, Stages},
+};
+
+const MOST_MARKS: usize = 200;
+const MOST_REMARKS: usize = 400;
+const MOST_EDITS: usize = 32;
+const MOST_INPUTS: usize = 3;
 
 records! {
     pub struct Digest {
@@ -67,70 +77,6 @@ records! {
         /// Only in a thinned trace that has some events, which cannot show these by themselves.
         pub excerpts: Option<Excerpts>,
     }
-
-    /// What the dimensions of the model's input mean.
-    pub struct Axes {
-        pub batch_size: Option<u64>,
-        /// Inferred if it is only the first dimension.
-        pub evidence: Evidence,
-        /// The largest input that was sampled.
-        pub input: Vec<u64>,
-        pub batch_axis: Option<usize>,
-        /// One for a sequence, and two or three for an image.
-        pub length_axes: Vec<usize>,
-        pub length_varies: bool,
-    }
-
-    pub struct Excerpts {
-        pub first_steps: Vec<FirstStep>,
-        pub growing_sites: Vec<GrowingSite>,
-    }
-
-    /// Where an excerpt starts, and the index of its first step.
-    pub struct FirstStep {
-        pub position: Position,
-        pub index: u64,
-    }
-
-    pub struct GrowingSite {
-        pub site: SiteId,
-        pub leaks: bool,
-    }
-
-    pub struct Autograd {
-        pub nodes_made: u64,
-        pub backwards: u64,
-        pub calls: Vec<BackwardCall>,
-        pub samples: Vec<GraphSample>,
-        /// The largest sampled graph, by module and by node type.
-        pub by_module: Vec<GraphPart>,
-        pub by_node: Vec<GraphPart>,
-        /// Leaves that require grad and are not parameters.
-        pub inputs_requiring_grad: Option<Group>,
-    }
-
-    pub struct BackwardCall {
-        pub place: Place,
-        pub count: u64,
-        pub retain_graph: bool,
-        pub create_graph: bool,
-        pub accumulates: bool,
-    }
-
-    pub struct GraphSample {
-        pub step: u64,
-        /// The walk ran out of time.
-        pub is_partial: bool,
-        pub nodes: u64,
-        pub saved_bytes: Option<u64>,
-    }
-
-    pub struct GraphPart {
-        pub module: Name,
-        pub op: OperatorName,
-        pub nodes: u64,
-        pub saved_bytes: Option<u64>,
-    }
 }
 
 impl Digest {
@@ -169,16 +115,66 @@ impl Digest {
     }
 }
 
-impl Axes {
-    /// The sequence's length, or the image's sides.
-    pub fn lengths(&self) -> Vec<u64> {
-        self.length_axes.iter().filter_map(|&axis| self.input.get(axis).copied()).collect()
-    }
-}
-
-impl Autograd {
-    /// The last call that keeps its graph, and not for a second derivative.
-    pub fn retaining_call(&self) -> Option<&BackwardCall> {
-        self.calls.iter().rfind(|call| call.retain_graph && !call.create_graph)
-    }
+pub(crate) fn find(stages: &Stages) -> Result<Digest> {
+    let Stages { catalog, steps, lifetimes, .. } = stages;
+    let (tally, axes) = (&lifetimes.autograd.tally, axes::find(stages)?);
+    let mut input_dims: Vec<Vec<u64>> = match axes.input.is_empty() {
+        true => catalog.input_dims().take(MOST_INPUTS).cloned().collect(),
+        false => vec![axes.input.clone()],
+    };
+    input_dims.dedup();
+    let decoding = if steps.training == 0 { &lifetimes.sites.decoding[..] } else { &[] };
+    let mut omissions: Vec<Omission> = facts!(catalog, Omitted).copied().take(8).collect();
+    omissions.extend(catalog.trace.has_gaps().then_some(Omission::Events));
+    Ok(Digest {
+        environment: Environment { private: Vec::new(), ..catalog.environment.clone() },
+        ending: catalog.end.clone().filter(|_| catalog.trace.intact),
+        events: lifetimes.devices.iter().map(|device| device.events).sum(),
+        end: catalog.trace.end(),
+        ticks: lifetimes.ticks.clone(),
+        rank: catalog.trace.rank(),
+        membership: catalog.trace.membership().cloned(),
+        omissions,
+        remarks: facts!(catalog, Remark).take(MOST_REMARKS).cloned().collect(),
+        sandbox: facts!(catalog, Sandbox).next_back().cloned(),
+        safe_edits: facts!(catalog, SafeEdit).take(MOST_EDITS).cloned().collect(),
+        axes,
+        input_dims,
+        optimizers: facts!(catalog, Optimizer).take(4).cloned().collect(),
+        marks: facts!(catalog, Mark).take(MOST_MARKS).cloned().collect(),
+        peak_resident: (catalog.trace.facts.iter())
+            .filter_map(|fact| match fact {
+                Fact::Resident { bytes, .. } => Some(*bytes),
+                Fact::Host(reading) => Some(reading.resident),
+                _ => None,
+            })
+            .max(),
+        unseen_weights: facts!(catalog, UnseenWeights).copied().max().unwrap_or(0),
+        host: host::find(stages),
+        is_moment: catalog.is_moment(),
+        frameworks: stages.sites.frameworks(),
+        steps: steps.count,
+        steps_evidence: steps.evidence,
+        training_steps: steps.training,
+        prefill_steps: decoding.iter().filter(|&&(first, _)| first > 0).count() as u64,
+        decode_steps: decoding.iter().map(|(first, last)| last.saturating_sub(*first) + 1).sum(),
+        epochs: steps.epochs,
+        steps_per_epoch: (steps.epochs > 1)
+            .then(|| steps.last_epoch_start as f64 / (steps.epochs - 1) as f64),
+        later_set_ups: steps.later_set_ups,
+        optimizer_steps: tally.optimizer_steps,
+        has_hidden_kernels: stages.sites.any_under(Activity::RunsHiddenKernels),
+        searches: facts!(catalog, Search).count() as u64,
+        unfinished_searches: facts!(catalog, Search).filter(|search| !search.finished).count()
+            as u64,
+        collection_count: tally.collection_count,
+        collections: tally.collections.clone(),
+        autograd: autograd::find(stages),
+        devices: lifetimes
+            .devices
+            .iter()
+            .map(|life| device::find(stages, life, decoding))
+            .collect::<Result<_>>()?,
+        excerpts: None,
+    })
 }

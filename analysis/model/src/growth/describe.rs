@@ -5,11 +5,13 @@ use std::cmp::Reverse;
 use whyoom_semantics::Activity;
 use whyoom_trace::{Ending, Link, Phase, SiteId};
 
-use super::{FEWEST, Inputs, Owner, RisingSite};
+use super::{
+    FEWEST, Inputs, Owner, RisingSite,
+    leak::{Growth, Usage},
+};
 use crate::{
-    digest::{Evidence, Group, Growth, Holder, StepKind, Usage, ratio},
-    facts,
-    lifetimes::Rise,
+    evidence::Evidence, facts, group::Group, holders::Holder, lifetimes::Rise, numbers::ratio,
+    steps::StepKind,
 };
 
 const MOST_SITES: usize = 5;

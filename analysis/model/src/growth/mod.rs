@@ -1,16 +1,17 @@
 //! The fifth stage: the sites whose blocks survive step after step, by the variable that holds them.
 
 mod describe;
+mod leak;
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use whyoom_trace::{Device, Ending, Occasion, Phase, SiteId, TensorKind};
 
+pub use self::leak::{Growth, Usage, Yardstick};
 use crate::{
     catalog::Catalog,
-    digest::{Growth, Holder, Yardstick},
     facts,
-    holders::{Container, Holders, Holding},
+    holders::{Container, Holder, Holders, Holding},
     lifetimes::{DeviceLife, Lifetimes, Rise, Trend},
     sites::Sites,
     steps::Steps,

@@ -9,11 +9,10 @@ use super::{
     autograd::StepNodes,
     clock::Clock,
     failures::{Failure, Failures},
-    step_log::{Peak, StepLog},
+    step_log::{Peak, Step, StepLog},
 };
 use crate::{
     catalog::Catalog,
-    digest::Step,
     facts,
     ledger::{Ledger, Totals},
     sites::Sites,

@@ -19,13 +19,14 @@ pub use self::{
     fates::{Fate, Fates},
     reads::{Idle, Reads},
     site_uses::SiteUses,
+    step_log::{Step, merge_steps},
     trend::{Rise, Trend},
 };
 use self::{clock::Clock, devices::Devices, fates::FateWatcher, reads::ReadWatcher};
 use crate::{
     catalog::Catalog,
-    digest::thin_evenly,
     ledger::{self, Change},
+    numbers::thin_evenly,
     sites::Sites,
     steps::Steps,
 };

@@ -3,15 +3,11 @@
 use whyoom_trace::{Ending, ModuleId, StackId, Tables, Time};
 
 use super::{
-    list::Steps,
+    list::{StepKind, Steps},
     loops::{self, Loop, LoopKind},
     visits::{Counts, Deed, Visit, Visits},
 };
-use crate::{
-    catalog::Catalog,
-    digest::{Evidence, StepKind},
-    sites::Sites,
-};
+use crate::{catalog::Catalog, evidence::Evidence, sites::Sites};
 
 /// A step that has begun. If it ends with no work done, as after a loader's last batch, it was none.
 #[derive(Default)]

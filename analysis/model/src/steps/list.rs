@@ -2,12 +2,31 @@
 
 use std::ops::Range;
 
-use whyoom_trace::{BlockId, Position, Time, limits};
+use whyoom_trace::{BlockId, Position, Time, limits, open_enum, records};
 
-use crate::digest::{Evidence, FirstStep, StepKind};
+use crate::evidence::Evidence;
 
 /// Beyond this, only every second step's start is kept, then every fourth.
 const MOST_BOUNDARIES: usize = 1 << 21;
+
+open_enum! {
+    pub enum StepKind {
+        /// Any step that does not train and is neither of the last two kinds.
+        Evaluation,
+        Training,
+        /// It fills a key-value cache that the next step extends.
+        Prefill,
+        Decode,
+    }
+}
+
+records! {
+    /// Where an excerpt starts, and the index of its first step.
+    pub struct FirstStep {
+        pub position: Position,
+        pub index: u64,
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Boundary {

@@ -12,7 +12,7 @@ mod visits;
 
 use whyoom_trace::Result;
 
-pub use self::list::{Boundary, Steps};
+pub use self::list::{Boundary, FirstStep, StepKind, Steps};
 use self::{cutter::Cutter, visits::Visits};
 use crate::{catalog::Catalog, sites::Sites};
 

@@ -2,10 +2,7 @@
 
 use whyoom_trace::{open_enum, records};
 
-use super::{
-    places::{Group, Holder},
-    roles::{Evidence, ratio},
-};
+use crate::{evidence::Evidence, group::Group, holders::Holder, numbers::ratio};
 
 /// Detached tensors are a leak from this share of the usual peak, or at this rate: a rate that looks
 /// harmless in a short recording fills a GPU in a day.

@@ -1,4 +1,4 @@
-//! What a block is for, and how well a claim is known.
+//! The roles that a block can have, and a sum of bytes for each.
 
 use std::ops::{Index, IndexMut};
 
@@ -20,12 +20,6 @@ open_enum! {
         Communication,
     }
 
-    /// From the strongest to the weakest.
-    pub enum Evidence {
-        Measured,
-        Inferred,
-        Unknown,
-    }
 }
 
 impl Role {
@@ -105,20 +99,4 @@ impl Breakdown {
     pub fn parts(&self) -> [(Role, u64); Role::ALL.len()] {
         Role::ALL.map(|role| (role, self[role]))
     }
-}
-
-records! {
-    /// The parts of [`Role::Parameters`]. A block is in one of them, or in none if it was not seen.
-    #[derive(Copy)]
-    pub struct ParameterKinds {
-        pub trainable: u64,
-        pub frozen: u64,
-        pub sharded: u64,
-        pub quantised: u64,
-        pub buffers: u64,
-    }
-}
-
-pub fn ratio(part: u64, whole: u64) -> f64 {
-    part as f64 / whole.max(1) as f64
 }

@@ -2,21 +2,25 @@
 
 use rustc_hash::FxHashMap;
 use whyoom_semantics::Activity;
-use whyoom_trace::{BlockId, Phase, SiteId};
+use whyoom_trace::{BlockId, Phase, SiteId, records};
 
 use super::worst::Worst;
-use crate::{
-    digest::{PartlyRead, Role, ratio},
-    facts,
-    live_set::Alive,
-};
+use crate::{breakdown::Role, facts, group::Group, live_set::Alive, numbers::ratio};
 
 /// Reading up to this share is reading little. A chunk of two or three is not.
 const LITTLE: f64 = 0.25;
 
+records! {
+    pub struct PartlyRead {
+        pub group: Group,
+        /// Of its elements: in all, or for a dataset, in one step.
+        pub share: f64,
+    }
+}
+
 /// A result of the forward pass, with what it was cast from: `logits.float()[:, -1]` reads all of
 /// the logits, for nothing.
-pub fn result(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> {
+pub(super) fn result(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> {
     if stages.sites.any_under(Activity::RunsHiddenKernels) {
         return None;
     }
@@ -48,7 +52,7 @@ pub fn result(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> {
 }
 
 /// Set-up data of which a step reads a little.
-pub fn dataset(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> {
+pub(super) fn dataset(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> {
     let steps = |coverage: &whyoom_trace::Coverage| {
         let first = stages.steps.index_at(coverage.start + 1).unwrap_or(0);
         Some(stages.steps.index_at(coverage.end)?.saturating_sub(first) + 1)

@@ -1,16 +1,38 @@
 //! What each variable keeps, in a trace of one moment.
 
-use whyoom_trace::{Holder, Link, Path};
+use whyoom_trace::{Holder, Link, Path, open_enum, records};
 
 use super::worst::Worst;
-use crate::{
-    digest::{Kept, KeptAs, Role},
-    live_set::Alive,
-};
+use crate::{breakdown::Role, group::Group, live_set::Alive};
 
 const MOST: usize = 24;
 
-pub fn by_variable(Worst { live, .. }: &Worst) -> Vec<Kept> {
+open_enum! {
+    pub enum KeptAs {
+        Tensors,
+        Graphs,
+        Model,
+        Gradients,
+        OptimizerState,
+        Output,
+        Traceback,
+        Garbage,
+    }
+}
+
+records! {
+    /// What one variable keeps, in a trace of one moment.
+    pub struct Kept {
+        pub variable: Path,
+        pub what: KeptAs,
+        pub group: Group,
+        pub tensors: u64,
+        /// Other variables that keep some of the same.
+        pub others: Vec<Path>,
+    }
+}
+
+pub(super) fn by_variable(Worst { live, .. }: &Worst) -> Vec<Kept> {
     let key = |alive: &Alive| {
         alive.holder.map(|(holding, _)| (variable(holding.holder), kept_as(alive, holding.holder)))
     };

@@ -3,14 +3,16 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use whyoom_semantics::Activity;
-use whyoom_trace::{Device, Phase, Result, Shape, SiteId};
+use whyoom_trace::{Device, Phase, Result, Shape, SiteId, records};
 
 use crate::{
-    digest::{Role, SiteChange, Step, StepKind, Unusual, Usual},
+    breakdown::Role,
+    group::Group,
     ledger::{self, Change},
-    lifetimes::DeviceLife,
-    live_set::{Alive, LiveSet},
+    lifetimes::{DeviceLife, Step},
+    live_set::{Alive, LiveSet, Moment},
     stages::Stages,
+    steps::StepKind,
 };
 
 const MOST_INPUTS: usize = 3;
@@ -20,13 +22,46 @@ const UNUSUAL_RISE: f64 = 1.3;
 /// Fewer steps than this have no usual one.
 const FEWEST_STEPS: u64 = 5;
 
+records! {
+    pub struct Usual {
+        pub step: Step,
+        /// How far four steps in five rise over their start, at most.
+        pub high_rise: u64,
+        pub inputs: Vec<Shape>,
+        pub inputs_vary: bool,
+    }
+
+    pub struct Unusual {
+        pub step: Step,
+        pub moment: Moment,
+        pub inputs: Vec<Shape>,
+        /// Roughly how many steps are nearly as high.
+        pub like_it: u64,
+        /// The sites that grew most.
+        pub changes: Vec<SiteChange>,
+    }
+
+    pub struct SiteChange {
+        pub now: Group,
+        pub usually: Group,
+    }
+}
+
+impl Usual {
+    /// How high `step` would have got as one of the higher usual ones. A step that starts low, as
+    /// the first does with no gradients yet, rises further and gets no higher.
+    pub fn expected_peak(&self, step: &Step) -> u64 {
+        (step.at_start + self.high_rise).max(self.step.peak)
+    }
+}
+
 /// `decoding` has the runs of steps that extend a key-value cache.
-pub fn inference_kind(step: u64, decoding: &[(u64, u64)]) -> Option<StepKind> {
+pub(super) fn inference_kind(step: u64, decoding: &[(u64, u64)]) -> Option<StepKind> {
     let &(first, _) = decoding.get(decoding.partition_point(|&(_, last)| last < step))?;
     (first <= step + 1).then_some(if first <= step { StepKind::Decode } else { StepKind::Prefill })
 }
 
-pub fn usual(stages: &Stages, life: &DeviceLife) -> Result<Option<Usual>> {
+pub(super) fn usual(stages: &Stages, life: &DeviceLife) -> Result<Option<Usual>> {
     let samples = life.steps.main_samples();
     let (Some(step), Some(high)) = (samples.quantile(0.5), samples.quantile(0.8)) else {
         return Ok(None);
@@ -43,7 +78,7 @@ pub fn usual(stages: &Stages, life: &DeviceLife) -> Result<Option<Usual>> {
     Ok(Some(Usual { step, high_rise: high.rise(), inputs, inputs_vary }))
 }
 
-pub fn unusual(
+pub(super) fn unusual(
     stages: &Stages,
     life: &DeviceLife,
     usual: &Usual,

@@ -1,0 +1,111 @@
+//! Attention matrices, which a fused kernel would not allocate.
+
+use whyoom_semantics::Activity;
+use whyoom_trace::{Phase, Result, Shape, ShapeId, SiteId, open_enum, records};
+
+use super::worst::Worst;
+use crate::{
+    group::Group,
+    ledger::{self, Change},
+    live_set::Alive,
+};
+
+open_enum! {
+    pub enum AttentionSource {
+        /// Products and a softmax, written out.
+        Written,
+        /// `nn.MultiheadAttention`, asked for its weights.
+        Weights,
+        /// `scaled_dot_product_attention`, with arguments that no fused kernel takes.
+        Fallback,
+    }
+}
+
+records! {
+    pub struct Attention {
+        pub matrices: Group,
+        pub source: AttentionSource,
+    }
+}
+
+pub(super) fn find(worst: &Worst) -> Result<Option<Attention>> {
+    let (stages, found) = (worst.stages, attention_matrices(worst)?);
+    let shapes: Vec<&Shape> =
+        found.iter().map(|&(_, id)| stages.catalog.tables().shape(id)).collect();
+    let largest = found.iter().zip(&shapes).max_by_key(|(_, shape)| shape.requested);
+    let Some((&(site, _), &shape)) = largest else { return Ok(None) };
+    let meaning = &stages.sites[site];
+    let source = match () {
+        () if meaning.operator.is_fused_attention => AttentionSource::Fallback,
+        () if meaning.context.is_under(Activity::AttendsWithWeights) => AttentionSource::Weights,
+        () => AttentionSource::Written,
+    };
+    Ok(Some(Attention { matrices: worst.all_like(site, shape, &shapes), source }))
+}
+
+/// The first matrix of each size that is a product, goes through a softmax, and is multiplied again.
+///
+/// A classifier's softmax comes from a linear layer, and no product follows it. In a step that ran
+/// out, the second product may not have had its turn, and a square shape stands in for it.
+fn attention_matrices(worst: &Worst) -> Result<Vec<(SiteId, ShapeId)>> {
+    const MOST: usize = 64;
+    /// Events after the peak, which may fall between the softmax and the second product.
+    const LOOK_AHEAD: u64 = 64;
+    let Worst { stages, live, .. } = worst;
+    let tables = stages.catalog.tables();
+    let (mut found, mut product, mut weights) = (Vec::new(), 0, None);
+    let mut visit =
+        |site: SiteId, id: ShapeId| {
+            let (meaning, shape) = (&stages.sites[site], tables.shape(id));
+            let is_batched = shape.dims.as_ref().is_some_and(|dims| dims.len() >= 3);
+            let mut matrix = None;
+            if meaning.phase != Phase::Forward || !is_batched {
+                return;
+            } else if meaning.operator.multiplies_matrices {
+                matrix = weights.take_if(|_| shape.elements() != product);
+                product = shape.elements();
+            } else if meaning.operator.is_softmax && shape.elements() == product {
+                weights = Some((site, id));
+            } else if meaning.operator.is_fused_attention && !tables.site(site).device.is_host() {
+                // On the CPU, dropout alone rules the fused kernel out.
+                matrix =
+                    Some((site, id)).filter(|_| is_square(shape) && is_product(worst, site, shape));
+            }
+            found.extend(matrix.filter(|new| {
+                found.len() < MOST && found.iter().all(|old: &(_, _)| old.1 != new.1)
+            }));
+        };
+    let start = stages.steps.at(live.position).map_or(0, |step| step.time.position);
+    let end = if worst.failed.is_some() {
+        live.position
+    } else {
+        live.position.saturating_add(LOOK_AHEAD)
+    };
+    ledger::replay(&stages.catalog.trace, start..end, |_, change, _| {
+        if let Change::Alloc { block, .. } = change {
+            visit(block.site, block.shape);
+        }
+    })?;
+    worst.failed.iter().for_each(|failed| visit(failed.site, failed.shape));
+    found.extend(weights.filter(|&(_, id)| worst.failed.is_some() && is_square(tables.shape(id))));
+    Ok(found)
+}
+
+fn is_square(shape: &Shape) -> bool {
+    matches!(shape.dims.as_deref(), Some([.., rows, columns]) if rows == columns)
+}
+
+/// A fused kernel's result is square too, where the length equals a head's size. It makes no other
+/// block of that size, and the fallback's products and softmax do.
+fn is_product(worst: &Worst, site: SiteId, shape: &Shape) -> bool {
+    let (stages, length) = (worst.stages, shape.dims.iter().flatten().last());
+    let is_another = |alive: &Alive| {
+        let other = stages.catalog.tables().shape(alive.block.shape);
+        let dims = other.dims.as_deref().unwrap_or_default();
+        alive.block.site == site
+            && dims.len() >= 3
+            && dims.iter().rev().nth(1) == length
+            && !is_square(other)
+    };
+    worst.live.blocks.iter().any(is_another)
+}

@@ -1,0 +1,58 @@
+//! Accidental broadcasts, such as `[N, 1] - [N]`, whose result is `[N, N]`.
+
+use whyoom_trace::{Operand, Phase, Shape, SiteId, Tables, records};
+
+use super::worst::Worst;
+use crate::{facts, group::Group};
+
+records! {
+    pub struct Broadcast {
+        pub results: Group,
+        /// Of each operand.
+        pub elements: u64,
+        /// Of the operands' blocks.
+        pub operands: Vec<Shape>,
+    }
+}
+
+pub(super) fn find(worst: &Worst) -> Option<Broadcast> {
+    let (stages, tables) = (worst.stages, worst.stages.catalog.tables());
+    let largest = |site: SiteId| tables.shape(stages.lifetimes.sites.uses[site.index()].largest.1);
+    let found = facts!(stages.catalog, Broadcast).take(256).filter_map(|fact| {
+        let operator = stages.sites[fact.site].operator;
+        let operands: Vec<Shape> =
+            fact.operands.iter().map(|one| tables.shape(one.block).clone()).collect();
+        let is_slip = operator.is_loss
+            || (operator.is_elementwise && differ_by_a_one(tables, &fact.operands));
+        // Where the batch varies, the first result is not the largest.
+        let asked = worst.failed.filter(|failed| failed.site == fact.site);
+        let results =
+            [tables.shape(asked.map_or(fact.result, |failed| failed.shape)), largest(fact.site)];
+        let result = results.into_iter().max_by_key(|shape| shape.requested)?;
+        // Squared distances are `x2 + y2 - 2 * x @ y.T`, with the same shapes on purpose.
+        let is_pairwise = |site: SiteId| {
+            stages.sites[site].operator.multiplies_matrices && largest(site).dims == result.dims
+        };
+        (is_slip
+            && stages.sites[fact.site].phase == Phase::Forward
+            && !stages.catalog.site_ids().any(is_pairwise))
+        .then(|| Broadcast {
+            results: worst.all_like(fact.site, result, &[result]),
+            elements: fact.elements,
+            operands,
+        })
+    });
+    found.max_by_key(|one| one.results.bytes)
+}
+
+/// `[N, 1]` beside `[N]`, or `[B, 1, H, W]` beside `[B, H, W]`, where the first was allocated with
+/// its 1. Whoever means a broadcast makes a view such as `x[:, None]`, whose block has no such 1.
+fn differ_by_a_one(tables: &Tables, operands: &[Operand]) -> bool {
+    let has_one_more = |long: &Operand, short: &Operand| {
+        let dims = tables.shape(long.block).dims.as_deref().unwrap_or_default();
+        dims.get(1) == Some(&1)
+            && dims.len() == long.dimensions
+            && dims.len() - 1 == short.dimensions
+    };
+    matches!(operands, [first, second] if has_one_more(first, second) || has_one_more(second, first))
+}

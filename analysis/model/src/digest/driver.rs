@@ -1,0 +1,41 @@
+//! The driver's view of a device: what `nvidia-smi` shows.
+
+use whyoom_trace::{Device, Position, records};
+
+use crate::{facts, stages::Stages};
+
+records! {
+    #[derive(Copy)]
+    pub struct Reading {
+        pub position: Position,
+        pub used: u64,
+        pub reserved: u64,
+        pub other_processes: Option<u64>,
+    }
+}
+
+impl Reading {
+    /// What this process holds outside PyTorch, if that can be told.
+    pub fn own(&self) -> Option<u64> {
+        Some(self.outside().saturating_sub(self.other_processes?))
+    }
+
+    pub fn outside(&self) -> u64 {
+        self.used.saturating_sub(self.reserved)
+    }
+}
+
+pub(super) fn readings(stages: &Stages, device: Device) -> Vec<Reading> {
+    let ours = facts!(stages.catalog, Driver).filter(|read| read.device == device);
+    ours.map(|read| Reading {
+        position: read.position,
+        used: read.used,
+        reserved: read.reserved,
+        // NVML's list leaves out other containers and graphics, so theirs is all that is not ours.
+        other_processes: match read.this_process {
+            Some(ours) => (ours >= read.reserved).then(|| read.used.saturating_sub(ours)),
+            None => read.other_processes,
+        },
+    })
+    .collect()
+}

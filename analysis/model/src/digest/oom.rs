@@ -1,0 +1,112 @@
+//! A device's last out-of-memory error, and what the run would still have needed after it.
+
+use rustc_hash::FxHashSet;
+use whyoom_semantics::state_per_parameter;
+use whyoom_trace::{Device, Ending, Name, Position, Shape, records};
+
+use super::{unoptimized, worst::Worst};
+use crate::{
+    breakdown::Role, facts, lifetimes::DeviceLife, live_set::Moment, sites::Place, stages::Stages,
+    steps::StepKind,
+};
+
+const MOST_OOMS_LISTED: usize = 50;
+
+records! {
+    pub struct Oom {
+        pub count: u64,
+        /// Whether the program died of it.
+        pub fatal: bool,
+        /// No step or backward call follows it.
+        pub is_last: bool,
+        /// 0 for a CUDA library's own request, whose size is not known.
+        pub requested: u64,
+        pub shape: Shape,
+        pub to_come: Option<ToCome>,
+        pub device_free: Option<u64>,
+        /// In the main pool.
+        pub largest_free_block: u64,
+        pub free_in_private_pools: u64,
+        pub place: Place,
+        pub moment: Moment,
+        /// Where the earliest ones fall.
+        pub positions: Vec<Position>,
+    }
+
+    /// What the first optimizer step would have needed, had the run got that far.
+    pub struct ToCome {
+        pub gradients: u64,
+        /// `None` for an optimizer that was not found, or whose state is not known.
+        pub optimizer_state: Option<u64>,
+        pub optimizer: Name,
+    }
+}
+
+impl Oom {
+    /// A launcher such as `multiprocessing.spawn` catches the error only to pass it on.
+    pub fn ended_the_work(&self) -> bool {
+        self.fatal || self.is_last
+    }
+}
+
+pub(super) fn find(worst: &Worst, life: &DeviceLife) -> Option<Oom> {
+    let (Worst { stages, live, .. }, failure) = (worst, life.failures.listed.last()?);
+    let moment = Moment { phase: stages.sites[failure.site].phase, ..live.moment() };
+    let private = private_segments(stages, life.device, failure.position);
+    let (pooled, main): (Vec<_>, Vec<_>) =
+        live.free_blocks().into_iter().partition(|(segment, _)| private.contains(&segment.address));
+    let [pooled, main] = [pooled, main]
+        .map(|segments| segments.into_iter().flat_map(|(_, free)| free).map(|(_, size)| size));
+    Some(Oom {
+        count: life.failures.count,
+        fatal: stages.catalog.ended(Ending::OutOfMemory),
+        is_last: stages.lifetimes.autograd.tally.last_work < failure.position,
+        requested: failure.requested,
+        device_free: failure.device_free,
+        largest_free_block: main.max().unwrap_or(0),
+        free_in_private_pools: pooled.sum(),
+        place: stages.place(failure.site),
+        shape: stages.catalog.tables().shape(worst.failed?.shape).clone(),
+        to_come: to_come(worst, &moment),
+        moment,
+        positions: life
+            .failures
+            .listed
+            .iter()
+            .take(MOST_OOMS_LISTED)
+            .map(|failure| failure.position)
+            .collect(),
+    })
+}
+
+/// The addresses of the segments in private pools, by the listing that is nearest to `position`.
+fn private_segments(stages: &Stages, device: Device, position: Position) -> FxHashSet<u64> {
+    let all = facts!(stages.catalog, Pool).filter(|pool| pool.device == device);
+    let nearest = all.clone().map(|pool| pool.position).min_by_key(|at| at.abs_diff(position));
+    all.filter(|pool| Some(pool.position) == nearest && pool.pool != 0)
+        .map(|pool| pool.address)
+        .collect()
+}
+
+/// Each trainable parameter gets a gradient of its size, and under AdamW two more such tensors.
+fn to_come(worst: &Worst, moment: &Moment) -> Option<ToCome> {
+    let Worst { stages, failed, .. } = worst;
+    let has_stepped =
+        stages.lifetimes.autograd.tally.first_optimizer_step.is_some_and(|at| at < moment.position);
+    let trains = stages.steps.at(moment.position)?.kind == Some(StepKind::Training);
+    let trainable = moment.parameters.trainable;
+    if failed.is_none() || has_stepped || !trains || trainable == 0 {
+        return None;
+    }
+    let optimized =
+        trainable.saturating_sub(unoptimized::find(worst).map_or(0, |found| found.gradient_bytes));
+    // With several optimizers, the one with the least state gives a lower bound.
+    let optimizer = facts!(stages.catalog, Optimizer).min_by_key(|name| state_per_parameter(name));
+    let state = optimizer.and_then(|name| state_per_parameter(name)).map(|times| times * optimized);
+    Some(ToCome {
+        gradients: optimized.saturating_sub(moment.breakdown[Role::Gradients]),
+        optimizer_state: state
+            .map(|state| state.saturating_sub(moment.breakdown[Role::OptimizerState])),
+        optimizer: optimizer.cloned().unwrap_or_default(),
+    })
+}

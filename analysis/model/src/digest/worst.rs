@@ -1,0 +1,43 @@
+//! A device's worst moment: its last OOM, or else its peak.
+
+use whyoom_trace::{Block, Result, Shape, ShapeId, SiteId};
+
+use crate::{facts, group::Group, lifetimes::DeviceLife, live_set::LiveSet, stages::Stages};
+
+pub struct Worst<'a> {
+    pub stages: &'a Stages,
+    pub live: LiveSet<'a>,
+    /// The block that the OOM was for. It has no id, and may have no shape.
+    pub failed: Option<Block>,
+}
+
+impl<'a> Worst<'a> {
+    pub fn of(stages: &'a Stages, life: &DeviceLife) -> Result<Self> {
+        let failure = life.failures.listed.last();
+        let failed = failure.map(|failure| {
+            let request =
+                facts!(stages.catalog, FailedRequest).rfind(|one| one.position == failure.position);
+            let shape = request.map_or(ShapeId::NONE, |request| request.shape);
+            Block { site: failure.site, shape, size: failure.requested, ..Block::default() }
+        });
+        let position = failure.map_or(life.peak.position, |failure| failure.position);
+        Ok(Worst { stages, live: LiveSet::at(stages, life.device, position)?, failed })
+    }
+
+    /// Described by `site` and `shape`. A product is allocated with its batch's dimensions as one.
+    pub(super) fn all_like(&self, site: SiteId, shape: &Shape, shapes: &[&Shape]) -> Group {
+        let key = |shape: &Shape| (shape.elements(), shape.dims.iter().flatten().last().copied());
+        let keys: Vec<_> = shapes.iter().map(|shape| key(shape)).collect();
+        let is_like = |id: ShapeId| keys.contains(&key(self.stages.catalog.tables().shape(id)));
+        let alive = self.live.blocks.iter().filter(|alive| alive.role.is_per_step());
+        let blocks =
+            alive.map(|alive| alive.block).chain(self.failed).filter(|block| is_like(block.shape));
+        Group {
+            bytes: blocks.clone().map(|block| block.size).sum(),
+            blocks: blocks.count() as u64,
+            place: self.stages.place(site),
+            shape: shape.clone(),
+            ..Group::default()
+        }
+    }
+}
