@@ -120,9 +120,7 @@ enum WeightsName {
 }
 
 fn kind(name: &str) -> Result<Kind, String> {
-    let kind = serde_json::from_value::<Kind>(name.into())
-        .ok()
-        .filter(|&kind| Lever::fixing(kind).is_some());
+    let kind = name.parse::<Kind>().ok().filter(|&kind| Lever::fixing(kind).is_some());
     kind.ok_or(
         "write graph-retained, tensors-accumulated, reference-cycle, grad-in-eval or carry-over"
             .into(),

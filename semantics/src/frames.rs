@@ -1,7 +1,10 @@
 //! What a Python frame shows the program to be doing.
 
+use enumset::EnumSetType;
+use strum::FromRepr;
+
 /// Traces store these numbers, so they never change.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default, EnumSetType, FromRepr)]
 #[repr(u8)]
 pub enum Activity {
     #[default]
@@ -109,8 +112,7 @@ impl Activity {
 
     /// A number from a later release means nothing here.
     pub fn from_number(number: u8) -> Self {
-        let all = LIBRARY_FRAMES.iter().map(|row| row.2).chain(CONVENTIONS.map(|row| row.1));
-        all.into_iter().find(|&activity| activity as u8 == number).unwrap_or(Other)
+        Self::from_repr(number).unwrap_or(Other)
     }
 }
 

@@ -1,9 +1,13 @@
 //! The libraries whose own settings a fix can be given in.
 
+use enumset::{EnumSet, EnumSetType};
+use serde::Deserialize;
+
 use crate::is_library;
 
 /// Traces store these numbers, so they never change. Where several ran, the first counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Debug, Deserialize, EnumSetType)]
+#[enumset(serialize_repr = "u32")]
 pub enum Framework {
     Torchmetrics = 0,
     Trainer = 1,
@@ -14,18 +18,29 @@ pub enum Framework {
     Accelerate = 6,
     /// `nn.DataParallel` on several GPUs, in one process.
     DataParallel = 7,
+    /// A pipeline or a model of diffusers.
+    Diffusers = 8,
+    Ultralytics = 9,
 }
+
+/// A set of frameworks. It is stored as a number with one bit for each. Bits that a later release
+/// has added are ignored when it is read.
+pub type Frameworks = EnumSet<Framework>;
 
 use Framework::*;
 
 /// Two parts of a library file's path: files that run only if the program uses that framework, and
 /// not just imports it or its tokenizers. The first match counts.
-const FILES: [(&str, &str, Framework); 8] = [
+const FILES: [(&str, &str, Framework); 12] = [
     ("/torchmetrics/", "/metric.py", Torchmetrics),
     ("/transformers/", "/trainer.py", Trainer),
     ("lightning/", "/trainer/trainer.py", Lightning),
     ("/torch/", "/distributed/fsdp/", Fsdp),
     ("/peft/", "/peft_model.py", Peft),
+    ("/diffusers/", "/diffusers/pipelines/", Diffusers),
+    ("/diffusers/", "/diffusers/models/", Diffusers),
+    ("/ultralytics/", "/ultralytics/engine/", Ultralytics),
+    ("/ultralytics/", "/ultralytics/nn/", Ultralytics),
     ("/transformers/", "/modeling_", Transformers),
     ("/accelerate/", "/accelerator.py", Accelerate),
     ("/torch/", "/nn/parallel/parallel_apply.py", DataParallel),
@@ -37,11 +52,6 @@ impl Framework {
         let row =
             FILES.iter().find(|(package, name, _)| path.contains(package) && path.contains(name));
         row.filter(|_| is_library(file) && function != "<module>").map(|row| row.2)
-    }
-
-    /// Its bit in a set of them.
-    pub fn bit(self) -> u32 {
-        1 << self as u32
     }
 }
 
@@ -62,12 +72,17 @@ pub fn state_per_parameter(optimizer: &str) -> Option<u64> {
     }
 }
 
+/// Whether an optimizer's class is a well-known one, whose name says nothing about the user.
+pub fn is_public_optimizer(name: &str) -> bool {
+    name == "SGD" || state_per_parameter(name).is_some()
+}
+
 /// The functions in which optimizers make their state.
 pub const STATE_MAKERS: [&str; 2] = ["_init_group", "init_state"];
 
 /// Packages that anyone can install, whose names say nothing of who runs them.
 pub fn is_public_package(name: &str) -> bool {
-    const PACKAGES: [&str; 30] = [
+    const PACKAGES: [&str; 31] = [
         "torch",
         "torchvision",
         "torchaudio",
@@ -88,6 +103,7 @@ pub fn is_public_package(name: &str) -> bool {
         "diffusers",
         "safetensors",
         "timm",
+        "ultralytics",
         "lightning",
         "pytorch_lightning",
         "lightning_fabric",
@@ -100,4 +116,19 @@ pub fn is_public_package(name: &str) -> bool {
         "tqdm",
     ];
     PACKAGES.contains(&name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_framework_counts_when_its_models_run_and_not_when_it_is_imported() {
+        let of = |file, function| Framework::of_frame(&format!("site-packages/{file}"), function);
+        assert_eq!(of("diffusers/pipelines/flux/pipeline_flux.py", "__call__"), Some(Diffusers));
+        assert_eq!(of("diffusers/models/transformers/modeling_x.py", "forward"), Some(Diffusers));
+        assert_eq!(of("diffusers/models/attention.py", "<module>"), None);
+        assert_eq!(of("diffusers/optimization.py", "get_scheduler"), None);
+        assert_eq!(of("ultralytics/engine/trainer.py", "_do_train"), Some(Ultralytics));
+    }
 }

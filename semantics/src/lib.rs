@@ -8,5 +8,8 @@ mod frameworks;
 mod operators;
 
 pub use frames::{Activity, is_library, is_python_file};
-pub use frameworks::{Framework, STATE_MAKERS, is_public_package, is_torch, state_per_parameter};
+pub use frameworks::{
+    Framework, Frameworks, STATE_MAKERS, is_public_optimizer, is_public_package, is_torch,
+    state_per_parameter,
+};
 pub use operators::{Access, Operator, Precision, Scope, is_builtin_node, is_leaf_node};

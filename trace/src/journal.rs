@@ -4,6 +4,7 @@
 
 use std::mem;
 
+use enumset::EnumSet;
 use rustc_hash::FxHashMap;
 
 use crate::{
@@ -34,9 +35,9 @@ struct Live {
     size: u64,
     /// The next block's id when it was last read, or [`EXPORTED`].
     last_read: u64,
-    /// The elements that its readers have spanned, and a bit for each [`Phase`] that they were in.
+    /// The elements that its readers have spanned, and the phases that they were in.
     spanned: u64,
-    phases: u8,
+    phases: EnumSet<Phase>,
 }
 
 /// Code whose reads cannot be seen has the block, so it may be read at any time.
@@ -171,7 +172,7 @@ impl Journal {
             size,
             last_read: self.next_block + 1,
             spanned: 0,
-            phases: 0,
+            phases: EnumSet::empty(),
         };
         let memory = &mut self.memories[device.index()];
         memory.allocated = memory.allocated.wrapping_add(size);
@@ -214,7 +215,7 @@ impl Journal {
         let memory = self.memories.get_mut(device.index());
         memory.and_then(|memory| memory.blocks.get_mut(&address)).map_or(ShapeId::NONE, |live| {
             live.spanned = live.spanned.saturating_add(elements);
-            live.phases |= 1 << phase as u8;
+            live.phases |= phase;
             live.shape
         })
     }
@@ -222,7 +223,7 @@ impl Journal {
     /// Whether an operator was seen to be given the block in this phase.
     pub fn was_used_in(&self, device: Device, address: u64, phase: Phase) -> bool {
         let live = self.memories.get(device.index()).and_then(|memory| memory.blocks.get(&address));
-        live.is_some_and(|live| live.phases >> phase as u8 & 1 == 1)
+        live.is_some_and(|live| live.phases.contains(phase))
     }
 
     fn coverage_of(&self, live: &Live) -> BlockCoverage {

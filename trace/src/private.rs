@@ -84,7 +84,7 @@ macro_rules! textless {
     ($($kind:ty),*) => {$(impl $crate::Redact for $kind {})*};
 }
 
-textless!(bool, u8, u32, u64, usize, f64);
+textless!(bool, u8, u32, u64, usize, f64, whyoom_semantics::Frameworks);
 
 impl<T: Redact> Redact for Option<T> {
     fn redact(&mut self, censor: &mut dyn Censor) {

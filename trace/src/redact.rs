@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use regex_lite::{Captures, Regex};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
-use whyoom_semantics::{is_builtin_node, is_library, is_public_package, state_per_parameter};
+use whyoom_semantics::{is_builtin_node, is_library, is_public_optimizer, is_public_package};
 
 use crate::{
     Censor, Fact, Redact, Tables, TextId, Trace,
@@ -179,7 +179,7 @@ impl Redactor {
             | Fact::Key(_)
             | Fact::Digest(_)
             | Fact::Activities(_) => return false,
-            Fact::Optimizer(name) if state_per_parameter(name).is_some() || &**name == "SGD" => {
+            Fact::Optimizer(name) if is_public_optimizer(name) => {
                 self.say(name);
                 return true;
             }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use enumset::EnumSetType;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -10,6 +11,8 @@ use crate::{
 
 open_enum! {
     /// The innermost of these scopes that a block was allocated in.
+    #[derive(EnumSetType)]
+    #[enumset(no_super_impls)]
     pub enum Phase {
         /// The program's own code: set-up, forward passes, metrics.
         Forward,

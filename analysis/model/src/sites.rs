@@ -1,7 +1,8 @@
 //! The first stage: what the program is doing at each call site, by the semantics table.
 
+use enumset::EnumSet;
 use rustc_hash::{FxHashMap, FxHashSet};
-use whyoom_semantics::{Activity, Framework, Operator, is_torch};
+use whyoom_semantics::{Activity, Framework, Frameworks, Operator, is_torch};
 use whyoom_trace::{
     Capability, Name, OperatorName, Phase, SiteId, StackId, Tables, TextId, records,
 };
@@ -21,8 +22,8 @@ records! {
         pub module: Name,
         pub op: OperatorName,
         pub phase: Phase,
-        /// A bit for each [`whyoom_semantics::Framework`] in its stack.
-        pub frameworks: u32,
+        /// The frameworks that have a frame in its stack.
+        pub frameworks: Frameworks,
         /// The user's line comes here through another library than PyTorch, which makes the call.
         pub is_librarys: bool,
     }
@@ -51,16 +52,15 @@ pub struct Context {
     in_optimizer: bool,
     /// In the closure that an optimizer's `step` calls.
     in_closure: bool,
-    /// A bit for each [`Activity`] among the frames.
-    activities: u32,
-    /// And for each [`Framework`].
-    frameworks: u32,
+    /// The activity of every frame.
+    activities: EnumSet<Activity>,
+    frameworks: Frameworks,
 }
 
 impl Context {
     #[inline]
     pub fn is_under(&self, activity: Activity) -> bool {
-        self.activities >> activity as u8 & 1 == 1
+        self.activities.contains(activity)
     }
 
     #[inline]
@@ -71,8 +71,8 @@ impl Context {
     /// Whether it builds a model, or moves or shards one.
     #[inline]
     pub fn builds_model(&self) -> bool {
-        let builders = [Activity::BuildsModel, Activity::MovesModel, Activity::ShardsParameters];
-        !self.in_model() && builders.into_iter().any(|activity| self.is_under(activity))
+        let builders = Activity::BuildsModel | Activity::MovesModel | Activity::ShardsParameters;
+        !self.in_model() && !self.activities.is_disjoint(builders)
     }
 }
 
@@ -148,8 +148,8 @@ impl Sites {
         self.meanings.iter().any(|meaning| meaning.context.is_under(activity))
     }
 
-    pub fn frameworks(&self) -> u32 {
-        self.meanings.iter().fold(0, |all, meaning| all | meaning.context.frameworks)
+    pub fn frameworks(&self) -> Frameworks {
+        self.meanings.iter().map(|meaning| meaning.context.frameworks).sum()
     }
 
     pub fn place(&self, catalog: &Catalog, id: SiteId) -> Place {
@@ -208,18 +208,17 @@ fn contexts(catalog: &Catalog) -> Vec<Context> {
     let ids = || (1..tables.stacks.len() as u32).map(StackId);
     let activity = |id: StackId| by_frame[tables.stacks[id.index()].frame.index()];
     let call = |id: StackId| (tables.caller(id), thread(tables, id));
-    // A bit for each activity at or below each frame.
-    let mut below = vec![0u32; tables.stacks.len()];
+    // By stack: the activities of its own frame and of all that the frame calls.
+    let mut below = vec![EnumSet::empty(); tables.stacks.len()];
     for id in ids().rev() {
-        below[id.index()] |= 1 << activity(id) as u8;
-        below[tables.caller(id).index()] |= below[id.index()];
+        let all = below[id.index()] | activity(id);
+        below[id.index()] = all;
+        below[tables.caller(id).index()] |= all;
     }
-    let leads_to = |id: StackId, any: &[Activity]| {
-        any.iter().any(|&one| below[id.index()] >> one as u8 & 1 == 1)
-    };
+    let leads_to = |id: StackId, any: EnumSet<Activity>| !below[id.index()].is_disjoint(any);
     // A `forward` or an `__init__` that trains is the program's loop, whatever its name.
     let drivers: FxHashSet<_> =
-        ids().filter(|&id| leads_to(id, &[Backward, Optimizes, Fetches])).map(call).collect();
+        ids().filter(|&id| leads_to(id, Backward | Optimizes | Fetches)).map(call).collect();
     let (mut contexts, mut frameworks) = (vec![Context::default()], FxHashMap::default());
     for id in ids() {
         let caller = tables.caller(id);
@@ -232,7 +231,7 @@ fn contexts(catalog: &Catalog) -> Vec<Context> {
             CallsModel => context.model = context.model.or(Some(id)),
             Optimizes => (context.in_optimizer, context.in_closure) = (true, false),
             Step if context.in_optimizer => {
-                context.in_closure |= leads_to(id, &[Backward, CallsModel])
+                context.in_closure |= leads_to(id, Backward | CallsModel)
             }
             _ => {}
         }
@@ -240,12 +239,10 @@ fn contexts(catalog: &Catalog) -> Vec<Context> {
             context.statement = context.statement.or(Some(caller));
         }
         context.root = if caller == StackId::NONE { id } else { context.root };
-        context.activities |= 1 << activity as u8;
+        context.activities |= activity;
         let (file, function) = thread(tables, id);
-        let of_frame = || {
-            Framework::of_frame(tables.text(file), tables.text(function)).map_or(0, Framework::bit)
-        };
-        context.frameworks |= *frameworks.entry((file, function)).or_insert_with(of_frame);
+        let of_frame = || Framework::of_frame(tables.text(file), tables.text(function));
+        context.frameworks.extend(*frameworks.entry((file, function)).or_insert_with(of_frame));
         contexts.push(context);
     }
     contexts

@@ -35,3 +35,19 @@ pub fn read(json: &str) -> Result<Digest> {
         .and_then(|value| serde_json::from_value(value).ok())
         .ok_or(Error::Damaged("its digest does not parse"))
 }
+
+#[cfg(test)]
+mod tests {
+    use whyoom_semantics::Framework;
+
+    use super::*;
+
+    #[test]
+    fn frameworks_are_stored_as_bits_and_unknown_ones_are_ignored() {
+        let (trainer, peft, from_a_later_release) = (1 << 1, 1 << 4, 1 << 30);
+        let json = format!(r#"{{"frameworks":{}}}"#, trainer | peft | from_a_later_release);
+        let digest = read(&json).unwrap();
+        assert_eq!(digest.frameworks, Framework::Trainer | Framework::Peft);
+        assert_eq!(serde_json::json!(digest)["frameworks"], trainer | peft);
+    }
+}

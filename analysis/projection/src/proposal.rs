@@ -51,8 +51,8 @@ enum Change {
 
 /// And not adapters alone, which PEFT keeps in float32.
 pub fn trains_all_weights(digest: &Digest, levers: &[Lever]) -> bool {
-    let has_adapters = digest.frameworks & Framework::Peft.bit() != 0
-        || levers.iter().any(|lever| matches!(lever, Lever::Lora(_)));
+    let has_adapters =
+        digest.uses(Framework::Peft) || levers.iter().any(|lever| matches!(lever, Lever::Lora(_)));
     digest.training_steps > 0 && !has_adapters
 }
 

@@ -5,16 +5,12 @@ use whyoom_model::digest::Digest;
 use whyoom_projection::{
     CHUNKS, Lever, Optimizer, Proposal, Weights, gpus, has_bfloat16, trains_all_weights,
 };
-use whyoom_semantics::Framework::{self, *};
+use whyoom_semantics::Framework::*;
 
 use crate::{
     document::Document,
     words::{self, code, number, size},
 };
-
-fn uses(digest: &Digest, framework: Framework) -> bool {
-    digest.frameworks & framework.bit() != 0
-}
 
 fn split(plan: &Proposal) -> Option<(u64, u64)> {
     let (recorded, batch) = plan.recorded_batch_size.zip(plan.batch_size)?;
@@ -29,14 +25,14 @@ fn accumulation(digest: &Digest, plan: &Proposal) -> String {
     let is_known = digest.optimizer_steps > 0;
     let steps = times * if is_known { already.max(1) } else { 1 };
     let how = match () {
-        () if uses(digest, Trainer) => format!(
+        () if digest.uses(Trainer) => format!(
             "Set `per_device_train_batch_size={}` and `gradient_accumulation_steps={steps}`.",
             batch / digest.replicas()
         ),
-        () if uses(digest, Lightning) => format!(
+        () if digest.uses(Lightning) => format!(
             "Give the DataLoader `batch_size={batch}`, and the Trainer `accumulate_grad_batches={steps}`."
         ),
-        () if uses(digest, Accelerate) => format!(
+        () if digest.uses(Accelerate) => format!(
             "Give the DataLoader `batch_size={batch}`, use `Accelerator(gradient_accumulation_steps={steps})`, and run each step inside `with accelerator.accumulate(model):`, with `zero_grad()` after the optimizer's `step()`."
         ),
         () => format!(
@@ -55,7 +51,7 @@ fn accumulation(digest: &Digest, plan: &Proposal) -> String {
     };
     let pairs = if plan.compares_samples {
         " The program seems to compare the samples of a batch with each other, as a contrastive loss does, so each will meet fewer others."
-    } else if plan.normalizes_batch || uses(digest, Trainer) {
+    } else if plan.normalizes_batch || digest.uses(Trainer) {
         ""
     } else {
         " This gives the same gradients if your loss is a mean over the samples."
@@ -65,7 +61,7 @@ fn accumulation(digest: &Digest, plan: &Proposal) -> String {
 
 /// In the words of the framework that ran.
 fn instruction(digest: &Digest, plan: &Proposal, lever: &Lever) -> String {
-    let (trainer, transformers) = (uses(digest, Trainer), uses(digest, Transformers));
+    let (trainer, transformers) = (digest.uses(Trainer), digest.uses(Transformers));
     // float16 works on every card. Weights that are trained cannot be in it, as `caution` says.
     let uses_float16 = has_bfloat16(digest, plan.other_gpu.as_deref()) != Some(true);
     let (half, dtype, precision) = if uses_float16 {
@@ -84,7 +80,7 @@ fn instruction(digest: &Digest, plan: &Proposal, lever: &Lever) -> String {
         Lever::FusedAttention => "Attend with `torch.nn.functional.scaled_dot_product_attention`.".into(),
         Lever::ChunkedLoss => format!("Compute the last layer and the loss on {CHUNKS} chunks of the tokens, each under `checkpoint`."),
         Lever::MixedPrecision if trainer => format!("Set `{half}=True`."),
-        Lever::MixedPrecision if uses(digest, Lightning) => format!("Use `Trainer(precision=\"{precision}\")`."),
+        Lever::MixedPrecision if digest.uses(Lightning) => format!("Use `Trainer(precision=\"{precision}\")`."),
         Lever::MixedPrecision => format!("Run the forward pass under `torch.autocast(\"cuda\", torch.{dtype})`{}.", if uses_float16 { ", with a `GradScaler`" } else { "" }),
         Lever::Optimizer(Optimizer::Adam8bit) if trainer => "Set `optim=\"adamw_bnb_8bit\"`, which needs bitsandbytes.".into(),
         Lever::Optimizer(Optimizer::Adam8bit) => "Use `bitsandbytes.optim.AdamW8bit`.".into(),

@@ -110,7 +110,7 @@ pub fn capitalized(text: &str) -> String {
 
 /// Such as `graph-retained`.
 pub fn kind(kind: Kind) -> String {
-    serde_json::json!(kind).as_str().unwrap_or_default().to_owned()
+    kind.to_string()
 }
 
 pub fn role(role: Role) -> &'static str {

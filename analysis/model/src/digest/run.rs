@@ -1,6 +1,6 @@
 //! The part of a digest that all devices share.
 
-use whyoom_semantics::Activity;
+use whyoom_semantics::{Activity, Framework, Frameworks};
 use whyoom_trace::{
     End, Ending, Environment, Fact, Mark, Membership, Name, Omission, Position, Remark, Result,
     SafeEdit, Sandbox, Tick, records,
@@ -47,8 +47,8 @@ records! {
         pub host: Option<Host>,
         /// It is from `whyoom.now()`, and has no history.
         pub is_moment: bool,
-        /// A bit for each [`whyoom_semantics::Framework`] that ran.
-        pub frameworks: u32,
+        /// The frameworks that ran.
+        pub frameworks: Frameworks,
         /// The bytes of parameters on the CPU that PyTorch did not allocate.
         pub unseen_weights: u64,
         pub steps: u64,
@@ -80,6 +80,11 @@ records! {
 }
 
 impl Digest {
+    /// Whether the framework ran. Importing it is not enough.
+    pub fn uses(&self, framework: Framework) -> bool {
+        self.frameworks.contains(framework)
+    }
+
     pub fn is_complete(&self) -> bool {
         self.ending.as_ref().is_some_and(|end| !end.ending.is_by_signal())
     }
@@ -98,11 +103,7 @@ impl Digest {
     /// Over how many GPUs `DataParallel` splits each batch. 1 without it.
     pub fn replicas(&self) -> u64 {
         let gpus = self.devices.iter().filter(|one| !one.device.is_host()).count().max(1);
-        if self.frameworks & whyoom_semantics::Framework::DataParallel.bit() == 0 {
-            1
-        } else {
-            gpus as u64
-        }
+        if self.uses(Framework::DataParallel) { gpus as u64 } else { 1 }
     }
 
     /// PyTorch has no expandable segments on Windows.

@@ -1,6 +1,7 @@
 //! How each block ended, in two bits.
 
 use rustc_hash::FxHashMap;
+use strum::FromRepr;
 use whyoom_trace::{Block, BlockId, Phase};
 
 use super::clock::{Clock, Scope};
@@ -9,7 +10,8 @@ use crate::{ledger::Ledger, sites::Sites};
 /// 128 MiB of them. The fates of later blocks are not kept.
 const MOST_BLOCKS: u64 = 1 << 29;
 
-#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+#[derive(Clone, Copy, PartialEq, Eq, Debug, FromRepr)]
+#[repr(u8)]
 pub enum Fate {
     /// It is still there at the end.
     Alive,
@@ -47,10 +49,9 @@ impl Fates {
     /// `None` past [`MOST_BLOCKS`].
     #[inline]
     pub fn of(&self, id: BlockId) -> Option<Fate> {
-        const ALL: [Fate; 4] = [Fate::Alive, Fate::Passing, Fate::Saved, Fate::Kept];
         match self.locate(id) {
             Some((stretch, at, shift)) => {
-                Some(ALL[usize::from(self.stretches[stretch].bits[at] >> shift & 3)])
+                Fate::from_repr(self.stretches[stretch].bits[at] >> shift & 3)
             }
             None => {
                 (id.0 < MOST_BLOCKS).then(|| self.others.get(&id).copied().unwrap_or(Fate::Alive))

@@ -72,7 +72,7 @@ impl Baseline {
         }) {
             return;
         }
-        let upcasts = self.run.digest.frameworks & Framework::Transformers.bit() != 0;
+        let upcasts = self.run.digest.uses(Framework::Transformers);
         for block in blocks.iter_mut().filter(|block| self.dtype(block) == Dtype::FLOAT32) {
             let stays = upcasts
                 && block.is(Trait::RunsInFull)

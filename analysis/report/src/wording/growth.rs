@@ -22,7 +22,7 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
         0 => format!("{} a step, {} in all", size(growth.bytes_per_step), size(growth.bytes)),
         steps => words::rate(growth.bytes, steps),
     };
-    let frameworks = growth.sites.first().map_or(0, |site| site.place.frameworks);
+    let frameworks = growth.sites.first().map(|site| site.place.frameworks).unwrap_or_default();
     let (summary, fix) = match how {
         _ if growth.is_predictions => (
             format!(
@@ -75,7 +75,7 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
             format!(
                 "{holder} is joined into an ever larger tensor, and needs twice its size each time: {rate}."
             ),
-            Remedy::FewerPredictions.text(0),
+            Remedy::FewerPredictions.text(whyoom_semantics::Frameworks::empty()),
         ),
         Accumulation::Bounded(length) => (
             format!(

@@ -4,7 +4,7 @@
 use std::sync::LazyLock;
 
 use serde::Deserialize;
-use whyoom_semantics::Framework;
+use whyoom_semantics::{Framework, Frameworks};
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -26,21 +26,8 @@ pub enum Remedy {
 }
 
 #[derive(Deserialize)]
-#[serde(remote = "Framework")]
-enum Named {
-    Torchmetrics,
-    Trainer,
-    Lightning,
-    Fsdp,
-    Peft,
-    Transformers,
-    Accelerate,
-}
-
-#[derive(Deserialize)]
 struct Row {
     remedy: Remedy,
-    #[serde(with = "Named")]
     framework: Framework,
     /// The next row has the words for any other card.
     #[serde(default)]
@@ -54,13 +41,13 @@ static TABLE: LazyLock<Vec<Row>> =
 impl Remedy {
     /// The first row for any of the `frameworks`, or else the words for plain PyTorch.
     /// They hold on any card.
-    pub fn text(self, frameworks: u32) -> &'static str {
+    pub fn text(self, frameworks: Frameworks) -> &'static str {
         self.text_for_card(frameworks, false)
     }
 
-    pub fn text_for_card(self, frameworks: u32, has_bfloat16: bool) -> &'static str {
+    pub fn text_for_card(self, frameworks: Frameworks, has_bfloat16: bool) -> &'static str {
         let mut rows = TABLE.iter().filter(|row| has_bfloat16 || !row.needs_bfloat16);
-        let row = rows.find(|row| row.remedy == self && frameworks & row.framework.bit() != 0);
+        let row = rows.find(|row| row.remedy == self && frameworks.contains(row.framework));
         row.map_or(self.plain(), |row| &row.text)
     }
 
