@@ -7,7 +7,11 @@ use whyoom_report::{
     words::{self, capitalized, size},
 };
 
-use crate::{app::App, browser, chart::palette};
+use crate::{
+    app::App,
+    browser,
+    chart::{legend::swatch, palette},
+};
 
 /// A sentence whose backticks mark code.
 pub fn prose(text: &str) -> AnyView {
@@ -80,10 +84,6 @@ pub fn document(document: &Document) -> AnyView {
 /// A CSS length.
 pub fn percentage(part: u64, whole: u64) -> String {
     format!("{:.3}%", 100.0 * ratio(part, whole).min(1.0))
-}
-
-pub fn swatch(colour: &'static str, name: &str) -> AnyView {
-    view! { <span class="swatch" style:background=colour></span>{whyoom_trace::text::printable(name)} }.into_any()
 }
 
 pub fn role(role: Role) -> AnyView {

@@ -2,7 +2,7 @@
 
 use leptos::prelude::*;
 
-use crate::widgets::swatch;
+use super::legend::swatch;
 
 pub struct Line {
     pub name: String,

@@ -2,6 +2,7 @@
 
 pub mod axis;
 pub mod canvas;
+pub mod legend;
 pub mod lines;
 pub mod palette;
 pub mod picture;

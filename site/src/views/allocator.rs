@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use leptos::prelude::*;
-use whyoom_model::digest::Oom;
 use whyoom_report::{
     inspect::{Inspection, SegmentMap},
+    views::allocator,
     words::size,
 };
 use whyoom_trace::Capability;
@@ -13,8 +13,8 @@ use whyoom_trace::Capability;
 use super::moment;
 use crate::{
     app::{App, Shown},
-    chart::palette,
-    widgets::{answered, header, labelled, note, percentage, swatch, table, text},
+    chart::{legend::swatch, palette},
+    widgets::{answered, header, labelled, note, percentage, table, text},
 };
 
 pub fn view(app: App, shown: Shown) -> AnyView {
@@ -28,20 +28,14 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     }
     let (inspection, heading) = moment::chosen(app, &shown);
     let contents = move |inspection: Arc<Inspection>| {
-        let moment = &inspection.moment;
-        let oom = shown
-            .device()
-            .and_then(|device| device.oom.as_ref())
-            .filter(|oom| oom.moment.position == moment.position);
-        let mut lines = vec![
-            ("Reserved", size(moment.reserved)),
-            ("Free in the cache", size(moment.reserved.saturating_sub(moment.allocated))),
-        ];
-        lines.extend(
-            (!inspection.segments.is_empty())
-                .then(|| ("Largest free block", size(inspection.largest_free_block))),
-        );
-        view! { {labelled(lines)}{oom.map(|oom| view! { <p><strong>{why_it_failed(oom)}</strong></p> })}{segments(&inspection.segments)} }.into_any()
+        let position = inspection.moment.position;
+        let failure = shown.device().and_then(|device| allocator::why_it_failed(device, position));
+        view! {
+            {labelled(allocator::totals(&inspection))}
+            {failure.map(|why| view! { <p><strong>{why}</strong></p> })}
+            {segments(&inspection.segments)}
+        }
+        .into_any()
     };
     view! {
         {heading}
@@ -49,21 +43,6 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         {move || answered(inspection.get(), &contents)}
     }
     .into_any()
-}
-
-fn why_it_failed(oom: &Oom) -> String {
-    if oom.requested == 0 {
-        return "A CUDA library's own request failed here. It cannot use PyTorch's cache.".into();
-    }
-    let cache = match oom.largest_free_block >= oom.requested {
-        true => "The free blocks that are large enough belong to another stream or pool".into(),
-        false => format!("The largest free block had {}", size(oom.largest_free_block)),
-    };
-    let driver = oom.device_free.map_or("no room".into(), size);
-    format!(
-        "A request for {} failed here. {cache}, and the driver had {driver} left for a new segment.",
-        size(oom.requested)
-    )
 }
 
 fn segments(all: &[SegmentMap]) -> AnyView {

@@ -1,8 +1,11 @@
 //! Nodes and saved bytes: per step, by module and by node type.
 
 use leptos::prelude::*;
-use whyoom_model::digest::{BackwardCall, DeviceDigest, GraphPart};
-use whyoom_report::words::{self, count, number, size};
+use whyoom_model::digest::{DeviceDigest, GraphPart};
+use whyoom_report::{
+    views::autograd,
+    words::{self, number, size},
+};
 
 use super::leaks::per_step;
 use crate::{
@@ -54,7 +57,7 @@ pub fn view(_: App, shown: Shown) -> AnyView {
         {note("Autograd makes a node for each operation, and the node saves the tensors that its gradient needs. Backward runs the nodes and frees what they saved. Nodes that are made and never run keep it all.")}
         <div class="columns"><div>{nodes}</div><div>{saved}</div></div>
         {retained(&shown, device)}
-        {bullets(autograd.calls.iter().map(call))}
+        {bullets(autograd.calls.iter().map(autograd::backward_call))}
         {(!autograd.by_node.is_empty()).then(|| view! {
             <div class="columns">
                 <div><h3>"The largest graph that backward ran, by module"</h3>{parts("Module", &autograd.by_module, |part| &part.module)}</div>
@@ -67,31 +70,7 @@ pub fn view(_: App, shown: Shown) -> AnyView {
 
 /// Graphs that no backward call runs are in none of the samples.
 fn retained(shown: &Shown, device: &DeviceDigest) -> AnyView {
-    let graphs: Vec<_> = device.growths.iter().filter(|growth| growth.has_graph).collect();
-    let moment = device.worst();
-    let kept: u64 = graphs.iter().map(|growth| growth.bytes).sum();
-    let name = if device.oom.is_some() { "At the OOM" } else { "At the peak" };
-    let now = format!(
-        "{name}, {}, that step's own graph has saved {}.",
-        words::when(&shown.run.digest, moment),
-        size(moment.breakdown.activations)
-    );
-    let describe = |growth: &&whyoom_model::digest::Growth| {
-        let holder = growth
-            .holder
-            .as_ref()
-            .map_or("Something unknown".into(), |holder| words::code(&words::path(&holder.path)));
-        format!(
-            "{holder} retains graphs of {}, with {}.",
-            size(growth.bytes),
-            count(growth.nodes, "node")
-        )
-    };
-    let over_time = graphs.iter().map(|growth| growth.first_step).min().map(|first| {
-        let base =
-            device.steps.iter().rfind(|step| step.index <= first).map_or(0, |step| step.at_start);
-        let values =
-            device.steps.iter().map(|step| step.at_start.saturating_sub(base).min(kept)).collect();
+    let over_time = autograd::retained_by_step(device).map(|values| {
         let line =
             Line { name: "kept from earlier steps".into(), colour: palette::VERMILION, values };
         chart(
@@ -102,20 +81,8 @@ fn retained(shown: &Shown, device: &DeviceDigest) -> AnyView {
             size,
         )
     });
-    view! { <div id="retained">{over_time}{bullets(graphs.iter().map(describe).chain([now]))}</div> }.into_any()
-}
-
-fn call(call: &BackwardCall) -> String {
-    let option = match () {
-        () if call.create_graph => ", with `create_graph`",
-        () if call.retain_graph => ", with `retain_graph`",
-        () => "",
-    };
-    format!(
-        "{} ran {}{option}.",
-        call.place.innermost().map_or("Backward".into(), words::line),
-        count(call.count, "time")
-    )
+    let sentences = autograd::retained(&shown.run.digest, device);
+    view! { <div id="retained">{over_time}{bullets(sentences)}</div> }.into_any()
 }
 
 fn parts(title: &str, all: &[GraphPart], name: fn(&GraphPart) -> &str) -> AnyView {

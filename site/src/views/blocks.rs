@@ -7,6 +7,7 @@ use whyoom_analyzer_wasm::queries::Stack;
 use whyoom_model::digest::Frame;
 use whyoom_report::{
     inspect::{Allocation, Inspection, Row},
+    views::moment::holder,
     words::{self, count, number, size},
 };
 use whyoom_semantics::is_library;
@@ -59,14 +60,6 @@ fn sort<T>(rows: &mut [&T], columns: &[Column<T>], sorting: Sorting) -> Vec<AnyV
         view! { <button class="link" on:click=choose>{name}{arrow}</button> }.into_any()
     };
     columns.iter().enumerate().map(heading).collect()
-}
-
-pub fn holder(row: &Row) -> String {
-    if row.name.is_empty() {
-        row.group.holder.as_ref().map_or(String::new(), |holder| words::path(&holder.path))
-    } else {
-        row.name.clone()
-    }
 }
 
 fn lifetime(allocation: &Allocation) -> u64 {

@@ -1,12 +1,14 @@
 //! Every finding with its evidence, and the answers to helpers' usual questions.
 
 use leptos::prelude::*;
+use whyoom_analyzer_wasm::queries::Propose;
 use whyoom_report::{Finding, words};
 use whyoom_rules::Severity;
 use whyoom_trace::text::printable;
 
 use crate::{
     app::{App, Shown},
+    client,
     widgets::{bullets, copy_button, document, labelled, note, prose},
 };
 
@@ -62,7 +64,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     view! {
         <div class="columns">
             <div>
-                {super::verdict::plan(&shown)}
+                {plan(&shown)}
                 {report.findings.iter().enumerate().map(one).collect_view()}
                 {report.findings.is_empty().then(|| note("There are no findings. The Moment view shows what fills the peak."))}
                 {shown.device().filter(|_| is_moment).map(|device| view! {
@@ -82,5 +84,16 @@ pub fn view(app: App, shown: Shown) -> AnyView {
             <div><h3>"What a helper will ask"</h3>{labelled(report.answers.clone())}</div>
         </div>
     }
+    .into_any()
+}
+
+/// The changes that would make the run fit. Nothing, for a run that fits.
+fn plan(shown: &Shown) -> AnyView {
+    let run = shown.at.run;
+    let plan = client::watch(move || Some(Propose { run }));
+    let found = move || plan.get()?.ok().filter(|plan| !plan.0.is_empty());
+    (move || {
+        found().map(|plan| view! { <article class="finding" id="plan">{document(&plan)}</article> })
+    })
     .into_any()
 }

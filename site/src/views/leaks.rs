@@ -2,7 +2,10 @@
 
 use leptos::prelude::*;
 use whyoom_model::digest::{Group, Growth, Step};
-use whyoom_report::words::{self, count, number, size};
+use whyoom_report::{
+    views::leaks,
+    words::{self, number, size},
+};
 
 use crate::{
     app::{App, Shown},
@@ -36,14 +39,7 @@ pub fn view(_: App, shown: Shown) -> AnyView {
     let Some(device) = shown.device().filter(|device| device.steps.len() > 1) else {
         return note("Growth shows only over several steps, and this trace has fewer than two.");
     };
-    let forecast =
-        shown.run.report.findings.iter().find_map(|finding| finding.forecast.zip(shown.capacity()));
-    let filled = device
-        .oom
-        .as_ref()
-        .map(|oom| format!("The device filled {}.", words::when(&shown.run.digest, &oom.moment)));
-    let filled =
-        filled.or(forecast.map(|(forecast, capacity)| words::forecast(forecast, capacity)));
+    let filled = leaks::when_full(&shown.run.digest, device, &shown.run.report, shown.capacity());
     view! {
         {per_step("Memory in each step", &device.steps, [("peak", palette::ORANGE, |step| step.peak), ("alive at its start", palette::BLUE, |step| step.at_start)], size)}
         {filled.map(|text| view! { <p><strong>{text}</strong></p> })}
@@ -54,36 +50,6 @@ pub fn view(_: App, shown: Shown) -> AnyView {
 }
 
 fn growth(growth: &Growth) -> AnyView {
-    let ending = match () {
-        () if growth.levelled_off => "It levels off.".into(),
-        () if growth.resets > 0 => format!("It is released {}.", count(growth.resets, "time")),
-        () => "It is still growing at the end.".into(),
-    };
-    let mut lines = vec![
-        (
-            "Growth",
-            format!(
-                "{} a step, {} in all. {ending}",
-                size(growth.bytes_per_step),
-                size(growth.bytes)
-            ),
-        ),
-        (
-            "When",
-            format!(
-                "From {} to {}.",
-                words::step(growth.first_step),
-                words::step(growth.last_step)
-            ),
-        ),
-    ];
-    lines.extend(words::usage(growth.usage).map(|usage| ("Reads", usage.into())));
-    lines.extend(growth.has_graph.then(|| {
-        (
-            "Graph",
-            format!("It holds autograd graphs: {} were counted.", count(growth.nodes, "node")),
-        )
-    }));
     let row = |site: &Group| {
         let source = site.place.innermost().map_or("", |frame| &frame.source);
         vec![
@@ -97,7 +63,7 @@ fn growth(growth: &Growth) -> AnyView {
     view! {
         <article class="finding">
             <h3>{growth.holder.as_ref().map_or(text("No known holder"), |holder| code(&words::path(&holder.path)))}</h3>
-            {labelled(lines)}
+            {labelled(leaks::particulars(growth))}
             {growth.holder.as_ref().filter(|holder| !holder.writes.is_empty()).map(|holder| view! { <p>"Lines that write to it:"</p>{widgets::source_lines(&holder.writes)} })}
             {(!growth.sites.is_empty()).then(|| table("Growing call sites", header(["Grew by", "Blocks", "Shape", "Allocated at", "Source"]), growth.sites.iter().map(row).collect()))}
         </article>

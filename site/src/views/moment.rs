@@ -5,7 +5,8 @@ use std::sync::Arc;
 use leptos::prelude::*;
 use whyoom_analyzer_wasm::queries::Inspect;
 use whyoom_report::{
-    inspect::{Flame, Inspection, Row},
+    inspect::{Flame, Inspection},
+    views::moment::{dead, largest_lines},
     words::{self, size},
 };
 use whyoom_trace::{Position, text::printable};
@@ -99,14 +100,6 @@ fn flames(all: &[Flame], total: u64) -> AnyView {
     .into_any()
 }
 
-fn dead(inspection: &Inspection) -> String {
-    match inspection.dead_bytes {
-        Some(0) => "None of it is known to be dead.".into(),
-        Some(bytes) => format!("{} of it is dead: alive, and never read again.", size(bytes)),
-        None => "Reads were not watched here, so it is not known what is dead.".into(),
-    }
-}
-
 /// The result of a click on the timeline, in view wherever the page is scrolled to.
 pub fn glimpse(shown: &Shown, clicked: RwSignal<Option<Position>>) -> AnyView {
     let (at, run) = (shown.at, shown.run.clone());
@@ -116,19 +109,9 @@ pub fn glimpse(shown: &Shown, clicked: RwSignal<Option<Position>>) -> AnyView {
         clicked.set(None);
     };
     let contents = move |inspection: Arc<Inspection>| {
-        let mut lines: Vec<(u64, String)> = Vec::new();
-        for row @ Row { group, .. } in &inspection.rows {
-            let line = group.place.innermost().map_or(blocks::holder(row), |frame| frame.label());
-            let name = format!("{} {}", words::role(group.role), words::code(&line));
-            match lines.iter_mut().find(|known| known.1 == name) {
-                Some(known) => known.0 += group.bytes,
-                None => lines.push((group.bytes, name)),
-            }
-        }
-        lines.sort_by_key(|&(bytes, _)| std::cmp::Reverse(bytes));
         view! {
             <strong>{format!("{}, {}", size(inspection.moment.allocated), words::when(&run.digest, &inspection.moment))}</strong>
-            {labelled(lines.into_iter().take(GLIMPSED_LINES).map(|(bytes, name)| (size(bytes), name)))}
+            {labelled(largest_lines(&inspection, GLIMPSED_LINES))}
             {note(&dead(&inspection))}
         }
         .into_any()

@@ -5,10 +5,13 @@ use std::{ops::Range, time::Duration};
 use leptos::{ev, html, prelude::*};
 use whyoom_analyzer_wasm::queries::{Draw, Drawing};
 use whyoom_model::{
-    digest::{Column, Role, ratio},
+    digest::{Role, ratio},
     timeline::Grouping,
 };
-use whyoom_report::words::{self, size};
+use whyoom_report::{
+    views::timeline::describe_column,
+    words::{self, size},
+};
 use whyoom_trace::{Phase, Position};
 
 use super::{blocks, moment};
@@ -17,12 +20,13 @@ use crate::{
     chart::{
         axis::{self, Axis},
         canvas::Canvas,
+        legend::swatch,
         palette,
         timeline::{self, LEFT, Scene},
     },
     client,
     spot::GROUPINGS,
-    widgets::{self, choice, note, swatch},
+    widgets::{self, choice, note},
 };
 
 const COLUMNS: usize = 1200;
@@ -158,10 +162,11 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
                 press.set_value(Some((x, from, start.clone(), true)));
                 go(start, 1.0, 0.0, from - fraction(&event));
             }
-            _ => readout.set(
-                column_at(fraction(&event))
-                    .map_or(HELP.into(), |(drawing, column)| describe(&drawing, &column)),
-            ),
+            _ => {
+                readout.set(column_at(fraction(&event)).map_or(HELP.into(), |(drawing, column)| {
+                    describe_column(&drawing.timeline, &column)
+                }))
+            }
         };
     let choose = move |fraction| {
         let chosen = column_at(fraction).map(|(_, column)| column.peak_at);
@@ -243,28 +248,6 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
         </section>
     }
     .into_any()
-}
-
-fn describe(drawing: &Drawing, column: &Column) -> String {
-    let step = column.step.map_or(String::new(), |step| format!("{}, ", words::step(step)));
-    let needed = column.needed.map_or(String::new(), |bytes| format!(", {} needed", size(bytes)));
-    let mut parts: Vec<_> = drawing
-        .timeline
-        .series
-        .iter()
-        .zip(&column.bytes)
-        .filter(|(_, bytes)| **bytes > 0)
-        .collect();
-    parts.sort_by_key(|&(_, &bytes)| std::cmp::Reverse(bytes));
-    let largest =
-        words::list(parts.iter().take(3).map(|(name, bytes)| {
-            format!("{} {}", whyoom_trace::text::printable(name), size(**bytes))
-        }));
-    words::capitalized(&format!(
-        "{step}{}: {} allocated{needed}. Largest: {largest}.",
-        words::phase(column.phase),
-        size(column.total())
-    ))
 }
 
 fn key(shown: &Shown, drawing: &Drawing) -> AnyView {

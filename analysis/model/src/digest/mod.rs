@@ -40,7 +40,7 @@ pub use self::{
     host::{Climb, Host, HostGrowth},
     kept::{Kept, KeptAs},
     kv_cache::Cache,
-    oom::{Oom, ToCome},
+    oom::{CacheMiss, Oom, ToCome},
     partly_read::PartlyRead,
     run::Digest,
     unoptimized::Unoptimized,

@@ -42,7 +42,27 @@ records! {
     }
 }
 
+/// Why PyTorch's cache of free blocks did not serve a request that failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheMiss {
+    /// A CUDA library asked the driver directly, and cannot use the cache.
+    OutsidePytorch,
+    /// A free block was large enough, but it belongs to another stream or pool.
+    OtherStreamOrPool,
+    NoBlockLargeEnough,
+}
+
 impl Oom {
+    pub fn cache_miss(&self) -> CacheMiss {
+        if self.requested == 0 {
+            CacheMiss::OutsidePytorch
+        } else if self.largest_free_block >= self.requested {
+            CacheMiss::OtherStreamOrPool
+        } else {
+            CacheMiss::NoBlockLargeEnough
+        }
+    }
+
     /// A launcher such as `multiprocessing.spawn` catches the error only to pass it on.
     pub fn ended_the_work(&self) -> bool {
         self.fatal || self.is_last
