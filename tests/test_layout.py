@@ -1,49 +1,59 @@
-"""No module of the analysis or the recorder imports another that leads back to it."""
+"""No module imports another that leads back to it."""
 
 import graphlib
+import json
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
 from harness import TESTS
+from rust_imports import Crate
 
 ROOT = TESTS.parent
-CRATES = [*(ROOT / "analysis").glob("*/src"), ROOT / "recorder/src", ROOT / "cli/src"]
 
 
-def after(prefix, source):
-    """The first names of the paths that follow `prefix`, also inside `{a::b, c}`."""
-    for found in re.finditer(re.escape(prefix) + r"(\w+|\{[^;]*)", source):
-        inside = found[1].removeprefix("{")
-        while re.search(r"\{[^{}]*\}", inside):
-            inside = re.sub(r"\{[^{}]*\}", "", inside)
-        yield from re.findall(r"(?:^|,)\s*(\w+)", inside)
+def cycle(crate):
+    """The modules of one of the crate's cycles, in alphabetical order. Empty if it has none."""
+    try:
+        graphlib.TopologicalSorter(Crate(crate).graph()).prepare()
+    except graphlib.CycleError as error:
+        return sorted(set(error.args[1]))
+    return []
 
 
-def rust_imports(crate, folder):
-    """Between the modules directly in `folder`, each with all that is below it."""
-    modules = {path.stem for path in folder.iterdir()} - {"lib", "mod"}
-    absolute = "".join(f"{part}::" for part in ("crate", *folder.relative_to(crate).parts))
-    graph = {module: set() for module in modules}
-    for file in folder.rglob("*.rs"):
-        parts = [part for part in file.relative_to(folder).with_suffix("").parts if part != "mod"]
-        if parts and parts[0] in modules:
-            source = re.sub(r"//.*", "", file.read_text()).split("#[cfg(test)]\nmod tests")[0]
-            names = {*after(absolute, source), *after("super::" * len(parts), source)}
-            graph[parts[0]] |= names & modules - {parts[0]}
-    return graph
-
-
-def test_the_reading_of_imports_finds_a_cycle(tmp_path):
+@pytest.mark.parametrize(
+    "use_of_b",
+    [
+        "use crate::{\n    c::{X, Y},\n    b::inner::Direct as Renamed,\n};",
+        "use super::b::{self, inner};",
+        "fn f() { crate::b::inner::call() }",
+        "use crate::Exported;",
+        "use crate::Globbed;",
+        "use crate::b::inner::*;",
+        "use crate::*; fn f(_: Exported) {}",
+        "fn f() { expand!(1) }",
+    ],
+)
+def test_each_kind_of_rust_import_can_close_a_cycle(tmp_path, use_of_b):
     (tmp_path / "b").mkdir()
-    (tmp_path / "a.rs").write_text("use crate::{c::{X, Y}, b::Z};")
-    (tmp_path / "b/inner.rs").write_text("use super::super::a;")
-    assert rust_imports(tmp_path, tmp_path) == {"a": {"b"}, "b": {"a"}}
+    (tmp_path / "lib.rs").write_text("pub use b::{Exported, inner::*};")
+    (tmp_path / "b/mod.rs").write_text("pub struct Exported;")
+    (tmp_path / "b/inner.rs").write_text(
+        "use super::super::a; struct Direct; struct Globbed; fn call() {} macro_rules! expand {}"
+    )
+    (tmp_path / "a.rs").write_text(f"/* {use_of_b} */")
+    assert cycle(tmp_path) == []
+    (tmp_path / "a.rs").write_text(use_of_b)
+    assert cycle(tmp_path) == ["a", "b"]
 
 
-@pytest.mark.parametrize("crate", CRATES, ids=lambda crate: crate.parent.name)
-def test_rust_modules_have_no_cycle(crate):
-    for folder in (crate, *filter(lambda path: path.is_dir(), crate.rglob("*"))):
-        graphlib.TopologicalSorter(rust_imports(crate, folder)).prepare()
+def test_rust_modules_have_no_cycle():
+    command = ["cargo", "metadata", "--no-deps", "--offline", "--format-version=1"]
+    packages = json.loads(subprocess.check_output(command, cwd=ROOT))["packages"]
+    folders = {one["name"]: Path(one["manifest_path"]).with_name("src") for one in packages}
+    assert "reader" in Crate(folders["whyoom-trace"]).graph()["redact"]
+    assert {name: found for name, folder in folders.items() if (found := cycle(folder))} == {}
 
 
 def test_python_modules_have_no_cycle():

@@ -16,8 +16,6 @@ use whyoom_report::{
 };
 use whyoom_trace::{Position, Redaction, SiteId};
 
-use crate::session::Session;
-
 pub trait Query: Into<Request> + Clone + PartialEq + Send + Sync + 'static {
     type Answer: Serialize + DeserializeOwned + Send + Sync + 'static;
 }
@@ -43,14 +41,16 @@ macro_rules! queries {
         #[derive(Serialize, Deserialize)]
         pub enum Request { $($name($name)),* }
 
+        /// Whatever answers the queries, with one method for each.
+        pub(crate) trait Answerer {
+            $(fn $method(&mut self, query: $name, progress: &mut dyn FnMut(f64)) -> Result<$answer, String>;)*
+        }
+
         impl Request {
             /// The reply is a postcard `Result<Answer, String>`.
-            pub(crate) fn answer(self, session: &mut Session, progress: &mut dyn FnMut(f64)) -> Vec<u8> {
+            pub(crate) fn answer(self, answerer: &mut impl Answerer, progress: &mut dyn FnMut(f64)) -> Vec<u8> {
                 let reply = match self {
-                    $(Request::$name(query) => {
-                        let answer: Result<$answer, String> = session.$method(query, progress);
-                        postcard::to_stdvec(&answer)
-                    })*
+                    $(Request::$name(query) => postcard::to_stdvec(&answerer.$method(query, progress)),)*
                 };
                 reply.expect("plain data always serializes")
             }

@@ -66,7 +66,35 @@ impl Session {
         run.digest.devices.get(at.device).ok_or("No tensor was allocated in this trace.".into())
     }
 
-    pub fn open(&mut self, query: Open, progress: Progress) -> Answer<Opened> {
+    /// Other loaded runs of the same script at other batch sizes tell how allocations scale.
+    fn projector(&mut self, ask: &WhatIf) -> Answer<&Projector> {
+        let key = (ask.at, ask.recorded_batch_size);
+        if self.projector.as_ref().is_none_or(|(known, _)| *known != key) {
+            let run = self.run(ask.at.run)?;
+            let is_smaller_twin = |other: &&Rc<Run>| {
+                let (ours, theirs) = (&run.digest, &other.digest);
+                theirs.environment.script == ours.environment.script
+                    && theirs.axes.batch_size < ours.axes.batch_size
+                    && !other.is_thinned
+            };
+            let mut runs: Vec<_> = self
+                .runs
+                .iter()
+                .filter(is_smaller_twin)
+                .map(|other| (other.clone(), None))
+                .collect();
+            runs.push((run.clone(), ask.recorded_batch_size));
+            self.projector = Some((
+                key,
+                Projector::new(&runs, Some(Self::device(&run, ask.at)?.device)).map_err(refusal)?,
+            ));
+        }
+        Ok(&self.projector.as_ref().expect("just set").1)
+    }
+}
+
+impl Answerer for Session {
+    fn open(&mut self, query: Open, progress: Progress) -> Answer<Opened> {
         let file = self.file.take().unwrap_or_default();
         let pasted = (file.len() <= limits::MESSAGE_BYTES).then(|| file.clone());
         let traces = match (import::open_all(file), pasted) {
@@ -102,7 +130,7 @@ impl Session {
         Ok(Opened::Runs(runs, shown, table))
     }
 
-    pub fn draw(
+    fn draw(
         &mut self,
         Draw { at, range, grouping, columns }: Draw,
         _: Progress,
@@ -157,11 +185,7 @@ impl Session {
         Ok(drawing)
     }
 
-    pub fn inspect(
-        &mut self,
-        Inspect { at, position }: Inspect,
-        _: Progress,
-    ) -> Answer<Inspection> {
+    fn inspect(&mut self, Inspect { at, position }: Inspect, _: Progress) -> Answer<Inspection> {
         let run = self.run(at.run)?;
         let digest = Self::device(&run, at)?;
         if run.has_events(position..position) {
@@ -176,41 +200,15 @@ impl Session {
         moment.map(Inspection::of_summary).ok_or("This trace was thinned for sharing, and keeps only its peak and its OOM. Ask for the full .whyoom file.".into())
     }
 
-    pub fn stack(&mut self, query: Stack, _: Progress) -> Answer<Vec<Frame>> {
+    fn stack(&mut self, query: Stack, _: Progress) -> Answer<Vec<Frame>> {
         Ok(self.run(query.run)?.stages.catalog.stack(query.site))
     }
 
-    /// Other loaded runs of the same script at other batch sizes tell how allocations scale.
-    fn projector(&mut self, ask: &WhatIf) -> Answer<&Projector> {
-        let key = (ask.at, ask.recorded_batch_size);
-        if self.projector.as_ref().is_none_or(|(known, _)| *known != key) {
-            let run = self.run(ask.at.run)?;
-            let is_smaller_twin = |other: &&Rc<Run>| {
-                let (ours, theirs) = (&run.digest, &other.digest);
-                theirs.environment.script == ours.environment.script
-                    && theirs.axes.batch_size < ours.axes.batch_size
-                    && !other.is_thinned
-            };
-            let mut runs: Vec<_> = self
-                .runs
-                .iter()
-                .filter(is_smaller_twin)
-                .map(|other| (other.clone(), None))
-                .collect();
-            runs.push((run.clone(), ask.recorded_batch_size));
-            self.projector = Some((
-                key,
-                Projector::new(&runs, Some(Self::device(&run, ask.at)?.device)).map_err(refusal)?,
-            ));
-        }
-        Ok(&self.projector.as_ref().expect("just set").1)
-    }
-
-    pub fn project(&mut self, Project { ask }: Project, _: Progress) -> Answer<Projection> {
+    fn project(&mut self, Project { ask }: Project, _: Progress) -> Answer<Projection> {
         self.projector(&ask)?.project(&ask.question).map_err(refusal)
     }
 
-    pub fn advise(&mut self, Advise { ask }: Advise, _: Progress) -> Answer<Recommendation> {
+    fn advise(&mut self, Advise { ask }: Advise, _: Progress) -> Answer<Recommendation> {
         let projector = self.projector(&ask)?;
         Ok(Recommendation {
             advice: projector.advise(&ask.question),
@@ -224,7 +222,7 @@ impl Session {
         })
     }
 
-    pub fn compare(
+    fn compare(
         &mut self,
         Compare { sides: [before, after] }: Compare,
         _: Progress,
@@ -235,14 +233,14 @@ impl Session {
         Ok(diff.map_err(words)?.document())
     }
 
-    pub fn propose(&mut self, query: Propose, _: Progress) -> Answer<Document> {
+    fn propose(&mut self, query: Propose, _: Progress) -> Answer<Document> {
         let run = self.run(query.run)?;
         Ok(whyoom_report::plan(&run, None)
             .map(|plan| proposal::document(&run.digest, &plan))
             .unwrap_or_default())
     }
 
-    pub fn export(&mut self, query: Export, _: Progress) -> Answer<Exported> {
+    fn export(&mut self, query: Export, _: Progress) -> Answer<Exported> {
         let run = Shareable::new(self.run(query.run)?.trace(), query.redaction).map_err(words)?;
         let texts = run.texts().to_vec();
         let shared = match query.form {

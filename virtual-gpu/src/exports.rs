@@ -67,14 +67,3 @@ macro_rules! makes_handle {
         });
     };
 }
-
-/// Functions that say their name, and fail with their library's status for "not supported".
-macro_rules! not_modelled {
-    ($status:expr, [$($prefix:ident)*] * $names:tt) => { $(not_modelled!($status, $prefix $names);)* };
-    ($status:expr, $prefix:ident [$($name:ident)*]) => {$(
-        export!(concat!(stringify!($prefix), stringify!($name)), () {
-            $crate::remarks::refuse(concat!(stringify!($prefix), stringify!($name)));
-            $status
-        });
-    )*};
-}

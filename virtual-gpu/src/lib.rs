@@ -12,6 +12,8 @@
 
 #[macro_use]
 mod exports;
+#[macro_use]
+mod remarks;
 
 mod cublas;
 mod cudnn;
@@ -21,7 +23,6 @@ mod machine;
 mod memory;
 mod nccl;
 mod nvml;
-mod remarks;
 mod settings;
 mod solvers;
 mod streams;

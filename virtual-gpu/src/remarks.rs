@@ -17,6 +17,17 @@ pub fn refuse(function: &'static str) {
     }
 }
 
+/// Functions that say their name, and fail with their library's status for "not supported".
+macro_rules! not_modelled {
+    ($status:expr, [$($prefix:ident)*] * $names:tt) => { $(not_modelled!($status, $prefix $names);)* };
+    ($status:expr, $prefix:ident [$($name:ident)*]) => {$(
+        export!(concat!(stringify!($prefix), stringify!($name)), () {
+            $crate::remarks::refuse(concat!(stringify!($prefix), stringify!($name)));
+            $status
+        });
+    )*};
+}
+
 /// The real library would take memory for this, and only a real GPU shows how much.
 pub fn left_out(what: &'static str) {
     is_new("LeftOut", what);

@@ -16,7 +16,7 @@ use procfs::{
     process::{FDTarget, Process},
 };
 
-use super::{calls::Caller, enter::Launch, processes};
+use super::{calls::Caller, launch::Launch, processes};
 use crate::Route;
 
 pub enum Endpoint {

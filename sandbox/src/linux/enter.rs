@@ -19,13 +19,13 @@ use std::{
 use caps::{CapSet, Capability, CapsHashSet};
 use nix::sys::{
     prctl,
-    signal::{SigSet, Signal},
+    signal::Signal,
     socket::{ControlMessage, MsgFlags, sendmsg},
 };
 use procfs::process::{FDPermissions, FDTarget, Process};
 
-use super::{during, filter, gateway, landlock, namespaces, sys};
-use crate::{Program, Route, Rules, folder::Folder};
+use super::{during, filter, gateway, landlock, launch::Launch, namespaces, sys};
+use crate::{Program, Route};
 
 pub const READY: &str = "+";
 /// All that root keeps: its way with files and users. It cannot mount, load modules or trace.
@@ -39,14 +39,6 @@ const KEPT_CAPABILITIES: [Capability; 8] = [
     Capability::CAP_IPC_LOCK,
     Capability::CAP_NET_BIND_SERVICE,
 ];
-
-pub struct Launch<'a> {
-    pub route: Route,
-    pub rules: &'a Rules,
-    pub folder: &'a Folder,
-    /// The caller's, from before it blocked the signals that it passes on.
-    pub signal_mask: SigSet,
-}
 
 /// Returns only if the program could not be started, or there is none.
 pub fn become_program(launch: &Launch, program: Program, working: &Path, mut keeper: UnixStream) {

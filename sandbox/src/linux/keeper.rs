@@ -26,7 +26,8 @@ use nix::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    enter::{self, Launch, READY},
+    enter::{self, READY},
+    launch::Launch,
     namespaces, processes,
     supervisor::Supervisor,
     sys,

@@ -9,6 +9,7 @@ mod gateway;
 mod holes;
 mod keeper;
 mod landlock;
+mod launch;
 mod namespaces;
 mod processes;
 mod renames;
@@ -106,7 +107,7 @@ fn attempt(
 ) -> Result<Finished, Error> {
     let passed_on = SigSet::from_iter(ASKS_TO_END.into_iter().chain(USERS_OWN));
     let usual_mask = passed_on.thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(io::Error::from)?;
-    let launch = enter::Launch { route, rules, folder: &folder, signal_mask: usual_mask };
+    let launch = launch::Launch { route, rules, folder: &folder, signal_mask: usual_mask };
     let waited = UnixStream::pair().and_then(|(line, keepers_end)| {
         let id = sys::fork(|| {
             sys::close_in_child(&line);

@@ -16,9 +16,9 @@ use super::{
     calls::{Caller, Reply, Request, Target, existing, new_name},
     connections::{Connections, Endpoint},
     during,
-    enter::Launch,
     gateway::Gateway,
     holes::Holes,
+    launch::Launch,
     processes, renames, sys,
     writes::{HasRoom, Writes},
 };

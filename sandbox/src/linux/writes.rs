@@ -14,7 +14,7 @@ use super::{
     calls::{Caller, Need, Target},
     changes::Untouched,
     devices,
-    enter::Launch,
+    launch::Launch,
     namespaces::is_read_only,
     processes,
     shared_memory::SharedMemory,
