@@ -7,7 +7,8 @@ use whyoom_model::{
     digest::{Digest, Frame, Timeline},
     timeline::Grouping,
 };
-use whyoom_projection::{Advice, Lever, Projection, Question, Saving};
+use whyoom_projection::Projection;
+use whyoom_remedies::{Advice, Question};
 use whyoom_report::{
     Document, Report,
     explain::Explanation,
@@ -65,12 +66,10 @@ queries! {
     Inspect { at: Selection, position: Position } -> Inspection = inspect;
     Stack { run: usize, site: SiteId } -> Vec<Frame> = stack;
     Project { ask: WhatIf } -> Projection = project;
-    Advise { ask: WhatIf } -> Recommendation = advise;
+    Advise { ask: WhatIf } -> Advice = advise;
     /// Each side is a run, and a step of it or else its peak.
     Compare { sides: [(usize, Option<u64>); 2] } -> Document = compare;
     Export { run: usize, form: Form, redaction: Redaction, max_size: Option<u64> } -> Exported = export;
-    /// What would fit, for a run that does not.
-    Propose { run: usize } -> Document = propose;
 }
 
 /// Indexes of a run, and of a device in its digest.
@@ -113,14 +112,6 @@ pub struct WhatIf {
     pub at: Selection,
     pub recorded_batch_size: Option<u64>,
     pub question: Question,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Recommendation {
-    pub advice: Advice,
-    pub savings: Vec<Saving>,
-    pub levers: Vec<Lever>,
-    pub changing_results: Vec<Lever>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

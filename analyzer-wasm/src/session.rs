@@ -11,13 +11,13 @@ use whyoom_model::{
     run::Run,
     timeline::{self, Grouping},
 };
-use whyoom_projection::{Projection, Projector, Refusal};
+use whyoom_projection::{Baseline, Projection, Refusal};
+use whyoom_remedies::{Advice, Advisor};
 use whyoom_report::{
     Document, Report,
     diff::{Diff, Side},
     explain::Explanation,
     inspect::{self, Inspection},
-    proposal,
     share::{self, Shareable},
     whatif,
 };
@@ -42,11 +42,17 @@ pub struct Session {
     runs: Vec<Rc<Run>>,
     names: Vec<String>,
     overviews: HashMap<(Selection, Grouping), Timeline>,
-    projector: Option<((Selection, Option<u64>), Projector)>,
+    advisor: Option<((Selection, Option<u64>), Advisor)>,
 }
 
 fn words(error: Error) -> String {
     error.to_string()
+}
+
+fn report(run: &Rc<Run>) -> Report {
+    let mut report = Report::new(&run.digest, None);
+    report.add_plan(whyoom_report::find_plan(run, None));
+    report
 }
 
 /// The page has fields where the command has flags.
@@ -67,9 +73,9 @@ impl Session {
     }
 
     /// Other loaded runs of the same script at other batch sizes tell how allocations scale.
-    fn projector(&mut self, ask: &WhatIf) -> Answer<&Projector> {
+    fn advisor(&mut self, ask: &WhatIf) -> Answer<&Advisor> {
         let key = (ask.at, ask.recorded_batch_size);
-        if self.projector.as_ref().is_none_or(|(known, _)| *known != key) {
+        if self.advisor.as_ref().is_none_or(|(known, _)| *known != key) {
             let run = self.run(ask.at.run)?;
             let is_smaller_twin = |other: &&Rc<Run>| {
                 let (ours, theirs) = (&run.digest, &other.digest);
@@ -84,12 +90,10 @@ impl Session {
                 .map(|other| (other.clone(), None))
                 .collect();
             runs.push((run.clone(), ask.recorded_batch_size));
-            self.projector = Some((
-                key,
-                Projector::new(&runs, Some(Self::device(&run, ask.at)?.device)).map_err(refusal)?,
-            ));
+            let baseline = Baseline::new(&runs, Some(Self::device(&run, ask.at)?.device));
+            self.advisor = Some((key, Advisor::new(baseline.map_err(refusal)?)));
         }
-        Ok(&self.projector.as_ref().expect("just set").1)
+        Ok(&self.advisor.as_ref().expect("just set").1)
     }
 }
 
@@ -115,7 +119,7 @@ impl Answerer for Session {
         let loaded = |(index, run): (usize, &Rc<Run>)| Loaded {
             name: run.digest.rank.map_or(name(index), |rank| format!("rank {rank}")),
             digest: run.digest.clone(),
-            report: Report::new(&run.digest, None),
+            report: report(run),
         };
         let runs: Vec<Loaded> = opened.iter().enumerate().map(loaded).collect();
         if query.replace {
@@ -123,7 +127,7 @@ impl Answerer for Session {
         }
         self.runs.extend(opened);
         self.names.extend(runs.iter().map(|run| run.name.clone()));
-        self.projector = None;
+        self.advisor = None;
         let all: Vec<_> =
             self.names.iter().zip(&self.runs).map(|(name, run)| (&**name, &run.digest)).collect();
         let (shown, table) = whyoom_report::side_by_side(&all, None);
@@ -205,21 +209,11 @@ impl Answerer for Session {
     }
 
     fn project(&mut self, Project { ask }: Project, _: Progress) -> Answer<Projection> {
-        self.projector(&ask)?.project(&ask.question).map_err(refusal)
+        self.advisor(&ask)?.project(&ask.question).map_err(refusal)
     }
 
-    fn advise(&mut self, Advise { ask }: Advise, _: Progress) -> Answer<Recommendation> {
-        let projector = self.projector(&ask)?;
-        Ok(Recommendation {
-            advice: projector.advise(&ask.question),
-            savings: projector.savings(&ask.question),
-            levers: projector.levers(),
-            changing_results: projector
-                .levers()
-                .into_iter()
-                .filter(|it| !projector.keeps_results(it))
-                .collect(),
-        })
+    fn advise(&mut self, Advise { ask }: Advise, _: Progress) -> Answer<Advice> {
+        self.advisor(&ask)?.advise(&ask.question).map_err(refusal)
     }
 
     fn compare(
@@ -231,13 +225,6 @@ impl Answerer for Session {
         let diff =
             Diff::new(&Side { run: &first, step: before.1 }, &Side { run: &second, step: after.1 });
         Ok(diff.map_err(words)?.document())
-    }
-
-    fn propose(&mut self, query: Propose, _: Progress) -> Answer<Document> {
-        let run = self.run(query.run)?;
-        Ok(whyoom_report::plan(&run, None)
-            .map(|plan| proposal::document(&run.digest, &plan))
-            .unwrap_or_default())
     }
 
     fn export(&mut self, query: Export, _: Progress) -> Answer<Exported> {

@@ -8,7 +8,8 @@ use std::{
 
 use clap::ValueEnum;
 use whyoom_model::run::Run;
-use whyoom_projection::{Projector, Question};
+use whyoom_projection::Baseline;
+use whyoom_remedies::{Advisor, Question};
 use whyoom_report::{
     Format, Report,
     diff::{Diff, Side},
@@ -56,7 +57,7 @@ pub fn report(
             let mut run = files::analyze(trace)?;
             prepare(path, &mut run);
             let run = Rc::new(run);
-            Ok((run.digest.clone(), whyoom_report::plan(&run, capacity)))
+            Ok((run.digest.clone(), whyoom_report::find_plan(&run, capacity)))
         })?);
     }
     let names: Vec<_> = runs
@@ -86,24 +87,19 @@ pub fn what_if(options: WhatIf) -> Result<String> {
         .enumerate()
         .map(|(index, (_, run))| (Rc::new(run), recorded.get(index).copied()))
         .collect();
-    let projector = Projector::new(&runs, options.device).map_err(whatif::refusal)?;
-    let capacity = options.capacity.map(|size| size.0);
+    let advisor = Advisor::new(Baseline::new(&runs, options.device).map_err(whatif::refusal)?);
     let question = Question {
         batch_size: options.batch_size,
-        capacity,
+        capacity: options.capacity.map(|size| size.0),
         gpu: options.gpu.map(|gpu| gpu.name.into()),
-        levers: options.levers.pulled(),
+        choices: options.choices.0,
     };
-    let projection = projector.project(&question).map_err(whatif::refusal)?;
-    let is_as_recorded = question.levers.is_empty() && question.batch_size.is_none();
-    let plan = is_as_recorded.then(|| projector.propose(&question)).flatten();
-    Ok(whatif::render(
-        &projection,
-        &projector.advise(&question),
-        &projector.savings(&question),
-        plan.as_ref().map(|plan| (projector.digest(), plan)),
-        options.output.format(),
-    ))
+    let projection = advisor.project(&question).map_err(whatif::refusal)?;
+    let advice = advisor.advise(&question).map_err(whatif::refusal)?;
+    let is_as_recorded = question.choices.is_empty() && question.batch_size.is_none();
+    let plan = is_as_recorded.then(|| advisor.plan(question.gpu.as_deref(), question.capacity)).flatten();
+    let plan = plan.as_ref().map(|plan| (&advisor.baseline.run.digest, plan));
+    Ok(whatif::render(&projection, &advice, plan, options.output.format()))
 }
 
 pub fn diff(before: &Path, after: &Path, format: Format) -> Result<String> {

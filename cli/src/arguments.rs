@@ -7,7 +7,7 @@ use whyoom_projection::gpus::{self, Gpu};
 use whyoom_report as report;
 use whyoom_trace::{Bytes, Device};
 
-use crate::{levers::Levers, terminal::say};
+use crate::{choices::Choices, terminal::say};
 
 /// Says why PyTorch's memory is still there: the cause, the line, the variable, and what would fit.
 #[derive(Parser)]
@@ -284,7 +284,7 @@ pub struct WhatIf {
     #[command(flatten)]
     pub output: Output,
     #[command(flatten)]
-    pub levers: Levers,
+    pub choices: Choices,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

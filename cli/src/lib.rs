@@ -8,7 +8,7 @@ mod files;
 mod fit;
 mod fix;
 mod host;
-mod levers;
+mod choices;
 mod pages;
 mod program;
 mod rehearse;

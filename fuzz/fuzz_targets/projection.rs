@@ -2,13 +2,17 @@
 
 use whyoom_trace::Fact;
 
-const FIXTURE: &[u8] = include_bytes!("../../tests/fixtures/v2/projected.whyoom");
+/// One of each version of the stored workload.
+const FIXTURES: [&[u8]; 2] = [
+    include_bytes!("../../tests/fixtures/v2/projected.whyoom"),
+    include_bytes!("../../tests/fixtures/v2/workload.whyoom"),
+];
 
-// Every three bytes are a place in a real stored projection, and its new value.
+// Every three bytes are a place in a real stored workload, and its new value.
 libfuzzer_sys::fuzz_target!(|edits: &[u8]| {
-    let mut trace = whyoom_trace::open(FIXTURE.to_vec()).unwrap();
+    let mut trace = whyoom_trace::open(FIXTURES[edits.len() % 2].to_vec()).unwrap();
     for fact in &mut trace.facts {
-        if let Fact::Projection(bytes) = fact {
+        if let Fact::Projection(bytes) | Fact::Workload { bytes, .. } = fact {
             for edit in edits.chunks_exact(3) {
                 let place = usize::from(u16::from_le_bytes([edit[0], edit[1]])) % bytes.len();
                 bytes[place] = edit[2];

@@ -135,6 +135,12 @@ pub fn is_library(file: &str) -> bool {
     generated || PLACES.iter().any(|place| rooted.contains(place))
 }
 
+/// Whether a file is the stub that pip writes for a package's command, such as `bin/yolo`.
+pub fn is_launcher(file: &str) -> bool {
+    let name = file.rsplit(['/', '\\']).next().unwrap_or(file);
+    !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "-_".contains(c))
+}
+
 /// Snapshots list C++ frames among Python's.
 pub fn is_python_file(file: &str, line: u32) -> bool {
     file.ends_with(".py") || (file.starts_with('<') && line > 0)

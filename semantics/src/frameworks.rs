@@ -77,6 +77,13 @@ pub fn is_public_optimizer(name: &str) -> bool {
     name == "SGD" || state_per_parameter(name).is_some()
 }
 
+/// The same for the largest of a program's optimizers. With none known, it is Adam's.
+pub fn most_state_per_parameter<'a>(optimizers: impl Iterator<Item = &'a str>) -> u64 {
+    // SGD has a momentum buffer, or nothing.
+    let of = |name| state_per_parameter(name).unwrap_or(u64::from(name == "SGD"));
+    optimizers.map(of).max().unwrap_or(2)
+}
+
 /// The functions in which optimizers make their state.
 pub const STATE_MAKERS: [&str; 2] = ["_init_group", "init_state"];
 

@@ -105,6 +105,31 @@ pub enum Precision {
     Full,
 }
 
+/// The usual operators among those that CUDA's autocast runs in 16 bits, and in 32. Convolutions,
+/// recurrent layers and upsampling are recognised apart. The source is ATen's `autocast_mode.h`.
+#[rustfmt::skip]
+const AUTOCAST_HALF: [&str; 16] = [
+    "linear", "addmm", "addmv", "addr", "addbmm", "matmul", "einsum", "mm", "mv", "bmm", "baddbmm",
+    "prelu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "scaled_dot_product_attention",
+];
+#[rustfmt::skip]
+const AUTOCAST_FULL: [&str; 35] = [
+    "exp", "expm1", "log", "log10", "log2", "log1p", "reciprocal", "rsqrt", "pow", "softplus",
+    "layer_norm", "rms_norm", "group_norm", "cosine_similarity", "nll_loss", "nll_loss_nd", "kl_div",
+    "l1_loss", "smooth_l1_loss", "huber_loss", "mse_loss", "triplet_margin_loss", "pdist", "cdist",
+    "binary_cross_entropy_with_logits", "cross_entropy_loss", "logsumexp", "softmax", "log_softmax",
+    "prod", "cumprod", "cumsum", "sum", "norm", "linalg_vector_norm",
+];
+
+/// The RecordFunctions of a cross entropy, and of the first operator inside it.
+pub const CROSS_ENTROPY: &[u8] = b"aten::cross_entropy_loss";
+pub const LOG_SOFTMAX: &[u8] = b"aten::log_softmax";
+
+/// Whether a RecordFunction converts a tensor's type, or would if it had another.
+pub fn is_cast(name: &[u8]) -> bool {
+    matches!(name, b"aten::to" | b"aten::type_as")
+}
+
 /// What is known of an operator or a backward node by its name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Operator {
@@ -122,9 +147,16 @@ pub struct Operator {
     /// Two tensors that are both data, unlike a layer's product with its weight.
     pub multiplies_matrices: bool,
     pub is_softmax: bool,
-    /// One of those two, or its backward node.
-    pub scores: bool,
-    pub adds: bool,
+    /// The first half of a cross entropy, which computes in its input's type even under autocast.
+    pub starts_loss: bool,
+    /// It multiplies or divides, element by element.
+    pub scales: bool,
+    /// It sums or averages over some of its input's axes.
+    pub reduces: bool,
+    /// It only adds, negates or copies its inputs, so that a mean passes through it.
+    pub is_additive: bool,
+    /// It pools to a size that the model has fixed, whatever the input's size is.
+    pub pools_to_fixed_size: bool,
     pub embeds: bool,
     pub is_linear: bool,
     pub normalizes_batch: bool,
@@ -147,32 +179,25 @@ impl Operator {
         let is = |names: &[&str]| names.contains(&name.as_str());
         let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
         let starts = |starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
-        let full = [
-            "softmax",
-            "layer_norm",
-            "layernorm",
-            "group_norm",
-            "groupnorm",
-            "loss",
-            "entropy",
-            "sum",
-            "pow",
-            "embedding",
-        ];
         let is_recurrent = is(&["lstm", "gru", "rnn_tanh", "rnn_relu"]);
         let convolves = has(&["conv"]) && !has(&["convert"]);
         Operator {
             is_factory: starts(&["rand", "empty", "zeros", "ones", "full", "arange"]),
             concatenates: is(&["cat", "concat", "concatenate", "vstack", "hstack"]),
             stacks: is(&["stack"]),
-            casts: is(&["to", "_to_copy"]),
+            casts: is(&["to", "_to_copy", "type_as"]),
             convolves,
             is_elementwise: is(&["add", "sub", "mul", "div", "eq", "ne", "minimum", "maximum"]),
             is_loss: is(&["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"]),
             multiplies_matrices: is(&["matmul", "mm", "bmm", "baddbmm", "einsum"]),
             is_softmax: is(&["softmax"]),
-            scores: starts(&["matmul", "bmm", "baddbmm", "einsum", "softmax", "scaled_dot"]),
-            adds: is(&["add"]),
+            starts_loss: is(&["_log_softmax"]),
+            scales: is(&["mul", "mul_", "div", "div_"]),
+            reduces: is(&["sum", "mean"]),
+            is_additive: is(&[
+                "sum", "mean", "add", "sub", "rsub", "neg", "stack", "cat", "to", "clone", "add_",
+            ]),
+            pools_to_fixed_size: starts(&["adaptive_avg_pool", "adaptive_max_pool"]),
             embeds: is(&["embedding"]),
             is_linear: is(&["linear", "addmm"]),
             normalizes_batch: is(&["batch_norm"]),
@@ -180,8 +205,8 @@ impl Operator {
             can_run_in_place: is(&["relu", "leaky_relu", "elu", "selu", "celu"]),
             saves_result: has(&["relu", "softmax"]),
             autocast: match () {
-                () if has(&full) => Precision::Full,
-                () if has(&["linear", "conv", "matmul", "mm", "attention"]) => Precision::Half,
+                () if convolves || is_recurrent || is(&AUTOCAST_HALF) => Precision::Half,
+                () if is(&AUTOCAST_FULL) || starts(&["upsample_"]) => Precision::Full,
                 () => Precision::OfInput,
             },
             batch_axis: match () {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use web_sys::UrlSearchParams;
 use whyoom_analyzer_wasm::queries::Selection;
 use whyoom_model::timeline::Grouping;
+use whyoom_remedies::Choice;
 use whyoom_trace::{Position, capsule};
 
 #[derive(Clone, Default, PartialEq)]
@@ -24,8 +25,7 @@ pub struct Spot {
     pub length: Option<u64>,
     pub gpu: Option<String>,
     pub capacity: Option<String>,
-    /// By their descriptions.
-    pub levers: Vec<String>,
+    pub choices: Vec<Choice>,
 }
 
 /// Where the trace came from, if a link can say so.
@@ -73,7 +73,7 @@ impl Spot {
             length: batch("length"),
             gpu: fields.get("gpu"),
             capacity: fields.get("capacity"),
-            levers: fields.get_all("with").iter().filter_map(|lever| lever.as_string()).collect(),
+            choices: fields.get_all("with").iter().filter_map(|it| Choice::from_link(&it.as_string()?)).collect(),
         }
     }
 
@@ -106,8 +106,8 @@ impl Spot {
             ("gpu", self.gpu.clone()),
             ("capacity", self.capacity.clone()),
         ];
-        let levers = self.levers.iter().map(|lever| ("with", Some(lever.clone())));
-        let pairs = fields.into_iter().chain(levers).filter_map(|(name, value)| {
+        let choices = self.choices.iter().map(|choice| ("with", Some(choice.to_string())));
+        let pairs = fields.into_iter().chain(choices).filter_map(|(name, value)| {
             Some(format!("{name}={}", js_sys::encode_uri_component(&value?)))
         });
         capsule.into_iter().chain(pairs).collect::<Vec<_>>().join("&")

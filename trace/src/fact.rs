@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    BlockId, BlockIds, Censor, Code, Coverage, Device, Dtype, Environment, File, Held, HostReading,
+    BlockId, BlockIds, Censor, Code, Coverage, Dataflow, Device, Dtype, Environment, File, Held, HostReading,
     HostSearch, Label, Membership, ModuleId, Name, OperatorName, Path, Position, Redact, Sandbox,
     Search, Secret, ShapeId, SiteId, SourceLine, Tables, TensorKind, Text, TextId, open_enum,
     records,
@@ -62,18 +62,25 @@ pub enum Fact {
     Allowance(Allowance),
     Remark(Remark),
     Checksum(Checksum),
-    /// In a thinned trace: what projections replay, as the analysis has packed it. It has no text.
+    /// A [`Fact::Workload`] of version 1.
     Projection(Vec<u8>),
     Sandbox(Sandbox),
     SafeEdit(SafeEdit),
     Generation(Generation),
     /// The name of an attribute or a module, which the program gave as a key, as to a `ModuleDict`.
     Key(Secret),
+    Dataflow(Dataflow),
+    Feature(Feature),
+    /// In a thinned trace: what projections replay, as the analysis has packed it. It has no text.
+    Workload {
+        version: u32,
+        bytes: Vec<u8>,
+    },
 }
 
 impl Fact {
     /// The number of variants. A reader skips a section with a higher tag.
-    pub const KNOWN: u32 = 40;
+    pub const KNOWN: u32 = 43;
 }
 
 open_enum! {
@@ -97,6 +104,23 @@ open_enum! {
         LibraryFailed,
         /// SIGTERM.
         Terminated,
+    }
+
+    /// What a model's class or settings declare, which decides the advice that it would accept.
+    pub enum Feature {
+        Unknown,
+        /// A model of transformers or diffusers has its library's switch for checkpointing, or not.
+        CanCheckpoint,
+        CannotCheckpoint,
+        /// A model of transformers can be loaded with `attn_implementation="sdpa"`, or not.
+        CanFuseAttention,
+        CannotFuseAttention,
+        /// Its `forward` has the argument of that name.
+        TakesLogitsToKeep,
+        TakesUseCache,
+        /// Lightning steps the module's optimizers, or the module does so itself.
+        AutomaticOptimization,
+        ManualOptimization,
     }
 
     /// What was left out to keep a file within a limit.
@@ -380,6 +404,8 @@ impl Redact for Fact {
             Fact::SafeEdit(record) => record.redact(censor),
             Fact::Generation(record) => record.redact(censor),
             Fact::Key(record) => record.redact(censor),
+            Fact::Dataflow(record) => record.redact(censor),
+            Fact::Feature(record) => record.redact(censor),
             // Tables and digests have text too, which their own types know how to treat.
             Fact::Tables(_)
             | Fact::Digest(_)
@@ -388,6 +414,7 @@ impl Redact for Fact {
             | Fact::Resident { position: _, bytes: _ }
             | Fact::BatchSize(_)
             | Fact::Projection(_)
+            | Fact::Workload { version: _, bytes: _ }
             | Fact::UnseenWeights(_) => {}
         }
     }

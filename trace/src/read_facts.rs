@@ -61,6 +61,10 @@ pub(crate) fn entries(fact: &Fact) -> usize {
         Fact::Call(call) => call.inputs.iter().map(|input| 1 + input.dims.len()).sum(),
         Fact::Coverage(it) => it.sites.len() + it.blocks.len(),
         Fact::Broadcast(it) => it.operands.len(),
+        Fact::Dataflow(it) => {
+            let calls = it.calls.iter().map(|call| 1 + call.inputs.len() + call.made.len());
+            it.operators.len() + calls.sum::<usize>()
+        }
         Fact::SafeEdit(it) => it.before.len() + it.after.len(),
         Fact::Sandbox(it) => it.listings().iter().map(|listing| listing.first.len()).sum(),
         Fact::Unoptimized(it) => it.path.parts.len() + it.writes.len(),
@@ -125,6 +129,10 @@ pub(crate) fn is_sound(fact: &Fact, sizes: TableSizes) -> bool {
         Fact::Broadcast(it) => {
             site(it.site) && it.operands.iter().map(|one| &one.block).chain([&it.result]).all(shape)
         }
+        Fact::Dataflow(it) => it.calls.iter().all(|call| {
+            (call.operator as usize) < it.operators.len()
+                && call.inputs.iter().all(|view| shape(&view.shape))
+        }),
         Fact::FailedRequest(it) => shape(&it.shape),
         Fact::Unoptimized(it) => is_short(&it.path) && within([it.parameter_bytes, it.saved_bytes]),
         Fact::Checkpointing(it) => is_short(&it.path) && within([it.layers]),

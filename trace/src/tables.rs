@@ -86,6 +86,8 @@ const DTYPE_NAMES: [&str; 16] = [
 impl Dtype {
     pub const UNKNOWN: Self = Self(255);
     pub const UINT8: Self = Self(0);
+    pub const FLOAT16: Self = Self(5);
+    pub const BFLOAT16: Self = Self(15);
     pub const FLOAT32: Self = Self(6);
     pub const FLOAT64: Self = Self(7);
 
@@ -102,7 +104,12 @@ impl Dtype {
     }
 
     pub fn is_floating(self) -> bool {
-        self.name().is_some_and(|name| name.contains("float"))
+        matches!(self, Self::FLOAT16 | Self::BFLOAT16 | Self::FLOAT32 | Self::FLOAT64)
+    }
+
+    /// Whether it is float16 or bfloat16.
+    pub fn is_half(self) -> bool {
+        self.is_floating() && self.bytes() == Some(2)
     }
 
     pub fn name(self) -> Option<&'static str> {

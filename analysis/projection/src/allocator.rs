@@ -56,6 +56,7 @@ fn accepts(key: &str, value: &str) -> Option<bool> {
         | "pinned_reserve_segment_size_mb"
         | "pinned_max_cached_size_mb"
         | "pinned_max_round_threshold_mb" => number.is_some(),
+        "expandable_segments_reserve" | "expandable_segments_reserve_by_class" => true,
         "backend" => ["native", "cudaMallocAsync"].contains(&value),
         _ => return None,
     })
@@ -75,17 +76,18 @@ fn pairs(text: &str) -> impl Iterator<Item = (&str, &str)> {
 }
 
 impl Settings {
-    /// The first setting that torch would refuse.
+    /// Says why a setting is not taken. A later torch may know keys that this table does not.
     pub fn check(text: &str) -> Result<(), String> {
-        let refused = pairs(text).find(|&(key, value)| accepts(key, value) != Some(true));
-        refused.map_or(Ok(()), |(key, value)| {
-            Err(format!("{key}:{value}").trim_end_matches(':').into())
+        pairs(text).try_for_each(|(key, value)| match accepts(key, value) {
+            Some(true) => Ok(()),
+            Some(false) => Err(format!("PyTorch would refuse the value of {key}")),
+            None => Err(format!("whyoom knows no allocator setting called {key}")),
         })
     }
 
     /// From the text of `PYTORCH_CUDA_ALLOC_CONF`.
-    pub fn parse(text: &str) -> Self {
-        let mut settings = Settings::default();
+    pub fn parse(text: &str, tie_break: TieBreak) -> Self {
+        let mut settings = Settings { tie_break, ..Settings::default() };
         for (key, value) in pairs(text) {
             match (key, value, value.parse::<u32>().map(u64::from)) {
                 ("expandable_segments", value, _) => settings.expandable = value == "True",

@@ -1,330 +1,202 @@
-//! One device of a recorded run, ready to be replayed at other sizes.
+//! One device of a recorded run: its workload, and what the run itself has shown.
 
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
 use whyoom_model::{
-    digest::{DeviceDigest, Oom, Role},
-    facts,
+    digest::{DeviceDigest, Digest, Oom},
     run::Run,
 };
-use whyoom_trace::{Device, Dtype, Phase, limits};
+use whyoom_rules::Case;
+use whyoom_trace::{Device, Fact, Position};
 
 use crate::{
     allocator::{Settings, TieBreak},
-    batch::{self, StepBatches},
-    lever::Lever,
-    maker::Trait,
-    plan::{Action, Plan, Planned, windows},
-    question::Refusal,
-    scaling::{self, Estimate, Scaling},
-    simulate::{Outcome, Request, simulate},
-    stored::{self, Unpacked},
+    answers::{Refusal, Room},
+    blocks::{self, Extent, Recording},
+    calls, corrections, gpus, inferred_calls,
+    replay::{replay, sizes},
+    scaling::{self, Bound},
+    steps,
+    stored::{self, Snapshot},
+    unfinished,
+    workload::Workload,
 };
+
+/// A smaller capacity than this is a budget for tensors, and no whole GPU.
+const SMALLEST_GPU: u64 = 2 << 30;
 
 pub struct Baseline {
     pub run: Rc<Run>,
     device: usize,
-    /// 1 where it is unknown, and nothing is then rescaled.
-    pub batch: u64,
-    pub knows_batch: bool,
-    pub batches: StepBatches,
-    pub plan: Plan,
-    /// The run died early, and the plan has what it would have gone on to need.
-    pub is_completed: bool,
-    pub actions: Vec<Action>,
-    pub scalings: Vec<Scaling>,
-    /// `None` on the CPU.
-    pub settings: Option<Settings>,
+    pub workload: Rc<Workload>,
+    pub extent: Extent,
+    /// `None` if it is unknown.
+    pub batch: Option<u64>,
     /// The other batch sizes that scalings were measured at.
-    pub paired_with: Vec<u64>,
+    pub compared_with: Vec<u64>,
+    /// The run died early, and the workload has the state that it would have gone on to need.
+    pub has_added_state: bool,
 }
 
-/// A plan with its levers pulled.
-pub struct Variant<'a> {
-    pub blocks: std::borrow::Cow<'a, [Planned]>,
-    pub actions: std::borrow::Cow<'a, [Action]>,
-    pub settings: Option<Settings>,
-    /// The levers that changed nothing.
-    pub idle: Vec<Lever>,
+/// What a thinned trace needs, to give the same answers about its first device. The first has the
+/// calls too, and the second is smaller.
+pub fn pack(run: &Run) -> Vec<Fact> {
+    let snapshot = snapshot(run, 0, run.digest.axes.batch_size);
+    snapshot.map_or(Vec::new(), stored::pack)
 }
 
-impl Variant<'_> {
-    /// Its replay simply adds the tensors' sizes up.
-    pub fn without_allocator(&self) -> Variant<'_> {
-        self.with(None)
-    }
-
-    pub fn with(&self, settings: Option<Settings>) -> Variant<'_> {
-        Variant {
-            blocks: (&*self.blocks).into(),
-            actions: (&*self.actions).into(),
-            settings,
-            idle: Vec::new(),
+/// A device's workload as it was recorded, from the trace's events or as a thinned trace stores it.
+fn snapshot(run: &Run, index: usize, batch: Option<u64>) -> Result<Snapshot, Refusal> {
+    let digest = &run.digest;
+    let device = digest.devices.get(index).ok_or(Refusal::NoAllocations)?.device;
+    let (batch, trains) = (batch.unwrap_or(1).max(1), digest.training_steps > 0);
+    if let Some(mut stored) = stored::unpack(run.trace()).filter(|_| index == 0).transpose()? {
+        let is_rescaled = stored.draft.batch != batch;
+        steps::find_batches(&mut stored.draft, batch, trains);
+        if is_rescaled {
+            scaling::from_shapes(&mut stored.draft, digest);
+            corrections::follow_dataflow(&mut stored.draft);
+            stored.compared_with.clear();
         }
+        return Ok(stored);
     }
+    let has_start = run.trace().spans().next().is_some_and(|span| span.start == 0);
+    let life = run.stages.device(device).filter(|_| has_start).ok_or(Refusal::Thinned)?;
+    let Recording { mut draft, ids, segment_addresses, extent } =
+        blocks::read(run, device, &blocks::windows(run, life))?;
+    steps::find_batches(&mut draft, batch, trains);
+    scaling::from_shapes(&mut draft, digest);
+    calls::add_recorded(&mut draft, run, &ids);
+    calls::repeat_recorded(&mut draft);
+    corrections::follow_dataflow(&mut draft);
+    let mut compared_with = Vec::new();
+    if let Some((window, size)) = steps::short_step(&run.stages, batch)?.filter(|_| index == 0) {
+        let mut short = blocks::read(run, device, &[window])?.draft;
+        short.blocks.retain(|block| block.origin.step == short.steps.len().checked_sub(1));
+        corrections::compare_with(&mut draft, run, (run, &short.blocks), size);
+        compared_with.push(size);
+    }
+    let mut snapshot = Snapshot { draft, extent, compared_with, tie_break: TieBreak::OldestSegment };
+    snapshot.tie_break = tie_break(&snapshot, digest, index, segment_addresses);
+    Ok(snapshot)
 }
 
-/// What a thinned trace needs, to give the same answers about its first device.
-pub fn pack(run: &Rc<Run>) -> Option<Vec<u8>> {
-    let known = facts!(run.stages.catalog, Projection).next_back().cloned();
-    known.or_else(|| {
-        let Baseline { plan, batch, scalings, paired_with, settings, .. } =
-            Baseline::new(run, run.digest.axes.batch_size, None).ok()?;
-        let tie_break = settings.map_or(TieBreak::OldestSegment, |settings| settings.tie_break);
-        Some(stored::pack(&Unpacked { plan, batch, scalings, paired_with, tie_break }))
-    })
+/// Versions differ, so the trace decides: the rule that reproduces it is the one in use.
+fn tie_break(snapshot: &Snapshot, digest: &Digest, device: usize, addresses: Vec<u64>) -> TieBreak {
+    let mut version = digest.environment.torch.split('.').map(|part| part.parse::<u32>().unwrap_or(0));
+    let mut rules = [TieBreak::OldestSegment, TieBreak::LowestAddress(addresses)];
+    if (version.next(), version.next()) < (Some(2), Some(12)) {
+        rules.reverse();
+    }
+    let [likely, other] = rules;
+    let recorded = &digest.devices[device];
+    if !snapshot.extent.is_whole_run || recorded.device.is_host() {
+        return likely;
+    }
+    let workload = snapshot.draft.clone().finish();
+    let sizes = sizes(&workload, workload.batch, Bound::Best);
+    let reproduces = |tie_break: &TieBreak| {
+        let settings = Settings::parse(&digest.environment.allocator_settings, tie_break.clone());
+        let peak = replay(&workload, &sizes, Some(&settings), u64::MAX).unwrap_or_default();
+        (peak.allocated, peak.reserved) == (recorded.peak_allocated, recorded.peak_reserved)
+    };
+    if !reproduces(&likely) && reproduces(&other) { other } else { likely }
 }
 
 impl Baseline {
-    /// Once it has been paired with other runs, it must be made [`Baseline::ready`].
-    pub fn new(
-        run: &Rc<Run>,
-        known_batch: Option<u64>,
-        wanted: Option<Device>,
-    ) -> Result<Self, Refusal> {
-        let devices = &run.digest.devices;
-        let index = devices.iter().position(|one| wanted.is_none_or(|wanted| one.device == wanted));
-        let index = index.ok_or_else(|| match wanted.filter(|_| !devices.is_empty()) {
-            Some(wanted) => Refusal::UnknownDevice {
-                wanted,
-                known: devices.iter().map(|one| one.device).collect(),
-            },
-            None => Refusal::NoAllocations,
-        })?;
-        let device = devices[index].device;
-        if let Some(bytes) =
-            facts!(run.stages.catalog, Projection).next_back().filter(|_| index == 0)
-        {
-            return Ok(Baseline::unpacked(run, known_batch, stored::unpack(bytes)?));
-        }
-        let has_start = run.trace().spans().next().is_some_and(|span| span.start == 0);
-        let life = run.stages.device(device).filter(|_| has_start).ok_or(Refusal::Thinned)?;
-        let mut baseline = Baseline::of_plan(
-            run,
-            index,
-            known_batch,
-            Plan::new(run, device, &windows(run, life))?,
-        );
-        let batch = baseline.batch;
-        baseline.choose_tie_break();
-        if let Some((window, size)) = batch::short_step(&run.stages, batch)?.filter(|_| index == 0)
-        {
-            let plan = Plan::new(run, device, &[window])?;
-            baseline.pair(
-                run,
-                &plan,
-                |block| block.step == plan.step_starts.len().checked_sub(1),
-                size,
-            );
-        }
-        Ok(baseline)
-    }
-
-    fn of_plan(run: &Rc<Run>, device: usize, known_batch: Option<u64>, plan: Plan) -> Self {
-        let (digest, batch) = (&run.digest, known_batch.unwrap_or(1));
-        let batches = StepBatches::new(&plan, batch, digest.training_steps > 0);
-        let is_host = digest.devices[device].device.is_host();
-        Baseline {
-            run: run.clone(),
-            device,
-            batch,
-            knows_batch: known_batch.is_some(),
-            actions: plan.schedule(&plan.blocks),
-            scalings: scaling::of_blocks(digest, &plan, &batches),
-            batches,
-            is_completed: false,
-            settings: (!is_host).then(|| Settings::parse(&digest.environment.allocator_settings)),
-            plan,
-            paired_with: Vec::new(),
-        }
-    }
-
-    fn unpacked(run: &Rc<Run>, known_batch: Option<u64>, stored: Unpacked) -> Self {
-        let mut baseline = Baseline::of_plan(run, 0, known_batch, stored.plan);
-        if baseline.batch == stored.batch {
-            (baseline.scalings, baseline.paired_with) = (stored.scalings, stored.paired_with);
-        }
-        baseline.settings =
-            baseline.settings.map(|settings| Settings { tie_break: stored.tie_break, ..settings });
-        baseline
-    }
-
-    /// It came from a thinned trace, and its blocks have no sites.
-    pub fn is_nameless(&self) -> bool {
-        self.device == 0 && facts!(self.run.stages.catalog, Projection).next().is_some()
-    }
-
-    pub fn ready(mut self) -> Self {
-        self.complete();
-        self.actions = self.plan.schedule(&self.plan.blocks);
-        self
-    }
-
-    /// Versions differ, so the trace decides: the rule that reproduces it is the one in use.
-    fn choose_tie_break(&mut self) {
-        let Some(settings) = self.settings.clone() else { return };
-        let mut version = self
-            .run
-            .digest
-            .environment
-            .torch
-            .split('.')
-            .map(|part| part.parse::<u32>().unwrap_or(0));
-        let mut rules =
-            [TieBreak::OldestSegment, TieBreak::LowestAddress(self.plan.segment_addresses.clone())];
-        if (version.next(), version.next()) < (Some(2), Some(12)) {
-            rules.reverse();
-        }
-        let recorded = (self.digest().peak_allocated, self.digest().peak_reserved);
-        let candidates = rules.map(|tie_break| Settings { tie_break, ..settings.clone() });
-        self.settings = candidates.into_iter().min_by_key(|settings| {
-            let variant = Variant { settings: Some(settings.clone()), ..self.unchanged() };
-            let outcome =
-                self.replay(&variant, self.batch, Estimate::Best, u64::MAX).unwrap_or_default();
-            self.plan.is_whole_run && (outcome.allocated, outcome.reserved) != recorded
-        });
-    }
-
-    /// Replaces guessed scalings with those that the same calls show at another batch size.
-    pub fn pair(
-        &mut self,
-        other: &Run,
-        plan: &Plan,
-        chosen: impl Fn(&Planned) -> bool,
-        other_batch: u64,
-    ) {
-        let largest = |run: &Run, plan: &Plan, chosen: &dyn Fn(&Planned) -> bool| {
-            let mut bytes: FxHashMap<scaling::Call, f64> = FxHashMap::default();
-            for (call, block) in scaling::calls(run, plan).into_iter().zip(&plan.blocks) {
-                if let Some(call) = call.filter(|_| chosen(block)) {
-                    let most = bytes.entry(call).or_default();
-                    *most = most.max(block.bytes);
-                }
-            }
-            bytes
+    /// Each run comes with its batch size, if the user gave one. The largest is projected from,
+    /// and the others tell how each of its allocations scales.
+    pub fn new(runs: &[(Rc<Run>, Option<u64>)], wanted: Option<Device>) -> Result<Self, Refusal> {
+        let with_batch = |(run, batch): &(Rc<Run>, Option<u64>)| {
+            (run.clone(), batch.or(run.digest.axes.batch_size).filter(|&size| size > 0))
         };
-        let (ours, theirs) =
-            (largest(&self.run, &self.plan, &|_| true), largest(other, plan, &chosen));
-        let ratio = self.batch as f64 / other_batch as f64;
-        for (known, call) in self.scalings.iter_mut().zip(scaling::calls(&self.run, &self.plan)) {
-            let measured = call
-                .and_then(|call| scaling::measured(*ours.get(&call)?, *theirs.get(&call)?, ratio));
-            // With lengths that vary too, a whole power can be chance. So it must be one that was possible.
-            if let Some(measured) =
-                measured.filter(|found| known.guess > 0 && (known.least..=2).contains(found))
-            {
-                *known = Scaling { is_scratch: known.is_scratch, ..Scaling::sure(measured) };
+        let mut runs: Vec<_> = runs.iter().map(with_batch).collect();
+        runs.sort_by_key(|&(_, batch)| std::cmp::Reverse(batch));
+        let ((run, batch), others) = runs.split_first().ok_or(Refusal::NoAllocations)?;
+        let known: Vec<Device> = run.digest.devices.iter().map(|one| one.device).collect();
+        let index = match wanted.filter(|_| !known.is_empty()) {
+            Some(wanted) => known.iter().position(|&it| it == wanted).ok_or(Refusal::UnknownDevice { wanted, known })?,
+            None => 0,
+        };
+        let Snapshot { mut draft, mut extent, mut compared_with, tie_break } = snapshot(run, index, *batch)?;
+        let device = &run.digest.devices[index];
+        for (other, size) in others.iter().filter(|(other, size)| size != batch && !other.is_thinned && !run.is_thinned) {
+            // A run on another kind of device has other kernels, and shows nothing about this one.
+            let same = other.digest.devices.iter().position(|one| one.device == device.device);
+            if let Some((same, size)) = same.zip(*size) {
+                let blocks = snapshot(other, same, Some(size))?.draft.blocks;
+                corrections::compare_with(&mut draft, run, (other, &blocks), size);
+                compared_with.push(size);
             }
         }
-        self.paired_with.push(other_batch);
+        inferred_calls::add_forward(&mut draft);
+        scaling::pin_other_batches(&mut draft);
+        let oom = device.oom.as_ref().filter(|oom| oom.ended_the_work());
+        let has_added_state = oom.is_some_and(|oom| unfinished::complete(&mut draft, &run.digest, oom));
+        extent.is_whole_run &= !has_added_state;
+        inferred_calls::add_backward(&mut draft);
+        let settings = &run.digest.environment.allocator_settings;
+        draft.allocator = (!device.device.is_host()).then(|| Settings::parse(settings, tie_break));
+        let workload = Rc::new(draft.finish());
+        Ok(Baseline { run: run.clone(), device: index, workload, extent, batch: *batch, compared_with, has_added_state })
     }
 
-    pub fn digest(&self) -> &DeviceDigest {
+    pub fn device(&self) -> &DeviceDigest {
         &self.run.digest.devices[self.device]
     }
 
-    pub fn unchanged(&self) -> Variant<'_> {
-        Variant {
-            blocks: (&self.plan.blocks).into(),
-            actions: (&self.actions).into(),
-            settings: self.settings.clone(),
-            idle: Vec::new(),
-        }
-    }
-
-    pub fn replay(
-        &self,
-        variant: &Variant,
-        batch: u64,
-        estimate: Estimate,
-        room: u64,
-    ) -> Option<Outcome> {
-        let is_cautious = matches!(estimate, Estimate::High | Estimate::Unfinished);
-        let size = |block: &Planned| {
-            let ratio = batch as f64 / self.batches.base(block) as f64;
-            let bytes = block.bytes + if is_cautious { block.doubt } else { 0.0 };
-            (self.scalings[block.origin].apply(bytes, ratio, estimate).round() as u64)
-                .min(limits::SIZE)
-        };
-        let role = |block: &Planned| if self.is_leaked(block) { Role::Leaked } else { block.role };
-        let requests: Vec<Request> = variant
-            .blocks
-            .iter()
-            .map(|block| Request {
-                bytes: size(block),
-                stream: block.stream,
-                phase: block.phase,
-                role: role(block),
-                awaits: block.awaits > 0,
-            })
-            .collect();
-        simulate(&requests, &variant.actions, variant.settings.as_ref(), room)
-    }
-
     pub fn fatal_oom(&self) -> Option<&Oom> {
-        self.digest().oom.as_ref().filter(|oom| oom.ended_the_work())
+        self.device().oom.as_ref().filter(|oom| oom.ended_the_work())
     }
 
     /// Whether the run died in an unusual step, or before the second step's end, by when a
-    /// training loop has its state. Or else the plan leaves steps out that may be higher.
+    /// training loop has its state. Or else the workload leaves steps out that may be higher.
     pub fn is_lower_bound(&self) -> bool {
-        let unusual = self.digest().unusual.as_ref().map(|unusual| unusual.step.index);
-        self.plan.is_cut
-            || self
-                .fatal_oom()
-                .is_some_and(|oom| oom.moment.step <= Some(1) || oom.moment.step == unusual)
+        let unusual = self.device().unusual.as_ref().map(|unusual| unusual.step.index);
+        let died_early = |oom: &Oom| oom.moment.step <= Some(1) || oom.moment.step == unusual;
+        self.extent.is_cut || self.fatal_oom().is_some_and(died_early)
     }
 
-    pub fn is_leaked(&self, block: &Planned) -> bool {
-        block.is(Trait::Leaks) && block.died > self.plan.step_end(block)
+    /// On the named GPU, or else with that capacity, or else as it was recorded.
+    pub fn room(&self, gpu: Option<&str>, capacity: Option<u64>) -> Option<Room> {
+        let case = Case::new(&self.run.digest, self.device(), capacity);
+        // What the process holds beyond any context, as NCCL does, it would hold on any card.
+        let own = self.device().outside.and_then(|reading| reading.own());
+        let libraries = own.unwrap_or(0).saturating_sub(gpus::LARGE_CONTEXT);
+        let is_on_host = self.device().device.is_host();
+        let (capacity, outside, is_assumed) = match gpu.and_then(gpus::named) {
+            Some(gpu) => (gpu.capacity, gpu.context + libraries, true),
+            None if case.allowance().is_some() => (case.allowance()?, 0, false),
+            None if is_on_host && case.capacity >= Some(SMALLEST_GPU) => (case.capacity?, gpus::CONTEXT, true),
+            None => (case.capacity?, case.outside(), false),
+        };
+        Some(Room { capacity, outside, is_assumed })
     }
 
-    pub fn dims(&self, block: &Planned) -> &[u64] {
-        self.plan.shape(block).dims.as_deref().unwrap_or_default()
+    /// The room that PyTorch had in the recorded run, if it is known.
+    fn room_had(&self) -> Option<u64> {
+        let device = self.device();
+        device.capacity.map(|capacity| capacity.saturating_sub(device.outside_at(Position::MAX)))
     }
 
-    pub fn dtype(&self, block: &Planned) -> Dtype {
-        self.plan.shape(block).dtype
+    /// The batch size of the step that the run died in, if it had at least this much room.
+    pub fn batch_that_failed(&self, room: u64) -> Option<u64> {
+        let last = self.workload.steps.last().filter(|step| !step.keeps_batch);
+        let failed = self.fatal_oom().is_some() && Some(room) <= self.room_had();
+        failed.then(|| last.map_or(self.workload.batch, |step| step.batch))
     }
 
-    /// As it was recorded.
-    pub fn elements(&self, block: &Planned) -> f64 {
-        self.dims(block).iter().map(|&dim| dim as f64).product()
+    /// The largest batch size of the training steps that the run finished.
+    pub fn largest_batch_run(&self) -> Option<u64> {
+        let (steps, died) = (&self.workload.steps, self.fatal_oom().is_some());
+        let failed = steps.last().filter(|_| died).map_or(u64::MAX, |step| step.batch);
+        let finished = steps.iter().filter(|step| !step.keeps_batch && step.batch < failed);
+        finished.map(|step| step.batch).max()
     }
 
-    pub fn own_batch(&self, block: &Planned) -> u64 {
-        self.batches.of(block)
-    }
-
-    /// A parameter that is there in the steps, unlike one that was moved or converted before.
-    pub fn is_weight(&self, block: &Planned) -> bool {
-        let start = self.plan.step_starts.first().copied().unwrap_or(0);
-        block.role == Role::Parameters && block.died > start && block.bytes > 0.0
-    }
-
-    pub fn weights<'a>(&'a self, blocks: &'a [Planned]) -> impl Iterator<Item = &'a Planned> {
-        blocks.iter().filter(|block| self.is_weight(block))
-    }
-
-    pub fn has_frozen_weights(&self) -> bool {
-        let kinds = &self.digest().worst().parameters;
-        kinds.frozen + kinds.quantised > kinds.trainable
-    }
-
-    /// Unlike [`Baseline::follows_batch`], this counts workspaces too.
-    pub fn grows_with_batch(&self, block: &Planned) -> bool {
-        let scaling = &self.scalings[block.origin];
-        scaling.guess > 0 || (self.batches.is_set_apart(block) && scaling.most > 0)
-    }
-
-    pub fn is_forward(&self, block: &Planned) -> bool {
-        block.step.is_some()
-            && block.role.is_per_step()
-            && matches!(block.phase, Phase::Forward | Phase::DataLoader)
-    }
-
-    pub fn follows_batch(&self, block: &Planned) -> bool {
-        self.grows_with_batch(block) && block.role != Role::Workspaces
+    /// The same, if the run did so within this much room.
+    pub fn batch_that_fitted(&self, room: u64) -> Option<u64> {
+        let used = self.room_had()?.min(self.device().peak_reserved);
+        self.largest_batch_run().filter(|_| used <= room)
     }
 }

@@ -1,30 +1,33 @@
-//! What would fit: rescales each allocation, and replays the result through the allocator's model.
+//! What would fit: turns a run into a workload, rescales it, and replays it through the allocator's model.
+//!
+//! A [`Baseline`] has the recorded [`Workload`]. Remedies make other workloads of it, and a
+//! [`Scenario`] judges any of them in some [`Room`].
 
 mod allocator;
+mod answers;
 mod assumptions;
 mod baseline;
-mod batch;
-mod effects;
-mod lever;
-mod levers;
-mod maker;
+mod blocks;
+mod calls;
+mod corrections;
+mod inferred_calls;
 mod model;
-mod plan;
-mod projector;
-mod proposal;
-mod question;
+mod replay;
 mod scaling;
+mod scenario;
 pub mod search;
-mod simulate;
+mod steps;
 mod stored;
+mod traits;
 mod unfinished;
+mod workload;
 
-pub use baseline::pack;
-pub use effects::has_bfloat16;
-pub use lever::{Lever, Optimizer, Weights};
-pub use levers::CHUNKS;
-pub use plan::{merged, windows};
-pub use projector::Projector;
-pub use proposal::{Proposal, trains_all_weights};
-pub use question::*;
+pub use allocator::Settings;
+pub use answers::*;
+pub use baseline::{Baseline, pack};
+pub use blocks::{merged, windows};
+pub use scaling::{Bound, Scaling};
+pub use scenario::{LARGEST_BATCH, Scenario};
+pub use traits::{PLACE, Trait, Traits};
 pub use whyoom_gpus as gpus;
+pub use workload::{Block, BlockId, Call, CallId, Draft, Input, NEVER, Origin, TICK, Time, Workload, product};

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use whyoom_model::{catalog::up_to_index, facts, run::Run};
 use whyoom_trace::SiteId;
 
-/// Released posts hold this too, so it never changes.
+/// Released posts hold this, so a change needs a new version in `stored.rs`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Model {
     /// Each different shape of a parameter.

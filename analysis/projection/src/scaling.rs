@@ -1,39 +1,39 @@
-//! How each allocation grows with the batch size: not at all, in proportion, or as its square.
+//! How each block grows with the batch size, read from its shape: not at all, in proportion, or as
+//! the square.
+//!
+//! At batch size 8, `[8, 197, 768]` is linear and a weight's `[768, 768]` is constant. `[64, 300]`
+//! may be either, so its scaling has a least and a most, which become the ends of the range.
 
-use rustc_hash::{FxHashMap, FxHashSet};
-use whyoom_model::{
-    digest::{Digest, Role},
-    run::Run,
-};
+use rustc_hash::FxHashSet;
+use whyoom_model::digest::{Digest, Role};
 use whyoom_trace::{Capability, Phase};
 
 use crate::{
-    batch::StepBatches,
-    maker::Trait,
-    plan::{NEVER, Plan, Planned},
+    traits::Trait,
+    workload::{Block, Draft, NEVER},
 };
 
 const MIB: u64 = 1 << 20;
 /// What cuBLAS and cuBLASLt take, by version and GPU, whatever the batch.
 const BLAS_WORKSPACES: [u64; 5] = [MIB, 4 * MIB, 8 * MIB + (128 << 10), 32 * MIB, 128 * MIB];
 /// A reduction's scratch stops growing at about 1 MiB for each multiprocessor of a large GPU.
-pub const MOST_REDUCTION_SCRATCH: f64 = 132.0 * MIB as f64;
+const MOST_REDUCTION_SCRATCH: f64 = 132.0 * MIB as f64;
 
-/// Powers of the batch size: the best guess, and the least and the most that the trace allows.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// Powers of the batch size: the least and the most that the trace allows, and the likeliest.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Scaling {
-    pub guess: u8,
     pub least: u8,
+    pub best: u8,
     pub most: u8,
+    /// It is a reduction's scratch memory, which has a ceiling.
     pub is_scratch: bool,
 }
 
+/// An end of a projection's range, or its estimate.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Estimate {
+pub enum Bound {
     Low,
     Best,
-    /// The best scalings, and all that an unfinished step may have gone on to need.
-    Unfinished,
     High,
 }
 
@@ -45,20 +45,17 @@ impl Scaling {
         Scaling::between(power, power, power)
     }
 
-    const fn between(least: u8, guess: u8, most: u8) -> Scaling {
-        Scaling { guess, least, most, is_scratch: false }
+    const fn between(least: u8, best: u8, most: u8) -> Scaling {
+        Scaling { least, best, most, is_scratch: false }
     }
 
-    pub fn power(&self, ratio: f64, estimate: Estimate) -> u8 {
-        match (estimate, ratio >= 1.0) {
-            (Estimate::Best | Estimate::Unfinished, _) => self.guess,
-            (Estimate::High, true) | (Estimate::Low, false) => self.most,
+    pub fn apply(&self, bytes: f64, batch_ratio: f64, bound: Bound) -> f64 {
+        let power = match (bound, batch_ratio >= 1.0) {
+            (Bound::Best, _) => self.best,
+            (Bound::High, true) | (Bound::Low, false) => self.most,
             _ => self.least,
-        }
-    }
-
-    pub fn apply(&self, bytes: f64, ratio: f64, estimate: Estimate) -> f64 {
-        let scaled = bytes * [1.0, ratio, ratio * ratio][usize::from(self.power(ratio, estimate))];
+        };
+        let scaled = bytes * [1.0, batch_ratio, batch_ratio * batch_ratio][usize::from(power)];
         if self.is_scratch { scaled.min(bytes.max(MOST_REDUCTION_SCRATCH)) } else { scaled }
     }
 }
@@ -87,11 +84,13 @@ struct Shapes {
 }
 
 impl Shapes {
-    fn of_parameters(digest: &Digest, plan: &Plan) -> Self {
-        let blocks = plan.blocks.iter().filter(|block| block.role == Role::Parameters);
-        let parameters: FxHashSet<Vec<u64>> = plan.parameter_shapes().map(canonical).collect();
+    fn of_parameters(digest: &Digest, draft: &Draft) -> Self {
+        let blocks = draft.blocks.iter().filter(|block| block.role == Role::Parameters);
+        let named = draft.model.shapes.iter().map(Vec::as_slice);
+        let shapes = blocks.clone().filter_map(|block| block.dims.as_deref()).chain(named);
+        let parameters: FxHashSet<Vec<u64>> = shapes.map(canonical).collect();
         Shapes {
-            parameter_dims: plan.widths(),
+            parameter_dims: parameters.iter().flatten().copied().collect(),
             parameter_bytes: blocks.map(|block| block.bytes as u64).collect(),
             has_square_input: digest
                 .input_dims
@@ -110,7 +109,7 @@ impl Shapes {
 
     fn shaped(
         &self,
-        block: &Planned,
+        block: &Block,
         dims: &[u64],
         batch: u64,
         outlives_backward: bool,
@@ -133,13 +132,13 @@ impl Shapes {
                 Scaling::CONSTANT
             }
             () if is_parameters
-                && block.phase == Phase::Backward
+                && block.origin.phase == Phase::Backward
                 && (outlives_backward || !is_activations) =>
             {
                 Scaling::CONSTANT
             }
             () if is_parameters
-                && block.phase != Phase::Backward
+                && block.origin.phase != Phase::Backward
                 && (is_cast
                     || (dims[0] != batch && !self.flattened.contains(&dims[0]))
                     || (batch == 1 && !is_activations && dims[0] != 1)) =>
@@ -153,7 +152,7 @@ impl Shapes {
                 Scaling::between(1, 2, 2)
             }
             () if square.is_some() => Scaling::between(u8::from(!is_parameters), 1, 2),
-            () if is_parameters && block.phase == Phase::Backward => Scaling::between(0, 1, 1),
+            () if is_parameters && block.origin.phase == Phase::Backward => Scaling::between(0, 1, 1),
             () if self.may_be_pairs(dims, batch) => Scaling::between(1, 1, 2),
             () if exact > 0 || dims.iter().any(|dim| self.flattened.contains(dim)) => {
                 Scaling::LINEAR
@@ -190,7 +189,7 @@ impl Shapes {
     /// For scratch memory, and for imports, which have no shapes at all.
     fn shapeless(
         &self,
-        block: &Planned,
+        block: &Block,
         batch: u64,
         is_workspace: bool,
         outlives_backward: bool,
@@ -200,7 +199,7 @@ impl Shapes {
         let is_activations = self.activation_bytes.contains(&bytes);
         let convolves = block.is(Trait::Convolves);
         match () {
-            () if block.died == NEVER && block.step == Some(0) && is_workspace => Scaling::CONSTANT,
+            () if block.died == NEVER && block.origin.step == Some(0) && is_workspace => Scaling::CONSTANT,
             () if is_workspace && !convolves && BLAS_WORKSPACES.contains(&bytes) => {
                 Scaling::CONSTANT
             }
@@ -227,36 +226,35 @@ impl Shapes {
     }
 }
 
-/// The scaling of each of the plan's blocks, from one trace.
-pub fn of_blocks(digest: &Digest, plan: &Plan, batches: &StepBatches) -> Vec<Scaling> {
-    let mut shapes = Shapes::of_parameters(digest, plan);
+/// Sets the scaling of each block, from one trace.
+pub fn from_shapes(draft: &mut Draft, digest: &Digest) {
+    let mut shapes = Shapes::of_parameters(digest, draft);
     let has_shapes = digest.environment.has(Capability::Shapes);
     // When each block's backward call ends: at the next allocation that is not backward's.
-    let mut backward_ends = vec![NEVER; plan.blocks.len()];
+    let mut backward_ends = vec![NEVER; draft.blocks.len()];
     let mut next = NEVER;
-    for (end, block) in backward_ends.iter_mut().zip(&plan.blocks).rev() {
-        next = if block.phase == Phase::Backward { next } else { block.born };
+    for (end, block) in backward_ends.iter_mut().zip(&draft.blocks).rev() {
+        next = if block.origin.phase == Phase::Backward { next } else { block.born };
         *end = next;
     }
-    let scalings = plan.blocks.iter().zip(backward_ends).map(|(block, backward_end)| {
+    for (id, backward_end) in backward_ends.into_iter().enumerate() {
+        let block = &draft.blocks[id];
+        let (phase, batch) = (block.origin.phase, draft.step(&block.origin).batch);
         let is_workspace = block.role == Role::Workspaces;
-        let (dims, batch) =
-            (plan.shape(block).dims.as_deref().filter(|_| !is_workspace), batches.of(block));
-        let outlives_backward = block.phase == Phase::Backward && block.died >= backward_end;
+        let dims = block.dims.as_deref().filter(|_| !is_workspace);
+        let outlives_backward = phase == Phase::Backward && block.died >= backward_end;
         let is_state = block.role.is_state() && !is_workspace;
         let is_set_up =
-            block.role == Role::SetUp || (block.step.is_none() && !plan.step_starts.is_empty());
+            block.role == Role::SetUp || (block.origin.step.is_none() && !draft.steps.is_empty());
         let scaling = match dims {
-            _ if is_state || block.phase == Phase::Optimizer => Scaling::CONSTANT,
+            _ if is_state || phase == Phase::Optimizer => Scaling::CONSTANT,
             // It was there before the recording began, and may be anything.
-            _ if block.role == Role::Unknown && block.phase == Phase::Earlier => {
-                Scaling::between(0, 0, 1)
-            }
+            _ if block.role == Role::Unknown && phase == Phase::Earlier => Scaling::between(0, 0, 1),
             // One batch may be made once and used in every step. A dataset is not the batch's size.
             Some([first, _, ..])
                 if is_set_up
                     && *first == batch
-                    && block.died > plan.step_end(block)
+                    && block.died > draft.step_end(block)
                     && !shapes.parameter_dims.contains(first) =>
             {
                 Scaling::LINEAR
@@ -265,62 +263,27 @@ pub fn of_blocks(digest: &Digest, plan: &Plan, batches: &StepBatches) -> Vec<Sca
             Some(dims) => shapes.shaped(block, dims, batch, outlives_backward),
             None => shapes.shapeless(block, batch, is_workspace, outlives_backward),
         };
-        if scaling.guess > 0 && block.phase != Phase::Backward && (dims.is_some() || !has_shapes) {
+        if scaling.best > 0 && phase != Phase::Backward && (dims.is_some() || !has_shapes) {
             shapes.saw_activation(block.bytes as u64, dims, batch);
         }
+        draft.blocks[id].scaling = scaling;
+    }
+}
+
+/// Holds at their recorded size the blocks that grow with some batch, but not with the one asked about.
+pub fn pin_other_batches(draft: &mut Draft) {
+    for id in 0..draft.blocks.len() {
+        let block = &draft.blocks[id];
         // A DataLoader takes more steps over smaller batches, so a leak has the dataset's size.
-        let leaks = block.is(Trait::Leaks) && block.died > plan.step_end(block);
-        match scaling.guess {
-            1 if leaks && plan.model.has_loader => Scaling::CONSTANT,
-            _ if batches.is_set_apart(block) => Scaling { least: 0, guess: 0, ..scaling },
-            _ => scaling,
+        let has_datasets_size = draft.is_leaked(block) && draft.model.has_loader;
+        let keeps_batch = draft.step(&block.origin).keeps_batch;
+        let block = &mut draft.blocks[id];
+        if block.scaling.most > 0 && (has_datasets_size || keeps_batch) {
+            block.origin.traits.insert(Trait::HasOwnBatch);
+            block.scaling = match has_datasets_size {
+                true => Scaling::CONSTANT,
+                false => Scaling { least: 0, best: 0, ..block.scaling },
+            };
         }
-    });
-    scalings.collect()
-}
-
-/// The nth block that a call site makes in a step, with that site's count of them. It is the same
-/// in two runs of one program.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Call {
-    site: u64,
-    dimensions: Option<usize>,
-    nth: u32,
-    of: u32,
-}
-
-/// The call of each block in a step.
-pub fn calls(run: &Run, plan: &Plan) -> Vec<Option<Call>> {
-    use std::hash::BuildHasher;
-    let (catalog, tables) = (&run.stages.catalog, run.stages.catalog.tables());
-    let mut site_keys = FxHashMap::default();
-    let mut counts: FxHashMap<(usize, u64, Option<usize>), u32> = FxHashMap::default();
-    let numbered: Vec<_> = (plan.blocks.iter())
-        .map(|block| {
-            let site = *site_keys.entry(block.site).or_insert_with(|| {
-                let lines: Vec<_> = tables
-                    .ancestry(tables.site(block.site).stack)
-                    .map(|at| (catalog.function(at), tables.frame(at).line))
-                    .collect();
-                rustc_hash::FxBuildHasher.hash_one((lines, catalog.op(block.site), block.phase))
-            });
-            let key = (block.step?, site, plan.shape(block).dims.as_ref().map(Vec::len));
-            let count = counts.entry(key).or_default();
-            *count += 1;
-            Some((key, *count))
-        })
-        .collect();
-    numbered
-        .into_iter()
-        .map(|one| {
-            one.map(|(key, nth)| Call { site: key.1, dimensions: key.2, nth, of: counts[&key] })
-        })
-        .collect()
-}
-
-/// The power that two sizes of one call show, if it is a whole one.
-pub fn measured(bytes: f64, other_bytes: f64, batch_ratio: f64) -> Option<u8> {
-    let power = (bytes / other_bytes).ln() / batch_ratio.ln();
-    ((power - power.round()).abs() < 0.01 && (0.0..=2.0).contains(&power.round()))
-        .then(|| power.round() as u8)
+    }
 }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use whyoom_model::{digest::DeviceDigest, run::Run};
 use whyoom_trace::Position;
 
-use crate::{projector::Projector, question::Question};
+use crate::{baseline::Baseline, scenario::{LARGEST_BATCH, Scenario}};
 
 pub const MOST_RUNS: usize = 5;
 /// With one peak known, the next number is this many times larger or smaller.
@@ -17,7 +17,6 @@ const STRIDE: u64 = 8;
 const SMALLEST_GAIN: u64 = 50;
 /// After a failure, the next number is lower by at least this part; for the last run, twice that.
 const RETREAT: u64 = 20;
-const LARGEST: u64 = 1 << 24;
 
 #[derive(Clone, Copy)]
 pub struct Trial {
@@ -99,7 +98,7 @@ impl Search {
         let is_last = self.runs() + 1 == MOST_RUNS;
         let parts = if is_last { RETREAT / 2 } else { RETREAT };
         let highest =
-            self.smallest_failure().map_or(LARGEST, |failed| failed - failed.div_ceil(parts));
+            self.smallest_failure().map_or(LARGEST_BATCH, |failed| failed - failed.div_ceil(parts));
         // The last run has no second chance, so it aims a little low.
         let estimate = self.estimate() - if is_last { self.estimate() / SMALLEST_GAIN } else { 0 };
         let number = estimate.max(self.multiple_of).min(highest);
@@ -115,8 +114,10 @@ impl Search {
             (run.digest.axes.batch_size == Some(number)).then(|| (Rc::clone(run), Some(number)))
         };
         let runs: Vec<_> = self.with(Outcome::Fits).map(is_batch).collect::<Option<_>>()?;
-        let question = Question { capacity: Some(self.capacity), ..Question::default() };
-        Projector::new(&runs, None).ok()?.advise(&question).largest_batch_size
+        let baseline = Baseline::new(&runs, None).ok()?;
+        let (workload, room) = (baseline.workload.clone(), baseline.room(None, Some(self.capacity)));
+        let largest = Scenario { baseline: &baseline, workload, room }.largest_batch();
+        largest.filter(|&batch| batch < LARGEST_BATCH)
     }
 
     fn interpolated(&self) -> u64 {
@@ -126,7 +127,8 @@ impl Search {
         points.sort_by(|a, b| a.0.total_cmp(&b.0));
         points.dedup_by_key(|point| point.0);
         match points[..] {
-            [] => self.smallest_failure().unwrap_or(0) / STRIDE,
+            // Batch normalisation refuses a batch of 1, so 2 is tried before it.
+            [] => (self.smallest_failure().unwrap_or(0) / STRIDE).max(2),
             [(number, _)] => number as u64 * STRIDE,
             _ => crossing(&points[points.len().saturating_sub(3)..], self.capacity as f64),
         }

@@ -1,57 +1,100 @@
-//! The plan in a form that fits a forum post: numbers alone, in columns that repeat.
+//! A workload in a form that fits a forum post: numbers alone, in columns that repeat.
 //!
 //! Layers repeat, and so do steps. A block's kind is given by how recently it was last used, and
 //! its death by the one before it, so that the repeats are the same bytes, which then compress.
+//!
+//! Postcard is not self-describing, so any change to these structs needs a new [`VERSION`].
 
 use serde::{Deserialize, Serialize};
 use whyoom_model::digest::Role;
-use whyoom_trace::{Error, Phase, Result, Shape, SiteId, limits};
+use whyoom_trace::{Error, Fact, Phase, Result, Shape, Trace, limits};
 
 use crate::{
     allocator::TieBreak,
-    maker::Traits,
+    blocks::{Extent, MOST_BLOCKS},
+    calls,
     model::Model,
-    plan::{MOST_BLOCKS, NEVER, Plan, Planned, TICK, Time},
     scaling::Scaling,
+    traits::{PLACE, Trait, Traits},
+    workload::{Block, Call, Draft, Input, NEVER, Origin, Step, TICK, Time},
 };
 
-/// A block that lives for fewer ticks is given its own lifetime.
-const SHORT_LIFE: i64 = 64;
+/// Version 1 is [`Blocks`] alone, with fewer traits. Version 2 is [`Blocks`] and then [`Calls`].
+const VERSION: u32 = 2;
+/// A lifetime or an age below this is stored as it is, and any other as a difference from the last.
+const NEAR: i64 = 64;
 /// Older items count as new, which bounds the work.
 const REMEMBERED: usize = 4096;
+const LATEST: Time = limits::EVENTS * TICK;
 
-/// Released posts hold this, and postcard is not self-describing: it never changes.
+/// A device's workload as it was recorded, before anything is inferred or added.
+pub struct Snapshot {
+    pub draft: Draft,
+    pub extent: Extent,
+    pub compared_with: Vec<u64>,
+    pub tie_break: TieBreak,
+}
+
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct Blocks {
     model: Model,
     batch: u64,
-    paired_with: Vec<u64>,
+    compared_with: Vec<u64>,
     /// Segments' addresses in MiB, if ties go by them.
     addresses: Option<Vec<u64>>,
-    is_whole_run: bool,
-    is_cut: bool,
-    has_trials: bool,
+    extent: Extent,
     step_starts: Vec<u64>,
     cache_emptied: Vec<u64>,
     kinds: Column<Kind>,
     shapes: Column<Shape>,
-    segments: Vec<i64>,
+    parts: Vec<i64>,
     births: Vec<u64>,
     /// 0 for never, an odd number for a short life, and an even one for a long.
     deaths: Vec<i64>,
-    /// A block's index, its bytes if they are not its shape's, and how long it awaits a stream.
+    /// A block's index, its bytes, and for how many quarter ticks it awaits another stream.
     exceptions: Vec<(u32, u64, u64)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Kind {
-    traits: u32,
+    traits: u64,
     phase: Phase,
     role: Role,
     stream: u64,
-    /// The guess, the least and the most.
+    /// The best, the least and the most.
     powers: [u8; 3],
     is_scratch: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Calls {
+    /// The traits, how many blocks it made and read, and whether it has a forward call.
+    kinds: Column<(u64, usize, usize, bool)>,
+    /// Each input's dimensions, its share of its block, and whether it was cast.
+    views: Column<(Vec<u64>, f64, bool)>,
+    /// For each call: the blocks that it made and read, and its forward call, as [`Cursors`] code them.
+    indexes: Vec<i64>,
+}
+
+/// An index is stored as its distance from the last of its kind, times four, plus that kind.
+#[derive(Default)]
+struct Cursors([i64; 4]);
+
+impl Cursors {
+    const MADE: usize = 0;
+    const WEIGHT: usize = 1;
+    const SAVED: usize = 2;
+    const CALL: usize = 3;
+
+    fn code(&mut self, index: usize, kind: usize) -> i64 {
+        4 * (index as i64 - std::mem::replace(&mut self.0[kind], index as i64)) + kind as i64
+    }
+
+    fn index(&mut self, code: i64, count: usize) -> Option<usize> {
+        let last = &mut self.0[(code & 3) as usize];
+        *last = last.checked_add(code >> 2)?;
+        usize::try_from(*last).ok().filter(|&index| index < count)
+    }
 }
 
 /// Each item is 0 for the next of `new`, or else its place among the most recently used.
@@ -102,180 +145,188 @@ fn gaps(times: impl Iterator<Item = Time>) -> Vec<u64> {
 fn times(gaps: &[u64]) -> Option<Vec<Time>> {
     let mut time = 0u64;
     let next = |gap: &u64| {
-        time = time.checked_add(gap.checked_mul(TICK)?).filter(|&time| time <= limits::EVENTS)?;
+        time = time.checked_add(gap.checked_mul(TICK)?).filter(|&time| time <= LATEST)?;
         Some(time)
     };
     gaps.iter().map(next).collect()
 }
 
-pub fn pack(parts: &Unpacked) -> Vec<u8> {
-    let (plan, blocks) = (&parts.plan, &parts.plan.blocks);
-    let kind = |block: &Planned| {
-        let Scaling { guess, least, most, is_scratch } = parts.scalings[block.origin];
-        Kind {
-            traits: block.traits.0,
-            phase: block.phase,
-            role: block.role,
-            stream: block.stream,
-            powers: [guess, least, most],
-            is_scratch,
-        }
+/// With its calls, and then without them.
+pub fn pack(snapshot: Snapshot) -> Vec<Fact> {
+    let (blocks, Draft { blocks: all, calls, .. }) = (pack_blocks(&snapshot), &snapshot.draft);
+    let fact = |calls: &[Call]| {
+        let bytes = postcard::to_stdvec(&(&blocks, pack_calls(calls, all)));
+        Fact::Workload { version: VERSION, bytes: bytes.expect("plain data always serializes") }
     };
-    let (mut last_segment, mut last_death) = (0, 0);
-    let death = |block: &Planned| {
+    vec![fact(calls), fact(&[])]
+}
+
+fn pack_blocks(Snapshot { draft, extent, compared_with, tie_break }: &Snapshot) -> Blocks {
+    let kind = |block: &Block| {
+        let (Scaling { least, best, most, is_scratch }, origin) = (block.scaling, block.origin);
+        let (traits, powers) = (origin.traits.as_u64(), [best, least, most]);
+        Kind { traits, phase: origin.phase, role: block.role, stream: block.stream, powers, is_scratch }
+    };
+    let shape = |it: &Block| Shape { requested: it.bytes as u64, dims: it.dims.as_deref().map(Vec::from), dtype: it.dtype };
+    let (mut last_part, mut last_death) = (0, 0);
+    let part = |it: &Block| i64::from(it.origin.part) - std::mem::replace(&mut last_part, it.origin.part.into());
+    let death = |block: &Block| {
         let [born, died] = [block.born, block.died].map(|time| (time / TICK) as i64);
         match died - born {
             _ if block.died == NEVER => 0,
-            life @ ..SHORT_LIFE => 2 * life + 1,
+            life @ ..NEAR => 2 * life + 1,
             _ => {
                 let later = died - std::mem::replace(&mut last_death, died);
                 2 * (later + i64::from(later >= 0))
             }
         }
     };
-    let is_exception =
-        |block: &&Planned| block.awaits > 0 || block.bytes as u64 != plan.shape(block).requested;
-    let stored = Stored {
-        model: plan.model.clone(),
-        batch: parts.batch,
-        paired_with: parts.paired_with.clone(),
-        addresses: match &parts.tie_break {
-            TieBreak::LowestAddress(addresses) => {
-                Some(addresses.iter().map(|address| address >> 20).collect())
-            }
+    let awaiting = draft.blocks.iter().zip(0..).filter(|(block, _)| block.reusable > block.died);
+    Blocks {
+        model: draft.model.clone(),
+        batch: draft.batch,
+        compared_with: compared_with.clone(),
+        addresses: match tie_break {
+            TieBreak::LowestAddress(all) => Some(all.iter().map(|address| address >> 20).collect()),
             TieBreak::OldestSegment => None,
         },
-        is_whole_run: plan.is_whole_run,
-        is_cut: plan.is_cut,
-        has_trials: plan.has_trials,
-        step_starts: gaps(plan.step_starts.iter().copied()),
-        cache_emptied: gaps(plan.cache_emptied.iter().copied()),
-        kinds: Column::pack(blocks.iter().map(kind)),
-        shapes: Column::pack(blocks.iter().map(|block| plan.shape(block).clone())),
-        segments: blocks
-            .iter()
-            .map(|block| {
-                i64::from(block.segment)
-                    - std::mem::replace(&mut last_segment, block.segment.into())
-            })
-            .collect(),
-        births: gaps(blocks.iter().map(|block| block.born)),
-        deaths: blocks.iter().map(death).collect(),
-        exceptions: blocks
-            .iter()
-            .filter(is_exception)
-            .map(|block| (block.origin as u32, block.bytes as u64, block.awaits))
-            .collect(),
-    };
-    postcard::to_stdvec(&stored).expect("plain data always serializes")
+        extent: *extent,
+        step_starts: gaps(draft.steps.iter().map(|step| step.start)),
+        cache_emptied: gaps(draft.cache_emptied.iter().copied()),
+        kinds: Column::pack(draft.blocks.iter().map(kind)),
+        shapes: Column::pack(draft.blocks.iter().map(shape)),
+        parts: draft.blocks.iter().map(part).collect(),
+        births: gaps(draft.blocks.iter().map(|block| block.born)),
+        deaths: draft.blocks.iter().map(death).collect(),
+        exceptions: awaiting.map(|(it, id)| (id, it.bytes as u64, (it.reusable - it.died) / TICK * 4)).collect(),
+    }
 }
 
-pub struct Unpacked {
-    pub plan: Plan,
-    /// The batch size that the scalings are for.
-    pub batch: u64,
-    pub scalings: Vec<Scaling>,
-    pub paired_with: Vec<u64>,
-    pub tie_break: TieBreak,
+fn pack_calls(calls: &[Call], blocks: &[Block]) -> Calls {
+    let (mut cursors, mut indexes) = (Cursors::default(), Vec::new());
+    for call in calls {
+        indexes.extend(call.made.iter().map(|&id| cursors.code(id, Cursors::MADE)));
+        for &Input { block, .. } in &call.inputs {
+            let kind = match blocks[block].role.is_state() {
+                true => Cursors::WEIGHT,
+                false if (cursors.0[Cursors::MADE] - block as i64).abs() < NEAR => Cursors::MADE,
+                false => Cursors::SAVED,
+            };
+            indexes.push(cursors.code(block, kind));
+        }
+        indexes.extend(call.forward.map(|id| cursors.code(id, Cursors::CALL)));
+    }
+    let kind = |it: &Call| ((it.origin.traits - PLACE).as_u64(), it.made.len(), it.inputs.len(), it.forward.is_some());
+    let inputs = calls.iter().flat_map(|call| &call.inputs);
+    let views = inputs.map(|it| (it.dims.to_vec(), it.share, it.was_cast));
+    Calls { kinds: Column::pack(calls.iter().map(kind)), views: Column::pack(views), indexes }
 }
 
-/// It comes from a stranger, so every index and size is checked.
-pub fn unpack(bytes: &[u8]) -> Result<Unpacked> {
-    postcard::from_bytes(bytes)
-        .ok()
-        .and_then(checked)
-        .ok_or(Error::Damaged("its projection does not parse"))
+/// `None` if the trace stores none. It comes from a stranger, so every index and size is checked.
+pub fn unpack(trace: &Trace) -> Option<Result<Snapshot>> {
+    let snapshot = trace.facts.iter().rev().find_map(|fact| match fact {
+        Fact::Projection(bytes) => Some(from_version_1(bytes)),
+        Fact::Workload { version: VERSION, bytes } => Some(from_version_2(bytes)),
+        _ => None,
+    })?;
+    Some(snapshot.ok_or(Error::Damaged("its projection does not parse")))
 }
 
-fn checked(stored: Stored) -> Option<Unpacked> {
-    let count = stored.births.len();
-    let lengths = [
-        stored.kinds.places.len(),
-        stored.shapes.places.len(),
-        stored.segments.len(),
-        stored.deaths.len(),
-    ];
-    let dims = stored
-        .shapes
-        .new
-        .iter()
-        .filter_map(|shape| shape.dims.as_ref())
-        .chain(&stored.model.shapes);
-    let sizes = stored
-        .shapes
-        .new
-        .iter()
-        .map(|shape| shape.requested)
-        .chain(dims.clone().flatten().copied());
-    let is_sound = count <= MOST_BLOCKS
-        && lengths == [count; 4]
-        && dims.clone().all(|dims| dims.len() <= limits::DIMENSIONS)
-        && sizes.chain(stored.exceptions.iter().map(|one| one.1)).all(|size| size <= 1 << 60)
+/// Version 1 has one bit for all of attention's operators, and none for what the graph freed.
+fn from_version_1(bytes: &[u8]) -> Option<Snapshot> {
+    const ATTENTION: u64 = 1 << 7;
+    let mut blocks: Blocks = postcard::from_bytes(bytes).ok()?;
+    for kind in &mut blocks.kinds.new {
+        let mut traits = Traits::from_u64_truncated(kind.traits);
+        if kind.traits & ATTENTION != 0 && !traits.contains(Trait::Attends) {
+            let saves_result = traits.contains(Trait::SavesResult);
+            traits.insert(if saves_result { Trait::IsSoftmax } else { Trait::MultipliesMatrices });
+        }
+        let is_saved = kind.role == Role::Activations && !traits.contains(Trait::Grows);
+        traits.extend(is_saved.then_some(Trait::IsFreedByGraph));
+        kind.traits = traits.as_u64();
+    }
+    unpack_blocks(blocks)
+}
+
+fn from_version_2(bytes: &[u8]) -> Option<Snapshot> {
+    let (blocks, calls): (Blocks, Calls) = postcard::from_bytes(bytes).ok()?;
+    let mut snapshot = unpack_blocks(blocks)?;
+    let is_sound = |(dims, share, _): &(Vec<u64>, f64, bool)| are_sound(dims) && (0.0..1e18).contains(share);
+    calls.views.new.iter().all(is_sound).then_some(())?;
+    let (draft, mut cursors) = (&mut snapshot.draft, Cursors::default());
+    let (mut views, mut codes) = (calls.views.indexes()?.into_iter(), calls.indexes.into_iter());
+    for kind in calls.kinds.indexes()? {
+        let ((traits, made, inputs, has_forward), mut call) = (calls.kinds.new[kind], Call::default());
+        let mut next = |count: usize| cursors.index(codes.next()?, count);
+        for _ in 0..made {
+            call.made.push(next(draft.blocks.len())?);
+        }
+        for _ in 0..inputs {
+            let (ref dims, share, was_cast) = calls.views.new[views.next()?];
+            call.inputs.push(Input { block: next(draft.blocks.len())?, dims: dims[..].into(), share, was_cast });
+        }
+        call.forward = if has_forward { Some(next(draft.calls.len())?) } else { None };
+        calls::append(draft, Traits::from_u64_truncated(traits), call)?;
+    }
+    Some(snapshot)
+}
+
+fn are_sound(dims: &[u64]) -> bool {
+    dims.len() <= limits::DIMENSIONS && dims.iter().all(|&dim| dim <= 1 << 60)
+}
+
+fn unpack_blocks(stored: Blocks) -> Option<Snapshot> {
+    let (kinds, shapes, births) = (stored.kinds.indexes()?, stored.shapes.indexes()?, times(&stored.births)?);
+    let dims = stored.shapes.new.iter().filter_map(|shape| shape.dims.as_ref());
+    let is_sound = births.len() <= MOST_BLOCKS
+        && births.first() != Some(&0)
+        && [kinds.len(), shapes.len(), stored.parts.len(), stored.deaths.len()] == [births.len(); 4]
+        && dims.chain(&stored.model.shapes).all(|dims| are_sound(dims))
         && stored.kinds.new.iter().all(|kind| kind.powers.iter().all(|&power| power <= 2));
     is_sound.then_some(())?;
-    let (kinds, shapes, births) =
-        (stored.kinds.indexes()?, stored.shapes.indexes()?, times(&stored.births)?);
-    let step_starts = times(&stored.step_starts)?;
-    let (mut blocks, mut scalings, mut segment, mut last_death) =
-        (Vec::new(), Vec::new(), 0i64, 0i64);
-    for (origin, &born) in births.iter().enumerate() {
-        let Kind { traits, phase, role, stream, powers: [guess, least, most], is_scratch } =
-            stored.kinds.new[kinds[origin]];
-        let died = match stored.deaths[origin] {
-            0 => None,
-            odd if odd & 1 == 1 => Some(((born / TICK) as i64).checked_add(odd >> 1)?),
+    let mut draft = Draft {
+        steps: times(&stored.step_starts)?.into_iter().map(|start| Step { start, ..Step::default() }).collect(),
+        cache_emptied: times(&stored.cache_emptied)?,
+        batch: stored.batch,
+        model: stored.model,
+        ..Draft::default()
+    };
+    let (mut part, mut last_death) = (0i64, 0i64);
+    for (id, &born) in births.iter().enumerate() {
+        let Kind { traits, phase, role, stream, powers: [best, least, most], is_scratch } = stored.kinds.new[kinds[id]];
+        let time = |ticks: i64| u64::try_from(ticks).ok()?.checked_mul(TICK).filter(|it| (born..=LATEST).contains(it));
+        let died = match stored.deaths[id] {
+            0 => NEVER,
+            odd if odd & 1 == 1 => time(((born / TICK) as i64).checked_add(odd >> 1)?)?,
             even => {
                 last_death = last_death.checked_add(even / 2 - i64::from(even > 0))?;
-                Some(last_death)
+                time(last_death)?
             }
         };
-        let died = died.map_or(Some(NEVER), |died| {
-            u64::try_from(died)
-                .ok()?
-                .checked_mul(TICK)
-                .filter(|died| (born..=limits::EVENTS).contains(died))
-        })?;
-        segment = segment.checked_add(stored.segments[origin])?;
-        scalings.push(Scaling { guess, least, most, is_scratch });
-        blocks.push(Planned {
-            site: SiteId::NONE,
-            shape: shapes[origin] as u32,
-            traits: Traits(traits),
-            segment: segment.try_into().ok()?,
-            phase,
+        part = part.checked_add(stored.parts[id])?;
+        let (shape, traits) = (&stored.shapes.new[shapes[id]], Traits::from_u64_truncated(traits));
+        let step = draft.steps.partition_point(|step| step.start < born).checked_sub(1);
+        draft.add(Block {
+            bytes: shape.requested as f64,
+            dtype: shape.dtype,
+            dims: shape.dims.as_deref().map(Into::into),
+            scaling: Scaling { least, best, most, is_scratch },
+            origin: Origin { traits, part: part.try_into().ok()?, phase, step, ..Origin::default() },
             role,
             stream,
-            bytes: stored.shapes.new[shapes[origin]].requested as f64,
-            doubt: 0.0,
-            born: Some(born).filter(|&born| born > 0)?,
+            born,
             died,
-            awaits: 0,
-            step: step_starts.partition_point(|&start| start < born).checked_sub(1),
-            origin,
+            ..Block::default()
         });
     }
-    for &(index, bytes, awaits) in &stored.exceptions {
-        let block = blocks.get_mut(index as usize)?;
-        (block.bytes, block.awaits) = (bytes as f64, awaits);
+    for (id, bytes, awaits) in stored.exceptions {
+        let block = draft.blocks.get_mut(id as usize)?;
+        let reusable = block.died.saturating_add((awaits / 4).saturating_mul(TICK));
+        block.bytes = bytes as f64;
+        block.reusable = if awaits == 0 { 0 } else if reusable > LATEST { NEVER } else { reusable };
     }
     let addresses = stored.addresses.map(|all| all.iter().map(|address| address << 20).collect());
-    let plan = Plan {
-        blocks,
-        shapes: stored.shapes.new,
-        model: stored.model,
-        step_starts,
-        cache_emptied: times(&stored.cache_emptied)?,
-        is_whole_run: stored.is_whole_run,
-        is_cut: stored.is_cut,
-        has_trials: stored.has_trials,
-        ..Plan::default()
-    };
     let tie_break = addresses.map_or(TieBreak::OldestSegment, TieBreak::LowestAddress);
-    Some(Unpacked {
-        plan,
-        batch: stored.batch,
-        scalings,
-        paired_with: stored.paired_with,
-        tie_break,
-    })
+    Some(Snapshot { draft, extent: stored.extent, compared_with: stored.compared_with, tie_break })
 }

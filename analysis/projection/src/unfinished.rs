@@ -3,163 +3,106 @@
 //! Gradients and the optimizer's state follow from the parameters. The rest of an unfinished forward
 //! pass does not, so it counts only towards the top of the range.
 
-use whyoom_model::digest::Role;
-use whyoom_semantics::state_per_parameter;
-use whyoom_trace::Phase;
+use whyoom_model::digest::{Digest, Oom, Role};
+use whyoom_semantics::most_state_per_parameter;
+use whyoom_trace::{Dtype, Phase};
 
 use crate::{
-    baseline::Baseline,
-    maker::Trait,
-    plan::{NEVER, Planned, TICK},
-    scaling::Scaling,
+    traits::Trait,
+    workload::{Block, Draft, NEVER, Origin, TICK, Time, product},
 };
 
-/// What backward has beside the saved tensors: the logits or the largest result, and its gradients.
-const COPIES_IN_BACKWARD: f64 = 4.0;
-/// For an optimizer that was not seen, Adam's.
-const USUAL_STATE: u64 = 2;
+/// What a loss has at once: the logits, their log-softmax, and the gradients of both.
+const COPIES_OF_LOGITS: f64 = 4.0;
 
-impl Baseline {
-    /// Whether a part of the step is a guess.
-    pub(crate) fn is_unfinished(&self) -> bool {
-        self.is_completed || self.plan.blocks.iter().any(|block| block.doubt > 0.0)
+/// Returns whether it added gradients or the optimizer's state.
+pub fn complete(draft: &mut Draft, digest: &Digest, oom: &Oom) -> bool {
+    let trains = digest.training_steps > 0;
+    let (Some(first_step), Some(&Block { born: last, .. })) = (draft.steps.first(), draft.blocks.last()) else {
+        return false;
+    };
+    let (start, end) = (first_step.start + 1, last + 2 * TICK);
+    if oom.moment.step == Some(0) && oom.moment.phase != Phase::Optimizer {
+        add_unseen_layers(draft, trains, oom.moment.phase, end);
     }
+    if !trains {
+        return false;
+    }
+    let is_state = |block: &Block| block.role == Role::OptimizerState;
+    let backward_end = end_with_backward(draft, end);
+    if oom.to_come.is_some() {
+        let state = draft.blocks.iter_mut().filter(|it| is_state(it) || it.origin.phase == Phase::Optimizer);
+        state.for_each(|block| block.resize(0.0));
+        draft.blocks.iter_mut().filter(|it| it.role == Role::Gradients).for_each(|it| it.died = it.died.min(backward_end));
+        add_state(draft, digest, start, backward_end + TICK);
+    } else if oom.moment.step == Some(1) {
+        // The second step has the state from its start, and the first stands for a whole second one.
+        draft.blocks.iter_mut().filter(|it| is_state(it)).for_each(|block| block.born = start);
+    }
+    oom.to_come.is_some() || oom.moment.step == Some(1)
+}
 
-    fn add(&mut self, blocks: Vec<(Planned, Scaling)>) {
-        for (block, scaling) in blocks {
-            self.plan.blocks.push(Planned { origin: self.scalings.len(), ..block });
-            self.scalings.push(scaling);
+/// Frees the last step's activations from `start` on, the newest first. Returns when that ends.
+fn end_with_backward(draft: &mut Draft, start: Time) -> Time {
+    let (last_step, mut now) = (draft.steps.len().checked_sub(1), start);
+    for block in draft.blocks.iter_mut().rev().filter(|it| it.died == NEVER && it.origin.step == last_step) {
+        if block.role == Role::Activations && !block.is(Trait::Leaks) {
+            now += TICK;
+            block.died = now;
+            block.origin.traits.insert(Trait::IsFreedByGraph);
+        } else if block.role == Role::Temporaries {
+            block.died = start;
         }
-        self.plan.blocks.sort_by_key(|block| block.born);
     }
+    now + TICK
+}
 
-    pub(crate) fn complete(&mut self) {
-        let died_at_once = self.fatal_oom().is_some_and(|oom| oom.moment.step == Some(0));
-        if died_at_once && self.run.digest.training_steps == 0 {
-            let added = self.rest_of_step(Phase::Forward);
-            return self.add(added);
-        }
-        let Some(oom) =
-            self.fatal_oom().filter(|oom| oom.to_come.is_some() || oom.moment.step == Some(1))
-        else {
-            return;
+/// Each trained weight's gradient, the optimizer's state, and what its update needs for a moment.
+fn add_state(draft: &mut Draft, digest: &Digest, start: Time, end: Time) {
+    let copies = most_state_per_parameter(digest.optimizers.iter().map(|name| &**name));
+    let last = draft.steps.len().checked_sub(1);
+    for weight in draft.trained_weights().cloned().collect::<Vec<_>>() {
+        let made = |role, phase, born, step| Block {
+            role,
+            born,
+            died: NEVER,
+            origin: Origin { phase, step, ..Origin::default() },
+            ..weight.clone()
         };
-        let (phase, is_first) = (oom.moment.phase, oom.moment.step == Some(0));
-        let Some(&start) =
-            self.plan.step_starts.first().filter(|_| self.run.digest.training_steps > 0)
-        else {
-            return;
-        };
-        let mut added = if is_first && phase != Phase::Optimizer {
-            self.rest_of_step(phase)
-        } else {
-            Vec::new()
-        };
-        let end = self.plan.blocks.last().map_or(0, |block| block.born) + 2 * TICK;
-        let is_state =
-            |block: &Planned| block.role == Role::OptimizerState || block.phase == Phase::Optimizer;
-        let has_stepped = self.fatal_oom().is_some_and(|oom| oom.to_come.is_none());
-        for block in &mut self.plan.blocks {
-            match block.role {
-                // The second step has the state from its start.
-                Role::OptimizerState if has_stepped => block.born = start + 1,
-                _ if has_stepped => {}
-                _ if is_state(block) => block.bytes = 0.0,
-                Role::Activations | Role::Temporaries | Role::Gradients => {
-                    block.died = block.died.min(end)
-                }
-                _ => {}
-            }
-        }
-        if !has_stepped {
-            added.extend(
-                self.state(start + 1, end + TICK)
-                    .into_iter()
-                    .map(|block| (block, Scaling::CONSTANT)),
-            );
-        }
-        self.add(added);
-        self.plan.is_whole_run = false;
-        self.is_completed = true;
+        draft.blocks.extend((0..copies).map(|_| made(Role::OptimizerState, Phase::Optimizer, start, Some(0))));
+        draft.add(made(Role::Gradients, Phase::Backward, end, last));
+        draft.blocks.extend((copies > 1).then(|| made(Role::Temporaries, Phase::Optimizer, end + TICK, last)));
+        // The program may keep its gradients through the next forward pass, as accumulation does.
+        let kept = made(Role::Gradients, Phase::Backward, start, Some(0));
+        draft.add(Block { bytes: 0.0, unseen: weight.bytes, died: end, ..kept });
     }
+}
 
-    /// Each trained weight's gradient, the optimizer's state, and what its update needs for a moment.
-    fn state(&self, start: u64, end: u64) -> Vec<Planned> {
-        let optimizers = self.run.digest.optimizers.iter();
-        let known =
-            optimizers.map(|name| state_per_parameter(name).unwrap_or(u64::from(&**name == "SGD")));
-        let copies = known.max().unwrap_or(USUAL_STATE);
-        let last = self.plan.step_starts.len().checked_sub(1);
-        let mut added = Vec::new();
-        for weight in self.weights(&self.plan.blocks).filter(|weight| !weight.is(Trait::IsFrozen)) {
-            let made = Planned { phase: Phase::Optimizer, died: NEVER, step: last, ..*weight };
-            let state = Planned { role: Role::OptimizerState, born: start, step: Some(0), ..made };
-            added.extend((0..copies).map(|_| state));
-            added.push(Planned {
-                role: Role::Gradients,
-                phase: Phase::Backward,
-                born: end,
-                ..made
-            });
-            added.extend((copies > 1).then_some(Planned {
-                role: Role::Temporaries,
-                born: end + 9 * TICK,
-                ..made
-            }));
+/// The layers that were not reached are taken to keep as much as those that were, and to end in a loss.
+fn add_unseen_layers(draft: &mut Draft, trains: bool, phase: Phase, end: Time) {
+    let modules = draft.model.modules.max(1);
+    let reached = if phase == Phase::Backward { modules } else { draft.model.modules_reached.clamp(1, modules) };
+    let in_step = || draft.blocks.iter().filter(|it| it.follows_batch() && it.origin.step.is_some());
+    let Some(largest) = in_step().max_by(|a, b| a.bytes.total_cmp(&b.bytes)).cloned() else { return };
+    // A model of tokens ends with a score for each, as many as its widest weight has rows at most.
+    // Generation, which has a cache, scores only its last token.
+    let generates = !trains && draft.blocks.iter().any(|block| block.role == Role::KvCache);
+    let embedding = in_step().find(|block| block.is(Trait::Embeds) && !generates);
+    let tokens = embedding.and_then(|it| Some(product(it.dims().split_last()?.1)));
+    let widest = draft.model.shapes.iter().filter(|dims| dims.len() == 2).map(|dims| dims[0]).max();
+    let logits = tokens.zip(widest).map_or(0.0, |(tokens, rows)| tokens * rows as f64 * 4.0);
+    for block in draft.blocks.iter_mut().filter(|it| it.died == NEVER && it.is(Trait::InModel)) {
+        if block.role == Role::KvCache || (trains && block.role == Role::Activations) {
+            block.unseen = block.bytes * (modules as f64 / reached as f64 - 1.0);
         }
-        added
     }
-
-    /// The layers that were not reached are taken to save as much as those that were.
-    fn rest_of_step(&mut self, phase: Phase) -> Vec<(Planned, Scaling)> {
-        let model = &self.plan.model;
-        let times = match phase {
-            Phase::Backward => 1.0,
-            _ => {
-                model.modules.max(1) as f64
-                    / model.modules_reached.clamp(1, model.modules.max(1)) as f64
-            }
-        };
-        let in_step = |block: &&Planned| self.follows_batch(block) && block.step.is_some();
-        let largest =
-            self.plan.blocks.iter().filter(in_step).max_by(|a, b| a.bytes.total_cmp(&b.bytes));
-        let Some((&largest, &last)) = largest.zip(self.plan.blocks.last()) else {
-            return Vec::new();
-        };
-        // A model of tokens ends with a score for each, as many as its widest weight has rows.
-        let embedding =
-            self.plan.blocks.iter().filter(in_step).find(|block| block.is(Trait::Embeds));
-        let widest = model.shapes.iter().filter(|dims| dims.len() == 2).map(|dims| dims[0]).max();
-        let tokens = embedding
-            .and_then(|block| Some(self.elements(block) / *self.dims(block).last()? as f64));
-        // Generation, which has a cache, scores only its last token.
-        let trains = self.run.digest.training_steps > 0;
-        let generates = !trains && self.plan.blocks.iter().any(|block| block.role == Role::KvCache);
-        let logits = tokens
-            .filter(|_| !generates)
-            .zip(widest)
-            .map_or(0.0, |(tokens, rows)| tokens * rows as f64 * 4.0);
-        let unseen = Planned {
-            bytes: 0.0,
-            doubt: COPIES_IN_BACKWARD * largest.bytes.max(logits),
-            born: last.born + TICK,
-            died: last.born + 2 * TICK,
-            role: Role::Unknown,
-            traits: Default::default(),
-            segment: 0,
-            ..largest
-        };
-        let scaling = self.scalings[largest.origin];
-        for block in self
-            .plan
-            .blocks
-            .iter_mut()
-            .filter(|block| block.died == NEVER && block.is(Trait::InModel))
-        {
-            if block.role == Role::KvCache || (trains && block.role.is_per_step()) {
-                block.doubt = block.bytes * (times - 1.0);
-            }
-        }
-        vec![(unseen, scaling)]
-    }
+    draft.add(Block {
+        bytes: 0.0,
+        unseen: COPIES_OF_LOGITS * largest.bytes.max(logits),
+        dims: None,
+        dtype: Dtype::UNKNOWN,
+        role: Role::Unknown,
+        origin: Origin { step: largest.origin.step, ..Origin::default() },
+        ..largest.temporary(end - TICK, end)
+    });
 }

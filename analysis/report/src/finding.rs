@@ -28,6 +28,8 @@ pub struct Finding {
     pub locations: Vec<Frame>,
     pub summary: String,
     pub fix: String,
+    /// A plan, if one is found, replaces the fix.
+    pub follows_plan: bool,
     /// Only one that was shown to be safe.
     pub edit: Option<Edit>,
     /// What `whyoom fix` is to try, and the holder that it is about.

@@ -3,21 +3,21 @@
 use std::rc::Rc;
 
 use whyoom_model::{digest::Digest, run::Run};
-use whyoom_projection::{Projector, Proposal, Question};
+use whyoom_projection::Baseline;
+use whyoom_remedies::{Advisor, Plan};
 use whyoom_rules::Case;
 
 use crate::{
     document::{Document, Format},
-    json, proposal, ranks,
+    json, plan, ranks,
     report::Report,
 };
 
 /// What would fit, for a run that does not.
-pub fn plan(run: &Rc<Run>, capacity: Option<u64>) -> Option<Proposal> {
+pub fn find_plan(run: &Rc<Run>, capacity: Option<u64>) -> Option<Plan> {
     let device = run.digest.devices.first()?;
     Case::new(&run.digest, device, capacity).falls_short().then_some(())?;
-    let projector = Projector::new(&[(run.clone(), None)], None).ok()?;
-    projector.propose(&Question { capacity, ..Question::default() })
+    Advisor::new(Baseline::new(&[(run.clone(), None)], None).ok()?).plan(None, capacity)
 }
 
 /// Each run comes with its file's name. `plan_of` gets the index of the one that is reported on.
@@ -25,23 +25,24 @@ pub fn render(
     runs: &[(&str, &Digest)],
     capacity: Option<u64>,
     format: Format,
-    plan_of: impl FnOnce(usize) -> Option<Proposal>,
+    plan_of: impl FnOnce(usize) -> Option<Plan>,
 ) -> String {
-    let reports: Vec<Report> =
+    let mut reports: Vec<Report> =
         runs.iter().map(|(_, digest)| Report::new(digest, capacity)).collect();
     let comparison = ranks::compare(runs, &reports);
     let shown = comparison.as_ref().map_or(0, |comparison| comparison.shown);
-    let (digest, plan) = (runs[shown].1, plan_of(shown));
+    reports[shown].add_plan(plan_of(shown));
+    let (digest, plan) = (runs[shown].1, &reports[shown].plan);
     let document = || {
         let mut out =
             comparison.as_ref().map(|comparison| comparison.document.clone()).unwrap_or_default();
         reports[shown].write(digest, &mut out);
-        out.0.extend(plan.iter().flat_map(|plan| proposal::document(digest, plan).0));
+        out.0.extend(plan.iter().flat_map(|plan| plan::document(digest, plan).0));
         out
     };
     format.render(document, || {
         let mut all = json::report(runs, &reports, comparison.as_ref());
-        all["plan"] = plan.as_ref().map(|plan| proposal::json(digest, plan)).into();
+        all["plan"] = plan.as_ref().map(|plan| plan::json(digest, plan)).into();
         all
     })
 }

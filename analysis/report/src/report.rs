@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use whyoom_model::digest::{DeviceDigest, Digest, Evidence, Usage};
+use whyoom_remedies::{Change, Plan};
 use whyoom_rules::{Case, Kind, Severity};
 use whyoom_trace::{Omission, Origin, limits};
 
@@ -10,7 +11,7 @@ use crate::{
     document::Document,
     ending::{self, Event},
     finding::Finding,
-    memory, now, rehearsal, wording,
+    memory, now, plan, rehearsal, wording,
     words::{self, code, count, number, size},
 };
 
@@ -40,6 +41,8 @@ pub struct Report {
     pub answers: Vec<(String, String)>,
     /// For each of the digest's devices.
     pub capacities: Vec<Option<u64>>,
+    /// For a run that does not fit. It takes more than the digest, so it is added later.
+    pub plan: Option<Plan>,
 }
 
 impl Report {
@@ -85,7 +88,23 @@ impl Report {
                 .iter()
                 .map(|device| Case::new(digest, device, capacity).capacity)
                 .collect(),
+            plan: None,
         }
+    }
+
+    /// A finding that the run does not fit, or fails to find a block, takes its Fix line from the plan.
+    /// Another's Fix line says so if the plan needs more than that fix.
+    pub fn add_plan(&mut self, plan: Option<Plan>) {
+        let problems = self.findings.iter_mut().filter(|it| it.severity == Severity::Problem);
+        for (finding, plan) in problems.zip(plan.iter().cycle()) {
+            let is_own = |change: &Change| change.choice.value() == words::kind(finding.kind);
+            if finding.follows_plan {
+                finding.fix = plan::fix_line(plan).unwrap_or(std::mem::take(&mut finding.fix));
+            } else if plan.changes.iter().any(is_own) && !plan.changes.iter().all(Change::mends_a_fault) {
+                finding.fix += " That alone may not be enough: see the plan below.";
+            }
+        }
+        self.plan = plan;
     }
 
     /// The finding that the headline is about.

@@ -2,32 +2,55 @@
 
 use serde_json::json;
 use whyoom_model::digest::Digest;
-use whyoom_projection::{
-    Advice, Assumption, Contexts, Need, Obstacle, Projection, Proposal, Refusal, Saving,
-};
+use whyoom_projection::{Assumption, Fit, Obstacle, Projection, Refusal};
+use whyoom_remedies::{Advice, Choice, Contexts, Offer, Plan};
 
 use crate::{
     document::{Document, Format, Part},
-    proposal,
-    words::{self, code, count, lever, list, number, percent, size},
+    plan,
+    words::{self, code, count, list, number, percent, size},
 };
 
 pub fn headline(projection: &Projection) -> String {
     let batch = projection
         .batch_size
         .map_or("The recorded batch".into(), |batch| format!("Batch size {}", number(batch)));
-    let needs = format!(
-        "needs {}{}",
-        if projection.is_lower_bound { "at least " } else { "" },
-        size(projection.peak_allocated)
-    );
-    match (projection.fits, projection.capacity) {
-        (Some(true), Some(capacity)) => format!("{batch} {needs}, and fits in {}", size(capacity)),
-        (Some(false), Some(capacity)) => {
-            format!("{batch} {needs}, and does not fit in {}", size(capacity))
-        }
-        _ => format!("{batch} {needs}"),
+    let at_least = if projection.is_lower_bound { "at least " } else { "" };
+    let needs = format!("{batch} needs {at_least}{}", size(projection.peak_allocated));
+    let capacity = size(projection.room.map_or(0, |room| room.capacity));
+    match projection.fit {
+        Fit::Yes => format!("{needs}, and fits in {capacity}"),
+        Fit::No(_) => format!("{needs}, and does not fit in {capacity}"),
+        Fit::TooClose => format!("{needs}, which is too close to tell for {capacity}"),
+        Fit::TooWide | Fit::Unfinished if projection.is_lower_bound => format!("{needs}, and may need more than {capacity}"),
+        Fit::TooWide => format!("{batch} cannot be judged from this trace"),
+        Fit::Unfinished | Fit::NoCapacity => needs,
     }
+}
+
+/// As JSON spells it.
+pub(crate) fn verdict(fit: Fit) -> &'static str {
+    match fit {
+        Fit::Yes => "fits",
+        Fit::No(_) => "does-not-fit",
+        Fit::TooClose => "too-close",
+        Fit::TooWide | Fit::Unfinished | Fit::NoCapacity => "unknown",
+    }
+}
+
+/// What would give a verdict, where there is none.
+fn next_step(projection: &Projection) -> Option<String> {
+    let second_run = projection.assumptions.iter().find_map(|it| match *it {
+        Assumption::AmbiguousUntil(batch) => Some(batch),
+        _ => None,
+    });
+    Some(match (projection.fit, second_run) {
+        (Fit::Yes | Fit::No(_) | Fit::NoCapacity, _) => return None,
+        _ if projection.is_lower_bound => "record a smaller batch, which gets through its first steps".into(),
+        (Fit::TooWide, _) if projection.assumptions.contains(&Assumption::NoShapes) => "record the program with `whyoom run`".into(),
+        (_, Some(batch)) => format!("record batch size {} too, and pass both traces", number(batch)),
+        _ => "make the changes, and run `whyoom rehearse`".into(),
+    })
 }
 
 pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'static str, String)> {
@@ -48,22 +71,21 @@ pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'stati
             format!("{}, if there is room for it", size(projection.peak_reserved)),
         ));
     }
-    lines.extend(projection.obstacle.map(|obstacle| ("Why not", why_not(projection, obstacle))));
+    lines.extend(why_not(projection).map(|reason| ("Why not", reason)));
+    lines.extend(next_step(projection).map(|step| ("To be sure", step)));
     lines.extend(advice.map(|advice| {
-        let largest = match (advice.largest_batch_size, projection.capacity, projection.batch_size)
+        let largest = match (advice.largest_batch_size, projection.room, projection.batch_size)
         {
-            (Some(largest), ..) => format!(
-                "{}{}",
-                if projection.is_lower_bound { "at most " } else { "" },
-                number(largest)
-            ),
+            (Some(largest), ..) if projection.is_lower_bound => format!("{}, by a cautious guess", number(largest)),
+            (Some(largest), ..) if projection.fit == Fit::TooWide => format!("at least {}", number(largest)),
+            (Some(largest), ..) => number(largest),
             (_, None, _) => "unknown without a capacity or a GPU's name".into(),
             (.., None) => "unknown without the recorded batch size".into(),
             _ if advice.peaks.is_empty() => {
                 "unknown: this file does not show what grows with the batch".into()
             }
             _ if advice.is_unbounded => "any: nothing here grows with the batch".into(),
-            _ => "none: not even batch size 1 fits".into(),
+            _ => "none: not even batch size 1 is known to fit".into(),
         };
         ("Largest batch", largest)
     }));
@@ -81,25 +103,25 @@ pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'stati
     lines
 }
 
-fn why_not(projection: &Projection, obstacle: Obstacle) -> String {
-    match obstacle {
-        Obstacle::Outside if projection.outside > 0 => {
-            format!("{} of the device is taken outside PyTorch", size(projection.outside))
-        }
-        Obstacle::Outside => "the recorded run itself needed more".into(),
-        Obstacle::Fragmentation => {
-            "the cache fragments, and has no block for a large request".into()
-        }
-        Obstacle::TooTight => "it would leave next to nothing to spare".into(),
+/// For a peak that is under the capacity, and still does not fit.
+fn why_not(projection: &Projection) -> Option<String> {
+    let (Fit::No(obstacle), Some(room)) = (projection.fit, projection.room) else { return None };
+    let reason = match obstacle {
+        Obstacle::Size if room.outside > 0 => format!("{} of the device is taken outside PyTorch", size(room.outside)),
+        Obstacle::Size => "the recorded run itself needed more".into(),
+        Obstacle::Fragmentation => "the cache fragments, and has no block for a large request".into(),
         Obstacle::RanOut => "the recorded run ran out with this much room".into(),
-    }
+    };
+    (projection.peak_allocated <= room.capacity).then_some(reason)
 }
 
 /// Peaks by batch size and context length.
 pub fn contexts(Contexts { tokens, rows }: &Contexts) -> Part {
     let header = tokens.iter().map(|&length| format!("{} tokens", number(length)));
-    let cell = |&(peak, fits): &(u64, Option<bool>)| {
-        format!("{}{}", size(peak), if fits == Some(false) { " ✗" } else { "" })
+    let cell = |&(peak, fit): &(u64, Fit)| match fit {
+        Fit::Yes | Fit::NoCapacity => size(peak),
+        Fit::No(_) => format!("{} ✗", size(peak)),
+        _ => format!("{} ?", size(peak)),
     };
     let rows = rows
         .iter()
@@ -115,11 +137,11 @@ pub fn contexts(Contexts { tokens, rows }: &Contexts) -> Part {
 pub fn render(
     projection: &Projection,
     advice: &Advice,
-    savings: &[Saving],
-    plan: Option<(&Digest, &Proposal)>,
+    plan: Option<(&Digest, &Plan)>,
     format: Format,
 ) -> String {
     let assumptions = || projection.assumptions.iter().map(assumption).collect::<Vec<_>>();
+    let savings = || advice.offers.iter().filter_map(|offer: &Offer| Some((&offer.choice, offer.saving?)));
     let document = || {
         let mut out = Document::default();
         out.heading(headline(projection));
@@ -137,16 +159,24 @@ pub fn render(
         );
         out.table(
             ["Other changes", "Saves", "Peak"],
-            savings
-                .iter()
-                .map(|one| [lever(&one.lever), size(one.saves), size(one.peak_allocated)]),
+            savings().map(|(choice, (saves, peak))| [choice.label(), size(saves), size(peak)]),
         );
         out.0.extend(advice.contexts.as_ref().map(contexts));
         out.heading("Assumptions");
         out.bullets(assumptions());
         out.0
-            .extend(plan.into_iter().flat_map(|(digest, plan)| proposal::document(digest, plan).0));
+            .extend(plan.into_iter().flat_map(|(digest, plan)| plan::document(digest, plan).0));
         out
+    };
+    let saving = |(choice, (saves, peak)): (&Choice, _)| {
+        json!({ "lever": choice, "label": choice.label(), "saves": saves, "peak_allocated": peak })
+    };
+    let cells = |Contexts { tokens, rows }: &Contexts| -> Vec<_> {
+        let cells = rows.iter().flat_map(|(batch, row)| tokens.iter().zip(row).map(move |cell| (batch, cell)));
+        let cell = |(batch, (tokens, (peak, fit))): (_, (_, &(u64, Fit)))| {
+            json!({ "batch_size": batch, "tokens": tokens, "peak_allocated": peak, "fits": fit.as_bool() })
+        };
+        cells.map(cell).collect()
     };
     let json = || {
         json!({
@@ -160,22 +190,18 @@ pub fn render(
             "lower_bound": projection.is_lower_bound,
             "peak_phase": format!("{:?}", projection.phase).to_lowercase(),
             "peak_breakdown": crate::json::breakdown(&projection.breakdown),
-            "capacity": projection.capacity,
-            "outside": projection.outside,
-            "fits": projection.fits,
+            "capacity": projection.room.map(|room| room.capacity),
+            "outside": projection.room.map_or(0, |room| room.outside),
+            "fits": projection.fit.as_bool(),
+            "verdict": verdict(projection.fit),
+            "to_be_sure": next_step(projection),
             "largest_batch_size": advice.largest_batch_size,
             "accumulation": advice.accumulation.map(|(batch, steps)| json!({ "batch_size": batch, "steps": steps })),
-            "levers": savings.iter().map(|one| json!({ "lever": lever(&one.lever), "saves": one.saves, "peak_allocated": one.peak_allocated })).collect::<Vec<_>>(),
+            "levers": savings().map(saving).collect::<Vec<_>>(),
             "assumptions": assumptions(),
-            "why_not": projection.obstacle.map(|obstacle| why_not(projection, obstacle)),
-            "contexts": advice.contexts.as_ref().map(|table| {
-                let row = |(batch, cells): &(u64, Vec<(u64, Option<bool>)>)| {
-                    let cell = |(tokens, (peak, fits)): (&u64, &(u64, Option<bool>))| json!({ "batch_size": batch, "tokens": tokens, "peak_allocated": peak, "fits": fits });
-                    table.tokens.iter().zip(cells).map(cell).collect::<Vec<_>>()
-                };
-                table.rows.iter().flat_map(row).collect::<Vec<_>>()
-            }),
-            "plan": plan.map(|(digest, plan)| proposal::json(digest, plan)),
+            "why_not": why_not(projection),
+            "contexts": advice.contexts.as_ref().map(cells),
+            "plan": plan.map(|(digest, plan)| plan::json(digest, plan)),
         })
     };
     format.render(document, json)
@@ -183,13 +209,12 @@ pub fn render(
 
 pub fn assumption(assumption: &Assumption) -> String {
     match *assumption {
-        Assumption::ChangedNothing(ref one) => format!("\"{}\" changes nothing here: the run has nothing for it to act on, or uses it already.", lever(one)),
+        Assumption::OfRemedy(ref text) => text.clone(),
         Assumption::StateAdded => "The gradients and the optimizer's state that were still to come have been added. The top of the range also guesses at the layers that were not reached.".into(),
-        Assumption::LengthIsAWidth => "The length equals one of the model's widths, so shapes may be misread, and the range is wide. Record another length.".into(),
         Assumption::TestBatchStays => "Evaluation has a larger batch of its own, which is taken to stay as it is.".into(),
         Assumption::UnknownMemory(bytes) => format!("{} has no known role, and may or may not grow with the batch. The range covers both.", size(bytes)),
-        Assumption::PlanIsCut => "Only the first million allocations were replayed, so every figure is a lower bound.".into(),
-        Assumption::DiedEarly => "The run died before its largest step had ended, so every figure is a lower bound, and the largest batch an upper one. Record a smaller batch for a real answer.".into(),
+        Assumption::WorkloadIsCut => "Only the first million allocations were replayed, so every figure is a lower bound.".into(),
+        Assumption::DiedEarly => "The run died before its largest step had ended, so the estimate is a lower bound, and the top of the range a guess.".into(),
         Assumption::RecordedBatch(Some(batch)) => format!("The recorded batch size is {}. If that is wrong, so is everything here: correct it.", number(batch)),
         Assumption::RecordedBatch(None) => "The recorded batch size is unknown, so only the recorded size is shown.".into(),
         Assumption::ComparedWith(ref sizes) => format!("Call sites were compared with batch size {}.", list(sizes.iter().copied().map(number))),
@@ -214,7 +239,6 @@ pub fn assumption(assumption: &Assumption) -> String {
         Assumption::Context(bytes) => format!("The CUDA context and libraries are assumed to take {}, and other processes nothing.", size(bytes)),
         Assumption::OutsideMeasured(bytes) => format!("{} is used outside PyTorch, as measured.", size(bytes)),
         Assumption::OutsideUnmeasured => "Nothing is counted outside PyTorch, since none was measured.".into(),
-        Assumption::Estimated(ref one) => format!("The effect of \"{}\" is estimated to within {:.0}%.", lever(one), 100.0 * one.error()),
     }
 }
 
@@ -237,25 +261,7 @@ pub fn refusal(refusal: Refusal) -> String {
         Refusal::BatchTooLarge => {
             "that batch size is beyond any device; ask for a smaller one".into()
         }
-        Refusal::UnknownModule { name, known } => format!(
-            "no module is called {}; this trace has {}",
-            code(&name),
-            list(known.iter().map(|name| code(name)))
-        ),
-        Refusal::Lacks { lever: one, need } => {
-            let need = match need {
-                Need::Shapes => "tensors' shapes, which this file lacks; record the program with whyoom",
-                Need::Names => "the names of modules, which this trace lost when it was thinned; name none, or ask for the full file",
-                Need::Training => "a run that trains; record one with a backward pass",
-                Need::Weights => "the model's parameters, which this file does not show; record the program from its start",
-                Need::FrozenWeights => "weights that are not trained; add LoRA",
-                Need::Length => "an input with a length or sides, and none was seen; record the other size",
-                Need::Sequence => "an input that is a sequence, and none was seen",
-                Need::Image => "an input that is an image, and none was seen",
-            };
-            format!("\"{}\" needs {need}", lever(&one))
-        }
-        Refusal::BadSetting(setting) => format!("PyTorch would refuse the allocator setting {}; write one like expandable_segments:True", code(&setting)),
+        Refusal::OfRemedy(reason) => whyoom_trace::text::printable(&reason),
         Refusal::NothingScales => "this file does not show what grows with the batch; record the program with whyoom, or give a second file at another batch size".into(),
         Refusal::Trace(error) => error.to_string(),
     }

@@ -1,7 +1,6 @@
 //! Small pieces of the report's sentences.
 
 use whyoom_model::digest::{Digest, Frame, Group, Moment, Place, Role, Usage, ratio};
-use whyoom_projection::{CHUNKS, Lever, Optimizer, Weights};
 use whyoom_rules::{Forecast, Kind};
 use whyoom_trace::{Bytes, Link, Path, Phase, Redaction, text::printable};
 
@@ -238,36 +237,4 @@ pub fn redaction(redaction: Redaction) -> String {
          Not shared: the strings and comments in your source, other keys and marks, folders, \
          command-line arguments, your user and host names, and the values of tensors."
     )
-}
-
-/// Released links to the page name levers by these words, so they never change.
-pub fn lever(lever: &Lever) -> String {
-    match lever {
-        Lever::Fix(kind) => format!("fix {}", self::kind(*kind)),
-        Lever::Scope => "put the step in a function".into(),
-        Lever::InPlace => "in-place activations".into(),
-        Lever::Dataset(factor) => format!("{factor}× the dataset"),
-        Lever::Input(factor) => format!("{factor}× the image side or sequence length"),
-        Lever::Checkpoint(_) => "activation checkpointing".into(),
-        Lever::MixedPrecision => "mixed precision".into(),
-        Lever::Optimizer(Optimizer::Sgd) => "plain SGD".into(),
-        Lever::Optimizer(Optimizer::Momentum) => "SGD with momentum".into(),
-        Lever::Optimizer(Optimizer::Adam) => "Adam".into(),
-        Lever::Optimizer(Optimizer::Adam8bit) => "8-bit Adam".into(),
-        Lever::Optimizer(Optimizer::Adafactor) => "Adafactor".into(),
-        Lever::Tokens(length) => format!("sequences of {length} tokens"),
-        Lever::Side(side) => format!("an image side of {side}"),
-        Lever::Weights(Weights::Bf16) => "bfloat16 weights".into(),
-        Lever::Weights(Weights::Int8) => "8-bit weights".into(),
-        Lever::Weights(Weights::Nf4) => "4-bit weights".into(),
-        Lever::Lora(rank) => format!("LoRA of rank {rank}"),
-        Lever::ChunkedLoss => format!("a loss in {CHUNKS} chunks"),
-        Lever::FusedAttention => "fused attention".into(),
-        Lever::Shard { gpus, stage: 3 } => format!("FSDP over {gpus} GPUs"),
-        Lever::Shard { gpus, stage } => format!("ZeRO-{stage} over {gpus} GPUs"),
-        Lever::Accumulation => "gradient accumulation".into(),
-        Lever::Allocator(settings) => {
-            format!("allocator setting {}", code(settings))
-        }
-    }
 }

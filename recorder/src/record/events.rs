@@ -67,7 +67,13 @@ pub fn alloc(address: u64, request: Request, layout: Layout) {
                 state.nodes.made_at(made, site);
             }
             let shape = state.sites.shape(&mut state.journal, requested, layout);
-            state.journal.alloc(device, address, NewBlock { site, shape, size, nodes });
+            let block = state.journal.alloc(device, address, NewBlock { site, shape, size, nodes });
+            if is_new_site {
+                state.reads.dataflow.new_site_appears();
+            }
+            if thread.noted_operator.get() != 0 {
+                state.reads.dataflow.allocated(thread.noted_operator.get(), block);
+            }
             if let Some(settling) = state.step_limit.settling.as_mut().filter(|_| !device.is_host())
             {
                 settling.allocated(requested, state.journal.allocated(device));
@@ -102,6 +108,7 @@ fn model_is_called(state: &mut State, is_new_site: bool) {
     }
     state.journal.note(Note::ModelCall);
     state.schedule.model_is_called(is_new_site);
+    state.reads.dataflow.pass_begins(&mut state.journal);
     if !state.schedule.has_seen_backward() {
         state.reads.count_step();
     }
@@ -220,6 +227,7 @@ impl Backward {
                 let (nodes_made, nodes) = count_nodes(thread);
                 state.nodes.backward_starts(nodes_made);
                 state.reads.count_step();
+                state.reads.dataflow.pass_begins(&mut state.journal);
                 state.journal.note(Note::BackwardStart { site, nodes, options });
                 let new_site = state.sites.enter_backward(&mut state.journal, place, site);
                 Some(Backward { nodes_made, sampled: state.schedule.wants_graph(new_site) })

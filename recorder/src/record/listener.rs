@@ -1,18 +1,19 @@
 //! Takes what the hooks report.
 
-use whyoom_semantics::{Access, Scope, is_leaf_node};
-use whyoom_trace::{Awaiting, Device, Note, Phase, Segment};
+use whyoom_semantics::{Access, CROSS_ENTROPY, LOG_SOFTMAX, Scope, is_cast, is_leaf_node};
+use whyoom_trace::{Awaiting, Device, Dtype, Note, Phase, Segment};
 
 use super::{
+    dataflow::RunningCall,
     events,
     nodes::TALLY,
     operands::Operands,
-    state::{is_listening, on_event},
+    state::{State, is_listening, on_event},
     step_limit::Deed,
-    thread::THREAD,
+    thread::{THREAD, Thread},
 };
 use crate::sys::{
-    frames,
+    frames, hooks,
     observer::{Argument, Layout, Observer, Request},
 };
 
@@ -51,6 +52,7 @@ impl Observer for Listener {
         }
         THREAD.with(|thread| {
             thread.set_node(name);
+            thread.node_number.set(if is_leaf_node(name) { None } else { TALLY.count(candidates) });
             // A thread of Python's may reach the engine some other way, and must not be taken for its.
             if !thread.calls_backward.get() && !thread.runs_backward.get() {
                 let mut has_frames = false;
@@ -58,9 +60,6 @@ impl Observer for Listener {
                 thread.runs_backward.set(!has_frames);
             }
         });
-        if !is_leaf_node(name) {
-            TALLY.count(candidates);
-        }
     }
 
     fn scope_starts(scope: usize, name: &[u8]) {
@@ -88,7 +87,11 @@ impl Observer for Listener {
 
     /// An operator's arguments and results are in use until the outermost one around it returns.
     #[inline]
-    fn op_starts(scope: usize, name: &[u8], arguments: impl Iterator<Item = Argument>) {
+    fn op_starts<'a>(
+        scope: usize,
+        name: &[u8],
+        arguments: impl Iterator<Item = Argument<'a>> + Clone,
+    ) {
         THREAD.with(|thread| {
             if thread.is_ours.get() || thread.is_rehearsals.get() {
                 return;
@@ -102,6 +105,9 @@ impl Observer for Listener {
             thread.exports.set(thread.exports.get() || access == Access::Wraps);
             on_event(|state| {
                 state.reads.count_operator();
+                if state.reads.dataflow.is_on() && thread.noted_operator.get() == 0 {
+                    note_call(state, thread, scope, name, arguments.clone());
+                }
                 if access == Access::Blind {
                     return;
                 }
@@ -141,6 +147,14 @@ impl Observer for Listener {
     #[inline]
     fn op_ends(scope: usize) {
         THREAD.with(|thread| {
+            if thread.loss_operator.get() == scope {
+                thread.loss_operator.set(0);
+            }
+            if thread.noted_operator.get() == scope {
+                thread.noted_operator.set(0);
+                let next_node = hooks::nodes_made();
+                on_event(|it| it.reads.dataflow.call_ends(scope, next_node, &mut it.journal));
+            }
             if thread.operator.get() == scope {
                 thread.operator.set(0);
                 thread.gathers_from.set(None);
@@ -149,4 +163,41 @@ impl Observer for Listener {
             }
         });
     }
+}
+
+/// Starts to note an operator's dataflow.
+///
+/// Autocast gives the two halves of a cross entropy different types, so they are noted apart.
+#[cold]
+fn note_call<'a>(
+    state: &mut State,
+    thread: &Thread,
+    scope: usize,
+    name: &[u8],
+    arguments: impl Iterator<Item = Argument<'a>>,
+) {
+    if name == CROSS_ENTROPY {
+        return thread.loss_operator.set(scope);
+    }
+    let access = Access::of(name);
+    if access == Access::Encloses || (name == LOG_SOFTMAX && thread.loss_operator.get() != 0) {
+        return;
+    }
+    let State { journal, sites, reads, .. } = state;
+    let input = |Argument { storage, dims, .. }| {
+        let block = journal.block_at(storage.device, storage.address)?;
+        Some((block.id, sites.shape(journal, 0, Some((dims, Dtype::UNKNOWN)))))
+    };
+    let is_backward = thread.phase() == Phase::Backward;
+    thread.noted_operator.set(scope);
+    reads.dataflow.call_starts(RunningCall {
+        scope,
+        name: String::from_utf8_lossy(name).into(),
+        inputs: arguments.filter_map(input).collect(),
+        made: Vec::new(),
+        is_always_noted: !matches!(access, Access::Blind | Access::Expands) || is_cast(name),
+        is_recomputed: is_backward && hooks::grad_enabled(),
+        first_node: hooks::nodes_made(),
+        in_node: thread.node_number.get().filter(|_| is_backward),
+    });
 }

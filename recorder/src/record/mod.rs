@@ -1,6 +1,7 @@
 //! The recorder: hooks add to one [`state::State`], and a background thread streams it to the file.
 
 pub mod api;
+mod dataflow;
 mod devices;
 mod disk;
 mod events;

@@ -99,8 +99,8 @@ impl Tally {
         self.root.store(root.unwrap_or(-1), Relaxed);
     }
 
-    /// One of `candidates` is the sequence number of a node that starts.
-    pub fn count(&self, candidates: [i64; 2]) {
+    /// One of `candidates` is the sequence number of a node that starts. Returns it, if it is known.
+    pub fn count(&self, candidates: [i64; 2]) -> Option<u64> {
         // The first node to run is the root.
         let root = self.root.load(Relaxed);
         if root > 0
@@ -111,10 +111,10 @@ impl Tally {
         }
         // Plain loads and stores: a race between two devices' threads only blurs a count.
         self.count.store(self.count.load(Relaxed).saturating_add(1), Relaxed);
-        if let Some(number @ 0..) = candidates.get(self.field.load(Relaxed)).copied() {
-            self.newest.store(self.newest.load(Relaxed).max(number), Relaxed);
-            self.oldest.store(self.oldest.load(Relaxed).min(number), Relaxed);
-        }
+        let number = candidates.get(self.field.load(Relaxed)).copied().filter(|&it| it >= 0)?;
+        self.newest.store(self.newest.load(Relaxed).max(number), Relaxed);
+        self.oldest.store(self.oldest.load(Relaxed).min(number), Relaxed);
+        Some(number as u64)
     }
 
     /// The count, and the sequence numbers of the newest and the oldest.

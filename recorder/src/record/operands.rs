@@ -30,7 +30,7 @@ impl Operands {
     pub fn add(&mut self, argument: Argument, block: ShapeId) {
         if self.count < 2 && !self.are_expanded {
             self.elements[self.count] = argument.elements;
-            self.operands[self.count] = Operand { dimensions: argument.dimensions, block };
+            self.operands[self.count] = Operand { dimensions: argument.dims.len(), block };
             self.count += 1;
         }
     }

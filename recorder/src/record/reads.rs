@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use whyoom_trace::Journal;
 
+use super::dataflow::DataflowNotes;
 use crate::sys::{hooks, observer::Storage};
 
 /// Seconds that one operator's callbacks take, with torch's boxing of its arguments.
@@ -42,6 +43,8 @@ pub struct Reads {
     next_listing: u64,
     next_window: u64,
     in_use: Vec<InUse>,
+    /// They come from the same callbacks, and so only while reads are watched.
+    pub dataflow: DataflowNotes,
 }
 
 impl Reads {
@@ -56,6 +59,7 @@ impl Reads {
             next_listing: CHECK_EVERY,
             next_window: 0,
             in_use: Vec::new(),
+            dataflow: DataflowNotes::default(),
         }
     }
 
@@ -125,6 +129,7 @@ impl Reads {
             journal.read(storage.device, storage.address);
         }
         journal.list_reads();
+        self.dataflow.write(journal);
     }
 
     pub fn stop(&mut self, journal: &mut Journal) {

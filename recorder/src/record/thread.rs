@@ -33,7 +33,11 @@ impl Name {
 pub struct Thread {
     /// The outermost operator that reads its arguments, or 0.
     pub operator: Cell<usize>,
-    /// That operator hands its blocks to code whose reads cannot be seen.
+    /// The operator whose dataflow is being noted, or 0.
+    pub noted_operator: Cell<usize>,
+    /// A running `cross_entropy_loss`, whose parts are noted in place of it. Or 0.
+    pub loss_operator: Cell<usize>,
+    /// The outermost operator hands its blocks to code whose reads cannot be seen.
     pub exports: Cell<bool>,
     pub operands: Cell<Operands>,
     /// The block that it gathers its result from.
@@ -43,6 +47,7 @@ pub struct Thread {
     /// The last node to start: the engine sums gradients after a node's scope has ended.
     pub node: Cell<Name>,
     pub node_hash: Cell<u64>,
+    pub node_number: Cell<Option<u64>>,
     phase: Cell<Phase>,
     phase_scope: Cell<usize>,
     pub calls_backward: Cell<bool>,
@@ -62,12 +67,15 @@ thread_local! {
     pub static THREAD: Thread = const {
         Thread {
             operator: Cell::new(0),
+            noted_operator: Cell::new(0),
+            loss_operator: Cell::new(0),
             exports: Cell::new(false),
             operands: Cell::new(Operands::NONE),
             gathers_from: Cell::new(None),
             call: Cell::new(None),
             node: Cell::new(Name::EMPTY),
             node_hash: Cell::new(0),
+            node_number: Cell::new(None),
             phase: Cell::new(Phase::Forward),
             phase_scope: Cell::new(0),
             calls_backward: Cell::new(false),

@@ -19,10 +19,11 @@ pub struct Storage {
 
 /// A tensor that an operator is given.
 #[derive(Clone, Copy)]
-pub struct Argument {
+pub struct Argument<'a> {
     pub storage: Storage,
     pub elements: u64,
-    pub dimensions: usize,
+    /// Empty if it has none, or more than a trace may hold.
+    pub dims: &'a [u64],
 }
 
 /// A new tensor's dimensions and dtype.
@@ -42,6 +43,10 @@ pub trait Observer {
     fn node_starts(name: &[u8], candidates: [i64; 2]);
     fn scope_starts(scope: usize, name: &[u8]);
     fn scope_ends(scope: usize);
-    fn op_starts(scope: usize, name: &[u8], arguments: impl Iterator<Item = Argument>);
+    fn op_starts<'a>(
+        scope: usize,
+        name: &[u8],
+        arguments: impl Iterator<Item = Argument<'a>> + Clone,
+    );
     fn op_ends(scope: usize);
 }

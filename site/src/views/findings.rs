@@ -1,14 +1,12 @@
 //! Every finding with its evidence, and the answers to helpers' usual questions.
 
 use leptos::prelude::*;
-use whyoom_analyzer_wasm::queries::Propose;
-use whyoom_report::{Finding, words};
+use whyoom_report::{Finding, plan, words};
 use whyoom_rules::Severity;
 use whyoom_trace::text::printable;
 
 use crate::{
     app::{App, Shown},
-    client,
     widgets::{bullets, copy_button, document, labelled, note, prose},
 };
 
@@ -89,11 +87,6 @@ pub fn view(app: App, shown: Shown) -> AnyView {
 
 /// The changes that would make the run fit. Nothing, for a run that fits.
 fn plan(shown: &Shown) -> AnyView {
-    let run = shown.at.run;
-    let plan = client::watch(move || Some(Propose { run }));
-    let found = move || plan.get()?.ok().filter(|plan| !plan.0.is_empty());
-    (move || {
-        found().map(|plan| view! { <article class="finding" id="plan">{document(&plan)}</article> })
-    })
-    .into_any()
+    let plan = shown.run.report.plan.as_ref().map(|it| plan::document(&shown.run.digest, it));
+    plan.map(|plan| view! { <article class="finding" id="plan">{document(&plan)}</article> }).into_any()
 }

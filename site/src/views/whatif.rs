@@ -1,16 +1,17 @@
-//! The batch-size slider, a choice of GPU, and the other levers.
+//! The batch-size slider, a choice of GPU, and the remedies.
 
 use std::{sync::Arc, time::Duration};
 
 use leptos::prelude::*;
-use whyoom_analyzer_wasm::queries::{Advise, Project, Recommendation, WhatIf};
+use whyoom_analyzer_wasm::queries::{Advise, Project, WhatIf};
 use whyoom_projection::{
-    Lever, Projection, Question,
+    Projection,
     gpus::{self, GPUS},
 };
+use whyoom_remedies::{Advice, Choice, Question, each::input_size::{IMAGE, SEQUENCE}};
 use whyoom_report::{
     Document, Portion, whatif,
-    words::{self, size},
+    words::size,
 };
 use whyoom_trace::Bytes;
 
@@ -45,21 +46,17 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     let batch = app.part(move |spot| spot.batch.or(spot.recorded_batch).or(found));
     let lengths = shown.run.digest.axes.lengths();
     let (is_image, longest) = (lengths.len() > 1, lengths.into_iter().max());
-    let known = RwSignal::new(Vec::<Lever>::new());
     let ask = move |batch_size: Option<u64>| {
         let spot = app.spot.read();
-        let levers = known
-            .get()
-            .into_iter()
-            .filter(|lever| spot.levers.contains(&words::lever(lever)))
-            .chain(spot.length.map(if is_image { Lever::Side } else { Lever::Tokens }))
-            .collect();
+        let size = if is_image { IMAGE.id } else { SEQUENCE.id };
+        let length = spot.length.and_then(|length| Choice::new(size, &length.to_string()).ok());
+        let choices = spot.choices.iter().cloned().chain(length).collect();
         let capacity =
             spot.capacity.as_ref().and_then(|text| text.parse::<Bytes>().ok()).map(|size| size.0);
         WhatIf {
             at,
             recorded_batch_size: spot.recorded_batch,
-            question: Question { batch_size, capacity, gpu: spot.gpu.clone(), levers },
+            question: Question { batch_size, capacity, gpu: spot.gpu.clone(), choices },
         }
     };
     let projection = client::watch(move || Some(Project { ask: ask(batch.get()) }));
@@ -68,14 +65,9 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     Effect::new(move || rest(batch.get()));
     let advice = client::watch(move || Some(Advise { ask: ask(resting.get()) }));
     let recommendation = move || advice.get().and_then(Result::ok);
-    Effect::new(move |_| {
-        if let Some(one) = recommendation().filter(|one| one.levers != known.get_untracked()) {
-            known.set(one.levers.clone());
-        }
-    });
     let furthest = move || {
         (REACH * recorded.get().unwrap_or(1))
-            .max(2 * recommendation().and_then(|one| one.advice.largest_batch_size).unwrap_or(0))
+            .max(2 * recommendation().and_then(|one| one.largest_batch_size).unwrap_or(0))
     };
     let set_batch = move |batch| app.spot.update(|spot| spot.batch = batch);
     let gpus = ["as recorded".into()].into_iter().chain(GPUS.map(|gpu| gpu.name.into())).collect();
@@ -107,30 +99,30 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         {move || Some(capacity.get()).filter(|text| !text.is_empty()).and_then(|text| text.parse::<Bytes>().err()).map(|problem| note(&problem))}
         <div class="columns">
             <div id="projection">{move || answered(projection.get(), |projection| result(&projection, recommendation()))}</div>
-            <div id="levers">{levers(app, known, Signal::derive(recommendation))}</div>
+            <div id="levers">{remedies(app, Signal::derive(recommendation))}</div>
         </div>
         {move || projection.get().and_then(Result::ok).map(|projection| details(&projection))}
     }
     .into_any()
 }
 
-fn result(projection: &Projection, recommendation: Option<Arc<Recommendation>>) -> AnyView {
+fn result(projection: &Projection, recommendation: Option<Arc<Advice>>) -> AnyView {
     let mut lines = vec![Line {
         name: "allocated, with its range".into(),
         colour: palette::BLUE,
         values: projection.curve.iter().map(|point| point[1]).collect(),
     }];
-    lines.extend(projection.capacity.map(|capacity| Line {
+    lines.extend(projection.room.map(|room| Line {
         name: "room for PyTorch".into(),
         colour: palette::VERMILION,
-        values: vec![capacity.saturating_sub(projection.outside)],
+        values: vec![room.for_pytorch()],
     }));
     let band: Vec<(u64, u64)> = projection.curve.iter().map(|point| (point[0], point[2])).collect();
     view! {
         <h3 aria-live="polite">{whatif::headline(projection)}</h3>
-        {labelled(whatif::figures(projection, recommendation.as_ref().map(|one| &one.advice)))}
-        {recommendation.as_ref().map(|one| by_batch(&one.advice.peaks))}
-        {recommendation.as_ref().and_then(|one| one.advice.contexts.as_ref()).map(|table| document(&Document(vec![whatif::contexts(table)])))}
+        {labelled(whatif::figures(projection, recommendation.as_deref()))}
+        {recommendation.as_ref().map(|one| by_batch(&one.peaks))}
+        {recommendation.as_ref().and_then(|one| one.contexts.as_ref()).map(|table| document(&Document(vec![whatif::contexts(table)])))}
         {chart("Projected memory", lines, &band, ["set-up".into(), "the last step replayed".into()], size)}
     }
     .into_any()
@@ -158,44 +150,40 @@ fn by_batch(peaks: &[(u64, u64)]) -> AnyView {
     )
 }
 
-/// The list is built once, by what each saves at first, so that nothing moves under the pointer.
-fn levers(
-    app: App,
-    known: RwSignal<Vec<Lever>>,
-    recommendation: Signal<Option<Arc<Recommendation>>>,
-) -> AnyView {
-    let saves = move |lever: &Lever| {
-        Some(recommendation.get()?.savings.iter().find(|one| one.lever == *lever)?.saves)
-    };
-    let one = move |lever: Lever| {
-        let (name, key) = (words::lever(&lever), StoredValue::new(words::lever(&lever)));
-        let is_on = app.part(move |spot| spot.levers.contains(&key.get_value()));
+/// A remedy keeps the place that it first got, so that nothing moves under the pointer.
+fn remedies(app: App, advice: Signal<Option<Arc<Advice>>>) -> AnyView {
+    let listed = Memo::new(move |known: Option<&Vec<Choice>>| {
+        let mut all = known.cloned().unwrap_or_default();
+        let offers = advice.get().map_or(Vec::new(), |advice| advice.offers.clone());
+        let offered = offers.into_iter().map(|offer| offer.choice);
+        for choice in app.spot.read().choices.iter().cloned().chain(offered) {
+            let has_own_field = [SEQUENCE.id, IMAGE.id].contains(&choice.remedy().id);
+            all.extend((!all.contains(&choice) && !has_own_field).then_some(choice));
+        }
+        all
+    });
+    let row = move |choice: Choice| {
+        let (label, choice) = (prose(&choice.label()), StoredValue::new(choice));
+        let offer = move || advice.get()?.offers.iter().find(|it| it.choice == choice.get_value()).cloned();
+        let is_on = app.part(move |spot| spot.choices.contains(&choice.get_value()));
         let set = move |on: bool| {
             app.spot.update(|spot| {
-                spot.levers.retain(|lever| *lever != key.get_value());
-                spot.levers.extend(on.then(|| key.get_value()));
+                spot.choices.retain(|other| *other != choice.get_value());
+                spot.choices.extend(on.then(|| choice.get_value()));
             });
         };
-        let own = StoredValue::new(lever.clone());
-        let mark = move || {
-            let changes = recommendation.get()?.changing_results.contains(&own.get_value());
-            changes.then(|| view! { <span class="muted">" (changes results)"</span> })
-        };
-        let effect = move || {
-            saves(&lever).filter(|_| !is_on.get()).map(|bytes| format!("saves {}", size(bytes)))
-        };
-        let label = view! { {prose(&name)}{mark} }.into_any();
-        view! { <div class="lever">{checkbox(label, is_on.into(), set)}<span>{effect}</span></div> }
+        let mark = move || offer()?.changes_results.then(|| view! { <span class="muted">" (changes results)"</span> });
+        let saving = move || offer()?.saving.filter(|_| !is_on.get()).map(|(bytes, _)| format!("saves {}", size(bytes)));
+        let label = view! { {label}{mark} }.into_any();
+        view! { <div class="lever">{checkbox(label, is_on.into(), set)}<span>{saving}</span></div> }
     };
-    let list = move || {
-        let mut all = known.get();
-        untrack(|| {
-            let is_on = |lever: &Lever| app.spot.read().levers.contains(&words::lever(lever));
-            all.sort_by_key(|lever| (!is_on(lever), std::cmp::Reverse(saves(lever))));
-        });
-        all.into_iter().map(one).collect_view()
-    };
-    view! { <h3>"Other changes"</h3>{note("They combine. Savings are at the chosen batch size. One with no figure saves next to nothing, or needs another first.")}{list} }.into_any()
+    let about = "They combine. Savings are estimates, at the chosen batch size. One with no figure saves next to nothing, or needs another first.";
+    view! {
+        <h3>"Other changes"</h3>
+        {note(about)}
+        <For each=move || listed.get() key=Choice::to_string children=row />
+    }
+    .into_any()
 }
 
 fn details(projection: &Projection) -> AnyView {

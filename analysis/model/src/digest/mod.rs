@@ -19,6 +19,7 @@ mod kept;
 mod kv_cache;
 mod oom;
 mod partly_read;
+mod program;
 mod run;
 mod unoptimized;
 mod unused_graph;
@@ -42,6 +43,7 @@ pub use self::{
     kv_cache::Cache,
     oom::{CacheMiss, Oom, ToCome},
     partly_read::PartlyRead,
+    program::Program,
     run::Digest,
     unoptimized::Unoptimized,
     unused_graph::UnusedGraph,

@@ -6,7 +6,7 @@ use whyoom_trace::{
     SafeEdit, Sandbox, Tick, records,
 };
 
-use super::{
+use super::{program::Program,
     autograd::{self, Autograd},
     device::{self, DeviceDigest},
     host::{self, Host},
@@ -49,6 +49,7 @@ records! {
         pub is_moment: bool,
         /// The frameworks that ran.
         pub frameworks: Frameworks,
+        pub program: Program,
         /// The bytes of parameters on the CPU that PyTorch did not allocate.
         pub unseen_weights: u64,
         pub steps: u64,
@@ -154,6 +155,7 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
         host: host::find(stages),
         is_moment: catalog.is_moment(),
         frameworks: stages.sites.frameworks(),
+        program: Program::find(stages)?,
         steps: steps.count,
         steps_evidence: steps.evidence,
         training_steps: steps.training,

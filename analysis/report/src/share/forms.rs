@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use whyoom_model::digest::Digest;
 use whyoom_trace::{Bytes, Error, Result, capsule, page};
 
-use super::shareable::{Shareable, Thinned};
+use super::shareable::{Shareable, Thinned, WhatIf};
 use crate::{document::Format, ranks, render, report::Report};
 
 /// A forum post may have 32,000 characters, and the asker needs some for the question.
@@ -32,10 +32,10 @@ fn shared(bytes: impl Into<Vec<u8>>, files: &[Thinned]) -> Shared {
             "see the peak and an outline of the timeline, but no other moment, flame graph or stack"
         }
     };
-    let what_if = if all(|file| file.has_projection) {
-        "What if gives the same answers as here."
-    } else {
-        "There was no room for What if."
+    let what_if = match files.iter().map(|file| file.what_if).min() {
+        Some(WhatIf::AsTheWholeTrace) => "What if gives the same answers as here.",
+        Some(WhatIf::WithWiderRanges) => "What if gives the same answers about batch sizes, and wider ranges for other changes.",
+        _ => "There was no room for What if.",
     };
     Shared {
         bytes: bytes.into(),
@@ -72,7 +72,7 @@ fn for_capsule(run: &Shareable, characters: usize) -> Result<Thinned> {
 pub fn link(run: &Shareable) -> Result<Shared> {
     let files =
         LINK_CHARACTERS.into_iter().filter_map(|characters| for_capsule(run, characters).ok());
-    let file = files.clone().find(|file| file.has_projection).or_else(|| files.clone().next());
+    let file = files.min_by_key(|file| std::cmp::Reverse(file.what_if));
     let file = file.map_or_else(|| for_capsule(run, POST_CHARACTERS), Ok)?;
     Ok(shared(capsule::encode(&file.bytes), &[file]))
 }
@@ -108,7 +108,7 @@ impl Post {
             "\n<details><summary>Trace: to explore it, paste this whole post into {page}, or save it and run whyoom view on the file</summary>\n\n```text\n"
         );
         let (report, closing) = (
-            render::render(&named, None, Format::Markdown, |_| render::plan(&worst.0, None)),
+            render::render(&named, None, Format::Markdown, |_| render::find_plan(&worst.0, None)),
             "\n```\n\n</details>\n",
         );
         let most = max_size

@@ -30,7 +30,16 @@ pub struct Thinned {
     pub bytes: Vec<u8>,
     pub has_all_events: bool,
     pub has_some_events: bool,
-    pub has_projection: bool,
+    pub what_if: WhatIf,
+}
+
+/// How well a file answers What if, from the worst to the best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WhatIf {
+    Not,
+    /// It has the workload's blocks, but not its calls.
+    WithWiderRanges,
+    AsTheWholeTrace,
 }
 
 impl Shareable {
@@ -62,16 +71,19 @@ impl Shareable {
     pub fn file(&self, max_size: Option<u64>) -> Result<Thinned> {
         let fits = |bytes: &Vec<u8>| max_size.is_none_or(|most| bytes.len() as u64 <= most);
         let whole = self.0.trace().to_bytes();
-        let projection = projection::pack(&self.0).map(Fact::Projection);
-        let result = |bytes, has_all_events, has_some_events, has_projection| {
-            Ok(Thinned { bytes, has_all_events, has_some_events, has_projection })
+        let grades = [WhatIf::AsTheWholeTrace, WhatIf::WithWiderRanges];
+        let mut workloads: Vec<_> = projection::pack(&self.0).into_iter().map(Some).zip(grades).collect();
+        workloads.push((None, WhatIf::Not));
+        let (best, what_if) = workloads[0].clone();
+        let result = |bytes, has_all_events, has_some_events, what_if| {
+            Ok(Thinned { bytes, has_all_events, has_some_events, what_if })
         };
         if fits(&whole) {
             return result(
                 whole,
                 !self.0.is_thinned,
                 self.0.trace().end() > 0,
-                projection.is_some(),
+                what_if,
             );
         }
         let digest = self.with_overview()?;
@@ -81,6 +93,8 @@ impl Shareable {
                 fact,
                 Fact::Digest(_)
                     | Fact::Projection(_)
+                    | Fact::Workload { .. }
+                    | Fact::Dataflow(_)
                     | Fact::Resident { .. }
                     | Fact::Driver(_)
                     | Fact::Graph(_)
@@ -90,7 +104,7 @@ impl Shareable {
                     | Fact::HostSearch(_)
             )
         });
-        thinned.facts.extend(projection.clone());
+        thinned.facts.extend(best);
         let mut windows = self.windows();
         let excerpts = Some(self.describe_excerpts(&windows));
         thinned
@@ -102,18 +116,18 @@ impl Shareable {
         while !windows.is_empty() {
             let file = thinned.to_bytes_with(&self.excerpts(windows.clone())?);
             if fits(&file) {
-                return result(file, false, true, projection.is_some());
+                return result(file, false, true, what_if);
             }
             windows.pop();
         }
-        for projection in [projection, None] {
+        for (workload, what_if) in workloads {
             for resolution in RESOLUTIONS {
                 let mut journal = Journal::default();
                 journal.fact(stored::fact(&coarsen(digest.clone(), resolution)));
-                projection.iter().for_each(|fact| journal.fact(fact.clone()));
+                workload.iter().for_each(|fact| journal.fact(fact.clone()));
                 let file = journal.finish(Writer::deflate(9), Ending::Finished)?.to_bytes();
                 if fits(&file) {
-                    return result(file, false, false, projection.is_some());
+                    return result(file, false, false, what_if);
                 }
             }
         }

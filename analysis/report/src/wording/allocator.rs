@@ -72,6 +72,8 @@ pub fn fragmentation(found: Finding, case: Case, oom: Option<&Oom>) -> Finding {
     }));
     evidence.push(format!("The request came from {}.", code(&words::place(&oom.place))));
     Finding {
+        // A run that died in its first steps may have had more to come than any setting makes room for.
+        follows_plan: oom.ended_the_work() && oom.moment.step <= Some(1),
         title: "Enough memory is free, but in no single block".into(),
         summary: format!(
             "A request for {} failed {}, with {} free in PyTorch's cache. That memory is in pieces, the largest of them {}.",

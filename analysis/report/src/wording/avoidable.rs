@@ -3,9 +3,10 @@
 use whyoom_model::digest::{
     Attention, AttentionSource, Broadcast, Checkpointing, Group, PartlyRead, Unoptimized,
 };
+use whyoom_remedies::{Facts, each::{compute_less, fused_attention, no_cache, no_layer_outputs}};
+use whyoom_rules::Case;
 use whyoom_rules::Unused;
 
-use super::remedies::Remedy;
 use crate::{
     finding::Finding,
     words::{self, code, count, list, number, size},
@@ -22,7 +23,7 @@ fn share(share: f64) -> String {
     }
 }
 
-pub fn unused_output(found: Finding, what: Unused, group: &Group) -> Finding {
+pub fn unused_output(found: Finding, case: Case, what: Unused, group: &Group) -> Finding {
     let bytes = size(found.bytes);
     let (summary, remedy) = match what {
         Unused::Part(read) => (
@@ -30,25 +31,25 @@ pub fn unused_output(found: Finding, what: Unused, group: &Group) -> Finding {
                 "This line leads to {bytes} of results, of which the program reads {}.",
                 share(read)
             ),
-            Remedy::ComputeLess,
+            &compute_less::REMEDY,
         ),
         Unused::Cache => (
             format!(
                 "The model keeps {bytes} of keys and values for further tokens, and none was generated."
             ),
-            Remedy::NoCache,
+            &no_cache::REMEDY,
         ),
         Unused::Layers => (
             format!(
                 "The model collects {bytes} of results from its layers, and nothing reads them."
             ),
-            Remedy::NoLayerOutputs,
+            &no_layer_outputs::REMEDY,
         ),
     };
     Finding {
         title: "Far more is computed than is read".into(),
         summary,
-        fix: remedy.text(group.place.frameworks).into(),
+        fix: remedy.text(&Facts::at(case.digest, &group.place)),
         evidence: vec![made(group)],
         ..found
     }
@@ -102,9 +103,9 @@ pub fn checkpointing_inactive(found: Finding, layers: &Checkpointing) -> Finding
     }
 }
 
-pub fn eager_attention(found: Finding, Attention { matrices, source }: &Attention) -> Finding {
+pub fn eager_attention(found: Finding, case: Case, Attention { matrices, source }: &Attention) -> Finding {
     let fix = match source {
-        AttentionSource::Written => Remedy::FusedAttention.text(matrices.place.frameworks),
+        AttentionSource::Written => &fused_attention::REMEDY.text(&Facts::at(case.digest, &matrices.place)),
         AttentionSource::Weights => {
             "Call `nn.MultiheadAttention` with `need_weights=False`, unless you use the weights that it returns."
         }

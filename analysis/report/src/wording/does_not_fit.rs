@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 
 use whyoom_model::digest::{Breakdown, Group, Role};
+use whyoom_remedies::{Facts, suggestions};
 use whyoom_rules::{Case, Shortfall};
 
-use super::{inference, remedies::Remedy};
+use super::inference;
 use crate::{
     finding::Finding,
     words::{self, code, list, percent, size},
@@ -59,7 +60,8 @@ pub fn describe(found: Finding, case: Case, shortfall: Shortfall) -> Finding {
     Finding {
         title: "One step needs more memory than there is".into(),
         summary,
-        fix: fix(case, shortfall),
+        fix: special_fix(case, shortfall).map_or_else(|| suggested_fix(case, shortfall), String::from),
+        follows_plan: special_fix(case, shortfall).is_none(),
         evidence: evidence(case),
         ..found
     }
@@ -83,35 +85,39 @@ fn still_to_come(case: Case, shortfall: Shortfall) -> Option<String> {
     })
 }
 
-fn fix(case: Case, shortfall: Shortfall) -> String {
-    let (trains, moment) = (case.digest.training_steps > 0, case.device.worst());
-    let has_bfloat16 = whyoom_projection::has_bfloat16(case.digest, None) == Some(true);
-    let remedy = |remedy: Remedy| remedy.text_for_card(case.digest.frameworks, has_bfloat16);
-    let step = case.device.steps.iter().rfind(|step| Some(step.index) <= moment.step);
-    let generates = !trains && case.device.cache.is_some();
+/// What a plan cannot say, since it changes sizes only.
+fn special_fix(case: Case, shortfall: Shortfall) -> Option<&'static str> {
+    let generates = case.digest.training_steps == 0 && case.device.cache.is_some();
     match shortfall.main_role {
         _ if case.allowance().is_some() && Some(case.demand()) < case.capacity => {
-            "Allow a larger fraction, or use a smaller batch. `whyoom whatif` gives the largest that fits.".into()
+            Some("Allow a larger fraction with `set_per_process_memory_fraction`.")
         }
-        _ if shortfall.floor.is_some() => format!("No batch size fits. {}", remedy(Remedy::LessState)),
-        _ if shortfall.is_one_request && !generates => {
-            "One tensor is larger than everything else together. Check its shape, or compute it in pieces.".into()
+        Role::SetUp if !case.device.device.is_host() => {
+            Some("Most of it was made before the first step. Keep what a step does not need on the CPU.")
         }
-        Role::Parameters if !trains => remedy(Remedy::SmallerWeights).into(),
-        Role::Parameters | Role::OptimizerState | Role::Gradients => {
-            format!("Most of it does not depend on the batch size. {}", remedy(Remedy::LessState))
+        Role::Unknown => Some("This file cannot tell what most of the memory is. Record the program with `whyoom run`."),
+        _ if shortfall.is_one_request && !generates && case.digest.axes.batch_size <= Some(1) => {
+            Some("One tensor is larger than everything else together. Check its shape, or compute it in pieces.")
         }
-        Role::Communication => remedy(Remedy::LessGathered).into(),
-        Role::SetUp => "Most of it was made before the first step. Keep what a step does not need on the CPU.".into(),
-        Role::KvCache => remedy(Remedy::SmallerCache).into(),
-        Role::Unknown => "This file cannot tell what most of the memory is. Record the program with `whyoom run`.".into(),
-        _ if generates => remedy(Remedy::SmallerPrefill).into(),
-        _ if !trains => "Use a smaller batch, smaller inputs or lower precision. `whyoom whatif` gives the largest batch that fits.".into(),
-        _ if step.is_some_and(|step| !step.trains()) => remedy(Remedy::SmallerEvaluationBatch).into(),
-        _ if case.digest.axes.batch_size == Some(1) => {
-            format!("The batch size is already 1. {} `whyoom whatif` ranks these.", remedy(Remedy::FewerActivations))
-        }
-        _ => format!("{} `whyoom whatif` gives the largest batch that fits.", remedy(Remedy::SmallerBatch)),
+        _ => None,
+    }
+}
+
+/// Where no plan is found: the mildest remedies for what takes the most.
+fn suggested_fix(case: Case, shortfall: Shortfall) -> String {
+    const MOST: usize = 2;
+    let facts = Facts::of(case.digest);
+    let roles: &[Role] = match shortfall.main_role {
+        Role::Parameters | Role::Gradients | Role::OptimizerState => &[Role::OptimizerState, Role::Parameters],
+        ref role => std::slice::from_ref(role),
+    };
+    let mut all: Vec<_> = roles.iter().flat_map(|&role| suggestions(&facts, role)).collect();
+    all.dedup();
+    let words: Vec<String> = all.iter().take(MOST).map(|choice| choice.words(&facts)).collect();
+    let opening = if shortfall.floor.is_some() { "No batch size fits. " } else { "" };
+    match words.is_empty() {
+        true => format!("{opening}Use a smaller model or smaller inputs, or a larger GPU."),
+        false => format!("{opening}{}", words.join(" ")),
     }
 }
 

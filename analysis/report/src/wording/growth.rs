@@ -1,9 +1,9 @@
 //! Memory that builds up: graphs, garbage and detached tensors.
 
 use whyoom_model::digest::Growth;
+use whyoom_remedies::{Facts, each::{clear_results, fewer_predictions}};
 use whyoom_rules::{Accumulation, Case};
 
-use super::remedies::Remedy;
 use crate::{
     finding::Finding,
     words::{self, code, count, number, size},
@@ -22,13 +22,16 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
         0 => format!("{} a step, {} in all", size(growth.bytes_per_step), size(growth.bytes)),
         steps => words::rate(growth.bytes, steps),
     };
+    let plain = Facts { frameworks: Default::default(), device: found.device, ..Facts::of(case.digest) };
     let frameworks = growth.sites.first().map(|site| site.place.frameworks).unwrap_or_default();
+    let facts = Facts { frameworks, ..plain.clone() };
+    let elsewhere = if found.device.is_host() { "" } else { ", or keep it on the CPU" };
     let (summary, fix) = match how {
         _ if growth.is_predictions => (
             format!(
                 "The Trainer keeps every evaluation batch's logits on the device until your metrics are computed: {rate}."
             ),
-            Remedy::FewerPredictions.text(frameworks),
+            &*fewer_predictions::REMEDY.text(&facts),
         ),
         Accumulation::GraphsInUse => (
             format!(
@@ -56,7 +59,7 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
         ),
         Accumulation::Tensors => (
             format!("{holder} keeps tensors from every step: {rate}."),
-            Remedy::ClearResults.text(frameworks),
+            &*clear_results::REMEDY.text(&facts),
         ),
         Accumulation::Unattributed => (
             format!(
@@ -75,18 +78,18 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
             format!(
                 "{holder} is joined into an ever larger tensor, and needs twice its size each time: {rate}."
             ),
-            Remedy::FewerPredictions.text(whyoom_semantics::Frameworks::empty()),
+            &*fewer_predictions::REMEDY.text(&plain),
         ),
         Accumulation::Bounded(length) => (
             format!(
                 "{holder} is still filling up, towards its limit of {} items: {rate}.",
                 number(length)
             ),
-            "Check that the full buffer fits, or keep it on the CPU.",
+            &*format!("Check that the full buffer fits{elsewhere}."),
         ),
         Accumulation::InUse => (
             format!("{holder} is in use, and was still growing when the recording ended: {rate}."),
-            "Check that it has a limit and that the limit fits, or keep it on the CPU.",
+            &*format!("Check that it has a limit and that the limit fits{elsewhere}."),
         ),
     };
     Finding {

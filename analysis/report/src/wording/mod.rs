@@ -8,7 +8,6 @@ mod growth;
 pub mod host;
 pub mod inference;
 pub mod message;
-mod remedies;
 mod spike;
 mod waste;
 
@@ -102,15 +101,15 @@ pub fn describe(found: &whyoom_rules::Finding) -> Finding {
         }
         Cause::EmptyCache(calls) => allocator::empty_cache(figures, calls),
         Cause::Float64(float64) => waste::float64(figures, float64),
-        Cause::UnusedOutput(what, group) => avoidable::unused_output(figures, what, group),
+        Cause::UnusedOutput(what, group) => avoidable::unused_output(figures, case, what, group),
         Cause::FrozenModelGrad(weights) => avoidable::frozen_model_grad(figures, weights),
         Cause::CheckpointingInactive(layers) => avoidable::checkpointing_inactive(figures, layers),
-        Cause::EagerAttention(attention) => avoidable::eager_attention(figures, attention),
+        Cause::EagerAttention(attention) => avoidable::eager_attention(figures, case, attention),
         Cause::AccidentalBroadcast(pair) => avoidable::accidental_broadcast(figures, pair),
         Cause::DatasetOnDevice(data) => avoidable::dataset_on_device(figures, data),
         Cause::HostLeak(growth, climb) => host::leak(figures, case.digest, growth, climb),
         Cause::HostFull(ending) => host::full(figures, case.digest, ending),
         Cause::Kept(kept) => now::describe(figures, kept),
-        Cause::InputRequiresGrad => waste::input_requires_grad(figures),
+        Cause::InputRequiresGrad => waste::input_requires_grad(figures, case),
     }
 }

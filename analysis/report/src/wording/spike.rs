@@ -1,10 +1,10 @@
 //! A rare step needs far more than the usual one.
 
 use whyoom_model::digest::{SiteChange, Unusual, Usual};
+use whyoom_remedies::{Facts, each::evaluation_batch};
 use whyoom_rules::Case;
 use whyoom_trace::Shape;
 
-use super::remedies::Remedy;
 use crate::{
     finding::Finding,
     words::{self, code, count, list, size},
@@ -40,7 +40,7 @@ pub fn describe(found: Finding, case: Case, usual: &Usual, high: &Unusual, died:
     );
     let fix = match () {
         () if !high.step.trains() && usual.step.trains() => {
-            Remedy::SmallerEvaluationBatch.text(case.digest.frameworks)
+            &evaluation_batch::REMEDY.text(&Facts::of(case.digest))
         }
         () if same_inputs => "Bound the size of what these lines make, or process it in pieces.",
         () => {

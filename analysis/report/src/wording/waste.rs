@@ -2,6 +2,7 @@
 
 use whyoom_model::digest::{Float64, UnusedGraph};
 use whyoom_rules::Case;
+use whyoom_semantics::Framework;
 
 use crate::{
     finding::Finding,
@@ -66,15 +67,19 @@ pub fn float64(found: Finding, float64: &Float64) -> Finding {
     }
 }
 
-pub fn input_requires_grad(found: Finding) -> Finding {
+pub fn input_requires_grad(found: Finding, case: Case) -> Finding {
+    let is_set_by_library = case.digest.uses(Framework::Peft) || case.digest.program.checkpoints;
+    let fix = match is_set_by_library {
+        true => "Nothing, if PEFT or checkpointing set it: they need it so that gradients reach the trained weights.",
+        false => "Unless you read that gradient, leave `requires_grad` off. Only parameters need it.",
+    };
     Finding {
         title: "An input requires grad".into(),
         summary: format!(
             "An input has `requires_grad=True`, so backward computes and stores a gradient of {} for it.",
             size(found.bytes)
         ),
-        fix: "Unless you read that gradient, leave `requires_grad` off. Only parameters need it."
-            .into(),
+        fix: fix.into(),
         ..found
     }
 }

@@ -6,7 +6,8 @@ use whyoom_model::{
     run::Run,
     timeline::{self, Grouping},
 };
-use whyoom_projection::{Projector, Question};
+use whyoom_projection::Baseline;
+use whyoom_remedies::{Advisor, Question};
 use whyoom_report::{
     Format,
     diff::{Diff, Side},
@@ -21,7 +22,7 @@ pub fn everything(file: &[u8]) -> Result<()> {
     let digest = &run.digest;
     for format in [Format::Text, Format::Markdown, Format::Json] {
         let text = whyoom_report::render(&[("run", digest)], Some(1 << 30), format, |_| {
-            whyoom_report::plan(&run, Some(1 << 30))
+            whyoom_report::find_plan(&run, Some(1 << 30))
         });
         assert!(!text.contains('\x1b'));
     }
@@ -34,13 +35,12 @@ pub fn everything(file: &[u8]) -> Result<()> {
     }
     let side = |step| Side { run: &run, step };
     Diff::new(&side(Some(1)), &side(None))?.render(Format::Text);
-    if let Ok(projector) = Projector::new(&[(run.clone(), Some(4))], None) {
-        let (batch_size, capacity) = (Some(9), Some(1 << 28));
-        let question = Question { batch_size, capacity, gpu: None, levers: projector.levers() };
-        let (advice, savings) =
-            (projector.advise(&question), projector.savings(&Question::default()));
-        if let Ok(projection) = projector.project(&question) {
-            whatif::render(&projection, &advice, &savings, None, Format::Text);
+    if let Ok(advisor) = Baseline::new(&[(run.clone(), Some(4))], None).map(Advisor::new) {
+        let mut question = Question { batch_size: Some(9), capacity: Some(1 << 28), ..Question::default() };
+        let offers = advisor.advise(&question).unwrap_or_default().offers;
+        question.choices = offers.into_iter().map(|offer| offer.choice).collect();
+        if let (Ok(projection), Ok(advice)) = (advisor.project(&question), advisor.advise(&question)) {
+            whatif::render(&projection, &advice, None, Format::Text);
         }
     }
     let redaction = Redaction { drop_source: false, replace_names: file.len().is_multiple_of(2) };

@@ -3,9 +3,9 @@
 //! The offsets differ between builds of torch, so they are learnt from one call whose arguments
 //! are known: `torch.cat([tensor, tensor], 0)`.
 
-use std::{cell::Cell, sync::OnceLock};
+use std::{cell::Cell, slice, sync::OnceLock};
 
-use whyoom_trace::Device;
+use whyoom_trace::{Device, limits};
 
 use crate::sys::{
     memory::read,
@@ -23,6 +23,8 @@ const ITEMS: usize = 16;
 const DEVICE: usize = 24;
 /// No `TensorImpl` is smaller.
 const TENSOR_BYTES: usize = 176;
+/// A `TensorImpl` has up to this many sizes in itself. For more, it has a pointer in their place.
+const INLINE_SIZES: usize = 5;
 /// The known tensor's number of dimensions, and then those, as a `TensorImpl` has them.
 const KNOWN_SIZES: [usize; 3] = [2, 7, 13];
 
@@ -58,7 +60,7 @@ pub fn are_readable() -> bool {
 /// # Safety
 /// `scope` must be a starting RecordFunction whose callback needs inputs, and outlive the result.
 #[inline]
-pub unsafe fn storages(scope: usize) -> impl Iterator<Item = Argument> {
+pub unsafe fn storages<'a>(scope: usize) -> impl Iterator<Item = Argument<'a>> + Clone {
     // SAFETY: the caller's promise, and the layout has been checked against known objects.
     unsafe {
         let layout = LAYOUT.get().or_else(|| learn(scope));
@@ -75,7 +77,7 @@ pub unsafe fn storages(scope: usize) -> impl Iterator<Item = Argument> {
 impl Layout {
     /// A list's items, or else the value itself.
     #[inline]
-    unsafe fn values(&self, value: usize) -> impl Iterator<Item = usize> {
+    unsafe fn values(&self, value: usize) -> impl Iterator<Item = usize> + Clone {
         // SAFETY: the tag says that the word points at a list.
         let range = unsafe {
             match read::<u32>(value, TAG) == self.list_tag {
@@ -87,7 +89,7 @@ impl Layout {
     }
 
     #[inline]
-    unsafe fn argument(&self, value: usize) -> Option<Argument> {
+    unsafe fn argument<'a>(&self, value: usize) -> Option<Argument<'a>> {
         // SAFETY: the tag says that the word points at a tensor. Even an undefined one is an
         // object, whose storage is null.
         unsafe {
@@ -96,10 +98,17 @@ impl Layout {
             let storage = Some(read::<usize>(tensor, self.storage)).filter(|&at| at != 0)?;
             let [kind, ordinal]: [u8; 2] = read(storage, self.data + DEVICE);
             let (device, address) = (Device::of_type(kind, ordinal), read(storage, self.data));
+            let dimensions: usize = read(tensor, self.dimensions);
+            let sizes = tensor + self.dimensions + 8;
+            let dims = match dimensions {
+                0..=INLINE_SIZES => slice::from_raw_parts(sizes as *const u64, dimensions),
+                _ if dimensions > limits::DIMENSIONS => &[],
+                _ => slice::from_raw_parts(read(sizes, 0), dimensions),
+            };
             Some(Argument {
                 storage: Storage { device, address },
                 elements: read(tensor, self.elements),
-                dimensions: read(tensor, self.dimensions),
+                dims,
             })
         }
     }

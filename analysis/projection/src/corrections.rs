@@ -1,0 +1,124 @@
+//! Corrects the scalings that shapes gave, by what each call read, and by a second run.
+//!
+//! A shape cannot say whether `[512, 512]` is a batch of features or each sample against each other.
+//! The call can: a layer's result grows as its input does, and a product of two batches as both do.
+
+use std::hash::BuildHasher;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use whyoom_model::{digest::Role, run::Run};
+
+use crate::{
+    scaling::Scaling,
+    traits::Trait,
+    workload::{Block, Call, Draft, Input, product},
+};
+
+pub fn follow_dataflow(draft: &mut Draft) {
+    for call in &draft.calls {
+        for &made in &call.made {
+            let block = &draft.blocks[made];
+            if block.dims.is_some() && !block.role.is_state() {
+                draft.blocks[made].scaling = scaling_of(draft, call, block, draft.result(call) == Some(made));
+            }
+        }
+    }
+}
+
+fn scaling_of(draft: &Draft, call: &Call, block: &Block, is_result: bool) -> Scaling {
+    let (own, elements) = (block.scaling, product(block.dims()));
+    let scaling = |input: &Input| draft.blocks[input.block].scaling;
+    let growing: Vec<&Input> = call.inputs.iter().filter(|it| scaling(it).most > 0).collect();
+    let batch = draft.step(&call.origin).batch;
+    if let [a, b] = growing[growing.len().saturating_sub(2)..]
+        && call.is_forward()
+        && is_result
+        && let Some(is_certain) = pairs_samples(draft, call, [a, b], elements, batch)
+    {
+        let is_certain = is_certain && scaling(a).least > 0 && scaling(b).least > 0;
+        return if is_certain { Scaling::sure(2) } else { Scaling { most: 2, ..own } };
+    }
+    // A gradient is as large as a tensor of its forward call, and most results are as large as an input.
+    let forward = call.forward.map(|id| &draft.calls[id]);
+    let inputs = call.inputs.iter().chain(forward.iter().flat_map(|it| &it.inputs));
+    let is_layer = |it: &Input| is_result && call.is(Trait::IsLinear) && growing.len() == 1 && growing[0].block == it.block;
+    let alike = inputs.filter(|it| it.share <= 1.0 && (product(&it.dims) == elements || (call.is_forward() && is_layer(it))));
+    let alike: Vec<Scaling> = alike.map(scaling).collect();
+    let most_read = growing.iter().map(|it| scaling(it).most).max();
+    match alike.iter().map(|it| it.most).max() {
+        Some(2) if alike.iter().all(|it| *it == Scaling::sure(2)) && growing.iter().all(|it| it.share == 1.0) => Scaling::sure(2),
+        Some(2) => Scaling { most: 2, ..own },
+        Some(1) if most_read == Some(1) => Scaling { least: own.least.min(1), best: own.best.min(1), most: own.most.min(1), ..own },
+        // Some of the pairs, as when a loss leaves out each sample's pair with itself.
+        _ if most_read == Some(2) && 2.0 * elements >= (batch as f64 - 1.0).powi(2) && own.most > 0 => Scaling { most: 2, ..own },
+        _ => own,
+    }
+}
+
+/// Whether a call may combine each sample of one input with each of the other, and if so, whether
+/// it certainly does. `z @ z.T` does, and so does `z[:, None] - z[None]`. `z.T @ z` does not.
+fn pairs_samples(draft: &Draft, call: &Call, [a, b]: [&Input; 2], elements: f64, batch: u64) -> Option<bool> {
+    if batch < 2 || [a, b].iter().any(|it| draft.blocks[it.block].scaling.best > 1) {
+        return None;
+    }
+    if call.is(Trait::MultipliesMatrices) {
+        let summed = *a.dims.last()?;
+        let shares_no_axis = elements * (summed as f64).powi(2) == product(&a.dims) * product(&b.dims);
+        // A block's samples lie along its first axis, so that axis must not be the one summed over.
+        let may_sum_samples = |it: &Input| draft.blocks[it.block].dims().first() == Some(&summed);
+        let is_in_doubt = may_sum_samples(a) || may_sum_samples(b);
+        return (shares_no_axis && (!is_in_doubt || a.dims.first() == Some(&summed))).then_some(!is_in_doubt);
+    }
+    // Counted from the last, since that is how broadcasting aligns axes.
+    let first_axis = |it: &Input| it.dims.iter().rev().rposition(|&dim| dim > 1);
+    let size = |it: &Input, axis: usize| it.dims.iter().rev().nth(axis).copied().unwrap_or(1);
+    let is_own = |it: &Input, other: &Input| {
+        first_axis(it).is_some_and(|axis| size(it, axis).is_multiple_of(batch) && size(other, axis) == 1)
+    };
+    (is_own(a, b) && is_own(b, a) && elements > product(&a.dims).max(product(&b.dims))).then_some(false)
+}
+
+/// Replaces scalings with those that the same call sites show in `other`, a run at another batch size.
+pub fn compare_with(draft: &mut Draft, run: &Run, other: (&Run, &[Block]), other_batch: u64) {
+    let largest = |keys: &[Option<u64>], blocks: &[Block]| {
+        let mut bytes: FxHashMap<u64, f64> = FxHashMap::default();
+        for (key, block) in keys.iter().zip(blocks).filter_map(|(key, it)| key.zip(Some(it))) {
+            let most = bytes.entry(key).or_default();
+            *most = most.max(block.bytes);
+        }
+        bytes
+    };
+    let our_keys = keys(run, &draft.blocks);
+    let (ours, theirs) = (largest(&our_keys, &draft.blocks), largest(&keys(other.0, other.1), other.1));
+    let batch_ratio = draft.batch as f64 / other_batch as f64;
+    for (block, key) in draft.blocks.iter_mut().zip(our_keys) {
+        let Some((bytes, other)) = key.and_then(|key| ours.get(&key).zip(theirs.get(&key))) else { continue };
+        let (power, known) = ((bytes / other).ln() / batch_ratio.ln(), block.scaling);
+        // With lengths that vary too, a whole power can be chance. So it must be one that was possible.
+        let is_possible = (f64::from(known.least)..=2.0).contains(&power.round());
+        if known.best > 0 && is_possible && (power - power.round()).abs() < 0.01 {
+            block.scaling = Scaling { is_scratch: known.is_scratch, ..Scaling::sure(power.round() as u8) };
+        }
+    }
+}
+
+/// For each block of a step, a hash that is the same in two runs of one program: of its lines, its
+/// number of axes, its place among that site's blocks in the step, and their count.
+fn keys(run: &Run, blocks: &[Block]) -> Vec<Option<u64>> {
+    let (catalog, tables) = (&run.stages.catalog, run.stages.catalog.tables());
+    let (mut sites, mut counts) = (FxHashMap::default(), FxHashMap::<_, u32>::default());
+    let number = |block: &Block| {
+        let site = block.origin.site;
+        let site = *sites.entry(site).or_insert_with(|| {
+            let stack = tables.ancestry(tables.site(site).stack);
+            let lines: Vec<_> = stack.map(|at| (catalog.function(at), tables.frame(at).line)).collect();
+            FxBuildHasher.hash_one((lines, catalog.op(site), block.origin.phase))
+        });
+        let axes = block.dims.as_ref().filter(|_| block.role != Role::Workspaces).map(|dims| dims.len());
+        let group = (block.origin.step?, (site, axes));
+        Some((group, *counts.entry(group).and_modify(|count| *count += 1).or_insert(1)))
+    };
+    let numbered: Vec<_> = blocks.iter().map(number).collect();
+    let hash = |(group, nth): ((usize, _), u32)| FxBuildHasher.hash_one((group.1, nth, counts[&group]));
+    numbered.into_iter().map(|one| one.map(hash)).collect()
+}

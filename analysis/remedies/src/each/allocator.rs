@@ -1,0 +1,28 @@
+use super::prelude::*;
+
+pub const EXPANDABLE: &str = "expandable_segments:True";
+
+pub const REMEDY: Remedy = Remedy {
+    id: "allocator",
+    label: "the allocator setting {}",
+    summary: "Use these settings, as in PYTORCH_CUDA_ALLOC_CONF",
+    value: Some(Value { name: "SETTINGS", parse: |text| Settings::check(text).map(|()| text.into()), offered: &[EXPANDABLE] }),
+    conditions: &[Condition {
+        text: "a GPU whose allocator is not set so already, and for expandable segments, not Windows",
+        holds: |facts, value| {
+            !facts.is_on_cpu()
+                && !facts.digest.environment.allocator_settings.contains(value)
+                && (facts.digest.can_expand_segments() || !value.contains(EXPANDABLE))
+        },
+    }],
+    plan: Some((Cost::Setting, &[EXPANDABLE])),
+    words: |_, value| format!("Set `PYTORCH_CUDA_ALLOC_CONF={value}`."),
+    estimate: Some(Estimate {
+        error: 0.0,
+        apply: |_, draft, _, value| {
+            draft.allocator = draft.allocator.take().map(|old| Settings::parse(value, old.tie_break));
+            Ok(())
+        },
+    }),
+    ..Remedy::WORDS_ONLY
+};

@@ -1,0 +1,18 @@
+use super::prelude::*;
+
+pub const REMEDY: Remedy = Remedy {
+    id: "dataset-scale",
+    label: "{}× the dataset",
+    summary: "Multiply the dataset's size, where a leak grows with it",
+    value: Some(Value { name: "FACTOR", parse: factor, offered: &["0.5"] }),
+    results: Results::Changed,
+    words: |_, value| format!("Use {value} times as many samples."),
+    estimate: Some(Estimate {
+        error: 0.05,
+        apply: |workload, draft, _, value| {
+            draft.blocks.iter_mut().filter(|it| workload.is_leaked(it)).for_each(|it| it.resize(number(value)));
+            Ok(())
+        },
+    }),
+    ..Remedy::WORDS_ONLY
+};

@@ -1,0 +1,41 @@
+use super::prelude::*;
+use crate::state;
+
+const NAMES: &[&[&str]] = &[&["sgd"], &["momentum"], &["adam", "adamw"], &["adam8bit", "adamw8bit"], &["adafactor"]];
+
+pub const REMEDY: Remedy = Remedy {
+    id: "optimizer",
+    label: "the optimizer {}",
+    summary: "Use this optimizer: sgd, momentum, adam, adam8bit or adafactor",
+    value: Some(Value { name: "NAME", parse: |text| one_of(text, NAMES), offered: &["sgd", "adam8bit", "adafactor"] }),
+    needs: &[TRAINING, WEIGHTS],
+    conditions: &[
+        Condition { text: "the Trainer, or a script of your own", holds: |it, _| it.uses(Trainer) || it.has_own_code() },
+        Condition {
+            text: "for adam8bit, a run that uses Adam or one like it, and is not sharded",
+            holds: |it, name| name != "adam8bit" || !it.uses(Fsdp) && whyoom_semantics::most_state_per_parameter(it.digest.optimizers.iter().map(|it| &**it)) == 2,
+        },
+    ],
+    results: Results::Changed,
+    shrinks: &[Role::OptimizerState],
+    plan: Some((Cost::Rounding, &["adam8bit"])),
+    words,
+    estimate: Some(Estimate {
+        error: 0.03,
+        apply: |_, draft, _, name| {
+            state::replace(draft, name);
+            Ok(())
+        },
+    }),
+};
+
+fn words(facts: &Facts, name: &str) -> String {
+    let (class, trainers) = match name {
+        "adam8bit" => ("bitsandbytes.optim.AdamW8bit", "adamw_bnb_8bit"),
+        "adafactor" => ("torch.optim.Adafactor", "adafactor"),
+        "adam" => ("torch.optim.AdamW", "adamw_torch"),
+        _ => ("torch.optim.SGD", "sgd"),
+    };
+    let words = facts.pick(&[(Trainer, format!("Set `optim=\"{trainers}\"`."))], format!("Use the optimizer `{class}`."));
+    words + if name == "adam8bit" { " It needs bitsandbytes." } else { "" }
+}

@@ -1,0 +1,23 @@
+use super::prelude::*;
+
+pub const REMEDY: Remedy = Remedy {
+    id: "scoped",
+    label: "the step in a function",
+    summary: "End each step's variables with it, as a function would",
+    conditions: &[OWN_LOOP],
+    words: |_, _| "Move the body of the loop into a function.".into(),
+    estimate: Some(Estimate {
+        error: 0.02,
+        apply: |workload, draft, _, _| {
+            draft.blocks.iter_mut().filter(|it| is_local(it)).for_each(|it| it.died = it.died.min(workload.step_end(it)));
+            Ok(())
+        },
+    }),
+    ..Remedy::WORDS_ONLY
+};
+
+/// Whether it is a step's input or result, which no container collects.
+pub fn is_local(block: &Block) -> bool {
+    let Origin { step, phase, .. } = block.origin;
+    step.is_some() && block.role.is_per_step() && matches!(phase, Phase::Forward | Phase::DataLoader) && !block.is(Trait::Grows)
+}

@@ -1,0 +1,211 @@
+//! Works out how each block grows with a sequence's length or an image's side, call by call.
+//!
+//! A block's size goes as the length to some power, which is passed on from the inputs of its call.
+//! So it survives being folded into another axis. In a Swin, `[8, 56, 56, 96]` has power 2, and so
+//! has the same data as windows, `[512, 49, 96]`. No axis of that is a known length, so the growth is
+//! in the first, and the scores `[1536, 49, 49]` have power 2 as well. In a ViT the 196 of
+//! `[8, 196, 768]` is known to be 14 × 14, and its scores have power 4.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use whyoom_model::digest::{Axes, Role};
+use whyoom_projection::{Block, Call, Draft, Input, Trait, Workload, product};
+
+/// Fused attention pads a length to a multiple of one of these.
+const PADDINGS: [u64; 3] = [8, 16, 32];
+
+pub fn resize(workload: &Workload, draft: &mut Draft, axes: &Axes, factor: f64) -> Result<(), String> {
+    let mut reader = Reader {
+        workload,
+        factor,
+        sides: axes.length_axes.len(),
+        widths: workload.weights().flat_map(|(_, weight)| weight.dims().to_vec()).collect(),
+        batch: workload.batch,
+        lengths: FxHashMap::default(),
+        powers: vec![None; workload.blocks.len()],
+    };
+    let mut others: Vec<_> = workload.blocks.iter().enumerate().filter(|(_, it)| it.follows_batch() || it.role == Role::Workspaces).collect();
+    others.sort_by_key(|(_, block)| block.born);
+    let (mut others, mut next_call) = (others.into_iter().peekable(), 0..workload.calls.len());
+    for calls in workload.calls.chunk_by(|a, b| a.origin.step == b.origin.step) {
+        reader.start_step(calls, axes);
+        for (call, id) in calls.iter().zip(&mut next_call) {
+            reader.visit(call)?;
+            for input in &mut draft.calls[id].inputs {
+                input.share *= factor.powf(reader.of_view(input) - reader.powers[input.block].unwrap_or(0.0));
+            }
+        }
+        // What no call made: a batch from the set-up or a loader, and the request that failed.
+        while let Some((id, block)) = others.next_if(|(_, it)| it.origin.step <= calls[0].origin.step) {
+            let unshaped = reader.powers[..id].iter().rev().flatten().next().copied().filter(|_| block.scaling.best > 0);
+            let power = if block.dims().is_empty() { unshaped } else { Some(reader.by_value(block.dims())) };
+            reader.powers[id] = reader.powers[id].or(power);
+        }
+    }
+    for (block, power) in draft.blocks.iter_mut().zip(reader.powers) {
+        block.resize(factor.powf(power.unwrap_or(0.0)));
+    }
+    Ok(())
+}
+
+struct Reader<'a> {
+    workload: &'a Workload,
+    factor: f64,
+    /// 1 for a sequence, and 2 or 3 for an image.
+    sides: usize,
+    /// The dimensions of parameters.
+    widths: FxHashSet<u64>,
+    batch: u64,
+    /// The power of each size that an axis was seen to have. The first reading of a size stays.
+    lengths: FxHashMap<u64, f64>,
+    /// By block.
+    powers: Vec<Option<f64>>,
+}
+
+impl Reader<'_> {
+    /// Each step has its own length. One that decodes a single token keeps its prompt's.
+    fn start_step(&mut self, calls: &[Call], axes: &Axes) {
+        self.batch = self.workload.step(&calls[0].origin).batch;
+        let is_data = |it: &&Input| !self.workload.blocks[it.block].role.is_state() && it.dims.len() == axes.input.len();
+        let inputs = calls.iter().filter(|call| call.is(Trait::InModel)).flat_map(|call| &call.inputs).filter(is_data);
+        let is_like_input = |it: &&Input| (0..it.dims.len()).all(|axis| {
+            axes.length_axes.contains(&axis) || Some(axis) == axes.batch_axis || it.dims[axis] == axes.input[axis]
+        });
+        let is_recorded = !self.workload.step(&calls[0].origin).has_inferred_calls;
+        let dims = inputs.take(4).find(is_like_input).filter(|_| is_recorded).map_or(&axes.input[..], |it| &it.dims);
+        let lengths: Vec<u64> = axes.length_axes.iter().filter_map(|&axis| dims.get(axis).copied()).collect();
+        if lengths.iter().any(|&length| length > 1) {
+            self.lengths.clear();
+            lengths.iter().for_each(|&length| self.learn(length, 1.0));
+            self.learn(lengths.iter().fold(1, |all: u64, &it| all.saturating_mul(it)), self.sides as f64);
+        }
+    }
+
+    fn learn(&mut self, length: u64, power: f64) {
+        if length > 1 && !self.lengths.contains_key(&length) {
+            // Labels are shifted by one token, and a cache is a token longer at each step.
+            let padded = PADDINGS.map(|to| length.checked_next_multiple_of(to).unwrap_or(length));
+            let near = padded.into_iter().chain([length - 1, length + 1]);
+            for size in near.filter(|it| self.sides == 1 && *it > 1 && !self.widths.contains(it)).chain([length]) {
+                self.lengths.entry(size).or_insert(power);
+            }
+        }
+    }
+
+    /// Of one axis, by its size alone. It may have the batch in it, as `[batch * tokens, width]` has.
+    fn of_size(&self, size: u64, is_first: bool) -> f64 {
+        let per_sample = (is_first && size.is_multiple_of(self.batch)).then(|| size / self.batch);
+        let known = per_sample.and_then(|it| self.lengths.get(&it)).or(self.lengths.get(&size));
+        known.copied().filter(|_| per_sample != Some(1)).unwrap_or(0.0)
+    }
+
+    fn by_value(&self, dims: &[u64]) -> f64 {
+        let is_image = self.sides > 1 && dims.len() == self.sides + 2;
+        let all = dims.iter().enumerate().map(|(axis, &size)| self.of_size(size, axis == 0));
+        all.sum::<f64>().min(if is_image { self.sides } else { 2 * self.sides } as f64)
+    }
+
+    /// Shares a tensor's `power` out among its axes. The second value is what no known length
+    /// explains, which is folded into the first axis. Images have their sides last.
+    fn by_axis(&self, dims: &[u64], mut power: f64, has_sides_last: bool) -> (Vec<f64>, f64) {
+        let mut axes = vec![0.0; dims.len()];
+        for nth in 0..dims.len() {
+            let axis = if has_sides_last { dims.len() - 1 - nth } else { nth };
+            axes[axis] = self.of_size(dims[axis], axis == 0).min(power);
+            power -= axes[axis];
+        }
+        (axes, if power < 0.1 { 0.0 } else { power })
+    }
+
+    fn of_view(&self, input: &Input) -> f64 {
+        let (block, power) = (&self.workload.blocks[input.block], self.powers[input.block]);
+        let gained = || self.by_value(&input.dims) - self.by_value(block.dims());
+        match power {
+            None if block.role.is_state() && input.share == 1.0 => 0.0,
+            // A batch from the set-up, or a slice of a corpus or of a table of positions.
+            None => self.by_value(&input.dims),
+            Some(power) if input.share > 1.0 => power + gained().max(0.0),
+            // One position of many, as in `x[:, 0]`.
+            Some(power) if input.share < 1.0 && gained() < 0.0 => {
+                (power - self.of_size((1.0 / input.share).round() as u64, false)).max(0.0)
+            }
+            Some(power) => power,
+        }
+    }
+
+    fn visit(&mut self, call: &Call) -> Result<(), String> {
+        let forward = call.forward.map(|id| &self.workload.calls[id]);
+        let inputs = call.inputs.iter().chain(forward.iter().flat_map(|it| &it.inputs));
+        let views: Vec<(&Input, f64)> = inputs.map(|input| (input, self.of_view(input))).collect();
+        for &(input, power) in &views {
+            // Patches that were made by reshaping, or the tokens of a second sequence.
+            let is_new = input.dims.len() == 3 && self.by_axis(&input.dims, power, false).1 > 0.0;
+            if is_new && input.dims[0] == self.batch && !self.widths.contains(&input.dims[1]) {
+                self.learn(input.dims[1], power);
+            }
+        }
+        for &id in &call.made {
+            let block = &self.workload.blocks[id];
+            let special = match call.is_forward() && self.workload.result(call) == Some(id) {
+                true => self.of_result(call, &views, block.dims())?,
+                false => None,
+            };
+            self.powers[id] = Some(special.unwrap_or_else(|| self.of_block(call, &views, block)));
+        }
+        Ok(())
+    }
+
+    /// As an input of its size grows, or else as the fastest input does, with the axes that differ.
+    fn of_block(&self, call: &Call, views: &[(&Input, f64)], block: &Block) -> f64 {
+        let alike = views.iter().filter(|(it, _)| product(&it.dims) == product(block.dims()));
+        let (dims, power) = fastest(views.iter()).map_or((&[][..], 0.0), |(it, power)| (&it.dims, power));
+        let explained = if power > 0.0 { self.by_value(dims).min(power) } else { self.by_value(dims) };
+        match fastest(alike) {
+            _ if !call.is_forward() && !block.follows_batch() => 0.0,
+            Some((_, power)) => power,
+            None => (power + self.by_value(block.dims()) - explained).max(0.0),
+        }
+    }
+
+    /// For the operators that change a tensor's axes. `None` for any other.
+    fn of_result(&mut self, call: &Call, views: &[(&Input, f64)], dims: &[u64]) -> Result<Option<f64>, String> {
+        let Some((data, power)) = fastest(views.iter()).filter(|it| it.1 > 0.0) else { return Ok(None) };
+        let has_sides_last = call.is(Trait::Convolves) || (self.sides > 1 && dims.len() == self.sides + 2 && self.lengths.contains_key(&data.dims[data.dims.len().max(1) - 1..].iter().sum()));
+        let (axes, folded) = self.by_axis(&data.dims, power, has_sides_last);
+        if call.is(Trait::PoolsToFixedSize) {
+            return Ok(Some(0.0));
+        } else if call.is(Trait::IsLinear) || call.is(Trait::Embeds) {
+            let is_in_width = axes.last() > Some(&0.0) || (folded > 0.0 && data.dims.len() == 2 && data.dims[0] == self.batch);
+            let reason = "cannot be estimated: a linear layer takes in the whole length, so its weights would change too. Record the other size";
+            return if is_in_width && call.is(Trait::IsLinear) { Err(reason.into()) } else { Ok(Some(power)) };
+        } else if let [.., (a, of_a), (b, of_b)] = *views
+            && let ([.., rows, inner], [.., other, columns]) = (&*a.dims, &*b.dims)
+            && call.is(Trait::MultipliesMatrices)
+            && inner == other
+        {
+            let of_axes = self.by_axis(&a.dims, of_a, false).0;
+            self.lengths.entry(*rows).or_insert(of_axes[a.dims.len() - 2]);
+            let summed = of_axes[a.dims.len() - 1];
+            return Ok(Some(of_a - summed + self.of_size(*columns, false).min((of_b - summed).max(0.0))));
+        }
+        let is_resampled = call.is(Trait::Convolves) || views.iter().all(|(it, _)| product(&it.dims) != product(dims));
+        if dims.len() != data.dims.len() || !is_resampled {
+            return Ok(None);
+        }
+        // A convolution, a pooling, padding or joining: an axis that was a length is one still.
+        let grown = views.iter().map(|(it, power)| product(&it.dims) * self.factor.powf(*power));
+        let is_joined = call.is(Trait::Concatenates) && self.factor != 1.0;
+        let joined = is_joined.then(|| (grown.sum::<f64>() / product(dims)).ln() / self.factor.ln());
+        let kept: Vec<(u64, f64)> = dims.iter().copied().zip(axes).filter(|&(size, power)| size > 1 && power > 0.0).collect();
+        let total = kept.iter().map(|it| it.1).sum::<f64>();
+        kept.iter().for_each(|&(size, own)| self.learn(size, joined.filter(|_| kept.len() == 1).unwrap_or(own)));
+        self.learn(kept.iter().fold(1, |all: u64, it| all.saturating_mul(it.0)), total);
+        let may_broadcast = views.iter().filter(|it| it.1 > 0.0).count() > 1 && !call.is(Trait::Convolves);
+        let broadcast = if may_broadcast { self.by_value(dims) } else { 0.0 };
+        Ok(Some(joined.unwrap_or((total + folded).max(broadcast))))
+    }
+}
+
+/// The input that grows fastest, and of several, the largest.
+fn fastest<'a: 'b, 'b>(views: impl Iterator<Item = &'b (&'a Input, f64)>) -> Option<(&'a Input, f64)> {
+    views.copied().max_by(|a, b| a.1.total_cmp(&b.1).then(product(&a.0.dims).total_cmp(&product(&b.0.dims))))
+}

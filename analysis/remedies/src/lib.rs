@@ -1,0 +1,21 @@
+//! What a program can change to need less memory.
+//!
+//! Each [`Remedy`] is one file in `each/`. Findings, the [`Plan`], What if, the command's flags and
+//! the manual's table all draw on [`REMEDIES`], so they cannot disagree.
+
+mod advisor;
+mod choice;
+pub mod each;
+mod facts;
+mod lengths;
+mod plan;
+mod precision;
+mod remedy;
+mod state;
+
+pub use advisor::{Advice, Advisor, Contexts, Offer, Question};
+pub use choice::{Choice, suggestions};
+pub use each::REMEDIES;
+pub use facts::{Condition, Facts};
+pub use plan::{Change, Plan, Target};
+pub use remedy::{Remedy, Results};
