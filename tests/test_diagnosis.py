@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 import pytest
 from harness import TESTS, device, marked_lines, problems, run
-from whyoom._tensors import READS_SAVED
+from whyoom._search.tensor_info import READS_SAVED
 
 CASES = {
     "history_dict": ("graph-retained", "self.history['val'][*]"),

@@ -4,8 +4,8 @@ import json
 import textwrap
 
 import pytest
-from whyoom._checksum import of_lines
-from whyoom._fix import engine
+from whyoom._source.checksum import of_lines
+from whyoom._source.edits import engine
 
 START = """\
 import torch

@@ -64,7 +64,7 @@ def test_a_running_trace_can_be_read_and_a_signal_ends_it(number, send, write, t
     ("fault", "words"),
     [
         ("resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))", "could not be written"),
-        ("sys.modules['whyoom._holdings'].fill = None", "a bug of its own"),
+        ("sys.modules['whyoom._search.attribution'].fill = None", "a bug of its own"),
     ],
 )
 def test_a_failing_recorder_says_so_once_and_training_goes_on(fault, words, write, trace):

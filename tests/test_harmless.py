@@ -23,13 +23,13 @@ TRAIN = """
 
 def test_a_handler_never_runs_inside_a_search_so_its_exit_is_not_lost(write, trace):
     script = write(f"""{TRAIN}
-    from whyoom import _garbage
-    search = _garbage.search
+    from whyoom._search import garbage
+    search = garbage.search
     def interrupted(*arguments):
         os.kill(os.getpid(), signal.SIGTERM)
         return search(*arguments)
     signal.signal(signal.SIGTERM, lambda *_: (print(gc.isenabled()), signal.signal(15, signal.SIG_IGN), sys.exit(3)))
-    _garbage.search = interrupted
+    garbage.search = interrupted
     train(8)
     """)
     assert whyoom("run", "-o", trace, script, env=CPU, status=3).stdout == "True\n"
@@ -38,12 +38,12 @@ def test_a_handler_never_runs_inside_a_search_so_its_exit_is_not_lost(write, tra
 def test_a_search_that_waits_for_the_programs_lock_does_not_hold_it_up(write, trace):
     script = write(f"""{TRAIN}
     import threading
-    from whyoom import _roots
-    lock, handled = threading.Lock(), _roots.handled
+    from whyoom._search import roots
+    lock, handled = threading.Lock(), roots.handled
     def locking():
         with lock:
             return handled()
-    _roots.handled = locking
+    roots.handled = locking
     with lock:
         torch.ones(1 << 20)
         time.sleep(0.01)
@@ -94,7 +94,7 @@ def test_a_profiler_and_a_debugger_see_none_of_the_recorders_code(write, trace):
     with torch.profiler.profile(with_stack=True) as profile:
         train(16)
     seen.update(event.name for event in profile.events())
-    print(json.dumps([name for name in seen if "whyoom/_" in name or "_holders" in name]))
+    print(json.dumps([name for name in seen if "whyoom/_" in name]))
     """)
     assert "[]" in run(script, trace=trace).output.splitlines()
 

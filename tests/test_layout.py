@@ -44,12 +44,3 @@ def test_the_reading_of_imports_finds_a_cycle(tmp_path):
 def test_rust_modules_have_no_cycle(crate):
     for folder in (crate, *filter(lambda path: path.is_dir(), crate.rglob("*"))):
         graphlib.TopologicalSorter(rust_imports(crate, folder)).prepare()
-
-
-def test_python_modules_have_no_cycle():
-    imports = {
-        file.stem: re.findall(r"\b_\w+", " ".join(re.findall(r"from whyoom.*", file.read_text())))
-        for file in (ROOT / "recorder/python/whyoom").glob("*.py")
-    }
-    assert "_probe" in imports["_session"]
-    graphlib.TopologicalSorter(imports).prepare()

@@ -60,7 +60,7 @@ pub trait Host {
     fn make_room(&self, trace: &Path, overwrite: bool) -> Result<PathBuf>;
     /// By the kernel, since the machine started.
     fn kills_for_memory(&self) -> Result<u64>;
-    /// Calls a function of `whyoom._fix.engine`, which takes and returns JSON.
+    /// Calls a function of `whyoom._source.edits.engine`, which takes and returns JSON.
     fn edit_engine(&self, function: &str, request: &str) -> Result<String>;
     /// Returns whether a browser was found.
     fn open_in_browser(&self, page: &Path) -> Result<bool>;

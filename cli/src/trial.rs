@@ -26,7 +26,7 @@ const TRACES: &str = "recorded";
 const STEM: &str = "trial";
 const OUTPUT: &str = "output";
 const ERRORS: &str = "errors";
-/// `whyoom._fix.observe` writes this one.
+/// `whyoom._launch.observe` writes this one.
 const OBSERVATIONS: &str = "observations";
 /// An error is in the last lines of what a program says.
 const LAST_LINES: usize = 20;

@@ -49,7 +49,7 @@ impl Host for Interpreter<'_> {
     }
 
     fn has_torch(&self) -> Result<bool, String> {
-        self.call("whyoom._launch", "has_torch", ())
+        self.call("whyoom._launch.command", "has_torch", ())
     }
 
     fn why_not_rehearse(&self) -> Result<Option<String>, String> {
@@ -64,7 +64,7 @@ impl Host for Interpreter<'_> {
     fn launch(&self, launch: Launch) -> Result<Launched, String> {
         let Launch { command, output, overwrite, capacity, steps, must_return } = launch;
         let arguments = (command, output, overwrite, capacity, steps, must_return);
-        let (status, traces) = self.call("whyoom._launch", "run", arguments)?;
+        let (status, traces) = self.call("whyoom._launch.command", "run", arguments)?;
         Ok(Launched { status, traces })
     }
 
@@ -75,27 +75,27 @@ impl Host for Interpreter<'_> {
         folder: &Path,
     ) -> Result<BTreeMap<OsString, OsString>, String> {
         let recording = serde_json::to_string(recording).map_err(|error| error.to_string())?;
-        self.call("whyoom._launch", "trial_environment", (recording, trace, folder))
+        self.call("whyoom._launch.command", "trial_environment", (recording, trace, folder))
     }
 
     fn make_room(&self, trace: &Path, overwrite: bool) -> Result<PathBuf, String> {
-        self.call("whyoom._launch", "make_room", (trace, overwrite))
+        self.call("whyoom._launch.command", "make_room", (trace, overwrite))
     }
 
     fn kills_for_memory(&self) -> Result<u64, String> {
-        self.call("whyoom._aftermath", "kills_for_memory", ())
+        self.call("whyoom._launch.aftermath", "kills_for_memory", ())
     }
 
     fn edit_engine(&self, function: &str, request: &str) -> Result<String, String> {
-        self.call("whyoom._fix.engine", function, (request,))
+        self.call("whyoom._source.edits.engine", function, (request,))
     }
 
     fn open_in_browser(&self, page: &Path) -> Result<bool, String> {
-        self.call("whyoom._launch", "open_in_browser", (page,))
+        self.call("whyoom._launch.command", "open_in_browser", (page,))
     }
 
     fn doctor(&self) -> Result<String, String> {
-        self.call("whyoom._doctor", "describe", ())
+        self.call("whyoom._record.doctor", "describe", ())
     }
 }
 

@@ -9,7 +9,7 @@ from bench import FOLDER, cost, row
 
 HEAP = f"""
 import gc, resource, sys, time, torch, whyoom
-from whyoom._probe import Probe
+from whyoom._record.probe import Probe
 gc.disable()
 index = [{{"box": [number]}} for number in range(int(sys.argv[1]) // 2)]
 class Batch: pass

@@ -11,8 +11,8 @@ In a notebook, `import whyoom` also adds the magics `%%whyoom` and `%whyoom`.
 import sys
 
 from whyoom._native import VERSION as __version__  # noqa: N811
-from whyoom._notebook import load_ipython_extension
-from whyoom._recording import Recording, mark, now, record, start, stop
+from whyoom._record.api import Recording, mark, now, record, start, stop
+from whyoom._record.notebook import load_ipython_extension
 
 __all__ = [
     "Recording",

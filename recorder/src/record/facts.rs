@@ -115,7 +115,7 @@ fn add_mark(label: String) {
     });
 }
 
-/// `whyoom._paths.Holding`.
+/// `whyoom._search.paths.Holding`.
 #[derive(FromPyObject)]
 struct Holding {
     path: Vec<(String, String)>,

@@ -64,7 +64,7 @@ fn running() -> MutexGuard<'static, Option<Running>> {
     running
 }
 
-/// `probe` is a `whyoom._probe.Probe`.
+/// `probe` is a `whyoom._record.probe.Probe`.
 pub fn start(probe: Py<PyAny>) -> std::io::Result<()> {
     let (searcher, thread) = Searcher::start(probe)?;
     *running() = Some(Running { process: std::process::id(), searcher, thread });

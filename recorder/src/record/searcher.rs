@@ -35,7 +35,7 @@ struct Task {
 pub struct Searcher(Sender<Task>);
 
 impl Searcher {
-    /// `probe` is a `whyoom._probe.Probe`. The thread ends when the last searcher is dropped.
+    /// `probe` is a `whyoom._record.probe.Probe`. The thread ends when the last searcher is dropped.
     pub fn start(probe: Py<PyAny>) -> io::Result<(Self, JoinHandle<()>)> {
         let (tasks, waiting) = mpsc::channel();
         SEARCHING.store(false, Relaxed);

@@ -317,7 +317,7 @@ pub fn fast_locals<'py>(frame: &Bound<'py, PyAny>) -> PyResult<Vec<Option<Bound<
     };
     // 3.10 gives every cell a slot after the locals. Later, an argument's cell is in its own slot.
     let count = py
-        .import("whyoom._frames")?
+        .import("whyoom._search.stack_frames")?
         .call_method1("slot_names", (frame.getattr("f_code")?,))?
         .len()?;
     let object = frame.as_ptr() as usize;

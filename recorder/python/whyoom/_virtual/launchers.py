@@ -5,13 +5,13 @@ import subprocess
 import sys
 from typing import Any
 
-from whyoom import _job
+from whyoom._launch import job
 from whyoom._virtual.imports import changing, replace, when_imported
 
 
 def leave_unless_first() -> None:
     """For launchers that start all ranks themselves. Lightning's sets only a local rank."""
-    place = _job.place()
+    place = job.place()
     if (place and place.rank) or os.environ.get("LOCAL_RANK", "0") not in ("0", "-1"):
         os._exit(0)
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from whyoom._order import Order
+from whyoom._launch.order import Order
 from whyoom._virtual import kernels, launch, launchers, remarks, trackers
 
 
@@ -17,7 +17,7 @@ def before_torch(order: Order) -> None:
 def after_torch(order: Order) -> None:
     import torch
 
-    from whyoom._session import Session
+    from whyoom._record.session import Session
     from whyoom._virtual import operators, ranks, weights
 
     if torch.version.cuda is None:

@@ -1,0 +1,76 @@
+"""What torch says of its CUDA allocator, beyond the events that the hooks see."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.cuda import device_count, is_initialized, memory_stats
+
+from whyoom import _native
+from whyoom._record.facts import add_fact
+from whyoom._text import printable
+
+
+def is_in_use() -> bool:
+    return bool(is_initialized()) and torch.cuda.get_allocator_backend() == "native"
+
+
+class CountCheck:
+    """Compares the hooks' totals with torch's own, until they have agreed on each GPU in use."""
+
+    def __init__(self) -> None:
+        self._agreed: set[int] = set()
+
+    def fails(self) -> bool:
+        """It takes two looks, since another thread may be half way through an allocation."""
+        return self._disagrees() and self._disagrees()
+
+    def _disagrees(self) -> bool:
+        for device in set(range(device_count()) if is_in_use() else ()) - self._agreed:
+            position, ours, stats = _native.position(), _native.counts(device), memory_stats(device)
+            theirs = stats["allocated_bytes.all.current"], stats["reserved_bytes.all.current"]
+            if ours == theirs and ours[0] > 0:
+                self._agreed.add(device)
+            elif ours != theirs and position == _native.position():
+                return True
+        return False
+
+
+def tell_allocator() -> None:
+    """Its settings, its private pools and its limits, which the program may change at any time."""
+    if not is_in_use():
+        return
+    snapshot = torch.cuda.memory._snapshot()
+    if settings := snapshot.get("allocator_settings"):
+        add_fact("AllocatorSettings", printable(_in_effect(settings)))
+    position, segments = _native.position(), snapshot["segments"]
+    for segment in segments:
+        if any(pool := segment.get("segment_pool_id", ())):
+            place = {"device": {"Cuda": segment["device"]}, "address": segment["address"]}
+            add_fact("Pool", place | {"position": position, "pool": pool[0] << 32 ^ pool[1]})
+    for device in {segment["device"] for segment in segments}:
+        with contextlib.suppress(AttributeError, RuntimeError):  # An old torch, or a failed GPU.
+            if (share := torch.cuda.get_per_process_memory_fraction(device)) < 1:
+                total = torch.cuda.get_device_properties(device).total_memory
+                add_fact("Allowance", {"device": {"Cuda": device}, "bytes": int(share * total)})
+
+
+def _in_effect(settings: dict[str, Any]) -> str:
+    """The text is that of the last call alone, and a later call leaves this one setting as it is."""
+    text = str(settings.get("PYTORCH_CUDA_ALLOC_CONF", ""))
+    is_unsaid = settings.get("expandable_segments") and "expandable_segments:True" not in text
+    return ",".join(filter(None, [text, "expandable_segments:True" if is_unsaid else ""]))
+
+
+def tell_library_failure(error: BaseException) -> None:
+    """An OOM that did not pass through the caching allocator is known only by its exception."""
+    frames, at = [], error.__traceback__
+    while at is not None:
+        code = at.tb_frame.f_code
+        line, offset = max(at.tb_lineno or 0, 0), max(at.tb_lasti, 0)
+        frames.append((printable(code.co_filename), printable(code.co_name), line, offset))
+        at = at.tb_next
+    device = 0
+    with contextlib.suppress(RuntimeError):
+        device = torch.cuda.current_device() if is_initialized() else 0
+    _native.add_library_failure(device, frames)

@@ -1,0 +1,92 @@
+"""Weighs the containers and arrays that a search has passed, by a sample of their items."""
+
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from time import thread_time
+from typing import Any
+
+import torch
+
+from whyoom import _native
+from whyoom._record import cuda_allocator, facts
+from whyoom._search import tensor_info
+from whyoom._search.objects import array_base, attributes, is_array, is_atom, slots
+from whyoom._search.search import Search
+from whyoom._source.index import SourceIndex
+
+SMALLEST = 1 << 20
+MOST_HOLDERS = 8
+_LARGEST = 1 << 44
+"""All of them together stay within what a reader accepts."""
+_DEEPEST = 4
+_SAMPLED = 4
+_MOST_PARTS = 32
+"""Of one item. More than that is a program's machinery, and no record of data."""
+_CONTAINERS: tuple[Any, ...] = (list, tuple, set, frozenset)
+
+
+def holders(search: Search, sources: SourceIndex, deadline: float) -> list[dict[str, object]]:
+    """The largest, as `whyoom_trace::HostHolder`."""
+    weighed = []
+    for holding, sample in sorted(search.containers, key=lambda pair: -(pair[0].length or 1)):
+        if thread_time() > deadline:
+            break
+        with contextlib.suppress(Exception):  # An odd item skips only its container.
+            if (size := int(_mean_bytes(sample) * (holding.length or 1))) >= SMALLEST:
+                weighed.append((size, holding))
+    weighed.sort(key=lambda pair: -pair[0])
+    return [
+        {
+            "path": facts.of_path(holding.path),
+            "writes": facts.of_lines(sources.lines(search.targets(holding))),
+            "bytes": min(size, _LARGEST),
+            "length": holding.length,
+            "max_length": holding.max_length,
+        }
+        for size, holding in weighed[:MOST_HOLDERS]
+    ]
+
+
+def pinned_bytes() -> int | None:
+    has_figure = cuda_allocator.is_in_use() and hasattr(torch.cuda, "host_memory_stats")
+    return torch.cuda.host_memory_stats().get("allocated_bytes.current") if has_figure else None
+
+
+def _mean_bytes(sample: list[Any]) -> float:
+    """What two of the items share does not grow with their number, and so does not count."""
+    parts = [part for item in sample for part in islice(_parts(item, 1.0, 0), _MOST_PARTS)]
+    counts = Counter(key for key, _ in parts)
+    return sum(size for key, size in parts if counts[key] == 1) / len(sample)
+
+
+def _parts(value: Any, times: float, depth: int) -> Iterator[tuple[int, float]]:
+    """The id and the bytes of each object in `value`. `times` others are taken to be like it."""
+    kind = type(value)
+    if is_atom(value) or kind is bytearray:
+        yield id(value), times * sys.getsizeof(value)
+    elif is_array(value):
+        base = array_base(value)
+        if base is None:
+            yield id(value), times * sys.modules["numpy"].ndarray.__sizeof__(value)
+        else:
+            yield from _parts(base, times, depth)
+    elif issubclass(kind, torch.Tensor):
+        at = tensor_info.address(value) if tensor_info.is_plain(kind) else None
+        if at and at[0] < 0 < at[1] and _native.is_unseen(at):
+            yield at[1], times * tensor_info.visible_bytes(value)
+    elif depth < _DEEPEST and not issubclass(kind, (type, type(sys), torch.nn.Module)):
+        base = next((base for base in (dict, *_CONTAINERS) if issubclass(kind, base)), None)
+        if base is None:
+            items = [*attributes(value).values(), *(item for _, item in slots(value))]
+            length = len(items)
+        else:
+            length = base.__len__(value)
+            items = list(
+                islice(dict.values(value) if base is dict else base.__iter__(value), _SAMPLED)
+            )
+        yield id(value), times * (object.__sizeof__(value) + 8 * length)
+        for item in items:
+            yield from _parts(item, times * length / len(items), depth + 1)

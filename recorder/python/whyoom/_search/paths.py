@@ -1,0 +1,94 @@
+"""The way from a variable to a tensor, such as `train(): self.history['val'][*]`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from whyoom._search.tensor_info import Address
+from whyoom._source.target import Line, Target
+from whyoom._text import printable
+
+Part = tuple[str, str]
+"""The name of a `whyoom_trace::Link`, and the program's name that it leads to."""
+Path = tuple[Part, ...]
+EVERY_ITEM = ("Items", "")
+_LONGEST_NAME = 100
+
+
+@dataclass(slots=True, eq=False)
+class Holding:
+    """A path, and what was found at its end. All items of a container share one."""
+
+    path: Path
+    target: Target | None = None
+    kind: str = "Other"
+    unreachable: bool = False
+    depth: int = 0
+    length: int | None = None
+    max_length: int | None = None
+    container: int | None = None
+    """The id of the first container on the path, which other variables may also name."""
+    root_parts: int = 0
+    """Inside a module: how many parts lead to the outermost one."""
+    direct: list[Address] = field(default_factory=list)
+    saved: list[Address] = field(default_factory=list)
+    visible_bytes: int = 0
+    nodes: int = 0
+    oldest_node: int | None = None
+    writes: list[Line] = field(default_factory=list)
+    feeds_backward: bool = False
+    others: list[Path] = field(default_factory=list)
+    _children: dict[tuple[Part, str], Holding] = field(default_factory=dict)
+
+    def child(self, part: Part, target: Target | None = None, kind: str = "") -> Holding:
+        """The path one part on. Inside a container or a cycle, that stays the thing to change."""
+        found = self._children.get((part, kind))
+        if found is None:
+            if part[0] == "Attribute" and self.path[-1] == part:  # A linked list.
+                return self
+            inside = self.container is not None or self.unreachable
+            found = self._children[part, kind] = Holding(
+                self.path + path(part),
+                self.target if inside or target is None else target,
+                kind or self.kind,
+                self.unreachable,
+                self.depth + 1,
+                self.length,
+                self.max_length,
+                self.container,
+                self.root_parts,
+            )
+        return found
+
+    def attribute(self, name: str, kind: str = "") -> Holding:
+        return self.child(("Attribute", name), Target(name, kind=kind))
+
+    def variable(self) -> Path:
+        """The start of the path: a global, or a function and its local."""
+        return self.path[: 2 if self.path[1:2] and self.path[1][0] == "Local" else 1]
+
+    def keyed(self, key: str) -> Holding:
+        old = self.target
+        return self.child(("Key", key), old and old._replace(key=key))
+
+    def items(self, container: object, length: int, max_length: int | None = None) -> Holding:
+        found = self.child(EVERY_ITEM)
+        if found.container is None:
+            found.container = id(container)
+        if length > (found.length or 0):
+            found.length, found.max_length = length, max_length
+        return found
+
+    def of_kind(self, part: Part, kind: str) -> Holding:
+        found = self.child(part, kind=kind)
+        if found.container is None:
+            found.target = None
+        return found
+
+
+def path(*parts: Part) -> Path:
+    return tuple((link, printable(name[:_LONGEST_NAME])) for link, name in parts)
+
+
+def local(function: str, name: str) -> Path:
+    return path(("Call", function), ("Local", name))

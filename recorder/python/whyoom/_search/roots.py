@@ -1,0 +1,78 @@
+"""Where a search starts, in the order that gives each tensor the name that the user knows best."""
+
+import sys
+import traceback
+from types import FrameType, TracebackType
+from typing import Any
+
+from whyoom import _native
+from whyoom._search import stack_frames
+from whyoom._search.objects import attributes
+from whyoom._search.paths import Holding, Path, local, path
+from whyoom._search.search import Search
+from whyoom._source.index import SourceIndex
+from whyoom._source.target import Target
+
+MOST_LIBRARY_FRAMES = 64
+
+
+def shell() -> dict[str, Any]:
+    """The attributes of the running IPython, if there is one."""
+    module = sys.modules.get("IPython.core.interactiveshell")
+    running = getattr(getattr(module, "InteractiveShell", None), "_instance", None)
+    return {} if running is None else attributes(running) | {"user_ns": running.user_ns}
+
+
+def cells() -> dict[str, int]:
+    """The files that a notebook's cells are compiled as, and their numbers."""
+    return dict(attributes(shell().get("compile")).get("_filename_map", {}))
+
+
+def handled() -> list[BaseException | None]:
+    """The exception that each thread is handling. Before 3.12, each comes in a triple."""
+    errors: Any = sys._current_exceptions().values()
+    return [error[1] if type(error) is tuple else error for error in errors]
+
+
+def search_all(search: Search, sources: SourceIndex, failed: TracebackType | None) -> None:
+    """The frames of the exception that the program has just `failed` with count as running."""
+    last = getattr(sys, "last_traceback", None)
+    frames = [frame for frame, _ in traceback.walk_tb(failed)]
+    frames += stack_frames.running()
+    notebook = shell()
+    search.hide(notebook.get("user_ns"), notebook.get("user_ns_hidden", {}))
+    search.add_globals(vars(sys.modules["__main__"]))
+    for frame in frames:
+        if not _native.is_library(frame.f_code.co_filename):
+            sources.add_file(frame.f_code.co_filename)
+            search.add_frame(frame)
+            search.add_globals(frame.f_globals)
+            search.being_built = search.being_built or _being_built(frame, sources)
+    search.run()
+    for number, result in list(notebook.get("user_ns", {}).get("_oh", {}).items()):
+        search.add(result, Holding(path(("Output", str(number)))))
+    search.run()
+    module = Holding(path(("Root", "sys")))
+    search.add(last, module.attribute("last_traceback"))  # Before a shell's own name for it.
+    # Further out than the user's own cell, there is only the notebook's machinery.
+    cell = next(
+        (at for at, frame in enumerate(frames) if frame.f_globals is notebook.get("user_ns")), 0
+    )
+    for frame in frames[cell:][::-1][:MOST_LIBRARY_FRAMES]:
+        search.add_frame(frame)
+    search.run()
+    for error in handled():
+        search.add(error, module.child(("Call", "exception")))
+    search.run_tracebacks()
+    for file in search.files:
+        sources.add_file(file)
+
+
+def _being_built(frame: FrameType, sources: SourceIndex) -> tuple[Path, Target] | None:
+    code = frame.f_code
+    name = sources.list_being_built(code.co_filename, frame.f_lineno)
+    if name is None:
+        return None
+    if code.co_name == "<module>":
+        return path(("Root", name)), Target(name, file=code.co_filename)
+    return local(code.co_name, name), Target(name, code)

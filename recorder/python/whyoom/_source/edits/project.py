@@ -1,0 +1,275 @@
+"""All of a program's own source, and what its names may refer to.
+
+Python cannot be resolved exactly without running it, so each answer errs towards too many: a method
+call may be any method of that name, and an attribute is the same on every object.
+"""
+
+import ast
+import builtins
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from whyoom._source.flow import name_of
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Binding = ast.Name | ast.arg
+"""Where a variable gets a value."""
+COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+_MOST_EFFORT = 50_000
+"""About a second's worth."""
+
+
+class TooInvolved(Exception):
+    pass
+
+
+class Project:
+    def __init__(self, trees: Iterable[ast.Module], own_packages: set[str]) -> None:
+        self.parents: dict[ast.AST, ast.AST] = {}
+        self.functions = defaultdict[str, list[Function]](list)
+        self.classes = defaultdict[str, list[ast.ClassDef]](list)
+        self.calls = defaultdict[str | None, list[ast.Call]](list)
+        self.attributes = defaultdict[str, list[ast.Attribute]](list)
+        self.names = defaultdict[str, list[Binding]](list)
+        self._imports: dict[tuple[ast.AST, str], str] = {}
+        """By file and local name: what was imported, such as `torch.nn.functional`."""
+        self._declared: dict[tuple[ast.AST, str], type] = {}
+        """By scope and name: `ast.Global`, `ast.Nonlocal`, or `ast.Store` for a local."""
+        self._own_packages = own_packages
+        self.effort = 0
+        self.mentions = functools.cache(self._mentions)
+        self.reaching = functools.cache(self._reaching)
+        self.is_passed_on = functools.cache(self._is_passed_on)
+        self.module = functools.cache(self._module)
+        self._owner = functools.cache(self._find_owner)
+        trees = list(trees)
+        for node in (node for tree in trees for node in ast.walk(tree)):
+            self.parents |= dict.fromkeys(ast.iter_child_nodes(node), node)
+        for tree in trees:
+            imports = (it for it in ast.walk(tree) if isinstance(it, ast.Import | ast.ImportFrom))
+            self._imports |= {(tree, name): full for it in imports for name, full in _imported(it)}
+            for node in ast.walk(tree):
+                self._index(node)
+
+    def _index(self, node: ast.AST) -> None:
+        match node:
+            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
+                self.functions[name].append(node)
+            case ast.ClassDef(name=name):
+                self.classes[name].append(node)
+            case ast.Call(func=function):
+                self.calls[self.name(function)].append(node)
+            case ast.Attribute(attr=name):
+                self.attributes[name].append(node)
+            case ast.Global(names=names) | ast.Nonlocal(names=names):
+                self._declared |= {(self.scope(node), name): type(node) for name in names}
+            case ast.Name() | ast.arg():
+                self.names[self.name(node) or ""].append(node)
+                if _is_binding(node):
+                    self._declared.setdefault((self.scope(node), _spelling(node)), ast.Store)
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parents:
+            yield (node := self.parents[node])
+
+    def scope(self, node: ast.AST) -> ast.AST:
+        """The function or the module around it."""
+        return next(it for it in self.ancestors(node) if isinstance(it, Function | ast.Module))
+
+    def _module(self, node: ast.AST) -> ast.AST:
+        return self.module(self.parents[node]) if node in self.parents else node
+
+    def spend(self) -> None:
+        """Counts a step of a proof, so that none holds up the end of a run."""
+        self.effort += 1
+        if self.effort > _MOST_EFFORT:
+            raise TooInvolved
+
+    def statement(self, node: ast.AST) -> ast.stmt:
+        return next(it for it in (node, *self.ancestors(node)) if isinstance(it, ast.stmt))
+
+    def block(self, statement: ast.stmt) -> list[ast.stmt]:
+        blocks = (value for _, value in ast.iter_fields(self.parents[statement]))
+        return next(one for one in blocks if isinstance(one, list) and statement in one)
+
+    def is_inside(self, node: ast.AST, others: Iterable[ast.AST]) -> bool:
+        return not {node, *self.ancestors(node)}.isdisjoint(others)
+
+    def is_called(self, node: ast.AST) -> bool:
+        return getattr(self.parents[node], "func", None) is node
+
+    def name(self, node: ast.AST) -> str | None:
+        """Of `from a import b as c`, `c` has the name `b`."""
+        if not isinstance(node, Binding):
+            return name_of(node)
+        spelled = _spelling(node)
+        return self._imports.get((self.module(node), spelled), spelled).rpartition(".")[2]
+
+    def imported(self, node: ast.AST) -> str | None:
+        """`torch.nn.functional.relu`, of `F.relu`. None unless it starts with an imported name."""
+        if isinstance(node, ast.Attribute):
+            return (start := self.imported(node.value)) and f"{start}.{node.attr}"
+        if isinstance(node, ast.Name) and isinstance(self._owner(node), ast.Module):
+            return self._imports.get((self.module(node), node.id))
+        return None
+
+    def library(self, node: ast.AST) -> str | None:
+        """The package that a name comes from, if that is not the program's own."""
+        if isinstance(node, ast.Name) and hasattr(builtins, node.id):
+            is_hidden = self.bindings(node) or self.functions.get(node.id) or self.imported(node)
+            if not is_hidden:
+                return "builtins"
+        package = (self.imported(node) or "").partition(".")[0]
+        return package if package and package not in self._own_packages else None
+
+    def defined(self, callee: ast.expr) -> list[Function]:
+        """The program's functions that this name may be."""
+        if self.library(callee) or (isinstance(callee, ast.Name) and self.bindings(callee)):
+            return []
+        is_method = isinstance(callee, ast.Attribute) and not self.imported(callee)
+        found = self.functions.get(self.name(callee) or "", [])
+        return [it for it in found if self.is_method(it) == is_method]
+
+    def defined_classes(self, callee: ast.expr) -> list[ast.ClassDef]:
+        return [] if self.library(callee) else self.classes.get(self.name(callee) or "", [])
+
+    def _is_passed_on(self, function: Function) -> bool:
+        """Whether it is named anywhere but in a call."""
+        name = getattr(function, "name", "")
+        names = (
+            it for it in (*self.names[name], *self.attributes[name]) if isinstance(it, ast.expr)
+        )
+        return any(function in self.defined(it) and not self.is_called(it) for it in names)
+
+    def is_method(self, function: Function) -> bool:
+        return isinstance(self.parents[function], ast.ClassDef)
+
+    def _find_owner(self, node: Binding) -> ast.AST:
+        """The scope whose variable it is."""
+        for scope in (it for it in self.ancestors(node) if isinstance(it, Function)):
+            declared = self._declared.get((scope, _spelling(node)))
+            if declared is ast.Store:
+                return scope
+            if declared is ast.Global:
+                break
+        return self.module(node)
+
+    def is_local(self, node: Binding) -> bool:
+        """Whether it is the variable of the very function that it stands in."""
+        return self._owner(node) is self.scope(node) and isinstance(self.scope(node), Function)
+
+    def _mentions(self, node: Binding) -> list[Binding]:
+        """Each place that names the same variable. A global may be imported by another file."""
+        owner = self._owner(node)
+
+        def is_same(other: Binding) -> bool:
+            if self._owner(other) is owner:
+                return _spelling(other) == _spelling(node)
+            is_shared = isinstance(owner, ast.Module) and isinstance(self._owner(other), ast.Module)
+            return is_shared and bool(self.imported(other) or self.imported(node))
+
+        return [other for other in self.names[self.name(node) or ""] if is_same(other)]
+
+    def bindings(self, node: Binding) -> list[Binding]:
+        return [other for other in self.mentions(node) if _is_binding(other)]
+
+    def _reaching(self, use: ast.Name) -> list[Binding]:
+        """The bindings whose value it may read. In `x = a; x = b; f(x)`, only the second."""
+        since = self.since_surely_bound(use)
+        return [it for it in self.bindings(use) if not since or self.is_inside(it, since)]
+
+    def since_surely_bound(self, use: ast.Name) -> list[ast.AST]:
+        """The last binding that always runs before it, and what follows that. Empty if none does."""
+        if all(self.scope(it) is self.scope(use) for it in self.bindings(use)):
+            for node in (use, *self.ancestors(use)):
+                if isinstance(node, Function | ast.Module):
+                    break
+                if since := self._since_binding(node, use):
+                    return since
+        return []
+
+    def _since_binding(self, node: ast.AST, use: ast.Name) -> list[ast.AST]:
+        """If the variable is surely set on the way to `node` in its own block: all from there on."""
+
+        def sets(target: ast.AST) -> bool:
+            return any(_is_binding(it) and name_of(it) == use.id for it in ast.walk(target))
+
+        if isinstance(node, COMPREHENSIONS) and not self.is_inside(use, [node.generators[0].iter]):
+            return [it.target for it in node.generators if sets(it.target)]
+        if not isinstance(node, ast.stmt):
+            return []
+        block, parent = self.block(node), self.parents[node]
+        index = block.index(node)
+        # A simple statement reads before it binds.
+        so_far: list[ast.AST] = [*block[:index], *[node] * hasattr(node, "body")]
+        for start in reversed(range(index)):
+            earlier = block[start]
+            if isinstance(earlier, ast.Assign) and any(map(sets, earlier.targets)):
+                return so_far[start:]
+        if isinstance(parent, ast.For) and block is parent.body and sets(parent.target):
+            return [parent.target, *so_far]
+        return []
+
+    def reads(self, binding: Binding) -> list[ast.Name]:
+        """The places that may read what it binds. The target of `+=` is one."""
+        names = (it for it in self.mentions(binding) if isinstance(it, ast.Name))
+        return [
+            it
+            for it in names
+            if (isinstance(it.ctx, ast.Load) or isinstance(self.parents[it], ast.AugAssign))
+            and binding in self.reaching(it)
+        ]
+
+    def is_global(self, node: Binding) -> bool:
+        return isinstance(self._owner(node), ast.Module)
+
+    def stores(self, attribute: str) -> list[ast.Attribute | ast.Name]:
+        """Where an attribute of that name is set, on an object or in a class's body."""
+        on_objects = [it for it in self.attributes[attribute] if isinstance(it.ctx, ast.Store)]
+        names = (it for it in self.names[attribute] if isinstance(it, ast.Name) and _is_binding(it))
+        in_classes = [
+            it for it in names if isinstance(self.parents[self.statement(it)], ast.ClassDef)
+        ]
+        return [*on_objects, *in_classes]
+
+    def parameters(
+        self, function: Function, call: ast.Call, argument: ast.AST | None
+    ) -> list[ast.arg]:
+        """Those that may get an argument of the call. With None, all."""
+        spec = function.args
+        is_static = "staticmethod" in map(name_of, getattr(function, "decorator_list", ()))
+        positional = [*spec.posonlyargs, *spec.args][self.is_method(function) and not is_static :]
+        named = [*positional, *spec.kwonlyargs]
+        rest = [it for it in (spec.vararg, spec.kwarg) if it]
+        if isinstance(argument, ast.keyword) and argument.arg:
+            return [it for it in named if it.arg == argument.arg] or rest
+        if (
+            argument
+            and argument in call.args
+            and not any(isinstance(it, ast.Starred) for it in call.args)
+        ):
+            index = [*call.args].index(argument)
+            return positional[index : index + 1] or rest
+        return named + rest
+
+
+def _spelling(node: Binding) -> str:
+    return node.id if isinstance(node, ast.Name) else node.arg
+
+
+def _is_binding(node: ast.AST) -> bool:
+    return isinstance(node, ast.arg) or (
+        isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    )
+
+
+def _imported(statement: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, str]]:
+    """Each local name, and what it stands for. A relative import starts with a dot."""
+    for alias in statement.names:
+        if isinstance(statement, ast.ImportFrom):
+            start = "." * statement.level + (statement.module or "")
+            yield alias.asname or alias.name, f"{start}.{alias.name}"
+        else:
+            top = alias.name.partition(".")[0]
+            yield alias.asname or top, alias.name if alias.asname else top

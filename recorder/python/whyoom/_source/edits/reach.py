@@ -1,0 +1,85 @@
+"""The program's code that a statement may run."""
+
+import ast
+from collections.abc import Iterator
+
+from whyoom._source.edits.project import Function
+from whyoom._source.edits.values import Values
+from whyoom._source.flow import name_of
+
+Constants = dict[str, object]
+
+
+def reachable(values: Values, statements: list[ast.stmt]) -> list[ast.AST]:
+    """Every node. `run_epoch(False)` does not reach what stands under `if train:`."""
+    project, nodes = values.project, list[ast.AST]()
+    pending: list[tuple[ast.AST, Constants]] = [(it, {}) for it in statements]
+    pending += [(hook, {}) for hook in _hooks(values)]
+    seen = set[tuple[ast.AST, str]]()
+    while pending:
+        root, constants = pending.pop()
+        if (root, repr(constants)) in seen:
+            continue
+        seen.add((root, repr(constants)))
+        for node in _walk(root, constants):
+            nodes.append(node)
+            if isinstance(node, ast.Call):
+                pending += [(it, _constants(values, it, node)) for it in values.callees(node)]
+            elif isinstance(node, ast.Name | ast.Attribute) and not project.is_called(node):
+                # A function that is passed on, or a property.
+                pending += [(it, {}) for it in project.defined(node)]
+    return nodes
+
+
+def _hooks(values: Values) -> Iterator[ast.AST]:
+    """A module's hooks run whenever it does."""
+    for name, calls in list(values.project.calls.items()):
+        if name and name.startswith("register_") and "forward" in name:
+            yield from (argument for call in calls for argument in call.args)
+
+
+def _constants(values: Values, function: Function, call: ast.Call) -> Constants:
+    """The parameters that get a literal in this call, and that the function does not change."""
+    project, spec = values.project, function.args
+    positional = [*spec.posonlyargs, *spec.args]
+    given: dict[ast.arg, ast.expr | None] = dict(
+        zip(positional[::-1], spec.defaults[::-1], strict=False)
+    )
+    given |= dict(zip(spec.kwonlyargs, spec.kw_defaults, strict=True))
+    arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+    for argument in arguments:
+        value = argument.value if isinstance(argument, ast.keyword) else argument
+        parameters = project.parameters(function, call, argument)
+        given |= dict.fromkeys(parameters, value if len(parameters) == 1 else None)
+    return {
+        parameter.arg: value.value
+        for parameter, value in given.items()
+        if isinstance(value, ast.Constant) and project.bindings(parameter) == [parameter]
+    }
+
+
+def _walk(node: ast.AST, constants: Constants) -> Iterator[ast.AST]:
+    yield node
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.If) and (truth := _truth(node.test, constants)) is not None:
+        children = [*(node.body if truth else node.orelse)]
+    for child in children:
+        # A function inside may have parameters of the same names.
+        yield from _walk(child, {} if isinstance(child, Function) else constants)
+
+
+def _truth(test: ast.expr, constants: Constants) -> bool | None:
+    match test:
+        case ast.Name(id=name) if name in constants:
+            return bool(constants[name])
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return None if (truth := _truth(operand, constants)) is None else not truth
+        case ast.BoolOp(op=ast.And(), values=parts):
+            return False if False in (_truth(it, constants) for it in parts) else None
+        case ast.Compare(
+            left=ast.Name() as left, ops=[operator], comparators=[ast.Constant(value=other)]
+        ) if name_of(left) in constants and isinstance(
+            operator, ast.Eq | ast.NotEq | ast.Is | ast.IsNot
+        ):
+            return (constants[left.id] == other) == isinstance(operator, ast.Eq | ast.Is)
+    return None

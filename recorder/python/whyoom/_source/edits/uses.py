@@ -1,0 +1,341 @@
+"""Where a value goes: the source read forwards.
+
+A value is followed through variables, attributes, containers, calls and returns. Each use must be
+one that is known to be harmless. The first that is not raises `Unproven`.
+"""
+
+import ast
+from dataclasses import dataclass
+
+from whyoom._source.edits.project import COMPREHENSIONS, Binding, Function
+from whyoom._source.edits.values import Values
+from whyoom._source.flow import is_adding, name_of
+
+BACKWARD = {"backward", "manual_backward", "grad"}
+_READERS = {
+    *("print", "float", "int", "bool", "len", "str", "repr", "format", "isinstance", "type"),
+    *("info", "debug", "warning", "write", "log", "log_dict", "set_postfix", "set_description"),
+    *("add_scalar", "add_scalars", "add_image", "add_histogram"),
+}
+"""Functions and methods that only read a number or write a log."""
+COMPUTING_LIBRARIES = {
+    *("builtins", "torch", "torchvision", "torchmetrics", "einops", "numpy", "math", "random"),
+    *("statistics", "itertools", "collections", "sklearn", "scipy", "matplotlib", "json", "wandb"),
+    *("time", "contextlib", "tqdm", "logging", "os"),
+}
+"""Their functions compute a result, and keep no argument."""
+TENSOR_METHODS = {
+    *("eq", "ne", "gt", "lt", "add", "sub", "mul", "div", "pow", "mm", "matmul", "dot", "gather"),
+    *("view", "reshape", "view_as", "expand_as", "type_as", "masked_fill", "index_select", "to"),
+}
+"""Those that are commonly given another tensor."""
+_ONLY_READ = {
+    "zip",
+    "enumerate",
+    "list",
+    "tuple",
+    "sorted",
+    "save",
+    "matmul",
+    "normalize",
+    "cosine_similarity",
+}
+"""Functions that are known to write to no argument. An optimizer does, and `np.clip` may."""
+_DESCRIBE = {"item", "tolist", "shape", "size", "dim", "ndim", "numel", "dtype", "device"}
+_DEEPEST_CALL = 4
+
+
+class Unproven(Exception):
+    """The source does not show that an edit is safe. The text says why, and `node` where."""
+
+    def __init__(self, reason: str, node: ast.AST | None = None) -> None:
+        self.reason, self.node = reason, node
+
+
+@dataclass(frozen=True)
+class Concern:
+    """What must not happen to a value."""
+
+    reason: str
+    ended_by: set[str]
+    """Attributes, methods and functions whose result is beyond the concern."""
+    is_about_writes: bool
+
+
+GRADIENT = Concern(
+    "a backward call may need this graph",
+    _DESCRIBE | {"detach", "data", "numpy", "argmax", "argmin"},
+    is_about_writes=False,
+)
+WRITE = Concern(
+    "the view or its tensor may be changed later",
+    _DESCRIBE | {"clone", "cat", "stack", "sum", "mean", "norm", "argmax", "argmin"},
+    is_about_writes=True,
+)
+ABOUT_GRAPH = BACKWARD | {
+    *("grad_fn", "requires_grad", "requires_grad_", "is_leaf", "register_hook", "retain_grad"),
+}
+
+Calls = tuple[ast.Call | None, ...]
+"""Those through which a value has entered the function where it is. A return leads back to
+the last, or nowhere if that is None."""
+
+
+class Follower:
+    def __init__(
+        self, values: Values, concern: Concern, library_trains: bool, edited: ast.stmt
+    ) -> None:
+        self._values, self._project, self._concern = values, values.project, concern
+        self._library_trains, self._edited = library_trains, edited
+        self._seen: set[tuple[ast.AST, Calls]] = set()
+        self._pending: list[tuple[ast.AST, Calls]] = []
+
+    def value(self, node: ast.AST) -> None:
+        self._add(node, ())
+        self._finish()
+
+    def target(self, node: ast.expr) -> None:
+        """Follows what is assigned to it."""
+        self._bind(node, ())
+        self._finish()
+
+    def container(self, node: ast.expr) -> None:
+        """Follows what is added to it."""
+        self._store_in(node, ())
+        self._finish()
+
+    def _add(self, node: ast.AST, calls: Calls) -> None:
+        if (node, calls) not in self._seen:
+            self._seen.add((node, calls))
+            self._pending.append((node, calls))
+
+    def _finish(self) -> None:
+        while self._pending:
+            self._project.spend()
+            self._use(*self._pending.pop())
+
+    def _fail(self, node: ast.AST) -> None:
+        raise Unproven(self._concern.reason, node)
+
+    def _write(self, node: ast.AST) -> None:
+        if self._concern.is_about_writes and self._project.statement(node) is not self._edited:
+            self._fail(node)
+
+    def _use(self, node: ast.AST, calls: Calls) -> None:
+        match parent := self._project.parents[node]:
+            case (
+                ast.Expr()
+                | ast.Compare()
+                | ast.FormattedValue()
+                | ast.If()
+                | ast.While()
+                | ast.Assert()
+            ):
+                pass
+            case ast.IfExp(test=other) | ast.Subscript(slice=other) if other is node:
+                pass
+            case ast.BinOp(op=ast.Mod(), left=ast.Constant()) | ast.Slice():
+                pass
+            case (
+                ast.Attribute(ctx=ast.Store() | ast.Del())
+                | ast.Subscript(ctx=ast.Store() | ast.Del())
+            ):
+                self._write(parent)
+            case ast.Attribute(attr=name):
+                self._use_attribute(parent, name, calls)
+            case ast.Call(func=callee) if callee is not node:
+                self._pass(parent, node, calls)
+            case ast.BinOp() if self._is_without_grad(parent):
+                pass
+            case ast.AugAssign(target=target):
+                if target is node:
+                    self._write(parent)
+                self._bind(target, calls)
+            case ast.Assign(targets=targets):
+                for target in targets:
+                    self._bind(target, calls)
+            case (
+                ast.AnnAssign(target=target)
+                | ast.For(target=target)
+                | ast.comprehension(target=target)
+            ):
+                self._bind(target, calls)
+            case ast.NamedExpr(target=target):
+                self._bind(target, calls)
+                self._add(parent, calls)
+            case ast.Return() | ast.Yield() | ast.YieldFrom() | ast.Lambda():
+                self._leave(self._project.scope(node), node, calls)
+            case _ if isinstance(parent, _CARRIERS):
+                self._add(parent, calls)
+            case _:
+                self._fail(node)
+
+    def _use_attribute(self, node: ast.Attribute, name: str, calls: Calls) -> None:
+        if name in ABOUT_GRAPH and not self._concern.is_about_writes:
+            self._fail(node)
+        if _is_in_place(name):
+            self._write(node)
+        if name not in self._concern.ended_by:
+            self._add(node, calls)
+
+    def _pass(self, call: ast.Call, argument: ast.AST, calls: Calls) -> None:
+        project, values = self._project, self._values
+        name, library = project.name(call.func) or "", project.library(call.func)
+        receiver = call.func.value if isinstance(call.func, ast.Attribute) and not library else None
+        if (
+            name in BACKWARD
+            or name in ("setattr", "exec", "eval")
+            or ".autograd." in (project.imported(call.func) or "")
+        ):
+            self._fail(call)
+        if _is_in_place(name) or {it.arg for it in call.keywords} & {"out", "inplace"}:
+            self._write(call)
+        # A module's result is followed in any case, so its returns need not be.
+        is_result_followed = values.is_object_call(call) or len(calls) >= _DEEPEST_CALL
+        for function in values.callees(call):
+            # What wraps a function, as `partial` does, may shift its arguments.
+            is_wrapped = values.is_object_call(call) and project.is_passed_on(function)
+            for parameter in project.parameters(function, call, None if is_wrapped else argument):
+                self._bind(parameter, (None,) if is_result_followed else (*calls, call))
+        if is_result_followed:
+            self._add(call, calls)
+        if values.is_object_call(call):
+            self._write(call)  # It may be `ReLU(inplace=True)`.
+        elif receiver is not None and (is_adding(name) or _is_in_place(name)):
+            self._store_in(receiver, calls)
+            self._add(call, calls)
+        elif project.defined(call.func) or (name in _READERS and library != "torch"):
+            pass
+        elif library in COMPUTING_LIBRARIES:
+            if name not in WRITE.ended_by | _ONLY_READ:
+                self._write(call)
+            if name not in self._concern.ended_by and not (
+                library == "torch" and self._is_without_grad(call)
+            ):
+                self._add(call, calls)
+        elif (
+            project.defined_classes(call.func)
+            or name in TENSOR_METHODS
+            or (receiver and values.is_made_by_torch(receiver))
+        ):
+            self._add(call, calls)
+        else:
+            self._fail(call)
+
+    def _is_without_grad(self, node: ast.AST) -> bool:
+        """Whether it stands in `with torch.no_grad():`, or in a function with that decorator."""
+        if self._concern.is_about_writes:
+            return False
+        for outer in self._project.ancestors(node):
+            modes = [it.context_expr for it in getattr(outer, "items", ())]
+            names = {
+                name_of(getattr(it, "func", it))
+                for it in modes + getattr(outer, "decorator_list", [])
+            }
+            if names & {
+                *("no_grad", "inference_mode", "enable_grad", "set_grad_enabled"),
+            } or isinstance(outer, Function):
+                switches = [
+                    it for it in modes if getattr(it, "args", None) or getattr(it, "keywords", None)
+                ]
+                return bool(names & {"no_grad", "inference_mode"}) and not switches
+        return False
+
+    def _leave(self, function: ast.AST, node: ast.AST, calls: Calls) -> None:
+        if calls:
+            if calls[-1]:
+                self._add(calls[-1], calls[:-1])
+            return
+        assert isinstance(function, Function)
+        is_models = getattr(function, "name", "") == "forward" and not self._library_trains
+        if self._values.is_called_unseen(function) and not is_models:
+            self._fail(node)
+        for call in self._values.callers(function):
+            self._add(call, ())
+
+    def _bind(self, target: ast.AST, calls: Calls) -> None:
+        project = self._project
+        match target:
+            case ast.Tuple(elts=parts) | ast.List(elts=parts):
+                for part in parts:
+                    self._bind(part, calls)
+            case ast.Starred(value=value):
+                self._bind(value, calls)
+            case ast.Subscript(value=container):
+                self._store_in(container, calls)
+            case ast.Attribute(attr=name):
+                self._follow_attribute(name)
+            case ast.Name() | ast.arg():
+                self._follow_variable(target, project.reads(target), calls)
+
+    def _follow_variable(self, variable: Binding, reads: list[ast.Name], calls: Calls) -> None:
+        project = self._project
+        for call in (it for name in ("locals", "globals", "vars") for it in project.calls[name]):
+            is_later = call.lineno > variable.lineno and project.scope(call) is project.scope(
+                variable
+            )
+            if is_later and not call.args:
+                self._fail(call)
+        for read in reads:
+            self._add(read, calls if project.is_local(read) else ())
+        if project.is_global(variable):
+            for other in project.attributes[project.name(variable) or ""]:
+                if (
+                    isinstance(other.ctx, ast.Load)
+                    and project.imported(other)
+                    and not project.library(other)
+                ):
+                    self._add(other, ())
+
+    def _follow_attribute(self, name: str) -> None:
+        project = self._project
+        for other in project.attributes[name]:
+            is_read = isinstance(other.ctx, ast.Load) or isinstance(
+                project.parents[other], ast.AugAssign
+            )
+            # With `self.sum` as the holder, `x.sum()` is another thing.
+            if is_read and not project.library(other) and not project.is_called(other):
+                self._add(other, ())
+        for call in project.calls["getattr"]:
+            if any(isinstance(it, ast.Constant) and it.value == name for it in call.args):
+                self._add(call, ())
+
+    def _store_in(self, container: ast.expr, calls: Calls) -> None:
+        project = self._project
+        match container:
+            case (
+                ast.Subscript(value=outer)
+                | ast.Call(func=ast.Attribute(value=outer, attr="setdefault"))
+            ):
+                self._store_in(outer, calls)
+            case ast.Attribute(attr=name) if self._values.is_unshared(container):
+                self._follow_attribute(name)
+            case ast.Name() if self._values.is_unshared(container):
+                reads = [
+                    it for binding in project.reaching(container) for it in project.reads(binding)
+                ]
+                self._follow_variable(container, reads, calls)
+            case _:
+                self._fail(container)
+
+
+_CARRIERS = (
+    ast.BinOp
+    | ast.UnaryOp
+    | ast.BoolOp
+    | ast.IfExp
+    | ast.Subscript
+    | ast.Call
+    | ast.keyword
+    | ast.Starred
+    | ast.Tuple
+    | ast.List
+    | ast.Set
+    | ast.Dict
+    | COMPREHENSIONS
+)
+"""Their value may hold the value of a part."""
+
+
+def _is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")

@@ -1,0 +1,358 @@
+"""Where a value comes from, and so what it is: the source read backwards."""
+
+import ast
+import functools
+from collections.abc import Callable, Iterator
+
+from whyoom._source.edits.project import COMPREHENSIONS, Binding, Function, Project
+from whyoom._source.flow import name_of
+
+_NUMBER_METHODS = {"item", "tolist", "numpy", "size", "dim", "numel", "len", "str"}
+_MAKE_NUMBERS = _NUMBER_METHODS | {"float", "int"}
+"""As methods, those two convert a tensor."""
+_DESCRIBE = {"shape", "ndim", "dtype", "device"}
+_MOVE = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "eval", "train"}
+_MAKE_EMPTY = {"list", "dict", "set", "deque", "defaultdict", "OrderedDict", "Counter"}
+_MAKE_TENSORS = {
+    *("zeros", "ones", "empty", "full", "tensor", "zeros_like", "ones_like", "empty_like"),
+}
+
+_UNKNOWN = ast.Pass()
+
+Origin = ast.AST
+"""An expression, or else the binding or the statement beyond which nothing is known."""
+
+
+class Values:
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self._unpacking: set[ast.AST] = set()
+        """Targets whose values are being looked for, as `a` is in `a, b = b, a`."""
+        self._assumed: set[tuple[str, ast.AST]] = set()
+        self._refuted: set[tuple[str, ast.AST]] = set()
+        self.callees = functools.cache(self._callees)
+        self.callers = functools.cache(self._callers)
+        self.results = functools.cache(self._results)
+        self.is_called_unseen = functools.cache(self._is_called_unseen)
+
+    def origins(self, value: ast.AST) -> list[Origin]:
+        """Looks through variables, attributes of `self`, choices, and the program's functions."""
+        found, seen, pending = [], set(), [value]
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                self.project.spend()
+                if earlier := self._one_step_back(node):
+                    pending += earlier
+                else:
+                    found.append(node)
+        return found
+
+    def _one_step_back(self, node: ast.AST) -> list[ast.AST]:
+        project = self.project
+        match node:
+            case ast.Name(ctx=ast.Load()):
+                return [*project.reaching(node)]
+            case ast.Attribute(ctx=ast.Load(), value=ast.Name(id="self")):
+                return [*project.stores(node.attr)]
+            case ast.Name() | ast.Attribute(ctx=ast.Store()):
+                return self._assigned(node)
+            case ast.arg():
+                return self._passed(node)
+            case ast.IfExp():
+                return [node.body, node.orelse]
+            case ast.BoolOp():
+                return [*node.values]
+            case ast.Call():
+                return [
+                    it for function in project.defined(node.func) for it in self.results(function)
+                ]
+        return []
+
+    def _assigned(self, target: ast.expr) -> list[ast.AST]:
+        match parent := self.project.parents[target]:
+            case (
+                ast.Assign(value=value)
+                | ast.AnnAssign(value=ast.expr() as value)
+                | ast.NamedExpr(value=value)
+            ):
+                return [value]
+            case ast.AugAssign():
+                return [parent]
+            case ast.Tuple(elts=parts) if target not in self._unpacking:
+                self._unpacking.add(target)
+                wholes = [it for value in self._assigned(parent) for it in self.origins(value)]
+                self._unpacking.remove(target)
+                return [_part(it, parts.index(target), len(parts)) for it in wholes]
+        return []
+
+    def _passed(self, parameter: ast.arg) -> list[ast.AST]:
+        """The arguments of all calls, unless other code than the program's may call it too."""
+        project, function = self.project, self.project.scope(parameter)
+        if not isinstance(function, ast.FunctionDef) or self.is_called_unseen(function):
+            return []
+        if parameter in (function.args.vararg, function.args.kwarg):
+            return []
+        passed: list[ast.AST] = []
+        for call in self.callers(function):
+            given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+            fitting = [it for it in given if parameter in project.parameters(function, call, it)]
+            # With none, it has its default, which is not looked into.
+            passed += [it.value if isinstance(it, ast.keyword) else it for it in fitting] or [
+                ast.Constant(None)
+            ]
+        return passed
+
+    def _results(self, function: Function) -> list[ast.AST]:
+        if isinstance(function, ast.Lambda):
+            return [function.body]
+        own = [
+            it for it in ast.walk(function) if it is not function and self._is_exit(it, function)
+        ]
+        may_fall_off = not isinstance(function.body[-1], ast.Return | ast.Raise | ast.With)
+        values = [
+            it.value or ast.Constant(None) if isinstance(it, ast.Return) else it for it in own
+        ]
+        return values + [ast.Constant(None)] * (may_fall_off or not own)
+
+    def _is_exit(self, node: ast.AST, function: Function) -> bool:
+        return (
+            isinstance(node, ast.Return | ast.Yield | ast.YieldFrom)
+            and self.project.scope(node) is function
+        )
+
+    def _callers(self, function: Function) -> list[ast.Call]:
+        project, name = self.project, getattr(function, "name", "")
+        if name == "__init__":
+            return project.calls[getattr(project.parents[function], "name", "")]
+        named = [it for it in project.calls[name] if function in project.defined(it.func)]
+        if name not in ("forward", "__call__"):
+            return named
+        return named + [
+            it for calls in project.calls.values() for it in calls if self.is_object_call(it)
+        ]
+
+    def _is_called_unseen(self, function: Function) -> bool:
+        """As a hook of a framework is, or a function that is passed on."""
+        is_modules = getattr(function, "name", "") in ("forward", "__call__")
+        return is_modules or self.project.is_passed_on(function) or not self.callers(function)
+
+    def is_object_call(self, call: ast.Call) -> bool:
+        """Such as `model(x)` or `self.loss(a, b)`: what is called is kept in a variable."""
+        match callee := call.func:
+            case ast.Name():
+                return bool(self.project.bindings(callee))
+            case ast.Attribute():
+                return not self.project.library(callee) and bool(self.project.stores(callee.attr))
+        return True
+
+    def _callees(self, call: ast.Call) -> list[Function]:
+        """The program's functions that a call may run directly."""
+        project = self.project
+        found = project.defined(call.func) + _methods(
+            project.defined_classes(call.func), "__init__"
+        )
+        for origin in self._objects(call.func) if self.is_object_call(call) else ():
+            made = project.defined_classes(origin.func) if isinstance(origin, ast.Call) else []
+            if isinstance(origin, ast.Lambda):
+                found.append(origin)
+            elif isinstance(origin, ast.Name | ast.Attribute) and project.defined(origin):
+                found += project.defined(origin)
+            elif own := _methods(made, "forward") + _methods(made, "__call__"):
+                found += own
+            else:
+                # It may be one of the program's modules, or contain one.
+                found += project.functions["forward"]
+                found += self._wrapped(origin)
+        return list(dict.fromkeys(found))
+
+    def _wrapped(self, origin: Origin) -> list[Function]:
+        """What `partial(f)` or `torch.compile(f)` runs. An unknown object may be any that is passed on."""
+        project = self.project
+        if isinstance(origin, ast.Call):
+            names = (it for it in ast.walk(origin) if isinstance(it, ast.Name | ast.Attribute))
+            lambdas = [it for it in ast.walk(origin) if isinstance(it, ast.Lambda)]
+            return [
+                *lambdas,
+                *(
+                    it
+                    for name in names
+                    if not project.is_called(name)
+                    for it in project.defined(name)
+                ),
+            ]
+        every = (it for functions in list(project.functions.values()) for it in functions)
+        return project.functions["__call__"] + list(filter(project.is_passed_on, every))
+
+    def _objects(self, value: ast.AST, depth: int = 4) -> Iterator[Origin]:
+        """`Net()`, of `Net().to(device).eval()`."""
+        for origin in self.origins(value):
+            match origin:
+                case ast.Call(func=ast.Attribute(value=moved, attr=method)) if (
+                    method in _MOVE and depth
+                ):
+                    yield from self._objects(moved, depth - 1)
+                case _:
+                    yield origin
+
+    def is_made_by_torch(self, value: ast.expr) -> bool:
+        """Such as a scheduler or a `SummaryWriter`."""
+        made = list(self._objects(value))
+        return bool(made) and all(
+            isinstance(it, ast.Call) and self.project.library(it.func) == "torch" for it in made
+        )
+
+    def _all(self, holds_for: Callable[[Origin], bool], value: ast.AST) -> bool:
+        """A question that leads back to itself is taken to hold. Should it then be refuted, all that
+        was concluded meanwhile is asked again."""
+        question = holds_for.__name__, value
+        if question in self._refuted or question in self._assumed:
+            return question not in self._refuted
+        is_outermost = not self._assumed
+        try:
+            while True:
+                refuted = len(self._refuted)
+                self._assumed.add(question)
+                if not all(map(holds_for, self.origins(value))):
+                    self._refuted.add(question)
+                    return False
+                if not is_outermost or len(self._refuted) == refuted:
+                    return True
+                self._assumed.clear()
+        finally:
+            if is_outermost:
+                self._assumed.clear()
+
+    def is_tensor(self, value: ast.AST) -> bool:
+        """Whether it always is. A module is taken to give tensors, unless its source may not."""
+        return (isinstance(value, ast.Name) and self._is_loss(value)) or self._all(
+            self._is_tensor, value
+        )
+
+    def _is_loss(self, name: ast.Name) -> bool:
+        """Whether `backward` gets the same value, whenever this line runs."""
+        project = self.project
+        statements = [it for it in project.ancestors(name) if isinstance(it, ast.stmt)]
+        for other in (it for it in project.mentions(name) if isinstance(it, ast.Name)):
+            parent = project.parents[other]
+            is_root = name_of(getattr(parent, "func", parent)) in ("backward", "scale")
+            backward = project.statement(other)
+            if (
+                is_root
+                and any(self._runs_with(it, backward) for it in statements)
+                and project.reaching(other) == project.reaching(name)
+            ):
+                return True
+        return False
+
+    def _runs_with(self, statement: ast.stmt, other: ast.stmt) -> bool:
+        block = self.project.block(statement)
+        if other not in block:
+            return False
+        between = (
+            node
+            for it in block[block.index(statement) : block.index(other)]
+            for node in ast.walk(it)
+        )
+        return not any(isinstance(it, ast.Continue | ast.Break | ast.Return) for it in between)
+
+    def _is_tensor(self, origin: Origin) -> bool:
+        match origin:
+            case ast.BinOp(left=left, right=right):
+                return self.is_tensor(left) or self.is_tensor(right)
+            case (
+                ast.AugAssign(value=value) | ast.UnaryOp(operand=value) | ast.Subscript(value=value)
+            ):
+                return self.is_tensor(value)
+            case ast.Attribute(value=value, attr=name):
+                return name not in _DESCRIBE and self.is_tensor(value)
+            case ast.Tuple(elts=parts) | ast.Dict(values=parts):
+                return all(map(self.is_tensor, parts))
+            case ast.arg():
+                function = self.project.scope(origin)
+                if not (isinstance(function, ast.FunctionDef) and function.name == "forward"):
+                    return False
+                required = function.args.args[
+                    : len(function.args.args) - len(function.args.defaults)
+                ]
+                return origin in required[1:]
+            case ast.Call(func=callee) if library := self.project.library(callee):
+                return library == "torch"
+            case ast.Call() if self.is_object_call(origin):
+                results = (it for callee in self.callees(origin) for it in self.results(callee))
+                return all(map(self.is_tensor, results))
+            case ast.Call(func=ast.Attribute(value=value, attr=method)):
+                makes_number = method in _NUMBER_METHODS or method == "get"
+                return not makes_number and self.is_tensor(value)
+        return False
+
+    def has_no_tensor(self, value: ast.AST) -> bool:
+        return self._all(self._has_no_tensor, value)
+
+    def _has_no_tensor(self, origin: Origin) -> bool:
+        match origin:
+            case ast.Constant() | ast.JoinedStr():
+                return True
+            case ast.BinOp(left=left, right=right):
+                return self.has_no_tensor(left) and self.has_no_tensor(right)
+            case ast.AugAssign(target=ast.Name() as target, value=value):
+                return self.has_no_tensor(value) and all(
+                    map(self.has_no_tensor, self.project.reaching(target))
+                )
+            case ast.Tuple(elts=parts):
+                return all(map(self.has_no_tensor, parts))
+            case ast.Call(func=ast.Name(id=name)):
+                return name in _MAKE_NUMBERS
+            case ast.Call(func=ast.Attribute(attr=method)):
+                return method in _NUMBER_METHODS
+        return False
+
+    def is_unshared(self, holder: Binding | ast.Attribute) -> bool:
+        """Whether a variable or an attribute is only ever set to an object that has no other name."""
+        project = self.project
+        targets = (
+            project.stores(holder.attr)
+            if isinstance(holder, ast.Attribute)
+            else project.bindings(holder)
+        )
+        values = [self._assigned(it) if isinstance(it, ast.expr) else [] for it in targets]
+        return (
+            bool(values)
+            and all(map(bool, values))
+            and all(self._is_new(it) for some in values for it in some)
+        )
+
+    def _is_new(self, value: ast.AST) -> bool:
+        match value:
+            case ast.List(elts=parts) | ast.Tuple(elts=parts) | ast.Dict(values=parts):
+                return all(map(self._is_new, parts))
+            case ast.Call(func=ast.Attribute(value=moved, attr=method)) if method in _MOVE:
+                return self._is_new(moved)
+            case ast.Call(func=callee) if self.project.library(callee):
+                return name_of(callee) in _MAKE_EMPTY | _MAKE_TENSORS | _MAKE_NUMBERS | {
+                    "cat",
+                    "stack",
+                }
+            case ast.Call(func=callee):
+                return bool(self.project.defined_classes(callee)) or self.has_no_tensor(value)
+            case ast.DictComp(value=part) | ast.ListComp(elt=part):
+                return self._is_new(part)
+        return isinstance(
+            value, ast.Constant | ast.BinOp | ast.UnaryOp | ast.AugAssign | COMPREHENSIONS
+        )
+
+
+def _part(whole: Origin, index: int, length: int) -> Origin:
+    """A module's first result is taken to be like any result. A later one may be a tuple, or None."""
+    if isinstance(whole, ast.Tuple) and len(whole.elts) == length:
+        return whole.elts[index]
+    return whole if index == 0 else _UNKNOWN
+
+
+def _methods(classes: list[ast.ClassDef], name: str) -> list[Function]:
+    return [
+        it
+        for one in classes
+        for it in one.body
+        if isinstance(it, ast.FunctionDef) and it.name == name
+    ]

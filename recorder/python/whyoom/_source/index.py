@@ -1,0 +1,277 @@
+"""Finds the source lines that write to a holder: the line to change often allocates nothing."""
+
+import ast
+import contextlib
+import functools
+import linecache
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from time import thread_time
+from tokenize import open as open_source
+
+from whyoom._source.checksum import of_lines
+from whyoom._source.flow import feeding_backward, is_adding, name_of
+from whyoom._source.target import Line, Target
+from whyoom._text import printable
+
+CHECKPOINT_FLAGS = ("gradient_checkpointing", "grad_checkpointing", "use_checkpoint", "with_cp")
+"""The attributes by which transformers, diffusers, timm, Swin and MMCV ask a module to checkpoint."""
+MOST_LINES = 4
+_LONGEST_SOURCE = 200
+_LARGEST_FILE = 20_000
+_LARGEST_USUAL_FILE = 3_000
+"""In lines. Parsing a larger one would hold the program up, so it waits for an OOM or the end."""
+_ASKING_FOR_CHECKPOINTS = (*CHECKPOINT_FLAGS, "kbit_training")
+"""Parts of the names of the methods and the arguments that do."""
+_STRING_OR_COMMENT = re.compile(
+    r"#[^\n]*|(\"\"\"|''')(?:\\.|[^\\])*?\1|(\"|')(?:\\.|[^\\\n])*?\2", re.DOTALL
+)
+
+# Ranks: a line that adds to the holder beats one that sets it, which beats its initialization.
+ADDS, SETS, INITIALIZES, OTHER = range(4)
+
+
+@dataclass(slots=True)
+class _Write:
+    rank: int
+    line: int
+    is_attribute: bool
+    function: int
+    """The first line of the function around it, or 0."""
+    key: object
+    calls: set[str | None]
+    """The names of the functions that make its value."""
+
+
+@functools.lru_cache(maxsize=64)
+def _lines_on_disk(file: str) -> list[str]:
+    """Not through linecache, which the program's mocks reach and its tracebacks rely on."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError), open_source(file) as source:
+        return source.readlines()
+    return []
+
+
+def _lines(file: str) -> list[str]:
+    """A notebook's cells are only in linecache."""
+    return linecache.getlines(file) if file in linecache.cache else _lines_on_disk(file)
+
+
+def checksum(file: str) -> int | None:
+    """Of the lines that were read for this recording."""
+    return of_lines(lines) if (lines := _lines(file)) else None
+
+
+def source_line(file: str, line: int) -> str:
+    """One that begins inside a string gets opening quotes, so that sharing knows it for text."""
+    text = "".join(_lines(file)[line - 1 : line]).strip()[:_LONGEST_SOURCE]
+    return printable('"""' + text if line in _inside_strings(file) else text)
+
+
+@functools.lru_cache(maxsize=64)
+def _inside_strings(file: str) -> set[int]:
+    """The lines that begin inside a string. Python's own tokenizer would hold the program up."""
+    text, inside, line, seen = "".join(_lines(file)), set[int](), 1, 0
+    for found in _STRING_OR_COMMENT.finditer(text):
+        if breaks := found[0].count("\n"):
+            line, seen = line + text.count("\n", seen, found.start()), found.start()
+            inside.update(range(line + 1, line + breaks + 1))
+    return inside
+
+
+class SourceIndex:
+    def __init__(self) -> None:
+        _lines_on_disk.cache_clear()  # A file may have been edited since the last recording.
+        _inside_strings.cache_clear()
+        self._unread: dict[str, Iterator[None]] = {}
+        self._files: dict[str, dict[str, list[_Write]]] = {}
+        self._comprehensions: dict[tuple[str, int], str] = {}
+        self._feeding_backward: set[str] = set()
+        self._calls: list[tuple[str, str | None, str, int]] = []
+        """A method or a keyword, what it is called on, a file and a line."""
+        self.ran: set[tuple[str, int]] = set()
+        """Lines that were seen in a stack."""
+
+    def add_file(self, file: str) -> None:
+        if file not in self._files:
+            self._files[file], self._unread[file] = {}, self._read(file)
+
+    def read_files(self, deadline: float, thorough: bool) -> None:
+        """Goes on with the files that were added, as far as there is time."""
+        for file, stages in list(self._unread.items()):
+            if thread_time() > deadline:
+                return
+            if thorough or len(_lines(file)) <= _LARGEST_USUAL_FILE:
+                if any(thread_time() > deadline for _ in stages):
+                    return
+                del self._unread[file]
+
+    def _read(self, file: str) -> Iterator[None]:
+        """Yields wherever it can be left for later."""
+        lines = _lines(file)
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                tree = ast.parse("".join(lines) if len(lines) <= _LARGEST_FILE else "")
+            for name, write in _writes(tree, 0, False):
+                self._files[file].setdefault(name, []).append(write)
+                yield
+            self._comprehensions |= {(file, line): name for line, name in _comprehensions(tree)}
+            yield
+            self._feeding_backward |= feeding_backward(tree)
+            yield
+            self._calls += [(name, on, file, line) for name, on, line in _calls(tree)]
+
+    def list_being_built(self, file: str, line: int) -> str | None:
+        """If the line is in a list comprehension, the name that its result will get."""
+        return self._comprehensions.get((file, line))
+
+    def feeds_backward(self, targets: Iterable[Target]) -> bool:
+        return any(target.name in self._feeding_backward for target in targets)
+
+    def calls(self, method: str, on_any_of: set[str]) -> list[Line]:
+        """The last comes first."""
+        found = [one[2:] for one in self._calls if one[0] == method and one[1] in on_any_of]
+        return _sources(sorted(found, reverse=True))
+
+    def asking_for_checkpoints(self) -> list[Line]:
+        return _sources(one[2:] for one in self._calls if one[0] != "eval")
+
+    def lines(self, targets: Iterable[Target]) -> list[Line]:
+        """Likeliest first. Of two that do the same, one that was seen to run comes first."""
+        ranked = []
+        for target in targets:
+            if target.code is not None and target.name == target.code.co_name:
+                # A function on a cycle of its own.
+                ranked.append((ADDS, False, target.code.co_filename, target.code.co_firstlineno))
+            if target.line is not None:
+                ranked.append((OTHER, False, *target.line))
+            for file, index in self._files.items():
+                for write in index.get(target.name, ()):
+                    if _matches(write, file, target):
+                        ran = (file, write.line) in self.ran or target.kind in write.calls
+                        ranked.append((write.rank, not ran, file, write.line))
+        return _sources(place[2:] for place in sorted(ranked))
+
+
+def _sources(places: Iterable[tuple[str, int]]) -> list[Line]:
+    first = list(dict.fromkeys(places))[:MOST_LINES]
+    return [(printable(file), line, source_line(file, line)) for file, line in first]
+
+
+def _calls(tree: ast.AST) -> Iterator[tuple[str, str | None, int]]:
+    """Those that ask for checkpointing, and `eval()`."""
+    for node in ast.walk(tree):
+        name = node.arg if isinstance(node, ast.keyword) else None
+        on = None
+        if isinstance(node, ast.Call):
+            name = name_of(node.func)
+            on = name_of(node.func.value) if isinstance(node.func, ast.Attribute) else None
+        if name and (name == "eval" or any(part in name for part in _ASKING_FOR_CHECKPOINTS)):
+            yield name, on, getattr(node, "lineno", 0)
+
+
+def _matches(write: _Write, file: str, target: Target) -> bool:
+    if None not in (write.key, target.key) and write.key != target.key:
+        return False
+    if target.code is not None:
+        code = target.code
+        here = (
+            write.function == code.co_firstlineno
+            or target.name in code.co_cellvars + code.co_freevars
+        )
+        return not write.is_attribute and file == code.co_filename and here
+    if target.file is not None:
+        # A function that sets the name makes a local of its own. One that adds to it may not.
+        here = write.function == 0 or write.rank == ADDS
+        return not write.is_attribute and target.file in (file, "") and here
+    return write.is_attribute
+
+
+def _writes(parent: ast.AST, function: int, initializing: bool) -> Iterator[tuple[str, _Write]]:
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            start = min(part.lineno for part in (node, *node.decorator_list))
+            yield from _writes(node, start, node.name == "__init__")
+            continue
+        for written, rank in _written(node):
+            key = None
+            while isinstance(written, ast.Subscript | ast.Call):
+                if isinstance(written, ast.Subscript):
+                    key = written.slice.value if isinstance(written.slice, ast.Constant) else None
+                    written = written.value
+                else:  # As in `log.setdefault(name, []).append(x)`.
+                    written = (
+                        written.func.value
+                        if isinstance(written.func, ast.Attribute)
+                        else written.func
+                    )
+            if name := name_of(written):
+                rank = INITIALIZES if initializing else rank
+                calls = {name_of(one.func) for one in ast.walk(node) if isinstance(one, ast.Call)}
+                yield (
+                    name,
+                    _Write(
+                        rank,
+                        written.lineno,
+                        isinstance(written, ast.Attribute),
+                        function,
+                        key,
+                        calls,
+                    ),
+                )
+        yield from _writes(node, function, initializing)
+
+
+def _comprehensions(tree: ast.AST) -> Iterator[tuple[int, str]]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign | ast.Return) and ast.ListComp in map(type, ast.walk(node)):
+            name = name_of(node.targets[0]) if isinstance(node, ast.Assign) else None
+            for line in range(node.lineno, (node.end_lineno or node.lineno) + 1):
+                yield line, name or "result"
+
+
+def _written(node: ast.AST) -> Iterator[tuple[ast.expr, int]]:
+    match node:
+        case ast.AugAssign(target=target, value=value):
+            yield target, INITIALIZES if _is_harmless(value) else ADDS
+        case ast.Call(func=ast.Attribute(value=target, attr=method), args=values) if is_adding(
+            method
+        ):
+            yield target, INITIALIZES if values and all(map(_is_harmless, values)) else ADDS
+        case ast.For(target=target):
+            yield from ((part, SETS) for part in _unpacked(target))
+        case ast.Assign(targets=targets, value=value):
+            yield from (
+                (part, _rank(part, value)) for target in targets for part in _unpacked(target)
+            )
+        case (
+            ast.AnnAssign(target=target, value=ast.expr() as value)
+            | ast.NamedExpr(target=target, value=value)
+        ):
+            yield target, _rank(target, value)
+
+
+def _unpacked(target: ast.expr) -> list[ast.expr]:
+    if isinstance(target, ast.Tuple | ast.List):
+        return [part for element in target.elts for part in _unpacked(element)]
+    return [target]
+
+
+def _is_harmless(value: ast.expr) -> bool:
+    """Whether it plainly holds no tensor."""
+    if isinstance(value, ast.Call):
+        return name_of(value.func) in ("item", "tolist", "float", "int", "len", "str")
+    if isinstance(value, ast.Tuple | ast.List):
+        return all(map(_is_harmless, value.elts))
+    return isinstance(value, ast.Constant) or (
+        isinstance(value, ast.Dict) and all(map(_is_harmless, value.values))
+    )
+
+
+def _rank(target: ast.expr, value: ast.expr) -> int:
+    if _is_harmless(value):
+        return INITIALIZES
+    feeds_itself = any(name_of(part) == name_of(target) for part in ast.walk(value))
+    return ADDS if isinstance(target, ast.Subscript) or feeds_itself else SETS
