@@ -15,8 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from whyoom._import_hook import when_imported
 from whyoom._launch.order import Order
-from whyoom._virtual import imports
+from whyoom._virtual import patching
 
 _SAMPLED_VALUES = 32
 _numbers = itertools.count(1)
@@ -24,7 +25,7 @@ _numbers = itertools.count(1)
 
 def before_torch(order: Order) -> None:
     random.seed(0)
-    imports.when_imported("numpy.random")(lambda module: module.seed(0))
+    when_imported("numpy.random")(lambda module: module.seed(0))
 
 
 def after_torch(order: Order) -> None:
@@ -32,13 +33,13 @@ def after_torch(order: Order) -> None:
 
     torch.manual_seed(0)
     observer = _Observer(Path(order.folder, "observations"), order.rehearses)
-    imports.replace(torch.autograd, "backward", observer.backward)
-    imports.replace(torch, "save", observer.save)
-    imports.replace(torch.Tensor, "numpy", observer.export)
-    imports.replace(logging.Logger, "callHandlers", observer.log)
+    patching.replace(torch.autograd, "backward", observer.backward)
+    patching.replace(torch, "save", observer.save)
+    patching.replace(torch.Tensor, "numpy", observer.export)
+    patching.replace(logging.Logger, "callHandlers", observer.log)
     # A copy of a module, such as a moving average, is made without `__init__`.
     for method in ("__init__", "__setstate__"):
-        imports.replace(torch.nn.Module, method, observer.make_module)
+        patching.replace(torch.nn.Module, method, observer.make_module)
 
 
 class _Observer:

@@ -6,8 +6,9 @@ Inductor still plans its buffers and writes the code that allocates them, so tho
 from types import SimpleNamespace
 from typing import Any
 
+from whyoom._import_hook import when_imported
 from whyoom._virtual import remarks
-from whyoom._virtual.imports import replace, when_imported
+from whyoom._virtual.patching import replace
 
 
 def _compile(*_: Any, **__: Any) -> SimpleNamespace:

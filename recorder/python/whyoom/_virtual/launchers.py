@@ -5,8 +5,9 @@ import subprocess
 import sys
 from typing import Any
 
+from whyoom._import_hook import when_imported
 from whyoom._launch import job
-from whyoom._virtual.imports import changing, replace, when_imported
+from whyoom._virtual.patching import changing, replace
 
 
 def leave_unless_first() -> None:

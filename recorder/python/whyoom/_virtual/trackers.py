@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlparse
 
+from whyoom._import_hook import when_imported
 from whyoom._virtual import remarks
-from whyoom._virtual.imports import changing, replace, when_imported
+from whyoom._virtual.patching import changing, replace
 
 _SWITCHES = {
     "WANDB_MODE": "disabled",

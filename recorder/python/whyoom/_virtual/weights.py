@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whyoom._virtual import imports, storages, values
+from whyoom._virtual import patching, storages, values
 from whyoom._virtual.call import Call
 
 _weights = storages.ByStorage[bool]()
@@ -101,4 +101,4 @@ def _map(original: Callable[..., Any], filename: str, *arguments: Any, **keyword
 
 def install() -> None:
     torch.nn.modules.module.register_module_parameter_registration_hook(_register)
-    imports.replace(torch.UntypedStorage, "from_file", _map)
+    patching.replace(torch.UntypedStorage, "from_file", _map)

@@ -13,23 +13,27 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
 from types import ModuleType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 _ORDER = os.environ.get("WHYOOM_RUN", "")
 _PROCESS = os.getpid()
 _OLDEST_PYTHON = (3, 10)
 
 
-def _call(module: str, function: str) -> None:
-    if "whyoom" not in sys.modules:
-        # By path: the program's folder or another environment may hide the package.
-        package = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
-        spec = importlib.machinery.PathFinder.find_spec("whyoom", [package])
+def _import_from(folder: str, name: str) -> ModuleType:
+    """Imports by path, since the program's folder or another environment may hide whyoom."""
+    if name not in sys.modules:
+        spec = importlib.machinery.PathFinder.find_spec(name, [folder])
         assert spec is not None and spec.loader is not None
-        sys.modules["whyoom"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["whyoom"])
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def _call(module: str, function: str) -> None:
+    _import_from(os.path.dirname(_PACKAGE), "whyoom")
     order = importlib.import_module("whyoom._launch.order").Order.parse(_ORDER)
     getattr(importlib.import_module(module), function)(order)
 
@@ -59,29 +63,9 @@ def _report() -> None:
             _call("whyoom._launch.aftermath", "at_exit")
 
 
-class _AfterTorch:
-    """Starts right after the program's own import, so that variables it sets first still count."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name != "torch":
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is None or spec.loader is None:
-            return spec
-        loader, execute = spec.loader, spec.loader.exec_module
-
-        def execute_and_record(module: ModuleType) -> None:
-            del loader.exec_module
-            execute(module)
-            sys.meta_path.remove(self)
-            _start_recording()
-            _prepare_trial("after_torch")
-
-        loader.exec_module = execute_and_record  # type: ignore[method-assign]
-        return spec
+def _after_torch(_: ModuleType) -> None:
+    _start_recording()
+    _prepare_trial("after_torch")
 
 
 def _chain() -> None:
@@ -98,7 +82,8 @@ def _chain() -> None:
 
 
 if _ORDER:
-    sys.meta_path.insert(0, _AfterTorch())
+    # Only this one file, so that a Python which never imports torch never loads the package.
+    _import_from(_PACKAGE, "whyoom._import_hook").when_imported("torch")(_after_torch)
     if os.environ.setdefault("WHYOOM_PYTHON", str(_PROCESS)) == str(_PROCESS):
         atexit.register(_report)  # The first to be registered is the last to run.
     if sys.version_info >= _OLDEST_PYTHON:
