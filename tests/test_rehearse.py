@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import virtual_gpu
 from harness import CPU, MIB, PROGRAMS, ask, call, device, marked_lines, problems, run, whyoom
-from whyoom._virtual import launch
 
 pytestmark = pytest.mark.cuda
 
@@ -49,7 +49,7 @@ def test_every_function_that_torch_imports_is_modelled_or_refused():
     imported = symbols("-u", *Path(torch.__file__).with_name("lib").glob("lib*.so"))
     needs_a_gpu = re.compile(r"(__cuda|cuda|cu|cublas|cudnn|cufft|cusolver|cusparse|nccl)[A-Z]")
     is_answered_by_the_real_one = re.compile(r"Version|Error(String)?$|GetProperty")
-    ours = symbols("--defined-only", Path(launch.__file__).with_name("libcuda.so.1"))
+    ours = symbols("--defined-only", virtual_gpu.FOLDER / "libcuda.so.1")
     wanted = {name for name in imported if needs_a_gpu.match(name)}
     assert len(wanted) > 400
     assert {name for name in wanted - ours if not is_answered_by_the_real_one.search(name)} == set()

@@ -1,30 +1,25 @@
 """Puts the wheel's virtual GPU in place, alone: tensors have no values, and nothing is diverted."""
 
-import atexit
-import functools
-import shutil
-import tempfile
+import sys
 from pathlib import Path
 
-from whyoom._virtual import launch
+import whyoom
 
 MIB = 1 << 20
+FOLDER = Path(whyoom.__file__).with_name("_virtual")
+LIBRARIES = ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
 
 
 def is_possible():
-    return launch.obstacle() is None
+    import torch
 
-
-@functools.cache
-def _preload():
-    folder = tempfile.mkdtemp()
-    atexit.register(shutil.rmtree, folder)
-    return launch.preload(Path(folder))
+    return sys.platform == "linux" and (torch.version.cuda or "").startswith(("12.", "13."))
 
 
 def environment(mb=8192, **settings):
     """`context_mb=300` becomes WHYOOM_GPU_CONTEXT, and so on. See virtual-gpu/src/settings.rs."""
-    variables = {"WHYOOM_GPU": "H100", "LD_PRELOAD": _preload(), "CUDA_VISIBLE_DEVICES": "0,1"}
+    preload = " ".join(str(FOLDER / name) for name in LIBRARIES)
+    variables = {"WHYOOM_GPU": "H100", "LD_PRELOAD": preload, "CUDA_VISIBLE_DEVICES": "0,1"}
     for name, value in (settings | {"capacity_mb": mb}).items():
         scale = MIB if name.endswith("_mb") else 1
         variables[f"WHYOOM_GPU_{name.removesuffix('_mb').upper()}"] = str(int(value) * scale)

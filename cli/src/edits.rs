@@ -7,7 +7,6 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::{Value, json};
 use whyoom_model::{
     digest::Frame,
     facts,
@@ -15,7 +14,7 @@ use whyoom_model::{
     run::Run,
 };
 use whyoom_report::{EditKind, Finding, Report, words};
-use whyoom_trace::{Fact, SafeEdit, SourceLine};
+use whyoom_trace::{Fact, Part, SafeEdit, SourceLine};
 
 use crate::{files, host::Host, terminal::Result};
 
@@ -33,8 +32,54 @@ pub struct Edit {
     /// of several lines.
     pub before: Vec<String>,
     pub after: Vec<String>,
-    /// What only the engine reads: ranges of text, and a checksum of the file.
-    replacements: Value,
+    replacements: Replacements,
+}
+
+/// The change itself. Only the engine reads it, when it is asked to [`combine`] edits.
+#[derive(Clone, Serialize, Deserialize)]
+struct Replacements {
+    /// Of the file as it was when the edit was proposed.
+    crc32: u32,
+    /// The start and the end of each range of characters, and the text that replaces it.
+    ranges: Vec<(usize, usize, String)>,
+}
+
+/// A file and a line number.
+type Place = (String, u32);
+
+/// `whyoom._source.edits.request` has the same types in Python.
+#[derive(Serialize)]
+struct ProposalRequest<'a> {
+    /// No file will be written. See [`propose`].
+    only_reads: bool,
+    script: &'a str,
+    /// Of each source file that was seen to run, as it was then.
+    checksums: BTreeMap<&'a str, u32>,
+    findings: Vec<FindingRequest<'a>>,
+    /// How many places in the program were seen to call backward.
+    backward_sites: usize,
+    /// The lines that made part of a graph which backward then ran.
+    trained_lines: BTreeSet<Place>,
+    /// The stack of each place that made a node of a recorded graph.
+    graph_stacks: BTreeSet<Vec<Place>>,
+}
+
+#[derive(Serialize)]
+struct FindingRequest<'a> {
+    /// The kind of edit that would fix it, if there is one.
+    edit: Option<EditKind>,
+    /// The way from a variable to the tensors.
+    path: &'a [Part],
+    /// False if the finding is only inferred, which makes any edit for it unsafe.
+    is_measured: bool,
+    /// The variable holds the memory through an autograd graph, and not directly.
+    through_graph: bool,
+    /// The lines that the finding blames, the likeliest first.
+    lines: &'a [Frame],
+    /// The calls that led to those lines, the innermost first.
+    callers: &'a [Frame],
+    /// The stack at the peak. It is sent only for a `del`, which must come before the peak.
+    peak: Vec<Place>,
 }
 
 #[derive(Deserialize)]
@@ -54,49 +99,53 @@ pub struct EditedFile {
     pub patch: Vec<u8>,
 }
 
-fn ask<T: DeserializeOwned>(host: &dyn Host, function: &str, request: Value) -> Result<T> {
-    let answer = host.edit_engine(function, &request.to_string())?;
+fn ask<T: DeserializeOwned>(
+    host: &dyn Host,
+    function: &str,
+    request: &impl Serialize,
+) -> Result<T> {
+    let request = serde_json::to_string(request).map_err(|error| error.to_string())?;
+    let answer = host.edit_engine(function, &request)?;
     serde_json::from_str::<Result<T>>(&answer).map_err(|error| error.to_string())?
 }
 
 /// A trace may be a stranger's, so files to be edited must be under the working folder. If the caller
 /// `only_reads`, they may be anywhere, provided that they have the recorded checksums.
-pub fn propose(
+pub fn propose<'a>(
     host: &dyn Host,
     run: &Run,
-    findings: &[Finding],
+    findings: &'a [Finding],
     only_reads: bool,
 ) -> Result<Proposals> {
     let (digest, catalog) = (&run.digest, &run.stages.catalog);
-    let lines = |frames: &[Frame]| -> Vec<(String, u32)> {
+    let lines = |frames: &[Frame]| -> Vec<Place> {
         frames.iter().map(|frame| (frame.file.to_string(), frame.line)).collect()
     };
-    let finding = |it: &Finding| {
+    let finding = |finding: &'a Finding| FindingRequest {
+        edit: finding.edit_kind,
+        path: &finding.path.parts,
+        is_measured: finding.is_measured(),
+        through_graph: finding.is_held_through_graph,
+        lines: &finding.locations,
+        callers: &finding.callers,
         // Finding the peak's stack replays the trace, and only a `del` needs it.
-        let peak =
-            if it.edit_kind == Some(EditKind::Delete) { peak_stack(run, it) } else { Vec::new() };
-        json!({
-            "edit": it.edit_kind, "path": it.path.parts, "is_measured": it.is_measured(),
-            "lines": it.locations, "callers": it.callers, "through_graph": it.is_held_through_graph,
-            "peak": lines(&peak),
-        })
+        peak: match finding.edit_kind {
+            Some(EditKind::Delete) => lines(&peak_stack(run, finding)),
+            _ => Vec::new(),
+        },
     };
     let sites = facts!(catalog, Graph).flat_map(|graph| &graph.groups).map(|group| group.site);
     let stacks = sites.collect::<BTreeSet<_>>().into_iter().map(|site| lines(&catalog.stack(site)));
-    let checksums = facts!(catalog, Checksum).map(|it| (&*it.file, it.crc32));
-    ask(
-        host,
-        "propose",
-        json!({
-            "only_reads": only_reads,
-            "script": digest.environment.script,
-            "checksums": checksums.collect::<BTreeMap<_, _>>(),
-            "findings": findings.iter().map(finding).collect::<Vec<_>>(),
-            "backward_sites": digest.autograd.calls.len(),
-            "trained_lines": run.stages.trained_lines(),
-            "graph_stacks": stacks.collect::<BTreeSet<_>>(),
-        }),
-    )
+    let request = ProposalRequest {
+        only_reads,
+        script: &digest.environment.script,
+        checksums: facts!(catalog, Checksum).map(|it| (&*it.file, it.crc32)).collect(),
+        findings: findings.iter().map(finding).collect(),
+        backward_sites: digest.autograd.calls.len(),
+        trained_lines: run.stages.trained_lines(),
+        graph_stacks: stacks.collect(),
+    };
+    ask(host, "propose", &request)
 }
 
 /// The frames that were running at the peak. Empty if a thinned trace lacks that moment.
@@ -118,7 +167,7 @@ fn peak_stack(run: &Run, finding: &Finding) -> Vec<Frame> {
 
 /// The files with all of the edits made. `None` if two edits touch each other.
 pub fn combine(host: &dyn Host, edits: &[&Edit]) -> Result<Option<Vec<EditedFile>>> {
-    ask(host, "combine", json!(edits))
+    ask(host, "combine", &edits)
 }
 
 /// Gives a run the safe edits that its report shows, if its trace has none yet and its source is at

@@ -112,6 +112,15 @@ pub fn refuse_other_kind(output: &Path, ending: &str, inputs: &[PathBuf]) -> Res
     }
 }
 
+/// A new folder that only this user can enter. The caller removes it, or leaves it to the user.
+pub fn temporary_folder() -> Result<PathBuf> {
+    let mut builder = tempfile::Builder::new();
+    #[cfg(unix)]
+    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+    let folder = builder.prefix("whyoom-").tempdir().map(tempfile::TempDir::keep);
+    folder.map_err(|error| io_problem(&std::env::temp_dir(), &error))
+}
+
 fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

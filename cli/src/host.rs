@@ -1,69 +1,23 @@
 //! What the command needs from the Python that it is installed in.
 
-use std::{
-    collections::BTreeMap,
-    ffi::OsString,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use crate::terminal::Result;
 
-/// A real run, with no sandbox.
-pub struct Launch {
-    /// It starts with the path of an executable.
-    pub command: Vec<OsString>,
-    pub output: PathBuf,
-    pub overwrite: bool,
-    pub capacity: Option<u64>,
-    pub steps: Option<u64>,
-    /// Otherwise this process may become the command.
-    pub must_return: bool,
-}
-
-pub struct Launched {
-    /// Negative for a signal.
-    pub status: i64,
-    pub traces: Vec<PathBuf>,
-}
-
-/// How to record a run in the sandbox. It is sent to Python as JSON.
-#[derive(Clone, Default, serde::Serialize)]
-pub struct Recording {
-    pub capacity: Option<u64>,
-    pub steps: Option<u64>,
-    /// The program is ended once its steps repeat.
-    pub settles: bool,
-    /// The virtual GPU's settings, as environment variables. With none, the real GPUs are used.
-    pub virtual_gpu: Option<BTreeMap<String, String>>,
-    /// The program is seeded, and its losses and weights are listed.
-    pub observes: bool,
-}
-
 pub trait Host {
-    /// The folder of the files that ship with whyoom.
-    fn package(&self) -> Result<PathBuf>;
-    fn has_torch(&self) -> Result<bool>;
-    fn why_not_rehearse(&self) -> Result<Option<String>>;
+    /// The path of the Python interpreter.
     fn python(&self) -> Result<PathBuf>;
-    /// Runs a command under the recorder. If this process becomes the command, then
-    /// [`crate::RunReport`] is used at its end.
-    fn launch(&self, launch: Launch) -> Result<Launched>;
-    /// The environment in which a command records to `trace`, and keeps its other files in `folder`.
-    fn environment(
-        &self,
-        recording: &Recording,
-        trace: &Path,
-        folder: &Path,
-    ) -> Result<BTreeMap<OsString, OsString>>;
-    /// With `overwrite`, removes the traces of an earlier job of that name. Otherwise, returns a
-    /// name like it that no job has.
-    fn make_room(&self, trace: &Path, overwrite: bool) -> Result<PathBuf>;
-    /// By the kernel, since the machine started.
-    fn kills_for_memory(&self) -> Result<u64>;
+    /// The folder of whyoom's Python package, which also holds the page and the virtual GPU.
+    fn package(&self) -> Result<PathBuf>;
+    /// The folder of the `torch` package, if it is installed.
+    fn torch_folder(&self) -> Result<Option<PathBuf>>;
+    /// Runs `work` in a fork of this process that is no child of it, gets none of its signals, and
+    /// keeps only its standard error. Returns false at once on a system that cannot do that.
+    fn run_detached(&self, work: &dyn Fn()) -> bool;
     /// Calls a function of `whyoom._source.edits.engine`, which takes and returns JSON.
     fn edit_engine(&self, function: &str, request: &str) -> Result<String>;
     /// Returns whether a browser was found.
     fn open_in_browser(&self, page: &Path) -> Result<bool>;
-    /// Whether and how recording works here.
+    /// The lines of `whyoom doctor` that say whether and how recording works in this Python.
     fn doctor(&self) -> Result<String>;
 }

@@ -29,13 +29,6 @@ pub fn packaged(host: &dyn Host, name: &str) -> Result<String> {
     })
 }
 
-pub fn temporary_folder() -> Result<PathBuf> {
-    let folder = tempfile::Builder::new().prefix("whyoom-").tempdir();
-    folder
-        .map(tempfile::TempDir::keep)
-        .map_err(|error| files::io_problem(&std::env::temp_dir(), &error))
-}
-
 /// The page with the traces inside, unredacted.
 pub fn page_of(host: &dyn Host, paths: &[PathBuf]) -> Result<String> {
     let traces = files::map_traces(paths, |trace| Ok(trace.to_bytes()))?;
@@ -47,8 +40,8 @@ pub fn page_of(host: &dyn Host, paths: &[PathBuf]) -> Result<String> {
 
 pub fn view(host: &dyn Host, paths: &[PathBuf], output: Option<PathBuf>) -> Result<i64> {
     let page = page_of(host, paths)?;
-    let output =
-        output.map_or_else(|| temporary_folder().map(|folder| folder.join("trace.html")), Ok)?;
+    let output = output
+        .map_or_else(|| files::temporary_folder().map(|folder| folder.join("trace.html")), Ok)?;
     files::refuse_other_kind(&output, "html", paths)?;
     files::write(&output, page.as_bytes(), paths)?;
     let opened = host.open_in_browser(&output)?;

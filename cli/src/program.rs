@@ -28,7 +28,7 @@ impl Program {
                 ));
             }
             _ if words[0] == "-m" || is_python_script(first) => {
-                if !host.has_torch()? {
+                if host.torch_folder()?.is_none() {
                     return Err("torch is not installed in this Python; install it, or install whyoom where torch is".into());
                 }
                 [&[python.into()], words].concat()

@@ -1,73 +1,58 @@
-//! `whyoom rehearse`: `run`, on a virtual GPU and in a sandbox.
+//! `whyoom rehearse`: like `whyoom run`, but on a virtual GPU and in a sandbox.
 
 use std::{
     ffi::OsString,
+    fs, io,
     path::{Path, PathBuf},
 };
 
-use whyoom_projection::gpus::NCCL_IN_CONTEXTS;
 use whyoom_report::sandbox;
 use whyoom_trace::Bytes;
 
 use crate::{
     arguments::{Rehearse, Steps},
     files,
-    host::{Host, Recording},
+    host::Host,
+    launch::{Recording, VirtualGpu, kills_for_memory, trace_names},
     program::Program,
     run_report::RunReport,
     terminal::{Result, say},
     trial::Trial,
 };
 
-/// torch is built for no more in one machine. A larger job is taken to have nodes of eight.
-const MOST_IN_A_NODE: u32 = 16;
-const USUAL_NODE: u32 = 8;
-
 impl Rehearse {
+    fn virtual_gpu(&self) -> VirtualGpu {
+        VirtualGpu {
+            model: self.gpu,
+            count: self.gpus,
+            capacity: self.capacity.map(|size| size.0),
+            context: self.context.map(|size| size.0),
+        }
+    }
+
+    /// The memory of each virtual GPU, in bytes.
     pub fn capacity(&self) -> u64 {
-        self.capacity.map_or(self.gpu.capacity, |size| size.0)
+        self.virtual_gpu().capacity()
     }
 
-    pub fn context(&self) -> u64 {
-        self.context.map_or(self.gpu.context, |size| size.0)
-    }
-
+    /// Fails, with the reason, if this rehearsal is not possible here.
     pub fn check(&self, host: &dyn Host) -> Result<()> {
-        if let Some(obstacle) = host.why_not_rehearse()? {
-            return Err(format!("cannot rehearse: {obstacle}"));
-        }
-        match self.context() < self.capacity() {
-            true => Ok(()),
-            false => Err(format!(
-                "a context of {} leaves nothing of {}; lower --context",
-                Bytes(self.context()),
-                Bytes(self.capacity())
-            )),
-        }
+        self.virtual_gpu().check(host)
     }
 
+    /// A run of `command` with these options.
     pub fn trial(&self, command: Vec<OsString>) -> Trial {
-        let nccl = if self.context.is_some() { 0 } else { NCCL_IN_CONTEXTS * self.context() };
-        let devices = if self.gpus > MOST_IN_A_NODE { USUAL_NODE } else { self.gpus };
-        let numbers = [
-            ("DEVICES", devices.into()),
-            ("CAPACITY", self.capacity()),
-            ("CONTEXT", self.context()),
-            ("NCCL", nccl),
-        ];
-        let variables = (numbers.into_iter())
-            .map(|(name, number)| (format!("WHYOOM_GPU_{name}"), number.to_string()))
-            .chain([("WHYOOM_GPU".into(), self.gpu.name.into())]);
         let recording = Recording {
             steps: if let Some(Steps::Count(count)) = self.steps { Some(count) } else { None },
-            settles: self.steps.is_none(),
-            virtual_gpu: Some(variables.collect()),
+            ends_when_settled: self.steps.is_none(),
             ..Recording::default()
         };
-        Trial { command, recording, rules: self.isolation.rules(), is_quiet: false }
+        let (virtual_gpu, rules) = (Some(self.virtual_gpu()), self.isolation.rules());
+        Trial { command, recording, virtual_gpu, rules, is_quiet: false }
     }
 }
 
+/// Returns the program's exit status, or the negated number of the signal that killed it.
 pub fn rehearse(host: &dyn Host, options: Rehearse) -> Result<i64> {
     options.check(host)?;
     let Program { command, name } = Program::find(host, &options.program)?;
@@ -83,18 +68,19 @@ pub fn rehearse(host: &dyn Host, options: Rehearse) -> Result<i64> {
         options.gpu.name,
         Bytes(options.capacity())
     ));
-    let kills = host.kills_for_memory()?;
+    let kills = kills_for_memory();
     let tried = options.trial(command).run(host)?;
-    let kernel_killed_one = host.kills_for_memory()? > kills;
+    let kernel_killed_one = kills_for_memory() > kills;
     let mut paths = Vec::new();
     if tried.traces.is_empty() {
         sandbox::obstacles(&tried.sandbox, tried.status != 0)
             .iter()
             .for_each(|obstacle| say(obstacle));
     } else {
-        let job = host.make_room(&output, options.output.is_some())?;
+        let job = job_name(&output, options.output.is_some())
+            .map_err(|error| files::io_problem(&output, &error))?;
         for (suffix, trace) in &tried.traces {
-            let path = with_suffix(&job, suffix);
+            let path = trace_names::with_suffix(&job, suffix);
             files::write(&path, &trace.to_bytes(), &[])?;
             paths.push(path);
         }
@@ -103,10 +89,15 @@ pub fn rehearse(host: &dyn Host, options: Rehearse) -> Result<i64> {
     Ok(tried.status)
 }
 
-/// `job.rank0.whyoom`, of `job.whyoom` and `.rank0`.
-fn with_suffix(job: &Path, suffix: &str) -> PathBuf {
-    let mut name = job.file_stem().unwrap_or_default().to_owned();
-    name.push(suffix);
-    job.extension().into_iter().for_each(|ending| name.extend([".".as_ref(), ending]));
-    job.with_file_name(name)
+/// The name to save the rehearsal's traces under. With `overwrite`, it is `wanted`, and an earlier
+/// job's traces are removed. Otherwise it is a name like `wanted` that no job has.
+fn job_name(wanted: &Path, overwrite: bool) -> io::Result<PathBuf> {
+    let wanted = std::path::absolute(wanted)?;
+    if overwrite {
+        return trace_names::remove_earlier_run(&wanted, None).map(|()| wanted);
+    }
+    let job = trace_names::claim_for_job(&wanted, None)?;
+    // A job of several ranks writes nothing under the bare name.
+    fs::remove_file(&job)?;
+    Ok(job)
 }

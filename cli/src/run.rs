@@ -8,7 +8,8 @@ use crate::{
     answers::report_on_recording,
     arguments::Run,
     files,
-    host::{Host, Launch, Launched},
+    host::Host,
+    launch::{Launch, Launched, Recording},
     pages,
     program::Program,
     run_report::RunReport,
@@ -27,14 +28,13 @@ fn record(host: &dyn Host, run: Run, must_return: bool) -> Result<Launched> {
     let overwrite = run.output.is_some();
     let output = run.output.unwrap_or_else(|| format!("{name}.whyoom").into());
     files::refuse_other_kind(&output, "whyoom", &[run.program[0].clone().into()])?;
-    let (capacity, steps) = (run.capacity.map(|size| size.0), run.steps);
-    host.launch(Launch { command, output, overwrite, capacity, steps, must_return }).map_err(|problem| {
-        format!("the trace cannot be written, or the command not started ({problem}); check both paths")
-    })
+    let capacity = run.capacity.map(|size| size.0);
+    let recording = Recording { capacity, steps: run.steps, ..Recording::default() };
+    Launch { command, output, overwrite, recording, must_return }.run(host)
 }
 
 pub fn demo(host: &dyn Host, folder: Option<PathBuf>) -> Result<i64> {
-    let folder = folder.map_or_else(pages::temporary_folder, Ok)?;
+    let folder = folder.map_or_else(files::temporary_folder, Ok)?;
     fs::create_dir_all(&folder).map_err(|error| files::io_problem(&folder, &error))?;
     let script = folder.join("leaky_training.py");
     files::write(&script, pages::packaged(host, "demo.py")?.as_bytes(), &[])?;

@@ -2,6 +2,7 @@
 
 use std::{fs, path::PathBuf};
 
+use signal_hook::consts::{SIGINT, SIGTERM};
 use whyoom_report::Format;
 use whyoom_trace::{End, Ending, Fact, Trace, text::printable};
 
@@ -13,9 +14,6 @@ use crate::{
 };
 
 const MOST_NAMED: usize = 4;
-/// By convention, these are the statuses of a program that has handled Ctrl-C or SIGTERM.
-const AFTER_SIGINT: i32 = 130;
-const AFTER_SIGTERM: i32 = 143;
 
 pub struct RunReport {
     traces: Vec<PathBuf>,
@@ -75,14 +73,22 @@ fn text_of(traces: &[PathBuf], report: impl FnOnce() -> Result<String>) -> Strin
 /// Corrects the ending of a trace whose process then exited with a status other than 0. Python
 /// does not tell its exit handlers of a `sys.exit(1)`, so the recorder has written `Finished`.
 pub fn note_exit_status(trace: &std::path::Path, status: i32, saw_ctrl_c: bool) {
-    let end = match status {
+    let end = match ending_by_signal(status) {
         // Lightning and click exit with 1 after Ctrl-C.
         _ if saw_ctrl_c => Ending::Interrupted.into(),
-        AFTER_SIGINT => Ending::Interrupted.into(),
-        AFTER_SIGTERM => Ending::Terminated.into(),
-        _ => End { ending: Ending::Exception, exception: "SystemExit".into() },
+        Some(ending) => ending.into(),
+        None => End { ending: Ending::Exception, exception: "SystemExit".into() },
     };
     files::append_facts(trace, &[Fact::End(end)]);
+}
+
+/// By convention, a program that has handled a signal exits with 128 plus the signal's number.
+pub fn ending_by_signal(status: i32) -> Option<Ending> {
+    match status.wrapping_sub(128) {
+        SIGINT => Some(Ending::Interrupted),
+        SIGTERM => Some(Ending::Terminated),
+        _ => None,
+    }
 }
 
 /// A helper process may import torch and allocate nothing. Its trace is only noise.

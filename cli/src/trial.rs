@@ -1,7 +1,7 @@
 //! One recorded run in the sandbox. `rehearse`, `fit` and `fix --verify` are made of these.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     env,
     ffi::OsString,
     fs, io,
@@ -15,7 +15,8 @@ use whyoom_trace::{Confinement, Ending, Fact, Listing, Sandbox, Trace, text};
 use crate::{
     arguments::Isolation,
     files,
-    host::{Host, Recording},
+    host::Host,
+    launch::{Recording, Request, VirtualGpu},
     terminal::Result,
 };
 
@@ -26,7 +27,7 @@ const TRACES: &str = "recorded";
 const STEM: &str = "trial";
 const OUTPUT: &str = "output";
 const ERRORS: &str = "errors";
-/// `whyoom._launch.observe` writes this one.
+/// `whyoom._launch.results` writes this one.
 const OBSERVATIONS: &str = "observations";
 /// An error is in the last lines of what a program says.
 const LAST_LINES: usize = 20;
@@ -36,6 +37,8 @@ pub struct Trial {
     /// It starts with the path of an executable.
     pub command: Vec<OsString>,
     pub recording: Recording,
+    /// With none, the program runs on the machine's own devices.
+    pub virtual_gpu: Option<VirtualGpu>,
     pub rules: Rules,
     /// What it prints is kept, and not shown.
     pub is_quiet: bool,
@@ -61,14 +64,36 @@ impl Isolation {
 }
 
 impl Trial {
+    fn environment(
+        &self,
+        host: &dyn Host,
+        outbox: &Path,
+    ) -> io::Result<BTreeMap<OsString, OsString>> {
+        let trace = outbox.join(TRACES).join(STEM).with_extension("whyoom");
+        let mut request = Request::new(&trace, outbox, self.recording.clone());
+        if self.virtual_gpu.is_some() {
+            let package = host.package().map_err(io::Error::other)?;
+            request.preload = Some(VirtualGpu::link_libraries(&package, outbox)?);
+        }
+        let mut variables = request.environment(host).map_err(io::Error::other)?;
+        // Compiled modules would be discarded, and would crowd the report's list of written files.
+        variables.insert("PYTHONDONTWRITEBYTECODE".into(), "1".into());
+        if self.recording.lists_results {
+            // The order of a set of strings must be the same in the runs that are compared.
+            variables.entry("PYTHONHASHSEED".into()).or_insert("0".into());
+        }
+        if let Some((gpu, preload)) = self.virtual_gpu.zip(request.preload) {
+            gpu.add_to(&mut variables, &preload, outbox);
+        }
+        Ok(variables)
+    }
+
     pub fn run(&self, host: &dyn Host) -> Result<Tried> {
         let program = |outbox: &Path| {
             fs::create_dir(outbox.join(TRACES))?;
-            let trace = outbox.join(TRACES).join(STEM).with_extension("whyoom");
             Ok(Program {
                 command: self.command.clone(),
-                variables: (host.environment(&self.recording, &trace, outbox))
-                    .map_err(io::Error::other)?,
+                variables: self.environment(host, outbox)?,
                 logs: self.is_quiet.then(|| [OUTPUT, ERRORS].map(|name| outbox.join(name))),
             })
         };

@@ -1,60 +1,35 @@
 //! The command's exit statuses and files, with no Python.
 
 use std::{
-    cell::RefCell,
-    collections::BTreeMap,
     ffi::OsString,
     fs,
     path::{Path, PathBuf},
 };
 
-use whyoom_cli::{Host, Launch, Launched, Recording, RunReport};
+use whyoom_cli::{Host, RunReport};
 use whyoom_model::builder::Program;
 
-const CTRL_C_ON_WINDOWS: i64 = 0xC000_013A;
-
+/// A Python that cannot fork, so that `whyoom run` waits for its command.
 #[derive(Default)]
 struct Fake {
-    launched: RefCell<Vec<Launch>>,
+    python: PathBuf,
 }
 
 impl Host for Fake {
-    fn package(&self) -> Result<PathBuf, String> {
-        Err("no package".into())
-    }
-
-    fn has_torch(&self) -> Result<bool, String> {
-        Ok(true)
-    }
-
-    fn launch(&self, launch: Launch) -> Result<Launched, String> {
-        self.launched.borrow_mut().push(launch);
-        Ok(Launched { status: CTRL_C_ON_WINDOWS, traces: Vec::new() })
-    }
-
-    fn why_not_rehearse(&self) -> Result<Option<String>, String> {
-        Ok(Some("this torch has no CUDA".into()))
-    }
-
     fn python(&self) -> Result<PathBuf, String> {
-        Ok("/bin/python".into())
+        Ok(self.python.clone())
     }
 
-    fn environment(
-        &self,
-        _: &Recording,
-        _: &Path,
-        _: &Path,
-    ) -> Result<BTreeMap<OsString, OsString>, String> {
-        Err("no recorder".into())
+    fn package(&self) -> Result<PathBuf, String> {
+        Ok("/absent/whyoom".into())
     }
 
-    fn make_room(&self, trace: &Path, _: bool) -> Result<PathBuf, String> {
-        Ok(trace.into())
+    fn torch_folder(&self) -> Result<Option<PathBuf>, String> {
+        Ok(Some("/absent/torch".into()))
     }
 
-    fn kills_for_memory(&self) -> Result<u64, String> {
-        Ok(0)
+    fn run_detached(&self, _: &dyn Fn()) -> bool {
+        false
     }
 
     fn edit_engine(&self, _: &str, _: &str) -> Result<String, String> {
@@ -102,16 +77,23 @@ fn convert_never_overwrites_its_input() {
     assert_eq!(fs::read(&trace).unwrap(), before);
 }
 
+#[cfg(unix)]
 #[test]
 fn run_passes_the_programs_own_flags_on_and_returns_its_status() {
-    let host = Fake::default();
-    assert_eq!(
-        whyoom(&host, &["run", "--capacity", "1GiB", "-m", "train", "-o", "out"]),
-        CTRL_C_ON_WINDOWS
-    );
-    let launch = host.launched.into_inner().remove(0);
-    assert_eq!(launch.command, ["/bin/python", "-m", "train", "-o", "out"]);
-    assert_eq!((launch.capacity, launch.overwrite), (Some(1 << 30), false));
+    use std::os::unix::fs::PermissionsExt;
+    let folder = tempfile::tempdir().unwrap();
+    let (python, trace) = (folder.path().join("python"), folder.path().join("run.whyoom"));
+    let script = "#!/bin/sh\nprintf '%s\\n' \"$*\" \"$WHYOOM_RUN\" >\"$0.log\"\nexit 7\n";
+    fs::write(&python, script).unwrap();
+    fs::set_permissions(&python, fs::Permissions::from_mode(0o700)).unwrap();
+    let (host, trace_name) = (Fake { python }, trace.to_str().unwrap());
+    let words = ["run", "-o", trace_name, "--capacity", "1GiB", "-m", "train", "-o", "out"];
+    assert_eq!(whyoom(&host, &words), 7);
+    let log = fs::read_to_string(folder.path().join("python.log")).unwrap();
+    let (arguments, request) = log.split_once('\n').unwrap();
+    assert_eq!(arguments, "-m train -o out");
+    assert_eq!(whyoom_cli::Request::parse(request).unwrap().recording.capacity, Some(1 << 30));
+    assert!(!trace.exists(), "nothing was recorded, so no trace is left");
 }
 
 #[test]

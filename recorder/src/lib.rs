@@ -1,14 +1,16 @@
 //! `whyoom._native`: the recorder, and the `whyoom` command.
 //!
 //! [`sys`] sees torch's allocations and Python's frames, [`record`] turns them into a trace, and
-//! [`command`] calls the command's crate. The Python package beside this crate launches programs, and finds
-//! which variables hold which tensors.
+//! [`command`] and [`launch`] let Python call the command's crate. The Python package beside this
+//! crate finds which variables hold which tensors.
 
 // Where there are no hooks, nothing calls what takes their reports.
 #![cfg_attr(not(all(target_os = "linux", target_arch = "x86_64")), allow(dead_code))]
 
 mod command;
 mod exit;
+mod interpreter;
+mod launch;
 mod record;
 mod sys;
 
@@ -18,5 +20,6 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     command::register(module)?;
+    launch::register(module)?;
     record::api::register(module)
 }

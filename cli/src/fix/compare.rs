@@ -58,7 +58,7 @@ fn pattern(source: &str) -> Regex {
     Regex::new(source).expect("a fixed pattern")
 }
 
-/// One line of what `whyoom._launch.observe` lists. Numbers are text, since JSON has no NaN.
+/// One line of what `whyoom._launch.results` lists. Numbers are text, since JSON has no NaN.
 #[derive(Deserialize)]
 enum Observation {
     Loss(String),

@@ -14,8 +14,9 @@ use super::{
     relative,
 };
 use crate::{
-    arguments::{Fix, Rehearse, Steps},
-    host::{Host, Recording},
+    arguments::Fix,
+    host::Host,
+    launch::{Recording, VirtualGpu},
     terminal::{Result, print_to_stderr, say},
     trial::{Trial, Tried, ran_out},
 };
@@ -106,36 +107,18 @@ fn agreed_trial(
     }
     let command: Vec<OsString> =
         [host.python()?.into()].into_iter().chain(words.iter().map(Into::into)).collect();
-    let mut trial = match gpu {
-        Some(gpu) => {
-            let capacity =
-                rehearsed.filter(|_| options.gpu.is_none()).and_then(|it| it.capacity).map(Bytes);
-            let (steps, isolation) = (Some(Steps::Count(steps)), options.isolation.clone());
-            let rehearse = Rehearse {
-                gpu,
-                gpus: 1,
-                capacity,
-                context: None,
-                steps,
-                isolation,
-                output: None,
-                program: Vec::new(),
-            };
-            rehearse.check(host)?;
-            rehearse.trial(command)
-        }
-        None => {
-            let recording = Recording {
-                capacity: environment.capacity,
-                steps: Some(steps),
-                ..Recording::default()
-            };
-            let rules = whyoom_sandbox::Rules { allows_gpus: true, ..options.isolation.rules() };
-            Trial { command, recording, rules, is_quiet: true }
-        }
+    // A rehearsal is repeated with the capacity that it had, unless --gpu names another card.
+    let capacity = rehearsed.filter(|_| options.gpu.is_none()).and_then(|device| device.capacity);
+    let virtual_gpu = gpu.map(|model| VirtualGpu { model, count: 1, capacity, context: None });
+    virtual_gpu.iter().try_for_each(|gpu| gpu.check(host))?;
+    let recording = Recording {
+        capacity: environment.capacity.filter(|_| gpu.is_none()),
+        steps: Some(steps),
+        lists_results: true,
+        ..Recording::default()
     };
-    (trial.is_quiet, trial.recording.observes) = (true, true);
-    Ok(trial)
+    let rules = whyoom_sandbox::Rules { allows_gpus: gpu.is_none(), ..options.isolation.rules() };
+    Ok(Trial { command, recording, virtual_gpu, rules, is_quiet: true })
 }
 
 impl Verifier<'_> {

@@ -151,7 +151,7 @@ fn start(
     environment: &str,
     sees_reads: bool,
     steps: Option<u64>,
-    settles: bool,
+    ends_when_settled: bool,
     probe: Py<PyAny>,
 ) -> PyResult<()> {
     let mut environment: Environment = serde_json::from_str(environment).map_err(runtime_error)?;
@@ -160,7 +160,7 @@ fn start(
     environment.capabilities.extend(sees_reads.then_some(Capability::Reads));
     interpreter::AT_SAFE_POINT.get_or_init(|| probes::at_safe_point);
     THREAD.with(|thread| thread.nodes_seen.set(Some(hooks::nodes_made())));
-    begin(&environment, StepLimit::new(steps, settles));
+    begin(&environment, StepLimit::new(steps, ends_when_settled));
     with_state(|state| {
         hooks::watch_scopes(state.has_hooks);
         state.reads.steer(&mut state.journal);

@@ -26,8 +26,12 @@ pub struct StepLimit {
 }
 
 impl StepLimit {
-    pub fn new(wanted: Option<u64>, settles: bool) -> Self {
-        StepLimit { wanted, settling: settles.then(Settling::default), ..StepLimit::default() }
+    pub fn new(wanted: Option<u64>, ends_when_settled: bool) -> Self {
+        StepLimit {
+            wanted,
+            settling: ends_when_settled.then(Settling::default),
+            ..StepLimit::default()
+        }
     }
 
     /// Why the program is ended, if [`Settling`] has decided that.

@@ -74,12 +74,60 @@ pub fn use_own_descriptors() {
         if libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE) != 0
             && libc::unshare(libc::CLONE_FILES) == 0
         {
-            let open = std::fs::read_dir("/proc/thread-self/fd").into_iter().flatten().flatten();
-            let numbers: Vec<i32> =
-                open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-            for number in numbers {
-                libc::close(number);
-            }
+            close_descriptors_from(0);
         }
     }
+}
+
+/// # Safety
+/// Nothing may use a descriptor numbered `first` or higher afterwards, unless it opens it anew.
+#[cfg(target_os = "linux")]
+unsafe fn close_descriptors_from(first: i32) {
+    let open = std::fs::read_dir("/proc/thread-self/fd").into_iter().flatten().flatten();
+    let numbers: Vec<i32> =
+        open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for number in numbers.into_iter().filter(|&number| number >= first) {
+        // SAFETY: the caller's promise.
+        unsafe { libc::close(number) };
+    }
+}
+
+/// Runs `work` in a grandchild of this process, whose parent exits at once. So a program that later
+/// replaces this process finds no child that it did not start. Returns whether it could fork.
+#[cfg(target_os = "linux")]
+pub fn run_detached(_: pyo3::Python<'_>, work: &dyn Fn()) -> bool {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use pyo3::ffi;
+    // SAFETY: the GIL is held, and Python is told of the fork as `os.fork` would tell it. The command
+    // has started no other thread. Neither new process returns to the owners of its descriptors.
+    unsafe {
+        ffi::PyOS_BeforeFork();
+        let child = libc::fork();
+        if child == 0 {
+            block_signals();
+            libc::setsid();
+            if libc::fork() == 0 {
+                ffi::PyOS_AfterFork_Child();
+                // Whoever reads the command's output must not have to wait for this process too.
+                let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR);
+                libc::dup2(null, libc::STDIN_FILENO);
+                libc::dup2(null, libc::STDOUT_FILENO);
+                close_descriptors_from(libc::STDERR_FILENO + 1);
+                let _ = catch_unwind(AssertUnwindSafe(work));
+            }
+            libc::_exit(0);
+        }
+        ffi::PyOS_AfterFork_Parent();
+        if child > 0 {
+            libc::waitpid(child, std::ptr::null_mut(), 0);
+        }
+        child > 0
+    }
+}
+
+/// The watcher of `whyoom run` reads `/proc`, so other systems have no use for this.
+#[cfg(not(target_os = "linux"))]
+pub fn run_detached(_: pyo3::Python<'_>, _: &dyn Fn()) -> bool {
+    false
 }

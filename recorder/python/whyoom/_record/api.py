@@ -11,7 +11,6 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from whyoom import _native
-from whyoom._launch import job, trace_names
 
 if TYPE_CHECKING:
     from whyoom._record.session import Session
@@ -53,8 +52,8 @@ class Recording:
         import multiprocessing
 
         if getattr(multiprocessing.current_process(), "_inheriting", False):
-            return trace_names.of_process(self.path)
-        return self._wanted or trace_names.claim(trace_names.of_place(self.path, job.place()))
+            return _native.claim_trace_for_process(self.path)
+        return self._wanted or _native.claim_trace_for_rank(self.path)
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
@@ -134,7 +133,7 @@ def now(path: str | os.PathLike[str] | None = None) -> Recording:
 
     if Session.current is not None:
         raise RuntimeError(f"whyoom is recording to {Session.current.path}; its report has more")
-    with Recording(path or trace_names.claim(Path("now.whyoom").absolute()), None) as recording:
+    with Recording(path or _native.claim_trace(Path("now.whyoom").absolute()), None) as recording:
         _native.search_now()
     return recording
 

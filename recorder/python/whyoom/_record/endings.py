@@ -2,9 +2,10 @@
 
 import errno
 import re
-from signal import SIGINT, SIGTERM
 
 import torch
+
+from whyoom import _native
 
 _MESSAGES = {
     "DefaultCPUAllocator": "OutOfMemory",
@@ -57,7 +58,8 @@ def ending(error: BaseException | None) -> dict[str, str]:
         return {"ending": "Finished"}
     if isinstance(error, KeyboardInterrupt):
         return {"ending": "Interrupted"}
-    if isinstance(error, SystemExit) and error.code in (128 + SIGINT, 128 + SIGTERM):
-        return {"ending": "Interrupted" if error.code == 128 + SIGINT else "Terminated"}
+    status = error.code if isinstance(error, SystemExit) else None
+    if isinstance(status, int) and (by_signal := _native.ending_by_signal(status & 0xFF)):
+        return {"ending": by_signal}
     other = "LibraryFailed" if _LIBRARY_FAILED.search(_text(error)) else "Exception"
     return {"ending": out_of_memory(error) or other, "exception": type(error).__name__}

@@ -18,7 +18,6 @@ import torch
 from torch import distributed
 
 from whyoom import _native
-from whyoom._launch import job
 from whyoom._record import cuda_allocator, endings, host_memory, model_setup, samples
 from whyoom._record.facts import add_fact
 from whyoom._record.workers import Workers
@@ -76,7 +75,7 @@ class Probe:
         self._sources = SourceIndex()
         self._told: set[object] = set()
         self._survived = id(getattr(sys, "last_traceback", None))
-        self._job, self._place = job.name(), job.place()
+        self._job, self._place = _native.job_id(), _native.rank_and_world_size()
         self.workers = Workers(self._started, self._sources)
 
     def has_died(self) -> bool:
@@ -250,10 +249,10 @@ class Probe:
     def _membership(self) -> dict[str, object]:
         place = self._place
         if distributed.is_available() and _groups.is_initialized():
-            place = job.Place(_groups.get_rank(), _groups.get_world_size())
+            place = _groups.get_rank(), _groups.get_world_size()
         if place is None:
             return {}
-        return {"job": printable(self._job), "host": _HOST} | place._asdict()
+        return {"job": self._job, "host": _HOST, "rank": place[0], "world_size": place[1]}
 
     def _tell_host(self, search: Search) -> None:
         deadline = thread_time() + WEIGHING

@@ -14,7 +14,6 @@ import torch
 from torch.utils.data import get_worker_info
 
 from whyoom import _native
-from whyoom._launch import trace_names
 from whyoom._record import backends, endings
 from whyoom._record.probe import Probe
 from whyoom._text import printable
@@ -33,20 +32,20 @@ class Session:
         capacity: int | None = None,
         from_the_start: bool = False,
         steps: int | None = None,
-        settles: bool = False,
+        ends_when_settled: bool = False,
     ) -> None:
         if Session.current is not None:
             raise RuntimeError(
                 f"whyoom is already recording to {Session.current.path}; stop that first"
             )
         self.path: Path = path
-        self._capacity, self._steps, self._settles = capacity, steps, settles
+        self._capacity, self._steps, self._ends_when_settled = capacity, steps, ends_when_settled
         self.before_stopping: Callable[[bool], None] = lambda is_early: None
         self._is_worker = self._is_ready = self._sees_cuda = False
         try:
             self._start(from_the_start)
         except BlockingIOError:
-            self.path = trace_names.of_process(path)
+            self.path = _native.claim_trace_for_process(path)
             say(f"another process is recording to {path}, so this one writes {self.path.name}.")
             self._start(from_the_start)
 
@@ -55,7 +54,9 @@ class Session:
         environment = dumps(_environment(self._backend.origin, self._capacity))
         self.probe = Probe(self)
         sees_reads = self._backend.sees_reads
-        _native.start(self.path, environment, sees_reads, self._steps, self._settles, self.probe)
+        _native.start(
+            self.path, environment, sees_reads, self._steps, self._ends_when_settled, self.probe
+        )
         Session.current = self
         self._engine = torch.autograd.Variable._execution_engine
         torch.autograd.Variable._execution_engine = _watched(self._engine)
@@ -95,7 +96,7 @@ class Session:
 
     def end_program(self) -> None:
         self.stop(is_early=True)
-        if self._settles:
+        if self._ends_when_settled:
             say("ending the rehearsal here. `--steps all` lets the program finish.")
         else:
             say(f"ending the program after {self._steps} step{'s' * (self._steps != 1)}, as asked.")

@@ -5,15 +5,15 @@ import subprocess
 import sys
 from typing import Any
 
+from whyoom import _native
 from whyoom._import_hook import when_imported
-from whyoom._launch import job
 from whyoom._virtual.patching import changing, replace
 
 
 def leave_unless_first() -> None:
     """For launchers that start all ranks themselves. Lightning's sets only a local rank."""
-    place = job.place()
-    if (place and place.rank) or os.environ.get("LOCAL_RANK", "0") not in ("0", "-1"):
+    rank, _ = _native.rank_and_world_size() or (0, None)
+    if rank > 0 or os.environ.get("LOCAL_RANK", "0") not in ("0", "-1"):
         os._exit(0)
 
 

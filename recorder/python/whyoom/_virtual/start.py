@@ -1,20 +1,28 @@
 """Sets a rehearsal up in each Python under it. The start-up hook calls these."""
 
-from pathlib import Path
+import os
+import sys
 
-from whyoom._launch.order import Order
-from whyoom._virtual import kernels, launch, launchers, remarks, trackers
+from whyoom._virtual import kernels, launchers, remarks, trackers
 
 
-def before_torch(order: Order) -> None:
+def _restart_unless_preloaded(preload: str) -> None:
+    """A launch script that sets `LD_PRELOAD`, as many do for tcmalloc, drops the virtual GPU."""
+    programs = os.environ.get("LD_PRELOAD", "")
+    if preload not in programs:
+        os.environ["LD_PRELOAD"] = f"{preload} {programs}".strip()
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def before_torch(preload: str) -> None:
     launchers.leave_unless_first()
-    launch.restart_if_not_preloaded(Path(order.folder))
+    _restart_unless_preloaded(preload)
     launchers.install()
     trackers.install()
     kernels.install()
 
 
-def after_torch(order: Order) -> None:
+def after_torch(ends_when_settled: bool) -> None:
     import torch
 
     from whyoom._record.session import Session
@@ -25,7 +33,7 @@ def after_torch(order: Order) -> None:
 
     def before_stopping(is_early: bool) -> None:
         remarks.tell_librarys()
-        if is_early and not order.settles:
+        if is_early and not ends_when_settled:
             remarks.tell("Limited")
 
     if session := Session.current:  # A launcher has none.

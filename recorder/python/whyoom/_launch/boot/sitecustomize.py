@@ -1,7 +1,8 @@
-"""The start-up hook of `whyoom run`. It is on PYTHONPATH, so child processes get it too.
+"""The start-up hook, which each Python under a whyoom command runs since it is on PYTHONPATH.
 
-It takes itself off sys.path, runs the sitecustomize that it hides, and waits for `import torch`.
+It waits for `import torch`, takes itself off sys.path, and runs the sitecustomize that it hides.
 A shell script may run Pythons that are too old for whyoom, and this file must not disturb them.
+`cli/src/launch/request.rs` sets the environment variables, and says what each means.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ from types import ModuleType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
-_ORDER = os.environ.get("WHYOOM_RUN", "")
+_REQUEST = os.environ.get("WHYOOM_RUN", "")
+_IS_TRIAL = "WHYOOM_TRIAL" in os.environ
 _PROCESS = os.getpid()
 _OLDEST_PYTHON = (3, 10)
 
@@ -32,43 +34,40 @@ def _import_from(folder: str, name: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _call(module: str, function: str) -> None:
+def _run_stage(name: str) -> None:
     _import_from(os.path.dirname(_PACKAGE), "whyoom")
-    order = importlib.import_module("whyoom._launch.order").Order.parse(_ORDER)
-    getattr(importlib.import_module(module), function)(order)
+    from whyoom._launch import stages
+    from whyoom._native import Request
+
+    getattr(stages, name)(Request(_REQUEST))
 
 
-def _start_recording() -> None:
+def _set_up_trial(stage: str) -> None:
+    """A rehearsal or a rerun that is only half set up would give a wrong answer, so it exits."""
     try:
-        _call("whyoom._launch.autostart", "start")
-    except Exception as error:
-        print(f"whyoom: not recording, because of {error!r}. The program goes on.", file=sys.stderr)
-
-
-def _prepare_trial(function: str) -> None:
-    """A trial that is not set up would give a wrong answer, so it does not go on."""
-    try:
-        if '"rehearses": true' in _ORDER:
-            _call("whyoom._virtual.start", function)
-        if '"observes": true' in _ORDER:
-            _call("whyoom._launch.observe", function)
+        _run_stage(stage)
     except Exception as error:
         print(f"whyoom: cannot set this run up, because of {error!r}.", file=sys.stderr, flush=True)
         os._exit(2)
 
 
+def _after_torch(_: ModuleType) -> None:
+    try:
+        _run_stage("start_recording")
+    except Exception as error:
+        print(f"whyoom: not recording, because of {error!r}. The program goes on.", file=sys.stderr)
+    if _IS_TRIAL:
+        _set_up_trial("after_torch")
+
+
 def _report() -> None:
     if os.getpid() == _PROCESS and sys.version_info >= _OLDEST_PYTHON:
-        with contextlib.suppress(ImportError):  # In a Python of another kind. The watcher reports.
-            _call("whyoom._launch.aftermath", "at_exit")
+        # If this Python cannot load whyoom's extension, as PyPy cannot, the watcher reports.
+        with contextlib.suppress(ImportError):
+            _run_stage("report")
 
 
-def _after_torch(_: ModuleType) -> None:
-    _start_recording()
-    _prepare_trial("after_torch")
-
-
-def _chain() -> None:
+def _run_hidden_sitecustomize() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     sys.path_importer_cache.pop(_HERE, None)
     ours = sys.modules.pop(__name__)
@@ -81,11 +80,11 @@ def _chain() -> None:
         sys.modules.setdefault(__name__, ours)
 
 
-if _ORDER:
-    # Only this one file, so that a Python which never imports torch never loads the package.
+if _REQUEST:
+    # Only this one file, so that the rest of whyoom loads no earlier than it is needed.
     _import_from(_PACKAGE, "whyoom._import_hook").when_imported("torch")(_after_torch)
     if os.environ.setdefault("WHYOOM_PYTHON", str(_PROCESS)) == str(_PROCESS):
-        atexit.register(_report)  # The first to be registered is the last to run.
-    if sys.version_info >= _OLDEST_PYTHON:
-        _prepare_trial("before_torch")
-_chain()
+        atexit.register(_report)  # The first handler to be registered is the last to run.
+    if _IS_TRIAL and sys.version_info >= _OLDEST_PYTHON:
+        _set_up_trial("before_torch")
+_run_hidden_sitecustomize()

@@ -12,6 +12,7 @@ from zlib import crc32
 
 from whyoom._source.edits import kinds
 from whyoom._source.edits.files import Files, Refusal
+from whyoom._source.edits.request import ProposalRequest, ProposedEdit, Replacements
 from whyoom._source.edits.source import Replacement, Source
 
 
@@ -30,7 +31,7 @@ def _answer(function: Callable[[Any], object], request: str) -> str:
         return json.dumps({"Err": str(error)})
 
 
-def _propose(request: dict[str, Any]) -> dict[str, object]:
+def _propose(request: ProposalRequest) -> dict[str, object]:
     files = Files(request["script"], request["checksums"], request["only_reads"])
     # So that the program, which is read once, has every file that an edit may be in.
     for finding in (it for it in request["findings"] if it["edit"]):
@@ -41,7 +42,7 @@ def _propose(request: dict[str, Any]) -> dict[str, object]:
     return {"script": script and str(script), "edits": [it and _describe(it) for it in found]}
 
 
-def _describe(edit: kinds.Edit) -> dict[str, object]:
+def _describe(edit: kinds.Edit) -> ProposedEdit:
     source = edit.source
     old, new = (text.splitlines() for text in (source.text, source.edited(edit.replacements)))
     changes = [
@@ -57,7 +58,7 @@ def _describe(edit: kinds.Edit) -> dict[str, object]:
         it.lineno < old_end and max(it.lineno, old_start) < (it.end_lineno or 0) for it in texts
     ):
         lines = []
-    ranges = [[it.start, it.end, it.text] for it in edit.replacements]
+    ranges = [(it.start, it.end, it.text) for it in edit.replacements]
     return {
         "file": str(source.path),
         "recorded_file": edit.recorded_file,
@@ -70,8 +71,8 @@ def _describe(edit: kinds.Edit) -> dict[str, object]:
     }
 
 
-def _combine(request: list[dict[str, Any]]) -> list[dict[str, object]] | None:
-    by_file = defaultdict[Path, list[dict[str, Any]]](list)
+def _combine(request: list[ProposedEdit]) -> list[dict[str, object]] | None:
+    by_file = defaultdict[Path, list[Replacements]](list)
     for edit in request:
         by_file[Path(edit["file"])].append(edit["replacements"])
     edited: list[dict[str, object]] = []

@@ -5,11 +5,11 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from whyoom import _native
 from whyoom._source.checksum import of_lines
 from whyoom._source.edits.project import Project
+from whyoom._source.edits.request import SourceLine
 from whyoom._source.edits.source import Source
 from whyoom._source.edits.values import Values
 
@@ -63,7 +63,7 @@ class Files:
                 raise Refusal(f"{path.name} does not parse ({error})") from error
         return self._sources[path]
 
-    def at(self, line: dict[str, Any]) -> Source | None:
+    def at(self, line: SourceLine) -> Source | None:
         """A shared trace has no checksums, so its line must be as it was, but for strings."""
         recorded = self._checksums.get(line["file"])
         is_unknown = recorded is None and _native.without_free_text(line["source"]) in ("", "…")

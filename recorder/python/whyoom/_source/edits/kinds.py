@@ -4,12 +4,12 @@ import ast
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from whyoom._source.edits import deleting
 from whyoom._source.edits.files import Files
 from whyoom._source.edits.project import TooInvolved
 from whyoom._source.edits.proofs import Proofs
+from whyoom._source.edits.request import Finding, ProposalRequest, SourceLine
 from whyoom._source.edits.source import Replacement, Source
 from whyoom._source.edits.stored import stored_tensor
 from whyoom._source.edits.uses import Unproven
@@ -39,8 +39,8 @@ class Site:
     file: str
     """As the trace spells it."""
     files: Files
-    finding: dict[str, Any]
-    trace: dict[str, Any]
+    finding: Finding
+    trace: ProposalRequest
 
     @property
     def holder(self) -> list[tuple[str, str]]:
@@ -67,7 +67,7 @@ class Site:
         return Edit(self.source, self.file, what, replacements, risk)
 
 
-def for_finding(finding: dict[str, Any], files: Files, trace: dict[str, Any]) -> Edit | None:
+def for_finding(finding: Finding, files: Files, trace: ProposalRequest) -> Edit | None:
     """The first safe one, or else the first."""
     candidates = _candidates(finding, files, trace) if finding["edit"] else ()
     unsafe = None
@@ -79,15 +79,13 @@ def for_finding(finding: dict[str, Any], files: Files, trace: dict[str, Any]) ->
     return unsafe
 
 
-def _candidates(
-    finding: dict[str, Any], files: Files, trace: dict[str, Any]
-) -> Iterator[Edit | None]:
-    def sites(lines: list[dict[str, Any]]) -> Iterator[Site]:
+def _candidates(finding: Finding, files: Files, trace: ProposalRequest) -> Iterator[Edit | None]:
+    def sites(lines: list[SourceLine]) -> Iterator[Site]:
         for line in lines:
             if (source := files.at(line)) and (statement := source.statement_at(line["line"])):
                 yield Site(source, statement, line["file"], files, finding, trace)
 
-    kind, lines, callers = finding["edit"], finding["lines"], finding["callers"]
+    kind, lines, callers = finding["edit"] or "", finding["lines"], finding["callers"]
     if kind == "NoGrad":
         places = [(it["file"], it["line"]) for it in callers]
         first = (lines[0]["file"], lines[0]["line"]) if lines else None

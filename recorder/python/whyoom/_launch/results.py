@@ -16,23 +16,22 @@ from pathlib import Path
 from typing import Any
 
 from whyoom._import_hook import when_imported
-from whyoom._launch.order import Order
 from whyoom._virtual import patching
 
 _SAMPLED_VALUES = 32
 _numbers = itertools.count(1)
 
 
-def before_torch(order: Order) -> None:
+def before_torch() -> None:
     random.seed(0)
     when_imported("numpy.random")(lambda module: module.seed(0))
 
 
-def after_torch(order: Order) -> None:
+def after_torch(folder: Path, is_virtual: bool) -> None:
     import torch
 
     torch.manual_seed(0)
-    observer = _Observer(Path(order.folder, "observations"), order.rehearses)
+    observer = _Observer(folder / "observations", is_virtual)
     patching.replace(torch.autograd, "backward", observer.backward)
     patching.replace(torch, "save", observer.save)
     patching.replace(torch.Tensor, "numpy", observer.export)

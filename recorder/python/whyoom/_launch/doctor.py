@@ -4,7 +4,7 @@ import platform
 import sys
 
 from whyoom import _native
-from whyoom._launch import command
+from whyoom._launch import host
 
 
 def describe() -> str:
@@ -12,7 +12,7 @@ def describe() -> str:
         f"whyoom    {_native.VERSION}",
         f"Python    {platform.python_version()} on {platform.system()} {platform.machine()} ({sys.executable})",
     ]
-    if not command.has_torch():
+    if host.torch_folder() is None:
         return "\n".join(
             [*lines, "torch     not installed: traces can be read here, but not recorded"]
         )
