@@ -1,7 +1,8 @@
 """What a trace knows beside allocations: graphs, holders, the driver's view and OOMs."""
 
 import pytest
-from harness import MIB, device, problems, run
+import virtual_gpu
+from harness import MIB, ask, call, device, problems, run, whyoom
 
 
 def test_a_graph_counts_nodes_and_each_saved_storage_once(write, trace):
@@ -144,6 +145,29 @@ def test_the_drivers_view_explains_nvidia_smi(container, write, trace):
     assert [finding["kind"] for finding in problems(report)] == ["outside-pytorch"]
 
 
+STUB_FUNCTIONS = """
+    cuCtxPopCurrent_v2 cuCtxPushCurrent_v2 cuDeviceGet cuDeviceGetAttribute cuDeviceGetName
+    cuDeviceGetUuid cuDevicePrimaryCtxGetState cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain
+    cuMemGetInfo_v2 cuThreadExchangeStreamCaptureMode
+"""
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("has_stub", "capacity"), [(False, 2048 * MIB), (True, None)])
+def test_the_toolkits_stub_library_is_never_called(has_stub, capacity, write, trace, tmp_path):
+    """As on a real machine, only `libcuda.so.1` is loaded, and `libcuda.so` is searched for."""
+    if has_stub:
+        source = "".join(f"int {name}() {{ __builtin_trap(); }}" for name in STUB_FUNCTIONS.split())
+        compiler = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-x", "c", "-"]
+        call(*compiler, "-o", tmp_path / "libcuda.so", input=source, check=True)
+    only_driver = {"LD_PRELOAD": str(virtual_gpu.FOLDER / "libcuda.so.1")}
+    env = virtual_gpu.environment(mb=2048) | only_driver | {"LD_LIBRARY_PATH": str(tmp_path)}
+    done = whyoom("run", "-o", trace, write('torch.empty(1 << 18, device="cuda")'), env=env)
+    gpu = device(ask("report", trace), "cuda:0")
+    assert (gpu["peak_allocated"], gpu["capacity"]) == (MIB, capacity)
+    assert "recording stopped" not in done.stderr
+
+
 @pytest.mark.cuda
 def test_a_context_alone_is_not_blamed(write, trace):
     script = write('big = torch.empty(1 << 31, dtype=torch.uint8, device="cuda")')
@@ -165,9 +189,9 @@ def test_a_workspace_that_sets_the_peak_is_named(workspace, kinds, write, trace)
 
 
 TWO_DEVICES = """
-    import json, sys, time
+    import json, sys, whyoom
     tensors = [torch.empty(1 << 20, device=f"cuda:{index}").repeat(index + 1) for index in map(int, sys.argv[1:])]
-    time.sleep(0.6)  # For the driver to be sampled.
+    whyoom.stop()  # The recorder asks the driver about each GPU as it stops, if not before.
     has_context = torch._C._cuda_hasPrimaryContext
     peaks = {f"cuda:{index}": torch.cuda.max_memory_allocated(int(index)) for index in sys.argv[1:]}
     print(json.dumps({"contexts": [has_context(0), has_context(1)], "peaks": peaks}))

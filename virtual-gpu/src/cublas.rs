@@ -2,14 +2,16 @@
 
 use std::ffi::c_int;
 
+use cudarc::cublas::sys::cublasStatus_t;
+
 use crate::{
     exports::{OK, Status, Word, answer, new_handle},
     machine::{DEVICE, machine},
     settings::SETTINGS,
 };
 
-const ALLOC_FAILED: Status = 3;
-const NOT_SUPPORTED: Status = 15;
+const ALLOC_FAILED: Status = cublasStatus_t::CUBLAS_STATUS_ALLOC_FAILED as _;
+const NOT_SUPPORTED: Status = cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED as _;
 
 #[unsafe(no_mangle)]
 extern "C" fn cublasCreate_v2(handle: &mut Word) -> Status {

@@ -7,17 +7,20 @@ use std::{
     ffi::{c_char, c_int},
 };
 
+use cudarc::driver::sys::{CUresult, CUstreamCaptureMode};
+
 use crate::{
-    device::{NOT_SUPPORTED, cudaGetErrorString, uuid},
+    device::{NOT_SUPPORTED, cudaGetErrorString},
     exports::{OK, Status, Word, answer, answer_if_asked, answer_text, new_handle},
     machine::{
         ALIGNMENT, Allocation, CAPTURE_MODE, DEVICE, OUT_OF_MEMORY, address_space, machine, release,
     },
+    properties::uuid,
     settings::{SETTINGS, device_count},
 };
 
-const INVALID_CONTEXT: Status = 201;
-const CAPTURE_MODE_RELAXED: c_int = 2;
+const INVALID_CONTEXT: Status = CUresult::CUDA_ERROR_INVALID_CONTEXT as _;
+const CAPTURE_MODE_RELAXED: c_int = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as _;
 
 thread_local! {
     static PUSHED: Cell<Option<c_int>> = const { Cell::new(None) };

@@ -21,6 +21,7 @@ mod machine;
 mod memory;
 mod nccl;
 mod nvml;
+mod properties;
 mod remarks;
 mod settings;
 mod solvers;

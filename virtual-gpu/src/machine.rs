@@ -7,12 +7,14 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
+use cudarc::runtime::sys::cudaError;
+
 use crate::{
     exports::{Status, Word},
     settings::SETTINGS,
 };
 
-pub const OUT_OF_MEMORY: Status = 2;
+pub const OUT_OF_MEMORY: Status = cudaError::cudaErrorMemoryAllocation as _;
 /// The driver's granularity, at which the caching allocator expects segments to start.
 pub const ALIGNMENT: usize = 2 << 20;
 

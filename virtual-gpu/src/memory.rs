@@ -2,6 +2,8 @@
 
 use std::ffi::c_int;
 
+use cudarc::runtime::sys::cudaMemoryType::{self, *};
+
 use crate::{
     exports::{OK, Status, Word, answer},
     machine::{Allocation, DEVICE, OUT_OF_MEMORY, address_space, fail, machine, release},
@@ -9,6 +11,8 @@ use crate::{
 };
 
 const PAGE: usize = 4096;
+/// `cudaInvalidDeviceId`.
+const NO_DEVICE_ID: c_int = -2;
 
 #[unsafe(no_mangle)]
 extern "C" fn cudaMalloc(address: &mut Word, size: usize) -> Status {
@@ -96,9 +100,10 @@ export_all!(cuda [Memcpy MemcpyAsync], (to: *mut u8, from: *const u8, size: usiz
     OK
 });
 
+/// The start of a `cudaPointerAttributes`, which is all that CUDA 12 has of it.
 #[repr(C)]
 struct PointerAttributes {
-    kind: c_int,
+    kind: cudaMemoryType,
     device: c_int,
     on_device: Word,
     on_host: Word,
@@ -107,9 +112,11 @@ struct PointerAttributes {
 #[unsafe(no_mangle)]
 extern "C" fn cudaPointerGetAttributes(out: &mut PointerAttributes, address: Word) -> Status {
     let (kind, device, on_device, on_host) = match machine().allocation_at(address) {
-        None => (0, -2, 0, address),
-        Some((_, Allocation { device: None, .. })) => (1, 0, address, address),
-        Some((_, Allocation { device: Some(device), .. })) => (2, device, address, 0),
+        None => (cudaMemoryTypeUnregistered, NO_DEVICE_ID, 0, address),
+        Some((_, Allocation { device: None, .. })) => (cudaMemoryTypeHost, 0, address, address),
+        Some((_, Allocation { device: Some(device), .. })) => {
+            (cudaMemoryTypeDevice, device, address, 0)
+        }
     };
     answer(out, PointerAttributes { kind, device, on_device, on_host })
 }

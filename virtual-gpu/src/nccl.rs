@@ -2,6 +2,8 @@
 
 use std::{ffi::c_int, io::Write};
 
+use cudarc::nccl::sys::ncclResult_t;
+
 use crate::{
     exports::{OK, Status, Word, answer},
     machine::{DEVICE, machine},
@@ -9,8 +11,8 @@ use crate::{
     settings::SETTINGS,
 };
 
-const CUDA_ERROR: Status = 1;
-const INVALID_USAGE: Status = 5;
+const CUDA_ERROR: Status = ncclResult_t::ncclUnhandledCudaError as _;
+const INVALID_USAGE: Status = ncclResult_t::ncclInvalidUsage as _;
 
 /// A communicator's handle holds its size and its rank, as all are alike but for those.
 const RANK_BITS: u32 = 32;

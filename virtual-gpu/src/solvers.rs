@@ -2,6 +2,8 @@
 
 use std::ffi::c_int;
 
+use cudarc::cusparse::sys::cusparseStatus_t;
+
 use crate::{
     exports::{Status, Word, answer, new_handle},
     remarks,
@@ -9,7 +11,7 @@ use crate::{
 
 const SOLVER_WORKSPACES: &str = "the workspaces of cuSOLVER";
 const SPARSE_WORKSPACES: &str = "the workspaces of cuSPARSE";
-const SPARSE_NOT_SUPPORTED: Status = 10;
+const SPARSE_NOT_SUPPORTED: Status = cusparseStatus_t::CUSPARSE_STATUS_NOT_SUPPORTED as _;
 
 /// Functions that give a workspace's size in elements, after one argument for each `_`.
 macro_rules! sizes_workspace {

@@ -2,6 +2,8 @@
 
 use std::ffi::c_int;
 
+use cudarc::runtime::sys::cudaError;
+
 use crate::{
     device::NOT_SUPPORTED,
     exports::{OK, Status, Word, answer, answer_if_asked, new_handle},
@@ -9,8 +11,8 @@ use crate::{
     settings::SETTINGS,
 };
 
-const NOT_READY: Status = 600;
-const CAPTURE_INVALIDATED: Status = 901;
+const NOT_READY: Status = cudaError::cudaErrorNotReady as _;
+const CAPTURE_INVALIDATED: Status = cudaError::cudaErrorStreamCaptureInvalidated as _;
 
 export_all!(cudaEvent [Record RecordWithFlags], (event: Word, stream: Word) {
     let mut machine = machine();

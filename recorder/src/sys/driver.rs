@@ -1,83 +1,136 @@
-//! The driver's view of a device, through its own library and NVML. With no driver there is none.
+//! What NVIDIA's driver says about a GPU, through cudarc and NVML. Both load it only at run time.
 
-use std::ffi::{CStr, c_int};
+use std::{
+    ffi::{CStr, c_int, c_void},
+    ptr,
+};
 
-use libloading::Library;
+use cudarc::driver::sys::{
+    self as cuda, CUdevice,
+    CUdevice_attribute::{
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+    },
+    CUresult, CUstreamCaptureMode, CUuuid,
+};
 use nvml_wrapper::{Nvml, enums::device::UsedGpuMemory};
 
-/// Not `libcuda.so`, which may be the toolkit's stub.
-const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
-/// Only a library that stands in for a GPU has this symbol.
-const VIRTUAL: &str = "whyoom_virtual_gpu";
-const CAPTURE_MODE_RELAXED: c_int = 2;
+/// Every function that this file calls. cudarc panics on a missing one, so each is looked up first.
+const FUNCTIONS: [&str; 11] = [
+    "cuCtxPopCurrent_v2",
+    "cuCtxPushCurrent_v2",
+    "cuDeviceGet",
+    "cuDeviceGetAttribute",
+    "cuDeviceGetName",
+    "cuDeviceGetUuid",
+    "cuDevicePrimaryCtxGetState",
+    "cuDevicePrimaryCtxRelease_v2",
+    "cuDevicePrimaryCtxRetain",
+    "cuMemGetInfo_v2",
+    "cuThreadExchangeStreamCaptureMode",
+];
+/// Only the virtual GPU exports this function.
+const VIRTUAL_GPU: &str = "whyoom_virtual_gpu";
 
+/// Proof that cudarc has loaded the driver which torch uses, with all of [`FUNCTIONS`].
 pub struct Driver {
-    library: Library,
     nvml: Option<Nvml>,
     pub is_virtual: bool,
 }
 
+/// A GPU's memory at one moment. Sizes are in bytes.
 pub struct Reading {
     pub name: String,
     pub capacity: u64,
+    /// By all processes together.
     pub used: u64,
-    /// This process's use, if NVML can tell.
+    /// By this process, if NVML can tell.
     pub ours: Option<u64>,
 }
 
-/// Calls a function of the driver's. `None` if it is missing or fails.
-macro_rules! call {
-    ($driver:expr, $name:literal $(, $argument:expr => $kind:ty)*) => {
-        ($driver.library.get::<unsafe extern "C" fn($($kind),*) -> c_int>($name.as_bytes()).ok())
-            .and_then(|function| (function($($argument),*) == 0).then_some(()))
+fn succeeded(result: CUresult) -> Option<()> {
+    (result == CUresult::CUDA_SUCCESS).then_some(())
+}
+
+/// The address of a function in the library that cudarc has chosen.
+fn cudarcs_function(name: &str) -> Option<*mut c_void> {
+    // SAFETY: loading the driver, or its stub, starts nothing. The function is not called.
+    // `culib` panics only if there is no library, which is ruled out first.
+    unsafe {
+        cuda::is_culib_present().then_some(())?;
+        cuda::culib().get::<*mut c_void>(name.as_bytes()).ok().map(|address| *address)
+    }
+}
+
+/// cudarc tries `libcuda.so` before `libcuda.so.1`, which is the one that torch uses. The first may
+/// be the CUDA toolkit's stub, which is only for linking. They are the same library if a function
+/// has the same address in both.
+#[cfg(unix)]
+fn cudarc_has_torchs_driver() -> bool {
+    // SAFETY: both names are C strings, and with RTLD_NOLOAD, nothing is loaded or run.
+    let torchs = unsafe {
+        let driver = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        (!driver.is_null()).then(|| libc::dlsym(driver, c"cuDeviceGet".as_ptr()))
     };
+    torchs.is_some() && torchs == cudarcs_function("cuDeviceGet")
+}
+
+/// On Windows, the toolkit has no stub that could be loaded.
+#[cfg(not(unix))]
+fn cudarc_has_torchs_driver() -> bool {
+    true
 }
 
 impl Driver {
-    /// Call it only after torch has initialized CUDA: it never does so itself.
+    /// `None` if there is no usable driver. This never initializes CUDA, so call it only once torch has.
     pub fn load() -> Option<Self> {
-        // SAFETY: torch has loaded this library already, and the symbol is not called.
-        unsafe {
-            let library = Library::new(LIBRARY).ok()?;
-            let is_virtual = library.get::<unsafe extern "C" fn()>(VIRTUAL.as_bytes()).is_ok();
-            Some(Driver { library, nvml: Nvml::init().ok(), is_virtual })
-        }
+        let has = |name: &str| cudarcs_function(name).is_some();
+        (cudarc_has_torchs_driver() && FUNCTIONS.into_iter().all(has))
+            .then(|| Driver { nvml: Nvml::init().ok(), is_virtual: has(VIRTUAL_GPU) })
     }
 
-    /// Its major and minor number.
+    fn device(&self, ordinal: u8) -> Option<CUdevice> {
+        let mut device = 0;
+        // SAFETY: the pointer is to a local.
+        succeeded(unsafe { cuda::cuDeviceGet(&mut device, ordinal.into()) }).map(|()| device)
+    }
+
+    /// The major and the minor number, such as (8, 6).
     pub fn compute_capability(&self, ordinal: u8) -> Option<(u32, u32)> {
-        const MAJOR: c_int = 75;
-        const MINOR: c_int = 76;
-        let (mut device, mut major, mut minor) = (0, 0, 0);
-        // SAFETY: these are the documented signatures.
-        unsafe {
-            call!(self, "cuDeviceGet", &mut device => &mut c_int, ordinal.into() => c_int)?;
-            call!(self, "cuDeviceGetAttribute", &mut major => &mut u32, MAJOR => c_int, device => c_int)?;
-            call!(self, "cuDeviceGetAttribute", &mut minor => &mut u32, MINOR => c_int, device => c_int)?;
-        }
-        Some((major, minor))
+        let device = self.device(ordinal)?;
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a local.
+            succeeded(unsafe { cuda::cuDeviceGetAttribute(&mut value, which, device) })?;
+            u32::try_from(value).ok()
+        };
+        attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+            .zip(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR))
     }
 
     pub fn read(&self, ordinal: u8) -> Option<Reading> {
-        let (mut device, mut flags, mut active) = (0, 0, 0);
-        let (mut name, mut uuid) = ([0u8; 256], [0u8; 16]);
-        // SAFETY: these are the documented signatures, and each buffer has the size that is expected.
+        let device = self.device(ordinal)?;
+        let (mut flags, mut has_context) = (0, 0);
+        let (mut name, mut uuid) = ([0u8; 256], CUuuid { bytes: [0; 16] });
+        // SAFETY: each pointer is to a local of the size that the call expects.
         unsafe {
-            call!(self, "cuDeviceGet", &mut device => &mut c_int, ordinal.into() => c_int)?;
-            call!(self, "cuDevicePrimaryCtxGetState", device => c_int, &mut flags => &mut u32, &mut active => &mut c_int)?;
-            call!(self, "cuDeviceGetName", name.as_mut_ptr() => *mut u8, 255 => c_int, device => c_int)?;
-            call!(self, "cuDeviceGetUuid", &mut uuid => &mut [u8; 16], device => c_int)?;
+            succeeded(cuda::cuDevicePrimaryCtxGetState(device, &mut flags, &mut has_context))?;
+            succeeded(cuda::cuDeviceGetName(
+                name.as_mut_ptr().cast(),
+                name.len() as c_int - 1,
+                device,
+            ))?;
+            succeeded(cuda::cuDeviceGetUuid(&mut uuid, device))?;
         }
         let name = CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into();
-        let managed = self.in_nvml(uuid);
-        if active == 0 {
-            // The program has no context there, and the driver's own figure would create one.
-            let memory = managed?.memory_info().ok()?;
+        let in_nvml = self.nvml_device(uuid);
+        if has_context == 0 {
+            // Asking the driver for free memory would create a context, which takes hundreds of MiB.
+            let memory = in_nvml?.memory_info().ok()?;
             let used = memory.total.saturating_sub(memory.free);
             return Some(Reading { name, capacity: memory.total, used, ours: Some(0) });
         }
         let (free, capacity) = self.free_and_total(device)?;
-        let processes = managed.and_then(|device| device.running_compute_processes().ok());
+        let processes = in_nvml.and_then(|device| device.running_compute_processes().ok());
         let ours = processes.into_iter().flatten().find_map(|one| match one.used_gpu_memory {
             UsedGpuMemory::Used(bytes) if one.pid == std::process::id() => Some(bytes),
             _ => None,
@@ -85,31 +138,35 @@ impl Driver {
         Some(Reading { name, capacity, used: capacity.saturating_sub(free), ours })
     }
 
-    /// In the default mode, a call on any thread may invalidate the program's capture of a graph.
-    fn free_and_total(&self, device: c_int) -> Option<(u64, u64)> {
-        let (mut mode, mut context, mut free, mut total) = (CAPTURE_MODE_RELAXED, 0, 0, 0);
-        // SAFETY: these are the documented signatures. The context is active, and every path pops
-        // and releases it again, and restores the mode.
+    /// For a device on which the program has a context already.
+    ///
+    /// The program may be capturing a CUDA graph, and in the default capture mode, a call on any
+    /// thread may invalidate that. So this thread switches to the relaxed mode meanwhile.
+    fn free_and_total(&self, device: CUdevice) -> Option<(u64, u64)> {
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let (mut context, mut free, mut total) = (ptr::null_mut(), 0, 0);
+        // SAFETY: each pointer is to a local. Every path pops and releases the context again, and
+        // restores the mode.
         unsafe {
-            call!(self, "cuThreadExchangeStreamCaptureMode", &mut mode => &mut c_int)?;
-            let retained = call!(self, "cuDevicePrimaryCtxRetain", &mut context => &mut usize, device => c_int);
+            succeeded(cuda::cuThreadExchangeStreamCaptureMode(&mut mode))?;
+            let retained = succeeded(cuda::cuDevicePrimaryCtxRetain(&mut context, device));
             let read = retained.and_then(|()| {
-                let read = call!(self, "cuCtxPushCurrent_v2", context => usize).and_then(|()| {
-                    let read = call!(self, "cuMemGetInfo_v2", &mut free => &mut usize, &mut total => &mut usize);
-                    call!(self, "cuCtxPopCurrent_v2", &mut context => &mut usize);
+                let read = succeeded(cuda::cuCtxPushCurrent_v2(context)).and_then(|()| {
+                    let read = succeeded(cuda::cuMemGetInfo_v2(&mut free, &mut total));
+                    cuda::cuCtxPopCurrent_v2(&mut context);
                     read
                 });
-                call!(self, "cuDevicePrimaryCtxRelease_v2", device => c_int);
+                cuda::cuDevicePrimaryCtxRelease_v2(device);
                 read
             });
-            call!(self, "cuThreadExchangeStreamCaptureMode", &mut mode => &mut c_int);
+            cuda::cuThreadExchangeStreamCaptureMode(&mut mode);
             read.map(|()| (free as u64, total as u64))
         }
     }
 
-    /// NVML numbers devices its own way, so they are matched by UUID.
-    fn in_nvml(&self, uuid: [u8; 16]) -> Option<nvml_wrapper::Device<'_>> {
-        let hex = format!("{:032x}", u128::from_be_bytes(uuid));
+    /// NVML numbers devices in its own way, so they are matched by UUID.
+    fn nvml_device(&self, uuid: CUuuid) -> Option<nvml_wrapper::Device<'_>> {
+        let hex: String = uuid.bytes.iter().map(|byte| format!("{byte:02x}")).collect();
         let parts = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
         self.nvml.as_ref()?.device_by_uuid(format!("GPU-{}", parts.join("-"))).ok()
     }

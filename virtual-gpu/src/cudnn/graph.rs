@@ -4,6 +4,11 @@
 
 use std::ffi::c_int;
 
+use cudarc::cudnn::sys::{
+    cudnnBackendAttributeName_t::*, cudnnBackendAttributeType_t::*,
+    cudnnBackendDescriptorType_t::*, cudnnDataType_t::*,
+};
+
 use super::{NOT_SUPPORTED, destroy};
 use crate::{
     exports::{OK, Status, Word, answer, answer_if_asked},
@@ -14,29 +19,30 @@ use crate::{
 
 pub const WORKSPACES: &str = "the workspaces of cuDNN";
 
-/// Of `cudnnBackendAttributeName_t`.
-const HEURISTIC_RESULTS: c_int = 202;
-const CONFIG_ENGINE: c_int = 300;
-const CONFIG_KNOBS: c_int = 302;
-const CONFIG_WORKSPACE: c_int = 303;
-const CONFIG_SHARED_MEMORY: c_int = 304;
-const PLAN_WORKSPACE: c_int = 402;
-const GRAPH_ENGINE_COUNT: c_int = 802;
-const TENSOR_DTYPE: c_int = 901;
-const TENSOR_DIMS: c_int = 902;
-const TENSOR_STRIDES: c_int = 903;
-const ENGINE_INDEX: c_int = 1301;
-const ENGINE_KNOBS: c_int = 1302;
-const ENGINE_NUMERICAL_NOTES: c_int = 1303;
-const ENGINE_BEHAVIOUR_NOTES: c_int = 1305;
-/// Of `cudnnBackendAttributeType_t`.
-const DESCRIPTOR: c_int = 15;
-const INT32: c_int = 23;
-/// Of `cudnnBackendDescriptorType_t`: forward, and backward for the filter and for the data.
-const CONVOLUTIONS: std::ops::RangeInclusive<c_int> = 10..=12;
+// Callers pass these as integers, which may have values that cudarc's enums lack.
+const HEURISTIC_RESULTS: c_int = CUDNN_ATTR_ENGINEHEUR_RESULTS as _;
+const CONFIG_ENGINE: c_int = CUDNN_ATTR_ENGINECFG_ENGINE as _;
+const CONFIG_KNOBS: c_int = CUDNN_ATTR_ENGINECFG_KNOB_CHOICES as _;
+const CONFIG_WORKSPACE: c_int = CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE as _;
+const CONFIG_SHARED_MEMORY: c_int = CUDNN_ATTR_ENGINECFG_SHARED_MEMORY_USED as _;
+const PLAN_WORKSPACE: c_int = CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE as _;
+const GRAPH_ENGINE_COUNT: c_int = CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT as _;
+const TENSOR_DTYPE: c_int = CUDNN_ATTR_TENSOR_DATA_TYPE as _;
+const TENSOR_DIMS: c_int = CUDNN_ATTR_TENSOR_DIMENSIONS as _;
+const TENSOR_STRIDES: c_int = CUDNN_ATTR_TENSOR_STRIDES as _;
+const ENGINE_INDEX: c_int = CUDNN_ATTR_ENGINE_GLOBAL_INDEX as _;
+const ENGINE_KNOBS: c_int = CUDNN_ATTR_ENGINE_KNOB_INFO as _;
+const ENGINE_NUMERICAL_NOTES: c_int = CUDNN_ATTR_ENGINE_NUMERICAL_NOTE as _;
+const ENGINE_BEHAVIOUR_NOTES: c_int = CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE as _;
+const DESCRIPTOR: c_int = CUDNN_TYPE_BACKEND_DESCRIPTOR as _;
+const INT32: c_int = CUDNN_TYPE_INT32 as _;
+const CONVOLUTIONS: [c_int; 3] = [
+    CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR as _,
+    CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR as _,
+    CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR as _,
+];
 
-/// Of `cudnnDataType_t`: float16 and bfloat16.
-const HALVES: [c_int; 2] = [2, 9];
+const HALVES: [c_int; 2] = [CUDNN_DATA_HALF as _, CUDNN_DATA_BFLOAT16 as _];
 
 const USUAL: i64 = 0;
 const FASTEST: i64 = 1;

@@ -5,13 +5,15 @@ mod rnn;
 
 use std::ffi::c_int;
 
+use cudarc::cudnn::sys::cudnnStatus_t;
+
 use crate::{
     exports::{OK, Status, Word, answer},
     remarks,
     settings::SETTINGS,
 };
 
-const NOT_SUPPORTED: Status = 3000;
+const NOT_SUPPORTED: Status = cudnnStatus_t::CUDNN_STATUS_NOT_SUPPORTED as _;
 /// One generator's state for each thread of one block on each multiprocessor.
 const DROPOUT_STATE_BYTES: usize = 48 * 256;
 

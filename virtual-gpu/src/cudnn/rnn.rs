@@ -2,16 +2,19 @@
 
 use std::ffi::c_int;
 
+use cudarc::cudnn::sys::{cudnnDataType_t, cudnnForwardMode_t, cudnnRNNMode_t};
+
 use super::{Layout, create, destroy};
 use crate::{
     exports::{Status, Word, answer, answer_if_asked},
     remarks,
 };
 
-/// Of `cudnnRNNMode_t`. The others have one gate.
-const LSTM: c_int = 2;
-const GRU: c_int = 3;
-const TRAINING: c_int = 1;
+const LSTM: c_int = cudnnRNNMode_t::CUDNN_LSTM as _;
+const GRU: c_int = cudnnRNNMode_t::CUDNN_GRU as _;
+const TRAINING: c_int = cudnnForwardMode_t::CUDNN_FWD_MODE_TRAINING as _;
+const FLOAT: c_int = cudnnDataType_t::CUDNN_DATA_FLOAT as _;
+const DOUBLE: c_int = cudnnDataType_t::CUDNN_DATA_DOUBLE as _;
 
 #[derive(Default)]
 struct Network {
@@ -33,8 +36,8 @@ struct Batch {
 impl Network {
     fn element_bytes(&self) -> usize {
         match self.dtype {
-            0 => 4,
-            1 => 8,
+            FLOAT => 4,
+            DOUBLE => 8,
             _ => 2,
         }
     }
