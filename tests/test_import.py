@@ -182,7 +182,7 @@ PASTES = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "wrapped": lambda text: textwrap.fill(text, 37).encode(),
     "quoted": lambda text: quoted(quoted(textwrap.fill(text, 60))).encode(),
     "escaped": lambda text: html.escape(quoted(text)).replace("\n", "<br>\n").encode(),
