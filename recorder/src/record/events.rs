@@ -11,7 +11,7 @@ use super::{
     operands::Output,
     sites::Place,
     state::{Collection, State, is_listening, on_event, stop_listening},
-    step_limit::Deed,
+    step_limit::StepAction,
     thread::{THREAD, Thread},
 };
 use crate::sys::{
@@ -54,8 +54,11 @@ pub fn alloc(address: u64, request: Request, layout: Layout) {
         at_site(thread, device, stream, |state, site, place| {
             let is_new_site = state.sites.take_is_new();
             if place.call.is_some() && thread.call.replace(place.call) != place.call {
-                if is_one_too_many(state, Deed::Call { grad_enabled: hooks::grad_enabled() }, site)
-                {
+                if is_one_too_many(
+                    state,
+                    StepAction::Call { grad_enabled: hooks::grad_enabled() },
+                    site,
+                ) {
                     return;
                 }
                 model_is_called(state, is_new_site);
@@ -132,19 +135,19 @@ pub fn note_here(device: Device, note: impl FnOnce(SiteId) -> Note) {
 }
 
 /// Notes the start of a fetch or an optimizer step.
-pub fn note_deed(deed: Deed, note: impl FnOnce(SiteId) -> Note) {
+pub fn note_action(action: StepAction, note: impl FnOnce(SiteId) -> Note) {
     THREAD.with(|thread| {
         at_site(thread, Device::Cpu, 0, |state, site, _| {
-            if !is_one_too_many(state, deed, site) {
+            if !is_one_too_many(state, action, site) {
                 state.journal.note(note(site));
             }
         })
     });
 }
 
-/// Under `--steps`, the trace ends before that deed, and the program at its next safe point.
-pub fn is_one_too_many(state: &mut State, deed: Deed, site: SiteId) -> bool {
-    let is_passed = state.step_limit.is_passed_by(deed, site);
+/// Under `--steps`, the trace ends before that action, and the program at its next safe point.
+pub fn is_one_too_many(state: &mut State, action: StepAction, site: SiteId) -> bool {
+    let is_passed = state.step_limit.is_passed_by(action, site);
     if is_passed {
         let verdict = state.step_limit.verdict();
         verdict.into_iter().for_each(|kind| {
@@ -214,7 +217,7 @@ impl Backward {
                 return None;
             }
             let backward = at_site(thread, Device::Cpu, 0, |state, site, place| {
-                if is_one_too_many(state, Deed::Backward, site) {
+                if is_one_too_many(state, StepAction::Backward, site) {
                     return None;
                 }
                 let (nodes_made, nodes) = count_nodes(thread);

@@ -8,7 +8,7 @@ use super::{
     nodes::TALLY,
     operands::Operands,
     state::{is_listening, on_event},
-    step_limit::Deed,
+    step_limit::StepAction,
     thread::THREAD,
 };
 use crate::sys::{
@@ -73,9 +73,9 @@ impl Observer for Listener {
             return;
         }
         if phase == Phase::Optimizer {
-            events::note_deed(Deed::Optimize, |site| Note::OptimizerStart { site });
+            events::note_action(StepAction::Optimize, |site| Note::OptimizerStart { site });
         } else {
-            events::note_deed(Deed::Fetch, |site| Note::Fetch { site });
+            events::note_action(StepAction::Fetch, |site| Note::Fetch { site });
             on_event(|state| state.schedule.batch_is_loading());
         }
     }

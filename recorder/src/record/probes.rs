@@ -23,7 +23,7 @@ use super::{
     nodes::TALLY,
     searcher::{Searcher, is_searching},
     state::{is_recording, with_state},
-    step_limit::Deed,
+    step_limit::StepAction,
     stream,
     thread::THREAD,
 };
@@ -130,7 +130,7 @@ impl BackwardHook {
         let has_hooks = with_state(|state| state.has_hooks) == Some(true);
         let _backward = if has_hooks { note_backward(arguments, keywords)? } else { None };
         if with_state(|state| {
-            !has_hooks && events::is_one_too_many(state, Deed::Backward, SiteId::NONE)
+            !has_hooks && events::is_one_too_many(state, StepAction::Backward, SiteId::NONE)
         }) == Some(true)
         {
             at_safe_point(py)?;
