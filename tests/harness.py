@@ -1,9 +1,12 @@
 """Runs whyoom and real PyTorch programs. The GPU check uses it too, so it needs no pytest."""
 
 import atexit
+import contextlib
 import functools
 import json
 import os
+import select
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,6 +20,8 @@ PROGRAMS = TESTS / "programs"
 WHYOOM = [sys.executable, "-m", "whyoom"]
 CPU = {"CUDA_VISIBLE_DEVICES": "", "LD_PRELOAD": ""}
 MIB = 1 << 20
+LONGEST_RUN = 1800
+"""Seconds after which `run` gives up on a script. The benchmarks run the longest ones."""
 
 
 def call(*command, env=None, **options):
@@ -67,24 +72,45 @@ def _zygote(is_virtual, allocator):
     variables = os.environ | (virtual_gpu.environment() if is_virtual else CPU)
     variables |= {"PYTORCH_CUDA_ALLOC_CONF": allocator} if allocator else {}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    process = subprocess.Popen([sys.executable, TESTS / "zygote.py"], env=variables, **pipes)
-    atexit.register(process.communicate)
+    command = [sys.executable, TESTS / "zygote.py"]
+    process = subprocess.Popen(command, env=variables, start_new_session=True, **pipes)
+    atexit.register(_kill, process)
     return process
+
+
+def _kill(zygote):
+    """Also ends the script that it may be running."""
+    if zygote.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(zygote.pid, signal.SIGKILL)
+        zygote.wait()
+
+
+def _run_in(zygote, request):
+    """Returns the script's wait status."""
+    try:
+        print(json.dumps(request), file=zygote.stdin, flush=True)
+        if not select.select([zygote.stdout], [], [], LONGEST_RUN)[0]:
+            raise TimeoutError(f"{request['argv']} is still running after {LONGEST_RUN} s")
+        return int(zygote.stdout.readline())
+    except BaseException:
+        # As after pytest's timeout. A later test must not get this script's answer for its own.
+        _kill(zygote)
+        _zygote.cache_clear()
+        raise
 
 
 def run(script, *arguments, trace=None, cuda=None, allocator="", errors=("OutOfMemoryError",)):
     """Runs a script, recording to `trace` if there is one, in a fork of a process that has
     imported torch already. `cuda` holds the virtual GPU's settings, and None means the CPU."""
     with tempfile.NamedTemporaryFile("r") as output:
-        order = {
+        request = {
             "argv": [str(word) for word in (script, *arguments)],
             "trace": trace and str(trace),
             "output": output.name,
             "env": {} if cuda is None else virtual_gpu.environment(**cuda),
         }
-        zygote = _zygote(cuda is not None, allocator)
-        print(json.dumps(order), file=zygote.stdin, flush=True)
-        status = int(zygote.stdout.readline())
+        status = _run_in(_zygote(cuda is not None, allocator), request)
         text, _, error = output.read().partition("\0")
     assert status == 0 and "whyoom:" not in text, text
     assert error in ("", *errors), text

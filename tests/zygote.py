@@ -10,17 +10,17 @@ import torch._dynamo  # noqa: F401  The first optimizer would import it, which t
 import whyoom
 
 
-def run(order):
-    os.environ.update(order["env"])
-    output = os.open(order["output"], os.O_WRONLY)
+def run(request):
+    os.environ.update(request["env"])
+    output = os.open(request["output"], os.O_WRONLY)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    sys.argv, error = order["argv"], None
+    sys.argv, error = request["argv"], None
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__ = sys.argv[0]
     with open(main.__file__) as source:
         code = compile(source.read(), main.__file__, "exec")
-    recording = order["trace"] and whyoom.start(order["trace"])
+    recording = request["trace"] and whyoom.start(request["trace"])
     try:
         exec(code, vars(main))
     except Exception as raised:
