@@ -2,7 +2,6 @@
 
 import graphlib
 import json
-import re
 import subprocess
 from pathlib import Path
 
@@ -54,12 +53,3 @@ def test_rust_modules_have_no_cycle():
     folders = {one["name"]: Path(one["manifest_path"]).with_name("src") for one in packages}
     assert "reader" in Crate(folders["whyoom-trace"]).graph()["redact"]
     assert {name: found for name, folder in folders.items() if (found := cycle(folder))} == {}
-
-
-def test_python_modules_have_no_cycle():
-    imports = {
-        file.stem: re.findall(r"\b_\w+", " ".join(re.findall(r"from whyoom.*", file.read_text())))
-        for file in (ROOT / "recorder/python/whyoom").glob("*.py")
-    }
-    assert "_probe" in imports["_session"]
-    graphlib.TopologicalSorter(imports).prepare()

@@ -10,9 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 parser = argparse.ArgumentParser()
 parser.add_argument("model", choices=["cnn", "transformer"])
-for flag in ("in-place", "scoped", "mixed-precision", "checkpoint"):
+for flag in ("in-place", "scoped", "mixed-precision", "checkpoint", "accumulate", "fused-attention"):
     parser.add_argument(f"--{flag}", action="store_true")
 parser.add_argument("--input-scale", type=float, default=1)
+parser.add_argument("--batch-size", type=int, default=13)
+parser.add_argument("--weights", choices=["bf16"])
 parser.add_argument("--optimizer", default="adam")
 options = parser.parse_args()
 
@@ -36,7 +38,10 @@ class Block(nn.Module):
 
     def forward(self, x):
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 6, -1)).permute(2, 0, 3, 1, 4)
-        x = x + ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2)
+        if options.fused_attention:
+            x = x + F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        else:
+            x = x + ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2)
         return x + self.mlp(x)
 
 
@@ -57,7 +62,8 @@ if options.model == "cnn":
     net = Net(nn.Conv2d(3, 48, 1), [convolutions(48, 48) for _ in range(4)], nn.Conv2d(48, 90, 1))
 else:
     net = Net(nn.Embedding(9000, 768), [Block(768) for _ in range(6)], nn.Linear(768, 9000))
-parameters = net.cuda().parameters()
+dtype = torch.bfloat16 if options.weights else torch.float32
+parameters = net.to("cuda", dtype).parameters()
 momentum = 0.9 if options.optimizer == "momentum" else 0
 optimizer = (
     torch.optim.Adam(parameters)
@@ -65,17 +71,19 @@ optimizer = (
     else torch.optim.SGD(parameters, 0.1, momentum)
 )
 
-for _ in range(4):
+for step in range(6):
     if options.model == "cnn":
-        x = torch.randn(13, 3, size, size, device="cuda")
+        x = torch.randn(options.batch_size, 3, size, size, device="cuda", dtype=dtype)
     else:
-        x = torch.randint(9000, (13, size), device="cuda")
+        x = torch.randint(9000, (options.batch_size, size), device="cuda")
     with torch.autocast("cuda", enabled=options.mixed_precision):
         output = net(x)
-        loss = F.mse_loss(output, torch.zeros((), device="cuda").expand_as(output))
-    optimizer.zero_grad()
+        loss = F.mse_loss(output, output.new_zeros(()).expand_as(output))
+    if step % 2 == 0 or not options.accumulate:
+        optimizer.zero_grad()
     loss.backward()
-    optimizer.step()
+    if step % 2 == 1 or not options.accumulate:
+        optimizer.step()
     if options.scoped:
         del x, output, loss
 print(json.dumps({"max_memory_allocated": torch.cuda.max_memory_allocated()}))

@@ -1,0 +1,65 @@
+"""What an exception says about how a program ended."""
+
+import errno
+import re
+
+import torch
+
+from whyoom import _native
+
+_MESSAGES = {
+    "DefaultCPUAllocator": "OutOfMemory",
+    "Bus error": "SharedMemoryFull",
+    "unable to write to file </torch_": "SharedMemoryFull",
+    "unable to allocate shared memory": "SharedMemoryFull",
+    "is killed by signal: Killed": "WorkerKilled",
+}
+"""Parts of torch's RuntimeErrors."""
+_LIBRARY_RAN_OUT = re.compile(
+    r"(CUDA( driver)?|HIP) error: out of memory|CU\w+_ALLOC(ATION)?_FAILED|Cuda failure 2? ?'out of memory'"
+)
+_LIBRARY_FAILED = re.compile(
+    r"CU\w+_NOT_INITIALIZED|CUDNN_STATUS_INTERNAL_ERROR|unable to find an engine|find a valid cuDNN algorithm"
+)
+"""A full GPU gives these, but so do other causes."""
+
+
+def _text(error: BaseException | None) -> str:
+    """Without calling a `__str__` of the program's."""
+    words = error.args[:1] if isinstance(error, RuntimeError) else ()
+    return "".join(word for word in words if type(word) is str)
+
+
+def library_ran_out(error: BaseException | None) -> BaseException | None:
+    """The error, or its cause, if CUDA or a library ran out outside the caching allocator."""
+    for one in (error, error and error.__cause__):
+        if _LIBRARY_RAN_OUT.search(_text(one)) and not isinstance(one, torch.cuda.OutOfMemoryError):
+            return one
+    return None
+
+
+def _lack_of_memory(error: BaseException | None) -> str | None:
+    if isinstance(error, torch.cuda.OutOfMemoryError) or _LIBRARY_RAN_OUT.search(_text(error)):
+        return "OutOfMemory"
+    if isinstance(error, MemoryError) or (
+        isinstance(error, OSError) and error.errno == errno.ENOMEM
+    ):
+        return "HostOutOfMemory"
+    return next((ending for part, ending in _MESSAGES.items() if part in _text(error)), None)
+
+
+def out_of_memory(error: BaseException | None) -> str | None:
+    """The `whyoom_trace::Ending` of an error that is one, or that was raised from one."""
+    return _lack_of_memory(error) or _lack_of_memory(error and error.__cause__)
+
+
+def ending(error: BaseException | None) -> dict[str, str]:
+    if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+        return {"ending": "Finished"}
+    if isinstance(error, KeyboardInterrupt):
+        return {"ending": "Interrupted"}
+    status = error.code if isinstance(error, SystemExit) else None
+    if isinstance(status, int) and (by_signal := _native.ending_by_signal(status & 0xFF)):
+        return {"ending": by_signal}
+    other = "LibraryFailed" if _LIBRARY_FAILED.search(_text(error)) else "Exception"
+    return {"ending": out_of_memory(error) or other, "exception": type(error).__name__}
