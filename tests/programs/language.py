@@ -78,7 +78,8 @@ def optimizer_of(parameters):
         import bitsandbytes
 
         return bitsandbytes.optim.AdamW8bit(parameters)
-    return (torch.optim.Adafactor if options.optimizer == "adafactor" else torch.optim.AdamW)(
+    classes = {"adafactor": torch.optim.Adafactor, "sgd": torch.optim.SGD}
+    return classes.get(options.optimizer, torch.optim.AdamW)(
         parameters
     )
 

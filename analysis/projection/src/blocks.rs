@@ -63,10 +63,27 @@ pub fn read(run: &Run, device: Device, windows: &[Range<Position>]) -> Result<Re
         })?;
     }
     reader.leave_out_trials();
+    fill_gaps_in_layers(&mut reader.recording.draft.blocks);
     let origins = reader.recording.draft.blocks.iter().map(|block| block.origin);
     let forward = origins.filter(|it| it.phase == Phase::Forward).map(|it| it.site);
     reader.recording.draft.model = Model::of(run, forward);
     Ok(reader.recording)
+}
+
+/// A layer may call a module that has no name in the model. What that makes is the layer's too.
+fn fill_gaps_in_layers(blocks: &mut [Block]) {
+    let in_no_part = |block: &Block| block.origin.part == 0 && block.is(Trait::InModel);
+    let mut last = None;
+    for id in 0..blocks.len() {
+        let origin = blocks[id].origin;
+        if !in_no_part(&blocks[id]) {
+            let before = last.replace(id).filter(|&it: &usize| origin.is(Trait::InLayer) && blocks[it].origin.part == origin.part);
+            for block in before.into_iter().flat_map(|it| it + 1..id) {
+                blocks[block].origin.part = origin.part;
+                blocks[block].origin.traits.insert(Trait::InLayer);
+            }
+        }
+    }
 }
 
 /// The stretches of a run that show what it needs, in order.

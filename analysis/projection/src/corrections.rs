@@ -45,13 +45,19 @@ fn scaling_of(draft: &Draft, call: &Call, block: &Block, is_result: bool) -> Sca
     let alike = inputs.filter(|it| it.share <= 1.0 && (product(&it.dims) == elements || (call.is_forward() && is_layer(it))));
     let alike: Vec<Scaling> = alike.map(scaling).collect();
     let most_read = growing.iter().map(|it| scaling(it).most).max();
-    match alike.iter().map(|it| it.most).max() {
-        Some(2) if alike.iter().all(|it| *it == Scaling::sure(2)) && growing.iter().all(|it| it.share == 1.0) => Scaling::sure(2),
-        Some(2) => Scaling { most: 2, ..own },
-        Some(1) if most_read == Some(1) => Scaling { least: own.least.min(1), best: own.best.min(1), most: own.most.min(1), ..own },
+    let read: f64 = growing.iter().map(|it| product(&it.dims) / it.share.max(1.0)).sum();
+    let reads_pairs = growing.iter().any(|it| scaling(it).most == 2 && draft.blocks[it.block].dtype.is_floating());
+    if !alike.is_empty() && alike.iter().all(|it| *it == Scaling::sure(2)) {
+        Scaling::sure(2)
+    } else if alike.iter().any(|it| it.most == 2) {
+        Scaling { most: 2, ..own }
+    } else if most_read == Some(1) && (alike.iter().any(|it| it.most == 1) || (own.best < 2 && elements < 2.0 * read)) {
+        Scaling { least: own.least.min(1), best: own.best.min(1), most: own.most.min(1), ..own }
+    } else if reads_pairs && 2.0 * elements >= (batch as f64 - 1.0).powi(2) && own.most > 0 {
         // Some of the pairs, as when a loss leaves out each sample's pair with itself.
-        _ if most_read == Some(2) && 2.0 * elements >= (batch as f64 - 1.0).powi(2) && own.most > 0 => Scaling { most: 2, ..own },
-        _ => own,
+        Scaling { most: 2, ..own }
+    } else {
+        own
     }
 }
 

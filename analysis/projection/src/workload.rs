@@ -378,6 +378,13 @@ impl Workload {
         &self.backward[call]
     }
 
+    /// When a forward call's last backward node has run, and has freed what it used.
+    pub fn backward_end(&self, call: CallId) -> Option<Time> {
+        let last = *self.backward[call].last()?;
+        let next = self.calls.get(last + 1).filter(|next| next.origin.phase == Phase::Backward);
+        Some(next.map_or(self.calls[last].end + 1, |next| self.start(next).saturating_sub(TICK / 2)))
+    }
+
     pub fn forward_calls(&self) -> impl DoubleEndedIterator<Item = (CallId, &Call)> {
         self.calls.iter().enumerate().filter(|(_, call)| call.is_forward())
     }

@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 use whyoom_model::digest::Role;
 use whyoom_projection::{Block, BlockId, Call, CallId, Draft, Input, Origin, PLACE, Trait, Workload, product};
-use whyoom_trace::Dtype;
+use whyoom_trace::{Dtype, Phase};
 
 /// float16 and bfloat16 take the same memory, so one stands for both.
 pub const HALF: Dtype = Dtype::BFLOAT16;
@@ -41,7 +41,7 @@ struct Known {
     cast: FxHashMap<BlockId, BlockId>,
     /// Autocast's copies of trained weights, by step.
     cached: FxHashMap<(Option<usize>, BlockId), BlockId>,
-    /// When the last model call of each step ends.
+    /// When each step leaves autocast, and its cache is emptied: after the loss.
     forward_ends: FxHashMap<Option<usize>, u64>,
 }
 
@@ -77,6 +77,9 @@ impl Pass<'_> {
         let mut copy = Block { dims: Some(input.dims.clone()), origin, role: Role::Activations, unseen: source.unseen, ..source.temporary(born, born + 1) };
         copy.origin.traits |= Trait::IsFreedByGraph | Trait::EndsWithReaders;
         copy.resize(input.share);
+        if let Some(result) = self.old.result(call).filter(|_| input.share > 1.0) {
+            copy.scaling = self.old.blocks[result].scaling;
+        }
         copy.set_dtype(dtype);
         self.draft.release(input.block);
         let made = vec![self.draft.add(copy)];
@@ -122,8 +125,8 @@ impl Pass<'_> {
             self.known.replaced.insert((id, old.block), new.block);
         }
         self.draft.calls[id].inputs = inputs;
-        if call.is(Trait::InModel) && !call.is(Trait::IsRecomputed) {
-            self.known.forward_ends.insert(call.origin.step, call.end);
+        if call.origin.phase == Phase::Forward && (call.is(Trait::InModel) || !self.old.backward(id).is_empty()) {
+            self.known.forward_ends.insert(call.origin.step, call.end + 1);
         }
     }
 
@@ -186,8 +189,8 @@ impl Pass<'_> {
     /// A node's gradient has the node's type at first, and is converted to its input's as the node ends.
     fn convert_gradients(&mut self, id: CallId, call: &Call) {
         let nodes = self.old.backward(id).iter().map(|&node| &self.old.calls[node]);
-        let mut made: Vec<BlockId> = nodes.clone().flat_map(|node| node.made.clone()).collect();
-        let (end, types) = (nodes.map(|node| node.end).max().unwrap_or(0), self.known.types.get(&id).copied());
+        let mut made: Vec<BlockId> = nodes.flat_map(|node| node.made.clone()).collect();
+        let (end, types) = (self.old.backward_end(id).unwrap_or(0), self.known.types.get(&id).copied());
         for input in &call.inputs {
             if let Some(&copy) = self.known.cached.get(&(call.origin.step, input.block)) {
                 self.draft.blocks[copy].held_until = self.known.forward_ends.get(&call.origin.step).copied().unwrap_or(0);

@@ -70,10 +70,15 @@ fn how_results_change(workload: &Workload, _: &Facts) -> Option<&'static str> {
     }
 }
 
-/// The gradients are there through every forward pass, and new ones are added to them at once.
+/// The gradients are there through every forward pass, and new ones are added to them as their node ends.
 fn apply(workload: &Workload, draft: &mut Draft, _: &Facts, _: &str) -> Applied {
     for gradient in draft.blocks.iter_mut().filter(|block| block.is_weights_gradient()) {
         (gradient.died, gradient.unseen) = (gradient.born + 1, 0.0);
+    }
+    for call in &workload.calls {
+        for &id in call.made.iter().filter(|&&id| workload.blocks[id].is_weights_gradient()) {
+            draft.blocks[id].died = call.forward.and_then(|it| workload.backward_end(it)).unwrap_or(call.end);
+        }
     }
     let Some(first) = workload.steps.first() else { return Ok(()) };
     let origin = Origin { phase: Phase::Backward, step: Some(0), ..Origin::default() };

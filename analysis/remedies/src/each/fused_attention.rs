@@ -35,11 +35,14 @@ fn has_switch(facts: &Facts) -> bool {
 fn apply(workload: &Workload, draft: &mut Draft, _: &Facts, _: &str) -> Applied {
     let size = |dims: &[u64]| (product(dims) as u64, dims[dims.len().saturating_sub(2)..].to_vec());
     let (mut scores, mut weights, mut matrices) = (None, None, FxHashSet::default());
-    for (_, call) in workload.forward_calls() {
+    for (id, call) in workload.forward_calls() {
         let result = workload.result(call).map(|id| size(workload.blocks[id].dims()));
         if call.is(Trait::MultipliesMatrices) {
             let read = weights.take().filter(|it| call.inputs.iter().any(|input| size(&input.dims) == *it));
-            matrices.extend(read.map(|it| (call.origin.step, it)));
+            if let Some(matrix) = read {
+                matrices.insert((call.origin.step, matrix));
+                save_result(workload, draft, id);
+            }
             scores = result;
         } else if call.is(Trait::IsSoftmax) && result == scores {
             weights = result;
@@ -51,4 +54,19 @@ fn apply(workload: &Workload, draft: &mut Draft, _: &Facts, _: &str) -> Applied 
         }
     }
     Ok(())
+}
+
+/// The kernel saves its result, and lays it out so that the heads are joined with no copy.
+fn save_result(workload: &Workload, draft: &mut Draft, id: CallId) -> Option<()> {
+    let result = workload.result(&workload.calls[id])?;
+    let next = &workload.calls[*workload.readers(result).first()?];
+    if let [copy] = next.made[..] && (next.origin.traits - PLACE).is_empty() && next.inputs.len() == 1 {
+        draft.merge(copy, result, workload.readers(copy));
+    }
+    let (node, input) = (*workload.backward(id).first()?, draft.whole(result));
+    draft.calls[node].inputs.push(input);
+    let block = &mut draft.blocks[result];
+    (block.died, block.role) = (block.died.max(workload.backward_end(id)?), Role::Activations);
+    block.origin.traits.insert(Trait::IsFreedByGraph);
+    Some(())
 }
