@@ -5,14 +5,18 @@ use std::ops::{Index, IndexMut};
 use whyoom_trace::{open_enum, records};
 
 open_enum! {
+    /// What a block is for. `docs/findings.md` defines each role.
     pub enum Role {
         Unknown,
         Parameters,
         OptimizerState,
+        /// Made before the first step and not a parameter, as a dataset is.
         SetUp,
+        /// Made in an earlier step, at a site whose growth is a leak.
         Leaked,
         Gradients,
         Inputs,
+        /// Saved by autograd for the backward pass.
         Activations,
         Temporaries,
         Workspaces,
@@ -39,13 +43,13 @@ impl Role {
         Role::Unknown,
     ];
 
-    /// Its place in [`Role::ALL`].
+    /// The role's index in [`Role::ALL`], where `Unknown` is last although it is declared first.
     #[inline]
     pub fn index(self) -> usize {
         (self as usize + Role::ALL.len() - 1) % Role::ALL.len()
     }
 
-    /// Whether it is kept on purpose for as long as a model is in use.
+    /// Whether such blocks are kept on purpose for as long as a model is in use.
     pub fn is_state(self) -> bool {
         matches!(
             self,
@@ -53,12 +57,14 @@ impl Role {
         )
     }
 
-    /// Whether each step makes its own.
+    /// Whether each step allocates its own blocks of this role.
     pub fn is_per_step(self) -> bool {
         matches!(self, Role::Inputs | Role::Activations | Role::Temporaries | Role::KvCache)
     }
 }
 
+/// Defines [`Breakdown`] with one named field for each role, as its JSON needs, and lets a [`Role`]
+/// index it.
 macro_rules! breakdown {
     ($($role:ident: $field:ident),*) => {
         records! {

@@ -8,6 +8,7 @@ use whyoom_trace::{
 };
 
 records! {
+    /// A line of the program, with its function and its source text.
     #[derive(Eq, Hash, PartialOrd, Ord)]
     pub struct Frame {
         pub file: File,
@@ -54,13 +55,14 @@ pub struct Catalog {
     pub trace: Trace,
     pub environment: Environment,
     pub end: Option<End>,
-    /// By text id.
+    /// By text id: whether that text is the path of a library's file.
     library: Vec<bool>,
+    /// The names of the functions in the user's own files.
     users_functions: FxHashSet<String>,
     sources: FxHashMap<(String, u32), Code>,
     modules: FxHashMap<ModuleId, String>,
-    /// Numbered modules that have modules inside them, such as `net.blocks.0`.
-    blocks: FxHashSet<String>,
+    /// The model's layers: numbered modules that have modules inside them, such as `net.blocks.0`.
+    layers: FxHashSet<String>,
 }
 
 impl Catalog {
@@ -72,7 +74,8 @@ impl Catalog {
             match fact {
                 Fact::Environment(found) => environment = found.clone(),
                 Fact::AllocatorSettings(found) => environment.allocator_settings = found.clone(),
-                // An ending that is appended to correct `Finished` is read before it.
+                // A run may turn out to have failed after it wrote `Finished`. The correction is
+                // appended to the file but read first, so `Finished` must not replace it.
                 Fact::End(found) if found.ending == Ending::Finished && end.is_some() => {}
                 Fact::End(found) => end = Some(found.clone()),
                 Fact::Source(at) => {
@@ -85,15 +88,15 @@ impl Catalog {
                 _ => {}
             }
         }
-        let blocks =
-            modules.values().filter_map(|name| up_to_index(name).filter(|block| block != name));
-        let blocks = blocks.map(String::from).collect();
+        let layers =
+            modules.values().filter_map(|name| up_to_index(name).filter(|layer| layer != name));
+        let layers = layers.map(String::from).collect();
         let library: Vec<bool> = trace.tables.texts.iter().map(|text| is_library(text)).collect();
         let users = trace.tables.frames.iter().filter(|frame| !library[frame.file.index()]);
         let users: FxHashSet<_> = users.map(|frame| frame.function).collect();
         let users_functions =
             users.into_iter().map(|name| trace.tables.text(name).into()).collect();
-        Catalog { trace, environment, end, library, users_functions, sources, modules, blocks }
+        Catalog { trace, environment, end, library, users_functions, sources, modules, layers }
     }
 
     pub fn tables(&self) -> &Tables {
@@ -108,6 +111,7 @@ impl Catalog {
         self.end.as_ref().is_some_and(|end| end.ending == ending)
     }
 
+    /// Whether the trace is from `whyoom.now()`: one moment, with no history.
     pub fn is_moment(&self) -> bool {
         facts!(self, Search).any(|search| search.occasion == whyoom_trace::Occasion::Now)
     }
@@ -131,7 +135,8 @@ impl Catalog {
         self.tables().text(self.tables().site(site).op)
     }
 
-    /// The module's name in the program, or its class's, or nothing.
+    /// The name that the program gives the site's module, or else its class. Empty outside any
+    /// module.
     pub fn module(&self, site: SiteId) -> &str {
         self.modules.get(&self.tables().site(site).module).map_or("", String::as_str)
     }
@@ -141,12 +146,12 @@ impl Catalog {
     pub fn outer_module(&self, site: SiteId) -> &str {
         let name = self.module(site);
         let two_parts = name.match_indices('.').nth(1).map_or(name, |(at, _)| &name[..at]);
-        up_to_index(name).filter(|block| self.blocks.contains(*block)).unwrap_or(two_parts)
+        up_to_index(name).filter(|layer| self.layers.contains(*layer)).unwrap_or(two_parts)
     }
 
-    /// Whether it is in a numbered module that has modules inside it, such as `net.blocks.0`.
+    /// Whether the site is in a numbered module that has modules inside it, such as `net.blocks.0`.
     pub fn is_in_layer(&self, site: SiteId) -> bool {
-        up_to_index(self.module(site)).is_some_and(|block| self.blocks.contains(block))
+        up_to_index(self.module(site)).is_some_and(|layer| self.layers.contains(layer))
     }
 
     pub fn function(&self, stack: StackId) -> &str {
@@ -198,7 +203,7 @@ fn name_cells(trace: &mut Trace) {
     }
 }
 
-/// `net.blocks.0` of `net.blocks.0.conv`.
+/// A module's name up to its first numeric part: `net.blocks.0` for `net.blocks.0.conv`.
 pub fn up_to_index(name: &str) -> Option<&str> {
     let mut ends = name.match_indices('.').map(|(at, _)| at).chain([name.len()]);
     let is_index = |&end: &usize| {

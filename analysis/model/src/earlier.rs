@@ -1,9 +1,10 @@
-//! The roles of frameless blocks that predate a snapshot or a profile, inferred from their sizes.
+//! Infers roles from sizes, for the blocks that predate a snapshot or a profile and have no stack.
 //!
 //! A parameter has a gradient of its own size, and its optimizer's state is a few more such blocks.
 //! So if backward makes 12 gradients of 4 MiB, and 36 blocks of 4 MiB were there all along, 12 are
-//! parameters and 24 the optimizer's. If instead the optimizer makes state of that size, and backward
-//! no gradients, those were there too: half of the blocks are parameters and half gradients.
+//! parameters and 24 are optimizer state. If instead the optimizer makes state of that size and
+//! backward makes no gradients, then the gradients were there all along too: half of the blocks are
+//! parameters and half are gradients.
 
 use std::collections::BTreeMap;
 
@@ -18,18 +19,24 @@ use crate::{
     sites::Sites,
 };
 
+/// How many blocks are alive, and the most that ever were.
 #[derive(Default)]
-struct Count {
+struct LiveCount {
     now: usize,
     most: usize,
 }
 
+/// The blocks of one size on one device.
 #[derive(Default)]
 struct OfOneSize {
+    /// Those that predate the recording and are still alive at its end.
     lasting: Vec<BlockId>,
+    /// Those that predate the recording and are freed in it.
     freed: Vec<BlockId>,
-    gradients: Count,
-    state: Count,
+    /// Those that outlive the backward call that made them.
+    gradients: LiveCount,
+    /// Those that outlive the optimizer step that made them.
+    state: LiveCount,
 }
 
 pub fn roles(
@@ -46,14 +53,15 @@ pub fn roles(
     for OfOneSize { lasting, freed, gradients, state } in
         by_size(catalog, sites, lifetimes)?.into_values()
     {
-        let (parameters, second, count) = match (gradients.most, state.most) {
+        // Of the lasting blocks: how many are parameters, and the role and number of the next ones.
+        let (parameters, rest_role, count) = match (gradients.most, state.most) {
             (0, 0) => continue,
             (0, _) => (lasting.len().div_ceil(2), Role::Gradients, lasting.len() / 2),
             (made, 0) if tally.optimizer_steps > 0 => (made, Role::OptimizerState, 2 * made),
             (made, _) => (made, Role::Unknown, 0),
         };
         let order = std::iter::repeat_n(Role::Parameters, parameters)
-            .chain(std::iter::repeat_n(second, count));
+            .chain(std::iter::repeat_n(rest_role, count));
         roles.extend(lasting.into_iter().zip(order));
         roles.extend(freed.into_iter().take(gradients.most).map(|id| (id, Role::Gradients)));
     }

@@ -3,7 +3,7 @@
 use whyoom_trace::open_enum;
 
 open_enum! {
-    /// From the strongest to the weakest.
+    /// In order from the strongest evidence to the weakest.
     pub enum Evidence {
         Measured,
         Inferred,

@@ -5,7 +5,8 @@ use whyoom_trace::{Shape, records};
 use crate::{breakdown::Role, holders::Holder, sites::Place};
 
 records! {
-    /// Some blocks, described by the largest part of them.
+    /// Several blocks. `bytes` and `blocks` count all of them. The other fields describe the
+    /// largest block of the site that has the most bytes among them.
     pub struct Group {
         pub bytes: u64,
         pub blocks: u64,

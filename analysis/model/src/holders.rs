@@ -15,12 +15,18 @@ use crate::{
     steps::Steps,
 };
 
+/// A holder keeps this many of the lines that write to it.
+const MOST_WRITES: usize = 3;
+
 records! {
+    /// A path from one of the program's variables to some blocks, such as `history[*].loss`.
     pub struct Holder {
         pub path: Path,
+        /// The path leads to a tensor whose autograd graph has saved the blocks.
         pub through_graph: bool,
+        /// The lines that assign or append to it, likeliest first.
         pub writes: Vec<Frame>,
-        /// Inferred if it was seen with other blocks of the same site and age, and not with these.
+        /// Inferred if a search saw it hold other blocks of the same site and age, but not these.
         pub evidence: Evidence,
     }
 }
@@ -35,11 +41,12 @@ impl Holder {
     }
 
     pub(crate) fn written_at(path: &Path, writes: &[SourceLine]) -> Self {
-        let writes = writes.iter().take(3).map(Frame::from).collect();
+        let writes = writes.iter().take(MOST_WRITES).map(Frame::from).collect();
         Holder { path: path.clone(), writes, ..Holder::default() }
     }
 
-    /// Whether the user's own code sets it. Nobody can `del` a library's local.
+    /// Whether the user's own code writes to it. If not, it may be a library's local variable,
+    /// which the user cannot `del`.
     pub fn is_users(&self) -> bool {
         !self.writes.is_empty()
     }
@@ -66,14 +73,16 @@ impl Holding<'_> {
         self.holder.path.has(Link::Raised)
     }
 
-    /// Whether it had blocks from before the step in progress then, or else from that step.
+    /// With `is_old`, whether any of the blocks is from before the step that the search ran in.
+    /// Without, whether any is from that step.
     fn has_age(&self, is_old: bool, steps: &Steps) -> bool {
         let position = self.search.position;
         if !self.held.ids.gaps.is_empty() {
             let first_young = steps.first_young(position);
             return self.held.ids.iter().any(|id| (id < first_young) == is_old);
         }
-        // Version 1 has only the age of the oldest, and about every second event is an allocation.
+        // Version 1 has no block ids, only the age of the oldest block. That age counts
+        // allocations, and `into_step` counts events, of which about half are allocations.
         let into_step = steps.at(position).map_or(position, |step| position - step.time.position);
         let has_old = self.held.age >= into_step;
         if is_old {
@@ -88,14 +97,17 @@ impl Holding<'_> {
     }
 }
 
+/// Where a [`Holding`] is: indexes into the trace's facts, that search's holders, and that holder's
+/// blocks.
 #[derive(Clone, Copy)]
-struct Entry {
+struct HoldingIndex {
     fact: u32,
     holder: u32,
     held: u32,
 }
 
-/// One container, however many paths lead to it. They all have the line that writes to it in common.
+/// Identifies a container that several paths may lead to. The line that writes to it is the same by
+/// all of them, so the path is used only if no such line is known.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum Container<'a> {
     WrittenAt(&'a str, u32),
@@ -103,16 +115,17 @@ pub enum Container<'a> {
 }
 
 pub struct Holders {
-    /// By a container's path: the last search and holder that had a line for it.
+    /// By a container's path: the indexes of the last search, and of the holder in it, that knew a
+    /// line which writes to the container.
     written: FxHashMap<Vec<Part>, (u32, u32)>,
-    by_site: FxHashMap<SiteId, Vec<Entry>>,
+    by_site: FxHashMap<SiteId, Vec<HoldingIndex>>,
     /// The blocks that were seen to be a parameter, a gradient or the like.
     pub kinds: FxHashMap<BlockId, TensorKind>,
 }
 
 impl Holders {
     pub fn new(catalog: &Catalog) -> Self {
-        let mut by_site: FxHashMap<SiteId, Vec<Entry>> = FxHashMap::default();
+        let mut by_site: FxHashMap<SiteId, Vec<HoldingIndex>> = FxHashMap::default();
         let mut written = FxHashMap::default();
         let named = facts!(catalog, Tensor).filter(|tensor| tensor.kind != TensorKind::Input);
         let mut kinds: FxHashMap<_, _> =
@@ -124,7 +137,11 @@ impl Holders {
                     written.insert(found.path.container().to_vec(), (fact, holder));
                 }
                 for (held, blocks) in (0..).zip(&found.blocks) {
-                    by_site.entry(blocks.site).or_default().push(Entry { fact, holder, held });
+                    by_site.entry(blocks.site).or_default().push(HoldingIndex {
+                        fact,
+                        holder,
+                        held,
+                    });
                     if found.kind != TensorKind::Other && !blocks.through_graph {
                         kinds.extend(blocks.ids.iter().map(|id| (id, found.kind)));
                     }
@@ -146,7 +163,8 @@ impl Holders {
                 _ => None,
             }
         });
-        // The lists of one library's object, such as a metric's predictions and targets, fill together.
+        // Lists that are attributes of one object fill together, as a metric's predictions and
+        // targets do, so they count as one container.
         let owner = match path {
             [owner @ .., Part { link: Link::Attribute, .. }, Part { link: Link::Items, .. }] => {
                 owner
@@ -156,6 +174,7 @@ impl Holders {
         line.map_or(Container::ReachedBy(owner), |at| Container::WrittenAt(&at.file, at.line))
     }
 
+    /// Every sighting of a holder with blocks from `site`, in the order of the searches.
     pub fn of_site<'a>(
         &'a self,
         catalog: &'a Catalog,
@@ -170,10 +189,11 @@ impl Holders {
         })
     }
 
-    /// The holder of each of `blocks` at `position`.
+    /// The holder of each of `blocks` at `position`, and whether it was seen with that very block.
     ///
-    /// A search counts for blocks of the same age only. `logits` may hold a block during its step
-    /// and `history` afterwards, and neither is the other's holder.
+    /// A sighting counts only for blocks of the same age, young or old. `logits` may hold a block
+    /// during the step that made it, and `history` may hold it afterwards. So `logits` says nothing
+    /// about the site's old blocks, and `history` nothing about its young ones.
     pub fn at<'a>(
         &'a self,
         catalog: &'a Catalog,
@@ -181,29 +201,34 @@ impl Holders {
         position: Position,
         blocks: &[Block],
     ) -> Vec<Option<(Holding<'a>, Evidence)>> {
+        /// The possible holders of one site's blocks of one age.
         #[derive(Default)]
         struct Candidates<'a> {
             by_id: FxHashMap<BlockId, Holding<'a>>,
+            /// For a block that no search saw.
             best: Option<Holding<'a>>,
         }
         let candidates = |site: SiteId, is_old: bool| {
             let mut all: Vec<Holding> =
                 self.of_site(catalog, site).filter(|one| one.has_age(is_old, steps)).collect();
-            // A traceback keeps what was in use a moment before, so it counts only once it was seen.
+            // Before the exception, the same blocks had ordinary holders. So a traceback counts
+            // only if a search had seen it by `position`.
             let was_seen = |one: &Holding| {
                 one.search.position <= position && one.search.occasion != Occasion::End
             };
             if !self.of_site(catalog, site).any(|one| one.is_traceback() && was_seen(&one)) {
                 all.retain(|one| !one.is_traceback());
             }
+            // Best last: a name that the user knows, then a search while the program ran, then for
+            // young blocks a search near a step's peak, and then the nearest in time.
             all.sort_by_key(|one| {
-                let is_at_the_top =
+                let is_near_step_peak =
                     matches!(one.search.occasion, Occasion::Backward | Occasion::OutOfMemory);
                 let distance = Reverse(one.search.position.abs_diff(position));
                 (
                     one.is_users(),
                     one.search.occasion != Occasion::End,
-                    is_at_the_top && !is_old,
+                    is_near_step_peak && !is_old,
                     distance,
                 )
             });
@@ -215,7 +240,8 @@ impl Holders {
                     .filter(move |&id| (id < first_young) == is_old)
                     .map(move |id| (id, one))
             });
-            // All that predates the recording has one site, which says nothing of its holder.
+            // All blocks that predate the recording share one site with no stack, so the holder of
+            // one says nothing about the others.
             let has_place = catalog.tables().site(site).stack != Default::default();
             Candidates { by_id: by_id.collect(), best: all.last().copied().filter(|_| has_place) }
         };
@@ -224,6 +250,8 @@ impl Holders {
             let is_old = block.id < first_young;
             let known: &Candidates =
                 known.entry((block.site, is_old)).or_insert_with(|| candidates(block.site, is_old));
+            // A name that the user knows is better than a library's, even if only the library's was
+            // seen with this block.
             let seen = known
                 .by_id
                 .get(&block.id)

@@ -1,4 +1,6 @@
-//! Which blocks were dead at a position: alive, and never read again. Only watched stretches tell.
+//! Which blocks were dead at a position: alive, and never read again.
+//!
+//! This is known only inside the windows in which the recorder watched reads.
 
 use std::ops::Range;
 
@@ -13,8 +15,8 @@ use crate::{
     timeline::Timeline,
 };
 
-/// Calls `found` with each block that was dead at some of the sorted `positions`, and their indexes.
-/// Returns whether each position was watched.
+/// Calls `found` with each block that was dead at some of the sorted `positions`, and with the
+/// indexes of those positions. Returns, for each position, whether reads were watched there.
 fn dead_at(
     stages: &Stages,
     device: Device,
@@ -31,9 +33,9 @@ fn dead_at(
         if first == end {
             continue;
         }
-        // The newest block at each position that has been passed.
+        // For each position of this window that the replay has passed: the newest block then.
         let mut newest: Vec<BlockId> = Vec::new();
-        let mut note = |idle: &Idle, newest: &[BlockId]| {
+        let mut report_if_dead = |idle: &Idle, newest: &[BlockId]| {
             let from = newest.partition_point(|&block| block < idle.since);
             if from < newest.len() && is_dead(stages, idle) {
                 found(&idle.block, first + from..first + newest.len());
@@ -47,7 +49,7 @@ fn dead_at(
                     Change::Free { block, idle } if idle > 0 && ledger.device(&block) == device => {
                         let (since, until) =
                             (BlockId(ledger.next_block.0.saturating_sub(idle)), ledger.next_block);
-                        note(&Idle { block, since, until, is_open: false }, &newest);
+                        report_if_dead(&Idle { block, since, until, is_open: false }, &newest);
                     }
                     _ => {}
                 }
@@ -60,13 +62,13 @@ fn dead_at(
             .alive
             .iter()
             .filter(|idle| stages.catalog.tables().site(idle.block.site).device == device);
-        ours.for_each(|idle| note(idle, &newest));
+        ours.for_each(|idle| report_if_dead(idle, &newest));
         watched[first..first + newest.len()].fill(true);
     }
     Ok(watched)
 }
 
-/// `None` if reads were not watched then.
+/// The blocks that were dead at `position`. `None` if reads were not watched then.
 pub fn blocks(
     stages: &Stages,
     device: Device,
@@ -77,9 +79,11 @@ pub fn blocks(
     Ok(watched[0].then_some(dead))
 }
 
-/// Gives each column that was watched its needed bytes.
+/// Sets `needed` in each column whose highest moment was watched: its total less what was dead.
 pub fn add_needed(stages: &Stages, device: Device, timeline: &mut Timeline) -> Result<()> {
     let positions: Vec<Position> = timeline.columns.iter().map(|column| column.peak_at).collect();
+    // How the dead bytes change from each column to the next. A fall wraps around, and wraps back
+    // in the running sum.
     let mut changes = vec![0u64; positions.len() + 1];
     let watched = dead_at(stages, device, &positions, |block, during| {
         changes[during.start] = changes[during.start].wrapping_add(block.size);

@@ -1,4 +1,4 @@
-//! What is alive, exactly, as events go by.
+//! Replays a trace's events, and keeps an exact list of the live blocks and segments.
 
 use std::ops::Range;
 
@@ -8,7 +8,8 @@ use whyoom_trace::{
     Tick, Trace, limits,
 };
 
-/// Most blocks die young, so the newest are kept in a ring and only survivors are hashed.
+/// Most blocks are freed soon, so this many of the newest are kept in a ring, which is quicker than
+/// a hash map. Only those that outlive their slot move to the map.
 const RING: usize = 1 << 13;
 
 #[derive(Clone, Copy, Default)]
@@ -22,12 +23,13 @@ pub struct Ledger<'a> {
     tables: &'a Tables,
     recent: Vec<Option<Block>>,
     older: FxHashMap<BlockId, Block>,
+    /// By [`Device::index`].
     totals: Vec<Totals>,
     pub segments: Segments,
     pub next_block: BlockId,
 }
 
-/// An event, with the block of a free looked up.
+/// An [`Event`] as the ledger passes it on: a free has its whole block, and not only the id.
 #[derive(Clone, Copy)]
 pub enum Change {
     Alloc {
@@ -84,7 +86,7 @@ impl<'a> Ledger<'a> {
             .or_else(|| self.older.get(&id))
     }
 
-    /// Oldest first.
+    /// The live blocks, oldest first.
     pub fn blocks(&self) -> Vec<Block> {
         let mut blocks: Vec<Block> =
             self.recent.iter().flatten().chain(self.older.values()).copied().collect();
@@ -96,6 +98,7 @@ impl<'a> Ledger<'a> {
         self.blocks().into_iter().filter(|block| self.device(block) == device).collect()
     }
 
+    /// The ledger's state, for the start of a span at `position`.
     pub fn checkpoint(&self, position: Position) -> Checkpoint {
         let segments = self.segments.iter().copied().collect();
         Checkpoint { position, next_block: self.next_block, blocks: self.blocks(), segments }
@@ -159,6 +162,7 @@ impl<'a> Ledger<'a> {
     }
 }
 
+/// The ledger at the end of a replay, and the clock's ticks on the way.
 pub struct Replayed<'a> {
     pub ledger: Ledger<'a>,
     pub ticks: Vec<Tick>,
@@ -182,6 +186,7 @@ pub fn replay<'a>(
             break;
         }
         let span = trace.span(index)?;
+        // The ledger carries over from the span before, unless events are missing between them.
         if reached != Some(positions.start) || ledger.next_block != span.checkpoint.next_block {
             ledger = Ledger::at(&trace.tables, &span.checkpoint)?;
             if positions.start >= range.start {

@@ -13,28 +13,31 @@ use crate::{
     stages::Stages,
 };
 
-/// How many sites, holders and modules a digest keeps of a moment.
-pub const LARGEST: usize = 8;
+/// How many of its largest sites, holders and modules a [`Moment`] keeps.
+pub const MOST_GROUPS: usize = 8;
 
 records! {
     /// What is alive at one position.
     pub struct Moment {
         pub position: Position,
+        /// `None` during a set-up.
         pub step: Option<u64>,
         pub epoch: u64,
+        /// The phase of the newest block.
         pub phase: Phase,
         pub allocated: u64,
         pub reserved: u64,
         pub breakdown: Breakdown,
         pub parameters: ParameterKinds,
-        /// The largest few of each.
+        /// The largest groups of blocks by site, and by holder.
         pub sites: Vec<Group>,
         pub holders: Vec<Group>,
-        /// Saved activations alone.
+        /// The largest groups of saved activations, by top-level module.
         pub modules: Vec<Group>,
     }
 
-    /// The parts of [`Role::Parameters`]. A block is in one of them, or in none if it was not seen.
+    /// The bytes of [`Role::Parameters`] by kind. A block that no search saw is in none of the
+    /// kinds.
     #[derive(Copy)]
     pub struct ParameterKinds {
         pub trainable: u64,
@@ -45,6 +48,7 @@ records! {
     }
 }
 
+/// A live block, with what is known about it.
 #[derive(Clone, Copy)]
 pub struct Alive<'a> {
     pub block: Block,
@@ -55,7 +59,7 @@ pub struct Alive<'a> {
 }
 
 impl<'a> Alive<'a> {
-    /// A block just made, whose holder is not looked for.
+    /// A block as it is when just allocated. Its holder is not looked up.
     pub fn young(stages: &Stages, block: Block) -> Self {
         Alive { block, role: stages.first_role(&block), is_old: false, holder: None }
     }
@@ -64,13 +68,14 @@ impl<'a> Alive<'a> {
         self.holder.map(|(holding, _)| &holding.holder.path)
     }
 
-    /// Whether it was seen that only a traceback keeps it.
+    /// Whether a search saw that only an exception's traceback keeps this block alive.
     pub fn is_abandoned(&self) -> bool {
         self.holder.is_some_and(|(holding, evidence)| {
             holding.is_traceback() && evidence == Evidence::Measured
         })
     }
 
+    /// A group of this one block.
     pub fn group(&self, stages: &Stages) -> Group {
         Group {
             bytes: self.block.size,
@@ -107,11 +112,13 @@ impl<'a> LiveSet<'a> {
         let holders = stages.holders.at(catalog, steps, position, &blocks);
         let alive = |(block, holder): (Block, Option<(Holding<'a>, Evidence)>)| {
             let role = stages.role(&block, first_young);
-            // A site in backward makes gradients and temporaries alike, and only the first have a holder.
-            let in_passing =
+            // One site in backward or in the optimizer makes both lasting blocks and temporaries. A
+            // holder that was seen with the lasting ones says nothing about the temporaries, nor
+            // about a workspace.
+            let is_passing =
                 role == Role::Temporaries && stages.sites[block.site].phase != Phase::Forward;
             let is_unrelated = |evidence| {
-                evidence == Evidence::Inferred && (in_passing || role == Role::Workspaces)
+                evidence == Evidence::Inferred && (is_passing || role == Role::Workspaces)
             };
             Alive {
                 block,
@@ -134,7 +141,7 @@ impl<'a> LiveSet<'a> {
         self.blocks.iter().map(|alive| alive.block.size).sum()
     }
 
-    /// Sums the `chosen` blocks by `key`, largest sum first. Each is described by its largest site.
+    /// Sums the `chosen` blocks by `key`, and returns the `most` largest sums, largest first.
     pub fn groups<K: Ord>(
         &self,
         chosen: impl Fn(&Alive) -> bool,
@@ -174,7 +181,7 @@ impl<'a> LiveSet<'a> {
 
     /// The largest holders of the `chosen` blocks.
     pub fn by_holder(&self, chosen: impl Fn(&Alive) -> bool) -> Vec<Group> {
-        self.groups(chosen, LARGEST, Alive::path).into_iter().map(|(_, group)| group).collect()
+        self.groups(chosen, MOST_GROUPS, Alive::path).into_iter().map(|(_, group)| group).collect()
     }
 
     pub fn moment(&self) -> Moment {
@@ -183,7 +190,7 @@ impl<'a> LiveSet<'a> {
         self.blocks.iter().for_each(|alive| breakdown[alive.role] += alive.block.size);
         let modules = self.groups(
             |alive| alive.role == Role::Activations,
-            LARGEST,
+            MOST_GROUPS,
             |alive| catalog.outer_module(alive.block.site),
         );
         let modules =
@@ -191,7 +198,7 @@ impl<'a> LiveSet<'a> {
                 group.place.module = name.into();
                 group
             });
-        let by_site = self.groups(|_| true, LARGEST, |alive| (alive.block.site, alive.role));
+        let by_site = self.groups(|_| true, MOST_GROUPS, |alive| (alive.block.site, alive.role));
         Moment {
             position: self.position,
             step: steps.index_at(self.position),
@@ -226,7 +233,8 @@ impl<'a> LiveSet<'a> {
         kinds
     }
 
-    /// Each segment's free ranges, as address and size. Neighbouring mappings count as one.
+    /// Each segment's free ranges, as address and size. Neighbouring pieces of an expandable
+    /// segment count as one segment.
     pub fn free_blocks(&self) -> Vec<(Segment, Vec<(u64, u64)>)> {
         let mut used: Vec<(u64, u64)> =
             self.blocks.iter().map(|alive| (alive.block.address, alive.block.size)).collect();

@@ -1,4 +1,5 @@
-//! The needed peak, and what was dead at the real one.
+//! The needed peak, which is the peak had each block been freed at its last read, and the blocks
+//! that were dead at the real peak.
 
 use rustc_hash::FxHashMap;
 use whyoom_semantics::Activity;
@@ -10,29 +11,34 @@ use crate::{
     group::Group,
     growth::Usage,
     lifetimes::{DeviceLife, Idle},
-    live_set::{Alive, LARGEST, LiveSet},
+    live_set::{Alive, LiveSet, MOST_GROUPS},
     stages::Stages,
     steps::StepKind,
 };
+
+/// How many steps are searched for one that trains, which bounds the work for each block.
+const MOST_STEPS_SEARCHED: usize = 1 << 10;
 
 records! {
     /// The peak had every block been freed at its last read.
     pub struct Needed {
         pub bytes: u64,
-        /// Inferred if reads were watched in other steps than the peak's.
+        /// Inferred if reads were watched only in other steps than the peak's.
         pub evidence: Evidence,
-        /// What was alive at the real peak and never read again, and its largest holders.
+        /// The bytes that were alive at the real peak and never read again.
         pub dead_bytes: u64,
+        /// The largest groups of those bytes, by holder.
         pub dead: Vec<Dead>,
     }
 
+    /// Blocks of one holder that were dead at the peak.
     pub struct Dead {
         pub group: Group,
-        /// The last step that may have read any of it. `None` is the set-up.
+        /// The last step that may have read any of the blocks. `None` is the set-up.
         pub since: Option<u64>,
-        /// The same, for the block that has been dead the longest.
+        /// The last step that may have read the block that has been dead the longest.
         pub earliest: Option<u64>,
-        /// It was made before the peak's step.
+        /// The blocks were made before the peak's step.
         pub is_old: bool,
     }
 }
@@ -43,6 +49,7 @@ pub fn at_peak(stages: &Stages, life: &DeviceLife, peak: &LiveSet) -> Option<Nee
         return None;
     }
     let reads = &stages.lifetimes.reads;
+    // Each window's needed peak, once the blocks that were still dead at its end are taken off.
     let watched = reads.windows.iter().filter_map(|window| {
         let mut highs = window.highs.get(&life.device)?.clone();
         let ours = window
@@ -64,13 +71,16 @@ pub fn at_peak(stages: &Stages, life: &DeviceLife, peak: &LiveSet) -> Option<Nee
     let seen = freed
         .chain(window.iter().flat_map(|window| &window.alive))
         .filter(|idle| idle.since <= newest);
+    // For each block that was dead at the peak: the first allocation after its last read.
     let mut since: FxHashMap<BlockId, BlockId> =
         seen.filter(|idle| is_dead(stages, idle)).map(|idle| (idle.block.id, idle.since)).collect();
-    // A run that died shows no future for its last step's blocks, but their like had one.
-    let has_future = window.is_some() && life.failures.count == 0;
-    let alike =
-        |alive: &&Alive| alive.is_abandoned() || (!has_future && is_like_the_dead(stages, alive));
-    for alive in peak.blocks.iter().filter(alike) {
+    // If the peak was not watched, or the run died there, nothing shows which blocks would have
+    // been read later. They are then judged by what became of their sites' other blocks.
+    let shows_later_reads = window.is_some() && life.failures.count == 0;
+    let is_assumed_dead = |alive: &&Alive| {
+        alive.is_abandoned() || (!shows_later_reads && is_probably_dead(stages, alive))
+    };
+    for alive in peak.blocks.iter().filter(is_assumed_dead) {
         since.entry(alive.block.id).or_insert(BlockId(alive.block.id.0 + 1));
     }
     let dead_blocks =
@@ -81,7 +91,7 @@ pub fn at_peak(stages: &Stages, life: &DeviceLife, peak: &LiveSet) -> Option<Nee
         let (first, last) = last_reads.entry(key(alive)).or_insert((since, since));
         (*first, *last) = (since.min(*first), since.max(*last));
     }
-    let groups = peak.groups(|alive| since.contains_key(&alive.block.id), 2 * LARGEST, key);
+    let groups = peak.groups(|alive| since.contains_key(&alive.block.id), 2 * MOST_GROUPS, key);
     let step_before = |block: BlockId| stages.steps.index_of(BlockId(block.0.saturating_sub(1)));
     let dead = groups.into_iter().map(|(key, group)| Dead {
         earliest: step_before(last_reads[&key].0),
@@ -98,43 +108,44 @@ pub fn at_peak(stages: &Stages, life: &DeviceLife, peak: &LiveSet) -> Option<Nee
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct Key<'a> {
+struct GroupKey<'a> {
     path: Option<&'a whyoom_trace::Path>,
     is_old: bool,
-    /// `None` for all that a step makes for itself, which a graph holds together.
+    /// `None` for all the roles that a step allocates for itself, since one graph holds them
+    /// together.
     role: Option<Role>,
 }
 
-fn key<'a>(alive: &Alive<'a>) -> Key<'a> {
-    Key {
+fn key<'a>(alive: &Alive<'a>) -> GroupKey<'a> {
+    GroupKey {
         path: alive.path(),
         is_old: alive.is_old,
         role: Some(alive.role).filter(|role| !role.is_per_step()),
     }
 }
 
-/// A model's state waits through validation, and is dead only once training has gone on without it.
-/// A replay buffer's items wait for longer than any window, so the buffer is judged as a whole.
+/// Whether a block that went unread for a while was really finished with.
+///
+/// A model's state may be unread throughout validation, so it is dead only once a training step has
+/// passed without it. A replay buffer's items may be unread for longer than any window, so none is
+/// dead as long as the buffer as a whole is in use.
 pub(crate) fn is_dead(stages: &Stages, idle: &Idle) -> bool {
     let role = stages.first_role(&idle.block);
     if role == Role::Workspaces || role == Role::Unknown {
         return false;
     }
     if role.is_state() {
-        let between = &stages.steps.up_to(idle.until)
-            [stages.steps.up_to(idle.since).len().min(stages.steps.up_to(idle.until).len())..];
-        return !idle.is_open
-            && between
-                .iter()
-                .rev()
-                .skip(1)
-                .take(1 << 10)
-                .any(|step| step.kind == Some(StepKind::Training));
+        let until_end = stages.steps.up_to(idle.until);
+        let unread = until_end.get(stages.steps.up_to(idle.since).len()..).unwrap_or_default();
+        // The last of these steps was not over yet, and could still have read the block.
+        let mut whole_steps = unread.iter().rev().skip(1).take(MOST_STEPS_SEARCHED);
+        return !idle.is_open && whole_steps.any(|step| step.kind == Some(StepKind::Training));
     }
-    let is_in_use = |found: &crate::growth::Found| {
+    let is_in_use = |found: &crate::growth::FoundGrowth| {
         matches!(found.growth.usage, Usage::Repeated | Usage::InEvaluation)
             && found.sites.contains(&idle.block.site)
     };
+    // Other set-up data from its site has been read, so its own turn may still come.
     let waits = idle.is_open
         && role == Role::SetUp
         && stages.lifetimes.reads.sites[idle.block.site.index()].read > 0;
@@ -142,8 +153,9 @@ pub(crate) fn is_dead(stages: &Stages, idle: &Idle) -> bool {
     !(waits || (grows && stages.growths.iter().any(is_in_use)))
 }
 
-/// Where the peak itself was not watched: no watched block of its site was read after its own step.
-fn is_like_the_dead(stages: &Stages, alive: &Alive) -> bool {
+/// Whether a block is left from an earlier step, and no watched block of its site was ever read
+/// after its own step.
+fn is_probably_dead(stages: &Stages, alive: &Alive) -> bool {
     let reads = stages.lifetimes.reads.sites[alive.block.site.index()];
     let may_be_dead = alive.role.is_per_step()
         || matches!(alive.role, Role::Leaked | Role::SetUp | Role::Gradients);

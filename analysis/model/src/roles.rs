@@ -1,7 +1,8 @@
 //! The sixth stage: what each block is for.
 //!
-//! What a search saw a block to be comes first, then what its frames say, then how it ended. Two
-//! blocks from one line of backward may be a gradient and a temporary.
+//! A block's role is what a search saw it to be. Failing that, its stack decides, and failing that,
+//! how it was freed. The site alone is not enough: two blocks from one line of backward may be a
+//! gradient and a temporary.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_semantics::Activity;
@@ -12,13 +13,14 @@ use whyoom_trace::{
 use crate::{breakdown::Role, earlier, facts, growth::Inputs, lifetimes::Fate};
 
 records! {
+    /// A site whose blocks pile up, and whether that growth is a leak.
     pub struct GrowingSite {
         pub site: SiteId,
         pub leaks: bool,
     }
 }
 
-/// What holds for all of a site's blocks.
+/// What is true of all of a site's blocks.
 #[derive(Clone, Copy, Default)]
 pub struct SiteRole {
     /// Its blocks pile up, bounded or not.
@@ -26,12 +28,13 @@ pub struct SiteRole {
     pub leaks: bool,
     /// It makes autograd nodes that no backward call runs.
     pub unused_graph: bool,
-    /// The role of the blocks that were not seen themselves, whatever their fate.
+    /// The role of each of its blocks that has none in `Roles::known`, however the block ends.
     fixed: Option<Role>,
-    /// Some of its blocks have a role of their own.
+    /// Some of its blocks are in `Roles::known`. For other sites the look-up is skipped.
     has_known_blocks: bool,
     is_input: bool,
     is_cache: bool,
+    /// Its blocks are saved by autograd, as a search saw or as its nodes suggest.
     in_graph: bool,
     /// The fate of most of its blocks that were freed.
     usual_fate: Option<Fate>,
@@ -39,6 +42,7 @@ pub struct SiteRole {
 
 pub struct Roles {
     pub sites: Vec<SiteRole>,
+    /// Single blocks whose role a search saw, or their size shows.
     known: FxHashMap<BlockId, Role>,
 }
 
@@ -55,7 +59,8 @@ impl Roles {
     pub fn new(inputs: Inputs, growing: &[GrowingSite]) -> Result<Self> {
         let Inputs { catalog, sites, lifetimes, holders, .. } = inputs;
         let mut known = earlier::roles(catalog, sites, lifetimes)?;
-        // Any other tensor that a variable held before the recording began.
+        // A block that predates the recording and has a holder is set-up data or a saved
+        // activation, unless a search saw it to be something more exact, which is added next.
         for id in catalog.site_ids().filter(|&id| sites[id].phase == Phase::Earlier) {
             for held in holders.of_site(catalog, id).map(|one| one.held) {
                 let role = if held.through_graph { Role::Activations } else { Role::SetUp };
@@ -77,7 +82,8 @@ impl Roles {
         Ok(Roles { sites: all, known })
     }
 
-    /// `first_young` is the first block of the step in progress.
+    /// A block's role during the step whose first block is `first_young`. The step matters only for
+    /// a leak, whose blocks count as leaked once their own step is over.
     #[inline]
     pub fn of(&self, inputs: Inputs, block: &Block, first_young: BlockId) -> Role {
         let (site, meaning) = (&self.sites[block.site.index()], &inputs.sites[block.site]);
@@ -91,11 +97,12 @@ impl Roles {
         }
         let fates = &inputs.lifetimes.fates;
         let fate = fates.of(block.id).or(site.usual_fate).unwrap_or(Fate::Alive);
+        // A block that is alive at the end has outlived its call only if that call had ended.
         let is_kept = fate == Fate::Kept
             || (fate == Fate::Alive && fates.unfinished_from.is_none_or(|first| block.id < first));
         match meaning.phase {
             Phase::Earlier => Role::Unknown,
-            // A request that failed.
+            // Only a request that failed has no shape.
             _ if block.shape == ShapeId::NONE => Role::Temporaries,
             _ if is_workspace(inputs, block) => Role::Workspaces,
             // Under `create_graph=True`, backward builds a graph of its own.
@@ -111,7 +118,7 @@ impl Roles {
             _ if site.is_input => Role::Inputs,
             _ if fate == Fate::Saved || site.in_graph => Role::Activations,
             _ if fate == Fate::Alive && site.usual_fate == Some(Fate::Saved) => Role::Activations,
-            // Nothing in a snapshot says whether it waits for a backward call.
+            // A snapshot does not show whether a live block is waiting for a backward call.
             _ if fate == Fate::Alive
                 && site.usual_fate.is_none()
                 && !inputs.catalog.has(Capability::Autograd) =>
@@ -159,21 +166,26 @@ fn site_role(inputs: Inputs, id: SiteId, feeds_a_model: bool) -> SiteRole {
         }
         _ => None,
     };
-    let comes_first = !used.after_inputs && steps.count > 0 && catalog.has(Capability::Autograd);
+    // What a step allocates before its first model call or autograd node is its input.
+    let precedes_model = !used.after_inputs && steps.count > 0 && catalog.has(Capability::Autograd);
     let makes_nodes = lifetimes.autograd.sites[id.index()].made > 0;
-    let usual_fate = match () {
-        () if used.frees == 0 => None,
-        () if 2 * used.kept > used.frees => Some(Fate::Kept),
-        () if 2 * used.saved > used.frees => Some(Fate::Saved),
-        () => Some(Fate::Passing),
+    let usual_fate = if used.frees == 0 {
+        None
+    } else if 2 * used.kept > used.frees {
+        Some(Fate::Kept)
+    } else if 2 * used.saved > used.frees {
+        Some(Fate::Saved)
+    } else {
+        Some(Fate::Passing)
     };
     SiteRole {
         unused_graph: inputs.graph_is_unused(id),
         fixed,
-        // A gathered copy is a module's parameter for a while, and still communication.
+        // A search may see a gathered copy of sharded weights as a module's parameter. It counts as
+        // communication all the same.
         has_known_blocks: fixed != Some(Role::Communication)
             && (seen_as.is_some() || meaning.phase == Phase::Earlier),
-        is_input: !context.in_model() && (comes_first || (feeds_a_model && !makes_nodes)),
+        is_input: !context.in_model() && (precedes_model || (feeds_a_model && !makes_nodes)),
         is_cache: used.extension.is_some()
             || (context.in_model() && context.is_under(Activity::CachesKeysAndValues)),
         in_graph: holdings.any(|one| one.held.through_graph)

@@ -1,4 +1,4 @@
-//! One process's trace, read.
+//! One process's trace, with all that the model has found in it.
 
 use std::ops::Range;
 
@@ -15,7 +15,7 @@ use crate::{
 
 pub struct Run {
     pub digest: Digest,
-    /// The digest came with the trace, which has only some of its events.
+    /// The trace has only some of its events, and the digest is the one that was stored in it.
     pub is_thinned: bool,
     pub stages: Stages,
 }
@@ -44,26 +44,18 @@ impl Run {
 
     /// The starts of the steps in `range` with their indexes: at most `most`, evenly spread.
     pub fn step_starts(&self, range: Range<Position>, most: usize) -> Vec<(Position, u64)> {
-        let all: Vec<(Position, u64)> =
-            match self.digest.devices.first().filter(|_| self.is_thinned) {
-                Some(device) => device
-                    .steps
-                    .iter()
-                    .map(|step| (step.start, step.index))
-                    .filter(|step| range.contains(&step.0))
-                    .collect(),
-                None => {
-                    let all = &self.stages.steps.boundaries;
-                    let at = |position| all.partition_point(|one| one.time.position < position);
-                    let inside = &all[at(range.start)..at(range.end.max(range.start))];
-                    let spread = inside.iter().step_by(inside.len().div_ceil(most.max(1)).max(1));
-                    spread
-                        .filter(|one| one.kind.is_some())
-                        .map(|one| (one.time.position, one.index))
-                        .collect()
-                }
-            };
-        thin_evenly(&all, most)
+        if let Some(device) = self.digest.devices.first().filter(|_| self.is_thinned) {
+            let inside = device.steps.iter().filter(|step| range.contains(&step.start));
+            let starts: Vec<_> = inside.map(|step| (step.start, step.index)).collect();
+            return thin_evenly(&starts, most);
+        }
+        let all = &self.stages.steps.boundaries;
+        let at = |position| all.partition_point(|one| one.time.position < position);
+        let inside = &all[at(range.start)..at(range.end.max(range.start))];
+        let spread = inside.iter().step_by(inside.len().div_ceil(most.max(1)).max(1));
+        let steps = spread.filter(|one| one.kind.is_some());
+        let starts: Vec<_> = steps.map(|one| (one.time.position, one.index)).collect();
+        thin_evenly(&starts, most)
     }
 
     /// Whether the trace has the events of `range`. A thinned one has only some.

@@ -17,14 +17,15 @@ records! {
     pub struct Place {
         /// The user's frames, innermost first. A library's frame only if there are none.
         pub frames: Vec<Frame>,
-        /// How many of them are inside a model's forward.
+        /// How many of the first `frames` are inside a model's forward pass.
         pub in_model: usize,
         pub module: Name,
         pub op: OperatorName,
         pub phase: Phase,
         /// The frameworks that have a frame in its stack.
         pub frameworks: Frameworks,
-        /// The user's line comes here through another library than PyTorch, which makes the call.
+        /// A library other than PyTorch lies between the user's line and the allocation. So that
+        /// library made the call, and the user's line did not.
         pub is_librarys: bool,
     }
 }
@@ -40,12 +41,13 @@ impl Place {
     }
 }
 
-/// What all the frames of a stack add up to.
+/// What a whole stack shows the program to be doing.
 #[derive(Clone, Copy, Default)]
 pub struct Context {
-    /// The frame that calls the outermost model, optimizer, loader or constructor. Loops below it
-    /// are not the program's own, and so are never steps.
+    /// The frame that calls the outermost model, optimizer, loader or constructor. Loops inside
+    /// that call are not the program's own, and so are never steps.
     statement: Option<StackId>,
+    /// The stack's outermost frame.
     root: StackId,
     /// The outermost frame of the model being called.
     model: Option<StackId>,
@@ -58,6 +60,7 @@ pub struct Context {
 }
 
 impl Context {
+    /// Whether any frame of the stack has this activity.
     #[inline]
     pub fn is_under(&self, activity: Activity) -> bool {
         self.activities.contains(activity)
@@ -68,7 +71,7 @@ impl Context {
         self.model.is_some()
     }
 
-    /// Whether it builds a model, or moves or shards one.
+    /// Whether the stack builds, moves or shards a model, outside any model's forward pass.
     #[inline]
     pub fn builds_model(&self) -> bool {
         let builders = Activity::BuildsModel | Activity::MovesModel | Activity::ShardsParameters;
@@ -79,15 +82,17 @@ impl Context {
 #[derive(Clone, Copy)]
 pub struct SiteMeaning {
     pub context: Context,
-    /// The innermost scope: a closure's forward pass is a forward pass.
+    /// The phase of the innermost scope: a forward pass in the closure that `optimizer.step` calls
+    /// is a forward pass.
     pub phase: Phase,
     pub operator: Operator,
-    /// Its index in [`Sites::statements`]. `None` on other threads than the one that runs the loop.
+    /// The index of the site's statement in [`Sites::statements`]. `None` for a site on another
+    /// thread than the one that runs the program's loop, except in backward.
     pub statement: Option<u32>,
 }
 
 impl SiteMeaning {
-    /// Whether it grows by replacing one block with a larger one.
+    /// Whether the site grows by replacing one block with a larger one, as `torch.cat` does.
     pub fn concatenates(&self) -> bool {
         self.operator.concatenates || self.context.is_under(Activity::CollectsPredictions)
     }
@@ -95,7 +100,8 @@ impl SiteMeaning {
 
 pub struct Sites {
     meanings: Vec<SiteMeaning>,
-    /// The first is the empty stack.
+    /// The distinct statements, starting with the empty stack. A statement is a stack without the
+    /// frames inside a model, an optimizer, a loader or a constructor.
     pub statements: Vec<StackId>,
 }
 
@@ -119,12 +125,14 @@ impl Sites {
         let mut indexes = FxHashMap::from_iter([(StackId::NONE, 0)]);
         let meanings = tables.sites.iter().map(|site| {
             let context = contexts[site.stack.index()];
-            let is_main = site.stack == StackId::NONE || Some(thread(tables, context.root)) == main;
+            let is_main =
+                site.stack == StackId::NONE || Some(function_of(tables, context.root)) == main;
             let phase = match site.phase {
                 Phase::Optimizer if context.in_closure => Phase::Forward,
-                // A snapshot without any frames looks as if autograd's thread had made all of it.
+                // In a snapshot, a block with no frames is taken to be from autograd's thread. If
+                // no block has frames, that says nothing.
                 Phase::Backward if !has_phases && !has_forward => Phase::Forward,
-                // That thread has frames while it recomputes a checkpointed block.
+                // Autograd's thread does have frames while it recomputes a checkpointed layer.
                 Phase::Forward if !has_phases && has_backward && !is_main && context.in_model() => {
                     Phase::Backward
                 }
@@ -182,32 +190,35 @@ impl Sites {
     }
 }
 
+/// A file and a function's name.
 type Function = (TextId, TextId);
 
-/// A thread is told by its outermost function.
-fn thread(tables: &Tables, root: StackId) -> Function {
-    (tables.frame(root).file, tables.frame(root).function)
+/// The function of a stack's innermost frame.
+fn function_of(tables: &Tables, stack: StackId) -> Function {
+    (tables.frame(stack).file, tables.frame(stack).function)
 }
 
-/// The thread that trains, or else calls models from the most sites, or else has the most sites.
+/// The thread that trains, or else calls models from the most sites, or else has the most sites. A
+/// trace has no thread ids, so a thread is identified by its outermost function.
 fn main_thread(tables: &Tables, contexts: &[Context]) -> Option<Function> {
     let mut weights: FxHashMap<Function, (bool, u64, u64)> = FxHashMap::default();
     for site in tables.sites.iter().filter(|site| site.stack != StackId::NONE) {
         let context = contexts[site.stack.index()];
-        let (trains, in_model, all) = weights.entry(thread(tables, context.root)).or_default();
+        let (trains, in_model, all) = weights.entry(function_of(tables, context.root)).or_default();
         *trains |= context.is_under(Activity::Backward) || context.in_optimizer;
         (*in_model, *all) = (*in_model + u64::from(context.in_model()), *all + 1);
     }
     weights.into_iter().max_by_key(|&(thread, weight)| (weight, thread)).map(|(thread, _)| thread)
 }
 
-/// By stack. Callers come first in the table, so each context extends its caller's.
+/// The context of each stack. Callers come first in the table, so each context extends its
+/// caller's.
 fn contexts(catalog: &Catalog) -> Vec<Context> {
     use Activity::*;
     let (tables, by_frame) = (catalog.tables(), catalog.trace.activities());
     let ids = || (1..tables.stacks.len() as u32).map(StackId);
     let activity = |id: StackId| by_frame[tables.stacks[id.index()].frame.index()];
-    let call = |id: StackId| (tables.caller(id), thread(tables, id));
+    let call = |id: StackId| (tables.caller(id), function_of(tables, id));
     // By stack: the activities of its own frame and of all that the frame calls.
     let mut below = vec![EnumSet::empty(); tables.stacks.len()];
     for id in ids().rev() {
@@ -216,15 +227,16 @@ fn contexts(catalog: &Catalog) -> Vec<Context> {
         below[tables.caller(id).index()] |= all;
     }
     let leads_to = |id: StackId, any: EnumSet<Activity>| !below[id.index()].is_disjoint(any);
-    // A `forward` or an `__init__` that trains is the program's loop, whatever its name.
-    let drivers: FxHashSet<_> =
+    // A `forward` or an `__init__` that trains or fetches batches is the program's own loop,
+    // whatever its name.
+    let training_calls: FxHashSet<_> =
         ids().filter(|&id| leads_to(id, Backward | Optimizes | Fetches)).map(call).collect();
     let (mut contexts, mut frameworks) = (vec![Context::default()], FxHashMap::default());
     for id in ids() {
         let caller = tables.caller(id);
         let mut context = contexts[caller.index()];
         let activity = match activity(id) {
-            CallsModel | Constructs if drivers.contains(&call(id)) => Other,
+            CallsModel | Constructs if training_calls.contains(&call(id)) => Other,
             activity => activity,
         };
         match activity {
@@ -240,7 +252,7 @@ fn contexts(catalog: &Catalog) -> Vec<Context> {
         }
         context.root = if caller == StackId::NONE { id } else { context.root };
         context.activities |= activity;
-        let (file, function) = thread(tables, id);
+        let (file, function) = function_of(tables, id);
         let of_frame = || Framework::of_frame(tables.text(file), tables.text(function));
         context.frameworks.extend(*frameworks.entry((file, function)).or_insert_with(of_frame));
         contexts.push(context);

@@ -7,7 +7,7 @@ use whyoom_trace::{Block, BlockId, Device, Result, SiteId, records};
 use crate::{
     breakdown::Role,
     catalog::Catalog,
-    growth::{self, Found, Inputs},
+    growth::{self, FoundGrowth, Inputs},
     holders::Holders,
     lifetimes::{self, DeviceLife, Lifetimes},
     roles::{GrowingSite, Roles},
@@ -16,6 +16,7 @@ use crate::{
 };
 
 records! {
+    /// What the whole run showed, and the few stretches of events in a thinned trace cannot.
     pub struct Excerpts {
         pub first_steps: Vec<FirstStep>,
         pub growing_sites: Vec<GrowingSite>,
@@ -28,19 +29,19 @@ pub struct Stages {
     pub steps: Steps,
     pub lifetimes: Lifetimes,
     pub holders: Holders,
-    pub growths: Vec<Found>,
+    pub growths: Vec<FoundGrowth>,
     pub roles: Roles,
 }
 
 impl Stages {
-    /// A thinned trace's `excerpts` say what its few events cannot. `progress` gets the share of
-    /// the work that is done.
+    /// Only a thinned trace has `excerpts`. `progress` gets the share of the work that is done.
     pub fn new(
         catalog: Catalog,
         excerpts: Option<&Excerpts>,
         progress: &mut dyn FnMut(f64),
     ) -> Result<Self> {
-        /// The first pass keeps no ledger, so it takes about this share of the time.
+        /// The share of the time that finding steps takes. It is less than half, as it keeps no
+        /// ledger.
         const FIRST_PASS: f64 = 0.35;
         let end = catalog.trace.end().max(1) as f64;
         let sites = Sites::new(&catalog);
@@ -71,14 +72,14 @@ impl Stages {
         Ok(Stages { catalog, sites, steps, lifetimes, holders, growths, roles })
     }
 
-    /// `first_young` is the first block of the step in progress.
+    /// A block's role during the step whose first block is `first_young`.
     #[inline]
     pub fn role(&self, block: &Block, first_young: BlockId) -> Role {
         let Stages { catalog, sites, steps, lifetimes, holders, .. } = self;
         self.roles.of(Inputs { catalog, sites, steps, lifetimes, holders }, block, first_young)
     }
 
-    /// During the step that made it.
+    /// A block's role during the step that made it.
     #[inline]
     pub fn first_role(&self, block: &Block) -> Role {
         self.role(block, BlockId(0))
@@ -88,11 +89,12 @@ impl Stages {
         self.sites.place(&self.catalog, site)
     }
 
-    /// The files and lines that were running when a backward call was made, or when a node of a
-    /// sampled backward call's graph was.
+    /// The files and lines that take part in training: those on the stack of a backward call, or of
+    /// a node in a sampled backward call's graph.
     pub fn trained_lines(&self) -> BTreeSet<(String, u32)> {
         let graphs = crate::facts!(self.catalog, Graph).flat_map(|graph| &graph.groups);
-        // A node has the site of the next allocation, which for a view is some later line's.
+        // A node gets the site of the next allocation. A view allocates and saves nothing, so its
+        // node has the site of some later line, and is left out.
         let graphs = graphs.filter(|group| group.saved_bytes != Some(0));
         let backwards = self.lifetimes.autograd.callers.keys().copied();
         let sites: BTreeSet<SiteId> = graphs.map(|group| group.site).chain(backwards).collect();

@@ -2,22 +2,23 @@
 
 use whyoom_trace::{Error, Fact, Result, limits};
 
-use crate::digest::Digest;
+use crate::{digest::Digest, numbers::LARGEST_REQUEST};
 
-/// In any list of a stored digest.
+/// The most items in any list of a stored digest.
 pub const MOST_ITEMS: usize = 4096;
 
 pub fn fact(digest: &Digest) -> Fact {
     Fact::Digest(serde_json::to_string(digest).expect("plain data always serializes"))
 }
 
-/// A stored digest comes from a stranger too. Its numbers are bounded, so that no sum overflows.
+/// Parses a stored digest. The file may be forged, so every number and list is checked against a
+/// bound, which keeps later sums from overflowing.
 pub fn read(json: &str) -> Result<Digest> {
     fn is_bounded(value: &serde_json::Value, key: &str) -> bool {
         match value {
-            serde_json::Value::Number(number) => number
-                .as_u64()
-                .is_none_or(|n| n <= if key == "requested" { 1 << 60 } else { limits::SIZE }),
+            serde_json::Value::Number(number) => number.as_u64().is_none_or(|n| {
+                n <= if key == "requested" { LARGEST_REQUEST } else { limits::SIZE }
+            }),
             serde_json::Value::Array(items) => {
                 items.len() <= MOST_ITEMS && items.iter().all(|item| is_bounded(item, key))
             }

@@ -12,12 +12,15 @@ use crate::{
     stages::Stages,
 };
 
-/// More series than this cannot be told apart by colour. The last is all the rest.
+/// More series than this cannot be told apart by colour. The last series sums all the rest.
 const MOST_SERIES: usize = 8;
 
 records! {
+    /// Memory over time, in columns for drawing. Each column shows its highest moment, so that no
+    /// spike disappears at any zoom.
     pub struct Timeline {
-        /// Modules or lines. Grouped by role, the series are those of [`Role::ALL`].
+        /// The names of the modules or lines. Empty when grouped by role, where the series are
+        /// those of [`Role::ALL`].
         pub series: Vec<Name>,
         pub columns: Vec<Column>,
     }
@@ -32,7 +35,8 @@ records! {
         /// The least that was allocated, and the most that was reserved.
         pub low: u64,
         pub reserved: u64,
-        /// At its highest moment: the step, and what was still to be read, where that is known.
+        /// The step of the highest moment, and the bytes that were still to be read then, where
+        /// that is known.
         pub step: Option<u64>,
         pub needed: Option<u64>,
     }
@@ -116,7 +120,8 @@ pub fn draw(
     Ok(Timeline { series, columns: drawer.columns })
 }
 
-/// Unless they are roles: the series' names, and the series of each site. The rest go in one more.
+/// The names of the largest series, and for each site the index of its series. Sites of no named
+/// series get the index after the last. Grouping by role needs neither.
 fn series(stages: &Stages, device: Device, grouping: Grouping) -> (Vec<Name>, Option<Vec<usize>>) {
     let label = |site: SiteId| match grouping {
         Grouping::Module => stages.catalog.outer_module(site).to_owned(),
@@ -148,15 +153,19 @@ struct Drawer<'a> {
     stages: &'a Stages,
     device: Device,
     by_site: Option<Vec<usize>>,
+    /// The number of events in a column.
     width: u64,
     bytes: Vec<u64>,
-    /// This step's blocks of leaking sites. Those that outlive it count as leaked.
+    /// By role: this step's bytes from leaking sites. What is left of them when the step ends moves
+    /// to [`Role::Leaked`].
     young_leaks: Vec<u64>,
     next_step: usize,
     first_young: BlockId,
     columns: Vec<Column>,
+    /// The highest total in the last column.
     highest: u64,
-    /// A peak's composition is copied only when memory falls again, and not on each rise.
+    /// `bytes` is at the column's highest, and has not been copied to it yet. Copying waits until
+    /// memory falls, so that a run of allocations costs one copy.
     unsaved_peak: bool,
     phase: Phase,
 }

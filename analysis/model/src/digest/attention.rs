@@ -11,8 +11,9 @@ use crate::{
 };
 
 open_enum! {
+    /// The code that allocated the matrices.
     pub enum AttentionSource {
-        /// Products and a softmax, written out.
+        /// The model computes the two products and the softmax itself.
         Written,
         /// `nn.MultiheadAttention`, asked for its weights.
         Weights,
@@ -35,46 +36,50 @@ pub(super) fn find(worst: &Worst) -> Result<Option<Attention>> {
     let largest = found.iter().zip(&shapes).max_by_key(|(_, shape)| shape.requested);
     let Some((&(site, _), &shape)) = largest else { return Ok(None) };
     let meaning = &stages.sites[site];
-    let source = match () {
-        () if meaning.operator.is_fused_attention => AttentionSource::Fallback,
-        () if meaning.context.is_under(Activity::AttendsWithWeights) => AttentionSource::Weights,
-        () => AttentionSource::Written,
+    let source = if meaning.operator.is_fused_attention {
+        AttentionSource::Fallback
+    } else if meaning.context.is_under(Activity::AttendsWithWeights) {
+        AttentionSource::Weights
+    } else {
+        AttentionSource::Written
     };
     Ok(Some(Attention { matrices: worst.all_like(site, shape, &shapes), source }))
 }
 
-/// The first matrix of each size that is a product, goes through a softmax, and is multiplied again.
+/// The site and shape of the first attention matrix of each shape, in the worst moment's step. An
+/// attention matrix is a product of two tensors that goes through a softmax and is multiplied
+/// again.
 ///
-/// A classifier's softmax comes from a linear layer, and no product follows it. In a step that ran
-/// out, the second product may not have had its turn, and a square shape stands in for it.
+/// A classifier's softmax differs: it follows a linear layer, and no product follows it. If the
+/// step ran out of memory before the second product, a square softmax result is taken as enough.
 fn attention_matrices(worst: &Worst) -> Result<Vec<(SiteId, ShapeId)>> {
-    const MOST: usize = 64;
-    /// Events after the peak, which may fall between the softmax and the second product.
+    const MOST_SHAPES: usize = 64;
+    /// How many events after the peak are looked at too, since the peak may fall between the
+    /// softmax and the second product.
     const LOOK_AHEAD: u64 = 64;
     let Worst { stages, live, .. } = worst;
     let tables = stages.catalog.tables();
-    let (mut found, mut product, mut weights) = (Vec::new(), 0, None);
-    let mut visit =
-        |site: SiteId, id: ShapeId| {
-            let (meaning, shape) = (&stages.sites[site], tables.shape(id));
-            let is_batched = shape.dims.as_ref().is_some_and(|dims| dims.len() >= 3);
-            let mut matrix = None;
-            if meaning.phase != Phase::Forward || !is_batched {
-                return;
-            } else if meaning.operator.multiplies_matrices {
-                matrix = weights.take_if(|_| shape.elements() != product);
-                product = shape.elements();
-            } else if meaning.operator.is_softmax && shape.elements() == product {
-                weights = Some((site, id));
-            } else if meaning.operator.is_fused_attention && !tables.site(site).device.is_host() {
-                // On the CPU, dropout alone rules the fused kernel out.
-                matrix =
-                    Some((site, id)).filter(|_| is_square(shape) && is_product(worst, site, shape));
-            }
-            found.extend(matrix.filter(|new| {
-                found.len() < MOST && found.iter().all(|old: &(_, _)| old.1 != new.1)
-            }));
-        };
+    let (mut found, mut product_elements, mut softmax_result) = (Vec::new(), 0, None);
+    let mut visit = |site: SiteId, id: ShapeId| {
+        let (meaning, shape) = (&stages.sites[site], tables.shape(id));
+        let is_batched = shape.dims.as_ref().is_some_and(|dims| dims.len() >= 3);
+        let mut matrix = None;
+        if meaning.phase != Phase::Forward || !is_batched {
+            return;
+        } else if meaning.operator.multiplies_matrices {
+            matrix = softmax_result.take_if(|_| shape.elements() != product_elements);
+            product_elements = shape.elements();
+        } else if meaning.operator.is_softmax && shape.elements() == product_elements {
+            softmax_result = Some((site, id));
+        } else if meaning.operator.is_fused_attention && !tables.site(site).device.is_host() {
+            // Only on a GPU: on the CPU, dropout alone rules the fused kernel out.
+            matrix = Some((site, id))
+                .filter(|_| is_square(shape) && is_fallback_matrix(worst, site, shape));
+        }
+        found.extend(matrix.filter(|new| {
+            found.len() < MOST_SHAPES && found.iter().all(|old: &(_, _)| old.1 != new.1)
+        }));
+    };
     let start = stages.steps.at(live.position).map_or(0, |step| step.time.position);
     let end = if worst.failed.is_some() {
         live.position
@@ -87,7 +92,9 @@ fn attention_matrices(worst: &Worst) -> Result<Vec<(SiteId, ShapeId)>> {
         }
     })?;
     worst.failed.iter().for_each(|failed| visit(failed.site, failed.shape));
-    found.extend(weights.filter(|&(_, id)| worst.failed.is_some() && is_square(tables.shape(id))));
+    found.extend(
+        softmax_result.filter(|&(_, id)| worst.failed.is_some() && is_square(tables.shape(id))),
+    );
     Ok(found)
 }
 
@@ -95,9 +102,11 @@ fn is_square(shape: &Shape) -> bool {
     matches!(shape.dims.as_deref(), Some([.., rows, columns]) if rows == columns)
 }
 
-/// A fused kernel's result is square too, where the length equals a head's size. It makes no other
-/// block of that size, and the fallback's products and softmax do.
-fn is_product(worst: &Worst, site: SiteId, shape: &Shape) -> bool {
+/// Whether a square block from `scaled_dot_product_attention` is an attention matrix.
+///
+/// A fused kernel's result is square too, where the sequence's length equals a head's size. So the
+/// block counts only if its site has another live block, with as many rows, that is not square.
+fn is_fallback_matrix(worst: &Worst, site: SiteId, shape: &Shape) -> bool {
     let (stages, length) = (worst.stages, shape.dims.iter().flatten().last());
     let is_another = |alive: &Alive| {
         let other = stages.catalog.tables().shape(alive.block.shape);

@@ -8,6 +8,7 @@ use crate::{
     evidence::Evidence, facts, group::Group, numbers::thin_evenly, sites::Place, stages::Stages,
 };
 
+/// How many modules, and how many node types, are kept of the largest graph.
 const MOST_PARTS: usize = 12;
 const MOST_CALLS: usize = 8;
 const MOST_SAMPLES: usize = 64;
@@ -25,22 +26,26 @@ records! {
         pub inputs_requiring_grad: Option<Group>,
     }
 
+    /// A line that calls backward, and the options that it last used.
     pub struct BackwardCall {
         pub place: Place,
         pub count: u64,
         pub retain_graph: bool,
         pub create_graph: bool,
+        /// True for `backward()`, which fills `.grad`, and false for `torch.autograd.grad()`.
         pub accumulates: bool,
     }
 
+    /// The size of the graph that one sampled backward call ran.
     pub struct GraphSample {
         pub step: u64,
-        /// The walk ran out of time.
+        /// The recorder ran out of time while it walked the graph, so the figures are too low.
         pub is_partial: bool,
         pub nodes: u64,
         pub saved_bytes: Option<u64>,
     }
 
+    /// The nodes of one module or of one type. The other name is empty.
     pub struct GraphPart {
         pub module: Name,
         pub op: OperatorName,
@@ -50,7 +55,7 @@ records! {
 }
 
 impl Autograd {
-    /// The last call that keeps its graph, and not for a second derivative.
+    /// The last call that passes `retain_graph=True`, other than for a second derivative.
     pub fn retaining_call(&self) -> Option<&BackwardCall> {
         self.calls.iter().rfind(|call| call.retain_graph && !call.create_graph)
     }
@@ -73,7 +78,7 @@ pub(super) fn find(stages: &Stages) -> Autograd {
     });
     let largest = facts!(catalog, Graph)
         .max_by_key(|graph| (saved_bytes(&graph.groups), nodes(&graph.groups)));
-    // A tensor that is optimized directly is made once. An input is made in every step.
+    // Only leaves that steps allocate are inputs. One from the set-up is being optimized directly.
     let inputs = facts!(catalog, Graph).flat_map(|graph| &graph.inputs_requiring_grad);
     let inputs =
         inputs.filter(|held| stages.lifetimes.sites.histories[held.site.index()].finished_a_step);

@@ -7,15 +7,21 @@ use whyoom_trace::{Path, Phase, records};
 use super::worst::Worst;
 use crate::{breakdown::Role, catalog::Frame, facts, group::Group, live_set::Alive};
 
+const MOST_LINES: usize = 3;
+
 records! {
     /// Layers that were told to checkpoint, and did not.
     pub struct Checkpointing {
+        /// The path to the module that has the layers.
         pub path: Path,
+        /// The lines that may have switched checkpointing off, and those that ask for it.
         pub lines: Vec<Frame>,
+        /// The layers are in training mode.
         pub is_training: bool,
         pub layers: u64,
+        /// The activations that the layers have saved, at the worst moment.
         pub saved: Group,
-        /// Of one layer.
+        /// The size of one layer's input, which checkpointing would still keep.
         pub input_bytes: u64,
     }
 }
@@ -32,13 +38,13 @@ pub(super) fn find(Worst { stages, live, .. }: &Worst) -> Option<Checkpointing> 
         return None;
     }
     let is_saved = |alive: &Alive| alive.role == Role::Activations && is_inside(alive.block.site);
-    // The last block that the first layer makes is its result, which the second one saves.
+    // The first layer's last saved block is its result, and so the second layer's input.
     let saved = live.blocks.iter().filter(|alive| is_saved(alive));
     let per_layer = saved.clone().count().div_ceil(fact.layers.max(1) as usize);
     let input = saved.take(per_layer).last()?;
     Some(Checkpointing {
         path: fact.path.clone(),
-        lines: fact.lines.iter().take(3).map(Frame::from).collect(),
+        lines: fact.lines.iter().take(MOST_LINES).map(Frame::from).collect(),
         is_training: fact.is_training,
         layers: fact.layers,
         saved: live.groups(is_saved, 1, |_| ()).pop()?.1,

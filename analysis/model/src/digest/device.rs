@@ -19,7 +19,7 @@ use crate::{
     breakdown::{Breakdown, Role},
     facts,
     group::Group,
-    growth::{Growth, Yardstick},
+    growth::{Growth, LeakScale},
     lifetimes::{DeviceLife, Step},
     live_set::{Alive, LiveSet, Moment},
     needed::{self, Needed},
@@ -33,21 +33,24 @@ const MOST_READINGS: usize = 500;
 records! {
     pub struct DeviceDigest {
         pub device: Device,
+        /// The GPU's model name.
         pub gpu: Text,
         pub is_virtual: bool,
-        /// The major number of its compute capability.
+        /// The major number of the GPU's compute capability.
         pub generation: Option<u32>,
         pub capacity: Option<u64>,
-        /// What the program has limited PyTorch to.
+        /// The limit that the program has set with `set_per_process_memory_fraction`.
         pub allowance: Option<u64>,
         pub peak_allocated: u64,
         pub peak_requested: u64,
         pub peak_reserved: u64,
-        /// The most that was freed and still waited for another stream.
+        /// The most bytes that were freed and could not be reused yet, because another stream had
+        /// them.
         pub peak_awaiting: u64,
-        /// If the peak is cuDNN's trial of algorithms, which takes what is free: the highest otherwise.
+        /// If the peak comes from cuDNN's trial of algorithms, which takes whatever is free: the
+        /// peak apart from that trial.
         pub peak_without_trial: Option<u64>,
-        /// Workspaces that did not fit, and that cuDNN did without.
+        /// How many workspaces did not fit, so that cuDNN took another algorithm.
         pub workspaces_refused: u64,
         pub allocated_at_end: u64,
         pub reserved_at_end: u64,
@@ -55,6 +58,7 @@ records! {
         pub readings: Vec<Reading>,
         /// The reading at the OOM, or else the one with the most memory outside PyTorch.
         pub outside: Option<Reading>,
+        /// The least memory outside PyTorch in any reading.
         pub least_outside: Option<u64>,
         pub steps: Vec<Step>,
         pub peak: Moment,
@@ -62,32 +66,36 @@ records! {
         pub needed: Option<Needed>,
         /// The peak there would be if each step freed what its forward pass made.
         pub peak_without_carried: u64,
-        /// What outlives the last steps, but for state and gradients. `None` where that cannot be seen.
+        /// The bytes that steps have left alive by the end, apart from gradients and a model's
+        /// state. `None` where that cannot be seen.
         pub left_by_steps: Option<u64>,
+        /// What is alive at the first step's peak. `None` unless a second step follows.
         pub first_step_peak: Option<Breakdown>,
         pub usual: Option<Usual>,
-        /// The peak of the step that rose highest, if that is far above the usual.
+        /// The step that rose highest, if it is far above the usual one.
         pub unusual: Option<Unusual>,
         pub oom: Option<Oom>,
         pub growths: Vec<Growth>,
         /// Blocks alive at the worst moment that an earlier step made, by holder. Growth is left out.
         pub carried: Vec<Group>,
-        /// Blocks alive at the peak that were read from a checkpoint, and are no parameters.
+        /// Blocks alive at the peak that were loaded from a checkpoint file, and are second copies
+        /// of parameters.
         pub loaded: Vec<Group>,
         pub unused_graph: Option<UnusedGraph>,
         pub float64: Option<Float64>,
         pub empty_cache: Option<EmptyCache>,
         pub waste: Waste,
         pub cache: Option<Cache>,
-        /// Only in a trace of one moment.
+        /// What each variable keeps. Only a trace from `whyoom.now()` has this.
         pub kept: Vec<Kept>,
-        /// Only in a thinned trace, which has no events to draw from.
+        /// The whole run's timeline, by role. Only a thinned trace has it, since it has no events
+        /// to draw from.
         pub overview: Option<Timeline>,
     }
 }
 
 impl DeviceDigest {
-    /// The OOM, or else the peak.
+    /// The moment of the last OOM, or else of the peak.
     pub fn worst(&self) -> &Moment {
         self.oom.as_ref().map_or(&self.peak, |oom| &oom.moment)
     }
@@ -98,7 +106,7 @@ impl DeviceDigest {
         self.readings.get(after.saturating_sub(1)).map_or(0, Reading::outside)
     }
 
-    /// The peak that the program cannot do without.
+    /// The peak without cuDNN's trial of algorithms, which would take less on a smaller GPU.
     pub fn firm_peak(&self) -> u64 {
         self.peak_without_trial.unwrap_or(self.peak_allocated)
     }
@@ -109,11 +117,11 @@ impl DeviceDigest {
 
     pub fn leaks(&self, growth: &Growth) -> bool {
         let peak_if_ran_out = self.oom.as_ref().map(|_| self.peak_allocated);
-        growth.is_leak(Yardstick { usual_peak: self.usual_peak(), peak_if_ran_out })
+        growth.is_leak(LeakScale { usual_peak: self.usual_peak(), peak_if_ran_out })
     }
 }
 
-/// `decoding` has the runs of steps that extend a key-value cache.
+/// `decoding` has the first and last index of each series of steps that extend a key-value cache.
 pub(super) fn find(
     stages: &Stages,
     life: &DeviceLife,
@@ -133,6 +141,8 @@ pub(super) fn find(
     let first_step = steps.first.first().filter(|_| steps.first.len() > 1);
     let first_step_peak =
         first_step.map(|step| LiveSet::at(stages, device, step.peak_at)).transpose()?;
+    // An earlier step's forward pass made it, and its site neither grows nor has its old blocks
+    // read.
     let is_carried = |alive: &Alive| {
         let made_forward =
             matches!(stages.sites[alive.block.site].phase, Phase::Forward | Phase::DataLoader);
@@ -191,8 +201,8 @@ pub(super) fn find(
     })
 }
 
-/// At the last step's start, and at the end. A function that has returned has freed all that its
-/// steps left, so the end counts only if the parameters are still there.
+/// The more of what is left at the last step's start, and at its end. A training function that has
+/// returned has freed everything, so a moment counts only if parameters are still alive.
 fn left_by_steps(stages: &Stages, life: &DeviceLife) -> Result<Option<u64>> {
     let Some(last) = life.steps.last.filter(|_| stages.steps.training > 0) else { return Ok(None) };
     let is_left = |alive: &&Alive| {
@@ -215,7 +225,8 @@ fn with_inference_kind(step: Step, decoding: &[(u64, u64)]) -> Step {
     Step { kind: unusual::inference_kind(step.index, decoding).unwrap_or(step.kind), ..step }
 }
 
-/// A dataset is loaded from a file too, but its tensors are not the size of a parameter.
+/// Set-up blocks that were loaded from a file and have the size of a parameter. The size tells them
+/// from a dataset, which is loaded from a file too.
 fn copies_of_parameters(stages: &Stages, peak: &LiveSet) -> Vec<Group> {
     let requested = |alive: &Alive| stages.catalog.tables().shape(alive.block.shape).requested;
     let sizes: FxHashSet<u64> =
@@ -227,8 +238,9 @@ fn copies_of_parameters(stages: &Stages, peak: &LiveSet) -> Vec<Group> {
     })
 }
 
-/// With `cudnn.benchmark`, a convolution's first call takes the largest workspace that is free.
-/// A peak of 5.3 GiB in step 1, of which 5 are that, and of 0.4 in all later steps, gives 0.4.
+/// With `cudnn.benchmark`, a convolution's first call tries algorithms in the largest workspace
+/// that is free. If step 1 peaks at 5.3 GiB, of which 5 are that workspace, and all later steps
+/// peak at 0.4, this gives 0.4. `None` if the peak is no such trial.
 fn peak_without_trial(stages: &Stages, life: &DeviceLife, peak: &LiveSet) -> Option<u64> {
     let is_trial = |alive: &&Alive| {
         alive.role == Role::Workspaces && stages.sites[alive.block.site].operator.convolves

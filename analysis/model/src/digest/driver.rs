@@ -8,8 +8,11 @@ records! {
     #[derive(Copy)]
     pub struct Reading {
         pub position: Position,
+        /// By all processes together.
         pub used: u64,
+        /// By this process's PyTorch.
         pub reserved: u64,
+        /// The part of `used` that is other processes', if that can be told.
         pub other_processes: Option<u64>,
     }
 }
@@ -20,6 +23,7 @@ impl Reading {
         Some(self.outside().saturating_sub(self.other_processes?))
     }
 
+    /// All that is used and not reserved by this process's PyTorch.
     pub fn outside(&self) -> u64 {
         self.used.saturating_sub(self.reserved)
     }
@@ -31,7 +35,8 @@ pub(super) fn readings(stages: &Stages, device: Device) -> Vec<Reading> {
         position: read.position,
         used: read.used,
         reserved: read.reserved,
-        // NVML's list leaves out other containers and graphics, so theirs is all that is not ours.
+        // NVML does not list processes in other containers, or graphics. So where it gives this
+        // process's use, all the rest is counted as other processes'.
         other_processes: match read.this_process {
             Some(ours) => (ours >= read.reserved).then(|| read.used.saturating_sub(ours)),
             None => read.other_processes,

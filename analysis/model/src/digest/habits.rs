@@ -6,15 +6,17 @@ use whyoom_trace::{Device, records};
 use crate::{group::Group, lifetimes::DeviceLife, live_set::Alive, sites::Place, stages::Stages};
 
 records! {
+    /// The float64 tensors that forward passes allocate.
     pub struct Float64 {
         pub largest: Group,
-        /// Of all the bytes that forward passes allocate.
+        /// Their share of all the bytes that forward passes allocate.
         pub share: f64,
     }
 
+    /// The call of `torch.cuda.empty_cache()` that releases memory most often.
     pub struct EmptyCache {
         pub place: Place,
-        /// In how many the call released memory.
+        /// The number of steps in which the call released memory.
         pub steps: u64,
     }
 }

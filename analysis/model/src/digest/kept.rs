@@ -5,15 +5,18 @@ use whyoom_trace::{Holder, Link, Path, open_enum, records};
 use super::worst::Worst;
 use crate::{breakdown::Role, group::Group, live_set::Alive};
 
-const MOST: usize = 24;
+const MOST_VARIABLES: usize = 24;
+const MOST_OTHERS: usize = 8;
 
 open_enum! {
+    /// What kind of thing a variable keeps alive.
     pub enum KeptAs {
         Tensors,
         Graphs,
         Model,
         Gradients,
         OptimizerState,
+        /// A notebook's stored result, such as `Out[3]`.
         Output,
         Traceback,
         Garbage,
@@ -36,8 +39,10 @@ pub(super) fn by_variable(Worst { live, .. }: &Worst) -> Vec<Kept> {
     let key = |alive: &Alive| {
         alive.holder.map(|(holding, _)| (variable(holding.holder), kept_as(alive, holding.holder)))
     };
-    let kept = live.groups(|alive| alive.holder.is_some(), MOST, key).into_iter().filter_map(
-        |(found, group)| {
+    let kept = live
+        .groups(|alive| alive.holder.is_some(), MOST_VARIABLES, key)
+        .into_iter()
+        .filter_map(|(found, group)| {
             let holders = live
                 .blocks
                 .iter()
@@ -51,23 +56,23 @@ pub(super) fn by_variable(Worst { live, .. }: &Worst) -> Vec<Kept> {
                 what,
                 group,
                 tensors: holder.tensors,
-                others: holder.others.iter().take(8).cloned().collect(),
+                others: holder.others.iter().take(MOST_OTHERS).cloned().collect(),
             })
-        },
-    );
+        });
     kept.collect()
 }
 
-/// As much of the path as `del` can be given: `run.history` of `run.history[*].loss`.
+/// The part of the holder's path that `del` can be given: `run.history` for `run.history[*].loss`.
 fn variable(holder: &Holder) -> Path {
     let parts = &holder.path.parts;
+    // A local variable's path starts with two parts: its function, and its name.
     let start = if parts.get(1).is_some_and(|second| second.link == Link::Local) { 2 } else { 1 };
     let is_plain = |part: &&whyoom_trace::Part| matches!(part.link, Link::Attribute | Link::Key);
-    // What a model's or an optimizer's own attributes hold goes with the whole.
-    let goes_whole =
+    // For a parameter or other state, name the model or optimizer, and not the attribute in it.
+    let is_model_state =
         holder.kind != whyoom_trace::TensorKind::Other && !holder.path.has(Link::Raised);
     let plain = parts.iter().skip(start).take_while(is_plain).count();
-    let ends_in_state = goes_whole && start + plain == parts.len() && plain > 0;
+    let ends_in_state = is_model_state && start + plain == parts.len() && plain > 0;
     let length = if parts.first().is_some_and(|first| first.link == Link::Output) {
         1
     } else {

@@ -9,29 +9,30 @@ use crate::breakdown::Role;
 records! {
     /// A key-value cache.
     pub struct Cache {
-        /// Once every layer has its part.
+        /// The cache's size once every layer has its part.
         pub bytes: u64,
-        /// Of that, what a prefill that ran out had not made yet.
+        /// The part of `bytes` that was not allocated yet, because the prefill ran out of memory.
         pub to_come: u64,
-        /// It is copied to be extended.
+        /// The largest block of the cache. Extending it needs a second copy for a moment.
         pub largest_block: u64,
         pub sequences: u64,
         pub tokens: u64,
         /// Decoding has extended it.
         pub is_extended: bool,
-        /// No call of the model has finished, so there may be more layers.
+        /// The run died before any decoding, so the model may have more layers than were seen.
         pub is_partial: bool,
     }
 }
 
 impl Cache {
-    /// For all the sequences together.
+    /// What one more token costs, for all the sequences together.
     pub fn bytes_per_token(&self) -> u64 {
         self.bytes / self.tokens.max(1)
     }
 }
 
-/// Its tokens are along the dimension that decoding extends, or else the one before the last.
+/// The cache at the worst moment. Its tokens lie along the dimension that decoding extends, or if
+/// nothing extends it, along the one before the last.
 pub(super) fn find(Worst { stages, live, failed }: &Worst) -> Option<Cache> {
     let (tables, uses) = (stages.catalog.tables(), &stages.lifetimes.sites.uses);
     let blocks =
@@ -47,7 +48,8 @@ pub(super) fn find(Worst { stages, live, failed }: &Worst) -> Option<Cache> {
         old.iter().zip(new).position(|(old, new)| old != new)
     });
     let axis = extended_axis.or(dims.len().checked_sub(2))?;
-    // While a layer's block is copied into a longer one, both are alive. A prefill has no old ones.
+    // While decoding copies a layer's block into a longer one, both are alive, and only one is
+    // counted. A prefill has no older blocks.
     let is_decoding =
         blocks.clone().any(|block| block.id < stages.steps.first_young(live.position));
     let newest = live.blocks.last().filter(|newest| newest.role == Role::KvCache && is_decoding);

@@ -54,7 +54,7 @@ pub use crate::{
     catalog::Frame,
     evidence::Evidence,
     group::Group,
-    growth::{Growth, Usage, Yardstick},
+    growth::{Growth, LeakScale, Usage},
     holders::Holder,
     lifetimes::{Step, merge_steps},
     live_set::{Moment, ParameterKinds},

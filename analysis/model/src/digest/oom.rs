@@ -14,29 +14,34 @@ const MOST_OOMS_LISTED: usize = 50;
 
 records! {
     pub struct Oom {
+        /// How many OOMs the device had. The other fields describe the last.
         pub count: u64,
         /// Whether the program died of it.
         pub fatal: bool,
         /// No step or backward call follows it.
         pub is_last: bool,
-        /// 0 for a CUDA library's own request, whose size is not known.
+        /// The bytes asked for. 0 for a CUDA library's own request, whose size is not known.
         pub requested: u64,
+        /// The shape of the tensor that was asked for.
         pub shape: Shape,
         pub to_come: Option<ToCome>,
+        /// What the driver had left.
         pub device_free: Option<u64>,
-        /// In the main pool.
+        /// The largest free block of PyTorch's cache, outside private pools.
         pub largest_free_block: u64,
         pub free_in_private_pools: u64,
         pub place: Place,
         pub moment: Moment,
-        /// Where the earliest ones fall.
+        /// The positions of the earliest OOMs.
         pub positions: Vec<Position>,
     }
 
     /// What the first optimizer step would have needed, had the run got that far.
     pub struct ToCome {
+        /// The bytes of gradients that were not allocated yet.
         pub gradients: u64,
-        /// `None` for an optimizer that was not found, or whose state is not known.
+        /// The bytes of optimizer state that were not allocated yet. `None` if no optimizer was
+        /// found, or the size of its state is not known.
         pub optimizer_state: Option<u64>,
         pub optimizer: Name,
     }
@@ -63,7 +68,8 @@ impl Oom {
         }
     }
 
-    /// A launcher such as `multiprocessing.spawn` catches the error only to pass it on.
+    /// Whether the program did no more work after the error. It may have caught it all the same: a
+    /// launcher such as `multiprocessing.spawn` does so only to pass it on.
     pub fn ended_the_work(&self) -> bool {
         self.fatal || self.is_last
     }
@@ -108,7 +114,8 @@ fn private_segments(stages: &Stages, device: Device, position: Position) -> FxHa
         .collect()
 }
 
-/// Each trainable parameter gets a gradient of its size, and under AdamW two more such tensors.
+/// `None` unless the run died in a training step before any optimizer step. Each trainable
+/// parameter would then have got a gradient of its size, and under AdamW two more such tensors.
 fn to_come(worst: &Worst, moment: &Moment) -> Option<ToCome> {
     let Worst { stages, failed, .. } = worst;
     let has_stepped =

@@ -7,19 +7,21 @@ use whyoom_trace::{BlockId, Phase, SiteId, records};
 use super::worst::Worst;
 use crate::{breakdown::Role, facts, group::Group, live_set::Alive, numbers::ratio};
 
-/// Reading up to this share is reading little. A chunk of two or three is not.
-const LITTLE: f64 = 0.25;
+/// A block is partly read if at most this share of it is. One of two or three chunks is more, and
+/// does not count.
+const MOST_SHARE_READ: f64 = 0.25;
 
 records! {
     pub struct PartlyRead {
         pub group: Group,
-        /// Of its elements: in all, or for a dataset, in one step.
+        /// The share of its elements that is read: in all, or for a dataset, in one step.
         pub share: f64,
     }
 }
 
-/// A result of the forward pass, with what it was cast from: `logits.float()[:, -1]` reads all of
-/// the logits, for nothing.
+/// The largest result of the forward pass that is partly read, together with the tensor that it was
+/// cast from. In `logits.float()[:, -1]` the cast reads all of `logits`, but only to make a copy
+/// that is hardly read.
 pub(super) fn result(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> {
     if stages.sites.any_under(Activity::RunsHiddenKernels) {
         return None;
@@ -31,7 +33,7 @@ pub(super) fn result(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> {
     }
     let share = |alive: &Alive| {
         let &(read, made) = sums.get(&alive.block.site).filter(|&&(_, made)| made > 0)?;
-        Some(ratio(read, made)).filter(|&share| share <= LITTLE)
+        Some(ratio(read, made)).filter(|&share| share <= MOST_SHARE_READ)
     };
     let is_result = |alive: &&Alive| {
         alive.role == Role::Temporaries && stages.sites[alive.block.site].phase == Phase::Forward
@@ -51,14 +53,14 @@ pub(super) fn result(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> {
     Some(PartlyRead { group, share: share(largest)? })
 }
 
-/// Set-up data of which a step reads a little.
+/// The set-up data of which each step reads only a small part.
 pub(super) fn dataset(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> {
     let steps = |coverage: &whyoom_trace::Coverage| {
         let first = stages.steps.index_at(coverage.start + 1).unwrap_or(0);
         Some(stages.steps.index_at(coverage.end)?.saturating_sub(first) + 1)
     };
     let all = facts!(stages.catalog, Coverage).filter(|coverage| coverage.start < coverage.end);
-    // By block, from the longest stretch that it was alive at the end of.
+    // Each block's share read per step. Longer stretches come later, and so replace shorter ones.
     let mut stretches: Vec<_> = all.filter_map(|one| Some((steps(one)?, one))).collect();
     stretches.sort_by_key(|&(steps, _)| steps);
     let shares = stretches.into_iter().flat_map(|(steps, coverage)| {
@@ -68,7 +70,7 @@ pub(super) fn dataset(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> 
             .map(move |one| (one.block, ratio(one.read, one.elements) / steps as f64))
     });
     let mut shares: FxHashMap<BlockId, f64> = shares.collect();
-    shares.retain(|_, share| *share > 0.0 && *share <= LITTLE);
+    shares.retain(|_, share| *share > 0.0 && *share <= MOST_SHARE_READ);
     let is_data = |alive: &Alive| alive.role == Role::SetUp && shares.contains_key(&alive.block.id);
     let largest =
         live.blocks.iter().filter(|alive| is_data(alive)).max_by_key(|alive| alive.block.size)?;

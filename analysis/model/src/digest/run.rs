@@ -18,47 +18,55 @@ use crate::{
     stages::{Excerpts, Stages},
 };
 
+// Every list has a bound, so that a digest's size does not grow with the run.
 const MOST_MARKS: usize = 200;
 const MOST_REMARKS: usize = 400;
 const MOST_EDITS: usize = 32;
 const MOST_INPUTS: usize = 3;
+const MOST_OMISSIONS: usize = 8;
+const MOST_OPTIMIZERS: usize = 4;
 
 records! {
     pub struct Digest {
         pub environment: Environment,
         /// `None` if the recording was cut off.
         pub ending: Option<End>,
-        /// Allocations and frees.
+        /// The number of allocations and frees.
         pub events: u64,
+        /// The position after the last event.
         pub end: Position,
         pub ticks: Vec<Tick>,
         pub rank: Option<u32>,
         pub membership: Option<Membership>,
         pub omissions: Vec<Omission>,
-        /// Only a rehearsal has any.
+        /// How a rehearsal differs from a real run. A real run has none.
         pub remarks: Vec<Remark>,
         pub sandbox: Option<Sandbox>,
         pub safe_edits: Vec<SafeEdit>,
         pub axes: Axes,
+        /// The dimensions of a few sampled inputs of the model.
         pub input_dims: Vec<Vec<u64>>,
         pub optimizers: Vec<Name>,
         pub marks: Vec<Mark>,
+        /// The most host memory that the process had resident.
         pub peak_resident: Option<u64>,
         pub host: Option<Host>,
-        /// It is from `whyoom.now()`, and has no history.
+        /// The trace is from `whyoom.now()`: one moment, with no history.
         pub is_moment: bool,
         /// The frameworks that ran.
         pub frameworks: Frameworks,
         /// The bytes of parameters on the CPU that PyTorch did not allocate.
         pub unseen_weights: u64,
         pub steps: u64,
-        /// Inferred if the steps are only the rounds of some loop.
+        /// Inferred if no model, loader or backward call was seen, and the steps are only the
+        /// rounds of the busiest loop.
         pub steps_evidence: Evidence,
         pub training_steps: u64,
         pub prefill_steps: u64,
         pub decode_steps: u64,
         pub epochs: u64,
-        /// Over the epochs that are known to be whole, validation included.
+        /// The average over all epochs but the last, which may be unfinished. Validation steps
+        /// count too.
         pub steps_per_epoch: Option<f64>,
         /// How often a new model was built between steps, as in a sweep.
         pub later_set_ups: u64,
@@ -68,13 +76,15 @@ records! {
         /// Searches for holders, and those of them that ran out of time.
         pub searches: u64,
         pub unfinished_searches: u64,
+        /// How many garbage collections freed tensors.
         pub collection_count: u64,
-        /// Where the earliest of the collections that freed tensors fall.
+        /// The positions of the earliest of those collections.
         pub collections: Vec<Position>,
         pub autograd: Autograd,
-        /// The one that matters most comes first.
+        /// The most important first: a device that ran out, then GPUs before the host, then by
+        /// peak.
         pub devices: Vec<DeviceDigest>,
-        /// Only in a thinned trace that has some events, which cannot show these by themselves.
+        /// Only a thinned trace that still has some events has this.
         pub excerpts: Option<Excerpts>,
     }
 }
@@ -85,17 +95,21 @@ impl Digest {
         self.frameworks.contains(framework)
     }
 
+    /// Whether the program ended by itself, with or without an error, and the trace has that
+    /// ending.
     pub fn is_complete(&self) -> bool {
         self.ending.as_ref().is_some_and(|end| !end.ending.is_by_signal())
     }
 
-    /// It died of an error or was killed. Ctrl-C, SIGTERM and `--steps` are ordinary endings.
+    /// Whether the program died of an error or was killed. Ctrl-C, SIGTERM and `--steps` are
+    /// ordinary endings.
     pub fn has_failed(&self) -> bool {
         let is_ordinary =
             |it: Ending| it.is_by_signal() || matches!(it, Ending::Finished | Ending::Stopped);
         !self.ending.as_ref().is_some_and(|end| is_ordinary(end.ending))
     }
 
+    /// Whether the program ran to its end without an error.
     pub fn ran_well(&self) -> bool {
         self.ending.as_ref().is_some_and(|end| end.ending == Ending::Finished)
     }
@@ -111,6 +125,7 @@ impl Digest {
         !self.environment.platform.starts_with("Windows")
     }
 
+    /// How long the recording lasted.
     pub fn millis(&self) -> u64 {
         self.ticks.last().map_or(0, |tick| tick.millis)
     }
@@ -125,7 +140,8 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
     };
     input_dims.dedup();
     let decoding = if steps.training == 0 { &lifetimes.sites.decoding[..] } else { &[] };
-    let mut omissions: Vec<Omission> = facts!(catalog, Omitted).copied().take(8).collect();
+    let mut omissions: Vec<Omission> =
+        facts!(catalog, Omitted).copied().take(MOST_OMISSIONS).collect();
     omissions.extend(catalog.trace.has_gaps().then_some(Omission::Events));
     Ok(Digest {
         environment: Environment { private: Vec::new(), ..catalog.environment.clone() },
@@ -141,7 +157,7 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
         safe_edits: facts!(catalog, SafeEdit).take(MOST_EDITS).cloned().collect(),
         axes,
         input_dims,
-        optimizers: facts!(catalog, Optimizer).take(4).cloned().collect(),
+        optimizers: facts!(catalog, Optimizer).take(MOST_OPTIMIZERS).cloned().collect(),
         marks: facts!(catalog, Mark).take(MOST_MARKS).cloned().collect(),
         peak_resident: (catalog.trace.facts.iter())
             .filter_map(|fact| match fact {

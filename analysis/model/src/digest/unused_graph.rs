@@ -12,23 +12,27 @@ use crate::{
 };
 
 records! {
-    /// Graphs that no backward call runs, when they hold the most.
+    /// Graphs that no backward call runs, at the moment when they hold the most.
     pub struct UnusedGraph {
         pub group: Group,
         pub step: u64,
+        /// All that was allocated on the device at that moment.
         pub allocated: u64,
-        /// Under `no_grad` a forward pass still needs a few of its tensors at a time.
+        /// The largest block in the graphs. Even under `no_grad`, a forward pass needs a few such
+        /// blocks at a time.
         pub largest_block: u64,
         /// The highest peak of the steps that call backward.
         pub training_peak: u64,
         /// The line that calls the model, if training runs it too.
         pub shared_line: Option<Frame>,
-        /// Then, the innermost of its callers that training does not run.
+        /// If the line is shared: the innermost of its callers that training does not run. That is
+        /// where `no_grad` can go.
         pub own_line: Option<Frame>,
     }
 }
 
-/// At the peak, or at the peak of the steps that do not train if they hold more there.
+/// Measures the graphs at the device's peak, and at the highest peak of a step that does not train,
+/// and takes the larger.
 pub(super) fn find(
     stages: &Stages,
     life: &DeviceLife,

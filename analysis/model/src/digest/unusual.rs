@@ -17,30 +17,37 @@ use crate::{
 
 const MOST_INPUTS: usize = 3;
 const MOST_CHANGES: usize = 4;
-/// A step that rises this many times higher than most is worth a comparison.
+/// A step is unusual if it rises this many times as far as the higher usual ones.
 const UNUSUAL_RISE: f64 = 1.3;
-/// Fewer steps than this have no usual one.
+/// With fewer steps than this, none can be called unusual.
 const FEWEST_STEPS: u64 = 5;
+/// The step at this quantile of rises stands for the higher usual ones.
+const HIGH_QUANTILE: f64 = 0.8;
+/// The inputs of the step at this quantile, and of the highest, show whether inputs vary.
+const LOW_QUANTILE: f64 = 0.2;
 
 records! {
+    /// The median step by rise, among those that train if any do.
     pub struct Usual {
         pub step: Step,
-        /// How far four steps in five rise over their start, at most.
+        /// Four steps in five rise no further than this above their start.
         pub high_rise: u64,
         pub inputs: Vec<Shape>,
         pub inputs_vary: bool,
     }
 
+    /// The step that is furthest above what a usual step would have needed.
     pub struct Unusual {
         pub step: Step,
         pub moment: Moment,
         pub inputs: Vec<Shape>,
         /// Roughly how many steps are nearly as high.
         pub like_it: u64,
-        /// The sites that grew most.
+        /// The sites whose largest block exceeds the usual step's by the most.
         pub changes: Vec<SiteChange>,
     }
 
+    /// One site's largest block in the unusual step, and in the usual one.
     pub struct SiteChange {
         pub now: Group,
         pub usually: Group,
@@ -48,14 +55,16 @@ records! {
 }
 
 impl Usual {
-    /// How high `step` would have got as one of the higher usual ones. A step that starts low, as
-    /// the first does with no gradients yet, rises further and gets no higher.
+    /// The peak that `step` would have had as one of the higher usual steps. It is never below the
+    /// usual peak: a step that starts low, as the first does with no gradients yet, rises further
+    /// only to reach the same height.
     pub fn expected_peak(&self, step: &Step) -> u64 {
         (step.at_start + self.high_rise).max(self.step.peak)
     }
 }
 
-/// `decoding` has the runs of steps that extend a key-value cache.
+/// Whether a step decodes, or is the prefill just before a series of decoding steps. `decoding` has
+/// the first and last index of each such series.
 pub(super) fn inference_kind(step: u64, decoding: &[(u64, u64)]) -> Option<StepKind> {
     let &(first, _) = decoding.get(decoding.partition_point(|&(_, last)| last < step))?;
     (first <= step + 1).then_some(if first <= step { StepKind::Decode } else { StepKind::Prefill })
@@ -63,11 +72,11 @@ pub(super) fn inference_kind(step: u64, decoding: &[(u64, u64)]) -> Option<StepK
 
 pub(super) fn usual(stages: &Stages, life: &DeviceLife) -> Result<Option<Usual>> {
     let samples = life.steps.main_samples();
-    let (Some(step), Some(high)) = (samples.quantile(0.5), samples.quantile(0.8)) else {
+    let (Some(step), Some(high)) = (samples.quantile(0.5), samples.quantile(HIGH_QUANTILE)) else {
         return Ok(None);
     };
     let inputs = inputs(stages, life.device, &step)?;
-    let others = [samples.quantile(0.2), samples.quantile(1.0)].into_iter().flatten();
+    let others = [samples.quantile(LOW_QUANTILE), samples.quantile(1.0)].into_iter().flatten();
     let others = others
         .filter(|other| other.rise() != step.rise())
         .map(|other| self::inputs(stages, life.device, &other));
@@ -85,7 +94,7 @@ pub(super) fn unusual(
     decoding: &[(u64, u64)],
 ) -> Result<Option<Unusual>> {
     let steps = &life.steps;
-    // A step that died did not get as high as it wanted to.
+    // A step that ran out of memory counts with the request that failed.
     let failed = life
         .failures
         .listed
@@ -173,7 +182,8 @@ fn inputs(stages: &Stages, device: Device, step: &Step) -> Result<Vec<Shape>> {
     Ok(shapes.collect::<BTreeMap<_, _>>().into_values().take(MOST_INPUTS).collect())
 }
 
-/// `torch.stack` allocates a batch with its first two dimensions as one.
+/// Restores a batch's dimensions. `torch.stack` allocates its result with the first two as one, so
+/// a block of `[24, 32, 32]` becomes `[8, 3, 32, 32]` if a model's input has 3 channels.
 fn unflattened(stages: &Stages, site: SiteId, dims: &[u64]) -> Vec<u64> {
     let split = |input: &Vec<u64>| match (&input[..], dims) {
         (&[batch, second, ref rest @ ..], &[both, ref ours @ ..])

@@ -1,4 +1,4 @@
-//! Memory at the worst moment that is read, or may be, and need not exist.
+//! Memory at the worst moment that the program could do without, although it may be read.
 
 use whyoom_trace::{Result, records};
 
@@ -13,7 +13,8 @@ use super::{
 use crate::{group::Group, live_set::Alive};
 
 records! {
-    /// Each group's bytes include a failed request for one more of its kind.
+    /// If the failed request was for one more block of a group's kind, the group's bytes include
+    /// it.
     pub struct Waste {
         pub attention: Option<Attention>,
         pub broadcast: Option<Broadcast>,
@@ -27,7 +28,7 @@ records! {
 }
 
 pub(super) fn find(worst: &Worst) -> Result<Waste> {
-    let grows = |alive: &Alive| worst.stages.roles.sites[alive.block.site.index()].leaks;
+    let leaks = |alive: &Alive| worst.stages.roles.sites[alive.block.site.index()].leaks;
     Ok(Waste {
         attention: attention::find(worst)?,
         broadcast: broadcast::find(worst),
@@ -35,6 +36,6 @@ pub(super) fn find(worst: &Worst) -> Result<Waste> {
         dataset: partly_read::dataset(worst),
         unoptimized: unoptimized::find(worst),
         checkpointing: checkpointing::find(worst),
-        abandoned: worst.live.by_holder(|alive| alive.is_abandoned() && !grows(alive)),
+        abandoned: worst.live.by_holder(|alive| alive.is_abandoned() && !leaks(alive)),
     })
 }

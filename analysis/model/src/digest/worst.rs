@@ -7,7 +7,7 @@ use crate::{facts, group::Group, lifetimes::DeviceLife, live_set::LiveSet, stage
 pub struct Worst<'a> {
     pub stages: &'a Stages,
     pub live: LiveSet<'a>,
-    /// The block that the OOM was for. It has no id, and may have no shape.
+    /// The block that the failed request was for. It has no id, and may have no shape.
     pub failed: Option<Block>,
 }
 
@@ -24,7 +24,11 @@ impl<'a> Worst<'a> {
         Ok(Worst { stages, live: LiveSet::at(stages, life.device, position)?, failed })
     }
 
-    /// Described by `site` and `shape`. A product is allocated with its batch's dimensions as one.
+    /// One group of the step's live blocks, and the failed request, that are like any of `shapes`.
+    /// `site` and `shape` describe the group.
+    ///
+    /// Shapes are alike if they have the same number of elements and the same last dimension, since
+    /// a matrix product is allocated with its batch dimensions merged into one.
     pub(super) fn all_like(&self, site: SiteId, shape: &Shape, shapes: &[&Shape]) -> Group {
         let key = |shape: &Shape| (shape.elements(), shape.dims.iter().flatten().last().copied());
         let keys: Vec<_> = shapes.iter().map(|shape| key(shape)).collect();

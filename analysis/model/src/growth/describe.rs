@@ -6,7 +6,7 @@ use whyoom_semantics::Activity;
 use whyoom_trace::{Ending, Link, Phase, SiteId};
 
 use super::{
-    FEWEST, Inputs, Owner, RisingSite,
+    FEWEST_INCREASES, GrowthKey, Inputs, RisingSite,
     leak::{Growth, Usage},
 };
 use crate::{
@@ -15,18 +15,26 @@ use crate::{
 };
 
 const MOST_SITES: usize = 5;
-/// Where a container's own tensors are more than this share of it, their graphs are not the cause.
-const MOSTLY: f64 = 0.8;
+/// If the tensors stored in a container are more than this share of its growth, their graphs are
+/// not the cause.
+const MOSTLY_OWN_SHARE: f64 = 0.8;
+/// CUDA's allocator rounds each block up to this.
+const SMALLEST_BLOCK: u64 = 512;
+/// A site that gains less than the main site's gain divided by this does not decide when a growth
+/// starts or ends.
+const MINOR_SITE_DIVISOR: u64 = 8;
 
 impl<'a> Inputs<'a> {
-    /// Of a container's keys, the one with the most nodes, or else the most bytes of its own.
+    /// The holder that stands for a growth. A container may have several, such as `log[*]['loss']`
+    /// and `log[*]['output']`. With `by_nodes` the one with the most nodes is taken, and otherwise
+    /// the one whose own tensors are largest.
     fn holder(
         self,
-        owner: &Owner,
+        growth_key: &GrowthKey,
         rising: &[RisingSite<'a>],
         by_nodes: bool,
     ) -> Option<&'a whyoom_trace::Holder> {
-        let Owner::Container(container) = owner else {
+        let GrowthKey::Container(container) = growth_key else {
             let holdings = rising.iter().filter_map(|site| site.holding);
             return holdings.max_by_key(|one| one.held.bytes).map(|one| one.holder);
         };
@@ -42,7 +50,8 @@ impl<'a> Inputs<'a> {
             .max_by_key(|one| (if by_nodes { one.nodes } else { 0 }, bytes(one)))
     }
 
-    /// The shortest way to the same key, by which the user is likeliest to know it.
+    /// The shortest path to the same items of the same container, which is the name that the user
+    /// most likely knows. A path that starts in a library's function is the last choice.
     fn shortest_path(self, holder: &'a whyoom_trace::Holder) -> &'a whyoom_trace::Path {
         let key = |one: &'a whyoom_trace::Holder| {
             let last = one.path.container().len().saturating_sub(2);
@@ -58,23 +67,26 @@ impl<'a> Inputs<'a> {
         paths.min_by_key(|path| (starts_in_library(path), path.parts.len())).unwrap_or(&holder.path)
     }
 
+    /// `None` if the rising sites only build one graph over several steps, for a later backward
+    /// call.
     pub(super) fn growth(
         self,
-        owner: &Owner,
+        growth_key: &GrowthKey,
         rising: &[RisingSite<'a>],
         usual_peak: u64,
     ) -> Option<Growth> {
-        let (holder, uses) = (self.holder(owner, rising, true), &self.lifetimes.sites);
+        let (holder, uses) = (self.holder(growth_key, rising, true), &self.lifetimes.sites);
         let sum = |measure: &dyn Fn(&RisingSite) -> u64| {
             rising.iter().map(measure).fold(0, u64::saturating_add)
         };
         let bytes = sum(&|site| site.rise.gain());
+        // Whether the sites that pass the test have more than half of the bytes.
         let mostly = |test: &dyn Fn(SiteId) -> bool| {
             sum(&|site| if test(site.id) { site.rise.gain() } else { 0 }) > bytes / 2
         };
         let nodes = holder.map_or(0, |holder| holder.nodes);
-        let has_graph = match owner {
-            Owner::Unknown => {
+        let has_graph = match growth_key {
+            GrowthKey::Unknown => {
                 let mut calls = self.lifetimes.autograd.callers.values();
                 let grads_have_graphs =
                     calls.any(|call| call.options.create_graph && call.options.accumulates);
@@ -82,7 +94,7 @@ impl<'a> Inputs<'a> {
                     rising.iter().any(|site| self.sites[site.id].phase == Phase::Backward);
                 (grads_have_graphs && from_backward) || mostly(&|id| self.makes_nodes(id))
             }
-            _ => nodes >= FEWEST,
+            _ => nodes >= FEWEST_INCREASES,
         };
         let main = rising.iter().max_by_key(|site| site.rise.gain());
         let resets = main.map_or(0, |site| uses.histories[site.id.index()].trend.resets);
@@ -99,19 +111,22 @@ impl<'a> Inputs<'a> {
                 0
             }
         });
-        let (first_step, last_step, steps) = self.span(rising);
+        let (first_step, last_step, steps) = self.step_range(rising);
         let bytes_per_step = bytes / steps;
-        let is_mostly_own = ratio(own, bytes) > MOSTLY
+        let is_mostly_own = ratio(own, bytes) > MOSTLY_OWN_SHARE
             && Growth { bytes, bytes_per_step, ..Growth::default() }.is_large(usual_peak);
-        let has_graph = has_graph && !(is_mostly_own && matches!(owner, Owner::Container(_)));
-        let holder = if has_graph { holder } else { self.holder(owner, rising, false) };
-        // An item that sums a whole epoch's graphs is detached only once they have all been made.
+        let has_graph =
+            has_graph && !(is_mostly_own && matches!(growth_key, GrowthKey::Container(_)));
+        let holder = if has_graph { holder } else { self.holder(growth_key, rising, false) };
+        // If each item sums many steps' graphs, as an epoch's total loss does, then detaching the
+        // items still leaves one item's graphs alive at a time.
         let items = holder
             .and_then(|holder| holder.length)
             .filter(|&items| main.is_some_and(|site| 2 * items < site.rise.increases));
         let direct = holder.iter().flat_map(|one| &one.blocks).filter(|held| !held.through_graph);
-        // CUDA rounds each block up to 512 bytes, which is no view's doing.
-        let visible = holder.map_or(0, |holder| holder.visible_bytes.max(512 * holder.tensors));
+        // The allocator's rounding must not look like a view that keeps a larger tensor alive.
+        let visible =
+            holder.map_or(0, |holder| holder.visible_bytes.max(SMALLEST_BLOCK * holder.tensors));
         let last = self.steps.count.saturating_sub(1);
         let mut growth = Growth {
             holder: holder.map(|holder| Holder {
@@ -133,7 +148,7 @@ impl<'a> Inputs<'a> {
             nodes,
             has_graph,
             graph_is_unused: mostly(&|id| self.graph_is_unused(id)),
-            is_garbage: *owner == Owner::Garbage,
+            is_garbage: *growth_key == GrowthKey::Garbage,
             resets,
             levelled_off: main.is_some_and(|site| site.rise.levelled_off(last)),
             max_length: holder.and_then(|holder| holder.max_length),
@@ -143,8 +158,9 @@ impl<'a> Inputs<'a> {
             pinned_ratio: direct.map(|held| held.bytes).sum::<u64>() as f64 / visible.max(1) as f64,
             sites: self.groups(rising),
         };
-        // With neither a holder nor real steps, it may be any loop that builds something. And data
-        // that is dropped again and again may well be read first.
+        // With neither a holder nor measured steps, this may be any loop that builds something. And
+        // data that is released again and again may well be read first, where reads were not
+        // watched.
         let may_be_set_up = self.steps.evidence != Evidence::Measured && growth.holder.is_none();
         let may_be_used = growth.usage == Usage::Unknown && resets > 0 && !growth.concatenates;
         if may_be_set_up
@@ -155,13 +171,16 @@ impl<'a> Inputs<'a> {
         Some(growth)
     }
 
-    /// The first and the last step that add to it, and how many steps its rate is over.
-    fn span(self, rising: &[RisingSite]) -> (u64, u64, u64) {
+    /// The first and the last step that add to the growth, and how many steps its rate is averaged
+    /// over.
+    fn step_range(self, rising: &[RisingSite]) -> (u64, u64, u64) {
         let Some(main) = rising.iter().map(|site| site.rise).max_by_key(Rise::gain) else {
             return (0, self.steps.count.saturating_sub(1), self.steps.count.max(1));
         };
-        let large =
-            rising.iter().map(|site| site.rise).filter(|rise| rise.gain() >= main.gain() / 8);
+        let large = rising
+            .iter()
+            .map(|site| site.rise)
+            .filter(|rise| rise.gain() >= main.gain() / MINOR_SITE_DIVISOR);
         let first_step = large.clone().map(|rise| rise.first_step).min().unwrap_or(0);
         let last_step = large.map(|rise| rise.last_step).max().unwrap_or(0);
         (
@@ -176,8 +195,9 @@ impl<'a> Inputs<'a> {
             || self.sites[site].context.is_under(Activity::CachesKeysAndValues)
     }
 
-    /// Backward has read what old graphs saved. Or the run died, its source leads from the holder
-    /// to a backward call, and no call since has freed those graphs.
+    /// Whether a later backward call needs the kept graphs. Either one was seen to read what they
+    /// saved, or the run died first: the source leads from the holder to a backward call, and no
+    /// call since has freed the graphs.
     fn is_used_later(
         self,
         holder: Option<&whyoom_trace::Holder>,
@@ -201,8 +221,11 @@ impl<'a> Inputs<'a> {
             })
     }
 
-    /// A replay buffer is sampled in every step, as far back as it goes. A list whose last ten items
-    /// are averaged is not in use, and nor is a tensor that is only copied into a larger one.
+    /// How the program uses the blocks that a site has kept.
+    ///
+    /// Reads count only if they reach back over half of the growth, as a replay buffer's do. So a
+    /// list whose last ten items are averaged is not in use, and nor is a tensor that is only
+    /// copied into a larger one.
     fn usage(self, site: &RisingSite) -> Usage {
         let reads = self.lifetimes.reads.sites[site.id.index()];
         let is_cache = self.is_cache(site.id);

@@ -7,7 +7,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use whyoom_trace::{Device, Ending, Occasion, Phase, SiteId, TensorKind};
 
-pub use self::leak::{Growth, Usage, Yardstick};
+pub use self::leak::{Growth, LeakScale, Usage};
 use crate::{
     catalog::Catalog,
     facts,
@@ -18,25 +18,26 @@ use crate::{
 };
 
 const MOST_GROWTHS: usize = 8;
-const FEWEST: u64 = Trend::FEWEST_INCREASES;
+const FEWEST_INCREASES: u64 = Trend::FEWEST_INCREASES;
 
-/// A growth, with every site of it.
-pub struct Found {
+/// A growth with the ids of all its sites. The digest keeps only the largest sites.
+pub struct FoundGrowth {
     pub device: Device,
     pub growth: Growth,
     pub sites: Vec<SiteId>,
     pub leaks: bool,
 }
 
+/// A site that has more and more blocks alive at the starts of steps.
 struct RisingSite<'a> {
     id: SiteId,
     rise: Rise,
     holding: Option<Holding<'a>>,
 }
 
-/// All that one container holds has one cause.
+/// What rising sites are grouped by. All that one container holds has one cause, and is one growth.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Owner<'a> {
+enum GrowthKey<'a> {
     Garbage,
     Container(Container<'a>),
     Unknown,
@@ -52,67 +53,73 @@ pub struct Inputs<'a> {
     pub holders: &'a Holders,
 }
 
-/// Each device's, largest first.
-pub fn find(inputs: Inputs) -> Vec<Found> {
-    let chains = inputs.chains();
+/// The growths of every device, with each device's largest first.
+pub fn find(inputs: Inputs) -> Vec<FoundGrowth> {
+    let growing_graphs = inputs.growing_graphs();
     let devices = inputs.lifetimes.devices.iter().enumerate();
-    devices.flat_map(|(index, device)| inputs.on_device(device, &chains, index == 0)).collect()
+    devices
+        .flat_map(|(index, device)| inputs.on_device(device, &growing_graphs, index == 0))
+        .collect()
 }
 
 impl<'a> Inputs<'a> {
-    /// Whether a site's nodes are known never to be run. In a step that was cut off, they may not
-    /// have had their chance yet.
+    /// Whether a site makes autograd nodes that are known never to be run. If the run was cut off
+    /// in the site's first step, a backward call might still have come.
     pub fn graph_is_unused(self, site: SiteId) -> bool {
         let nodes = self.lifetimes.autograd.sites[site.index()];
         let died_evaluating = || {
             let last = self.lifetimes.devices.first().and_then(|device| device.steps.last);
             self.steps.training > 0 && last.is_some_and(|step| !step.trains())
         };
-        let had_its_chance = self.lifetimes.sites.histories[site.index()].finished_a_step
+        let backward_had_its_turn = self.lifetimes.sites.histories[site.index()].finished_a_step
             || self.catalog.ended(Ending::Finished)
             || died_evaluating();
-        nodes.made > 0 && nodes.used == 0 && had_its_chance && !self.is_detached(site)
+        nodes.made > 0 && nodes.used == 0 && backward_had_its_turn && !self.is_detached(site)
     }
 
-    /// In `x[:8].detach().clone()`, the slice's node is counted at the clone, which has no graph.
+    /// Whether searches saw the site's tensors with no graph, and never inside one. Counting nodes
+    /// can mislead: in `x[:8].detach().clone()`, the slice's node is counted at the clone.
     pub fn is_detached(self, site: SiteId) -> bool {
         let mut all = self.holders.of_site(self.catalog, site);
         all.clone().any(|one| one.holder.nodes == 0) && !all.any(|one| one.held.through_graph)
     }
 
-    /// Graphs that hold no tensor count for the `main` device.
+    /// One device's growths. A growing graph that holds no tensor belongs to no device, so it is
+    /// reported for the one that `is_main`.
     fn on_device(
         self,
         life: &DeviceLife,
-        chains: &[&'a whyoom_trace::Holder],
-        main: bool,
-    ) -> Vec<Found> {
-        let mut owners: BTreeMap<Owner, Vec<RisingSite>> = BTreeMap::new();
+        growing_graphs: &[&'a whyoom_trace::Holder],
+        is_main: bool,
+    ) -> Vec<FoundGrowth> {
+        let mut by_key: BTreeMap<GrowthKey, Vec<RisingSite>> = BTreeMap::new();
         let ours = self
             .catalog
             .site_ids()
             .filter(|&id| self.catalog.tables().site(id).device == life.device);
         for site in ours.filter_map(|id| self.rising(id)) {
+            // The garbage collector frees at least half of what the site gains.
             let collected =
                 self.lifetimes.sites.uses[site.id.index()].collected_bytes >= site.rise.gain() / 2;
-            let owner = match (site.holding, chains.first()) {
+            let key = match (site.holding, growing_graphs.first()) {
                 (Some(seen), _) if !seen.holder.unreachable => {
-                    Owner::Container(self.container(seen.holder))
+                    GrowthKey::Container(self.container(seen.holder))
                 }
-                (Some(_), _) => Owner::Garbage,
-                _ if collected => Owner::Garbage,
-                // An old torch shows a graph's nodes, but not the tensors that they saved.
-                (None, Some(chain)) if self.makes_nodes(site.id) => {
-                    Owner::Container(self.container(chain))
+                (Some(_), _) => GrowthKey::Garbage,
+                _ if collected => GrowthKey::Garbage,
+                // Older versions of torch show a graph's nodes but not the tensors that they saved.
+                // A site that makes nodes is then put down to the largest growing graph.
+                (None, Some(graph)) if self.makes_nodes(site.id) => {
+                    GrowthKey::Container(self.container(graph))
                 }
-                _ => Owner::Unknown,
+                _ => GrowthKey::Unknown,
             };
-            owners.entry(owner).or_default().push(site);
+            by_key.entry(key).or_default().push(site);
         }
-        for chain in chains.iter().filter(|_| main) {
-            owners.entry(Owner::Container(self.container(chain))).or_default();
+        for graph in growing_graphs.iter().filter(|_| is_main) {
+            by_key.entry(GrowthKey::Container(self.container(graph))).or_default();
         }
-        let against = Yardstick {
+        let scale = LeakScale {
             usual_peak: life
                 .steps
                 .main_samples()
@@ -120,15 +127,16 @@ impl<'a> Inputs<'a> {
                 .map_or(life.peak.bytes, |step| step.peak),
             peak_if_ran_out: (life.failures.count > 0).then_some(life.peak.bytes),
         };
-        let found = owners.into_iter().filter_map(|(owner, rising)| {
+        let found = by_key.into_iter().filter_map(|(key, rising)| {
             let (growth, sites) = (
-                self.growth(&owner, &rising, against.usual_peak)?,
-                rising.iter().flat_map(|site| self.with_joining(site.id)).collect(),
+                self.growth(&key, &rising, scale.usual_peak)?,
+                rising.iter().flat_map(|site| self.sites_sharing_trend(site.id)).collect(),
             );
-            Some(Found { device: life.device, leaks: growth.is_leak(against), growth, sites })
+            Some(FoundGrowth { device: life.device, leaks: growth.is_leak(scale), growth, sites })
         });
-        let mut found: Vec<Found> = found.collect();
-        // A sum that is then appended to a list is one cause, not two.
+        let mut found: Vec<FoundGrowth> = found.collect();
+        // A running sum of losses that is then appended to a list is one cause. So a graph with no
+        // sites of its own is dropped if its line allocates for another growth.
         let places = found.iter().flat_map(|one| &one.growth.sites);
         let lines: Vec<_> = places.filter_map(|site| site.place.outside_model().cloned()).collect();
         let feeds_another = |holder: &Holder| {
@@ -142,7 +150,8 @@ impl<'a> Inputs<'a> {
         found
     }
 
-    fn with_joining(self, site: SiteId) -> Vec<SiteId> {
+    /// The site, and any others that build one tensor together with it.
+    fn sites_sharing_trend(self, site: SiteId) -> Vec<SiteId> {
         self.lifetimes
             .sites
             .joining
@@ -159,6 +168,7 @@ impl<'a> Inputs<'a> {
         self.lifetimes.autograd.sites[site.index()].made > 0
     }
 
+    /// `None` unless the site's live blocks rise often enough, and are not a model's state.
     fn rising(self, id: SiteId) -> Option<RisingSite<'a>> {
         let (history, concatenates) =
             (&self.lifetimes.sites.histories[id.index()], self.sites[id].concatenates());
@@ -166,21 +176,24 @@ impl<'a> Inputs<'a> {
         // A leak that fills the device in its third step has had time for only two increases.
         let died =
             self.catalog.ended(Ending::OutOfMemory) && rise.last_step + 2 >= self.steps.count;
-        // One block that gets larger a few times in a row is only batches of varying length.
-        let needed = if concatenates { 2 * FEWEST } else { FEWEST };
+        // A block that gets larger a few times in a row may only follow batches of varying length,
+        // so a site that concatenates needs twice as many increases.
+        let needed = if concatenates { 2 * FEWEST_INCREASES } else { FEWEST_INCREASES };
         if rise.increases + u64::from(died) < needed || rise.gain() == 0 {
             return None;
         }
         let mut all = self.holders.of_site(self.catalog, id);
+        // The holder of a growth has more of the site's blocks than one step makes.
         let holds_many = |one: &Holding| {
             concatenates || one.holder.unreachable || one.held.count > history.most_per_step
         };
-        // By the end, a function may have handed its list to another name than the one that grew it.
+        // Prefer a name that the user knows, and a search while the program ran: by the end, a
+        // function may have returned its list to another name than the one that grew it.
         let holding = (all.clone().filter(holds_many)).max_by_key(|one| {
             (one.is_users(), one.search.occasion != Occasion::End, one.held.bytes)
         });
-        // Parameters and their state fill up once, or layer by layer as those are unfrozen. Whole
-        // models in a container do pile up.
+        // Parameters and their state fill up once, or layer by layer as layers are unfrozen, and
+        // that is no growth. Whole models that pile up in a container are.
         let main_holder = holding.or_else(|| all.find(|one| 2 * one.held.count > rise.top.blocks));
         let is_state = main_holder
             .is_some_and(|one| one.holder.kind != TensorKind::Other && one.holder.length.is_none());
@@ -191,14 +204,16 @@ impl<'a> Inputs<'a> {
         })
     }
 
-    /// Each holder whose graph grows across backward calls, as it was at its largest.
-    fn chains(self) -> Vec<&'a whyoom_trace::Holder> {
+    /// The holders whose autograd graph grows across backward calls, most nodes first. Each is as
+    /// the search that found it largest saw it.
+    fn growing_graphs(self) -> Vec<&'a whyoom_trace::Holder> {
         let autograd = &self.lifetimes.autograd;
         let calls_per_step = autograd.callers.len().max(1) as u64;
         let mut by_path: BTreeMap<_, Vec<&whyoom_trace::Holder>> = BTreeMap::new();
         for search in facts!(self.catalog, Search) {
             for holder in search.holders.iter().filter(|one| one.nodes > 0 && !one.unreachable) {
-                // A name that is new at the end is a known list, returned from its function.
+                // A name that first appears at the end is only a known list that its function has
+                // returned.
                 if search.occasion != Occasion::End || by_path.contains_key(&holder.path) {
                     by_path.entry(&holder.path).or_default().push(holder);
                 }
@@ -208,24 +223,28 @@ impl<'a> Inputs<'a> {
         let grown = by_path.into_values().filter_map(|all| {
             let (most, least) =
                 (*all.iter().max_by_key(|one| one.nodes)?, all.iter().map(|one| one.nodes).min()?);
+            // The graph is several steps old or, if nothing calls backward, several steps large.
             let spans_steps = match autograd.tally.backwards {
                 0 => {
-                    self.steps.count > FEWEST && most.nodes > FEWEST.saturating_mul(nodes_per_step)
+                    self.steps.count > FEWEST_INCREASES
+                        && most.nodes > FEWEST_INCREASES.saturating_mul(nodes_per_step)
                 }
-                _ => u64::from(most.backwards_since) >= FEWEST * calls_per_step,
+                _ => u64::from(most.backwards_since) >= FEWEST_INCREASES * calls_per_step,
             };
             // A graph that was made once and kept is old too, but always the same size.
             let longer_when_older = all.iter().any(|one| {
                 one.backwards_since < most.backwards_since && 2 * one.nodes <= most.nodes
             });
-            let huge =
-                most.nodes > FEWEST.saturating_mul(autograd.most_nodes_run.max(nodes_per_step));
+            let huge = most.nodes
+                > FEWEST_INCREASES.saturating_mul(autograd.most_nodes_run.max(nodes_per_step));
+            // It has gained a node in at least every second step.
             let keeps_pace = most.nodes
-                >= (least + FEWEST).max(u64::from(most.backwards_since) / (2 * calls_per_step));
+                >= (least + FEWEST_INCREASES)
+                    .max(u64::from(most.backwards_since) / (2 * calls_per_step));
             (spans_steps && (huge || (longer_when_older && keeps_pace))).then_some(most)
         });
-        let mut chains: Vec<_> = grown.collect();
-        chains.sort_by_key(|holder| Reverse(holder.nodes));
-        chains
+        let mut growing_graphs: Vec<_> = grown.collect();
+        growing_graphs.sort_by_key(|holder| Reverse(holder.nodes));
+        growing_graphs
     }
 }

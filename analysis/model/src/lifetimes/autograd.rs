@@ -7,18 +7,21 @@ use whyoom_trace::{BackwardOptions, Note, Phase, SiteId};
 use super::clock::Tally;
 use crate::{catalog::Catalog, sites::Sites};
 
-/// Nodes that wait this long for a backward call count as never used.
+/// The most allocations whose nodes wait for a backward call. Older nodes count as never run.
 const MOST_PENDING: usize = 1 << 18;
 
 #[derive(Clone, Copy, Default)]
 pub struct SiteNodes {
     pub made: u64,
+    /// Of those made, the nodes that a backward call ran.
     pub used: u64,
     is_backward: bool,
-    /// False for a factory such as `randn`: nodes that it finds new were made by something before it.
+    /// Whether the site can make nodes at all. A factory such as `randn` cannot, so new nodes that
+    /// are counted there were made by something before it.
     can_make: bool,
 }
 
+/// One step's backward calls, and the nodes that it made and ran.
 #[derive(Clone, Copy, Default)]
 pub struct StepNodes {
     pub backwards: u64,
@@ -26,14 +29,16 @@ pub struct StepNodes {
     pub run: u64,
 }
 
+/// How often a site calls backward, and with which options it last did.
 #[derive(Clone, Copy, Default)]
 pub struct Caller {
     pub count: u64,
     pub options: BackwardOptions,
 }
 
-/// The nodes that an allocation found new.
+/// The nodes that were counted at one allocation, and that no backward call has run yet.
 struct Pending {
+    /// All the run's nodes so far, these included.
     made_by_then: u64,
     site: SiteId,
     nodes: u32,
@@ -44,10 +49,12 @@ pub struct Autograd {
     pub sites: Vec<SiteNodes>,
     pub callers: BTreeMap<SiteId, Caller>,
     pub nodes_made: u64,
+    /// By any one backward call.
     pub most_nodes_run: u64,
     pub tally: Tally,
     step: StepNodes,
     pending: VecDeque<Pending>,
+    /// `nodes_made`, as it was when the last backward call began.
     made_at_backward: u64,
 }
 
@@ -90,23 +97,26 @@ impl Autograd {
             Note::BackwardEnd { nodes_run, ages } => {
                 self.most_nodes_run = self.most_nodes_run.max(nodes_run.into());
                 self.step.run = self.step.run.saturating_add(nodes_run.into());
+                // Without the nodes' ages, assume that they are among the newest twice as many.
                 self.use_nodes(ages.unwrap_or((0, u64::from(nodes_run) * 2)));
             }
             _ => {}
         }
     }
 
-    /// Marks as used the nodes made between the oldest and the newest that a backward call ran.
+    /// Marks as used all nodes made between the oldest and the newest that a backward call ran. The
+    /// arguments are those two nodes' ages, as in [`Note::BackwardEnd`].
     fn use_nodes(&mut self, (newest, oldest): (u64, u64)) {
-        // Bounds the work of one call, on a trace whose ranges never match.
-        const MOST_SKIPPED: usize = 1 << 12;
+        // Draining the middle of the queue moves its shorter side. This bounds that work, on a
+        // trace whose ages never match what is waiting.
+        const MOST_MOVED: usize = 1 << 12;
         let number = |age: u64| self.made_at_backward.saturating_sub(age);
         let from = self.pending.partition_point(|one| one.made_by_then < number(oldest));
         let to = self
             .pending
             .partition_point(|one| one.made_by_then - u64::from(one.nodes) < number(newest));
         let to = to.max(from);
-        if from.min(self.pending.len() - to) <= MOST_SKIPPED.max(to - from) {
+        if from.min(self.pending.len() - to) <= MOST_MOVED.max(to - from) {
             for Pending { site, nodes, .. } in self.pending.drain(from..to) {
                 self.sites[site.index()].used += u64::from(nodes);
             }

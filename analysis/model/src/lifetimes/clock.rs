@@ -16,15 +16,17 @@ const MOST_COLLECTIONS_LISTED: usize = 1000;
 pub struct Scope {
     pub phase: Phase,
     pub first_block: BlockId,
-    /// Otherwise it shows only in the phases of allocations, and may have ended already.
+    /// The trace has notes for the scope's start and end. If not, the scope shows only in the
+    /// phases of allocations, and may have ended already.
     pub is_noted: bool,
 }
 
+/// Counts of backward calls, optimizer steps and garbage collections.
 #[derive(Default)]
 pub struct Tally {
     pub backwards: u64,
     pub optimizer_steps: u64,
-    /// Where it ended.
+    /// Where the first optimizer step ended.
     pub first_optimizer_step: Option<Position>,
     pub collection_count: u64,
     pub collections: Vec<Position>,
@@ -35,16 +37,19 @@ pub struct Tally {
 pub struct Clock<'a> {
     pub scope: Option<Scope>,
     pub is_collecting: bool,
-    /// Blocks before these are from before the step in progress, and from before the last whole one.
+    /// The first block of the step in progress. Earlier blocks are old.
     pub first_young: BlockId,
+    /// The first block of the step before that.
     pub first_of_last_step: BlockId,
+    /// The first block of the run's first step. Earlier blocks are from the set-up.
     pub first_step_block: BlockId,
     pub tally: Tally,
     sites: &'a Sites,
     scopes_are_noted: bool,
+    /// The boundaries not yet crossed, and the position of the first of them.
     ahead: &'a [Boundary],
     next_position: Position,
-    /// A closure's backward call is inside an optimizer step.
+    /// The optimizer step around `scope`, while its closure calls backward.
     outer: Option<Scope>,
 }
 
@@ -68,7 +73,7 @@ impl<'a> Clock<'a> {
         }
     }
 
-    /// The next boundary before the event that leads to `position`.
+    /// If a step boundary lies before the event that leads to `position`, crosses and returns it.
     #[inline(always)]
     pub fn crosses_boundary(&mut self, position: Position) -> Option<&'a Boundary> {
         if position <= self.next_position {
@@ -89,6 +94,8 @@ impl<'a> Clock<'a> {
         !self.scopes_are_noted && self.follow_phase(self.sites[block.site].phase, block.id)
     }
 
+    /// Opens and closes scopes by the phases of allocations, for a trace without notes of them.
+    /// Returns whether one was closed.
     fn follow_phase(&mut self, phase: Phase, block: BlockId) -> bool {
         let stays =
             |scope: Scope| scope.phase == phase || (scope.is_noted && phase != Phase::Backward);

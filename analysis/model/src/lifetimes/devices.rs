@@ -15,10 +15,12 @@ use crate::{
     catalog::Catalog,
     facts,
     ledger::{Ledger, Totals},
+    numbers::LARGEST_REQUEST,
     sites::Sites,
     steps::Boundary,
 };
 
+/// What the replay has measured of one device.
 #[derive(Clone, Default)]
 pub struct DeviceLife {
     pub device: Device,
@@ -31,10 +33,10 @@ pub struct DeviceLife {
     pub peak_without_carried: u64,
     pub steps: StepLog,
     pub failures: Failures,
-    /// The most that was freed and still waited for another stream.
+    /// The most bytes that were freed and could not be reused yet, because another stream had them.
     pub peak_awaiting: u64,
     awaiting: u64,
-    /// What forward passes allocate in all, and as float64.
+    /// The bytes that forward passes allocate over the whole run, and the part that is float64.
     pub forward_bytes: f64,
     pub float64_bytes: f64,
     pub largest_float64: Option<Block>,
@@ -43,8 +45,9 @@ pub struct DeviceLife {
     step_peak: Peak,
     step_reserved: u64,
     step_start_bytes: u64,
-    /// Live bytes from forward passes: this step's, and earlier steps'.
+    /// The live bytes that this step's forward pass made.
     young: u64,
+    /// The live bytes that earlier steps' forward passes made.
     carried: u64,
 }
 
@@ -90,7 +93,8 @@ impl<'a> Devices<'a> {
         }
     }
 
-    /// Whether a block counts as carried if it outlives its step. Workspaces do not.
+    /// Whether a block is carried over if it outlives its step: a tensor from a step's forward pass
+    /// or its loader. A workspace is not, since it is meant to stay.
     #[inline(always)]
     fn may_be_carried(&self, block: &Block, phase: Phase, clock: &Clock) -> bool {
         matches!(phase, Phase::Forward | Phase::DataLoader)
@@ -98,7 +102,7 @@ impl<'a> Devices<'a> {
             && self.shapes[block.shape.index()].is_tensor
     }
 
-    /// Returns whether it sets its device's peak.
+    /// Returns whether the allocation sets a new peak for its device.
     #[inline(always)]
     pub fn alloc(
         &mut self,
@@ -158,7 +162,7 @@ impl<'a> Devices<'a> {
             }
             Note::OutOfMemory { site, requested, device_free } => {
                 let device = &mut self.all[usize::from(self.sites[site.index()].0)];
-                let (allocated, requested) = (device.allocated, requested.min(1 << 60));
+                let (allocated, requested) = (device.allocated, requested.min(LARGEST_REQUEST));
                 let is_workspace = self.meanings[site].operator.convolves
                     && !device.device.is_host()
                     && !self.failed_tensors.contains(&position);
@@ -178,7 +182,8 @@ impl<'a> Devices<'a> {
         }
     }
 
-    /// What a checkpoint holds was allocated at no known time, so it counts as no event.
+    /// Takes in the blocks and segments of a checkpoint. They were allocated at no known time, so
+    /// they do not count as events.
     #[cold]
     pub fn restart(&mut self, position: Position, clock: &Clock, ledger: &Ledger) {
         for block in ledger.blocks() {
@@ -191,7 +196,7 @@ impl<'a> Devices<'a> {
             .for_each(|&segment| self.note(position, &Note::Reserve(segment), ledger));
     }
 
-    /// Ends the step in progress at `end`.
+    /// Ends the step in progress at `end`, and starts the one at `next`.
     pub fn next_step(&mut self, next: Option<&'a Boundary>, end: Position, nodes: StepNodes) {
         let ended = std::mem::replace(&mut self.step, next);
         for device in &mut self.all {
@@ -234,6 +239,7 @@ impl<'a> Devices<'a> {
     }
 }
 
+/// The device's index in `devices`, to which it is added if it is new.
 fn slot(devices: &mut Vec<DeviceLife>, device: Device) -> usize {
     devices.iter().position(|known| known.device == device).unwrap_or_else(|| {
         devices.push(DeviceLife { device, ..DeviceLife::default() });

@@ -1,7 +1,7 @@
-//! Requests that failed, told from those that cuDNN makes do without.
+//! Tells real out-of-memory errors from failed requests that cuDNN recovers from.
 //!
-//! cuDNN asks for its fastest algorithm's workspace. If that fails, PyTorch catches the error inside
-//! the convolution and takes the next algorithm, and the program never hears of it.
+//! cuDNN asks for its fastest algorithm's workspace. If that fails, PyTorch catches the error
+//! inside the convolution and takes the next algorithm, and the program never hears of it.
 
 use whyoom_trace::{Block, BlockId, Position, SiteId};
 
@@ -20,11 +20,14 @@ pub struct Failure {
 
 #[derive(Clone, Default)]
 pub struct Failures {
+    /// The errors that reached the program.
     pub count: u64,
-    /// The earliest, then the last.
+    /// The earliest of those errors, and then the very last.
     pub listed: Vec<Failure>,
+    /// The requests that cuDNN recovered from.
     pub workspaces_refused: u64,
-    /// Of one convolution's workspaces, until the next allocation shows whether it went on.
+    /// One convolution's failed requests for workspaces, until the next allocation shows whether it
+    /// recovered.
     undecided: Vec<Failure>,
     last_block: (BlockId, SiteId),
 }
@@ -40,8 +43,8 @@ impl Failures {
         }
     }
 
-    /// The convolution went on if it allocates again, or if its result outlives it. An error that
-    /// left it would have freed that result.
+    /// The convolution has recovered if it allocates again, or if its result is still alive. An
+    /// exception from it would have freed that result.
     #[inline(always)]
     pub fn alloc(&mut self, block: &Block, ledger: &Ledger) {
         if let Some(failure) = self.undecided.last() {
@@ -60,11 +63,11 @@ impl Failures {
     }
 
     #[cold]
-    fn decide(&mut self, went_on: bool) {
+    fn decide(&mut self, recovered: bool) {
         let undecided = std::mem::take(&mut self.undecided);
         let Some((&last, earlier)) = undecided.split_last() else { return };
-        self.workspaces_refused += earlier.len() as u64 + u64::from(went_on);
-        if !went_on {
+        self.workspaces_refused += earlier.len() as u64 + u64::from(recovered);
+        if !recovered {
             self.count += 1;
             self.listed.truncate(MOST_LISTED - 1);
             self.listed.push(last);

@@ -7,22 +7,24 @@ use whyoom_trace::{Block, BlockId, Phase};
 use super::clock::{Clock, Scope};
 use crate::{ledger::Ledger, sites::Sites};
 
-/// 128 MiB of them. The fates of later blocks are not kept.
+/// Fates are kept for this many blocks, which takes 128 MiB.
 const MOST_BLOCKS: u64 = 1 << 29;
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug, FromRepr)]
 #[repr(u8)]
 pub enum Fate {
-    /// It is still there at the end.
+    /// The block is still alive at the end of the run.
     Alive,
+    /// The block was freed in none of the ways below: it was a temporary.
     Passing,
-    /// A backward call that did not make it freed it.
+    /// The block was made before a backward call and freed during it: autograd had saved it.
     Saved,
-    /// It outlived the backward call or optimizer step that made it.
+    /// The block outlived the backward call or optimizer step that made it.
     Kept,
 }
 
-/// The fates of successive blocks.
+/// The fates of blocks with successive ids, four to a byte. A gap in the trace starts a new
+/// stretch.
 struct Stretch {
     first: BlockId,
     bits: Vec<u8>,
@@ -31,13 +33,15 @@ struct Stretch {
 #[derive(Default)]
 pub struct Fates {
     stretches: Vec<Stretch>,
-    /// Of blocks that come from checkpoints.
+    /// The fates of blocks that are in no stretch, as they are known only from a span's checkpoint.
     others: FxHashMap<BlockId, Fate>,
-    /// The scope that the run ends in, whose blocks have not outlived it.
+    /// If the run ends inside a backward call or an optimizer step, that scope's first block. Later
+    /// blocks are alive at the end without having outlived it.
     pub unfinished_from: Option<BlockId>,
 }
 
 impl Fates {
+    /// The stretch, the byte in it, and the shift of the block's two bits.
     #[inline]
     fn locate(&self, id: BlockId) -> Option<(usize, usize, u64)> {
         let stretch = self.stretches.partition_point(|one| one.first <= id).checked_sub(1)?;
@@ -46,7 +50,7 @@ impl Fates {
         is_inside.then_some((stretch, (offset / 4) as usize, offset % 4 * 2))
     }
 
-    /// `None` past [`MOST_BLOCKS`].
+    /// `None` for a block beyond those whose fates are kept.
     #[inline]
     pub fn of(&self, id: BlockId) -> Option<Fate> {
         match self.locate(id) {
@@ -72,7 +76,9 @@ impl Fates {
 pub struct FateWatcher<'a> {
     sites: &'a Sites,
     fates: Fates,
-    /// Freed since the last allocation of a backward call that may have ended, as by `zero_grad()`.
+    /// Blocks of a backward call that were freed since its last allocation, in a trace that does
+    /// not say when the call ends. They are its temporaries, or gradients that `zero_grad()`
+    /// cleared after it. The next allocation decides.
     undecided: Vec<BlockId>,
 }
 
@@ -95,7 +101,8 @@ impl<'a> FateWatcher<'a> {
             last.bits.push(0);
         }
         if !self.undecided.is_empty() {
-            // Gradients are cleared after the optimizer has used them, and not before.
+            // If the next allocation is the optimizer's or still backward's, they were temporaries:
+            // gradients are not cleared before the optimizer has used them.
             let were_cleared = scope_ended && clock.scope.is_none();
             self.decide(if were_cleared { Fate::Kept } else { Fate::Passing });
         }

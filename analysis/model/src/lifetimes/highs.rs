@@ -1,21 +1,25 @@
-//! The highest point of a curve whose past is lowered as it is drawn.
+//! The maximum of the needed memory, which is a curve whose past keeps changing.
 //!
 //! A block turns out to have been dead only when it is freed, which lowers the curve from its last
-//! read until now. That never lifts a point above an earlier one, so only record highs are kept.
+//! read until now. That never lifts a point above an earlier one. So a point that was no record
+//! high when it was added can never be the maximum, and only record highs are kept.
 
 use std::collections::BTreeMap;
 
 #[derive(Clone, Default)]
 pub struct Highs {
-    /// By time: how far each record is above the one before.
+    /// By time: how far each record high is above the one before.
     gains: BTreeMap<u64, u64>,
+    /// The maximum, which is the sum of the gains.
     pub top: u64,
+    /// The time of the last record high.
     latest: u64,
 }
 
 impl Highs {
+    /// Adds a point at the curve's end.
     #[inline]
-    pub fn draw(&mut self, time: u64, height: u64) {
+    pub fn add_point(&mut self, time: u64, height: u64) {
         if height > self.top {
             self.gains.insert(time, height - self.top);
             (self.top, self.latest) = (height, time);
@@ -51,7 +55,7 @@ mod tests {
         };
         for time in 0..500 {
             curve.push(10_000 + random(100));
-            highs.draw(time, curve[time as usize]);
+            highs.add_point(time, curve[time as usize]);
             let (from, by) = (time.saturating_sub(random(30)), random(20));
             curve[from as usize..].iter_mut().for_each(|point| *point -= by);
             highs.lower(from, by);

@@ -1,4 +1,7 @@
-//! The third stage: one replay of the trace, watched by aggregators that know nothing of each other.
+//! The third stage: sizes, peaks and lifetimes.
+//!
+//! The trace is replayed once. Each event goes to several watchers, one for each file here, which
+//! know nothing of each other.
 
 mod autograd;
 mod clock;
@@ -32,9 +35,11 @@ use crate::{
 };
 
 const MOST_TICKS: usize = 2000;
+/// Progress is reported once in this many events.
+const EVENTS_PER_PROGRESS: u64 = 1 << 20;
 
 pub struct Lifetimes {
-    /// One that ran out comes first, then a GPU before the host, then the fuller.
+    /// The most important first: a device that ran out, then GPUs before the host, then by peak.
     pub devices: Vec<DeviceLife>,
     pub sites: SiteUses,
     pub autograd: Autograd,
@@ -43,7 +48,7 @@ pub struct Lifetimes {
     pub ticks: Vec<Tick>,
 }
 
-/// `progress` gets positions.
+/// The second pass over a trace. `progress` gets the position that it has reached.
 pub fn measure(
     catalog: &Catalog,
     sites: &Sites,
@@ -92,7 +97,7 @@ pub fn measure(
                 }
             }
             reads.reached(position, &clock, ledger);
-            if position % (1 << 20) == 0 {
+            if position % EVENTS_PER_PROGRESS == 0 {
                 progress(position);
             }
         },

@@ -12,28 +12,32 @@ use crate::{catalog::Catalog, facts, ledger::Ledger, steps::Steps};
 #[derive(Clone, Copy)]
 pub struct Idle {
     pub block: Block,
-    /// The first allocation after its last read, or the window's first.
+    /// The first allocation after its last read, or the window's first if it was not read in the
+    /// window.
     pub since: BlockId,
     /// The first allocation after its free, or after the window.
     pub until: BlockId,
-    /// It may have been read later.
+    /// The block was still alive when the window ended, and may have been read later.
     pub is_open: bool,
 }
 
+/// A stretch of the run in which every read was seen.
 pub struct Window {
     pub start: Position,
     pub end: Position,
-    /// The needed memory, with the blocks of `alive` taken to be needed throughout.
+    /// Each device's needed peak, counting the blocks of `alive` as needed throughout.
     pub highs: FxHashMap<Device, Highs>,
+    /// The blocks that were alive at the window's end, and had gone unread for long enough to
+    /// judge.
     pub alive: Vec<Idle>,
 }
 
-/// What became of a site's blocks once their own step was over.
+/// How many of a site's blocks were read after the step that made them, and how many were not.
 #[derive(Clone, Copy, Default)]
 pub struct SiteReads {
     pub unread: u64,
     pub read: u64,
-    /// The most steps between a block's making and a read.
+    /// The most steps between a block's allocation and a read of it.
     pub longest_wait: u64,
     /// The first and the last step that read a block from two or more steps before.
     pub late_steps: Option<(u64, u64)>,
@@ -50,13 +54,18 @@ pub struct Reads {
 pub struct ReadWatcher<'a> {
     catalog: &'a Catalog,
     steps: &'a Steps,
-    /// In order, the next last.
+    /// The recorder's listings of live blocks and their last reads, as a stack with the next on
+    /// top. One window may have several, each longer than the one before.
     listings: Vec<&'a whyoom_trace::Reads>,
+    /// Where a window next opens, or a listing is next due.
     next_position: Position,
     window: Option<Window>,
+    /// The first block of the open window.
     first_block: BlockId,
-    /// From here on, too little is seen of what becomes of the blocks alive.
+    /// From this block on, the window ends too soon to show which of the live blocks are read
+    /// again. These later moments do not count towards the needed peak.
     last_judged: BlockId,
+    /// By device: the block that set its peak so far.
     peaks: Vec<BlockId>,
     reads: Reads,
 }
@@ -94,7 +103,7 @@ impl<'a> ReadWatcher<'a> {
                 .highs
                 .entry(device)
                 .or_default()
-                .draw(block.id.0, ledger.totals(device).allocated);
+                .add_point(block.id.0, ledger.totals(device).allocated);
         }
     }
 
@@ -110,14 +119,16 @@ impl<'a> ReadWatcher<'a> {
                 self.reads.freed_after_peak.entry(device).or_default().push(dead);
             }
         }
-        // A block from before the window that goes in its first step may have been read unseen.
+        // Until the window has covered a step's start, an old block may have been read in this step
+        // without being seen, so it is not counted.
         if block.id < clock.first_young && self.first_block <= clock.first_young {
             self.count(block, since, true);
         }
     }
 
-    /// Counts a block of an earlier step. If it is not `settled`, a read may still come.
-    fn count(&mut self, block: &Block, since: BlockId, settled: bool) {
+    /// Counts a block of an earlier step as read or unread since then. Unless it `is_settled`, a
+    /// read may still come, and it is not counted as unread.
+    fn count(&mut self, block: &Block, since: BlockId, is_settled: bool) {
         let site = &mut self.reads.sites[block.site.index()];
         let read_in = self
             .steps
@@ -125,7 +136,7 @@ impl<'a> ReadWatcher<'a> {
             .filter(|_| since > self.first_block);
         let made_in = self.steps.index_of(block.id);
         let Some(step) = read_in.filter(|_| read_in > made_in) else {
-            return site.unread += u64::from(settled);
+            return site.unread += u64::from(is_settled);
         };
         let wait = step - made_in.unwrap_or(0);
         (site.read, site.longest_wait) = (site.read + 1, site.longest_wait.max(wait));
@@ -138,12 +149,12 @@ impl<'a> ReadWatcher<'a> {
     #[inline(always)]
     pub fn reached(&mut self, position: Position, clock: &Clock, ledger: &Ledger) {
         if position >= self.next_position {
-            self.turn(position, clock, ledger);
+            self.advance_windows(position, clock, ledger);
         }
     }
 
     #[cold]
-    fn turn(&mut self, position: Position, clock: &Clock, ledger: &Ledger) {
+    fn advance_windows(&mut self, position: Position, clock: &Clock, ledger: &Ledger) {
         while let Some(&listing) = self.listings.last() {
             self.next_position = if self.window.is_some() { listing.end } else { listing.start };
             if position < self.next_position {
@@ -152,7 +163,7 @@ impl<'a> ReadWatcher<'a> {
                 self.open(listing);
             } else {
                 self.listings.pop();
-                self.list(listing, clock, ledger);
+                self.take_listing(listing, clock, ledger);
             }
         }
         self.next_position = Position::MAX;
@@ -175,7 +186,8 @@ impl<'a> ReadWatcher<'a> {
         });
     }
 
-    fn list(&mut self, listing: &whyoom_trace::Reads, clock: &Clock, ledger: &Ledger) {
+    /// Counts the listed blocks, and closes the window if this is its last listing.
+    fn take_listing(&mut self, listing: &whyoom_trace::Reads, clock: &Clock, ledger: &Ledger) {
         let is_open =
             listing.end < self.catalog.trace.end() || !self.catalog.ended(Ending::Finished);
         let alive = listing.blocks.iter().zip(&listing.idle).filter_map(|(id, &idle)| {

@@ -12,39 +12,48 @@ use super::{
 };
 use crate::{catalog::Catalog, ledger::Ledger, sites::Sites, steps::Boundary};
 
+/// The most sites in one group of [`SiteUses::joining`].
 const MOST_JOINING: usize = 32;
 
-/// What every allocation and free of a site touches.
+/// A site's figures that change with every allocation and free.
 #[derive(Clone, Default)]
 pub struct SiteUse {
     live: Level,
     pub most_live_bytes: u64,
     /// The size and the shape of its largest block.
     pub largest: (u64, ShapeId),
+    /// How many of its blocks were freed.
     pub frees: u64,
+    /// Of those, how many had [`Fate::Saved`], and how many [`Fate::Kept`].
     pub saved: u64,
     pub kept: u64,
+    /// The bytes that were freed during garbage collections.
     pub collected_bytes: u64,
+    /// Its allocations in the step in progress.
     in_this_step: u64,
+    /// It has allocated or freed in the step in progress.
     touched: bool,
     /// Whether it has allocated after its step's first model call or autograd node.
     pub after_inputs: bool,
     in_model: bool,
     makes_nodes: bool,
-    /// It is in a model's key-value cache, or in a model and concatenates.
+    /// The site may make a key-value cache: it is in a model, and in a cache's code or a `cat`.
     may_cache: bool,
-    /// A block of an earlier step, and the larger one that it was replaced with, as in a key-value cache.
+    /// The shapes of an earlier step's block, and of the larger one from this site that replaced
+    /// it. That is how a key-value cache grows.
     pub extension: Option<[ShapeId; 2]>,
 }
 
-/// What is worked out once a step.
+/// A site's figures that change once a step.
 #[derive(Clone, Default)]
 pub struct SiteHistory {
     pub trend: Trend,
     concatenates: bool,
+    /// The most blocks that it has allocated in one step.
     pub most_per_step: u64,
+    /// It has allocated in a step that came to its end.
     pub finished_a_step: bool,
-    /// Steps in which `empty_cache()` gave memory back from here.
+    /// In how many steps memory went back to the driver from here, as by `empty_cache()`.
     pub releasing_steps: u64,
     last_releasing_step: Option<u64>,
 }
@@ -53,15 +62,17 @@ pub struct SiteHistory {
 pub struct SiteUses {
     pub uses: Vec<SiteUse>,
     pub histories: Vec<SiteHistory>,
-    /// The indexes of the steps that extend a key-value cache, as runs from first to last.
+    /// The steps that extend a key-value cache. Each pair is the first and the last index of an
+    /// unbroken series of them.
     pub decoding: Vec<(u64, u64)>,
-    /// Sites that take turns to make one ever larger tensor, by `cat` or by padding and copying.
-    /// Of each device's, the one with the largest block has the trend of them all.
+    /// For each device, the sites that take turns to make one ever larger tensor, by `cat` or by
+    /// padding and copying. They share one trend, which ends up with the site that has the largest
+    /// block.
     pub joining: Vec<Vec<SiteId>>,
     touched: Vec<SiteId>,
     step: Option<u64>,
     inputs_are_over: bool,
-    /// The last block made for a cache, until something else is allocated.
+    /// The newest block, if it may be part of a key-value cache.
     new_cache: Option<Block>,
 }
 
@@ -137,12 +148,14 @@ impl SiteUses {
         }
     }
 
+    /// `old` was freed right after `new` was allocated. If `new` is no smaller, the cache was
+    /// extended.
     #[cold]
     fn replace_cache(&mut self, old: &Block, new: &Block) {
-        const MOST_RUNS: usize = 1 << 20;
+        const MOST_SERIES: usize = 1 << 20;
         let Some(step) = self.step.filter(|_| new.size >= old.size) else { return };
         self.uses[new.site.index()].extension = Some([old.shape, new.shape]);
-        let is_full = self.decoding.len() == MOST_RUNS;
+        let is_full = self.decoding.len() == MOST_SERIES;
         match self.decoding.last_mut() {
             Some((_, last)) if *last + 1 >= step || is_full => *last = step,
             _ => self.decoding.push((step, step)),
@@ -173,7 +186,8 @@ impl SiteUses {
         self
     }
 
-    /// What each site that changed has left alive. What a set-up leaves shows at the next step.
+    /// Adds to the trend of each site that changed in the step just ended. What a set-up leaves
+    /// alive is counted at the next step's start.
     pub(super) fn next_step(&mut self, boundary: &Boundary) {
         if boundary.kind.is_none() {
             return;

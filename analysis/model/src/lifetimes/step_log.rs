@@ -6,7 +6,7 @@ use crate::steps::StepKind;
 
 /// Beyond this, neighbouring steps merge into buckets that keep their extremes.
 const MOST_BUCKETS: usize = 4096;
-/// Single steps kept to tell the usual from the unusual.
+/// How many single steps are kept, to tell the usual step from an unusual one.
 const MOST_SAMPLES: usize = 1024;
 
 records! {
@@ -19,10 +19,12 @@ records! {
         pub kind: StepKind,
         pub start: Position,
         pub end: Position,
+        /// The bytes allocated when the step began.
         pub at_start: u64,
         pub peak: u64,
         pub peak_at: Position,
         pub peak_phase: Phase,
+        /// The most that was reserved during the step.
         pub reserved: u64,
         pub backwards: u64,
         pub nodes_made: u64,
@@ -31,6 +33,7 @@ records! {
 }
 
 impl Step {
+    /// How far the step's peak is above its start.
     pub fn rise(&self) -> u64 {
         self.peak.saturating_sub(self.at_start)
     }
@@ -39,6 +42,7 @@ impl Step {
         self.kind == StepKind::Training
     }
 
+    /// Extends this bucket with the step or bucket that follows it.
     pub(crate) fn absorb(&mut self, next: &Step) {
         if next.peak > self.peak {
             (self.peak, self.peak_at, self.peak_phase) = (next.peak, next.peak_at, next.peak_phase);
@@ -66,11 +70,13 @@ pub fn merge_steps(steps: &[Step], most: usize) -> Vec<Step> {
 
 #[derive(Clone, Default)]
 pub struct StepLog {
+    /// The whole run: single steps, or on a long run buckets of `width` steps.
     pub buckets: Vec<Step>,
     width: u64,
     /// Evenly spread over the run: the steps that do not train, then those that do.
     pub samples: [Samples; 2],
-    /// The step that rose highest over its own start, but for the first, which makes lasting state.
+    /// The step that rose highest over its own start. The first step is left out, since it
+    /// allocates state that lasts.
     pub steepest: Option<Step>,
     pub highest: Option<Step>,
     pub highest_evaluation: Option<Step>,
@@ -80,10 +86,13 @@ pub struct StepLog {
     pub last: Option<Step>,
 }
 
+/// Single steps, evenly spread over the run.
 #[derive(Clone, Default)]
 pub struct Samples {
     pub steps: Vec<Step>,
+    /// How many steps they were taken from.
     pub seen: u64,
+    /// Every step is kept, or after one halving every second, and so on.
     halvings: u32,
 }
 
@@ -99,7 +108,7 @@ impl Samples {
         }
     }
 
-    /// The step that this share of the steps do not rise higher than.
+    /// The step at this quantile of [`Step::rise`]: 0.5 gives the median step.
     pub fn quantile(&self, share: f64) -> Option<Step> {
         let mut steps = self.steps.clone();
         steps.sort_by_key(Step::rise);
@@ -108,8 +117,10 @@ impl Samples {
 }
 
 impl StepLog {
-    /// Three steps show a run's steady state: the second adds the optimizer's.
+    /// The second step is the first with optimizer state, so three steps show a run's steady state.
     const FIRST: usize = 3;
+    /// The second is the first that runs beside what an earlier one has left.
+    const FIRST_EVALUATION: usize = 2;
 
     pub fn add(&mut self, step: Step) {
         match self.buckets.last_mut() {
@@ -132,7 +143,7 @@ impl StepLog {
         keep_greater(&mut self.highest, |step| step.peak);
         if !step.trains() {
             keep_greater(&mut self.highest_evaluation, |step| step.peak);
-            if self.first_evaluation.len() < 2 {
+            if self.first_evaluation.len() < Self::FIRST_EVALUATION {
                 self.first_evaluation.push(step);
             }
         }

@@ -1,8 +1,9 @@
 //! Follows how much of one site is alive at the start of each step, and keeps its greatest rise.
 //!
-//! Slope misleads, so this counts what survives: a rise is a run of new highs in the number of
-//! live blocks, and it ends when half of what it gained is gone.
+//! A slope through noisy totals would mislead, so this counts surviving blocks instead. A rise is a
+//! series of new highs in the number of live blocks. It ends when half of what it gained is gone.
 
+/// What a site has alive.
 #[derive(Clone, Copy, Default, Debug, PartialEq)]
 pub struct Level {
     pub blocks: u64,
@@ -18,6 +19,7 @@ pub struct Rise {
     pub last_step: u64,
     /// The most steps between two increases: a leak in validation increases once an epoch.
     pub longest_gap: u64,
+    /// The step at which the rise ended, as half of it had been freed.
     pub released_at: Option<u64>,
 }
 
@@ -39,25 +41,33 @@ impl Rise {
         self.top.bytes.saturating_sub(self.base.bytes)
     }
 
+    /// The number of steps that the gain is averaged over. It includes one gap, so that a leak in
+    /// validation is spread over whole epochs.
     pub fn steps(&self) -> u64 {
         self.last_step.saturating_sub(self.first_step) + self.longest_gap.max(1)
     }
 
-    /// Whether the program went on for long after the last rise, with everything still alive.
+    /// Whether all stayed alive for far longer after the last increase than any gap between
+    /// increases.
     pub fn levelled_off(&self, final_step: u64) -> bool {
-        self.released_at.unwrap_or(final_step).saturating_sub(self.last_step)
-            > 2 * self.longest_gap + 2
+        self.is_long_pause(self.released_at.unwrap_or(final_step).saturating_sub(self.last_step))
+    }
+
+    /// Whether this many steps without an increase are out of the rise's rhythm: over twice its
+    /// longest gap, with two steps of slack.
+    fn is_long_pause(&self, steps: u64) -> bool {
+        steps > 2 * self.longest_gap + 2
     }
 }
 
 #[derive(Clone, Default)]
 pub struct Trend {
     current: Rise,
-    /// The current rise without its first increase, and without its first two. A variable's one
-    /// block in step 1 is no part of a leak that starts in step 31.
+    /// The current rise without its first increase, and without its first two. These find a leak's
+    /// real start: a variable that gets one block in step 1 is no part of a leak from step 31 on.
     later: [Rise; 2],
     best: Rise,
-    /// Rises that were released again.
+    /// How many rises were long enough to be growth, and were then released.
     pub resets: u64,
 }
 
@@ -65,7 +75,8 @@ impl Trend {
     /// Fewer increases than this are a variable filling up, not growth.
     pub const FEWEST_INCREASES: u64 = 3;
 
-    /// `concatenates` sites grow by replacing one block with a larger one.
+    /// Takes the site's level after a step. A site that `concatenates` replaces one block with a
+    /// larger one, so its bytes are followed instead of its number of blocks.
     pub fn observe(&mut self, step: u64, level: Level, concatenates: bool) {
         let height = |level: Level| if concatenates { level.bytes } else { level.blocks };
         let rise = &mut self.current;
@@ -86,11 +97,12 @@ impl Trend {
         }
     }
 
+    /// The rise with the most bytes, preferring those with enough increases to be growth.
     pub fn greatest(&self) -> Rise {
         let merit = |rise: &Rise| (rise.increases.min(Self::FEWEST_INCREASES), rise.gain());
         let starts_late = |later: &&Rise| {
             later.increases >= 2 * Self::FEWEST_INCREASES
-                && self.current.longest_gap > 2 * later.longest_gap + 2
+                && later.is_long_pause(self.current.longest_gap)
         };
         let later = self.later.iter().find(starts_late);
         let current = later

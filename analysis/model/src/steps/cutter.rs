@@ -5,23 +5,26 @@ use whyoom_trace::{Ending, ModuleId, StackId, Tables, Time};
 use super::{
     list::{StepKind, Steps},
     loops::{self, Loop, LoopKind},
-    visits::{Counts, Deed, Visit, Visits},
+    visits::{Action, Counts, Visit, Visits},
 };
 use crate::{catalog::Catalog, evidence::Evidence, sites::Sites};
 
-/// A step that has begun. If it ends with no work done, as after a loader's last batch, it was none.
+/// A step that has begun. If it ends with no work done, as the round after a loader's last batch
+/// does, it is not counted.
 #[derive(Default)]
-struct Open {
+struct OpenStep {
     time: Time,
-    /// `None` outside any loop.
+    /// The loop that it is a round of. `None` outside any loop.
     round_of: Option<Loop>,
     new_epoch: bool,
     has_work: bool,
     has_fetched: bool,
+    /// A model was called with gradients on.
     has_grad: bool,
     has_trained: bool,
     has_optimized: bool,
-    /// Outside any loop: its first call's statement and module.
+    /// The statement and module of its first model call. Outside any loop, a second such call
+    /// starts the next step.
     first_call: Option<(u32, ModuleId)>,
 }
 
@@ -29,16 +32,18 @@ pub struct Cutter<'a> {
     catalog: &'a Catalog,
     statements: &'a [StackId],
     loops: Vec<Loop>,
-    /// A bit for each loop whose next statement starts a round.
-    ended: u64,
-    open: Option<Open>,
+    /// A bit for each of `loops` whose round has ended, so that its next statement starts a step.
+    rounds_ended: u64,
+    open: Option<OpenStep>,
     /// Since when the program has done nothing but fetch.
     fetching_since: Option<Time>,
-    /// Since when a model has been built, and no step has begun.
+    /// When the program began to build a model after some steps, if no step has been counted since.
     set_up_since: Option<Time>,
-    /// A loader has started since the last step, or the last epoch is known to be over.
+    /// A DataLoader has started a pass since the last step began.
     loader_started: bool,
+    /// The next training step starts a new epoch.
     epoch_ended: bool,
+    /// The loop of the last training step.
     last_training: Option<Loop>,
     has_training: bool,
     steps: Steps,
@@ -50,7 +55,7 @@ impl<'a> Cutter<'a> {
             catalog,
             statements: &sites.statements,
             loops: Vec::new(),
-            ended: 0,
+            rounds_ended: 0,
             open: None,
             fetching_since: None,
             set_up_since: None,
@@ -66,20 +71,21 @@ impl<'a> Cutter<'a> {
         self.catalog.tables()
     }
 
-    /// Takes the waiting visits.
+    /// Cuts the waiting visits into steps, and empties the list.
     pub fn cut(&mut self, Visits { waiting, counts, .. }: &mut Visits) {
-        let (tables, training) = (self.tables(), loops::training_deed(counts));
+        let (tables, training) = (self.tables(), loops::training_action(counts));
         self.has_training = training.is_some();
-        self.adopt(if counts.has(Deed::Mark) {
+        self.change_loops(if counts.has(Action::Mark) {
             Vec::new()
         } else {
             loops::choose(tables, self.statements, counts)
         });
-        let (mut ends, mut places) =
+        // Caches: the loops whose rounds each jump ends, and the loop that each statement is in.
+        let (mut ends, mut loop_of) =
             (vec![None; counts.jumps.len()], vec![None; self.statements.len()]);
         for visit in waiting.drain(..) {
             let stack = self.statements[visit.statement as usize];
-            let place = *places[visit.statement as usize].get_or_insert_with(|| {
+            let in_loop_index = *loop_of[visit.statement as usize].get_or_insert_with(|| {
                 self.loops
                     .iter()
                     .position(|one| one.body.spans(tables, stack))
@@ -88,33 +94,36 @@ impl<'a> Cutter<'a> {
             if let Some(index) = visit.jump {
                 let (jump, count) = counts.jumps[index as usize];
                 let ends = *ends[index as usize].get_or_insert_with(|| {
-                    bits(&self.loops, |one| count <= one.jumps && jump.spans(tables, one.pivot))
+                    loops_where(&self.loops, |one| {
+                        count <= one.jumps && jump.spans(tables, one.anchor)
+                    })
                 });
-                self.ended |= ends;
-                if place.is_none() && ends != 0 {
+                self.rounds_ended |= ends;
+                if in_loop_index.is_none() && ends != 0 {
                     self.leave_training(stack);
                 }
             }
-            match place {
+            match in_loop_index {
                 Some(index) => self.in_loop(index.into(), &visit),
                 None => self.outside_loops(&visit, counts),
             }
             // With no model to call, whatever a loop does with its batch is its work.
-            let works = visit.deed == Deed::Other
-                && place.is_some()
-                && !counts.has(Deed::Call)
+            let is_work = visit.action == Action::Other
+                && in_loop_index.is_some()
+                && !counts.has(Action::Call)
                 && !self.has_training;
-            self.note(&visit, training, works);
+            self.add_to_open_step(&visit, training, is_work);
         }
     }
 
-    /// A round that has begun goes on under the new choice of loops.
-    fn adopt(&mut self, loops: Vec<Loop>) {
+    /// Switches to a new choice of loops. A round that has begun goes on, if its loop is still
+    /// chosen.
+    fn change_loops(&mut self, loops: Vec<Loop>) {
         let is_running = |new: &Loop| {
-            let index = self.loops.iter().position(|old| old.pivot == new.pivot);
-            index.is_some_and(|index| self.ended >> index & 1 == 0)
+            let index = self.loops.iter().position(|old| old.anchor == new.anchor);
+            index.is_some_and(|index| self.rounds_ended >> index & 1 == 0)
         };
-        self.ended = bits(&loops, |new| !is_running(new));
+        self.rounds_ended = loops_where(&loops, |new| !is_running(new));
         self.loops = loops;
     }
 
@@ -123,41 +132,45 @@ impl<'a> Cutter<'a> {
         let entered = &self.loops[index];
         let is_one_statement =
             entered.kind == LoopKind::Recurring && entered.body.to == entered.body.from;
-        if (self.ended >> index & 1 == 1 || is_one_statement)
+        if (self.rounds_ended >> index & 1 == 1 || is_one_statement)
             && entered.kind != LoopKind::AroundTraining
         {
-            self.ended &= !(1 << index);
+            self.rounds_ended &= !(1 << index);
             self.start(visit.time, Some(*entered));
         }
     }
 
-    /// A model's call outside any loop starts a step, unless it is the next part of one.
+    /// Handles a visit that is in no chosen loop. A model's call there starts a step, unless it is
+    /// the next part of the open one.
     fn outside_loops(&mut self, visit: &Visit, counts: &Counts) {
-        if counts.has(Deed::Mark) {
-            return if visit.deed == Deed::Mark {
+        if counts.has(Action::Mark) {
+            return if visit.action == Action::Mark {
                 self.start(visit.time, None)
             };
         }
-        // Without frames or modules, only the phases show where training goes round.
-        let has_only_phases = !counts.has(Deed::Call) && self.has_training && self.loops.is_empty();
-        let is_over = |open: &Open| {
+        // In a trace without frames or modules, only the order of phases shows where a training
+        // step ends.
+        let has_only_phases =
+            !counts.has(Action::Call) && self.has_training && self.loops.is_empty();
+        let is_over = |open: &OpenStep| {
             let is_again = open.first_call == Some((visit.statement, visit.module));
             open.round_of.is_some()
                 || open.has_optimized
                 || (is_again && (open.has_trained || !self.has_training))
         };
-        let starts = match visit.deed {
-            Deed::Call => self.open.as_ref().is_none_or(is_over),
-            Deed::Other if has_only_phases => self.open.as_ref().is_some_and(|open| {
-                open.has_optimized || (open.has_trained && !counts.has(Deed::Optimizes))
+        let starts = match visit.action {
+            Action::Call => self.open.as_ref().is_none_or(is_over),
+            Action::Other if has_only_phases => self.open.as_ref().is_some_and(|open| {
+                open.has_optimized || (open.has_trained && !counts.has(Action::Optimizes))
             }),
-            Deed::Backward | Deed::Optimizes => self.open.is_none(),
-            // A loop that only recurs, and comes before the model is built, was preparing data.
-            Deed::Builds if self.loops.iter().any(|one| one.kind == LoopKind::Recurring) => {
+            Action::Backward | Action::Optimizes => self.open.is_none(),
+            // If a model is built after the `Recurring` loop, that loop was preparing data, and its
+            // rounds were no steps.
+            Action::Builds if self.loops.iter().any(|one| one.kind == LoopKind::Recurring) => {
                 (self.open, self.steps) = (None, Steps::default());
                 false
             }
-            Deed::Builds if self.open.is_some() => {
+            Action::Builds if self.open.is_some() => {
                 self.close(None);
                 self.set_up_since = self.set_up_since.or(Some(visit.time));
                 false
@@ -170,29 +183,30 @@ impl<'a> Cutter<'a> {
     }
 
     #[inline]
-    fn note(&mut self, visit: &Visit, training: Option<Deed>, works: bool) {
-        let is_fetch = visit.deed == Deed::Fetch;
-        match visit.deed {
-            Deed::Fetch => self.fetching_since = self.fetching_since.or(Some(visit.time)),
-            Deed::Other => {}
+    fn add_to_open_step(&mut self, visit: &Visit, training: Option<Action>, is_work: bool) {
+        let is_fetch = visit.action == Action::Fetch;
+        match visit.action {
+            Action::Fetch => self.fetching_since = self.fetching_since.or(Some(visit.time)),
+            Action::Other => {}
             _ => self.fetching_since = None,
         }
-        self.loader_started |= visit.deed == Deed::StartsLoader;
+        self.loader_started |= visit.action == Action::StartsLoader;
         let Some(open) = &mut self.open else { return };
-        open.has_work |=
-            works || !matches!(visit.deed, Deed::Other | Deed::Fetch | Deed::StartsLoader);
+        open.has_work |= is_work
+            || !matches!(visit.action, Action::Other | Action::Fetch | Action::StartsLoader);
         open.has_fetched |= is_fetch;
         // A loader that is a generator, as Accelerate's is, starts inside its first round.
         open.new_epoch |= is_fetch && std::mem::take(&mut self.loader_started) && !open.has_work;
-        open.has_trained |= Some(visit.deed) == training;
-        open.has_optimized |= visit.deed == Deed::Optimizes;
-        if visit.deed == Deed::Call {
+        open.has_trained |= Some(visit.action) == training;
+        open.has_optimized |= visit.action == Action::Optimizes;
+        if visit.action == Action::Call {
             open.has_grad |= visit.grad_enabled;
             open.first_call = open.first_call.or(Some((visit.statement, visit.module)));
         }
     }
 
-    /// Without a loader to say so, an epoch ends when the program leaves the training loop.
+    /// In a training loop with no DataLoader, an epoch ends when the program runs a statement `at`
+    /// outside that loop.
     fn leave_training(&mut self, at: StackId) {
         let is_outside = |one: Loop| !one.fetches && !one.extent.spans(self.tables(), at);
         self.epoch_ended |= self.last_training.is_some_and(is_outside);
@@ -207,24 +221,26 @@ impl<'a> Cutter<'a> {
                     std::mem::take(&mut self.epoch_ended) || (loader_started && one.fetches);
                 self.last_training = round_of;
             }
-            Some(one) => self.leave_training(one.pivot),
+            Some(one) => self.leave_training(one.anchor),
             None => {}
         }
-        self.open = Some(Open { time, round_of, new_epoch, ..Open::default() });
+        self.open = Some(OpenStep { time, round_of, new_epoch, ..OpenStep::default() });
         self.fetching_since = None;
     }
 
-    /// `next` is the loop of the step that follows.
+    /// Ends the open step. `next` is the loop of the step that follows.
     fn close(&mut self, next: Option<Loop>) {
         let Some(open) = self.open.take() else { return };
         let training = open.round_of.filter(|one| one.kind == LoopKind::Training);
         let is_interrupted = training.zip(next).is_some_and(|(outer, next)| {
-            next.kind == LoopKind::Evaluation && outer.body.spans(self.tables(), next.pivot)
+            next.kind == LoopKind::Evaluation && outer.body.spans(self.tables(), next.anchor)
         });
         if is_interrupted && !open.has_trained {
-            // Validation comes first in this round, whose step starts after it.
-            self.ended |=
-                bits(&self.loops, |one| Some(one.pivot) == training.map(|outer| outer.pivot));
+            // This round of the training loop validates before it trains. Its training step starts
+            // after the validation.
+            self.rounds_ended |= loops_where(&self.loops, |one| {
+                Some(one.anchor) == training.map(|outer| outer.anchor)
+            });
             self.epoch_ended |= open.new_epoch;
             return;
         }
@@ -235,7 +251,7 @@ impl<'a> Cutter<'a> {
         self.push(&open, training.is_some() || (open.round_of.is_none() && open.has_trained));
     }
 
-    fn push(&mut self, open: &Open, trains: bool) {
+    fn push(&mut self, open: &OpenStep, trains: bool) {
         if let Some(time) = self.set_up_since.take().filter(|_| self.steps.count > 0) {
             self.steps.push(time, None, false);
         }
@@ -259,10 +275,11 @@ impl<'a> Cutter<'a> {
     }
 }
 
-fn bits(loops: &[Loop], test: impl Fn(&Loop) -> bool) -> u64 {
+/// A bit for each loop that passes the test.
+fn loops_where(loops: &[Loop], test: impl Fn(&Loop) -> bool) -> u64 {
     loops
         .iter()
         .enumerate()
         .filter(|(_, one)| test(one))
-        .fold(0, |bits, (index, _)| bits | 1 << index)
+        .fold(0, |loops_where, (index, _)| loops_where | 1 << index)
 }

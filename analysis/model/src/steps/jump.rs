@@ -1,4 +1,4 @@
-//! A jump back, between two frames of one call. It spans the body of a loop.
+//! A jump back to an earlier instruction within one call of a function. It spans a loop's body.
 
 use whyoom_trace::{StackId, Tables};
 
@@ -9,7 +9,7 @@ pub struct Jump {
 }
 
 impl Jump {
-    /// The jump between two successive stacks, if there is one.
+    /// The jump back between two successive stacks, if there is one.
     pub fn between(tables: &Tables, earlier: StackId, later: StackId) -> Option<Jump> {
         let outermost_first = |stack| tables.ancestry(stack).collect::<Vec<_>>().into_iter().rev();
         let (from, to) =

@@ -11,27 +11,30 @@ const MOST_BOUNDARIES: usize = 1 << 21;
 
 open_enum! {
     pub enum StepKind {
-        /// Any step that does not train and is neither of the last two kinds.
+        /// Any step that does not train, and is neither a prefill nor decoding.
         Evaluation,
         Training,
-        /// It fills a key-value cache that the next step extends.
+        /// The step fills a key-value cache that the next step extends.
         Prefill,
+        /// The step extends a key-value cache, to generate a token.
         Decode,
     }
 }
 
 records! {
-    /// Where an excerpt starts, and the index of its first step.
+    /// Where a stretch of a thinned trace's events starts, and the index that its first step has in
+    /// the whole run.
     pub struct FirstStep {
         pub position: Position,
         pub index: u64,
     }
 }
 
+/// The start of a step, or of a set-up between steps.
 #[derive(Clone, Copy)]
 pub struct Boundary {
     pub time: Time,
-    /// Of the step that starts here, or of the next one.
+    /// The index of the step that starts here. For a set-up, that of the next step.
     pub index: u64,
     pub epoch: u32,
     /// `None` starts another set-up, as between the trials of a sweep.
@@ -44,9 +47,11 @@ pub struct Steps {
     pub count: u64,
     pub training: u64,
     pub epochs: u64,
+    /// The index of the last epoch's first step.
     pub last_epoch_start: u64,
     pub later_set_ups: u64,
     pub evidence: Evidence,
+    /// How often `boundaries` has been thinned to every second one.
     halvings: u32,
 }
 
@@ -71,14 +76,17 @@ impl Steps {
         }
     }
 
-    /// Counts the steps that fall between `spans`, at the rate of the span before each gap: 2,000
-    /// missing blocks, after steps of 100 each, are 20 steps.
-    pub(super) fn bridging(mut self, spans: impl Iterator<Item = Range<Position>>) -> Self {
+    /// Adds the steps that fall in the gaps between `spans`, at the rate of the span before each
+    /// gap. If a step allocates 100 blocks, a gap of 2,000 blocks is 20 steps.
+    pub(super) fn with_missing_steps(
+        mut self,
+        spans: impl Iterator<Item = Range<Position>>,
+    ) -> Self {
         let (spans, all): (Vec<_>, _) = (spans.collect(), &self.boundaries);
         let at = |position| all.partition_point(|one| one.time.position < position);
         let missing = |pair: &[Range<Position>]| {
             let (before, after) = (&all[at(pair[0].start)..at(pair[0].end)], at(pair[1].start));
-            // The first after a gap may be only the rest of a step.
+            // A span's first boundary may start only the rest of a step, so it is skipped.
             let [_, first, .., last] = before else { return None };
             let next = all.get(after + 1)?;
             let blocks = |from: &Boundary, to: &Boundary| {
@@ -143,12 +151,12 @@ impl Steps {
         self.at(position).map(|step| step.index)
     }
 
-    /// Blocks before this one are old at `position`.
+    /// The first block of the step in progress at `position`. Earlier blocks are old then.
     pub fn first_young(&self, position: Position) -> BlockId {
         self.before(position).map_or(BlockId(0), |boundary| boundary.time.next_block)
     }
 
-    /// The boundaries up to and with that of the step or set-up that made `block`.
+    /// The boundaries up to and including that of the step or set-up that made `block`.
     pub fn up_to(&self, block: BlockId) -> &[Boundary] {
         &self.boundaries[..self.boundaries.partition_point(|one| one.time.next_block <= block)]
     }
@@ -158,6 +166,7 @@ impl Steps {
         self.up_to(block).last().map(|boundary| boundary.index)
     }
 
+    /// The first block of the run's first step.
     pub fn first_block(&self) -> BlockId {
         self.boundaries.first().map_or(BlockId(u64::MAX), |first| first.time.next_block)
     }

@@ -6,10 +6,10 @@ use whyoom_trace::{StackId, Tables};
 
 use super::{
     jump::Jump,
-    visits::{Counts, Deed, StatementCounts},
+    visits::{Action, Counts, StatementCounts},
 };
 
-/// Each has a bit in a `u64`.
+/// The cutter keeps one bit for each loop, in a `u64`.
 const MOST_LOOPS: usize = 64;
 /// Only the busiest jumps and statements are weighed, which bounds the work on any trace.
 const MOST_CANDIDATES: usize = 256;
@@ -18,10 +18,10 @@ const MOST_CANDIDATES: usize = 256;
 pub enum LoopKind {
     Evaluation,
     Training,
-    /// It trains around a busier training loop, as a GAN's generator does around its critic's. Its
-    /// work is part of that loop's steps.
+    /// A training loop that contains a busier one, as a GAN's generator loop contains its critic's.
+    /// Its work counts as part of the inner loop's steps.
     AroundTraining,
-    /// The program has no model, loader or backward call, and this is where it spends its time.
+    /// The program has no model, loader or backward call, and this loop is where it allocates most.
     Recurring,
 }
 
@@ -29,29 +29,35 @@ pub enum LoopKind {
 pub struct Loop {
     pub kind: LoopKind,
     pub body: Jump,
+    /// How often it jumped back.
     pub jumps: u64,
-    /// A jump back across this statement ends a round, unless it is a busier loop's.
-    pub pivot: StackId,
-    /// Under gradient accumulation, the wider loop that has the optimizer's step too.
+    /// The statement that makes this a loop over steps, such as its backward call or its fetch. A
+    /// jump back across it ends a round, unless that jump belongs to a busier loop.
+    pub anchor: StackId,
+    /// The same as `body`, or under gradient accumulation, the wider loop that also has the
+    /// optimizer's step.
     pub extent: Jump,
+    /// It takes batches from a DataLoader.
     pub fetches: bool,
 }
 
-/// What makes a step a training step: the first of these that the run has.
-pub fn training_deed(counts: &Counts) -> Option<Deed> {
-    [Deed::Backward, Deed::Optimizes, Deed::Grad].into_iter().find(|&deed| counts.has(deed))
+/// The action that makes a step a training step: the first of these that the run has.
+pub fn training_action(counts: &Counts) -> Option<Action> {
+    [Action::Backward, Action::Optimizes, Action::Grad]
+        .into_iter()
+        .find(|&action| counts.has(action))
 }
 
-/// Where loops nest, the inner one comes first.
+/// The loops whose rounds are steps. Where they nest, the inner one comes first.
 pub fn choose(tables: &Tables, statements: &[StackId], counts: &Counts) -> Vec<Loop> {
     let mut jumps = counts.jumps.clone();
     jumps.sort_unstable_by_key(|&(jump, count)| (Reverse(count), Reverse(jump.to), jump.from));
     jumps.truncate(MOST_CANDIDATES);
     let chooser = Chooser { tables, statements, counts, jumps };
     let (fetches, trainers) =
-        (chooser.doing(Some(Deed::Fetch)), chooser.doing(training_deed(counts)));
+        (chooser.doing(Some(Action::Fetch)), chooser.doing(training_action(counts)));
     let mut loops = chooser.training_loops(&trainers, &fetches);
-    let workers = if counts.has(Deed::Call) { Deed::Call } else { Deed::Fetch };
+    let workers = if counts.has(Action::Call) { Action::Call } else { Action::Fetch };
     for worker in chooser.doing(Some(workers)) {
         let found = chooser.evaluation_loop(&worker, &trainers, &fetches);
         let is_new = |new: &Loop| {
@@ -77,14 +83,14 @@ struct Chooser<'a> {
     tables: &'a Tables,
     statements: &'a [StackId],
     counts: &'a Counts,
-    /// Busiest first.
+    /// Each jump and how often it was taken, busiest first.
     jumps: Vec<(Jump, u64)>,
 }
 
 impl<'a> Chooser<'a> {
-    /// Busiest first.
-    fn doing(&self, deed: Option<Deed>) -> Vec<Statement<'a>> {
-        let count = |one: &Statement| deed.map_or(0, |deed| one.counts.of(deed));
+    /// The statements that do `action`, busiest first.
+    fn doing(&self, action: Option<Action>) -> Vec<Statement<'a>> {
+        let count = |one: &Statement| action.map_or(0, |action| one.counts.of(action));
         let all = self.statements.iter().zip(&self.counts.statements);
         let all = all.map(|(&stack, counts)| Statement { stack, counts });
         let mut found: Vec<Statement> = all.filter(|one| count(one) > 0).collect();
@@ -93,43 +99,47 @@ impl<'a> Chooser<'a> {
         found
     }
 
+    /// The jumps of the loops that contain `stack`, busiest first.
     fn around(&self, stack: StackId) -> impl Iterator<Item = (Jump, u64)> {
         self.jumps.iter().copied().filter(move |(jump, _)| jump.spans(self.tables, stack))
     }
 
+    /// The first of `statements` that is inside the jump's loop.
     fn first_in(&self, jump: Jump, statements: &[Statement]) -> Option<StackId> {
         statements.iter().map(|one| one.stack).find(|&stack| jump.spans(self.tables, stack))
     }
 
+    /// The busiest loop around each statement that trains.
     fn training_loops(&self, trainers: &[Statement], fetches: &[Statement]) -> Vec<Loop> {
-        let (optimizers, mut loops) = (self.doing(Some(Deed::Optimizes)), Vec::<Loop>::new());
-        for pivot in trainers.iter().map(|trainer| trainer.stack) {
-            let Some((body, jumps)) = self.around(pivot).next() else { continue };
-            let known = loops.iter().find(|known| body.spans(self.tables, known.pivot));
+        let (optimizers, mut loops) = (self.doing(Some(Action::Optimizes)), Vec::<Loop>::new());
+        for anchor in trainers.iter().map(|trainer| trainer.stack) {
+            let Some((body, jumps)) = self.around(anchor).next() else { continue };
+            let known = loops.iter().find(|known| body.spans(self.tables, known.anchor));
             if known.is_some_and(|known| known.body == body) {
                 continue;
             }
             let kind = if known.is_some() { LoopKind::AroundTraining } else { LoopKind::Training };
             let optimizes =
-                self.around(pivot).find(|&(jump, _)| self.first_in(jump, &optimizers).is_some());
+                self.around(anchor).find(|&(jump, _)| self.first_in(jump, &optimizers).is_some());
             let extent = optimizes.map_or(body, |(jump, _)| jump);
             let fetches = self.first_in(extent, fetches).is_some();
-            loops.push(Loop { kind, body, jumps, pivot, extent, fetches });
+            loops.push(Loop { kind, body, jumps, anchor, extent, fetches });
         }
         loops
     }
 
-    /// The loop over batches around a model's call, or with no loader, the busiest.
+    /// The loop over batches around a model's call: the one that fetches, or else the busiest.
     ///
-    /// `for layer in layers: x = layer(x)` with 12 layers, run 5 times, makes 60 calls and jumps 55
-    /// times. Only a loop that jumps fewer than 60 / 12 times can be one over steps.
+    /// A loop over layers must not be taken for it. `for layer in layers: x = layer(x)` with 12
+    /// layers, run 5 times, makes 60 calls and jumps 55 times. Only a loop that jumps fewer than 60
+    /// / 12 times can be one over steps.
     fn evaluation_loop(
         &self,
         worker: &Statement,
         trainers: &[Statement],
         fetches: &[Statement],
     ) -> Option<Loop> {
-        let (calls, counts) = (worker.counts.of(Deed::Call), worker.counts);
+        let (calls, counts) = (worker.counts.of(Action::Call), worker.counts);
         let is_over_layers = |jumps: u64| {
             counts.modules > 1
                 && 2 * counts.module_changes > calls
@@ -142,60 +152,64 @@ impl<'a> Chooser<'a> {
         };
         let fetching =
             candidates().find_map(|found| Some((found, self.first_in(found.0, fetches)?)));
-        let ((body, jumps), pivot) =
+        let ((body, jumps), anchor) =
             fetching.or_else(|| Some((candidates().next()?, worker.stack)))?;
         Some(Loop {
             kind: LoopKind::Evaluation,
             body,
             jumps,
-            pivot,
+            anchor,
             extent: body,
             fetches: fetching.is_some(),
         })
     }
 
-    /// A loop over time steps or an episode's moves is entered in every training step, or with
-    /// gradients on in most of them. Validation has a loader of its own, or is rare.
+    /// Whether a loop around a model's call is part of the training steps, as one over a sequence's
+    /// time steps or an episode's moves is. Such a loop is entered in every training step, or with
+    /// gradients on in at least half. Validation has a loader of its own, or is entered more
+    /// rarely.
     fn is_part_of_training(&self, inner: &Loop, worker: &Statement, loops: &[Loop]) -> bool {
         let with_grad = worker.counts.calls_with_grad > 0;
         let mut training = loops.iter().filter(|one| one.kind != LoopKind::Evaluation).peekable();
         if training.peek().is_none() {
-            return !inner.fetches && with_grad && training_deed(self.counts).is_some();
+            return !inner.fetches && with_grad && training_action(self.counts).is_some();
         }
-        let entries = worker.counts.of(Deed::Call).saturating_sub(inner.jumps);
+        let entries = worker.counts.of(Action::Call).saturating_sub(inner.jumps);
         !inner.fetches
             && training.any(|outer| {
-                outer.body.spans(self.tables, inner.pivot)
+                outer.body.spans(self.tables, inner.anchor)
                     && entries * (1 + u64::from(with_grad)) >= outer.jumps
             })
     }
 
-    /// Of the loops with nearly all the work, the one with the most rounds: batches, not epochs.
+    /// Of the loops that have four fifths of the most work, the one with the most rounds. So the
+    /// loop over batches is taken, and not the one over epochs around it.
     fn recurring_loop(&self) -> Option<Loop> {
         const FEWEST_JUMPS: u64 = 2;
-        let (builders, workers) = (self.doing(Some(Deed::Builds)), self.doing(Some(Deed::Other)));
+        let (builders, workers) =
+            (self.doing(Some(Action::Builds)), self.doing(Some(Action::Other)));
         let inside =
             |jump: Jump| workers.iter().filter(move |one| jump.spans(self.tables, one.stack));
-        let work = |jump: Jump| inside(jump).map(|one| one.counts.of(Deed::Other)).sum::<u64>();
-        let may_be = |&(jump, count): &(Jump, u64)| {
+        let work = |jump: Jump| inside(jump).map(|one| one.counts.of(Action::Other)).sum::<u64>();
+        let may_be_steps = |&(jump, count): &(Jump, u64)| {
             count >= FEWEST_JUMPS && self.first_in(jump, &builders).is_none()
         };
-        let candidates = || self.jumps.iter().copied().filter(may_be);
+        let candidates = || self.jumps.iter().copied().filter(may_be_steps);
         let most = candidates().map(|(jump, _)| work(jump)).max().unwrap_or(0);
-        let alone =
+        let single_statement =
             workers.iter().map(|one| (Jump { to: one.stack, from: one.stack }, one.counts.repeats));
-        let alone = || {
-            alone
-                .filter(|found| found.0.to != StackId::NONE && may_be(found))
+        let single_statement = || {
+            single_statement
+                .filter(|found| found.0.to != StackId::NONE && may_be_steps(found))
                 .max_by_key(|found| found.1)
         };
         let (body, jumps) =
-            candidates().find(|&(jump, _)| 5 * work(jump) >= 4 * most).or_else(alone)?;
+            candidates().find(|&(jump, _)| 5 * work(jump) >= 4 * most).or_else(single_statement)?;
         Some(Loop {
             kind: LoopKind::Recurring,
             body,
             jumps,
-            pivot: body.from,
+            anchor: body.from,
             extent: body,
             fetches: false,
         })

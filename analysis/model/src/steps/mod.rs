@@ -1,8 +1,12 @@
 //! The second stage: where each step starts, from the order of the program's statements.
 //!
-//! A step is a round of a loop that calls `backward()`, an optimizer or a model. Where two
-//! successive stacks part, they are in the same function, and if the later one is at an earlier
-//! instruction, that function has looped. A profiler's marks, where there are any, overrule this.
+//! A step is one round of a loop that calls `backward()`, an optimizer or a model. A trace has no
+//! loops, but they show in its stacks. The outermost frames in which two successive stacks differ
+//! are in the same function. If the later one is at an earlier instruction, that function has
+//! jumped back, and so has looped. A profiler's step marks, where there are any, overrule this.
+//!
+//! `visits` lists the statements that ran and the jumps between them, `loops` chooses the loops
+//! whose rounds are steps, and `cutter` cuts the list at those rounds.
 
 mod cutter;
 mod jump;
@@ -16,10 +20,11 @@ pub use self::list::{Boundary, FirstStep, StepKind, Steps};
 use self::{cutter::Cutter, visits::Visits};
 use crate::{catalog::Catalog, sites::Sites};
 
-/// Loops are chosen from all that has been seen, each time that this many visits are waiting.
+/// To bound memory, visits are cut into steps whenever this many are waiting. The loops are chosen
+/// anew each time, from all that has been seen so far.
 const MOST_WAITING: usize = 1 << 18;
 
-/// The first pass over a trace. `progress` gets positions.
+/// The first pass over a trace. `progress` gets the position that it has reached.
 pub fn find(catalog: &Catalog, sites: &Sites, progress: &mut dyn FnMut(u64)) -> Result<Steps> {
     let (mut visits, mut cutter) = (Visits::new(catalog, sites), Cutter::new(catalog, sites));
     for (index, span) in catalog.trace.spans().enumerate() {
@@ -32,5 +37,5 @@ pub fn find(catalog: &Catalog, sites: &Sites, progress: &mut dyn FnMut(u64)) -> 
         progress(span.end);
     }
     cutter.cut(&mut visits);
-    Ok(cutter.finish().bridging(catalog.trace.spans()))
+    Ok(cutter.finish().with_missing_steps(catalog.trace.spans()))
 }

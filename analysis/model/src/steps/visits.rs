@@ -1,4 +1,5 @@
-//! Reduces a trace to the statements that its main thread runs, and counts them and their jumps.
+//! Reduces a trace to visits: the statements that its main thread runs, in order. It counts what
+//! each statement does, and the jumps between statements.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_semantics::Activity;
@@ -7,30 +8,39 @@ use whyoom_trace::{Capability, ModuleId, Note, Occurrence, Phase, SiteId, StackI
 use super::jump::Jump;
 use crate::{catalog::Catalog, sites::Sites};
 
+/// What a statement was seen to do.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub enum Deed {
+pub enum Action {
+    /// Any other allocation.
     Other,
+    /// Calls a model.
     Call,
+    /// Takes a batch from a DataLoader.
     Fetch,
     StartsLoader,
+    /// Builds a model.
     Builds,
     Backward,
+    /// Calls `torch.autograd.grad()`.
     Grad,
     Optimizes,
     /// The program says that a step starts.
     Mark,
+    /// Runs out of memory.
     RunsOut,
 }
 
-impl Deed {
-    const COUNT: usize = Deed::RunsOut as usize + 1;
+impl Action {
+    const COUNT: usize = Action::RunsOut as usize + 1;
 }
 
+/// One run of one statement.
 #[derive(Clone, Copy)]
 pub struct Visit {
     pub time: Time,
+    /// An index in [`Sites::statements`].
     pub statement: u32,
-    pub deed: Deed,
+    pub action: Action,
     /// The module that a call reaches first, which tells one layer from the next.
     pub module: ModuleId,
     pub grad_enabled: bool,
@@ -40,75 +50,82 @@ pub struct Visit {
 
 #[derive(Clone, Default)]
 pub struct StatementCounts {
-    deeds: [u64; Deed::COUNT],
-    /// Visits straight after itself, with nothing to tell a loop from one operator's two blocks.
+    actions: [u64; Action::COUNT],
+    /// How often it directly followed itself with [`Action::Other`]. That may be a loop, or only
+    /// one operator that allocates two blocks, so it does not count as a jump.
     pub repeats: u64,
     pub calls_with_grad: u64,
-    /// Calls of another module than the last, and how many modules there are.
+    /// How many of its calls were of another module than the call before.
     pub module_changes: u64,
+    /// How many different modules it has called.
     pub modules: u64,
     last_module: Option<ModuleId>,
-    /// The last statement before it and the jump between them, which is nearly always the next.
-    usual: Option<(u32, Option<u32>)>,
+    /// A cache: the statement that last came before this one, and the jump between the two. It is
+    /// nearly always the same the next time.
+    last_arrival: Option<(u32, Option<u32>)>,
 }
 
 impl StatementCounts {
-    pub fn of(&self, deed: Deed) -> u64 {
-        self.deeds[deed as usize]
+    pub fn of(&self, action: Action) -> u64 {
+        self.actions[action as usize]
     }
 }
 
 #[derive(Default)]
 pub struct Counts {
     pub statements: Vec<StatementCounts>,
+    /// Each jump, and how often it was taken.
     pub jumps: Vec<(Jump, u64)>,
-    totals: [u64; Deed::COUNT],
+    totals: [u64; Action::COUNT],
 }
 
 impl Counts {
-    pub fn has(&self, deed: Deed) -> bool {
-        self.totals[deed as usize] > 0
+    pub fn has(&self, action: Action) -> bool {
+        self.totals[action as usize] > 0
     }
 }
 
 pub struct Visits<'a> {
+    /// The visits that have not been cut into steps yet.
     pub waiting: Vec<Visit>,
     pub counts: Counts,
     tables: &'a Tables,
     sites: &'a Sites,
-    /// By site: what an allocation there shows, if anything.
-    deeds: Vec<Option<(u32, Deed)>>,
-    last: Option<(u32, Deed)>,
+    /// By site: the statement and the action that an allocation there shows, if any.
+    actions: Vec<Option<(u32, Action)>>,
+    last: Option<(u32, Action)>,
     last_site: SiteId,
     /// The first site of the model call in progress.
     call_site: SiteId,
     calls_are_noted: bool,
-    /// When the call was noted that the next allocation belongs to.
+    /// The time of a noted model call whose first allocation is still to come.
     noted_call: Option<Time>,
     jumps_between: FxHashMap<(u32, u32), Option<u32>>,
     jump_indexes: FxHashMap<Jump, u32>,
+    /// Each statement with each module that it has called.
     called: FxHashSet<(u32, ModuleId)>,
 }
 
 impl<'a> Visits<'a> {
     pub fn new(catalog: &'a Catalog, sites: &'a Sites) -> Self {
-        let deeds = catalog.site_ids().map(|id| {
+        let actions = catalog.site_ids().map(|id| {
             let (meaning, context) = (&sites[id], &sites[id].context);
-            let deed = match meaning.phase {
+            let action = match meaning.phase {
                 Phase::Earlier => return None,
-                // The call is noted, and autograd's thread may allocate a moment later.
+                // The trace notes backward calls, and the notes are used instead: autograd's thread
+                // may allocate a moment later.
                 Phase::Backward if catalog.has(Capability::Autograd) => return None,
-                Phase::Backward => Deed::Backward,
-                Phase::Optimizer => Deed::Optimizes,
-                Phase::DataLoader => Deed::Fetch,
-                _ if context.is_under(Activity::StartsLoader) => Deed::StartsLoader,
-                _ if context.in_model() => Deed::Call,
-                _ if context.is_under(Activity::BuildsModel) => Deed::Builds,
-                // It goes round once for each parameter, and is no loop of the program's.
+                Phase::Backward => Action::Backward,
+                Phase::Optimizer => Action::Optimizes,
+                Phase::DataLoader => Action::Fetch,
+                _ if context.is_under(Activity::StartsLoader) => Action::StartsLoader,
+                _ if context.in_model() => Action::Call,
+                _ if context.is_under(Activity::BuildsModel) => Action::Builds,
+                // Moving a model loops over its parameters, and that is no loop of the program's.
                 _ if context.is_under(Activity::MovesModel) => return None,
-                _ => Deed::Other,
+                _ => Action::Other,
             };
-            Some((meaning.statement?, deed))
+            Some((meaning.statement?, action))
         });
         let statements = vec![StatementCounts::default(); sites.statements.len()];
         Visits {
@@ -116,7 +133,7 @@ impl<'a> Visits<'a> {
             counts: Counts { statements, ..Counts::default() },
             tables: catalog.tables(),
             sites,
-            deeds: deeds.collect(),
+            actions: actions.collect(),
             last: None,
             last_site: SiteId::NONE,
             call_site: SiteId::NONE,
@@ -134,20 +151,24 @@ impl<'a> Visits<'a> {
             Occurrence::Alloc(site) => site,
             Occurrence::Note(note) => return self.note(time, note),
         };
-        let Some((statement, deed)) = self.deeds[site.index()] else { return };
+        let Some((statement, action)) = self.actions[site.index()] else { return };
         let (before, noted) =
             (std::mem::replace(&mut self.last_site, site), self.noted_call.take());
         let is_new_call =
-            deed == Deed::Call && (noted.is_some() || self.is_called_again(site, before));
-        // Autograd's thread shows no statement.
-        let goes_on = |last: (u32, Deed)| last.1 == deed && (last.0 == statement || statement == 0);
-        if is_new_call || (deed == Deed::Other && site == before) || !self.last.is_some_and(goes_on)
+            action == Action::Call && (noted.is_some() || self.is_called_again(site, before));
+        // Autograd's thread has no stack, so its statement 0 continues whichever came before.
+        let goes_on =
+            |last: (u32, Action)| last.1 == action && (last.0 == statement || statement == 0);
+        if is_new_call
+            || (action == Action::Other && site == before)
+            || !self.last.is_some_and(goes_on)
         {
-            self.visit(noted.unwrap_or(time), site, statement, deed, false);
+            self.visit(noted.unwrap_or(time), site, statement, action, false);
         }
     }
 
-    /// Where calls are not noted, one starts each time that its first module allocates again.
+    /// In a trace that does not note model calls, a new call starts each time that the last call's
+    /// first site allocates again.
     #[inline]
     fn is_called_again(&self, site: SiteId, before: SiteId) -> bool {
         !self.calls_are_noted
@@ -157,39 +178,40 @@ impl<'a> Visits<'a> {
     }
 
     fn note(&mut self, time: Time, note: &Note) {
-        let (site, deed) = match *note {
+        let (site, action) = match *note {
             Note::BackwardStart { site, options, .. } if options.accumulates => {
-                (site, Deed::Backward)
+                (site, Action::Backward)
             }
-            Note::BackwardStart { site, .. } => (site, Deed::Grad),
-            Note::OptimizerStart { site } => (site, Deed::Optimizes),
-            Note::Fetch { site } => (site, Deed::Fetch),
-            Note::OutOfMemory { site, .. } => (site, Deed::RunsOut),
-            Note::Step => (SiteId::NONE, Deed::Mark),
+            Note::BackwardStart { site, .. } => (site, Action::Grad),
+            Note::OptimizerStart { site } => (site, Action::Optimizes),
+            Note::Fetch { site } => (site, Action::Fetch),
+            Note::OutOfMemory { site, .. } => (site, Action::RunsOut),
+            Note::Step => (SiteId::NONE, Action::Mark),
             Note::ModelCall => return (self.calls_are_noted, self.noted_call) = (true, Some(time)),
             _ => return,
         };
         if let Some(statement) = self.sites[site].statement {
             self.last_site = SiteId::NONE;
-            self.visit(time, site, statement, deed, true);
+            self.visit(time, site, statement, action, true);
         }
     }
 
     #[inline]
-    fn visit(&mut self, time: Time, site: SiteId, statement: u32, deed: Deed, is_noted: bool) {
-        let last = self.last.map(|last| (last.0, last.1 == deed));
+    fn visit(&mut self, time: Time, site: SiteId, statement: u32, action: Action, is_noted: bool) {
+        let last = self.last.map(|last| (last.0, last.1 == action));
         let (statement, jump) = match last {
             Some((before, _)) if statement == 0 => (before, None),
-            Some((before, true)) if before == statement && deed == Deed::Other => {
+            Some((before, true)) if before == statement && action == Action::Other => {
                 self.counts.statements[statement as usize].repeats += 1;
                 (statement, None)
             }
-            // `optimizer.step(closure)` is one statement with several deeds, and its own loop.
-            Some((before, is_same_deed)) if before == statement => {
+            // A statement that repeats its action has looped. But `optimizer.step(closure)` may
+            // repeat any action within one call, so there only a new call counts.
+            Some((before, is_same_action)) if before == statement => {
                 let loops = if self.sites[site].context.is_under(Activity::Optimizes) {
-                    is_noted && deed == Deed::Optimizes
+                    is_noted && action == Action::Optimizes
                 } else {
-                    is_same_deed
+                    is_same_action
                 };
                 (statement, if loops { self.jump(statement, statement) } else { None })
             }
@@ -198,9 +220,9 @@ impl<'a> Visits<'a> {
         };
         let site_now = self.tables.site(site);
         let counts = &mut self.counts.statements[statement as usize];
-        counts.deeds[deed as usize] += 1;
-        self.counts.totals[deed as usize] += 1;
-        if deed == Deed::Call {
+        counts.actions[action as usize] += 1;
+        self.counts.totals[action as usize] += 1;
+        if action == Action::Call {
             self.call_site = site;
             counts.calls_with_grad += u64::from(site_now.grad_enabled);
             if counts.last_module.replace(site_now.module) != Some(site_now.module) {
@@ -208,16 +230,16 @@ impl<'a> Visits<'a> {
                 counts.modules += u64::from(self.called.insert((statement, site_now.module)));
             }
         }
-        self.last = Some((statement, deed));
+        self.last = Some((statement, action));
         let (module, grad_enabled) = (site_now.module, site_now.grad_enabled);
-        self.waiting.push(Visit { time, statement, deed, module, grad_enabled, jump });
+        self.waiting.push(Visit { time, statement, action, module, grad_enabled, jump });
     }
 
     /// Counts the jump between two statements, if there is one.
     #[inline]
     fn jump(&mut self, before: u32, statement: u32) -> Option<u32> {
-        let jump = match self.counts.statements[statement as usize].usual {
-            Some((usual, jump)) if usual == before => jump,
+        let jump = match self.counts.statements[statement as usize].last_arrival {
+            Some((cached, jump)) if cached == before => jump,
             _ => self.look_up(before, statement),
         };
         self.counts.jumps[jump? as usize].1 += 1;
@@ -235,7 +257,7 @@ impl<'a> Visits<'a> {
                 self.counts.jumps.len() as u32 - 1
             }))
         });
-        self.counts.statements[statement as usize].usual = Some((before, jump));
+        self.counts.statements[statement as usize].last_arrival = Some((before, jump));
         jump
     }
 }
