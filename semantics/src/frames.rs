@@ -3,7 +3,7 @@
 use enumset::EnumSetType;
 use strum::FromRepr;
 
-/// Traces store these numbers, so they never change.
+/// What one frame of a stack is doing. Traces store these numbers, so they never change.
 #[derive(Debug, Default, EnumSetType, FromRepr)]
 #[repr(u8)]
 pub enum Activity {
@@ -24,6 +24,7 @@ pub enum Activity {
     /// A DataLoader's sampler, which allocates indexes and no batch.
     Samples = 8,
     BuildsModel = 9,
+    /// Moves a model to a device or another dtype, or loads its pretrained weights.
     MovesModel = 10,
     /// Any other `__init__`.
     Constructs = 11,
@@ -37,15 +38,15 @@ pub enum Activity {
     RunsHiddenKernels = 17,
     /// Activation checkpointing.
     Checkpoints = 18,
-    /// The Trainer joins each evaluation batch's results to the earlier ones.
+    /// Hugging Face's Trainer concatenates each evaluation batch's results to the earlier ones.
     CollectsPredictions = 19,
-    /// `nn.MultiheadAttention`, which makes its matrices itself if it is asked for their weights.
+    /// `nn.MultiheadAttention`, which allocates the attention matrices if `need_weights` is true.
     AttendsWithWeights = 20,
 }
 
 use Activity::*;
 
-/// Any file, or any function.
+/// Matches any function.
 const ANY: &str = "";
 
 /// Part of a library file's path, a function, and what it means. The first match counts.
@@ -92,25 +93,27 @@ const LIBRARY_FRAMES: &[(&str, &str, Activity)] = &[
     ("torch/cuda/graphs.py", ANY, RunsHiddenKernels),
 ];
 
-/// Names that mean the same in anyone's code.
+/// Function names that mean the same in anyone's code.
 const CONVENTIONS: [(&str, Activity); 3] =
     [("forward", CallsModel), ("step", Step), ("__init__", Constructs)];
 
 impl Activity {
     pub fn of_frame(file: &str, function: &str) -> Self {
         let path = file.replace('\\', "/");
-        let named = LIBRARY_FRAMES.iter().filter(|(_, name, _)| [ANY, function].contains(name));
-        let in_library = named.into_iter().find(|(place, ..)| path.contains(place));
+        let mut named = LIBRARY_FRAMES.iter().filter(|(_, name, _)| [ANY, function].contains(name));
+        let in_library = named.find(|(place, ..)| path.contains(place));
         let conventional = || CONVENTIONS.iter().find(|(name, _)| *name == function);
         in_library.map(|row| row.2).or_else(|| conventional().map(|row| row.1)).unwrap_or(Other)
     }
 
-    /// Whether a loop inside it is its own business, and never one over the program's steps.
+    /// Whether loops inside such a call belong to the call, as a model's loop over its layers does.
+    /// They are never the program's loop over steps.
     pub fn hides_loops(self) -> bool {
         !matches!(self, Other | Step | CachesKeysAndValues | RunsHiddenKernels | Checkpoints)
     }
 
-    /// A number from a later release means nothing here.
+    /// The activity that a trace has stored. A number from a later release reads as
+    /// [`Activity::Other`].
     pub fn from_number(number: u8) -> Self {
         Self::from_repr(number).unwrap_or(Other)
     }
@@ -135,7 +138,7 @@ pub fn is_library(file: &str) -> bool {
     generated || PLACES.iter().any(|place| rooted.contains(place))
 }
 
-/// Snapshots list C++ frames among Python's.
+/// Whether a snapshot's frame is Python's. Snapshots list C++ frames too.
 pub fn is_python_file(file: &str, line: u32) -> bool {
     file.ends_with(".py") || (file.starts_with('<') && line > 0)
 }

@@ -1,11 +1,13 @@
-//! The libraries whose own settings a fix can be given in.
+//! The libraries that whyoom knows: frameworks, whose own settings a fix can name, optimizers, and
+//! public packages.
 
 use enumset::{EnumSet, EnumSetType};
 use serde::Deserialize;
 
 use crate::is_library;
 
-/// Traces store these numbers, so they never change. Where several ran, the first counts.
+/// A library that runs the program's model or training loop. Traces store these numbers, so they
+/// never change.
 #[derive(Debug, Deserialize, EnumSetType)]
 #[enumset(serialize_repr = "u32")]
 pub enum Framework {
@@ -29,8 +31,8 @@ pub type Frameworks = EnumSet<Framework>;
 
 use Framework::*;
 
-/// Two parts of a library file's path: files that run only if the program uses that framework, and
-/// not just imports it or its tokenizers. The first match counts.
+/// Files that run only if the program uses a framework, and not if it only imports it or its
+/// tokenizers. A file matches a row if its path contains both parts. The first match counts.
 const FILES: [(&str, &str, Framework); 12] = [
     ("/torchmetrics/", "/metric.py", Torchmetrics),
     ("/transformers/", "/trainer.py", Trainer),
@@ -60,8 +62,8 @@ pub fn is_torch(file: &str) -> bool {
     format!("/{}", file.replace('\\', "/")).contains("/torch/")
 }
 
-/// How many tensors like a parameter an optimizer keeps for it, at least. `None` for an optimizer
-/// whose state is smaller than that, or not known.
+/// The least number of tensors of a parameter's size that an optimizer keeps for each parameter.
+/// `None` if that may be none, as for SGD, or is not known.
 pub fn state_per_parameter(optimizer: &str) -> Option<u64> {
     match optimizer {
         "Adam" | "AdamW" | "Adamax" | "NAdam" | "RAdam" | "Adadelta" | "Rprop" | "FusedAdam" => {

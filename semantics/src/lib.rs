@@ -1,7 +1,7 @@
 //! The one table of what operators, scopes and frameworks' frames mean.
 //!
-//! No other crate matches on such a name. It lies below the trace crate because the recorder and
-//! the importers need it as well as the analysis.
+//! No other crate matches on such a name. The trace crate depends on this one, because the recorder
+//! and the importers need the table as well as the analysis.
 
 mod frames;
 mod frameworks;

@@ -7,11 +7,13 @@ use whyoom_model::digest::{Digest, Evidence, Growth, ratio};
 use crate::{
     case::Case,
     cause::{Accumulation, Cause, Kind, Leftover},
-    finding::{Finding, MARKED_BYTES, MARKED_SHARE, NOTABLE_SHARE, Severity},
+    finding::{ADVICE_SHARE, Finding, PROBLEM_BYTES, PROBLEM_SHARE, Severity},
     kinds::*,
     shortfall,
 };
 
+/// The rules that run for each device. `host_leak` runs once for the whole run, and `kept_now`
+/// replaces all of these in a trace of one moment.
 const RULES: [fn(Case) -> Vec<Finding>; 17] = [
     graph_retained::find,
     reference_cycle::find,
@@ -39,21 +41,17 @@ pub fn find(digest: &Digest, capacity: Option<u64>) -> Vec<Finding<'_>> {
         let case = Case::new(digest, device, capacity);
         let mut found = if digest.is_moment { kept_now::find(case) } else { on_device(case) };
         if index > 0 && device.device.is_host() && device.oom.is_none() {
-            // Beside a GPU, only the host's leaks matter.
+            // In a run on a GPU, the CPU's tensors matter only if they leak.
             found.retain(|one| {
-                one.kind().is_growth() && one.bytes >= MARKED_BYTES && one.is_problem()
+                one.kind().is_growth() && one.bytes >= PROBLEM_BYTES && one.is_problem()
             });
         }
         all.extend(found);
     }
-    all.extend(
-        digest
-            .devices
-            .iter()
-            .take(1)
-            .flat_map(|main| host_leak::find(Case::new(digest, main, capacity))),
-    );
-    // What ended the run comes first.
+    if let Some(main) = digest.devices.first() {
+        all.extend(host_leak::find(Case::new(digest, main, capacity)));
+    }
+    // Problems come first. If the host ran out of memory, its findings come before the GPUs'.
     let host_ran_out = digest.ending.as_ref().is_some_and(|end| end.ending.is_host_out_of_memory());
     all.sort_by_key(|one| (one.severity, host_ran_out && !one.device().is_host()));
     all
@@ -66,17 +64,17 @@ fn on_device(case: Case) -> Vec<Finding> {
     }
     let causes = found.clone();
     found.retain(|symptom| {
-        !causes.iter().any(|cause| {
-            (cause.is_problem() && explains(cause, symptom)) || includes(cause, symptom)
-        })
+        !causes
+            .iter()
+            .any(|cause| (cause.is_problem() && explains(cause, symptom)) || covers(cause, symptom))
     });
     shortfall::account(case, &mut found);
     found.sort_by_key(|one| Reverse(importance(one)));
     found
 }
 
-/// Whether two findings are of the same blocks, and `cause` says why they are there.
-fn includes(cause: &Finding, other: &Finding) -> bool {
+/// Whether `other` is about the same blocks as `cause`, which says better why they are there.
+fn covers(cause: &Finding, other: &Finding) -> bool {
     use Kind::*;
     match (cause.kind(), &other.cause) {
         (
@@ -109,32 +107,44 @@ fn explains(cause: &Finding, symptom: &Finding) -> bool {
         {
             true
         }
-        // Keeping unused graphs is the leak. Making them in validation is a second fault.
+        // Keeping unused graphs is the leak, and making them is part of it. In a run that also
+        // validates, making them there is a second fault.
         (Kind::GraphRetained, Cause::GradInEval(_)) => {
             let validates = 0 < digest.training_steps && digest.training_steps < digest.steps;
             let [ours, its] = [cause, symptom].map(|one| one.holder.map(|holder| &holder.path));
             !validates && (ours == its || device.growths.iter().any(Growth::has_unused_graph))
         }
         (kind, Cause::Fragmentation(Some(_))) => {
-            kind.is_growth() && ratio(cause.bytes, device.peak_allocated) >= MARKED_SHARE
+            kind.is_growth() && ratio(cause.bytes, device.peak_allocated) >= PROBLEM_SHARE
         }
         _ => false,
     }
 }
 
-/// Growth that matters comes first, since it ends in an OOM on any device. Then whatever accounts for
-/// the most bytes, and last, growth of next to nothing.
-fn importance(finding: &Finding) -> (u8, u64) {
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    Low,
+    Middle,
+    High,
+}
+
+/// A key to sort by: a rank, and then bytes.
+///
+/// Large growth ranks highest, since it ends in an OOM on any device, and so does a model whose
+/// state alone does not fit. Then come the other findings, by the bytes that they account for.
+/// Growth of next to nothing is last.
+fn importance(finding: &Finding) -> (Rank, u64) {
     let case = finding.case;
     let matters = Severity::of_saving(case, finding.bytes).is_some()
-        && ratio(finding.bytes, case.demand()) >= NOTABLE_SHARE;
+        && ratio(finding.bytes, case.demand()) >= ADVICE_SHARE;
     match finding.cause {
-        Cause::Growth(..) => (if matters { 2 } else { 0 }, finding.bytes),
-        Cause::DoesNotFit(shortfall) if shortfall.floor.is_some() => (2, u64::MAX),
+        Cause::Growth(..) => (if matters { Rank::High } else { Rank::Low }, finding.bytes),
+        Cause::DoesNotFit(shortfall) if shortfall.floor.is_some() => (Rank::High, u64::MAX),
         Cause::DoesNotFit(shortfall) => {
-            (1, case.demand().saturating_sub(shortfall.fixes_save + case.room().unwrap_or(0)))
+            let room_after_fixes = shortfall.fixes_save + case.room().unwrap_or(0);
+            (Rank::Middle, case.demand().saturating_sub(room_after_fixes))
         }
-        _ => (1, finding.saves.unwrap_or(0)),
+        _ => (Rank::Middle, finding.saves.unwrap_or(0)),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use whyoom_model::digest::{DeviceDigest, Digest, Role};
 
-/// A run that leaves this share of the device free has ample room: twice its peak would still fit.
+/// A run that needs at most this share of its room has ample room: twice its peak would still fit.
 const AMPLE_SHARE: f64 = 0.5;
 
 #[derive(Clone, Copy)]
@@ -13,7 +13,8 @@ pub struct Case<'a> {
 }
 
 impl<'a> Case<'a> {
-    /// The user's `capacity` is for the GPUs, or for the CPU in a run without any.
+    /// A `capacity` that the user gave replaces each GPU's own. It applies to the CPU only in a run
+    /// without GPUs.
     pub fn new(digest: &'a Digest, device: &'a DeviceDigest, capacity: Option<u64>) -> Self {
         let applies = !device.device.is_host() || digest.devices.len() == 1;
         let capacity =
@@ -21,18 +22,21 @@ impl<'a> Case<'a> {
         Case { digest, device, capacity }
     }
 
-    /// At the OOM or the peak: a neighbour that had left by then took nothing away.
+    /// The memory outside PyTorch at the OOM or the peak. Another process that had ended by then
+    /// does not count.
     pub fn outside(&self) -> u64 {
         self.device.outside_at(self.device.worst().position)
     }
 
-    /// The program's own limit, if that is what bounds PyTorch. It says nothing of another device.
+    /// The limit that the program set itself, if it is lower than the device's room. It is ignored
+    /// when the run is judged against another capacity.
     pub fn allowance(&self) -> Option<u64> {
         let room = self.device.capacity?.saturating_sub(self.outside());
         self.device.allowance.filter(|&bytes| self.capacity == self.device.capacity && bytes < room)
     }
 
-    /// The capacity, less what is not PyTorch's.
+    /// What PyTorch may use: the program's own limit, or else the capacity less the memory outside
+    /// PyTorch.
     pub fn room(&self) -> Option<u64> {
         self.allowance().or(Some(self.capacity?.saturating_sub(self.outside())))
     }
@@ -54,7 +58,7 @@ impl<'a> Case<'a> {
         Some(present + to_come.gradients + to_come.optimizer_state.unwrap_or(0))
     }
 
-    /// Whether it ran out, or would on a device of this capacity.
+    /// Whether the run ran out of memory, or would on a device of this capacity.
     pub fn falls_short(&self) -> bool {
         self.device.oom.is_some() || self.room().is_some_and(|room| self.demand() > room)
     }

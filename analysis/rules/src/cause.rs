@@ -52,18 +52,20 @@ pub enum Kind {
 pub enum Cause<'a> {
     Growth(&'a Growth, Accumulation),
     GradInEval(&'a UnusedGraph),
+    /// `high` is the step that needed far more, and `died` says that it ran out of memory.
     Spike {
         usual: &'a Usual,
         high: &'a Unusual,
         died: bool,
     },
-    /// Largest first.
+    /// The groups come largest first.
     CarryOver(Leftover<'a>, Vec<&'a Group>),
     DoesNotFit(Shortfall),
-    /// With no OOM, the cache is only large.
+    /// With no OOM, the finding is only that PyTorch's cache is large.
     Fragmentation(Option<&'a Oom>),
     PrivatePools(&'a Oom),
     Outside(Reading, Outsider),
+    /// With `only_at_first`, it is cuDNN's trial of algorithms in the first step.
     Workspace {
         largest: &'a Group,
         only_at_first: bool,
@@ -77,19 +79,22 @@ pub enum Cause<'a> {
     EagerAttention(&'a Attention),
     AccidentalBroadcast(&'a Broadcast),
     DatasetOnDevice(&'a PartlyRead),
-    /// With no container found, only the process's total climbs.
+    /// With `None`, the process's memory climbs and no container was found that grows.
     HostLeak(Option<&'a HostGrowth>, Climb),
+    /// The host ran out of memory, and no growth explains it.
     HostFull(Ending),
+    /// What a variable keeps, in a trace of one moment.
     Kept(&'a Kept),
 }
 
+/// Which output is never read.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Unused {
     /// All but this share of a tensor.
     Part(f64),
     /// A key-value cache that no decoding follows.
     Cache,
-    /// A result of each layer.
+    /// One result from each layer, such as its hidden states.
     Layers,
 }
 
@@ -97,15 +102,17 @@ pub enum Unused {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Accumulation {
     Graphs,
-    /// A later backward call needs them, so detaching would change the result.
+    /// Graphs that a later backward call needs, so that detaching would change the result.
     GraphsInUse,
     /// `backward(create_graph=True)` leaves a graph in `.grad` that points back at its own tensor.
     GraphsInGradients,
     Garbage,
     Tensors,
-    /// The file shows neither holders nor graphs.
+    /// The trace shows neither holders nor graphs, so it may be either graphs or tensors.
     Unattributed,
+    /// Small views, each of which keeps a large tensor alive.
     PinningViews,
+    /// One tensor that is replaced with ever larger ones.
     Concatenation,
     /// A container that has not yet reached this `maxlen`.
     Bounded(u64),
@@ -116,8 +123,11 @@ pub enum Accumulation {
 /// What is alive at the peak for nothing, and does not grow.
 #[derive(Clone, Copy)]
 pub enum Leftover<'a> {
+    /// A loaded checkpoint, which is a second copy of the weights.
     Checkpoint,
+    /// The last step's graph, which this call keeps with `retain_graph=True`.
     RetainedGraph(&'a BackwardCall),
+    /// The last step's results, which a variable holds until this step assigns it again.
     PreviousStep,
     /// The last step's gradients, which are cleared only after the forward pass.
     Gradients,
@@ -129,6 +139,7 @@ pub enum Leftover<'a> {
     ThisStep,
 }
 
+/// Who holds the memory outside PyTorch.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outsider {
     OtherProcesses(u64),
@@ -136,6 +147,7 @@ pub enum Outsider {
     Unknown,
 }
 
+/// Why a run does not fit, even with the other findings fixed.
 #[derive(Clone, Copy, Debug)]
 pub struct Shortfall {
     /// What the other findings' fixes save together.
@@ -147,7 +159,7 @@ pub struct Shortfall {
     pub is_one_request: bool,
     /// What training needs before any activation, if that alone is too much.
     pub floor: Option<u64>,
-    /// The role to make smaller.
+    /// The role that most needs to be made smaller.
     pub main_role: Role,
 }
 

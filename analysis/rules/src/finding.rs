@@ -1,4 +1,4 @@
-//! A cause with its figures, its lines and how much it matters.
+//! A finding: a cause, with its sizes, its lines of source and how much it matters.
 
 use serde::{Deserialize, Serialize};
 use whyoom_model::digest::{Digest, Evidence, Frame, Holder, Place, ratio};
@@ -10,11 +10,13 @@ use crate::{
 };
 
 /// A saving is a problem, and not mere advice, from this share of the peak.
-pub const MARKED_SHARE: f64 = 0.2;
-/// And from this size. Below it nobody runs out of memory.
-pub const MARKED_BYTES: u64 = 1 << 20;
+pub const PROBLEM_SHARE: f64 = 0.2;
+/// A problem must also save this much. Nobody runs out of memory for less.
+pub const PROBLEM_BYTES: u64 = 1 << 20;
 /// Below this share of the peak, a saving is not worth the reader's time.
-pub const NOTABLE_SHARE: f64 = 0.05;
+pub const ADVICE_SHARE: f64 = 0.05;
+/// Nor is a saving below this size.
+pub const ADVICE_BYTES: u64 = PROBLEM_BYTES / 4;
 const MOST_LOCATIONS: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -31,6 +33,7 @@ pub struct Finding<'a> {
     pub cause: Cause<'a>,
     pub severity: Severity,
     pub evidence: Evidence,
+    /// The size of the memory that the finding is about.
     pub bytes: u64,
     pub holder: Option<&'a Holder>,
     /// The line to change comes first.
@@ -42,7 +45,7 @@ pub struct Finding<'a> {
     pub position: Position,
 }
 
-/// When growth fills the device. Both count from 1.
+/// The step and the epoch in which growth would fill the device. Both count from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Forecast {
     pub step: u64,
@@ -50,7 +53,7 @@ pub struct Forecast {
 }
 
 impl<'a> Finding<'a> {
-    /// Measured, at the OOM or the peak, with no holder or line.
+    /// A measured finding at the device's OOM or peak. Rules add the holder, lines and saving.
     pub(crate) fn new(case: Case<'a>, cause: Cause<'a>, severity: Severity, bytes: u64) -> Self {
         Finding {
             case,
@@ -66,7 +69,8 @@ impl<'a> Finding<'a> {
         }
     }
 
-    /// For what the program cannot have meant. `None` if it saves too little to mention.
+    /// A finding about something that the program's author cannot have meant. `None` if it saves
+    /// too little to mention.
     pub(crate) fn mistake(
         case: Case<'a>,
         cause: Cause<'a>,
@@ -77,15 +81,17 @@ impl<'a> Finding<'a> {
         Some(Finding { saves: Some(saves), ..Finding::new(case, cause, severity, bytes) })
     }
 
-    /// For what a sound program may well do. It is advice, unless the accounting needs its saving.
+    /// A finding about something that a sound program may well do. It is reported only if memory is
+    /// short or the saving is large. It is advice, and the accounting pass makes it a problem if
+    /// the run needs its saving to fit.
     pub(crate) fn by_design(
         case: Case<'a>,
         cause: Cause<'a>,
         bytes: u64,
         saves: u64,
     ) -> Option<Self> {
-        let is_worth_a_word = case.falls_short() || ratio(saves, case.demand()) >= MARKED_SHARE;
-        let found = Finding::mistake(case, cause, bytes, saves).filter(|_| is_worth_a_word)?;
+        let is_worth_reporting = case.falls_short() || ratio(saves, case.demand()) >= PROBLEM_SHARE;
+        let found = Finding::mistake(case, cause, bytes, saves).filter(|_| is_worth_reporting)?;
         Some(Finding { severity: Severity::Advice, ..found })
     }
 
@@ -122,23 +128,26 @@ impl Forecast {
 }
 
 impl Severity {
-    /// How much a saving matters, or `None` if it does not.
+    /// How much a saving matters, or `None` if it is too small to mention.
     pub(crate) fn of_saving(case: Case, saves: u64) -> Option<Severity> {
         let share = ratio(saves, case.device.peak_allocated.max(saves));
-        match () {
-            () if share >= MARKED_SHARE && saves >= MARKED_BYTES => Some(Severity::Problem),
-            () if share >= NOTABLE_SHARE && saves >= MARKED_BYTES / 4 => Some(Severity::Advice),
-            () => None,
+        if share >= PROBLEM_SHARE && saves >= PROBLEM_BYTES {
+            Some(Severity::Problem)
+        } else if share >= ADVICE_SHARE && saves >= ADVICE_BYTES {
+            Some(Severity::Advice)
+        } else {
+            None
         }
     }
 
-    /// For what does not get worse with time: it is no problem where there is ample room.
+    /// Lowers the severity to advice where the device has ample room. It is for findings that do
+    /// not get worse with time.
     pub(crate) fn unless_ample_room(self, case: Case) -> Severity {
         if case.has_ample_room() { Severity::Advice } else { self }
     }
 }
 
-/// The first few different lines.
+/// The first few distinct lines among `frames`.
 pub fn locations<'a>(frames: impl IntoIterator<Item = &'a Frame>) -> Vec<Frame> {
     let mut lines: Vec<Frame> = Vec::new();
     for frame in frames {
@@ -149,7 +158,8 @@ pub fn locations<'a>(frames: impl IntoIterator<Item = &'a Frame>) -> Vec<Frame> 
     lines
 }
 
-/// The line that writes to the holder, then those that allocate what it holds.
+/// The likeliest line that writes to the holder, then the lines that allocate what it holds, then
+/// its other writers.
 pub fn holder_then_place(holder: Option<&Holder>, place: Option<&Place>) -> Vec<Frame> {
     let writes = holder.map_or(&[][..], |holder| &holder.writes);
     let allocating = place

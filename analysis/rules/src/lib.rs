@@ -1,5 +1,7 @@
-//! Verdicts. Each rule reads only a digest, and knows of no other rule. The accounting pass then
-//! merges findings that share a cause, and reports what still does not fit.
+//! Finds what is wrong with a run.
+//!
+//! Each rule reads only a digest, and knows of no other rule. The accounting pass then merges
+//! findings that share a cause, and reports what still does not fit.
 //!
 //! ```
 //! use whyoom_model::builder::Program;

@@ -1,31 +1,36 @@
-//! The cause that a pasted error shows, by the tests that a trace's rules use.
+//! Finds the cause in a pasted error message, by the same thresholds as the rules use on a trace.
 
 use serde::{Deserialize, Serialize};
 use whyoom_model::digest::ratio;
 use whyoom_trace::import::message::{Message, Source};
 
 use crate::{
-    finding::MARKED_SHARE,
-    kinds::{fragmentation::is_stranded, outside_pytorch::is_marked},
+    finding::PROBLEM_SHARE,
+    kinds::{fragmentation::is_stranded, outside_pytorch::is_large},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cause {
     RequestTooLarge,
+    /// The program's own limit on PyTorch's memory was reached.
     Limit,
     OutsidePytorch,
     PrivatePools,
     Fragmentation,
+    /// The device is simply full of tensors.
     Full,
+    /// A request of NCCL, cuBLAS or cuDNN failed.
     Library,
+    /// vLLM has no room for its key-value cache.
     KvCache,
     HostMemory,
     SharedMemory,
     Unknown,
 }
 
-/// The driver calls its last pieces free, and the allocator asks for whole segments.
+/// Up to this much may be reported as free and still serve no request, since the allocator asks the
+/// driver for whole segments.
 const UNUSABLE_BYTES: u64 = 64 << 20;
 
 pub fn judge(message: &Message) -> Cause {
@@ -45,32 +50,31 @@ pub fn judge(message: &Message) -> Cause {
             .map(Option::unwrap_or_default);
     let is_short = allocated + requested + outside + cached > capacity
         || message.free.is_some_and(|free| free + cached < requested);
-    match () {
-        () if requested > capacity => Cause::RequestTooLarge,
-        () if message
-            .allowed
-            .is_some_and(|allowed| allowed < capacity && allocated + requested > allowed) =>
-        {
-            Cause::Limit
-        }
-        () if free >= requested + UNUSABLE_BYTES => Cause::Unknown,
-        () if is_marked(outside, capacity) && outside + free + cached >= requested => {
-            Cause::OutsidePytorch
-        }
-        () if message
-            .in_private_pools
-            .is_some_and(|bytes| ratio(bytes, allocated + cached) >= MARKED_SHARE) =>
-        {
-            Cause::PrivatePools
-        }
-        () if cached + free >= requested
-            && free < requested.max(cached)
-            && is_stranded(cached, allocated + cached) =>
-        {
-            Cause::Fragmentation
-        }
-        () if is_short && requested > allocated => Cause::RequestTooLarge,
-        () if is_short => Cause::Full,
-        () => Cause::Unknown,
+    let reserved = allocated + cached;
+    let is_over_own_limit = message
+        .allowed
+        .is_some_and(|allowed| allowed < capacity && allocated + requested > allowed);
+    let pools_hold_much =
+        message.in_private_pools.is_some_and(|bytes| ratio(bytes, reserved) >= PROBLEM_SHARE);
+    let needed_the_cache = cached + free >= requested && free < requested.max(cached);
+    if requested > capacity {
+        Cause::RequestTooLarge
+    } else if is_over_own_limit {
+        Cause::Limit
+    } else if free >= requested + UNUSABLE_BYTES {
+        // By the message's own figures, the request should have fitted.
+        Cause::Unknown
+    } else if is_large(outside, capacity) && outside + free + cached >= requested {
+        Cause::OutsidePytorch
+    } else if pools_hold_much {
+        Cause::PrivatePools
+    } else if needed_the_cache && is_stranded(cached, reserved) {
+        Cause::Fragmentation
+    } else if is_short && requested > allocated {
+        Cause::RequestTooLarge
+    } else if is_short {
+        Cause::Full
+    } else {
+        Cause::Unknown
     }
 }

@@ -8,20 +8,22 @@ use whyoom_trace::Phase;
 use crate::{
     case::Case,
     cause::{Cause, Kind, Shortfall},
-    finding::{Finding, MARKED_SHARE, Severity, locations},
+    finding::{Finding, PROBLEM_SHARE, Severity, locations},
 };
 
-/// Makes problems of the fixes that end the shortfall, or else adds does-not-fit.
+/// For a run that does not fit. If the findings' fixes would make it fit, those that are needed
+/// become problems. If not, a does-not-fit finding is added.
 ///
-/// A peak of 3.2 GiB on a card of 1 GiB is 2.2 short, and still 1.4 short after a fix that saves 0.8.
-/// A run that died is short by an unknown amount, so only a marked saving is taken to explain it.
+/// A peak of 3.2 GiB on a card of 1 GiB is 2.2 GiB short, and still 1.4 GiB short after a fix that
+/// saves 0.8. A run that died is short by an unknown amount, so only a large saving is taken to
+/// explain it.
 pub fn account<'a>(case: Case<'a>, found: &mut Vec<Finding<'a>>) {
     if !case.falls_short() {
         return;
     }
     let fixes_save = found.iter().map(saving).sum::<u64>().min(case.demand() + case.outside());
     let floor = case.floor().filter(|&floor| case.room().is_some_and(|room| floor > room));
-    let fits_then = floor.is_none()
+    let fits_after_fixes = floor.is_none()
         && case.room().is_none_or(|room| case.demand().saturating_sub(fixes_save) <= room);
     let explains = |one: &Finding| match one.kind() {
         _ if case.device.oom.is_none() => saving(one) > 0,
@@ -30,26 +32,27 @@ pub fn account<'a>(case: Case<'a>, found: &mut Vec<Finding<'a>>) {
         | Kind::OutsidePytorch
         | Kind::Spike
         | Kind::Workspace => one.is_problem(),
-        _ => ratio(saving(one), case.demand()) >= MARKED_SHARE,
+        _ => ratio(saving(one), case.demand()) >= PROBLEM_SHARE,
     };
-    if !fits_then || !found.iter().any(explains) {
+    if !fits_after_fixes || !found.iter().any(explains) {
         let has_leak = found.iter().any(|one| one.kind().is_growth() && one.is_problem());
-        let marked =
-            found.iter_mut().filter(|one| ratio(saving(one), case.demand()) >= MARKED_SHARE);
-        marked.for_each(|fix| fix.severity = Severity::Problem);
+        let large_fixes =
+            found.iter_mut().filter(|one| ratio(saving(one), case.demand()) >= PROBLEM_SHARE);
+        large_fixes.for_each(|fix| fix.severity = Severity::Problem);
         return found.push(does_not_fit(case, fixes_save, has_leak, floor));
     }
-    let mut short = case.demand().saturating_sub(case.room().unwrap_or(0)).max(1);
+    let mut still_short = case.demand().saturating_sub(case.room().unwrap_or(0)).max(1);
     let mut fixes: Vec<&mut Finding> = found.iter_mut().filter(|one| explains(one)).collect();
     fixes.sort_by_key(|one| (one.severity, Reverse(saving(one))));
     for fix in fixes {
-        if short > 0 {
+        if still_short > 0 {
             fix.severity = Severity::Problem;
         }
-        short = short.saturating_sub(saving(fix));
+        still_short = still_short.saturating_sub(saving(fix));
     }
 }
 
+/// Only a measured saving is counted on.
 fn saving(finding: &Finding) -> u64 {
     finding.saves.filter(|_| finding.evidence == Evidence::Measured).unwrap_or(0)
 }
@@ -58,7 +61,8 @@ fn does_not_fit(case: Case, fixes_save: u64, has_leak: bool, floor: Option<u64>)
     let (moment, oom) = (case.device.worst(), case.device.oom.as_ref());
     let lone_request = oom.filter(|oom| oom.requested > moment.allocated && floor.is_none());
     let was_caught = oom.is_some_and(|oom| !oom.ended_the_work()) && case.digest.is_complete();
-    // Backward has no line worth changing: its sizes are chosen in the forward pass.
+    // Backward's temporaries count as activations, and its sites come last. It has no line worth
+    // changing, since its sizes are chosen in the forward pass.
     let main_role = match moment.breakdown.parts().into_iter().rev().max_by_key(|&(_, bytes)| bytes)
     {
         _ if floor.is_some() => Role::Parameters,

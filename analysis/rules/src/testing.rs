@@ -47,7 +47,7 @@ pub fn keeping(bytes: u64, through_graph: bool) -> Program {
     })
 }
 
-/// `output` has `bytes` from line 11 until the next step assigns it again, after its peak.
+/// Line 11 assigns `bytes` to `output`, which keeps them until after the next step's peak.
 pub fn lingering(activations: u64, bytes: u64, is_read_again: bool) -> Program {
     let mut last = Vec::new();
     Program::training(10 * MIB).steps(10, |program, _| {

@@ -6,7 +6,7 @@ use crate::{
     finding::{Finding, Severity, locations},
 };
 
-/// It changes the result, so ample room does not make it advice.
+/// The broadcast makes the program's result wrong, so it stays a problem even with ample room.
 pub fn find(case: Case) -> Vec<Finding> {
     let found = case.device.waste.broadcast.iter().filter_map(|found| {
         let bytes = found.results.bytes;

@@ -10,6 +10,10 @@ use crate::{
     finding::{Finding, Severity, holder_then_place, locations},
 };
 
+/// A loaded checkpoint counts this many times its size when its severity is judged. Under Adam it
+/// is only a sixth of the peak, and yet it is never needed.
+const CHECKPOINT_WEIGHT: u64 = 2;
+
 pub fn find(case: Case) -> Vec<Finding> {
     [
         traceback(case),
@@ -24,11 +28,13 @@ pub fn find(case: Case) -> Vec<Finding> {
     .collect()
 }
 
+/// Like [`dead`], for blocks from before the peak's step.
 fn old_dead<'a>(case: Case<'a>, chosen: impl Fn(&Group) -> bool) -> Vec<&'a Group> {
     dead(case, |dead| dead.is_old && chosen(&dead.group))
 }
 
-/// What was dead at the peak, by holder. Growth and tracebacks are found apart.
+/// The `chosen` groups that were dead at the peak. Those that grow or that a traceback holds are
+/// left out, as they have findings of their own.
 fn dead<'a>(case: Case<'a>, chosen: impl Fn(&Dead) -> bool) -> Vec<&'a Group> {
     let is_abandoned =
         |group: &Group| group.holder.as_ref().is_some_and(|holder| holder.path.has(Link::Raised));
@@ -44,20 +50,20 @@ fn dead<'a>(case: Case<'a>, chosen: impl Fn(&Dead) -> bool) -> Vec<&'a Group> {
         .collect()
 }
 
-/// The peak falls by at most `most`, since another moment then takes its place.
+/// The saving is at most `most_saved`: with the groups gone, another moment becomes the peak.
 fn finding<'a>(
     case: Case<'a>,
     what: Leftover<'a>,
     groups: Vec<&'a Group>,
-    most: u64,
+    most_saved: u64,
 ) -> Option<Finding<'a>> {
     let (largest, bytes) = (*groups.first()?, groups.iter().map(|group| group.bytes).sum::<u64>());
     let needed = case.device.needed.as_ref();
-    // After an OOM, the needed peak too was cut short.
+    // The peak cannot fall below the needed peak. After an OOM that is not known, since the run was
+    // cut short.
     let least_peak = needed.filter(|_| case.device.oom.is_none()).map_or(0, |needed| needed.bytes);
-    let saves = bytes.min(most).min(case.device.peak_allocated.saturating_sub(least_peak));
-    // With Adam, a second copy of the weights is a sixth of the peak. It is never needed.
-    let weight = if matches!(what, Leftover::Checkpoint) { 2 } else { 1 };
+    let saves = bytes.min(most_saved).min(case.device.peak_allocated.saturating_sub(least_peak));
+    let weight = if matches!(what, Leftover::Checkpoint) { CHECKPOINT_WEIGHT } else { 1 };
     let severity = Severity::of_saving(case, weight * saves)?.unless_ample_room(case);
     Some(Finding {
         evidence: needed.map_or(Evidence::Inferred, |needed| needed.evidence),
@@ -93,7 +99,8 @@ fn previous_step(case: Case) -> Option<Finding> {
         Some(_) => old_dead(case, |group| group.role.is_per_step()),
         None => carried.clone().collect(),
     };
-    // A run that died shows no later reads. But the statement that died was to replace the variable.
+    // A run that died shows no later reads. But a variable's old value was finished with if the
+    // statement that died was about to assign it. So was a graph that `retain_graph` kept.
     let was_being_replaced = |group: &&Group| {
         let writes = group.holder.iter().flat_map(|holder| &holder.writes);
         let mut running = device.oom.iter().flat_map(|oom| &oom.place.frames);
@@ -131,8 +138,8 @@ fn gradients(case: Case) -> Option<Finding> {
     Some(Finding { severity: Severity::Advice, ..found })
 }
 
-/// A short recording leaves most of a dataset or a test set unread, so this too is only advice,
-/// but for an earlier trial's model in a sweep.
+/// Data or a model that is never read again. A short recording leaves most of a dataset unread, so
+/// this is only advice, unless it is an earlier trial's model in a sweep.
 fn finished(case: Case) -> Option<Finding> {
     let is_checkpoint =
         |group: &Group| case.device.loaded.iter().any(|loaded| loaded.place == group.place);
@@ -144,7 +151,8 @@ fn finished(case: Case) -> Option<Finding> {
     Some(Finding { severity: if is_sweep { found.severity } else { Severity::Advice }, ..found })
 }
 
-/// Nearly every function has some, so they are worth a word only where memory is short.
+/// Variables of the peak's own step, after their last use. Nearly every function has some, so they
+/// are reported only where memory is short.
 fn this_step(case: Case) -> Option<Finding> {
     let groups = dead(case, |dead| {
         !dead.is_old

@@ -8,7 +8,8 @@ use crate::{
 
 pub fn find(case: Case) -> Vec<Finding> {
     let found = case.device.waste.checkpointing.iter().filter_map(|found| {
-        // Each layer's input stays, and all that the one being recomputed saves.
+        // With checkpointing, each layer's input would stay, and so would all that one layer saves
+        // while it is recomputed.
         let stays = found
             .layers
             .saturating_mul(found.input_bytes)

@@ -7,7 +7,8 @@ use crate::{
 };
 
 pub fn find(case: Case) -> Vec<Finding> {
-    // The CPU is where a dataset belongs, unless a capacity makes it stand for a GPU.
+    // A dataset belongs on the CPU, so there is no finding there unless the user has given a
+    // capacity, to have the CPU judged as a GPU.
     let is_gpu = !case.device.device.is_host() || case.capacity.is_some();
     let found = case.device.waste.dataset.iter().filter(|_| is_gpu).filter_map(|found| {
         let (group, holder) = (&found.group, found.group.holder.as_ref());

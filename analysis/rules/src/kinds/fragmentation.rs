@@ -8,14 +8,16 @@ use crate::{
     finding::{Finding, Severity, locations},
 };
 
-/// Some memory is always stranded. With less than this share or size, the device was simply full.
+/// Some cached memory is always in pieces too small to use. If the cache is less than this share of
+/// the reserved memory, or less than this size, the device was simply full.
 const STRANDED_SHARE: f64 = 0.15;
 const STRANDED_BYTES: u64 = 64 << 20;
-/// Without an OOM, a cache is worth a word only when it is this large, and half again the peak.
+/// Without an OOM, a cache is reported only if it is this large, and at least half the peak.
 const NOTABLE_CACHE: u64 = 1 << 30;
-/// On a large card, a smaller share is worth having back, once it is a notable cache.
+/// For a cache of at least [`NOTABLE_CACHE`], as on a large card, this smaller share is enough.
 const STRANDED_SHARE_IF_NOTABLE: f64 = 0.1;
 
+/// Whether enough memory lies unused in the cache to blame fragmentation.
 pub fn is_stranded(cached: u64, reserved: u64) -> bool {
     let share = if cached >= NOTABLE_CACHE { STRANDED_SHARE_IF_NOTABLE } else { STRANDED_SHARE };
     cached >= STRANDED_BYTES && ratio(cached, reserved) >= share

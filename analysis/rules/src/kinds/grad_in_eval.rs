@@ -17,16 +17,20 @@ pub fn find(case: Case) -> Vec<Finding> {
     };
     let wasted = unused.group.bytes.saturating_sub(BLOCKS_WITHOUT_GRAPH * unused.largest_block);
     let is_kept = device.growths.iter().any(Growth::has_unused_graph);
-    // The peak cannot fall below training's, unless that too is made of these graphs.
-    let saves = match () {
-        () if is_kept => wasted.min(device.peak_allocated),
-        () if unused.allocated < device.peak_allocated => 0,
-        () if unused.training_peak == device.peak_allocated => wasted,
-        () => wasted.min(device.peak_allocated.saturating_sub(unused.training_peak)),
+    // The peak cannot fall below training's, unless the training steps build these graphs too. And
+    // graphs that are not kept save nothing if they are largest away from the peak.
+    let saves = if is_kept {
+        wasted.min(device.peak_allocated)
+    } else if unused.allocated < device.peak_allocated {
+        0
+    } else if unused.training_peak == device.peak_allocated {
+        wasted
+    } else {
+        wasted.min(device.peak_allocated.saturating_sub(unused.training_peak))
     };
-    let is_worth_a_word = is_kept || Severity::of_saving(case, wasted).is_some();
+    let is_worth_reporting = is_kept || Severity::of_saving(case, wasted).is_some();
     let Some(severity) =
-        Severity::of_saving(case, saves).or(is_worth_a_word.then_some(Severity::Advice))
+        Severity::of_saving(case, saves).or(is_worth_reporting.then_some(Severity::Advice))
     else {
         return Vec::new();
     };

@@ -23,6 +23,8 @@ fn finding<'a>(case: Case<'a>, growth: &'a Growth) -> Finding<'a> {
             .last()
             .is_some_and(|last| last.link == Link::Attribute && &*last.name == "grad")
     };
+    // `backward(create_graph=True)` stores graphs in `.grad`. That call is the cause, unless some
+    // other holder was found.
     let storing =
         case.digest.autograd.calls.iter().find(|call| call.create_graph && call.accumulates);
     let Some(call) = storing.filter(|_| growth.holder.as_ref().is_none_or(is_grad)) else {

@@ -8,7 +8,7 @@ use crate::{
     finding::{Finding, Forecast, Severity, holder_then_place},
 };
 
-/// The allocator's padding grows with what it holds, and seldom passes this.
+/// Reserved memory grows in proportion to allocated memory, and seldom by more than this factor.
 const MOST_PADDING: f64 = 1.1;
 
 pub fn leaks<'a>(case: Case<'a>) -> impl Iterator<Item = &'a Growth> {
@@ -33,7 +33,8 @@ pub fn finding<'a>(
     }
 }
 
-/// All lasting leaks fill the device together, so each gets the same forecast.
+/// When the device would be full. All lasting leaks fill it together, so each gets the same
+/// forecast.
 fn forecast(case: Case, growth: &Growth) -> Option<Forecast> {
     let Case { digest, device, .. } = case;
     if !growth.lasts() || growth.bytes_per_step == 0 || device.oom.is_some() {

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// From this size on, a container that goes on growing will matter in a long run.
-const MARKED_GROWTH: u64 = 64 << 20;
+const PROBLEM_GROWTH: u64 = 64 << 20;
 
 pub fn find(case: Case) -> Vec<Finding> {
     let ending = case
@@ -42,13 +42,14 @@ fn growing<'a>(case: Case<'a>, host: &'a Host, ran_out: bool) -> Vec<Finding<'a>
         )
     };
     let named = host.growths.iter().map(|growth| {
-        // Predictions that are collected while nothing trains end with the test set.
+        // In a run that does not train, a growing list is probably predictions, which end with the
+        // test set.
         let has_no_end =
             growth.max_length.is_none() && (case.digest.training_steps > 0 || growth.workers > 0);
         let found = finding(
             Some(growth),
             growth.climb,
-            ran_out || (has_no_end && growth.climb.bytes >= MARKED_GROWTH),
+            ran_out || (has_no_end && growth.climb.bytes >= PROBLEM_GROWTH),
         );
         Finding {
             holder: Some(&growth.holder),

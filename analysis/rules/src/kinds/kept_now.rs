@@ -1,4 +1,4 @@
-//! In a trace of one moment: what no program means to keep.
+//! For a trace from `whyoom.now()`: memory that no program means to keep, such as a traceback's.
 
 use whyoom_model::digest::{Kept, KeptAs};
 
@@ -8,7 +8,7 @@ use crate::{
     finding::{Finding, Severity, locations},
 };
 
-/// One or two tensors with graphs are the last step's output and loss.
+/// Fewer tensors with graphs than this are probably just the last step's output and loss.
 const FEWEST_GRAPHS: u64 = 3;
 
 pub fn find(case: Case) -> Vec<Finding> {

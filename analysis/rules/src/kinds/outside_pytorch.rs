@@ -10,10 +10,13 @@ use crate::{
 
 /// No CUDA context takes more than this on any card, and nothing can be done about one.
 const LARGEST_CONTEXT: u64 = 1280 << 20;
-const MARKED_SHARE_OF_DEVICE: f64 = 0.25;
+/// With less than this share of the device outside PyTorch, the cause is more likely the program's
+/// own tensors.
+const LARGE_SHARE_OF_DEVICE: f64 = 0.25;
 
-pub fn is_marked(outside: u64, capacity: u64) -> bool {
-    outside > LARGEST_CONTEXT && ratio(outside, capacity) >= MARKED_SHARE_OF_DEVICE
+/// Whether the memory outside PyTorch is enough to blame.
+pub fn is_large(outside: u64, capacity: u64) -> bool {
+    outside > LARGEST_CONTEXT && ratio(outside, capacity) >= LARGE_SHARE_OF_DEVICE
 }
 
 pub fn find(case: Case) -> Vec<Finding> {
@@ -27,7 +30,7 @@ pub fn find(case: Case) -> Vec<Finding> {
         Some(_) => (Outsider::ThisProcess, outside),
         None => (Outsider::Unknown, outside),
     };
-    if ratio(outside, capacity) < MARKED_SHARE_OF_DEVICE {
+    if ratio(outside, capacity) < LARGE_SHARE_OF_DEVICE {
         return Vec::new();
     }
     let severity = if case.falls_short() && case.demand() <= capacity {

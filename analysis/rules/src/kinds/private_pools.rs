@@ -1,18 +1,19 @@
-//! The memory is free, but in the pool of a CUDA graph or a `MemPool`, which lends none of it.
+//! The memory is free, but it is in the private pool of a CUDA graph or a `MemPool`, where other
+//! requests cannot use it.
 
 use whyoom_model::digest::ratio;
 
 use crate::{
     case::Case,
     cause::Cause,
-    finding::{Finding, MARKED_SHARE, Severity, locations},
+    finding::{Finding, PROBLEM_SHARE, Severity, locations},
 };
 
 pub fn find(case: Case) -> Vec<Finding> {
     let Some(oom) = &case.device.oom else { return Vec::new() };
     let idle = oom.free_in_private_pools;
     let would_fit = idle + oom.device_free.unwrap_or(0) >= oom.requested;
-    if !would_fit || ratio(idle, oom.moment.reserved) < MARKED_SHARE {
+    if !would_fit || ratio(idle, oom.moment.reserved) < PROBLEM_SHARE {
         return Vec::new();
     }
     vec![Finding {

@@ -6,15 +6,18 @@ use whyoom_trace::Phase;
 use crate::{
     case::Case,
     cause::Cause,
-    finding::{Finding, MARKED_BYTES, MARKED_SHARE, Severity, locations},
+    finding::{ADVICE_BYTES, Finding, PROBLEM_SHARE, Severity, locations},
 };
 
-/// A spike is this many times what the step would have needed as one of the higher usual ones.
+/// A step is a spike if its peak is this many times what it would have been as a usual step.
 const SPIKE_RATIO: f64 = 1.5;
-/// For a step that died, whose true height is unknown.
+/// The same for a step that ran out of memory. It is lower, since that step's true peak is unknown.
 const FATAL_SPIKE_RATIO: f64 = 1.2;
-/// More such steps than this share are the run's normal state.
+/// If more than this share of the steps are as high, they are the run's normal state.
 const RARE_SHARE: f64 = 0.34;
+/// The extra memory must be this share of the run's peak, or the spike is not what fills the
+/// device.
+const LEAST_SHARE_OF_PEAK: f64 = PROBLEM_SHARE / 2.0;
 
 pub fn find(case: Case) -> Vec<Finding> {
     let device = case.device;
@@ -22,16 +25,18 @@ pub fn find(case: Case) -> Vec<Finding> {
     let expected = usual.expected_peak(&high.step);
     let extra = high.step.peak.saturating_sub(expected);
     let died = device.oom.as_ref().is_some_and(|oom| oom.moment.step == Some(high.step.index));
-    let is_spike = ratio(high.step.peak, expected)
-        >= if died { FATAL_SPIKE_RATIO } else { SPIKE_RATIO }
-        && extra >= MARKED_BYTES / 4
-        && ratio(extra, device.peak_allocated) >= MARKED_SHARE / 2.0
+    let least_ratio = if died { FATAL_SPIKE_RATIO } else { SPIKE_RATIO };
+    let is_spike = ratio(high.step.peak, expected) >= least_ratio
+        && extra >= ADVICE_BYTES
+        && ratio(extra, device.peak_allocated) >= LEAST_SHARE_OF_PEAK
         && ratio(high.like_it, case.digest.steps) <= RARE_SHARE;
-    // The optimizer's first step makes its state, and under gradient accumulation its steps are rare.
+    // Some steps are high by design: one in which the optimizer runs, which is rare under gradient
+    // accumulation, any step of generation, and a first step with the usual inputs.
     let is_routine = high.step.peak_phase == Phase::Optimizer
         || high.step.kind == StepKind::Prefill
         || (device.cache.is_some() && case.digest.training_steps == 0)
         || (high.step.index == 0 && high.inputs == usual.inputs);
+    // Concatenating a growing tensor needs a second copy of it, and that growth is the finding.
     let joins_a_growth =
         device.growths.iter().any(|growth| growth.concatenates && growth.bytes >= extra / 2);
     // Nothing was larger than usual but the request that failed.

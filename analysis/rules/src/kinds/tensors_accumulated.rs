@@ -19,32 +19,34 @@ pub fn find(case: Case) -> Vec<Finding> {
     found.collect()
 }
 
-fn how(case: Case, growth: &Growth) -> Accumulation {
-    match () {
-        () if growth.holder.is_none() && !case.digest.environment.has(Capability::Autograd) => {
-            Accumulation::Unattributed
-        }
-        () if growth.pins_storage() => Accumulation::PinningViews,
-        () if growth.concatenates => Accumulation::Concatenation,
-        () => Accumulation::Tensors,
+fn accumulation(case: Case, growth: &Growth) -> Accumulation {
+    if growth.holder.is_none() && !case.digest.environment.has(Capability::Autograd) {
+        Accumulation::Unattributed
+    } else if growth.pins_storage() {
+        Accumulation::PinningViews
+    } else if growth.concatenates {
+        Accumulation::Concatenation
+    } else {
+        Accumulation::Tensors
     }
 }
 
-/// Results that are collected and then used, such as a test set's predictions, have an end. So has
-/// whatever is released again and again.
+/// `None` for graphs and garbage, which have rules of their own. Some growth has an end, and is
+/// only advice where there is ample room: results that are collected and then used, such as a test
+/// set's predictions, and whatever is released again and again.
 fn leak(case: Case, growth: &Growth) -> Option<(Accumulation, Severity)> {
     let has_end = (growth.usage == Usage::AtTheEnd || growth.resets > 0) && !growth.pins_storage();
     let severity =
         if has_end { Severity::Problem.unless_ample_room(case) } else { Severity::Problem };
-    (!growth.has_graph && !growth.is_garbage).then_some((how(case, growth), severity))
+    (!growth.has_graph && !growth.is_garbage).then_some((accumulation(case, growth), severity))
 }
 
-/// Growth that is no leak, or not surely one, where the user may not know how far it goes.
+/// Growth that is not known to be a leak, but may go further than the user expects.
 fn advice(case: Case, growth: &Growth) -> Option<(Accumulation, Severity)> {
     Severity::of_saving(case, growth.bytes).filter(|_| !growth.levelled_off)?;
     let how = match growth.max_length {
         Some(length) => Accumulation::Bounded(length),
-        None if growth.evidence != Evidence::Measured => how(case, growth),
+        None if growth.evidence != Evidence::Measured => accumulation(case, growth),
         None if growth.usage == Usage::Repeated && growth.lasts() && !growth.is_cache => {
             Accumulation::InUse
         }

@@ -9,7 +9,7 @@ use crate::{
     finding::{Finding, locations},
 };
 
-/// Fewer blocks are some results, and not one from each layer.
+/// Fewer blocks than this are not taken to be one from each layer.
 const FEWEST_LAYERS: u64 = 3;
 
 pub fn find(case: Case) -> Vec<Finding> {
@@ -22,7 +22,7 @@ pub fn find(case: Case) -> Vec<Finding> {
             (bytes as f64 * (1.0 - found.share)) as u64,
         )
     });
-    // Keys and values have a holder each, and one cause.
+    // Groups are summed, since keys and values have a holder each but one cause.
     let collected = [Unused::Cache, Unused::Layers].into_iter().filter_map(|what| {
         let dead = case.device.needed.iter().flat_map(|needed| &needed.dead);
         let mut all =
@@ -40,7 +40,7 @@ pub fn find(case: Case) -> Vec<Finding> {
     found.collect()
 }
 
-/// What a model collects from its layers in this step, and nothing reads afterwards.
+/// Whether a dead group is something that a model collected from its layers in this step, and what.
 pub fn collection(case: Case, Dead { group, is_old, .. }: &Dead) -> Option<Unused> {
     let is_collected = group
         .holder

@@ -5,11 +5,14 @@ use whyoom_model::digest::Group;
 use crate::{
     case::Case,
     cause::Cause,
-    finding::{Finding, MARKED_BYTES, Severity, locations},
+    finding::{Finding, PROBLEM_BYTES, Severity, locations},
 };
 
 /// Python's numbers become float64 scalars, so a little is normal.
 const NOTABLE_FLOAT64_SHARE: f64 = 0.01;
+/// `empty_cache()` is a habit if it runs in half of the training steps, taking a shorter run to
+/// have this many.
+const FEWEST_STEPS_JUDGED: u64 = 4;
 
 pub fn find(case: Case) -> Vec<Finding> {
     [float64(case), input_requires_grad(case), empty_cache(case)].into_iter().flatten().collect()
@@ -21,7 +24,7 @@ fn advice<'a>(
     group: &'a Group,
     saves: u64,
 ) -> Option<Finding<'a>> {
-    (group.bytes >= MARKED_BYTES).then(|| Finding {
+    (group.bytes >= PROBLEM_BYTES).then(|| Finding {
         holder: group.holder.as_ref(),
         locations: locations(group.place.innermost()),
         saves: Some(saves),
@@ -46,7 +49,8 @@ fn input_requires_grad(case: Case) -> Option<Finding> {
 
 fn empty_cache(case: Case) -> Option<Finding> {
     let calls = case.device.empty_cache.as_ref().filter(|calls| {
-        !calls.place.is_librarys && 2 * calls.steps >= case.digest.training_steps.max(4)
+        !calls.place.is_librarys
+            && 2 * calls.steps >= case.digest.training_steps.max(FEWEST_STEPS_JUDGED)
     })?;
     Some(Finding {
         locations: locations(calls.place.innermost()),

@@ -9,18 +9,21 @@ use crate::{
 };
 
 /// cuBLAS always takes a few dozen MiB, which dominates only runs too small to matter.
-const SMALLEST: u64 = 256 << 20;
-const MARKED_SHARE_OF_PEAK: f64 = 0.3;
+const SMALLEST_WORKSPACE: u64 = 256 << 20;
+/// Below this share, tensors and not workspaces are what sets the peak.
+const LARGE_SHARE_OF_PEAK: f64 = 0.3;
 
 pub fn find(case: Case) -> Vec<Finding> {
     let peak = &case.device.peak;
     let bytes = peak.breakdown[Role::Workspaces];
-    let is_marked = bytes >= SMALLEST && ratio(bytes, peak.allocated) >= MARKED_SHARE_OF_PEAK;
-    let Some(largest) = peak.sites.iter().find(|group| is_marked && group.role == Role::Workspaces)
+    let is_large =
+        bytes >= SMALLEST_WORKSPACE && ratio(bytes, peak.allocated) >= LARGE_SHARE_OF_PEAK;
+    let Some(largest) = peak.sites.iter().find(|group| is_large && group.role == Role::Workspaces)
     else {
         return Vec::new();
     };
-    // A trial takes only what is free, so by itself it harms nothing.
+    // cuDNN's trial of algorithms takes only what is free, so it does no harm unless the first step
+    // ran out.
     let only_at_first = case.device.peak_without_trial.is_some();
     let is_harmless =
         only_at_first && case.device.oom.as_ref().is_none_or(|oom| oom.moment.step > Some(0));
