@@ -4,7 +4,8 @@ use whyoom_trace::Fact;
 
 const FIXTURE: &[u8] = include_bytes!("../../tests/fixtures/v2/projected.whyoom");
 
-// Every three bytes are a place in a real stored projection, and its new value.
+// Each three bytes of input change a real stored projection: two give an offset in it, and the
+// third the new byte there.
 libfuzzer_sys::fuzz_target!(|edits: &[u8]| {
     let mut trace = whyoom_trace::open(FIXTURE.to_vec()).unwrap();
     for fact in &mut trace.facts {

@@ -1,6 +1,7 @@
 #![no_main]
 
-// A whole file, or a version, a count of events, the length of the facts, the facts and a span.
+// The input is either a whole file, or its parts in order: a version, the number of events, the
+// length of the facts, the facts, and a span.
 libfuzzer_sys::fuzz_target!(|data: &[u8]| match *data {
     [0x89, b'W', ..] => whyoom_fuzz::exercise(data),
     [version, a, b, c, d, ref sections @ ..] => {

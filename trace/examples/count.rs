@@ -1,4 +1,4 @@
-//! Decodes every event of a file and does nothing else: the floor for any analysis.
+//! Decodes every event of a file and does nothing else. No analysis can take less time than this.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let path = std::env::args_os().nth(1).ok_or("usage: count FILE")?;

@@ -1,4 +1,5 @@
-//! Sizes as people read and type them. Every unit is binary.
+//! Sizes as people read and type them. Every unit is binary: `1GB` means 1024³ bytes, as `1GiB`
+//! does.
 
 use std::{fmt, str::FromStr};
 

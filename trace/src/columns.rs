@@ -1,4 +1,5 @@
-//! Events stored column by column, so that a repeated step is a repeated run of bytes.
+//! Stores events column by column. A step that repeats is then a repeated run of bytes in each
+//! column, which compresses well.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,7 +8,7 @@ use crate::{
     Tables, Tick, Time, limits, varints::Varints,
 };
 
-/// The sections of a span. Like [`crate::Fact`], it only ever gains variants.
+/// The sections of a span. As with [`crate::Fact`], variants are only ever appended.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum SpanSection {
     Checkpoint(Checkpoint),
@@ -15,26 +16,31 @@ pub(crate) enum SpanSection {
 }
 
 impl SpanSection {
+    /// The tag of [`SpanSection::Events`].
     const EVENTS: u32 = 1;
+    /// The number of variants. A reader skips a section with a higher tag.
     pub const KNOWN: u32 = 2;
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Columns {
-    /// One per event: 0 takes the next note, `2 * site + 2` allocates, `2 * age + 1` frees.
+    /// One for each event. 0 stands for the next of `notes`, `2 * site + 2` for an allocation, and
+    /// `2 * age + 1` for a free, where `age` is the number of blocks allocated since the freed one.
     codes: Vec<u64>,
+    /// This and the next three columns have one entry for each allocation.
     shapes: Vec<u32>,
     nodes: Vec<u32>,
+    /// The block's size less the bytes that its shape requests.
     paddings: Vec<u64>,
     addresses: Vec<u64>,
     notes: Vec<Note>,
     /// Events and milliseconds since the previous tick of the span.
     ticks: Vec<(u64, u64)>,
-    /// One per free, without the zeros at its end. Version 1 has no such column.
+    /// Each free's `idle`, without the zeros at the column's end. Version 1 has no such column.
     idles: Vec<u64>,
 }
 
-/// What carries over from one section of a span to the next.
+/// How far encoding or decoding has got. It carries over from one section of a span to the next.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cursor {
     pub position: Position,
@@ -50,6 +56,7 @@ impl Cursor {
 }
 
 impl Columns {
+    /// `requested` has each shape's requested bytes.
     pub fn encode(events: &[Event], ticks: &[Tick], requested: &[u64], at: &mut Cursor) -> Self {
         let mut columns = Columns::default();
         for event in events {
@@ -73,9 +80,8 @@ impl Columns {
             };
             columns.codes.push(code);
         }
-        columns
-            .idles
-            .truncate(columns.idles.iter().rposition(|&idle| idle > 0).map_or(0, |at| at + 1));
+        let last_nonzero = columns.idles.iter().rposition(|&idle| idle > 0);
+        columns.idles.truncate(last_nonzero.map_or(0, |index| index + 1));
         at.position += events.len() as u64;
         for &tick in ticks {
             let millis = tick.millis.saturating_sub(at.tick.millis);
@@ -86,7 +92,7 @@ impl Columns {
     }
 }
 
-/// [`Columns`] as they lie in an unpacked span.
+/// [`Columns`] as they are read: in place, from the bytes of an unpacked span.
 pub(crate) struct Stored<'a> {
     codes: Varints<'a>,
     shapes: Varints<'a>,
@@ -98,7 +104,7 @@ pub(crate) struct Stored<'a> {
     ticks: Vec<(u64, u64)>,
 }
 
-const WRONG: Error = Error::Damaged("an event is out of range");
+const OUT_OF_RANGE: Error = Error::Damaged("an event is out of range");
 
 impl<'a> Stored<'a> {
     /// `None` for a section of another kind.
@@ -112,7 +118,7 @@ impl<'a> Stored<'a> {
         let ((notes, ticks), mut rest): ((Vec<Note>, _), _) = postcard::take_from_bytes(rest)?;
         let idles = if rest.is_empty() { Varints::default() } else { Varints::take(&mut rest)? };
         if notes.iter().filter_map(Note::site).any(|site| site.index() >= tables.sites.len()) {
-            return Err(WRONG);
+            return Err(OUT_OF_RANGE);
         }
         Ok(Some(Stored { codes, shapes, nodes, paddings, addresses, idles, notes, ticks }))
     }
@@ -125,7 +131,8 @@ impl<'a> Stored<'a> {
         }
     }
 
-    /// Calls `visit` with each event before position `end`. Every index in them is in range.
+    /// Calls `visit` with each event before position `end`, once its site and shape have been
+    /// checked to be in the tables.
     #[inline]
     pub fn decode(
         self,
@@ -149,11 +156,13 @@ impl<'a> Stored<'a> {
             && let Some(code) = codes.next()
         {
             if code & 1 == 1 {
-                let Some(id) = at.next_block.checked_sub(code / 2 + 1) else { return Err(WRONG) };
+                let Some(id) = at.next_block.checked_sub(code / 2 + 1) else {
+                    return Err(OUT_OF_RANGE);
+                };
                 let idle = idles.next().unwrap_or(0).min(at.next_block - id - 1);
                 visit(at.position, Event::Free { block: BlockId(id), idle })?;
             } else if code == 0 {
-                visit(at.position, Event::Note(notes.next().ok_or(WRONG)?))?;
+                visit(at.position, Event::Note(notes.next().ok_or(OUT_OF_RANGE)?))?;
             } else {
                 let (
                     Some(shape @ ..=0xffff_ffff),
@@ -162,12 +171,12 @@ impl<'a> Stored<'a> {
                     Some(address),
                 ) = (shapes.next(), nodes.next(), paddings.next(), addresses.next())
                 else {
-                    return Err(WRONG);
+                    return Err(OUT_OF_RANGE);
                 };
                 let (Some(known), Some(site)) =
                     (tables.shapes.get(shape as usize), site_in(code, tables))
                 else {
-                    return Err(WRONG);
+                    return Err(OUT_OF_RANGE);
                 };
                 let (id, shape) = (BlockId(at.next_block), ShapeId(shape as u32));
                 at.next_block += 1;
@@ -192,9 +201,9 @@ impl<'a> Stored<'a> {
         for code in self.codes.take((end - at.position).min(u32::MAX.into()) as usize) {
             let time = Time { position: at.position, next_block: BlockId(at.next_block) };
             if code == 0 {
-                visit(time, Occurrence::Note(notes.next().ok_or(WRONG)?));
+                visit(time, Occurrence::Note(notes.next().ok_or(OUT_OF_RANGE)?));
             } else if code & 1 == 0 {
-                visit(time, Occurrence::Alloc(site_in(code, tables).ok_or(WRONG)?));
+                visit(time, Occurrence::Alloc(site_in(code, tables).ok_or(OUT_OF_RANGE)?));
                 at.next_block += 1;
             }
             at.position += 1;
@@ -203,6 +212,7 @@ impl<'a> Stored<'a> {
     }
 }
 
+/// The site of an allocation's code, if the tables have it.
 #[inline]
 fn site_in(code: u64, tables: &Tables) -> Option<SiteId> {
     let index = (code / 2).checked_sub(1)?;

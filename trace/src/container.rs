@@ -15,7 +15,7 @@ pub(crate) const WINDOW_LOG: u32 = 23;
 
 /// Chunk tags. A reader skips any other.
 pub(crate) mod tag {
-    /// Continues the file's one zstd frame of facts.
+    /// All of a file's chunks with this tag together make one zstd frame.
     pub const FACTS_ZSTD: u8 = 1;
     pub const SPAN_START_ZSTD: u8 = 2;
     pub const SPAN_MORE_ZSTD: u8 = 3;
@@ -60,7 +60,7 @@ pub(crate) fn write_chunk(out: &mut Vec<u8>, tag: u8, payload: &[u8]) {
 pub(crate) struct Chunk<'a> {
     pub tag: u8,
     pub payload: &'a [u8],
-    /// Of the whole chunk, tag to checksum.
+    /// The length of the whole chunk, from its tag to its checksum.
     pub length: usize,
 }
 
@@ -72,12 +72,14 @@ pub(crate) fn read_chunk(bytes: &[u8]) -> Option<Chunk<'_>> {
     sound.then_some(Chunk { tag, payload, length: checked.len() + 4 })
 }
 
-/// A span chunk's payload starts with the positions that it covers, uncompressed.
+/// Splits a span chunk's payload into its first position and number of events, which are not
+/// compressed, and the rest.
 pub(crate) fn split_span_payload(payload: &[u8]) -> Result<((Position, u64), &[u8])> {
     Ok(postcard::take_from_bytes(payload)?)
 }
 
-/// Appends a length, then the enum: postcard starts that with the variant's index, its tag.
+/// Appends a section: its length, and then the enum. Postcard starts an enum with its variant's
+/// index, which serves as the section's tag.
 pub(crate) fn write_section(out: &mut Vec<u8>, section: &impl Serialize) {
     let body = encode(section);
     out.extend(encode(&(body.len() as u64)));
@@ -89,6 +91,7 @@ pub(crate) struct Section<'a> {
 }
 
 impl<'a> Section<'a> {
+    /// The section's bytes, unless they are past the limit.
     pub fn within(&self, (what, limit): Limit) -> Result<&'a [u8]> {
         if self.body.len() > limit { Err(limits::too_large(what, limit)) } else { Ok(self.body) }
     }
@@ -98,7 +101,8 @@ impl<'a> Section<'a> {
     }
 }
 
-/// Takes sections off `bytes` up to and including the next one whose tag is below `known`.
+/// Takes the next section off `bytes`. It skips those that a later release has added, whose tags
+/// are `known` or higher.
 pub(crate) fn next_section<'a>(bytes: &mut &'a [u8], known: u32) -> Result<Option<Section<'a>>> {
     while !bytes.is_empty() {
         let (body, rest) = postcard::take_from_bytes::<&[u8]>(bytes)?;

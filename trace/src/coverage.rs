@@ -1,22 +1,25 @@
-//! How much of each large block its readers span. A view of one row is a read of one row.
+//! Coverage: how many of a large block's elements operators are given to read. An operator that
+//! gets a view of one row counts as reading that row only.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use crate::{BlockId, Position, SiteId, records};
 
-/// Smaller blocks are left out.
+/// Coverage is not counted for smaller blocks, which are many and matter little.
 pub(crate) const SMALLEST: u64 = 256 << 10;
+/// How many live blocks one [`Coverage`] lists.
 const MOST_BLOCKS: usize = 32;
 
 records! {
     /// All figures count elements.
     pub struct Coverage {
-        /// Where the counts of `blocks` begin and end.
+        /// The stretch of the run whose reads `blocks` counts.
         pub start: Position,
         pub end: Position,
-        /// Of the blocks made and freed since the last such fact. Each counts as read once at most.
+        /// Sums over the blocks that were allocated and freed since the last `Coverage`. A block
+        /// that was read several times counts no more than its own size.
         pub sites: Vec<SiteCoverage>,
-        /// The largest that are alive.
+        /// The largest live blocks.
         pub blocks: Vec<BlockCoverage>,
     }
 
@@ -33,6 +36,7 @@ records! {
     }
 }
 
+/// Collects the next [`Coverage`].
 #[derive(Default)]
 pub(crate) struct Tally {
     pub start: Position,

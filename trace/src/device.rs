@@ -16,7 +16,8 @@ pub enum Device {
     Mps,
     /// The host's page-locked memory.
     Pinned,
-    /// Any other, by its `c10::DeviceType`. All of one type's devices count as one.
+    /// Any other kind of device, by its `c10::DeviceType`. All devices of one such type count as
+    /// one.
     Other(u8),
 }
 
@@ -38,7 +39,8 @@ impl Device {
         }
     }
 
-    /// Small for the usual devices.
+    /// A number below [`Device::COUNT`], for arrays by device. The CPU and CUDA devices come first,
+    /// so that such arrays are usually short.
     #[inline]
     pub fn index(self) -> usize {
         match self {

@@ -3,8 +3,10 @@
 use crate::{File, Secret, Text, open_enum, records};
 
 open_enum! {
-    /// For telling the reader. What a trace can answer is a matter of its [`Capability`]s.
+    /// How a trace was made. Reports name it, but code that needs some kind of fact asks for a
+    /// [`Capability`] instead.
     pub enum Origin {
+        /// Recorded by whyoom's own hooks.
         Hooks,
         /// Recorded by draining PyTorch's own memory history.
         History,
@@ -19,9 +21,11 @@ open_enum! {
         Shapes,
         /// Backward calls are noted, and grad mode and autograd's nodes are counted.
         Autograd,
+        /// The program's variables were searched for the tensors that they hold.
         Holders,
         /// Blocks and segments have their real addresses.
         Addresses,
+        /// In some windows, every read of a block was seen.
         Reads,
     }
 }
@@ -47,18 +51,20 @@ records! {
 
     /// This process's place in a distributed job.
     pub struct Membership {
-        /// The same in all of one launch's processes. Empty if the launcher gave none.
+        /// An id that all processes of one launch share. Empty if the launcher gave none.
         pub job: Secret,
         pub rank: u32,
         pub world_size: Option<u32>,
         pub host: Secret,
-        /// When the recording began, in milliseconds since 1970. It lines the ranks' ticks up.
+        /// When the recording began, in milliseconds since 1970. It aligns the clocks of different
+        /// ranks.
         pub started: Option<u64>,
     }
 }
 
 impl Environment {
-    /// With what this origin always sees. Reads depend on the version of torch, and are left out.
+    /// An environment with the capabilities that this origin always has. [`Capability::Reads`]
+    /// depends on the version of torch, so it is not among them.
     pub fn of(origin: Origin) -> Self {
         use Capability::*;
         let capabilities = match origin {

@@ -1,4 +1,4 @@
-//! What happened, in order.
+//! A trace's events: allocations, frees and rarer notes, in the order in which they happened.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +11,8 @@ pub enum Event {
         block: Block,
         nodes: u32,
     },
-    /// `idle` is the number of allocations since its last read, or 0 if reads were not watched.
+    /// `idle` is the number of allocations since the block was last read, or 0 if reads were not
+    /// watched.
     Free {
         block: BlockId,
         idle: u64,
@@ -19,14 +20,15 @@ pub enum Event {
     Note(Note),
 }
 
-/// An event other than a free, with only its place in the program.
+/// An allocation or a note, with only what shows where the program was. These decode faster than
+/// whole events.
 #[derive(Clone, Copy)]
 pub enum Occurrence<'a> {
     Alloc(SiteId),
     Note(&'a Note),
 }
 
-/// The moment before an event, by both of a trace's clocks.
+/// The moment before an event, counted both in events and in allocations.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Time {
     pub position: Position,
@@ -40,7 +42,7 @@ pub struct Block {
     pub shape: ShapeId,
     /// What the allocator counts as allocated: the requested bytes and its padding.
     pub size: u64,
-    /// 0 on the CPU, where addresses explain nothing and would cost the most to store.
+    /// 0 on the CPU. Addresses explain nothing there, and would be the largest part of the file.
     pub address: u64,
 }
 
@@ -51,7 +53,7 @@ pub struct Segment {
     pub address: u64,
     pub size: u64,
     pub stream: u64,
-    /// Pages mapped into an expandable segment.
+    /// It is a range of pages that were mapped into an expandable segment.
     pub expandable: bool,
 }
 
@@ -74,7 +76,8 @@ pub enum Note {
         nodes: u32,
         options: BackwardOptions,
     },
-    /// `ages` are those of the newest and the oldest node run, in nodes made since, at the start.
+    /// `ages` belong to the newest and the oldest node that the call ran. A node's age is the
+    /// number of nodes made after it, by the start of the call.
     BackwardEnd {
         nodes_run: u32,
         ages: Option<(u64, u64)>,
@@ -83,7 +86,7 @@ pub enum Note {
         site: SiteId,
     },
     OptimizerEnd,
-    /// Only collections that free a block are noted.
+    /// A run of Python's garbage collector. Only those that free a block are noted.
     CollectionStart {
         generation: u8,
     },
@@ -92,7 +95,8 @@ pub enum Note {
     Fetch {
         site: SiteId,
     },
-    /// The next allocation is the first of a new call of a model, from outside any other.
+    /// The next allocation is the first in a new call of a model. Calls of modules inside it are
+    /// not noted.
     ModelCall,
     /// The program says that a step starts, as with a profiler's `step()`.
     Step,
@@ -111,8 +115,8 @@ pub struct BackwardOptions {
     pub accumulates: bool,
 }
 
-/// A freed block that another stream may still be using, after `record_stream`. Its address
-/// cannot be given out again until a second such note says that it `is_done`.
+/// A block that was freed while another stream may still be using it, as after `record_stream`. Its
+/// address cannot be reused until a second such note says that the stream `is_done`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Awaiting {
     pub device: Device,
@@ -122,7 +126,8 @@ pub struct Awaiting {
 }
 
 impl Awaiting {
-    /// The kinds of [`Note::Extension`]: not done, and done.
+    /// The `kind` of the [`Note::Extension`] that stores it: the first while it waits, and the
+    /// second once it is done.
     const KINDS: [u32; 2] = [1, 2];
 
     pub fn note(ordinal: u8, address: u64, size: u64, is_done: bool) -> Note {

@@ -1,11 +1,12 @@
-//! Blanks the strings and comments of a line of Python, and finds the keys that it spells.
+//! Blanks the strings and comments in a line of Python, and finds the dictionary keys that it has
+//! as literals.
 //!
-//! A trace has single lines, which may be cut short or lie inside a longer string. Whatever cannot
-//! be shown to be code goes.
+//! A trace has only single lines, which may be cut short or lie inside a longer string. So whatever
+//! cannot be shown to be code is blanked.
 
 /// What stands for the text that was taken out.
 pub const BLANK: &str = "…";
-/// Strings inside the braces of strings.
+/// How deep strings may nest inside the braces of f-strings. A line with more is blanked whole.
 const DEEPEST_NESTING: usize = 8;
 
 /// `load("a", d["b"])  # c` becomes `load("…", d["…"])`.
@@ -19,7 +20,8 @@ pub fn without_free_text(line: &str) -> String {
     shown.collect::<String>().trim_end().into()
 }
 
-/// `val`, of `log["val"].append(x)`. Not `a` of `x = ["a"]`, which is a list.
+/// The string literals that are used as subscripts: `val` in `log["val"].append(x)`, but not `a` in
+/// `x = ["a"]`, which is a list.
 pub fn subscripts(line: &str) -> Vec<&str> {
     let pieces = pieces(line).unwrap_or_default();
     let key = |three: &[Piece<'_>]| match three {
@@ -43,7 +45,8 @@ enum Piece<'a> {
     String { quote: char, text: &'a str },
 }
 
-/// Without the comment. `None` if the line may have begun inside a string.
+/// Splits a line into code and strings, and drops its comment. `None` if the line may have begun
+/// inside a string.
 fn pieces(line: &str) -> Option<Vec<Piece<'_>>> {
     if line.contains("\"\"\"") || line.contains("'''") {
         return None;
@@ -59,7 +62,8 @@ fn pieces(line: &str) -> Option<Vec<Piece<'_>>> {
     }
 }
 
-/// With both quotes. `text` starts with the first, and `before` ends with any prefix such as `f`.
+/// The length of the string that `text` starts with, counting both quotes. `before` is the code
+/// before it, which ends with any prefix such as `f`.
 fn string_length(before: &str, text: &str, nesting: usize) -> Option<usize> {
     let prefix = before.rsplit(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
     let has_fields =

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::{BlockId, Censor, Code, File, Name, Position, Redact, SiteId, open_enum, records};
 
 open_enum! {
+    /// Why a search for holders ran.
     pub enum Occasion {
         Schedule,
         Peak,
@@ -89,7 +90,7 @@ records! {
         pub source: Code,
     }
 
-    /// What held what at one moment.
+    /// One search from the program's variables: what held which blocks at one moment.
     pub struct Search {
         pub position: Position,
         pub occasion: Occasion,
@@ -98,43 +99,51 @@ records! {
         pub holders: Vec<Holder>,
     }
 
+    /// One path from a variable, and the tensors at its end.
     pub struct Holder {
         pub path: Path,
         pub kind: TensorKind,
-        /// No variable reaches it: it waits for the garbage collector.
+        /// No variable reaches the tensors: they are in a reference cycle, and wait for the garbage
+        /// collector.
         pub unreachable: bool,
         pub tensors: u64,
-        /// The bytes that those tensors show, which for views is less than they keep alive.
+        /// The bytes of those tensors' own elements. For views, that is less than the storage that
+        /// they keep alive.
         pub visible_bytes: u64,
         /// The length of the container on the path, and its `maxlen` if it has one.
         pub length: Option<u64>,
         pub max_length: Option<u64>,
-        /// Autograd nodes that no holder of an older tensor reaches.
+        /// The autograd nodes that its tensors keep alive. A node that several holders reach counts
+        /// for the one with the oldest tensor.
         pub nodes: u64,
         /// Backward calls since the oldest of those nodes was made.
         pub backwards_since: u32,
         pub blocks: Vec<Held>,
         /// Lines that write to it, likeliest first.
         pub writes: Vec<SourceLine>,
-        /// In the source, its name leads to the argument of a backward call.
+        /// In the source code, its value flows into a backward call.
         pub feeds_backward: bool,
-        /// Other variables that keep some of the same. Only [`Occasion::Now`] looks for them.
+        /// Other variables that keep some of the same blocks. Only [`Occasion::Now`] looks for
+        /// them.
         pub others: Vec<Path>,
     }
 
     /// The blocks of one site that a holder keeps alive.
     pub struct Held {
         pub site: SiteId,
+        /// The blocks are saved in the graph of the holder's tensors, and are not those tensors'
+        /// own.
         pub through_graph: bool,
         pub count: u64,
         pub bytes: u64,
-        /// The oldest of them, as the number of allocations made since.
+        /// The age of the oldest block, as the number of allocations made since.
         pub age: u64,
         /// Empty in a trace of version 1.
         pub ids: BlockIds,
     }
 
-    /// Ascending, each stored as its distance from the one before.
+    /// Ids in ascending order. Each is stored as its distance from the one before, which takes
+    /// fewer bytes.
     pub struct BlockIds {
         pub gaps: Vec<u64>,
     }
@@ -164,7 +173,7 @@ impl Path {
         Path { parts: parts.into_iter().map(part).collect() }
     }
 
-    /// Up to and with the first container's items, or all of it.
+    /// The path up to and including its first `[*]`, or the whole path if it has none.
     pub fn container(&self) -> &[Part] {
         self.parts.split_inclusive(|part| part.link == Link::Items).next().unwrap_or_default()
     }

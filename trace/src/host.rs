@@ -3,25 +3,29 @@
 use crate::{Path, Position, SourceLine, records};
 
 records! {
+    /// What the operating system says about the host's memory at one moment.
     #[derive(Copy)]
     pub struct HostReading {
         pub position: Position,
-        /// This process's, as `top` shows it.
+        /// This process's resident memory, as `top` shows it.
         pub resident: u64,
-        /// This process's and its children's, without mapped files. A shared page counts once.
+        /// The memory of this process and its children, without mapped files. A shared page counts
+        /// once.
         pub used: u64,
-        /// The children's part of that.
+        /// The children's part of `used`.
         pub by_workers: u64,
-        /// The cgroup's, or else the machine's.
+        /// The cgroup's limit, or else the machine's memory.
         pub limit: Option<u64>,
-        /// Of `/dev/shm`, by all processes.
+        /// What all processes together use of `/dev/shm`.
         pub shared: u64,
         pub shared_limit: Option<u64>,
     }
 
-    /// What a search found in Python's containers and arrays, beside recorded blocks.
+    /// What a search found in Python's containers and arrays, apart from the tensors that the trace
+    /// has as blocks.
     pub struct HostSearch {
-        /// A worker knows only the time since the recording began.
+        /// `None` in a DataLoader's worker, which knows only `millis`, the time since the recording
+        /// began.
         pub position: Option<Position>,
         pub millis: u64,
         /// The id of a DataLoader's first worker, and how many workers that loader has.
@@ -35,7 +39,7 @@ records! {
     pub struct HostHolder {
         pub path: Path,
         pub writes: Vec<SourceLine>,
-        /// Scaled up from a sample of its items.
+        /// An estimate, scaled up from a sample of the container's items.
         pub bytes: u64,
         pub length: Option<u64>,
         pub max_length: Option<u64>,

@@ -4,9 +4,11 @@ use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
 
-/// An interner forgets what it has seen past this, which bounds the recorder's memory.
+/// An interner remembers at most this many values, which bounds the recorder's memory. A value that
+/// it has forgotten gets a second entry when it comes again.
 pub const INTERNED: usize = 100_000;
-/// For each of the five tables. The rest of [`crate::limits::FACT_BYTES`] is for facts.
+/// The most bytes in each of the five tables. The rest of [`crate::limits::FACT_BYTES`] is for
+/// facts.
 pub(crate) const TABLE_BYTES: usize = 16 << 20;
 
 pub(crate) struct Interner<T> {
@@ -22,7 +24,8 @@ impl<T> Default for Interner<T> {
 }
 
 impl<T: Clone + Default + Eq + Hash> Interner<T> {
-    /// A full table forgets nothing, so that its coarse values are added only once.
+    /// Forgets all values once there are `most`. It never does once the table is full, or the
+    /// coarse values would be added again and again.
     pub fn forget_past(&mut self, most: usize) {
         if !self.is_full() && self.ids.len() >= most {
             self.ids.clear();
@@ -33,8 +36,11 @@ impl<T: Clone + Default + Eq + Hash> Interner<T> {
         self.bytes >= TABLE_BYTES
     }
 
-    /// `bytes` is at least what `value` takes in the file. Once the table is full, a new value is
-    /// replaced by a `coarse` one, of which there must be few.
+    /// The id of `value`, which is added to `unwritten` if it is new. `bytes` is at least what it
+    /// takes in the file.
+    ///
+    /// Once the table is full, a new value is replaced by its `coarse` form. There must be few such
+    /// forms.
     pub fn intern(
         &mut self,
         mut value: T,

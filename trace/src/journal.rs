@@ -15,16 +15,18 @@ use crate::{
     limits,
 };
 
-/// Short enough to decode while the user zooms, long enough that checkpoints cost little.
+/// The usual length of a span. It is short enough to decode while the user zooms, and long enough
+/// that the checkpoint at each span's start costs little.
 const SPAN_EVENTS: u64 = 1 << 20;
 /// With very many live blocks, spans stretch so that checkpoints stay a small share of the file.
 const SPAN_EVENTS_PER_LIVE_BLOCK: u64 = 8;
-/// But not past what a reader unpacks: see [`limits::SPAN_BYTES`].
+/// No span stretches further than this, so that a reader can unpack it: see [`limits::SPAN_BYTES`].
 const LONGEST_SPAN: u64 = 1 << 23;
-/// Blocks in one [`Reads`], so that the hundred or so of a long run stay within a reader's limits.
+/// The most blocks in one [`Reads`]. A long run has about a hundred of those, which must together
+/// stay within a reader's limits.
 const MOST_LISTED: usize = 50_000;
-/// A peak is notable if it passes the last notable one by this part.
-const NOTABLE_RISE: u64 = 64;
+/// A new peak is notable if it passes the last notable one by that peak divided by this: about 2%.
+const NOTABLE_RISE_DIVISOR: u64 = 64;
 
 /// A [`Block`] without its address, which is its key.
 #[derive(Clone, Copy)]
@@ -35,18 +37,22 @@ struct Live {
     size: u64,
     /// The next block's id when it was last read, or [`EXPORTED`].
     last_read: u64,
-    /// The elements that its readers have spanned, and the phases that they were in.
-    spanned: u64,
+    /// How many of its elements operators were given, summed over all of them.
+    elements_read: u64,
+    /// The phases that those operators ran in.
     phases: EnumSet<Phase>,
 }
 
-/// Code whose reads cannot be seen has the block, so it may be read at any time.
+/// The `last_read` of a block that was handed to code whose reads cannot be seen, such as NumPy. It
+/// may be read at any time.
 const EXPORTED: u64 = u64::MAX;
 
 #[derive(Default)]
-struct Memory {
+struct DeviceBlocks {
+    /// By address.
     blocks: FxHashMap<u64, Live>,
     allocated: u64,
+    /// A total above this is a notable peak.
     next_notable: u64,
 }
 
@@ -57,19 +63,21 @@ pub struct Journal {
     stacks: Interner<Stack>,
     sites: Interner<Site>,
     shapes: Interner<Shape>,
+    /// The table entries that are in no batch yet.
     unwritten: Tables,
     batch: Batch,
     /// By [`Device::index`].
-    memories: Vec<Memory>,
+    memories: Vec<DeviceBlocks>,
     segments: Segments,
     position: Position,
     next_block: u64,
     span_start: Position,
+    /// The first span has its checkpoint.
     started: bool,
     has_full_table: bool,
-    /// Since when every read has been reported, if that is so.
+    /// The start of the window in which every read is reported. `None` between windows.
     watched_from: Option<Time>,
-    /// By shape, but for the implied first.
+    /// The number of elements in each shape, starting with shape 1.
     elements: Vec<u64>,
     coverage: coverage::Tally,
 }
@@ -89,12 +97,14 @@ impl Journal {
         FrameId(self.frames.intern(frame, 16, |_| Frame::default(), &mut self.unwritten.frames))
     }
 
-    /// The stack of `frames`, outermost first. The middle of too deep a one is left out.
+    /// The stack of `frames`, which come outermost first. If there are too many, those in the
+    /// middle are left out.
     pub fn stack(&mut self, frames: &[FrameId]) -> StackId {
         let (outer, inner) = frames.split_at(frames.len().min(limits::STACK_DEPTH / 2));
         let inner = &inner[inner.len().saturating_sub(limits::STACK_DEPTH / 2)..];
         outer.iter().chain(inner).fold(StackId::NONE, |caller, &frame| {
             let (stack, stacks) = (Stack { caller, frame }, &mut self.unwritten.stacks);
+            // A full table gives id 0 for a new stack. The caller's stack then stands in for it.
             StackId(self.stacks.intern(stack, 8, |_| Stack::default(), stacks).max(caller.0))
         })
     }
@@ -163,7 +173,7 @@ impl Journal {
     pub fn alloc(&mut self, device: Device, address: u64, block: NewBlock) -> BlockId {
         let NewBlock { site, shape, size, nodes } = block;
         if self.memories.len() <= device.index() {
-            self.memories.resize_with(device.index() + 1, Memory::default);
+            self.memories.resize_with(device.index() + 1, DeviceBlocks::default);
         }
         let live = Live {
             id: BlockId(self.next_block),
@@ -171,13 +181,14 @@ impl Journal {
             shape,
             size,
             last_read: self.next_block + 1,
-            spanned: 0,
+            elements_read: 0,
             phases: EnumSet::empty(),
         };
         let memory = &mut self.memories[device.index()];
         memory.allocated = memory.allocated.wrapping_add(size);
         if memory.allocated > memory.next_notable {
-            memory.next_notable = memory.allocated.saturating_add(memory.allocated / NOTABLE_RISE);
+            memory.next_notable =
+                memory.allocated.saturating_add(memory.allocated / NOTABLE_RISE_DIVISOR);
             self.batch.is_notable = true;
         }
         if let Some(stale) = memory.blocks.insert(address, live) {
@@ -209,12 +220,13 @@ impl Journal {
         self.read_until(device, address, self.next_block)
     }
 
-    /// An operator is given this many of the block's elements. Returns the block's shape.
+    /// Counts that an operator was given this many elements of the block at `address`. Returns the
+    /// block's shape.
     #[inline]
     pub fn span(&mut self, device: Device, address: u64, elements: u64, phase: Phase) -> ShapeId {
         let memory = self.memories.get_mut(device.index());
         memory.and_then(|memory| memory.blocks.get_mut(&address)).map_or(ShapeId::NONE, |live| {
-            live.spanned = live.spanned.saturating_add(elements);
+            live.elements_read = live.elements_read.saturating_add(elements);
             live.phases |= phase;
             live.shape
         })
@@ -228,18 +240,19 @@ impl Journal {
 
     fn coverage_of(&self, live: &Live) -> BlockCoverage {
         let elements = live.shape.index().checked_sub(1).map_or(0, |at| self.elements[at]);
-        let read = if live.last_read == EXPORTED { u64::MAX } else { live.spanned };
+        let read = if live.last_read == EXPORTED { u64::MAX } else { live.elements_read };
         BlockCoverage { block: live.id, elements, read }
     }
 
-    /// Counts the spans of the live blocks' readers from now.
+    /// Starts each live block's count of elements read again from zero.
     pub fn restart_coverage(&mut self) {
         self.coverage.start = self.position;
         let live = self.memories.iter_mut().flat_map(|memory| memory.blocks.values_mut());
-        live.for_each(|live| live.spanned = 0);
+        live.for_each(|live| live.elements_read = 0);
     }
 
-    /// The block at `address` goes to code whose reads cannot be seen.
+    /// The block at `address` is handed to code whose reads cannot be seen, so it is never taken to
+    /// be dead.
     pub fn export(&mut self, device: Device, address: u64) {
         self.read_until(device, address, EXPORTED)
     }
@@ -291,8 +304,8 @@ impl Journal {
         self.watched_from = None;
     }
 
-    /// Makes all that has happened the state at the start, with no history. Nothing may have been
-    /// written yet.
+    /// Drops the events so far, and makes their result the trace's starting state. Call it only
+    /// before the first batch is taken.
     pub fn forget_history(&mut self) {
         (self.position, self.started) = (0, true);
         self.batch.events.clear();
@@ -365,7 +378,7 @@ impl Journal {
         batch
     }
 
-    /// Only right after [`Journal::take_batch`].
+    /// Starts a new span with the next batch. Call it only right after [`Journal::take_batch`].
     pub fn start_span(&mut self) {
         self.batch.checkpoint = Some(self.checkpoint());
         self.span_start = self.position;

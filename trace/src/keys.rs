@@ -1,4 +1,5 @@
-//! Which keys may be shared. One that the source does not spell may have been read from data.
+//! Decides which dictionary keys a shared trace may keep. A key that is not written in the source
+//! may have come from the user's data, as a person's name might.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -7,12 +8,14 @@ use crate::{
     free_text::{subscripts, without_free_text},
 };
 
-/// A key this short numbers a layer, and the analysis goes by that.
+/// A number of at most this many digits is kept. It is a layer's index, which the analysis needs.
 const LONGEST_INDEX: usize = 3;
 
 pub struct Keys {
+    /// The keys that the source has as literals.
     subscripts: FxHashSet<String>,
-    /// Unspelled keys that serve as names of attributes or modules, each with a number of its own.
+    /// Keys that are not in the source, and that became names of attributes or modules. Each has
+    /// the number that replaces it.
     in_names: FxHashMap<String, usize>,
 }
 
@@ -40,11 +43,12 @@ impl Keys {
         Keys { subscripts, in_names: keys.into_iter().zip(1..).collect() }
     }
 
-    pub fn is_spelled(&self, key: &str) -> bool {
+    pub fn is_in_source(&self, key: &str) -> bool {
         self.subscripts.contains(key)
     }
 
-    /// `model.heads.key1.weight`, of `model.heads.Jane.weight`.
+    /// Replaces such keys in a dotted name: `model.heads.Jane.weight` becomes
+    /// `model.heads.key1.weight`.
     pub fn replace_in_name(&self, name: &str) -> String {
         let replaced = |part: &str| self.in_names.get(part).map(|number| format!("key{number}"));
         let parts = name.split('.').map(|part| replaced(part).unwrap_or(part.into()));

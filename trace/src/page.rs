@@ -5,10 +5,11 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 /// Each embedded trace is a data block that starts like this. Browsers never run one.
 pub const TRACE_OPENING: &str = "<script type=\"application/x-whyoom\">";
 
-/// A block like this before it holds the trace's name.
+/// The opening of the block that holds a trace's name. It comes right before that trace's block.
 const NAME_OPENING: &str = "<script type=\"application/x-whyoom-name\">";
 
-/// The built page may fetch a trace that its fragment names. A page with a trace inside may not.
+/// The two content security policies. The page as built may fetch a trace that its address names,
+/// while a page with a trace inside may make no request.
 const HOSTED_POLICY: &str = "connect-src * data:; worker-src blob: 'self'";
 const OFFLINE_POLICY: &str = "connect-src 'none'; worker-src blob:";
 
@@ -20,7 +21,8 @@ pub fn hosted(page: &str) -> String {
     page.replacen("<html ", HOSTED_MARK, 1)
 }
 
-/// `page` with `files` inside, unable to make any request. They may have `names`.
+/// A copy of `page` that has `files` inside and can make no request. `names` has their names, and
+/// may be shorter.
 pub fn with_traces(page: &str, files: &[Vec<u8>], names: &[String]) -> String {
     let block =
         |opening: &str, bytes: &[u8]| format!("{opening}{}</script>\n", STANDARD.encode(bytes));

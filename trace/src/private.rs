@@ -1,7 +1,7 @@
 //! Text that may be private, in types that say how to redact it.
 //!
 //! Every field of a [`records!`](crate::records) struct must implement [`Redact`], and `String`
-//! does not. So a new field of text does not compile until it says which kind it is.
+//! does not. So a new field of text does not compile until it has one of the types here.
 
 use std::{fmt, ops::Deref};
 
@@ -64,7 +64,7 @@ macro_rules! private_text {
 private_text! {
     /// Chosen by the program's author: a variable, function, class or module.
     Name => name,
-    /// A mark, which may hold any string that the program had.
+    /// A mark's label, which may be any string that the program had.
     Label => label,
     /// The path of a source file.
     File => file,
@@ -78,7 +78,7 @@ private_text! {
     Secret => secret
 }
 
-/// Says of types that they hold no text.
+/// Declares that these types hold no text, so that redaction leaves them as they are.
 #[macro_export]
 macro_rules! textless {
     ($($kind:ty),*) => {$(impl $crate::Redact for $kind {})*};

@@ -17,19 +17,19 @@ use crate::{
 #[derive(Clone)]
 pub struct Trace {
     pub tables: Tables,
-    /// All but those that went into `tables`.
+    /// Every fact, except those that were merged into `tables`.
     pub facts: Vec<Fact>,
     /// False if the file ends in a chunk that is cut short or fails its checksum.
     pub intact: bool,
-    /// Its name in the archive that it came in. It is not part of the trace.
+    /// The file's name in the archive that it came in. The name is not stored in the trace.
     pub member: Option<String>,
     file: Rc<Vec<u8>>,
     spans: Vec<SpanIndex>,
     unpacked: Rc<RefCell<Unpacked>>,
 }
 
-/// The span that was unpacked last. Zooming asks for it again, and the next one reuses its memory,
-/// which saves a third of a long trace's time.
+/// A cache of the span that was unpacked last, since zooming asks for the same one again. The next
+/// span reuses its memory, which saves a third of the time to read a long trace.
 #[derive(Default)]
 struct Unpacked {
     index: Option<usize>,
@@ -37,6 +37,7 @@ struct Unpacked {
     decoder: FrameDecoder,
 }
 
+/// Where in the file one span's chunks are.
 #[derive(Clone)]
 struct SpanIndex {
     positions: Range<Position>,
@@ -80,10 +81,11 @@ impl Trace {
         })
     }
 
-    /// What to append to a file to add facts to it. It counts only if the file ends with a whole
-    /// chunk.
+    /// The bytes to append to a file, to add `facts` to it. A reader sees them only if the file
+    /// ended with a whole chunk.
     pub fn facts_chunk(facts: &[Fact]) -> Vec<u8> {
         let mut writer = Writer::deflate(1);
+        // Drop the header.
         writer.take();
         writer.write_facts(facts).expect("writing to memory does not fail");
         writer.take()
@@ -115,7 +117,8 @@ impl Trace {
         self.spans.last().map_or(0, |span| span.positions.end)
     }
 
-    /// By frame. What was noted before a redaction counts where the names no longer tell.
+    /// The activity of each frame. Redaction may have replaced the names that show it, so where a
+    /// name shows none, the activity that redaction stored is used.
     pub fn activities(&self) -> Vec<Activity> {
         let noted = self.facts.iter().find_map(|fact| match fact {
             Fact::Activities(numbers) => Some(&numbers[..]),
@@ -191,7 +194,7 @@ impl Trace {
     }
 
     fn rewrite(&self, events: impl FnOnce(&mut Writer) -> std::io::Result<()>) -> Vec<u8> {
-        // The ending goes last, so that a copy which is cut short does not pass for whole.
+        // The ending goes last, so that a copy which is cut short is not taken for a whole one.
         let (ending, mut facts): (Vec<_>, Vec<_>) =
             self.facts.iter().cloned().partition(|fact| matches!(fact, Fact::End(_)));
         facts.insert(0, Fact::Tables(self.tables.without_implied()));
@@ -241,7 +244,8 @@ fn unzstd(
     out: &mut Vec<u8>,
     (what, limit): Limit,
 ) -> Result<()> {
-    // Frames are only ever flushed, and ruzstd returns nothing from one that has not ended.
+    // The recorder flushes its zstd frames and never ends them, and ruzstd returns nothing from a
+    // frame that has not ended. So this ending is appended.
     const EMPTY_LAST_BLOCK: &[u8] = &[1, 0, 0];
     if packed.is_empty() {
         return Ok(());
@@ -260,6 +264,7 @@ pub struct Span<'a> {
     tables: &'a Tables,
     end: Position,
     bytes: Rc<Vec<u8>>,
+    /// Where in `bytes` the checkpoint ends and the events begin.
     events_from: usize,
 }
 

@@ -14,7 +14,8 @@ use crate::{
     scrub::Scrubber,
 };
 
-/// Strings, comments, folders, command-line arguments and the names of the user and host always go.
+/// What a shared trace leaves out beyond the default. Strings, comments, folders, command-line
+/// arguments and the names of the user and host are always left out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Redaction {
     pub drop_source: bool,
@@ -25,18 +26,22 @@ pub struct Redaction {
 pub struct Redactor {
     options: Redaction,
     scrubber: Scrubber,
-    /// The path of a module of Python's own.
-    standard: Regex,
-    /// Every text that it has let through.
+    /// Matches the path of a module in Python's standard library.
+    standard_library: Regex,
+    /// Every text in the redacted trace, for the user to check.
     pub said: BTreeSet<String>,
+    /// Matches one identifier, in any alphabet.
     words: Regex,
     keys: Keys,
+    /// What each path has been replaced with.
     files: BTreeMap<String, String>,
     short_names: FxHashSet<String>,
+    /// What each identifier has been replaced with.
     names: BTreeMap<String, String>,
 }
 
-/// Words of whyoom's and Python's own, which say nothing about the user.
+/// Names that whyoom, Python or PyTorch chose. They say nothing about the user, and are never
+/// replaced.
 const PLAIN_WORDS: [&str; 12] = [
     "self",
     "module",
@@ -52,7 +57,8 @@ const PLAIN_WORDS: [&str; 12] = [
     "cache",
 ];
 
-/// A mark may be made from data, so it is kept only if it has no words but these, and short numbers.
+/// A mark's label may contain the user's data. It is kept only if it has nothing but these words
+/// and short numbers.
 const MARK_WORDS: [&str; 30] = [
     "epoch",
     "step",
@@ -85,6 +91,7 @@ const MARK_WORDS: [&str; 30] = [
     "after",
     "done",
 ];
+/// The most digits in a number of a label. A longer one may be an id, and no count of steps.
 const LONGEST_COUNT: usize = 5;
 
 impl Redactor {
@@ -93,7 +100,7 @@ impl Redactor {
         Redactor {
             options,
             scrubber: Scrubber::new(trace),
-            standard: pattern(
+            standard_library: pattern(
                 r"^<(frozen [\w.]+|string)>$|(^|/)(lib/python3[.\d]*t?|Lib)/[\w/]+\.py$",
             ),
             said: BTreeSet::new(),
@@ -107,7 +114,7 @@ impl Redactor {
         }
     }
 
-    /// The redacted trace. It has no digest, whose fields only the analysis knows.
+    /// The redacted trace. A stored digest is dropped, since only the analysis knows its fields.
     pub fn trace(&mut self, original: &Trace) -> Trace {
         let mut trace = original.clone();
         trace.tables = self.tables(&original.tables);
@@ -117,10 +124,11 @@ impl Redactor {
         trace
     }
 
-    /// Texts are listed anew, since one that has two uses may be private in only one of them.
+    /// Builds a new table of texts. One text may be both a library's function and a name of the
+    /// user's, and is then private in only one of those uses.
     fn tables(&mut self, original: &Tables) -> Tables {
         type Method = fn(&mut Redactor, &str) -> String;
-        const METHODS: [Method; 4] = [Censor::file, Censor::name, Redactor::say, Censor::operator];
+        const METHODS: [Method; 4] = [Censor::file, Censor::name, Redactor::keep, Censor::operator];
         let [file, name, as_it_is, operator] = [0, 1, 2, 3];
         let mut tables = Tables { texts: vec![String::new()], ..original.clone() };
         let is_kept: Vec<bool> =
@@ -144,17 +152,19 @@ impl Redactor {
         tables
     }
 
-    fn say(&mut self, text: &str) -> String {
+    fn keep(&mut self, text: &str) -> String {
         self.said.insert(text.into());
         text.into()
     }
 
-    /// Whether a file is a library's whose names may stay. A company's own is installed too.
+    /// Whether the function names in a file may stay. With `replace_names`, only those of public
+    /// packages and the standard library may: a company's private code is installed as a library
+    /// too.
     fn keeps_names_in(&self, path: &str) -> bool {
         let slashed = path.replace('\\', "/");
         let is_public = match in_package(&slashed) {
             Some(inside) => is_public_package(inside.split('/').next().unwrap_or_default()),
-            None => self.standard.is_match(&slashed) && path != "<string>",
+            None => self.standard_library.is_match(&slashed) && path != "<string>",
         };
         is_library(path) && (is_public || !self.options.replace_names)
     }
@@ -170,7 +180,7 @@ impl Redactor {
         renamed.into_owned()
     }
 
-    /// Returns whether to keep it.
+    /// Redacts a fact. Returns false if it is to be dropped instead.
     fn fact(&mut self, fact: &mut Fact) -> bool {
         match fact {
             Fact::Tables(_)
@@ -180,7 +190,7 @@ impl Redactor {
             | Fact::Digest(_)
             | Fact::Activities(_) => return false,
             Fact::Optimizer(name) if is_public_optimizer(name) => {
-                self.say(name);
+                self.keep(name);
                 return true;
             }
             Fact::Environment(environment) => {
@@ -193,7 +203,7 @@ impl Redactor {
     }
 }
 
-/// `torch/nn/x.py`, of a library's file.
+/// A library file's path from its package on, such as `torch/nn/x.py`.
 fn in_package(path: &str) -> Option<&str> {
     let installed =
         ["site-packages/", "dist-packages/"].iter().find_map(|root| path.rsplit_once(root));
@@ -204,14 +214,14 @@ fn in_package(path: &str) -> Option<&str> {
 
 impl Censor for Redactor {
     fn text(&mut self, text: &str) -> String {
-        self.say(&self.scrubber.text(text))
+        self.keep(&self.scrubber.text(text))
     }
 
     fn name(&mut self, text: &str) -> String {
         let text = &self.keys.replace_in_name(text);
         let name =
             if self.options.replace_names { self.rename(text) } else { self.scrubber.text(text) };
-        self.say(&name)
+        self.keep(&name)
     }
 
     fn label(&mut self, text: &str) -> String {
@@ -220,15 +230,15 @@ impl Censor for Redactor {
         let (counts, words): (Vec<&str>, Vec<&str>) = text.split_whitespace().partition(is_count);
         let is_plain = counts.len() <= words.len()
             && words.iter().all(|word| MARK_WORDS.contains(&&*word.to_lowercase()));
-        self.say(if is_plain { text } else { BLANK })
+        self.keep(if is_plain { text } else { BLANK })
     }
 
     fn key(&mut self, text: &str) -> String {
-        if self.keys.is_spelled(text) { self.name(text) } else { self.say(BLANK) }
+        if self.keys.is_in_source(text) { self.name(text) } else { self.keep(BLANK) }
     }
 
     fn operator(&mut self, text: &str) -> String {
-        if is_builtin_node(text) { self.say(text) } else { self.name(text) }
+        if is_builtin_node(text) { self.keep(text) } else { self.name(text) }
     }
 
     /// A library's file keeps its path inside the package, and the user's only its name.
@@ -241,15 +251,17 @@ impl Censor for Redactor {
         }
         let slashed = path.replace('\\', "/");
         let (base, inside) = (slashed.rsplit('/').next().unwrap_or_default(), in_package(&slashed));
-        let mut part = |part: &str| match () {
-            () if inside.is_some_and(|inside| {
-                is_public_package(inside.split('/').next().unwrap_or_default())
-            }) || self.standard.is_match(&slashed) =>
-            {
+        let package = inside.and_then(|inside| inside.split('/').next());
+        let is_public =
+            package.is_some_and(is_public_package) || self.standard_library.is_match(&slashed);
+        let mut part = |part: &str| {
+            if is_public {
                 part.to_owned()
+            } else if self.options.replace_names {
+                self.rename(part)
+            } else {
+                self.scrubber.text(part)
             }
-            () if self.options.replace_names => self.rename(part),
-            () => self.scrubber.text(part),
         };
         let mut short = match inside {
             Some(inside) => format!("site-packages/{}", part(inside)),
@@ -257,11 +269,12 @@ impl Censor for Redactor {
             None if path.starts_with('<') => part(path),
             None => format!("lib/python3/{}", part(base)),
         };
+        // Two of the user's files with the same name must stay apart.
         if !self.short_names.insert(short.clone()) && !is_library(path) {
             short = format!("{}/{short}", self.files.len());
         }
         self.files.insert(path.to_owned(), short.clone());
-        self.say(&short)
+        self.keep(&short)
     }
 
     fn code(&mut self, source: &str) -> String {
@@ -269,7 +282,7 @@ impl Censor for Redactor {
         if dropped {
             String::new()
         } else {
-            self.say(&self.scrubber.text(&without_free_text(source)))
+            self.keep(&self.scrubber.text(&without_free_text(source)))
         }
     }
 }

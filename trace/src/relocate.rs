@@ -1,15 +1,16 @@
-//! Gives the files of a run in a scratch copy their real paths.
+//! Gives files their real paths, in the trace of a program that ran in the sandbox's scratch copy.
 
 use crate::{Censor, Redact, Trace};
 
-struct Without<'a>(&'a str);
+/// Takes a prefix out of paths, and leaves all other text as it is.
+struct PrefixRemover<'a>(&'a str);
 
-impl Censor for Without<'_> {
+impl Censor for PrefixRemover<'_> {
     fn file(&mut self, path: &str) -> String {
         path.replace(self.0, "")
     }
 
-    /// Arguments are secrets, and may be paths.
+    /// The program's arguments are stored as secrets, and may be paths.
     fn secret(&mut self, text: &str) -> String {
         self.file(text)
     }
@@ -41,8 +42,8 @@ impl Censor for Without<'_> {
 
 impl Trace {
     pub fn remove_from_paths(&mut self, prefix: &str) {
-        let mut without = Without(prefix);
-        self.tables.texts.iter_mut().for_each(|text| *text = without.file(text));
-        self.facts.redact(&mut without);
+        let mut remover = PrefixRemover(prefix);
+        self.tables.texts.iter_mut().for_each(|text| *text = remover.file(text));
+        self.facts.redact(&mut remover);
     }
 }

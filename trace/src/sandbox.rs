@@ -32,7 +32,8 @@ records! {
         pub left_processes: bool,
     }
 
-    /// In a shared trace, the names are empty.
+    /// How many things of one kind there were, and the names of the first few. In a shared trace,
+    /// the names are empty.
     pub struct Listing {
         pub count: u64,
         pub first: Vec<Secret>,

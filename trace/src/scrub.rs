@@ -6,14 +6,17 @@ use regex_lite::{Captures, Regex, escape};
 
 use crate::{Fact, Trace};
 
-/// Keeps the pattern small, whatever a trace holds.
+/// The most names of users and hosts that are looked for. It keeps the pattern small, whatever a
+/// trace holds.
 const MOST_WORDS: usize = 64;
-/// A shorter word is in too many others.
+/// A shorter name would match too much ordinary code.
 const WORD_LENGTHS: std::ops::RangeInclusive<usize> = 3..=255;
 
 pub struct Scrubber {
-    /// Any of their names as a word, with what is before and after it.
+    /// Matches the name of a user or host as a whole word, and captures the characters on either
+    /// side.
     people: Option<Regex>,
+    /// Matches an absolute path or a URL, and captures the character before it.
     absolute: Regex,
 }
 
@@ -50,12 +53,14 @@ impl Scrubber {
     pub fn text(&self, text: &str) -> String {
         let text = self.absolute.replace_all(text, "$1<path>").into_owned();
         let Some(people) = &self.people else { return text };
-        // A user may be called max or adam. `torch.max` and `max(…)` do not name them.
+        // A user may be called max or adam. But after a dot or before a bracket, as in `torch.max`
+        // and `max(…)`, the word is code.
         let replace = |found: &Captures| match (&found[1], &found[2]) {
             (".", _) | (_, "(") => found[0].into(),
             (before, after) => format!("{before}redacted{after}"),
         };
-        // Twice, since two words that share a separator overlap as matches.
+        // Replace twice: of two names with one character between them, a pass matches only the
+        // first.
         people.replace_all(&people.replace_all(&text, replace), replace).into_owned()
     }
 }

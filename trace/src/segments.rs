@@ -16,7 +16,7 @@ impl Segments {
         self.0.range((device, 0)..=(device, u64::MAX)).map(|(_, segment)| segment.size).sum()
     }
 
-    /// The CUDA devices that have any.
+    /// The ordinals of the CUDA devices that have any segment.
     pub fn ordinals(&self) -> Vec<u8> {
         let has_any = |&ordinal: &u8| {
             self.0
@@ -36,7 +36,8 @@ impl Segments {
         segment.size - covered
     }
 
-    /// Cuts a range out, which may be part of several mappings, and returns the bytes released.
+    /// Removes the range of `cut`, which may overlap several segments, and returns the bytes
+    /// released.
     pub fn release(&mut self, cut: Segment) -> u64 {
         let end_of = |segment: &Segment| segment.address.saturating_add(segment.size);
         let touched: Vec<Segment> =

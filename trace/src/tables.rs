@@ -29,7 +29,8 @@ pub struct Frame {
     pub file: TextId,
     pub function: TextId,
     pub line: u32,
-    /// Rises as the function runs and falls where it loops: the bytecode offset, else the line.
+    /// A number that rises as the function runs, and falls where it loops: the bytecode offset, or
+    /// else the line.
     pub order: u32,
 }
 
@@ -117,13 +118,14 @@ impl Default for Dtype {
 }
 
 impl Shape {
-    /// 0 without dimensions.
+    /// The number of elements, or 0 if the dimensions are not known.
     pub fn elements(&self) -> u64 {
         let product = |dims: &Vec<u64>| dims.iter().fold(1u64, |all, &dim| all.saturating_mul(dim));
         self.dims.as_ref().map_or(0, product)
     }
 
-    /// Flat, and with only the five highest bits of its size.
+    /// A coarse shape for a full table: it has one dimension, and only the five highest bits of the
+    /// size.
     pub(crate) fn rounded_down(self) -> Self {
         let dropped = self.requested.max(1).ilog2().saturating_sub(4);
         let requested = self.requested >> dropped << dropped;

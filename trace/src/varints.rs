@@ -7,7 +7,7 @@ const CONTINUES: u64 = 0x8080_8080_8080_8080;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Varints<'a> {
-    /// They run on past the sequence, so that whole words can be read near its end.
+    /// The sequence and all that follows it, so that eight bytes can be read at once near its end.
     bytes: &'a [u8],
     left: usize,
 }
@@ -17,6 +17,7 @@ impl<'a> Varints<'a> {
     pub fn take(bytes: &mut &'a [u8]) -> Result<Self> {
         let (count, start) = postcard::take_from_bytes::<usize>(bytes)?;
         let (mut rest, mut left) = (start, count);
+        // Skip eight bytes at a time. Each byte without the high bit ends one number.
         while let Some((word, after)) = rest.split_first_chunk().filter(|_| left >= 8) {
             left -= (!u64::from_le_bytes(*word) & CONTINUES).count_ones() as usize;
             rest = after;
@@ -29,6 +30,7 @@ impl<'a> Varints<'a> {
         Ok(Varints { bytes: start, left: count })
     }
 
+    /// For a number of more than eight bytes, or one at the very end of the input.
     #[cold]
     fn next_slowly(&mut self) -> Option<u64> {
         let (number, rest) = postcard::take_from_bytes(self.bytes).ok()?;
@@ -54,7 +56,8 @@ impl Iterator for Varints<'_> {
             return self.next_slowly();
         }
         self.bytes = &self.bytes[ends.trailing_zeros() as usize / 8 + 1..];
-        // Joins the groups of seven bits in pairs, three times over.
+        // Keep this number's bytes, and close the gaps that their high bits leave: first between
+        // pairs of bytes, then between pairs of those, and then between the two halves.
         let bits = word & (ends ^ (ends - 1)) & !CONTINUES;
         let bits = bits & 0x007f_007f_007f_007f | (bits & 0x7f00_7f00_7f00_7f00) >> 1;
         let bits = bits & 0x0000_3fff_0000_3fff | (bits & 0x3fff_0000_3fff_0000) >> 2;

@@ -11,7 +11,8 @@ use crate::{
 
 /// Keeps a section far below [`crate::limits::EVENT_SECTION_BYTES`].
 const EVENTS_PER_SECTION: usize = 1 << 16;
-const LARGE: usize = 1 << 20;
+/// Above this many bytes, deflate's level is capped.
+const LARGE_INPUT: usize = 1 << 20;
 
 /// What happened since the last batch.
 #[derive(Default)]
@@ -21,7 +22,8 @@ pub struct Batch {
     pub checkpoint: Option<Checkpoint>,
     pub events: Vec<Event>,
     pub ticks: Vec<Tick>,
-    /// It has an OOM, or a markedly higher peak than any batch before it.
+    /// The batch has an OOM, or a markedly higher peak than any before it, so a long run should
+    /// keep it.
     pub is_notable: bool,
 }
 
@@ -35,8 +37,9 @@ impl Compressor {
     #[cfg(feature = "zstd")]
     fn zstd(window_log: u32) -> io::Result<Self> {
         use zstd::zstd_safe::CParameter::{HashLog, MinMatch, SearchLog, WindowLog};
-        // Steps differ in a few addresses, so the best earlier one is far back among many alike.
-        // A deep search for long matches finds it, which makes a steady trace a quarter smaller.
+        // Steps differ only in a few addresses, so the best match is far back among many near
+        // matches. A deep search for long matches finds it, which makes a steady trace a quarter
+        // smaller.
         let mut encoder = zstd::stream::write::Encoder::new(Vec::new(), 9)?;
         for parameter in [WindowLog(window_log), MinMatch(7), SearchLog(6), HashLog(window_log - 3)]
         {
@@ -45,11 +48,11 @@ impl Compressor {
         Ok(Compressor::Zstd(Box::new(encoder)))
     }
 
-    /// Forgets its history.
+    /// Forgets what it has compressed, so that the next span decodes on its own.
     fn restart(&mut self) -> io::Result<()> {
         #[cfg(feature = "zstd")]
         if let Compressor::Zstd(_) = self {
-            // The old one goes first, since each takes 15 MB.
+            // Drop the old encoder before making the new one, since each takes 15 MB.
             *self = Compressor::Deflate(flate2::Compression::none());
             *self = Self::zstd(container::WINDOW_LOG)?;
         }
@@ -60,7 +63,7 @@ impl Compressor {
         match self {
             Compressor::Deflate(level) => {
                 // The higher levels take ten times as long on large tables, and save little there.
-                let most = if bytes.len() > LARGE { 4 } else { 9 };
+                let most = if bytes.len() > LARGE_INPUT { 4 } else { 9 };
                 let level = flate2::Compression::new(level.level().min(most));
                 let mut encoder = flate2::write::DeflateEncoder::new(Vec::new(), level);
                 encoder.write_all(bytes)?;
@@ -76,35 +79,51 @@ impl Compressor {
     }
 }
 
+/// The chunk tags of one way to compress.
+struct Tags {
+    facts: u8,
+    span_start: u8,
+    span_more: u8,
+}
+
 pub struct Writer {
     out: Vec<u8>,
     facts: Compressor,
     span: Compressor,
-    /// The tags of facts, of a span's start and of its continuation.
-    tags: [u8; 3],
+    tags: Tags,
     cursor: Cursor,
-    /// Requested bytes by shape: events store only their padding.
+    /// Each shape's requested bytes. An event stores only its block's padding beyond those.
     requested: Vec<u64>,
 }
 
 impl Writer {
-    /// For recording: the compressor's window spans chunks.
+    /// A writer for recording. Its compressor remembers earlier chunks, so small batches compress
+    /// well.
     #[cfg(feature = "zstd")]
     pub fn zstd() -> io::Result<Self> {
-        let tags = [tag::FACTS_ZSTD, tag::SPAN_START_ZSTD, tag::SPAN_MORE_ZSTD];
+        let tags = Tags {
+            facts: tag::FACTS_ZSTD,
+            span_start: tag::SPAN_START_ZSTD,
+            span_more: tag::SPAN_MORE_ZSTD,
+        };
         // Facts repeat within a few searches, so a quarter of the window will do.
         let facts = Compressor::zstd(container::WINDOW_LOG - 2)?;
         Ok(Self::new(facts, Compressor::zstd(container::WINDOW_LOG)?, tags))
     }
 
-    /// For rewriting, natively and in the page. `level` runs from 0 (stored) to 9.
+    /// A writer for rewriting a trace, which also works in the page. `level` runs from 0 (no
+    /// compression) to 9.
     pub fn deflate(level: u32) -> Self {
         let level = flate2::Compression::new(level);
-        let tags = [tag::FACTS_DEFLATE, tag::SPAN_START_DEFLATE, tag::SPAN_MORE_DEFLATE];
+        let tags = Tags {
+            facts: tag::FACTS_DEFLATE,
+            span_start: tag::SPAN_START_DEFLATE,
+            span_more: tag::SPAN_MORE_DEFLATE,
+        };
         Self::new(Compressor::Deflate(level), Compressor::Deflate(level), tags)
     }
 
-    fn new(facts: Compressor, span: Compressor, tags: [u8; 3]) -> Self {
+    fn new(facts: Compressor, span: Compressor, tags: Tags) -> Self {
         let (out, cursor) = (container::header(), Cursor::default());
         Writer { out, facts, span, tags, cursor, requested: vec![0] }
     }
@@ -128,7 +147,8 @@ impl Writer {
         if !sections.is_empty() {
             let mut payload = container::encode(&(start, batch.events.len() as u64));
             payload.extend(self.span.pack(&sections)?);
-            let tag = self.tags[if batch.checkpoint.is_some() { 1 } else { 2 }];
+            let tag =
+                if batch.checkpoint.is_some() { self.tags.span_start } else { self.tags.span_more };
             container::write_chunk(&mut self.out, tag, &payload);
         }
         Ok(())
@@ -143,7 +163,7 @@ impl Writer {
             write_fact(&mut sections, fact);
         }
         if !sections.is_empty() {
-            container::write_chunk(&mut self.out, self.tags[0], &self.facts.pack(&sections)?);
+            container::write_chunk(&mut self.out, self.tags.facts, &self.facts.pack(&sections)?);
         }
         Ok(())
     }
@@ -158,7 +178,8 @@ impl Writer {
     }
 }
 
-/// A whole run's tables may be too large for one section.
+/// Writes a fact as one section. A whole run's tables may be too large for that, and are then
+/// split.
 fn write_fact(sections: &mut Vec<u8>, fact: &Fact) {
     let start = sections.len();
     container::write_section(sections, fact);

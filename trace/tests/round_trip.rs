@@ -1,4 +1,5 @@
-//! What is written is what is read, and a damaged file gives a flagged prefix of it or an error.
+//! What is written is what is read. A damaged file gives an error, or its first part marked as
+//! incomplete.
 
 use proptest::{prelude::*, test_runner::RngSeed};
 use whyoom_trace::*;

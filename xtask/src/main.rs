@@ -62,7 +62,8 @@ fn wasm() -> Result<()> {
 
 fn page() -> Result<()> {
     wasm()?;
-    // A module worker does not start from file://, so the glue is a classic script.
+    // A worker that is an ES module does not start from file://, so the glue code is a classic
+    // script.
     let mut bindings = wasm_bindgen_cli_support::Bindgen::new()
         .input_path(format!("target/web/{}/web/whyoom_site.wasm", toolchain::TARGET))
         .no_modules(true)?
@@ -72,12 +73,14 @@ fn page() -> Result<()> {
         .generate_output()?;
     let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
     packed.write_all(&bindings.wasm_mut().emit_wasm())?;
-    // A browser hashes a script with plain line ends, whatever Git has checked out.
+    // The content security policy has the scripts' hashes. A browser computes those with `\n` line
+    // ends, whichever Git has checked out.
     let read = |name: &str| {
         let text = fs::read_to_string(format!("site/static/{name}")).context(name.to_owned());
         text.map(|text| text.replace("\r\n", "\n"))
     };
-    // The glue resolves its own address, which throws in a notebook's frame. It is never used.
+    // The generated glue code works out its own URL, which throws in a notebook's frame. It never
+    // uses the result.
     let glue = bindings.js().replace("new URL(document.currentScript.src, location.href)", "''");
     let is_code =
         |line: &&str| !["/**", "* ", "*/", "//"].iter().any(|mark| line.starts_with(mark));

@@ -11,11 +11,11 @@ use std::{
 use anyhow::{Result, bail};
 
 pub const TARGET: &str = "wasm32-unknown-unknown";
-/// Names a folder whose `bin` has a cargo and a rustc with the target.
+/// An environment variable. It names a folder whose `bin` has a cargo and a rustc with the target.
 const OVERRIDE: &str = "WHYOOM_WASM_TOOLCHAIN";
 /// conda-forge has the compiler and the target's library as a pair at this version.
 const CONDA_RUST: &str = "1.96";
-/// rustup retries for minutes where it cannot reach its server.
+/// How long to wait for rustup, which retries for minutes if it cannot reach its server.
 const RUSTUP_PATIENCE: Duration = Duration::from_secs(60);
 
 /// A `cargo` command that can build for [`TARGET`].
@@ -30,7 +30,7 @@ pub fn cargo() -> Result<Command> {
     Ok(cargo)
 }
 
-/// `None` is the toolchain already on PATH.
+/// The folder of a toolchain with the target. `None` means the toolchain that is already on PATH.
 fn find() -> Result<Option<PathBuf>> {
     if let Some(prefix) = env::var_os(OVERRIDE) {
         return Ok(Some(prefix.into()));

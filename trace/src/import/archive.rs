@@ -31,7 +31,8 @@ pub fn is_checkpoint(bytes: &[u8]) -> bool {
     bytes.starts_with(b"PK") && first_name.is_some_and(|name| name.ends_with(b"/data.pkl"))
 }
 
-/// Every file, by name, but for the copies of attributes that a Mac adds.
+/// Every file with its name, except folders and the copies of attributes that a Mac adds. Shorter
+/// names come first, so that `rank2` is before `rank10`.
 pub fn unzip(bytes: &[u8]) -> Result<Vec<(Option<String>, Vec<u8>)>> {
     let mut files = members(bytes).ok_or(BROKEN)?;
     files.retain(|member| !member.name.starts_with(b"__MACOSX") && !member.name.ends_with(b"/"));
@@ -55,6 +56,8 @@ fn unpack(member: &Member) -> Result<Vec<u8>> {
     if crc32fast::hash(&out) == member.checksum { Ok(out) } else { Err(BROKEN) }
 }
 
+/// Reads the zip's central directory. The numbers are the offsets and widths of the fields in the
+/// format's end record, directory entries and local headers.
 fn members(bytes: &[u8]) -> Option<Vec<Member<'_>>> {
     let end = bytes.windows(4).rposition(|window| window == b"PK\x05\x06")?;
     let mut entry = bytes.get(number(bytes, end + 16, 4)?..)?;
@@ -75,6 +78,7 @@ fn members(bytes: &[u8]) -> Option<Vec<Member<'_>>> {
     Some(members)
 }
 
+/// The little-endian number of `width` bytes at `at`.
 fn number(bytes: &[u8], at: usize, width: usize) -> Option<usize> {
     Some(bytes.get(at..at + width)?.iter().rev().fold(0, |n, &byte| n << 8 | usize::from(byte)))
 }

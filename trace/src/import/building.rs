@@ -15,7 +15,7 @@ impl Import {
         Import { journal, writer: Writer::deflate(3), millis: 0 }
     }
 
-    /// Moves the clock to `now`, and writes the span out once that is long enough.
+    /// Moves the clock to `now`, in milliseconds, and writes the span out once it is long enough.
     pub fn advance(&mut self, now: u64) {
         const TICK_MILLIS: u64 = 2;
         if now.saturating_sub(self.millis) >= TICK_MILLIS {

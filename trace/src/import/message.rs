@@ -13,13 +13,17 @@ pub enum Source {
     #[default]
     Gpu,
     Mps,
+    /// PyTorch's `cudaMallocAsync` backend.
     AsyncPool,
     Host,
     Nccl,
     Cublas,
     Cudnn,
+    /// vLLM has no room for its key-value cache.
     VllmCache,
+    /// vLLM found less free memory at its start than it was told to use.
     VllmStart,
+    /// A DataLoader's worker was killed.
     KilledWorker,
     SharedMemory,
 }
@@ -39,7 +43,7 @@ pub struct Message {
     pub this_process: Option<u64>,
     pub other_processes: Option<u64>,
     pub in_private_pools: Option<u64>,
-    /// Those whose lines say that they ran out.
+    /// The ranks whose lines in the log say that they ran out.
     pub ranks: Vec<u32>,
     /// The traceback's files and functions.
     pub frames: Vec<(String, String)>,
@@ -50,7 +54,8 @@ impl Message {
         Some(self.reserved?.saturating_sub(self.allocated?))
     }
 
-    /// What the device had in use beside PyTorch's own. MPS does not print what is free.
+    /// The memory in use on the device that PyTorch had not reserved. It is worked out from what is
+    /// free, or where that is not printed, as on MPS, from this process's own use.
     pub fn outside(&self) -> Option<u64> {
         let rest =
             || Some(self.capacity?.saturating_sub(self.free? + self.reserved.or(self.allocated)?));
@@ -59,7 +64,8 @@ impl Message {
     }
 }
 
-/// How each wording starts, in text with its white space removed, since pastes wrap even inside words.
+/// How each wording starts. The patterns are for lower-case text with all white space removed,
+/// since pasted text may be wrapped even inside a word.
 const STARTS: [(Source, &str); 11] = [
     (
         Source::Gpu,
@@ -91,10 +97,14 @@ const STARTS: [(Source, &str); 11] = [
         "outofsharedmemory|insufficientsharedmemory|iskilledbysignal:buserror|unableto(writetofile</torch_|allocatesharedmemory)",
     ),
 ];
+/// How many messages of each source are read, in a log that repeats them.
+const MOST_REPEATS: usize = 20;
 const MOST_FRAMES: usize = 500;
+/// A size with its unit. `§` stands for this in every pattern.
 const SIZE: &str = r"(\d+(?:\.\d+)?(?:bytes|[kmgtpe]i?b))";
-/// No wording is longer, even with a line for each of dozens of processes.
-const LONGEST: usize = 4000;
+/// How many characters of one message are read. None is longer, even with a line for each of dozens
+/// of processes.
+const LONGEST_MESSAGE: usize = 4000;
 
 pub fn parse(pasted: &str) -> Result<Message> {
     if pasted.len() > limits::MESSAGE_BYTES {
@@ -105,18 +115,21 @@ pub fn parse(pasted: &str) -> Result<Message> {
     let (mut starts, request) = (Vec::new(), pattern("triedtoallocate"));
     for (source, start) in STARTS {
         starts.extend(
-            pattern(start).find_iter(&squeezed).take(20).map(|found| (found.start(), source)),
+            pattern(start)
+                .find_iter(&squeezed)
+                .take(MOST_REPEATS)
+                .map(|found| (found.start(), source)),
         );
     }
     starts.sort_by_key(|&(start, _)| start);
     let read = |&(start, source): &(usize, Source)| {
-        let window: String = squeezed[start..].chars().take(LONGEST).collect();
+        let window: String = squeezed[start..].chars().take(LONGEST_MESSAGE).collect();
         let next = request.find_iter(&window).nth(1).map(|m| m.start());
         read_numbers(source, &window[..next.unwrap_or(window.len())], &pattern)
     };
-    // A traceback may hold several errors. The allocator's own, with numbers, is the cause of the
-    // rest. A bare "out of memory" or a worker's end says the least.
-    let weight = |message: &Message| match message.source {
+    // A traceback may hold several errors, and the least vague is taken. The allocator's own, with
+    // numbers, is the cause of the rest. A worker's death or a bare "out of memory" says least.
+    let vagueness = |message: &Message| match message.source {
         Source::Gpu | Source::Mps | Source::AsyncPool | Source::Host
             if message.requested.is_some() =>
         {
@@ -126,7 +139,7 @@ pub fn parse(pasted: &str) -> Result<Message> {
         Source::KilledWorker => 2,
         _ => 1,
     };
-    let best = starts.iter().map(read).min_by_key(weight).ok_or(Error::NoMessage)?;
+    let best = starts.iter().map(read).min_by_key(vagueness).ok_or(Error::NoMessage)?;
     let frames = pattern(r#"File \\?"?([^"\s,]+\.py)(?:\\?", line |:)\d+, in (?:\w+\.)*(\w+)"#);
     let frames = frames
         .captures_iter(pasted)
@@ -158,7 +171,8 @@ fn read_numbers(source: Source, text: &str, pattern: &impl Fn(&str) -> Regex) ->
     let listed = pattern(r"process\d+has§");
     let listed = listed.captures_iter(text).filter_map(|found| found[1].parse::<Bytes>().ok());
     let mut others: Vec<u64> = listed.map(|size| size.0.min(limits::SIZE)).collect();
-    // In a container, this process is listed as one of the others.
+    // In a container, PyTorch lists its own process among the others. Take it to be the smallest
+    // one that is large enough to hold what PyTorch has reserved.
     others.sort_unstable();
     let ours =
         others.iter().position(|&size| Some(size) >= reserved).filter(|_| this_process.is_none());

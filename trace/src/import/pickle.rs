@@ -6,7 +6,8 @@
 
 use crate::{Error, Result, limits};
 
-/// Each number is an index into the [`Pickle`], which keeps a value to eight bytes.
+/// A value of the pickle. Each `u32` is an index into one of the [`Pickle`]'s lists, which keeps a
+/// value to eight bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value {
     None,
@@ -17,7 +18,7 @@ pub enum Value {
     List(u32),
     /// Keys and values alternate.
     Dict(u32),
-    /// A float, or bytes: no snapshot field that we read is one.
+    /// A float. No field that is read from a snapshot has one.
     Other,
 }
 
@@ -40,7 +41,8 @@ impl<'a> Pickle<'a> {
         Ok(Pickle { input, containers, numbers, texts, root })
     }
 
-    /// The length of the input, which no count of its unshared values can pass.
+    /// The length of the input in bytes. A pickle has no more values than this, unless it shares
+    /// some.
     pub fn size(&self) -> usize {
         self.input.len()
     }
@@ -61,10 +63,11 @@ impl<'a> Pickle<'a> {
 
     /// A dictionary's value for `key`, or `Value::None`.
     pub fn get(&self, dict: Value, key: &str) -> Value {
-        // No dictionary of a snapshot has more keys, and a huge shared one would be slow to scan.
-        const KEYS: usize = 64;
+        // No dictionary in a snapshot has more keys. The bound keeps a huge one, shared many times,
+        // from being slow to scan.
+        const MOST_KEYS: usize = 64;
         let Value::Dict(index) = dict else { return Value::None };
-        let mut pairs = self.containers[index as usize].chunks_exact(2).take(KEYS);
+        let mut pairs = self.containers[index as usize].chunks_exact(2).take(MOST_KEYS);
         pairs.find(|pair| self.bytes(pair[0]) == key.as_bytes()).map_or(Value::None, |pair| pair[1])
     }
 
@@ -89,6 +92,7 @@ impl<'a> Pickle<'a> {
     }
 }
 
+/// The pickle format's stack machine.
 #[derive(Default)]
 struct Machine<'a> {
     input: &'a [u8],
@@ -130,26 +134,32 @@ impl<'a> Machine<'a> {
                 self.marks.push(self.stack.len());
                 return Ok(());
             }
-            0x94 => return self.remember(self.memo.len() as u64),
+            0x94 => return self.remember(self.memo.len() as u64), // MEMOIZE
+            // BINPUT and LONG_BINPUT
             b'q' => return self.uint(1).and_then(|slot| self.remember(slot)),
             b'r' => return self.uint(4).and_then(|slot| self.remember(slot)),
+            // APPEND, SETITEM, and their forms for many items
             b'a' => return self.extend(self.last(1)?),
             b's' => return self.extend(self.last(2)?),
             b'e' | b'u' | 0x90 => return self.mark().and_then(|from| self.extend(from)),
+            // BINGET and LONG_BINGET
             b'h' => self.recall(1)?,
             b'j' => self.recall(4)?,
             b'N' => Value::None,
             0x88 => Value::Bool(true),
             0x89 => Value::Bool(false),
+            // Integers of fixed widths, then of any length, then a float
             b'K' => self.uint(1).map(|number| self.number(number as i64))?,
             b'M' => self.uint(2).map(|number| self.number(number as i64))?,
             b'J' => self.uint(4).map(|number| self.number((number as i32).into()))?,
             0x8a => self.long(1)?,
             0x8b => self.long(4)?,
             b'G' => self.take(8).map(|_| Value::Other)?,
+            // Strings and bytes, by the width of their length
             0x8c | b'U' | b'C' => self.text(1)?,
             b'X' | b'T' | b'B' => self.text(4)?,
             0x8d | 0x8e | 0x96 => self.text(8)?,
+            // Empty containers, tuples of one to three, and containers of all since the last MARK
             b'}' => Value::Dict(self.container(self.stack.len())),
             b']' | b')' | 0x8f => Value::List(self.container(self.stack.len())),
             0x85..=0x87 => Value::List(self.container(self.last(usize::from(opcode - 0x84))?)),
@@ -174,7 +184,8 @@ impl<'a> Machine<'a> {
         Ok(self.take(width)?.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
     }
 
-    /// Keeps the low 64 bits: a high address takes nine bytes, the last of them zero.
+    /// Reads an integer of any length, and keeps its low 64 bits. An address with its top bit set
+    /// takes nine bytes, of which the last is zero.
     fn long(&mut self, width: u64) -> Result<Value> {
         let length = self.uint(width)?;
         let bytes = self.take(length)?;
@@ -200,7 +211,8 @@ impl<'a> Machine<'a> {
         self.memo.get(slot).copied().ok_or(MALFORMED)
     }
 
-    /// Picklers fill the memo in order, from slot 0 or 1.
+    /// Stores the top of the stack in the memo. Picklers fill the memo in order, from slot 0 or 1,
+    /// so a slot far ahead is an error.
     fn remember(&mut self, slot: u64) -> Result<()> {
         let (Some(&top), slot) = (self.stack.last(), slot as usize) else { return Err(MALFORMED) };
         if slot > self.memo.len() + 1 {
@@ -211,19 +223,23 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
+    /// Where on the stack the last MARK was.
     fn mark(&mut self) -> Result<usize> {
         self.marks.pop().filter(|&from| from <= self.stack.len()).ok_or(MALFORMED)
     }
 
+    /// Where on the stack its top `count` values start.
     fn last(&self, count: usize) -> Result<usize> {
         self.stack.len().checked_sub(count).ok_or(MALFORMED)
     }
 
+    /// Moves the values from `from` on into a new container.
     fn container(&mut self, from: usize) -> u32 {
         self.containers.push(self.stack.drain(from..).collect());
         self.containers.len() as u32 - 1
     }
 
+    /// Moves the values from `from` on into the container just below them.
     fn extend(&mut self, from: usize) -> Result<()> {
         let Some(&(Value::List(index) | Value::Dict(index))) = self.stack[..from].last() else {
             return Err(MALFORMED);
@@ -233,6 +249,7 @@ impl<'a> Machine<'a> {
     }
 }
 
+/// The opcode's name, if it is one that loads or runs code.
 fn code_opcode(opcode: u8) -> Option<&'static str> {
     Some(match opcode {
         b'c' => "GLOBAL",

@@ -17,6 +17,9 @@ use crate::{
     Pool, Result, Segment, Segments, Shape, Site, SiteId, StackId, Trace, limits,
 };
 
+/// CUDA's caching allocator rounds every request up to a multiple of this.
+const BLOCK_MULTIPLE: u64 = 512;
+
 pub fn import(bytes: &[u8]) -> Result<Trace> {
     let pickle = Pickle::parse(bytes)?;
     let settings = pickle.get(pickle.root, "allocator_settings");
@@ -24,21 +27,22 @@ pub fn import(bytes: &[u8]) -> Result<Trace> {
         allocator_settings: pickle.text(settings, "PYTORCH_CUDA_ALLOC_CONF").into(),
         ..Environment::of(Origin::Snapshot)
     });
-    let mut feeder = Feeder::new(&pickle);
-    let mut history = feeder.catch_up(&mut import.journal)?;
+    let mut reader = SnapshotReader::new(&pickle);
+    let mut history = reader.load_start(&mut import.journal)?;
     let last = history.iter().rfind(|one| !matches!(one.action, Action::Free(_)));
     let died = last.is_some_and(|one| matches!(one.action, Action::OutOfMemory { .. }));
     import.journal.forget_history();
-    feeder.annotate(&mut history, &mut import.journal)?;
+    reader.annotate(&mut history, &mut import.journal)?;
     let start = history.first().map_or(0, |first| first.micros);
-    for Timed { device, action, micros } in history {
+    for TimedAction { device, action, micros } in history {
         if let Action::OutOfMemory { device_free: Some(free), .. } = action {
-            // The only hint of the device's size: what PyTorch could have had.
+            // A snapshot does not give the device's size. The nearest is what PyTorch could have
+            // had: its own memory, and what was free.
             let usable = import.journal.segments().reserved(device).saturating_add(free);
             let capacity = usable.min(limits::SIZE);
             import.journal.fact(Fact::Gpu(Gpu { device, capacity, ..Gpu::default() }));
         }
-        feeder.apply(device, action, &mut import.journal);
+        reader.apply(device, action, &mut import.journal);
         import.advance(micros.saturating_sub(start) / 1000);
     }
     import.finish(if died { Ending::OutOfMemory } else { Ending::Finished })
@@ -47,9 +51,9 @@ pub fn import(bytes: &[u8]) -> Result<Trace> {
 /// Brings a live journal up to date with a snapshot of the same process.
 pub fn feed(journal: &mut Journal, bytes: &[u8]) -> Result<()> {
     let pickle = Pickle::parse(bytes)?;
-    let mut feeder = Feeder::new(&pickle);
-    for Timed { device, action, .. } in feeder.catch_up(journal)? {
-        feeder.apply(device, action, journal);
+    let mut reader = SnapshotReader::new(&pickle);
+    for TimedAction { device, action, .. } in reader.load_start(journal)? {
+        reader.apply(device, action, journal);
     }
     Ok(())
 }
@@ -62,12 +66,14 @@ struct Allocation {
     frames: Value,
 }
 
+/// One device's live blocks, by address, and its segments.
 #[derive(Default)]
 struct State {
     blocks: BTreeMap<u64, Allocation>,
     segments: Segments,
 }
 
+/// One entry of the history. A `u64` is an address, and a [`Value`] is a list of frames.
 #[derive(Clone, Copy)]
 enum Action {
     Alloc(u64, Allocation),
@@ -78,35 +84,37 @@ enum Action {
     Annotation(Note),
 }
 
-struct Timed {
+struct TimedAction {
     device: Device,
     action: Action,
     micros: u64,
 }
 
-struct Feeder<'a> {
+struct SnapshotReader<'a> {
     pickle: &'a Pickle<'a>,
-    /// By arena index, so that what the pickle shares is read once.
+    /// Caches, by index in the pickle, so that a frame or a stack that the pickle shares is read
+    /// once.
     frames: FxHashMap<u32, (Option<FrameId>, Phase)>,
     stacks: FxHashMap<u32, (StackId, Phase)>,
-    /// Shared lists could make a small pickle stand for endless work.
+    /// How many more list items may be read. Without this bound, a small pickle that shares one
+    /// list many times could cause endless work.
     budget: usize,
 }
 
-impl<'a> Feeder<'a> {
+impl<'a> SnapshotReader<'a> {
     fn new(pickle: &'a Pickle<'a>) -> Self {
         let (frames, stacks) = Default::default();
-        Feeder { pickle, frames, stacks, budget: pickle.size() }
+        SnapshotReader { pickle, frames, stacks, budget: pickle.size() }
     }
 
-    fn spend(&mut self, items: &'a [Value]) -> Result<&'a [Value]> {
+    fn within_budget(&mut self, items: &'a [Value]) -> Result<&'a [Value]> {
         let repeated = Error::Damaged("the snapshot repeats its own lists");
         self.budget = self.budget.checked_sub(items.len()).ok_or(repeated)?;
         Ok(items)
     }
 
     /// Gives the journal the state at the history's start, and returns the history.
-    fn catch_up(&mut self, journal: &mut Journal) -> Result<Vec<Timed>> {
+    fn load_start(&mut self, journal: &mut Journal) -> Result<Vec<TimedAction>> {
         let (pickle, root) = (self.pickle, self.pickle.root);
         let segments = match (root, pickle.get(root, "segments")) {
             (Value::List(_), _) => pickle.items(root),
@@ -131,20 +139,22 @@ impl<'a> Feeder<'a> {
         for (ordinal, mut state) in states {
             let device = Device::Cuda(ordinal);
             let history = histories.get(ordinal as usize).map_or(&[][..], |&all| pickle.items(all));
-            let history = self.spend(history)?;
+            let history = self.within_budget(history)?;
             let actions = self.rewind(history, device, &mut state)?;
-            self.match_state(device, &state, journal);
-            // Each device's own order is kept, whatever its clock does.
+            self.bring_journal_to(device, &state, journal);
+            // The devices' histories are merged by time. Times are made to rise within each, so
+            // that its order is kept even if its clock jumps back.
             let mut latest = 0;
             all.extend(actions.into_iter().map(|(action, micros)| {
                 latest = micros.max(latest);
-                Timed { device, action, micros: latest }
+                TimedAction { device, action, micros: latest }
             }));
         }
         all.sort_by_key(|one| one.micros);
         Ok(all)
     }
 
+    /// The id of the segment's pool, unless that is the main pool. The snapshot has it as a pair.
     fn private_pool(&self, segment: Value) -> Option<u64> {
         let parts = self.pickle.list(segment, "segment_pool_id").iter().take(2);
         let id = parts.fold(0, |id, &part| id << 32 ^ self.pickle.integer(part).unwrap_or(0));
@@ -152,14 +162,14 @@ impl<'a> Feeder<'a> {
     }
 
     /// Adds the optimizer's and a profiler's steps that fall within the history.
-    fn annotate(&mut self, history: &mut Vec<Timed>, journal: &mut Journal) -> Result<()> {
+    fn annotate(&mut self, history: &mut Vec<TimedAction>, journal: &mut Journal) -> Result<()> {
         let pickle = self.pickle;
         let Some(start) = history.first().map(|first| first.micros).filter(|&start| start > 0)
         else {
             return Ok(());
         };
         let mut optimizer = None;
-        for &annotation in self.spend(pickle.list(pickle.root, "external_annotations"))? {
+        for &annotation in self.within_budget(pickle.list(pickle.root, "external_annotations"))? {
             let starts = pickle.text(annotation, "stage") == "START";
             let note = match Scope::named(pickle.text(annotation, "name")) {
                 Some(Scope::OptimizerStep(class)) if starts => {
@@ -171,7 +181,7 @@ impl<'a> Feeder<'a> {
                 _ => continue,
             };
             if let Some(micros) = pickle.number(annotation, "time_us").filter(|&at| at >= start) {
-                history.push(Timed {
+                history.push(TimedAction {
                     device: Device::Cpu,
                     action: Action::Annotation(note),
                     micros,
@@ -195,7 +205,7 @@ impl<'a> Feeder<'a> {
         let expandable = pickle.get(value, "is_expandable") == Value::Bool(true);
         let size = self.size(value, "total_size")?;
         state.segments.reserve(Segment { device, address: next, size, stream, expandable });
-        for &block in self.spend(pickle.list(value, "blocks"))? {
+        for &block in self.within_budget(pickle.list(value, "blocks"))? {
             let (address, size) =
                 (pickle.number(block, "address").unwrap_or(next), self.size(block, "size")?);
             next = address.wrapping_add(size);
@@ -226,12 +236,13 @@ impl<'a> Feeder<'a> {
             let address = pickle.number(entry, "addr").unwrap_or(0);
             let stream = pickle.number(entry, "stream").unwrap_or(0);
             let frames = pickle.get(entry, "frames");
-            // A history has requested sizes. Only a block alive at the end shows its real one.
+            // The history has only requested sizes. A block's real size is known only if it is
+            // alive at the end.
             let allocation = || {
                 let requested = self.size(entry, "size")?;
                 Ok::<_, Error>(Allocation {
                     requested,
-                    size: requested.next_multiple_of(512),
+                    size: requested.next_multiple_of(BLOCK_MULTIPLE),
                     stream,
                     frames,
                 })
@@ -274,7 +285,7 @@ impl<'a> Feeder<'a> {
     }
 
     /// Adds and removes whatever the journal needs to agree with `state`.
-    fn match_state(&mut self, device: Device, state: &State, journal: &mut Journal) {
+    fn bring_journal_to(&mut self, device: Device, state: &State, journal: &mut Journal) {
         for address in journal.addresses(device) {
             if !state.blocks.contains_key(&address) {
                 journal.free(device, address);
@@ -367,7 +378,7 @@ impl<'a> Feeder<'a> {
         stack
     }
 
-    /// The frame, unless it is a C++ one, and the phase that it points to.
+    /// The frame's id, or `None` for a C++ frame, and the phase that the frame suggests.
     fn frame(&mut self, frame: Value, journal: &mut Journal) -> (Option<FrameId>, Phase) {
         let Value::Dict(index) = frame else { return Default::default() };
         let pickle = self.pickle;

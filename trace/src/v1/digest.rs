@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::{paths, run};
 use crate::{Dtype, End, Environment, Error, Result, Shape, limits};
 
-const WRONG: Error = Error::Damaged("its digest does not parse");
+const UNREADABLE: Error = Error::Damaged("its digest does not parse");
 
 /// The order of a breakdown's bytes, which are now stored by name.
 const ROLES: [&str; 9] = [
@@ -25,7 +25,7 @@ pub fn upgrade(json: &str) -> Result<String> {
     if json.len() > limits::DIGEST_BYTES {
         return Err(limits::too_large("a digest", limits::DIGEST_BYTES));
     }
-    let mut digest: Value = serde_json::from_str(json).map_err(|_| WRONG)?;
+    let mut digest: Value = serde_json::from_str(json).map_err(|_| UNREADABLE)?;
     visit(&mut digest)?;
     Ok(digest.to_string())
 }
@@ -47,14 +47,15 @@ fn visit(value: &mut Value) -> Result<()> {
     }
 }
 
-/// Each changed field had a name that no other field of another type had.
+/// A field's name and value in version 2. The name alone decides, since no changed field shared its
+/// name with a field of another type.
 fn field(key: &str, value: Value) -> Result<(&str, Value)> {
     let items = || value.as_array().into_iter().flatten();
     let pairs = |names| items().map(|pair| named(names, pair)).collect();
     Ok(match key {
         "environment" => (key, convert::<run::Environment, Environment>(value)?),
         "ending" => (key, convert::<run::Ending, End>(value)?),
-        "path" => (key, json!(paths::parse(value.as_str().ok_or(WRONG)?)?)),
+        "path" => (key, json!(paths::parse(value.as_str().ok_or(UNREADABLE)?)?)),
         "shape" => (key, shape(&value)),
         "inputs" => (key, items().map(shape).collect()),
         "category" => ("role", value),
@@ -73,15 +74,16 @@ fn field(key: &str, value: Value) -> Result<(&str, Value)> {
 }
 
 fn convert<Old: DeserializeOwned, New: From<Old> + Serialize>(value: Value) -> Result<Value> {
-    serde_json::from_value(value).map(|old: Old| json!(New::from(old))).map_err(|_| WRONG)
+    serde_json::from_value(value).map(|old: Old| json!(New::from(old))).map_err(|_| UNREADABLE)
 }
 
+/// Turns an array into an object with these names.
 fn named(names: &[&str], items: &Value) -> Value {
     let pairs = names.iter().zip(items.as_array().into_iter().flatten());
     pairs.map(|(name, item)| (name.to_string(), item.clone())).collect::<Map<_, _>>().into()
 }
 
-/// From `float32[8, 3]`.
+/// Version 1 stored a shape as text, such as `float32[8, 3]`.
 fn shape(text: &Value) -> Value {
     let text = text.as_str().unwrap_or_default();
     let (dtype, dims) = text.split_at(text.find('[').unwrap_or(0));

@@ -1,4 +1,5 @@
-//! The records of version 1 that have changed since. These never do.
+//! Version 1's facts, with those of its records that have changed since. These definitions must
+//! never change.
 
 use serde::Deserialize;
 
@@ -44,6 +45,7 @@ pub struct Holder {
     writes: Vec<SourceLine>,
 }
 
+/// The fields of today's [`now::Held`], in order, without its ids.
 #[derive(Deserialize)]
 pub struct Held(SiteId, bool, u64, u64, u64);
 

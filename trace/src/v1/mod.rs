@@ -1,4 +1,5 @@
-//! Format version 1, upgraded as it is read. Its spans need nothing: they only lack later additions.
+//! Format version 1, whose facts are upgraded as they are read. Its spans of events need no
+//! upgrade, since version 2 only added to them.
 
 mod digest;
 mod facts;

@@ -14,7 +14,8 @@ const FORMS: [(&str, &str, Link); 8] = [
     (".", "", Link::Attribute),
 ];
 
-/// Reads `train(): self.history['val'][*]`. Text in no such form stays whole, as a root's name.
+/// Parses a path such as `train(): self.history['val'][*]`. Text that is no path becomes the name
+/// of a root.
 pub fn parse(text: &str) -> Result<Path> {
     if text.len() > limits::TEXT_BYTES {
         return Err(limits::too_large("a name", limits::TEXT_BYTES));

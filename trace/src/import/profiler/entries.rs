@@ -95,6 +95,7 @@ pub struct Arguments {
     values: Lenient<Vec<String>>,
 }
 
+/// The profiler's C++ names for dtypes, and PyTorch's own.
 const TYPES: [(&str, &str); 8] = [
     ("float", "float32"),
     ("double", "float64"),
@@ -137,8 +138,9 @@ impl Entry<'_> {
         shape(dims, known.map_or(Dtype::UNKNOWN, |(_, ours)| Dtype::named(ours)))
     }
 
-    /// What a factory such as `empty` was asked for: sizes, then perhaps strides, then the dtype.
-    pub fn ordered_tensor(&self) -> Option<Shape> {
+    /// The tensor that a factory such as `empty` was asked for. Its arguments are the sizes, then
+    /// perhaps the strides, then the dtype.
+    pub fn requested_tensor(&self) -> Option<Shape> {
         let values = self.args.values.get()?;
         let dims: Vec<u64> = serde_json::from_str(values.first()?).ok()?;
         shape(&dims, Dtype(values.iter().skip(1).take(2).find_map(|value| value.parse().ok())?))

@@ -1,4 +1,5 @@
-//! torch.profiler's Chrome traces: `[memory]` events, placed in the operators around them.
+//! Imports torch.profiler's Chrome traces. Each `[memory]` event gets its site from the operators
+//! and functions that were running around it.
 
 mod entries;
 
@@ -15,21 +16,26 @@ use crate::{
     limits,
 };
 
-/// Steps whose first layer's input is kept.
+/// For this many steps, the first layer's input is stored as the model's input.
 const MOST_CALLS: usize = 16;
+/// CUDA's caching allocator rounds every request up to a multiple of this.
+const BLOCK_MULTIPLE: u64 = 512;
 
 #[derive(Clone, Copy)]
-struct Change {
+struct MemoryEvent {
     device: Device,
-    /// Made up, since some files have none. A free there goes to the newest block of its size.
+    /// An invented address, since some files have none. In those, a free is matched with the newest
+    /// live block of its size.
     address: u64,
-    /// `None` frees.
+    /// `None` for a free.
     block: Option<NewBlock>,
+    /// The device's reserved total at this event.
     reserved: Option<u64>,
 }
 
-enum Happening {
-    Change(Change),
+/// What is to be written to the journal, once the state at the profile's start is known.
+enum Item {
+    MemoryEvent(MemoryEvent),
     Note(Note),
     Call(Input),
 }
@@ -51,8 +57,9 @@ pub fn import(json: &str) -> Result<Trace> {
     }
     let journal = &mut import.journal;
     for &device in reader.at_start.keys() {
-        let is_it = |id| matches!(device, Device::Cuda(its) | Device::Rocm(its) | Device::Xpu(its) if its == id);
-        if let Some(gpu) = file.device_properties.iter().find(|gpu| is_it(gpu.id)) {
+        let has_id =
+            |id: u8| [Device::Cuda(id), Device::Rocm(id), Device::Xpu(id)].contains(&device);
+        if let Some(gpu) = file.device_properties.iter().find(|gpu| has_id(gpu.id)) {
             let (name, capacity) =
                 (gpu.name.as_str().into(), gpu.total_global_mem.min(limits::SIZE));
             journal.fact(Fact::Gpu(Gpu { device, name, capacity, is_virtual: false }));
@@ -71,14 +78,17 @@ pub fn import(json: &str) -> Result<Trace> {
 struct AtStart {
     allocated: u64,
     reserved: Option<u64>,
-    /// The addresses and sizes of the blocks that were freed later. The rest is one sum.
+    /// The addresses and sizes of those blocks that were freed during the profile. The others are
+    /// known only as a total.
     blocks: Vec<(u64, u64)>,
 }
 
 #[derive(Default)]
 struct Reader<'a> {
-    /// By thread, outermost first.
+    /// By thread: the entries that are still running, outermost first.
     scopes: FxHashMap<Option<i64>, Vec<&'a Entry<'a>>>,
+    /// The invented addresses of the live blocks, by real address, or in a file without addresses,
+    /// by size.
     live: FxHashMap<(Device, u64), Vec<u64>>,
     at_start: BTreeMap<Device, AtStart>,
     modules: FxHashMap<&'a str, ModuleId>,
@@ -87,30 +97,35 @@ struct Reader<'a> {
     calls: usize,
     step_has_call: bool,
     /// Each with its time in microseconds.
-    happenings: Vec<(f64, Happening)>,
+    items: Vec<(f64, Item)>,
 }
 
 impl<'a> Reader<'a> {
-    fn read(&mut self, entry: &'a Entry<'a>, made_up: u64, journal: &mut Journal) -> Result<()> {
+    fn read(
+        &mut self,
+        entry: &'a Entry<'a>,
+        new_address: u64,
+        journal: &mut Journal,
+    ) -> Result<()> {
         if let Some(end) = self.optimizer_ends.take_if(|end| *end < entry.ts) {
-            self.happenings.push((end, Happening::Note(Note::OptimizerEnd)));
+            self.items.push((end, Item::Note(Note::OptimizerEnd)));
         }
         let open = self.scopes.entry(entry.thread()).or_default();
         open.retain(|scope| scope.ts + scope.dur >= entry.ts);
-        let happening = if entry.is_memory() {
-            self.change(entry, made_up, journal)?.map(Happening::Change)
+        let item = if entry.is_memory() {
+            self.memory_event(entry, new_address, journal)?.map(Item::MemoryEvent)
         } else if entry.is_on_host() && open.len() < limits::STACK_DEPTH {
             open.push(entry);
             self.scope(entry, journal)
         } else {
             None
         };
-        self.happenings.extend(happening.map(|happening| (entry.ts, happening)));
+        self.items.extend(item.map(|item| (entry.ts, item)));
         Ok(())
     }
 
-    fn scope(&mut self, entry: &'a Entry<'a>, journal: &mut Journal) -> Option<Happening> {
-        Some(Happening::Note(match Scope::named(&entry.name)? {
+    fn scope(&mut self, entry: &'a Entry<'a>, journal: &mut Journal) -> Option<Item> {
+        Some(Item::Note(match Scope::named(&entry.name)? {
             Scope::ProfilerStep => {
                 self.step_has_call = false;
                 Note::Step
@@ -126,22 +141,18 @@ impl<'a> Reader<'a> {
             Scope::Operator if !self.step_has_call && self.calls < MOST_CALLS => {
                 let data = entry.tensor(Operator::named(&entry.name).data_argument?.into())?;
                 (self.step_has_call, self.calls) = (true, self.calls + 1);
-                return Some(Happening::Call(Input {
-                    dims: data.dims?,
-                    dtype: data.dtype,
-                    site: None,
-                }));
+                return Some(Item::Call(Input { dims: data.dims?, dtype: data.dtype, site: None }));
             }
             _ => return None,
         }))
     }
 
-    fn change(
+    fn memory_event(
         &mut self,
         entry: &Entry,
-        made_up: u64,
+        new_address: u64,
         journal: &mut Journal,
-    ) -> Result<Option<Change>> {
+    ) -> Result<Option<MemoryEvent>> {
         let arguments = &entry.args;
         let (Some(kind), Some(bytes)) = (arguments.device_type, arguments.bytes) else {
             return Ok(None);
@@ -161,19 +172,19 @@ impl<'a> Reader<'a> {
             reserved,
             blocks: Vec::new(),
         });
-        let same =
+        let candidates =
             self.live.entry((device, arguments.address.map_or(size, |at| at as u64))).or_default();
         if bytes <= 0 {
-            let address = same.pop().unwrap_or_else(|| {
-                at_start.blocks.push((made_up, size));
-                made_up
+            let address = candidates.pop().unwrap_or_else(|| {
+                at_start.blocks.push((new_address, size));
+                new_address
             });
-            return Ok(Some(Change { device, address, block: None, reserved }));
+            return Ok(Some(MemoryEvent { device, address, block: None, reserved }));
         }
-        same.push(made_up);
+        candidates.push(new_address);
         let (site, shape) = (self.site(entry, device, journal), self.shape(entry, size, journal));
         let block = Some(NewBlock { site, shape, size, nodes: 0 });
-        Ok(Some(Change { device, address: made_up, block, reserved }))
+        Ok(Some(MemoryEvent { device, address: new_address, block, reserved }))
     }
 
     fn site(&mut self, entry: &Entry, device: Device, journal: &mut Journal) -> SiteId {
@@ -211,12 +222,14 @@ impl<'a> Reader<'a> {
         journal.site(site)
     }
 
-    /// What the innermost operator asked for, or else an argument of its of that size.
+    /// The shape that the innermost operator was asked to make, or else that of its first argument,
+    /// if it has the block's size.
     fn shape(&self, entry: &Entry, size: u64, journal: &mut Journal) -> ShapeId {
         let candidates = self.scopes[&entry.thread()].last().into_iter();
-        let mut candidates = candidates.flat_map(|op| op.ordered_tensor().or_else(|| op.tensor(0)));
+        let mut candidates =
+            candidates.flat_map(|op| op.requested_tensor().or_else(|| op.tensor(0)));
         let fits = |shape: &Shape| {
-            [shape.requested, shape.requested.next_multiple_of(512)].contains(&size)
+            [shape.requested, shape.requested.next_multiple_of(BLOCK_MULTIPLE)].contains(&size)
         };
         let shape = candidates.find(|shape| shape.requested <= size && fits(shape));
         journal.shape(Shape { requested: size, ..shape.unwrap_or_default() })
@@ -243,16 +256,16 @@ impl<'a> Reader<'a> {
             );
         }
         journal.forget_history();
-        let start = self.happenings.first().map_or(0.0, |first| first.0);
-        for (micros, happening) in self.happenings {
+        let start = self.items.first().map_or(0.0, |first| first.0);
+        for (micros, item) in self.items {
             let journal = &mut import.journal;
-            match happening {
-                Happening::Note(note) => journal.note(note),
-                Happening::Call(input) => {
+            match item {
+                Item::Note(note) => journal.note(note),
+                Item::Call(input) => {
                     let position = journal.position() + 1;
                     journal.fact(Fact::Call(Call { position, inputs: vec![input] }));
                 }
-                Happening::Change(Change { device, address, block, reserved: now }) => {
+                Item::MemoryEvent(MemoryEvent { device, address, block, reserved: now }) => {
                     follow_reserved(journal, device, reserved.entry(device).or_default(), now);
                     match block {
                         Some(block) => drop(journal.alloc(device, address, block)),
