@@ -135,7 +135,7 @@ fn is_workspace(inputs: Inputs, block: &Block) -> bool {
     let (tables, meaning) = (inputs.catalog.tables(), &inputs.sites[block.site]);
     let is_scratch = match tables.shape(block.shape) {
         Shape { dims: None, .. } => inputs.catalog.has(Capability::Shapes),
-        // cuDNN's older interface gets its scratch memory as a tensor of bytes.
+        // A convolution may get cuDNN's workspace as a flat tensor of bytes.
         Shape { dims: Some(dims), dtype, .. } => {
             meaning.operator.convolves && dims.len() == 1 && *dtype == Dtype::UINT8
         }

@@ -1,4 +1,5 @@
-//! The questions that helpers ask before they can help, answered unasked.
+//! Answers the questions that helpers on a forum always ask first: when it failed, the batch size,
+//! the versions, and so on.
 
 use whyoom_model::digest::{Digest, Evidence, Role};
 use whyoom_rules::Case;
@@ -7,6 +8,10 @@ use crate::{
     wording::{host, inference},
     words::{self, code, count, list, number, plain, size},
 };
+
+/// If more than a tenth of the memory is leaked or of unknown purpose, no size is given for batch
+/// 1.
+const DECISIVE_DIVISOR: u64 = 10;
 
 pub fn all(digest: &Digest, capacity: Option<u64>) -> Vec<(String, String)> {
     let case = digest.devices.first().map(|device| Case::new(digest, device, capacity));
@@ -127,7 +132,8 @@ fn batch(case: &Case) -> Option<String> {
     Some(text)
 }
 
-/// A rough answer from the breakdown. `whyoom whatif` has the exact one.
+/// Whether batch size 1 would fit: a rough answer, which divides all that a step allocates by the
+/// batch size. `whyoom whatif` gives a closer one.
 fn batch_of_one(case: &Case) -> Option<String> {
     let (batch, moment) = (case.digest.axes.batch_size?.max(1), case.device.worst());
     let parts = moment
@@ -142,10 +148,10 @@ fn batch_of_one(case: &Case) -> Option<String> {
             "It would not fit either.".into()
         }
         _ if batch == 1 => "That is what was recorded.".into(),
-        _ if moment.breakdown[Role::Leaked] > moment.allocated / 10 => {
+        _ if moment.breakdown[Role::Leaked] > moment.allocated / DECISIVE_DIVISOR => {
             "It would not cure this, since memory piles up from step to step.".into()
         }
-        _ if moment.breakdown[Role::Unknown] > moment.allocated / 10 => {
+        _ if moment.breakdown[Role::Unknown] > moment.allocated / DECISIVE_DIVISOR => {
             "Unknown, since much of the memory's purpose is.".into()
         }
         _ if case.device.oom.is_some() => {
@@ -158,6 +164,7 @@ fn batch_of_one(case: &Case) -> Option<String> {
     })
 }
 
+/// Why `nvidia-smi` shows more than PyTorch does.
 fn driver(case: &Case) -> Option<String> {
     let device = Some(case.device).filter(|device| !device.device.is_host())?;
     let ours = format!(
@@ -186,7 +193,8 @@ fn driver(case: &Case) -> Option<String> {
 fn refused_workspaces(case: &Case) -> Option<String> {
     let refused = Some(case.device.workspaces_refused).filter(|&refused| refused > 0)?;
     Some(format!(
-        "A workspace did not fit {}, so it tried another algorithm. That costs only speed, though PyTorch's `num_ooms` counts it.",
+        "A workspace did not fit {}, so it tried another algorithm. That costs only speed, \
+         though PyTorch's `num_ooms` counts it.",
         count(refused, "time")
     ))
 }

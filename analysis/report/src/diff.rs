@@ -34,7 +34,8 @@ pub struct Diff {
     pub verdicts: [String; 2],
 }
 
-/// One side: a run's main device, at the peak of one step or of the whole run.
+/// One side of a comparison: a run's main device, at the peak of one step, or with no step, of the
+/// whole run.
 pub struct Side<'a> {
     pub run: &'a Run,
     pub step: Option<u64>,
@@ -54,6 +55,8 @@ impl Side<'_> {
         }
     }
 
+    /// The side's moment, and its live blocks in groups. A thinned trace without that step's events
+    /// gives the run's peak instead.
     fn moment(&self) -> Result<(Moment, Vec<Group>)> {
         let digest = &self.run.digest;
         let Some(device) = digest.devices.first() else {
@@ -70,7 +73,8 @@ impl Side<'_> {
     }
 }
 
-/// A site that left and one that came under the same label are one line, whose text was edited.
+/// Joins a site that is only in the first run with one of the same label that is only in the
+/// second. They are one line, whose text was edited.
 fn join_edited_lines(sites: impl Iterator<Item = Difference>) -> Vec<Difference> {
     let (new, mut sites): (Vec<_>, Vec<_>) = sites.partition(|one| one.before == 0);
     let gone = sites.iter().enumerate().filter(|(_, one)| one.after == 0);
@@ -89,7 +93,8 @@ impl Diff {
         let ((first, first_sites), (second, second_sites)) = (before.moment()?, after.moment()?);
         let difference =
             |name: &str, before, after| Difference { name: name.into(), before, after };
-        // A fix moves lines, so sites are matched by what they do, and labelled by where they are.
+        // A fix may move lines, so sites are matched by their source text, module and operator, and
+        // not by line number.
         let mut sites: BTreeMap<_, Difference> = BTreeMap::new();
         for (is_after, group) in first_sites
             .iter()
@@ -142,7 +147,12 @@ impl Diff {
     }
 
     pub fn render(&self, format: Format) -> String {
-        let json = || json!({ "schema": 1, "verdicts": self.verdicts, "totals": self.totals, "categories": self.roles, "sites": self.sites });
+        let json = || {
+            json!({
+                "schema": 1, "verdicts": self.verdicts, "totals": self.totals,
+                "categories": self.roles, "sites": self.sites,
+            })
+        };
         format.render(|| self.document(), json)
     }
 }

@@ -1,10 +1,12 @@
 //! A report's parts, and their forms as plain text and as Markdown.
 //!
-//! Text from a trace appears only as [`crate::words::code`], or in a [`Part::Code`].
+//! Text from a trace may be forged, so it appears only through [`crate::words::code`] or in a
+//! [`Part::Code`], where no renderer acts on it.
 
 use serde::{Deserialize, Serialize};
 use whyoom_trace::text::printable;
 
+/// Plain text is wrapped to this many columns.
 const WIDTH: usize = 92;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,22 +113,14 @@ impl Document {
                 }
             })),
             Part::Table(rows) => {
-                // A bar ends a cell even inside code, and a backslash could undo its escape.
+                // A `|` ends a cell even inside code. Escaping it is not safe, since a backslash in
+                // the text could undo the escape, so it is replaced.
                 let row = |cells: &Vec<String>| {
-                    format!(
-                        "| {} |",
-                        cells
-                            .iter()
-                            .map(|cell| cell.replace('|', "¦"))
-                            .collect::<Vec<_>>()
-                            .join(" | ")
-                    )
+                    let cells: Vec<_> = cells.iter().map(|cell| cell.replace('|', "¦")).collect();
+                    format!("| {} |", cells.join(" | "))
                 };
-                lines(
-                    [row(&rows[0]), format!("|{}", "---|".repeat(rows[0].len()))]
-                        .into_iter()
-                        .chain(rows[1..].iter().map(row)),
-                )
+                let rule = format!("|{}", "---|".repeat(rows[0].len()));
+                lines([row(&rows[0]), rule].into_iter().chain(rows[1..].iter().map(row)))
             }
             Part::Code(code) => format!(
                 "```diff\n{}\n```",
@@ -144,7 +138,8 @@ fn lines(all: impl Iterator<Item = String>) -> String {
     all.collect::<Vec<_>>().join("\n")
 }
 
-/// Breaks at spaces outside code, so that a path or a source line can be copied whole.
+/// Wraps a paragraph, with the indent `first` on its first line and `rest` on the others. It never
+/// breaks inside code, so that a path or a source line can be copied whole.
 fn wrap(text: &str, first: &str, rest: &str) -> String {
     let mut in_code = false;
     let words = text.split(|c| {

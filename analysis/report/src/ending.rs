@@ -1,4 +1,4 @@
-//! What is said of how a run ended, where that is the news.
+//! The words for a run that crashed, was killed or stopped, or caught an OOM and went on.
 
 use whyoom_model::digest::{Digest, Host};
 use whyoom_trace::Ending;
@@ -10,6 +10,7 @@ pub struct Event {
     pub explanation: String,
 }
 
+/// Whether the host's memory came within a tenth of its limit.
 fn is_nearly_full(host: &Host) -> bool {
     host.peak.limit.is_some_and(|limit| host.peak.used >= limit - limit / 10)
 }
@@ -25,11 +26,13 @@ pub fn failure(digest: &Digest) -> Option<Event> {
         ),
         None if digest.host.as_ref().is_some_and(is_nearly_full) => (
             "The recording was cut off, with the host's memory nearly full".into(),
-            "This trace is incomplete: it was cut off with the host's memory nearly full, so the kernel may have killed the program.".into(),
+            "This trace is incomplete: it was cut off with the host's memory nearly full, so the \
+             kernel may have killed the program.".into(),
         ),
         None => (
             "The recording was cut off: the program was killed, crashed, or is still running".into(),
-            "This trace is incomplete: the program was killed, crashed, left by `os._exit` or is still running, or part of the file is lost.".into(),
+            "This trace is incomplete: the program was killed, crashed, left by `os._exit` or is \
+             still running, or part of the file is lost.".into(),
         ),
         Some((Ending::Exception, "SystemExit")) => (
             "The program exited with an error".into(),
@@ -37,7 +40,8 @@ pub fn failure(digest: &Digest) -> Option<Event> {
         ),
         Some((Ending::Exception, name)) => (
             format!("The program crashed with {}", plain(name)),
-            format!("The program crashed with {}, which is not an out-of-memory error. Its traceback says where.", code(name)),
+            format!("The program crashed with {}, which is not an out-of-memory error. Its \
+                traceback says where.", code(name)),
         ),
         Some((Ending::LibraryFailed, _)) => (
             "The program crashed with an error of cuDNN's or cuBLAS's".into(),
@@ -60,7 +64,9 @@ pub fn recovery(digest: &Digest) -> Option<Event> {
     };
     Some(Event {
         headline: format!("The program ran out of memory {times}, and went on"),
-        explanation: "It caught the error. Programs that do so usually skip the batch or lower the batch size, so it may not have run with the settings that you gave it.".into(),
+        explanation: "It caught the error. Programs that do so usually skip the batch or lower \
+            the batch size, so it may not have run with the settings that you gave it."
+            .into(),
     })
 }
 

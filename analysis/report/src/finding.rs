@@ -10,10 +10,10 @@ use crate::{
     words::{self, code, line, size},
 };
 
-/// Less than a page is no saving to speak of.
+/// A saving of less than one page of memory is not mentioned.
 const SMALLEST_SAVING: u64 = 4096;
 
-/// Sentences mark text from the trace with backticks.
+/// A finding as the report shows it. In its sentences, backticks mark text from the trace.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
     pub kind: Kind,

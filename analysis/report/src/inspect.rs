@@ -17,10 +17,13 @@ use crate::words;
 
 const MOST_ROWS: usize = 2000;
 const MOST_SEGMENTS: usize = 400;
-const MOST_PIECES: usize = 200;
+/// The most free ranges that are listed for one segment.
+const MOST_FREE_RANGES: usize = 200;
 const MOST_ALLOCATIONS: usize = 300;
-/// How far to look for the death of a block in view.
+/// How many events past the view are searched for the free of a block in it.
 const LIFETIME_SEARCH: u64 = 200_000;
+/// The flame graph shows this many of the user's innermost frames.
+const MOST_FLAME_FRAMES: usize = 8;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Inspection {
@@ -29,7 +32,7 @@ pub struct Inspection {
     pub flames: Vec<Flame>,
     pub segments: Vec<SegmentMap>,
     pub largest_free_block: u64,
-    /// What was never read again. `None` where reads were not watched.
+    /// The live bytes that were never read again. `None` where reads were not watched.
     pub dead_bytes: Option<u64>,
 }
 
@@ -66,7 +69,7 @@ pub struct SegmentMap {
     pub size: u64,
     pub stream: u64,
     pub free_bytes: u64,
-    /// Offset and size.
+    /// The largest free ranges, each as its offset in the segment and its size.
     pub free: Vec<(u64, u64)>,
 }
 
@@ -74,7 +77,7 @@ pub struct SegmentMap {
 pub struct Allocation {
     pub row: Row,
     pub born: Position,
-    /// `None` if it outlives the search.
+    /// `None` if the block is not freed soon after the range in view.
     pub died: Option<Position>,
 }
 
@@ -127,7 +130,7 @@ pub fn at(stages: &Stages, device: Device, position: Position) -> Result<Inspect
     segments.truncate(MOST_SEGMENTS);
     for segment in &mut segments {
         segment.free.sort_by_key(|&(_, size)| std::cmp::Reverse(size));
-        segment.free.truncate(MOST_PIECES);
+        segment.free.truncate(MOST_FREE_RANGES);
     }
     Ok(Inspection {
         moment: live.moment(),
@@ -141,7 +144,8 @@ pub fn at(stages: &Stages, device: Device, position: Position) -> Result<Inspect
     })
 }
 
-/// Role first, then the user's frames. Libraries' frames fold into the module and operator.
+/// A flame graph whose levels are the role, then the user's frames from the outermost, then the
+/// module and the operator. Libraries' frames are left out.
 fn flames(stages: &Stages, rows: &[Row]) -> Vec<Flame> {
     let tables = stages.catalog.tables();
     let path = |row: &Row| {
@@ -149,7 +153,7 @@ fn flames(stages: &Stages, rows: &[Row]) -> Vec<Flame> {
             .ancestry(tables.site(row.site).stack)
             .filter(|&at| !stages.catalog.is_library(at));
         let mut labels: Vec<String> = users
-            .take(8)
+            .take(MOST_FLAME_FRAMES)
             .map(|at| {
                 format!("{} {}", stages.catalog.function(at), stages.catalog.frame(at).label())
             })

@@ -1,4 +1,4 @@
-//! What a device's memory is at its worst moment, who holds it, and how much of it is needed.
+//! What fills a device at its OOM or peak, who holds it, and how much of it is needed.
 
 use serde::{Deserialize, Serialize};
 use whyoom_model::digest::{Dead, DeviceDigest, Digest, Evidence, Group, Moment, Role};
@@ -11,9 +11,13 @@ use crate::{
 
 pub const CACHED_MEANS: &str = "Reserved by PyTorch for reuse, and not in use.";
 pub const OUTSIDE_MEANS: &str = "The CUDA context, other libraries and other processes.";
-/// A holder of less than this part of the whole gets no row.
-const SMALLEST_PART: u64 = 50;
+/// A table has no row for less than the whole divided by this.
+const SMALLEST_ROW_DIVISOR: u64 = 50;
 const MOST_ROWS: usize = 4;
+/// Dead memory up to a hundredth of the peak is called next to nothing.
+const NEGLIGIBLE_DEAD_DIVISOR: u64 = 100;
+/// The breakdown by role lists all but what is under a thousandth of the total.
+const SMALLEST_PORTION_DIVISOR: u64 = 1000;
 
 /// One part of a device's memory at some moment.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,20 +50,18 @@ pub fn portions(device: &DeviceDigest, moment: &Moment) -> Vec<Portion> {
 /// The needed peak beside the real one, or why it is unknown.
 pub fn needed_peak(digest: &Digest, device: &DeviceDigest) -> String {
     let Some(needed) = &device.needed else {
-        let why = match () {
-            () if !digest.environment.has(Capability::Reads) => {
-                "this trace does not show when tensors are read"
-            }
-            () if digest.has_hidden_kernels => {
-                "compiled kernels or CUDA graphs ran, whose reads cannot be seen"
-            }
-            () => "no whole step's reads were watched",
+        let why = if !digest.environment.has(Capability::Reads) {
+            "this trace does not show when tensors are read"
+        } else if digest.has_hidden_kernels {
+            "compiled kernels or CUDA graphs ran, whose reads cannot be seen"
+        } else {
+            "no whole step's reads were watched"
         };
         return format!("The needed peak is unknown: {why}.");
     };
     let about = if needed.evidence == Evidence::Measured { "" } else { "about " };
     let dead = match needed.dead_bytes {
-        bytes if bytes <= device.peak_allocated / 100 => {
+        bytes if bytes <= device.peak_allocated / NEGLIGIBLE_DEAD_DIVISOR => {
             "Next to nothing was dead at the real peak.".into()
         }
         bytes => format!(
@@ -85,19 +87,24 @@ pub fn dead_table(device: &DeviceDigest) -> Document {
             (_, last) if last == device.peak.step => "earlier in this step".into(),
             (_, last) => name(last),
         };
-        [whose(&dead.group), words::role(dead.group.role).into(), size(dead.group.bytes), since]
+        [
+            holder_name(&dead.group),
+            words::role(dead.group.role).into(),
+            size(dead.group.bytes),
+            since,
+        ]
     };
     let mut out = Document::default();
     out.table(
         ["Dead, and held by", "What", "Size", "Unread since"],
-        all.filter(|dead| dead.group.bytes > device.peak_allocated / SMALLEST_PART)
+        all.filter(|dead| dead.group.bytes > device.peak_allocated / SMALLEST_ROW_DIVISOR)
             .take(MOST_ROWS)
             .map(row),
     );
     out
 }
 
-fn whose(group: &Group) -> String {
+fn holder_name(group: &Group) -> String {
     match &group.holder {
         Some(holder) if holder.through_graph => {
             format!("{}, through its graph", code(&words::path(&holder.path)))
@@ -107,7 +114,7 @@ fn whose(group: &Group) -> String {
     }
 }
 
-/// Unless they are all of the usual kind.
+/// A sentence on the parameters that are frozen, sharded or quantised. `None` if hardly any are.
 fn parameter_kinds(moment: &Moment) -> Option<String> {
     let kinds = moment.parameters;
     let all = [
@@ -117,7 +124,7 @@ fn parameter_kinds(moment: &Moment) -> Option<String> {
     ];
     let unusual = all
         .into_iter()
-        .filter(|&(_, bytes)| bytes > moment.breakdown[Role::Parameters] / SMALLEST_PART);
+        .filter(|&(_, bytes)| bytes > moment.breakdown[Role::Parameters] / SMALLEST_ROW_DIVISOR);
     let unusual: Vec<String> =
         unusual.map(|(kind, bytes)| format!("{} is {kind}", size(bytes))).collect();
     (!unusual.is_empty()).then(|| format!(" Of the parameters, {}.", list(unusual)))
@@ -134,16 +141,17 @@ pub fn write(digest: &Digest, device: &DeviceDigest, out: &mut Document) {
     ));
     let portions = portions(device, moment);
     let total: u64 = portions.iter().map(|portion| portion.bytes).sum();
-    let shown = portions.into_iter().filter(|portion| portion.bytes > total / 1000);
+    let shown =
+        portions.into_iter().filter(|portion| portion.bytes > total / SMALLEST_PORTION_DIVISOR);
     out.table(
         ["What", "Size", "Share"],
         shown.map(|portion| [portion.name, size(portion.bytes), percent(portion.bytes, total)]),
     );
     let holders =
-        moment.holders.iter().filter(|group| group.bytes > moment.allocated / SMALLEST_PART);
+        moment.holders.iter().filter(|group| group.bytes > moment.allocated / SMALLEST_ROW_DIVISOR);
     out.table(
         ["Held by", "Size"],
-        holders.take(MOST_ROWS).map(|group| [whose(group), size(group.bytes)]),
+        holders.take(MOST_ROWS).map(|group| [holder_name(group), size(group.bytes)]),
     );
     if moment.holders.is_empty() {
         let row = |group: &Group| {

@@ -9,10 +9,11 @@ use crate::{
     words::{self, code, count, size},
 };
 
-/// A variable with less than this part of the whole gets no row.
-const SMALLEST_PART: u64 = 200;
+/// The table has no row for a variable that keeps less than the whole divided by this.
+const SMALLEST_ROW_DIVISOR: u64 = 200;
 const MOST_ROWS: usize = 12;
-/// Python keeps only the last exception, and so does a notebook.
+/// Python and notebooks keep only the last exception. Raising a new, empty one frees the old one's
+/// variables.
 const REPLACE_TRACEBACK: &str = "raise Exception";
 
 pub fn what(kept: &Kept) -> &'static str {
@@ -33,7 +34,7 @@ fn is_last_traceback(kept: &Kept) -> bool {
         && kept.variable.parts.first().is_some_and(|root| &*root.name == "sys")
 }
 
-/// As it is written where the variable is in scope.
+/// The path as the user would write it where the variable is in scope: without its function's name.
 fn expression(path: &Path) -> String {
     match &path.parts[..] {
         [_, local, rest @ ..] if local.link == Link::Local => {
@@ -43,7 +44,7 @@ fn expression(path: &Path) -> String {
     }
 }
 
-/// The statement that frees it.
+/// The Python statement that would free what is kept.
 pub fn freeing(kept: &Kept) -> String {
     let is_named = |path: &&Path| {
         !path.has(Link::Output) && path.parts.first().is_some_and(|root| &*root.name != "sys")
@@ -96,7 +97,8 @@ pub fn describe(found: Finding, kept: &Kept) -> Finding {
                 count(kept.tensors, "tensor")
             ),
             format!(
-                "Run {line} to free it now. Unless a backward call is still to come, compute them under `torch.no_grad()`."
+                "Run {line} to free it now. Unless a backward call is still to come, compute \
+                 them under `torch.no_grad()`."
             ),
         ),
     };
@@ -113,10 +115,11 @@ pub fn table(device: &DeviceDigest) -> Document {
         };
         [name, what(kept).into(), size(kept.group.bytes), code(&freeing(kept))]
     };
-    let large = device.kept.iter().filter(|kept| kept.group.bytes > allocated / SMALLEST_PART);
+    let large =
+        device.kept.iter().filter(|kept| kept.group.bytes > allocated / SMALLEST_ROW_DIVISOR);
     let shown: Vec<&Kept> = large.take(MOST_ROWS).collect();
     let rest = allocated.saturating_sub(shown.iter().map(|kept| kept.group.bytes).sum());
-    let rest = (rest > allocated / SMALLEST_PART)
+    let rest = (rest > allocated / SMALLEST_ROW_DIVISOR)
         .then(|| ["others, or unknown".into(), String::new(), size(rest), String::new()]);
     out.table(["Kept by", "What", "Size", "To free it"], shown.into_iter().map(row).chain(rest));
     out
@@ -128,7 +131,8 @@ pub fn write(device: &DeviceDigest, out: &mut Document) {
     out.text(match device.device.is_host() {
         true => format!("{} is allocated.", size(device.allocated_at_end)),
         false => format!(
-            "{} is allocated, and PyTorch keeps {} more for reuse. After freeing, `torch.cuda.empty_cache()` gives that back to the driver.",
+            "{} is allocated, and PyTorch keeps {} more for reuse. After freeing, \
+             `torch.cuda.empty_cache()` gives that back to the driver.",
             size(device.allocated_at_end),
             size(cached)
         ),

@@ -11,18 +11,21 @@ use crate::{
     words::{self, code, count, size},
 };
 
-/// Peaks within this ratio are the same: ranks see different data.
-const SAME: f64 = 1.1;
+/// Peaks within this ratio count as the same. Ranks see different data, so they never match
+/// exactly.
+const SAME_PEAK_RATIO: f64 = 1.1;
 /// With these bounds, a job of any size fits in a forum post.
 const MOST_GROUPS: usize = 12;
 const MOST_RANGES: usize = 8;
 
 pub struct Comparison {
+    /// A run that differs from most, if any does. This and the fields below are indexes of runs.
     pub differing: Option<usize>,
     /// The run whose report follows.
     pub shown: usize,
-    /// The runs by rank, and in groups that behave alike, the worst first.
+    /// The runs in order of rank.
     pub order: Vec<usize>,
+    /// The runs in groups that behave alike, with the worst group first.
     pub groups: Vec<Vec<usize>>,
     pub document: Document,
 }
@@ -31,7 +34,7 @@ fn peak(digest: &Digest) -> u64 {
     digest.devices.first().map_or(0, |device| device.peak_allocated)
 }
 
-/// The greatest is the one to report on.
+/// A key by which the run that most needs attention is the greatest.
 pub fn concern(digest: &Digest, report: &Report) -> impl Ord + use<> {
     (report.verdict == Verdict::Problem, digest.has_failed(), peak(digest), Reverse(digest.rank))
 }
@@ -55,7 +58,7 @@ pub fn compare(runs: &[(&str, &Digest)], reports: &[Report]) -> Option<Compariso
             reports[other].verdict == reports[index].verdict
                 && runs[other].1.has_failed() == runs[index].1.has_failed()
                 && problems(&reports[other]) == problems(&reports[index])
-                && ratio(peak(other), peak(index)) <= SAME
+                && ratio(peak(other), peak(index)) <= SAME_PEAK_RATIO
         };
         match groups.iter_mut().find(|group| is_like(group[0])) {
             Some(group) => group.push(index),
@@ -63,7 +66,8 @@ pub fn compare(runs: &[(&str, &Digest)], reports: &[Report]) -> Option<Compariso
         }
     }
     groups.iter_mut().chain([&mut order]).for_each(|group| group.sort_by_key(place));
-    // The odd ones are the worst, unless most are like those. Then they are the fewest.
+    // The odd ones out are the worst group, unless that is the majority. Then they are the smallest
+    // other group.
     let odd = match groups[0].len() * 2 > runs.len() {
         true => groups[1..].iter().min_by_key(|group| group.len()),
         false => groups.first(),
@@ -94,14 +98,14 @@ pub fn compare(runs: &[(&str, &Digest)], reports: &[Report]) -> Option<Compariso
     });
     let following = format!("What follows is the report of {}.", name(runs, &[worst]));
     let sentences: Vec<String> =
-        unlisted.into_iter().chain(doubt(runs)).chain([following]).collect();
+        unlisted.into_iter().chain(membership_warning(runs)).chain([following]).collect();
     document.text(sentences.join(" "));
     let differing = odd.map(|odd| if odd.contains(&worst) { worst } else { odd[0] });
     Some(Comparison { differing, shown: worst, order, groups, document })
 }
 
-/// Whether the traces are all of one job, and the whole of it.
-fn doubt(runs: &[(&str, &Digest)]) -> Option<String> {
+/// A sentence, if the traces are not exactly the ranks of one launch.
+fn membership_warning(runs: &[(&str, &Digest)]) -> Option<String> {
     let members: Vec<_> =
         runs.iter().filter_map(|(_, digest)| digest.membership.as_ref()).collect();
     let launches: BTreeSet<_> = members.iter().map(|one| (&one.job, one.world_size)).collect();

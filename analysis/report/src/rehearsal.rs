@@ -1,4 +1,4 @@
-//! What is said of a rehearsal: whether it fits, how sure that is, and what was not real.
+//! The words for a rehearsal: whether it fits, how sure that is, and what was not real.
 
 use serde_json::{Value, json};
 use whyoom_model::digest::{DeviceDigest, Digest, Role};
@@ -11,11 +11,13 @@ use crate::{
     words::{code, count, list, number, plain, size},
 };
 
-/// Most peaks that others have published are met to within this; docs/benchmarks.md has them.
-const ERROR: f64 = 0.05;
-/// Allowances, as parts of the memory that a step makes. A made-up shape may be off by half. A
-/// made-up branch usually skips or adds little.
+/// The error allowed for in every rehearsed peak. Most peaks that others have published from real
+/// GPUs are matched to within this; docs/benchmarks.md lists them.
+const BASE_ERROR: f64 = 0.05;
+/// The further error if a made-up value decided a shape, as a share of the memory that is no model
+/// state. Such a shape may be off by half.
 const SHAPE_ERROR: f64 = 0.5;
+/// The same if a made-up value decided a branch. A branch usually skips or adds little.
 const BRANCH_ERROR: f64 = 0.1;
 const MOST_LINES: usize = 12;
 
@@ -27,16 +29,18 @@ fn has(digest: &Digest, kind: RemarkKind) -> bool {
     remarks(digest, kind).next().is_some()
 }
 
-/// Where the real GPU's peak of allocated memory is expected.
+/// The range in which a real GPU's peak of allocated memory is expected. `None` unless the run is a
+/// rehearsal.
 pub(crate) fn range(digest: &Digest, device: &DeviceDigest) -> Option<[u64; 2]> {
     let is_state = |role| matches!(role, Role::Parameters | Role::OptimizerState | Role::Gradients);
     let parts = device.peak.breakdown.parts().into_iter();
     let state: u64 = parts.filter(|&(role, _)| is_state(role)).map(|(_, bytes)| bytes).sum();
-    let doubts = [(RemarkKind::Shape, SHAPE_ERROR), (RemarkKind::Branch, BRANCH_ERROR)];
-    let doubt: f64 =
-        doubts.iter().filter(|(kind, _)| has(digest, *kind)).map(|(_, part)| part).sum();
+    let further_errors = [(RemarkKind::Shape, SHAPE_ERROR), (RemarkKind::Branch, BRANCH_ERROR)];
+    let further_error: f64 =
+        further_errors.iter().filter(|(kind, _)| has(digest, *kind)).map(|(_, part)| part).sum();
     let peak = device.peak_allocated;
-    let error = (ERROR * peak as f64 + doubt * peak.saturating_sub(state) as f64) as u64;
+    let error =
+        (BASE_ERROR * peak as f64 + further_error * peak.saturating_sub(state) as f64) as u64;
     (device.is_virtual && has(digest, RemarkKind::Began)).then_some([peak - error, peak + error])
 }
 
@@ -75,17 +79,17 @@ fn subjects(digest: &Digest, kind: RemarkKind) -> Option<String> {
         .then(|| list(remarks(digest, kind).take(MOST_LINES).map(|remark| plain(&remark.subject))))
 }
 
+/// Why the rehearsal was ended early, and what it may have missed.
 fn stop(digest: &Digest) -> Option<String> {
     let steps = count(digest.training_steps, "training step");
-    let why = match () {
-        _ if has(digest, RemarkKind::Settled) => {
-            format!("It stopped after {steps}, as the peak had settled.")
-        }
-        _ if has(digest, RemarkKind::Unsettled) => {
-            format!("It stopped after {steps}, and the peak had not settled.")
-        }
-        _ if has(digest, RemarkKind::Limited) => "It stopped where `--steps` said.".into(),
-        _ => return None,
+    let why = if has(digest, RemarkKind::Settled) {
+        format!("It stopped after {steps}, as the peak had settled.")
+    } else if has(digest, RemarkKind::Unsettled) {
+        format!("It stopped after {steps}, and the peak had not settled.")
+    } else if has(digest, RemarkKind::Limited) {
+        "It stopped where `--steps` said.".into()
+    } else {
+        return None;
     };
     let missed = [
         (digest.training_steps > 0 && digest.optimizer_steps < 2, "an optimizer's second step"),
@@ -98,7 +102,8 @@ fn stop(digest: &Digest) -> Option<String> {
     Some(format!("{why} `--steps all` would reach the rest of the program{example}."))
 }
 
-/// The first sentences answer whether it fits.
+/// The paragraphs that open a rehearsal's report. The first, one for each device, say whether it
+/// fits.
 pub(crate) fn caveats(digest: &Digest) -> Vec<String> {
     use RemarkKind::*;
     if !has(digest, Began) {
@@ -176,7 +181,7 @@ pub(crate) fn json(digest: &Digest) -> Value {
     if has(digest, Began) { all } else { Value::Null }
 }
 
-/// The answer of `whyoom fit`. `spare` is the margin in bytes.
+/// The answer of `whyoom fit`. `margin` is in percent of the GPU, and `spare` is the same in bytes.
 pub fn found(search: &Search, gpu: &str, margin: u64, spare: Bytes, command: &str) -> String {
     let Some((best, run)) = search.best() else { return String::new() };
     let mut out = Document::default();

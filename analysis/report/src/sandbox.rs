@@ -1,4 +1,4 @@
-//! What is said of the sandbox: what it discarded, and what it kept the program from doing.
+//! The words for the sandbox: what it discarded, and what it kept the program from doing.
 
 use serde_json::{Value, json};
 use whyoom_trace::{Confinement, Listing, Sandbox};
@@ -6,9 +6,10 @@ use whyoom_trace::{Confinement, Listing, Sandbox};
 use crate::words::{code, count, list, number};
 
 const MOST_NAMED: usize = 3;
-/// A longer one is a cache's, and tells the reader nothing.
+/// A file with a longer name is probably in a cache, and naming it would tell the reader nothing.
 const LONGEST_NAME: usize = 70;
-const NAME_SERVER: &str = ":53";
+/// The port of DNS.
+const DNS_PORT: &str = ":53";
 
 /// "`a`, `b` and 5 more", or in a shared trace, which has no names, "7 files".
 fn named(listing: &Listing, noun: &str, longest: usize) -> Option<String> {
@@ -27,7 +28,11 @@ fn named(listing: &Listing, noun: &str, longest: usize) -> Option<String> {
 
 pub(crate) fn changes(sandbox: &Sandbox) -> Option<String> {
     if sandbox.confinement == Confinement::None {
-        return Some("There was no sandbox: any weights or results that the program saved are on your disk, and mean nothing.".into());
+        return Some(
+            "There was no sandbox: any weights or results that the program saved are on your \
+             disk, and mean nothing."
+                .into(),
+        );
     }
     let written =
         named(&sandbox.written, "file", LONGEST_NAME).map(|files| format!("wrote {files}"));
@@ -52,35 +57,51 @@ pub(crate) fn changes(sandbox: &Sandbox) -> Option<String> {
 
 /// What may have made the program fail, each with the way round it.
 pub fn obstacles(sandbox: &Sandbox, has_failed: bool) -> Vec<String> {
-    let denied = named(&sandbox.denied, "path", usize::MAX).map(|paths| match sandbox.confinement {
-        Confinement::ScratchCopy => format!(
-            "The sandbox denied writing to {paths}. On this machine, the program runs in a copy of its folder, and can write only by relative paths. Give it one for its output."
-        ),
-        _ => format!("The sandbox denied writing to {paths}."),
-    });
-    let servers = sandbox.unreachable.first.iter().filter(|it| !it.ends_with(NAME_SERVER));
+    let denied =
+        named(&sandbox.denied, "path", usize::MAX).map(|paths| match sandbox.confinement {
+            Confinement::ScratchCopy => format!(
+                "The sandbox denied writing to {paths}. On this machine, the program runs in a \
+                 copy of its folder, and can write only by relative paths. Give it one for its \
+                 output."
+            ),
+            _ => format!("The sandbox denied writing to {paths}."),
+        });
+    let servers = sandbox.unreachable.first.iter().filter(|it| !it.ends_with(DNS_PORT));
     let servers: Vec<String> =
         servers.filter(|it| !it.is_empty()).take(MOST_NAMED).map(|it| code(it)).collect();
-    // Many libraries look a name up to check for updates, and do without.
-    let is_news = has_failed || !servers.is_empty();
-    let network = (sandbox.unreachable.count > 0 && is_news).then(|| {
+    // Many libraries try DNS to check for updates, and carry on without it. That alone is not
+    // reported unless the program failed.
+    let is_worth_saying = has_failed || !servers.is_empty();
+    let network = (sandbox.unreachable.count > 0 && is_worth_saying).then(|| {
         let target = if servers.is_empty() { "the network".into() } else { list(servers) };
-        format!("The program tried to reach {target}, which the sandbox does not allow. If it needs a download or a server, add `--network`.")
+        format!(
+            "The program tried to reach {target}, which the sandbox does not allow. If it needs \
+             a download or a server, add `--network`."
+        )
     });
     let uploads = (sandbox.refused_uploads.count > 0).then(|| {
-        "The program tried to change something on the Hugging Face Hub, and was refused. To rehearse it, switch its uploads off, such as `push_to_hub`.".into()
+        "The program tried to change something on the Hugging Face Hub, and was refused. To \
+         rehearse it, switch its uploads off, such as `push_to_hub`."
+            .into()
     });
     let disk = sandbox.filled_disk.then(|| {
-        "The program was stopped, since the disk that held its writes was nearly full. Set `TMPDIR` to a folder on a larger disk.".into()
+        "The program was stopped, since the disk that held its writes was nearly full. Set \
+         `TMPDIR` to a folder on a larger disk."
+            .into()
     });
     let left = sandbox.left_processes.then(|| {
-        "The command ended before processes that it had started, so they were stopped. If a script starts the program with `&`, end it with `wait`.".into()
+        "The command ended before processes that it had started, so they were stopped. If a \
+         script starts the program with `&`, end it with `wait`."
+            .into()
     });
     [disk, denied, network, uploads, left].into_iter().flatten().collect()
 }
 
 pub(crate) fn json(sandbox: &Sandbox) -> Value {
-    let listing = |it: &Listing| json!({ "count": it.count, "first": it.first.iter().filter(|name| !name.is_empty()).collect::<Vec<_>>() });
+    let listing = |it: &Listing| {
+        let names: Vec<_> = it.first.iter().filter(|name| !name.is_empty()).collect();
+        json!({ "count": it.count, "first": names })
+    };
     json!({
         "route": match sandbox.confinement {
             Confinement::Unknown => "unknown",

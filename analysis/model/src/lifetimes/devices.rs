@@ -78,7 +78,8 @@ impl<'a> Devices<'a> {
             is_tensor: shape.dims.is_some() || !catalog.has(Capability::Shapes),
             is_float64: shape.dtype == Dtype::FLOAT64,
         });
-        // cuDNN's newer interface takes its workspace as a tensor of bytes.
+        // A request for a tensor of bytes may be cuDNN's workspace, so it is not counted as a
+        // tensor.
         let failed_tensors = facts!(catalog, FailedRequest)
             .filter(|request| tables.shape(request.shape).dtype != Dtype::UINT8)
             .map(|request| request.position)

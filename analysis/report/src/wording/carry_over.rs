@@ -1,4 +1,4 @@
-//! Memory from earlier that is alive at the peak for nothing.
+//! The words for carry-over: memory that is alive at the peak although nothing needs it any more.
 
 use whyoom_model::digest::{Evidence, Group, Holder};
 use whyoom_rules::Leftover;
@@ -8,18 +8,21 @@ use crate::{
     words::{self, code, size},
 };
 
+/// The evidence lists this many holders at most.
+const MOST_GROUPS: usize = 3;
+/// It leaves out a holder of less than the finding's bytes divided by this.
+const SMALLEST_GROUP_DIVISOR: u64 = 20;
+
 pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
     let (name, largest) =
         groups.first().map_or((String::new(), 0), |group| (name(group), group.bytes));
     let (largest, saves) = (size(largest), size(found.saves.unwrap_or(0)));
-    let mut evidence: Vec<String> = (groups
-        .iter()
-        .take(3)
-        .filter(|group| group.bytes > found.bytes / 20))
-    .map(|group| {
+    let is_large = |group: &&&Group| group.bytes > found.bytes / SMALLEST_GROUP_DIVISOR;
+    let holds = |group: &&Group| {
         format!("{} holds {} of {}.", self::name(group), size(group.bytes), words::role(group.role))
-    })
-    .collect();
+    };
+    let mut evidence: Vec<String> =
+        groups.iter().take(MOST_GROUPS).filter(is_large).map(holds).collect();
     if found.evidence_level != Evidence::Measured {
         evidence
             .push("Reads were not watched at the peak, so the program may still need it.".into());
@@ -30,7 +33,8 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
         Leftover::Traceback => (
             "A stored traceback keeps a failed call's variables",
             format!(
-                "An exception is still stored or being handled, and its traceback keeps all the variables of the calls that it ended: {}.",
+                "An exception is still stored or being handled, and its traceback keeps all the \
+                 variables of the calls that it ended: {}.",
                 size(found.bytes)
             ),
             "Retry after the `except` block and not inside it, and keep an error's message and not the error. \
@@ -42,7 +46,11 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
             "`del` it after its last use, or do not give the result a name.",
         ),
         Leftover::Checkpoint => {
-            evidence = vec!["These blocks were read from a file, have the sizes of the parameters, and are not the parameters.".into()];
+            evidence = vec![
+                "These blocks were read from a file, have the sizes of the parameters, and are \
+                 not the parameters."
+                    .into(),
+            ];
             (
                 "A loaded checkpoint is kept in memory",
                 format!(
@@ -88,7 +96,8 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
         Leftover::Traceback | Leftover::RetainedGraph(_) | Leftover::Gradients => fix,
         _ if is_users => fix,
         _ => {
-            "No variable of yours was seen to hold it. Look at what keeps this line's result: a hook, a callback or a library's setting."
+            "No variable of yours was seen to hold it. Look at what keeps this line's result: a \
+             hook, a callback or a library's setting."
         }
     };
     Finding { title: title.into(), summary, fix: fix.into(), evidence, ..found }

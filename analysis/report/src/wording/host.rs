@@ -1,4 +1,4 @@
-//! The host's memory.
+//! The words for the host's memory: how much was used, what grows in it, and how it ran out.
 
 use whyoom_model::digest::{Climb, Digest, HostGrowth};
 use whyoom_trace::Ending;
@@ -7,6 +7,9 @@ use crate::{
     finding::Finding,
     words::{self, code, count, size},
 };
+
+/// Pinned memory is mentioned from a hundredth of what is in use.
+const NEGLIGIBLE_PINNED_DIVISOR: u64 = 100;
 
 /// How the run ended, if the host's memory ran out.
 pub fn ending(digest: &Digest) -> Option<&'static str> {
@@ -27,7 +30,7 @@ pub fn ending(digest: &Digest) -> Option<&'static str> {
     }
 }
 
-/// The figures, as an answer to a helper.
+/// How much of the host's memory the run used, for the list of what a helper will ask.
 pub fn usage(digest: &Digest) -> Option<String> {
     let mut text = format!("Up to {} resident.", size(digest.peak_resident?));
     let Some(host) = &digest.host else { return Some(text) };
@@ -42,7 +45,7 @@ pub fn usage(digest: &Digest) -> Option<String> {
         size(host.peak.used),
         of(host.peak.limit)
     );
-    if host.pinned > host.peak.used / 100 {
+    if host.pinned > host.peak.used / NEGLIGIBLE_PINNED_DIVISOR {
         text += &format!(" {} pinned.", size(host.pinned));
     }
     if host.shared_peak.by_workers > 0 {
@@ -72,9 +75,11 @@ pub fn leak(found: Finding, digest: &Digest, growth: Option<&HostGrowth>, climb:
     let (summary, fix) = match growth {
         None => (
             format!(
-                "The program takes ever more of the host's memory, beyond its tensors: {rate}. No Python container was seen to grow with it."
+                "The program takes ever more of the host's memory, beyond its tensors: {rate}. \
+                 No Python container was seen to grow with it."
             ),
-            "Look for a library that caches or leaks, such as plots that are never closed, and for a dataset of very many Python objects, which each worker slowly copies.",
+            "Look for a library that caches or leaks, such as plots that are never closed, and \
+             for a dataset of very many Python objects, which each worker slowly copies.",
         ),
         Some(HostGrowth { max_length: Some(length), .. }) => (
             format!(
@@ -108,11 +113,13 @@ pub fn full(found: Finding, digest: &Digest, how: Ending) -> Finding {
     let (title, fix) = match how {
         Ending::SharedMemoryFull => (
             "Shared memory ran out",
-            "Make `/dev/shm` larger, as with Docker's `--shm-size`, or lower `num_workers`, `prefetch_factor` or the batch size.",
+            "Make `/dev/shm` larger, as with Docker's `--shm-size`, or lower `num_workers`, \
+             `prefetch_factor` or the batch size.",
         ),
         _ => (
             "The host's memory ran out",
-            "Load less at a time, lower `num_workers` if there are workers, or ask for more memory. The GPU's memory is not the limit here.",
+            "Load less at a time, lower `num_workers` if there are workers, or ask for more \
+             memory. The GPU's memory is not the limit here.",
         ),
     };
     Finding {

@@ -5,7 +5,12 @@ use whyoom_rules::Case;
 
 use crate::words::{count, number, size};
 
-/// Weights, the cache and its rate, the prefill, and the context at which the device is full.
+/// The prefill's own memory is mentioned from a twentieth of all that is allocated.
+const NEGLIGIBLE_PREFILL_DIVISOR: u64 = 20;
+
+/// A paragraph on the weights, the key-value cache and its cost per token, the prefill, and the
+/// length of context at which the device is full. `None` unless the run generates with a cache and
+/// does not train.
 pub fn budget(case: Case) -> Option<String> {
     let cache = case.device.cache.as_ref().filter(|_| case.digest.training_steps == 0)?;
     let moment = case.device.worst();
@@ -20,11 +25,13 @@ pub fn budget(case: Case) -> Option<String> {
         if cache.is_partial { "at least " } else { "" },
         size(per_token)
     );
-    let passing =
+    let temporaries =
         moment.allocated.saturating_sub(weights + cache.bytes.saturating_sub(cache.to_come));
-    if passing > moment.allocated / 20 && is_prefill(case) {
-        text += &format!(" The prefill needs {} more while it reads the prompt.", size(passing));
+    if temporaries > moment.allocated / NEGLIGIBLE_PREFILL_DIVISOR && is_prefill(case) {
+        text +=
+            &format!(" The prefill needs {} more while it reads the prompt.", size(temporaries));
     }
+    // Extending the cache copies one block at a time, so the largest block counts twice.
     let with_copy = per_token + cache.largest_block / cache.tokens.max(1);
     let tokens = case.room().and_then(|room| room.saturating_sub(weights).checked_div(with_copy));
     if let Some(tokens) = tokens.filter(|_| !cache.is_partial) {
