@@ -1,4 +1,5 @@
-//! Keeps the address in step with the spot, so that Back returns to the last place.
+//! Keeps the browser's address in step with the [`Spot`], the page's selection and zoom, so that
+//! Back returns to the last view.
 
 use std::time::Duration;
 
@@ -6,12 +7,13 @@ use leptos::prelude::*;
 
 use crate::{browser, spot::Spot};
 
-/// Browsers limit how often a page may change its address, and dragging would pass that limit.
+/// The address is written this long after a drag pauses. Browsers limit how often a page may change
+/// it, and a drag would pass that limit.
 const DELAY: Duration = Duration::from_millis(150);
-/// Changes of one kind that follow each other this closely are one gesture, and one place.
+/// Drags that follow each other this closely are one gesture, and make one entry in the history.
 const GESTURE_MILLIS: f64 = 700.0;
 
-/// What is changed by dragging, and what by a click.
+/// Splits a spot into the part that dragging changes, and the part that clicks change.
 fn split(spot: &Spot) -> [Spot; 2] {
     let clicked = Spot { range: None, batch: None, ..spot.clone() };
     [Spot { range: spot.range.clone(), batch: spot.batch, ..Spot::default() }, clicked]
@@ -29,10 +31,10 @@ pub fn follow(spot: RwSignal<Spot>) {
             // The user may have entered another address meanwhile.
             if old != now.to_fragment() && old == browser::fragment() {
                 let (time, is_drag) = (js_sys::Date::now(), !is_click && dragged != was_dragged);
-                let is_new_place =
+                let is_new_entry =
                     is_click || (is_drag && time - last_drag.get_value() > GESTURE_MILLIS);
                 last_drag.set_value(if is_drag { time } else { f64::MIN });
-                browser::set_fragment(&now.to_fragment(), is_new_place);
+                browser::set_fragment(&now.to_fragment(), is_new_entry);
             }
         };
         set_timeout_with_handle(write, if is_click { Duration::ZERO } else { DELAY }).ok()

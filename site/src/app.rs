@@ -24,15 +24,18 @@ pub struct App {
     pub explanation: RwSignal<Option<Explanation>>,
     /// The loaded runs side by side, if there are several.
     pub job: RwSignal<Document>,
-    /// Settings that outlast the views that show them.
+    /// This and the next two are settings of single views, kept here so that they survive a change
+    /// of tab.
     pub redaction: RwSignal<Redaction>,
     pub search: RwSignal<String>,
     pub sorting: RwSignal<(usize, bool)>,
-    /// The view before Share, at which a copied link opens.
+    /// The tab that was open before Share. A copied link opens at that one.
     pub last_tab: StoredValue<String>,
-    /// By run: the batch size, and the corrected recorded one, while another run is shown.
+    /// What the user had entered for each run that is not shown now: the batch size to project, and
+    /// the corrected recorded one.
     batches: StoredValue<HashMap<usize, [Option<u64>; 2]>>,
-    /// Rises with each load and each cancellation, so that late work can tell that it is unwanted.
+    /// Rises with each load and each cancellation. A load that finds it changed is out of date, and
+    /// stops.
     generation: StoredValue<u64>,
 }
 
@@ -58,7 +61,7 @@ impl Shown {
         self.run.report.capacities.get(self.at.device).copied().flatten()
     }
 
-    /// The OOM, or else the peak.
+    /// The position of the device's OOM, or else of its peak.
     pub fn worst_position(&self) -> Position {
         self.device().map_or(0, |device| device.worst().position)
     }
@@ -88,7 +91,7 @@ impl App {
         app.load_source(app.spot.get_untracked());
         window_event_listener(ev::hashchange, move |_| match Spot::parse(&browser::fragment()) {
             spot if spot.source == app.spot.read_untracked().source => app.spot.set(spot),
-            // Back, from a sample or a link to where nothing was open.
+            // The user went Back, from a sample or a link to the page with nothing open.
             spot if spot.source == Source::Local => {
                 app.close();
                 app.load_source(spot);
@@ -123,7 +126,7 @@ impl App {
         Some(Shown { at: Selection { run, device }, run: runs[run].clone() })
     }
 
-    /// A part of the spot, which wakes its readers only when that part changes.
+    /// A signal of one part of the spot. It notifies its readers only when that part changes.
     pub fn part<T: PartialEq + Send + Sync + 'static>(
         self,
         pick: impl Fn(&Spot) -> T + Send + Sync + 'static,
@@ -155,10 +158,11 @@ impl App {
 
     /// With `add`, the traces already loaded stay.
     pub fn load_files(self, files: Vec<web_sys::File>, add: bool) {
-        // After a reload, the address still has the spot, and the file has to be chosen again.
-        let waits =
+        // After a reload, the user has to choose the file again. The address still has the old
+        // view, which is restored.
+        let awaits_file =
             |spot: &Spot| spot.source == Source::Local && self.runs.read_untracked().is_empty();
-        let spot = Some(self.spot.get_untracked()).filter(waits).unwrap_or_default();
+        let spot = Some(self.spot.get_untracked()).filter(awaits_file).unwrap_or_default();
         self.load((!add).then_some(spot), async move {
             let mut all = Vec::new();
             for file in files {
@@ -174,7 +178,8 @@ impl App {
         });
     }
 
-    /// With a `spot`, the files replace what is loaded, once the first has opened.
+    /// With a `spot`, the files replace what is loaded as soon as the first of them opens. Without,
+    /// they are added.
     fn load(self, spot: Option<Spot>, files: impl Future<Output = Vec<File>> + 'static) {
         self.generation.update_value(|generation| *generation += 1);
         let generation = self.generation.get_value();
@@ -222,6 +227,7 @@ impl App {
             all.extend(runs.into_iter().map(Arc::new));
         });
         if let Some(mut spot) = spot {
+            // Unless the address asks for some view, show the run that needs attention most.
             if spot.to_fragment()
                 == (Spot { source: spot.source.clone(), ..Spot::default() }).to_fragment()
             {

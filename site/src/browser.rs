@@ -9,11 +9,12 @@ use wasm_bindgen_futures::JsFuture;
 use web_sys::{Blob, Element, File, History, HtmlAnchorElement, Response, Storage, Url, Worker};
 use whyoom_trace::{import, limits};
 
+/// The functions that `boot.js` provides.
 pub struct Host {
     pub spawn_worker: Function,
-    /// From an element that holds base64 to its bytes.
+    /// Takes an element whose text is base64, and returns the bytes.
     pub decode: Function,
-    /// The source of this page with no trace in it.
+    /// Returns the source of this page, with no trace in it.
     pub blank_page: Function,
 }
 
@@ -67,6 +68,7 @@ pub fn sample(name: &str) -> Option<impl FnOnce() -> Uint8Array + use<>> {
     document().get_element_by_id(&format!("sample-{name}")).map(|element| move || decode(&element))
 }
 
+/// Of a file past the limit, only the start is read, to say what it is.
 pub async fn read(blob: &Blob) -> Result<Uint8Array, String> {
     const UNREADABLE: &str = "it could not be read; choose a file, not a folder";
     let is_large = blob.size() > limits::FILE_BYTES as f64;
@@ -128,10 +130,11 @@ pub fn fragment() -> String {
     window().location().hash().unwrap_or_default().trim_start_matches('#').to_owned()
 }
 
-/// In a notebook's frame there is no address to change.
-pub fn set_fragment(fragment: &str, is_new_place: bool) {
+/// Writes the part of the address after `#`, as a new entry in the history or over the last one. In
+/// a notebook's frame there is no address, and this does nothing.
+pub fn set_fragment(fragment: &str, is_new_entry: bool) {
     let write =
-        if is_new_place { History::push_state_with_url } else { History::replace_state_with_url };
+        if is_new_entry { History::push_state_with_url } else { History::replace_state_with_url };
     let _ = window()
         .history()
         .and_then(|history| write(&history, &JsValue::NULL, "", Some(&format!("#{fragment}"))));
@@ -141,7 +144,7 @@ pub fn scroll_to_top() {
     window().scroll_to_with_x_and_y(0.0, 0.0);
 }
 
-/// A sandboxed page has none.
+/// Local storage. A sandboxed page has none.
 pub fn storage() -> Option<Storage> {
     window().local_storage().ok().flatten()
 }

@@ -1,4 +1,4 @@
-//! The page's end of the line to the worker.
+//! Sends queries to the Web Worker that runs the analysis, and delivers its answers.
 
 use std::{
     cell::{Cell, RefCell},
@@ -15,12 +15,12 @@ use whyoom_analyzer_wasm::queries::{Query, Request};
 
 use crate::browser;
 
-type Waiter = Box<dyn FnOnce(Result<Vec<u8>, String>)>;
+type Callback = Box<dyn FnOnce(Result<Vec<u8>, String>)>;
 
 thread_local! {
     static WORKER: RefCell<Option<Worker>> = const { RefCell::new(None) };
-    /// The worker answers in order.
-    static WAITING: RefCell<VecDeque<Waiter>> = RefCell::default();
+    /// The callbacks of the queries that have been sent. The worker answers in the same order.
+    static WAITING: RefCell<VecDeque<Callback>> = RefCell::default();
 }
 
 /// Starts a worker. Any earlier one is stopped in the middle of its work, and its traces are gone.
@@ -42,8 +42,8 @@ pub fn restart(progress: impl Fn(f64) + 'static) {
 }
 
 fn deliver(reply: Result<Vec<u8>, String>) {
-    if let Some(waiter) = WAITING.with_borrow_mut(VecDeque::pop_front) {
-        waiter(reply);
+    if let Some(callback) = WAITING.with_borrow_mut(VecDeque::pop_front) {
+        callback(reply);
     }
 }
 
@@ -73,8 +73,9 @@ pub fn ask<Q: Query>(
 
 pub type Answer<Q> = Option<Result<Arc<<Q as Query>::Answer>, String>>;
 
-/// The answer to whatever `query` currently gives. The last answer stays until the next arrives,
-/// and queries that change faster than they are answered are skipped, so that dragging stays live.
+/// A signal with the answer to whatever `query` currently gives. The last answer stays until the
+/// next arrives. Queries that change faster than they are answered are skipped, so that dragging
+/// stays smooth.
 pub fn watch<Q: Query>(
     query: impl Fn() -> Option<Q> + Send + Sync + 'static,
 ) -> ReadSignal<Answer<Q>> {

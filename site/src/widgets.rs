@@ -22,7 +22,7 @@ pub fn prose(text: &str) -> AnyView {
     text.split('`').enumerate().map(piece).collect_view().into_any()
 }
 
-/// Text from the trace.
+/// Text from the trace, shown as code.
 pub fn code(text: &str) -> AnyView {
     if text.is_empty() { ().into_any() } else { prose(&words::code(text)) }
 }
@@ -48,7 +48,8 @@ pub fn labelled(lines: impl IntoIterator<Item = (impl ToString, String)>) -> Any
     view! { <dl>{lines.into_iter().map(line).collect_view()}</dl> }.into_any()
 }
 
-/// It scrolls, so it takes the keyboard's focus and needs a name.
+/// A table in a box that scrolls. The box takes the keyboard's focus, and so needs a `name` for
+/// screen readers.
 pub fn table(name: &str, header: Vec<AnyView>, rows: Vec<Vec<AnyView>>) -> AnyView {
     let row = |cells: Vec<AnyView>| view! { <tr>{cells.into_iter().map(|cell| view! { <td>{cell}</td> }).collect_view()}</tr> };
     view! {
@@ -81,7 +82,7 @@ pub fn document(document: &Document) -> AnyView {
     document.0.iter().map(part).collect_view().into_any()
 }
 
-/// A CSS length.
+/// `part` of `whole`, as a CSS percentage.
 pub fn percentage(part: u64, whole: u64) -> String {
     format!("{:.3}%", 100.0 * ratio(part, whole).min(1.0))
 }
@@ -90,7 +91,7 @@ pub fn role(role: Role) -> AnyView {
     view! { <span title=words::role_meaning(role)>{swatch(palette::of_role(role), words::role(role))}</span> }.into_any()
 }
 
-/// One bar of the parts, and a table that says what each is.
+/// One bar that is divided into the parts, and a table that says what each is.
 pub fn portions(parts: Vec<Portion>) -> AnyView {
     let total: u64 = parts.iter().map(|part| part.bytes).sum();
     let parts: Vec<Portion> = parts.into_iter().filter(|part| part.bytes > 0).collect();
@@ -137,7 +138,7 @@ pub fn choice(
     .into_any()
 }
 
-/// A whole number from 1, or nothing.
+/// A field for a whole number from 1 up, which may be left empty.
 pub fn number(
     label: &'static str,
     value: Signal<Option<u64>>,
@@ -155,7 +156,13 @@ pub fn number(
 }
 
 pub fn checkbox(label: AnyView, checked: Signal<bool>, set: impl Fn(bool) + 'static) -> AnyView {
-    view! { <label><input type="checkbox" prop:checked=checked on:change=move |event| set(event_target_checked(&event)) /><span>{label}</span></label> }.into_any()
+    view! {
+        <label>
+            <input type="checkbox" prop:checked=checked on:change=move |event| set(event_target_checked(&event)) />
+            <span>{label}</span>
+        </label>
+    }
+    .into_any()
 }
 
 pub fn file_button(app: App, label: &'static str, class: &'static str, add: bool) -> AnyView {

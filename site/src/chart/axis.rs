@@ -1,4 +1,4 @@
-//! The timeline's horizontal axis: between positions and fractions of its width.
+//! The timeline's horizontal axis, which converts between positions and fractions of its width.
 
 use std::ops::Range;
 
@@ -14,7 +14,8 @@ pub struct Axis<'a> {
     pub ticks: Option<&'a [Tick]>,
 }
 
-/// Along the straight lines through `points`, which rise in both coordinates, from the origin.
+/// The y at x = `at`, on the straight lines from the origin through `points`, which rise in both
+/// coordinates.
 fn interpolate(points: impl Iterator<Item = (u64, u64)>, at: f64) -> f64 {
     let mut before = (0.0, 0.0);
     for (x, y) in points.map(|(x, y)| (x as f64, y as f64)) {
@@ -27,7 +28,7 @@ fn interpolate(points: impl Iterator<Item = (u64, u64)>, at: f64) -> f64 {
 }
 
 impl Axis<'_> {
-    /// Milliseconds, or the position itself.
+    /// A position in the axis's unit: milliseconds, or events.
     pub fn value(&self, position: Position) -> f64 {
         let Some(ticks) = self.ticks else { return position as f64 };
         let from = ticks.partition_point(|tick| tick.position < position).saturating_sub(1);
@@ -54,8 +55,8 @@ impl Axis<'_> {
     }
 }
 
-/// `range` scaled by `factor` around a fraction of it, moved by `shift` of its length, and kept
-/// inside the run. `None` is the whole run.
+/// Zooms and pans `range`. It is scaled by `factor` around the point at the fraction `around`,
+/// moved by `shift` times its length, and kept inside the run. `None` is the whole run.
 pub fn moved(
     range: &Range<Position>,
     factor: f64,

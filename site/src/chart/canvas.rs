@@ -16,8 +16,9 @@ pub struct Theme {
 }
 
 impl Theme {
-    /// The style sheet lends the colours through properties that a canvas has no other use for,
-    /// since only real properties resolve `light-dark()`.
+    /// Reads the theme's colours from the canvas's style. The style sheet puts them in ordinary
+    /// properties that a canvas has no other use for, because `light-dark()` is not resolved in
+    /// custom properties.
     pub fn of(element: &HtmlCanvasElement) -> Self {
         let style = window().get_computed_style(element).ok().flatten();
         let colour = |property| {
@@ -77,13 +78,13 @@ impl Canvas {
         self.context.fill_rect(x, y, width, height);
     }
 
-    fn trace(&self, points: impl IntoIterator<Item = (f64, f64)>) {
+    fn begin_path(&self, points: impl IntoIterator<Item = (f64, f64)>) {
         self.context.begin_path();
         points.into_iter().for_each(|(x, y)| self.context.line_to(x, y));
     }
 
     pub fn area(&self, colour: &str, points: impl IntoIterator<Item = (f64, f64)>) {
-        self.trace(points);
+        self.begin_path(points);
         self.context.set_fill_style_str(colour);
         self.context.fill();
     }
@@ -95,7 +96,7 @@ impl Canvas {
         dashes: &[f64],
         points: impl IntoIterator<Item = (f64, f64)>,
     ) {
-        self.trace(points);
+        self.begin_path(points);
         let _ = self.context.set_line_dash(
             &dashes.iter().map(|&dash| js_sys::Number::from(dash)).collect::<js_sys::Array>(),
         );
@@ -108,7 +109,8 @@ impl Canvas {
         self.context.measure_text(text).map_or(0.0, |metrics| metrics.width())
     }
 
-    /// `anchor` is the share of the text that lies left of `x`. It is kept inside the canvas.
+    /// `anchor` is the share of the text that lies left of `x`: 0.5 centres it. Text that would
+    /// leave the canvas is moved inside.
     pub fn text(&self, colour: &str, text: &str, x: f64, y: f64, anchor: f64) {
         let width = self.text_width(text);
         self.context.set_fill_style_str(colour);

@@ -13,7 +13,8 @@ pub struct Line {
 const WIDTH: f64 = 1000.0;
 const HEIGHT: f64 = 100.0;
 
-/// `band` is a low and a high value for each point. `ends` label the left and the right edge.
+/// `band`, if not empty, has a low and a high value for each point, and is shaded between them.
+/// `ends` label the left and the right edge.
 pub fn chart(
     title: &str,
     lines: Vec<Line>,
@@ -29,6 +30,7 @@ pub fn chart(
         .unwrap_or(0)
         .max(1);
     let points = |values: &[u64]| -> Vec<String> {
+        // A line needs two points.
         let doubled = if values.len() == 1 { [values, values].concat() } else { values.to_vec() };
         let x = |index: usize| WIDTH * index as f64 / (doubled.len() - 1) as f64;
         doubled

@@ -44,7 +44,7 @@ pub fn of_portion(name: &str) -> &'static str {
     }
 }
 
-/// None is a role's colour, since both are in one picture.
+/// No phase has a role's colour, since the timeline shows both.
 pub fn of_phase(phase: Phase) -> &'static str {
     match phase {
         Phase::Forward => "#9db4ff",
@@ -55,7 +55,7 @@ pub fn of_phase(phase: Phase) -> &'static str {
     }
 }
 
-/// Black or white, whichever reads on a colour.
+/// Black or white, whichever is easier to read on a colour.
 pub fn ink_on(colour: &str) -> &'static str {
     if [BLUE, VIOLET, TEAL, BROWN].contains(&colour) { "#fff" } else { "#000" }
 }

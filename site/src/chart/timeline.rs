@@ -18,11 +18,13 @@ use super::{
     palette,
 };
 
+/// The margins around the plot, in pixels.
 pub const LEFT: f64 = 62.0;
 const RIGHT: f64 = 8.0;
 const TOP: f64 = 22.0;
 const BOTTOM: f64 = 30.0;
-/// The capacity is drawn if it is within this many times the data, which it would otherwise flatten.
+/// The capacity is drawn only if it is at most this many times the highest point. Otherwise it
+/// would squash the data flat.
 const CAPACITY_IN_VIEW: u64 = 2;
 const PIXELS_PER_LABEL: f64 = 80.0;
 /// With more steps in view, their phases would be a blur.
@@ -74,7 +76,7 @@ impl Plot<'_> {
         (self.axis.range.start..=self.axis.range.end).contains(&position)
     }
 
-    /// Left and right of each column. Each is a pixel wide at least, so that no spike is lost.
+    /// The left and right edge of each column, in whole pixels.
     fn edges(&self, columns: &[Column]) -> Vec<(f64, f64)> {
         columns
             .iter()
@@ -82,6 +84,8 @@ impl Plot<'_> {
             .collect()
     }
 
+    /// The stepped line along the columns' tops. Each column is at least a pixel wide, so that no
+    /// spike is lost.
     fn outline(&self, edges: &[(f64, f64)], heights: impl Iterator<Item = u64>) -> Vec<(f64, f64)> {
         let mut points: Vec<(f64, f64)> = Vec::new();
         for (&(left, right), bytes) in edges.iter().zip(heights) {
@@ -105,7 +109,7 @@ impl Plot<'_> {
         self.canvas.area(colour, outline.into_iter().chain(corners.into_iter().flatten()));
     }
 
-    fn upright(&self, colour: &str, width: f64, dashes: &[f64], position: Position) {
+    fn vertical_line(&self, colour: &str, width: f64, dashes: &[f64], position: Position) {
         let x = self.x(position).floor() + 0.5;
         self.canvas.line(colour, width, dashes, [(x, self.top), (x, self.bottom)]);
     }
@@ -113,10 +117,10 @@ impl Plot<'_> {
 
 pub fn draw(canvas: &Canvas, scene: &Scene) {
     let (columns, device) = (&scene.timeline.columns, scene.device);
-    let driver = device.readings.iter().map(|reading| reading.outside()).max().unwrap_or(0);
+    let most_outside = device.readings.iter().map(|reading| reading.outside()).max().unwrap_or(0);
     let highest = columns
         .iter()
-        .map(|column| column.total().max(column.reserved + driver))
+        .map(|column| column.total().max(column.reserved + most_outside))
         .max()
         .unwrap_or(0)
         .max(1);
@@ -126,7 +130,8 @@ pub fn draw(canvas: &Canvas, scene: &Scene) {
         Plot { canvas, axis: &scene.axis, top: TOP, bottom: canvas.height - BOTTOM, ceiling };
     let (edges, theme, count) = (plot.edges(columns), &canvas.theme, scene.timeline.series.len());
     size_labels(&plot);
-    // From the top of the stack down, each series painted over the ones above it.
+    // Each series is filled from its top down to the axis, so the highest is painted first and the
+    // lower ones over it.
     for series in (0..count)
         .rev()
         .filter(|&series| columns.iter().any(|column| column.bytes.get(series) > Some(&0)))
@@ -143,7 +148,7 @@ pub fn draw(canvas: &Canvas, scene: &Scene) {
             plot.outline(&edges, columns.iter().map(|column| column.reserved)),
         );
     }
-    if driver > 0 {
+    if most_outside > 0 {
         let heights = columns.iter().map(|column| column.reserved + device.outside_at(column.end));
         canvas.line(&theme.text, 1.5, &[2.0, 3.0], plot.outline(&edges, heights));
     }
@@ -172,7 +177,7 @@ pub fn draw(canvas: &Canvas, scene: &Scene) {
         .instant
         .into_iter()
         .filter(|&at| plot.shows(at))
-        .for_each(|at| plot.upright(&theme.accent, 2.0, &[], at));
+        .for_each(|at| plot.vertical_line(&theme.accent, 2.0, &[], at));
 }
 
 /// Hatches what lies between the needed memory and the allocated, in each stretch that was watched.
@@ -244,7 +249,8 @@ fn axis_labels(plot: &Plot, scene: &Scene) {
     }
 }
 
-/// Along the top: the evidence first, then OOMs, marks and epochs where there is room for them.
+/// Labels along the top: the OOMs, the main finding, the peak, marks and epochs. A label is left
+/// out if an earlier one is in its way.
 fn events(plot: &Plot, scene: &Scene) {
     let (canvas, theme, device) = (plot.canvas, &plot.canvas.theme, scene.device);
     let mut taken: Vec<Range<f64>> = Vec::new();
@@ -255,7 +261,7 @@ fn events(plot: &Plot, scene: &Scene) {
             && !taken.iter().any(|other| other.start < left + width && left < other.end)
         {
             taken.push(left..left + width);
-            plot.upright(colour, 1.0, dashes, position);
+            plot.vertical_line(colour, 1.0, dashes, position);
             canvas.text(colour, text, left + 4.0, TOP - 7.0, 0.0);
         }
     };

@@ -17,6 +17,10 @@ use crate::{
     widgets::{answered, header, labelled, note, percentage, table, text},
 };
 
+const HOW_IT_WORKS: &str = "PyTorch takes memory from the driver in segments, and cuts them into \
+    blocks. A request needs one free block that is large enough, and a segment can go back only \
+    when all of it is free.";
+
 pub fn view(app: App, shown: Shown) -> AnyView {
     if shown.device().is_none_or(|device| device.device.is_host()) {
         return note(
@@ -39,7 +43,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     };
     view! {
         {heading}
-        {note("PyTorch takes memory from the driver in segments, and cuts them into blocks. A request needs one free block that is large enough, and a segment can go back only when all of it is free.")}
+        {note(HOW_IT_WORKS)}
         {move || answered(inspection.get(), &contents)}
     }
     .into_any()
@@ -53,9 +57,16 @@ fn segments(all: &[SegmentMap]) -> AnyView {
     };
     let row = |segment: &SegmentMap| {
         let gap = |&(offset, bytes): &(u64, u64)| {
-            view! { <span class="placed" title=format!("{} free", size(bytes)) style:left=percentage(offset, segment.size) style:width=percentage(bytes, segment.size)></span> }
+            let (left, width) = (percentage(offset, segment.size), percentage(bytes, segment.size));
+            view! { <span class="placed" title=format!("{} free", size(bytes)) style:left=left style:width=width></span> }
         };
-        let bar = view! { <div class="map"><div class="bar used" style:width=percentage(segment.size, largest)>{segment.free.iter().map(gap).collect_view()}</div></div> };
+        let bar = view! {
+            <div class="map">
+                <div class="bar used" style:width=percentage(segment.size, largest)>
+                    {segment.free.iter().map(gap).collect_view()}
+                </div>
+            </div>
+        };
         vec![
             text(size(segment.size)),
             text(size(segment.free_bytes)),

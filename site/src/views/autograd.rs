@@ -54,7 +54,9 @@ pub fn view(_: App, shown: Shown) -> AnyView {
         number,
     );
     view! {
-        {note("Autograd makes a node for each operation, and the node saves the tensors that its gradient needs. Backward runs the nodes and frees what they saved. Nodes that are made and never run keep it all.")}
+        {note("Autograd makes a node for each operation, and the node saves the tensors that its \
+            gradient needs. Backward runs the nodes and frees what they saved. Nodes that are \
+            made and never run keep it all.")}
         <div class="columns"><div>{nodes}</div><div>{saved}</div></div>
         {retained(&shown, device)}
         {bullets(autograd.calls.iter().map(autograd::backward_call))}
@@ -68,7 +70,8 @@ pub fn view(_: App, shown: Shown) -> AnyView {
     .into_any()
 }
 
-/// Graphs that no backward call runs are in none of the samples.
+/// The graphs that outlive their steps. No backward call runs them, so the charts of sampled calls
+/// leave them out.
 fn retained(shown: &Shown, device: &DeviceDigest) -> AnyView {
     let over_time = autograd::retained_by_step(device).map(|values| {
         let line =

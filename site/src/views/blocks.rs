@@ -1,4 +1,5 @@
-//! Tables of blocks: those alive at an instant, and those allocated in view. Each column sorts.
+//! Tables of blocks: those alive at an instant, and those allocated in the range in view. A click
+//! on a heading sorts by it.
 
 use std::{cmp::Ordering, ops::Range, sync::Arc};
 
@@ -20,6 +21,7 @@ use crate::{
     widgets::{self, code, note, role, table, text},
 };
 
+/// A heading, and the order that it sorts by.
 type Column<T> = (&'static str, fn(&T, &T) -> Ordering);
 
 const LIVE: [Column<Row>; 7] = [
@@ -44,6 +46,8 @@ const IN_VIEW: [Column<Allocation>; 6] = [
 /// A column's index, and whether its usual order is reversed.
 pub type Sorting = RwSignal<(usize, bool)>;
 
+/// Sorts the allocations in view by their "Alive" column, which is the order in which they were
+/// made.
 pub fn by_birth() -> Sorting {
     RwSignal::new((4, false))
 }
@@ -86,9 +90,10 @@ pub fn live(app: App, run: usize, inspection: Arc<Inspection>) -> AnyView {
         let headings = sort(&mut rows, &LIVE, app.sorting);
         let cells = |row: &&Row| {
             let (group, is_known) = (&row.group, inspection.dead_bytes.is_some());
-            let read = match () {
-                () if row.is_dead => view! { <strong class="dead">"no: dead"</strong> }.into_any(),
-                () => text(if is_known { "needed" } else { "unknown" }),
+            let read = if row.is_dead {
+                view! { <strong class="dead">"no: dead"</strong> }.into_any()
+            } else {
+                text(if is_known { "needed" } else { "unknown" })
             };
             vec![
                 text(size(group.bytes)),
@@ -174,7 +179,12 @@ fn stack(run: usize, site: RwSignal<Option<SiteId>>) -> AnyView {
             <div id="stack">
                 <h3>"Stack, innermost first"</h3>
                 {if frames.is_empty() { note("This trace has no stack for it.") } else { list(&users) }}
-                {(!libraries.is_empty()).then(|| view! { <details><summary>{words::count(libraries.len() as u64, "library frame")}</summary>{list(&libraries)}</details> })}
+                {(!libraries.is_empty()).then(|| view! {
+                    <details>
+                        <summary>{words::count(libraries.len() as u64, "library frame")}</summary>
+                        {list(&libraries)}
+                    </details>
+                })}
             </div>
         }
     };

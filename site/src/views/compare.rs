@@ -42,7 +42,10 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         }
     };
     view! {
-        <div class="row">{file_button(app, "Add a trace", "", true)}{note("Compare two steps of this run, or add another run or rank. With no step, a side is its run's peak.")}</div>
+        <div class="row">
+            {file_button(app, "Add a trace", "", true)}
+            {note("Compare two steps of this run, or add another run or rank. With no step, a side is its run's peak.")}
+        </div>
         {sides}
     }
     .into_any()

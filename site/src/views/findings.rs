@@ -12,7 +12,7 @@ use crate::{
     widgets::{bullets, copy_button, document, labelled, note, prose},
 };
 
-/// What happens, the line, the holder and the fix.
+/// A finding's summary, line, holder and fix, and its patch if it has one.
 pub fn essentials(finding: &Finding) -> AnyView {
     let lines = |sign: &str, code: &str| {
         code.lines()
@@ -25,7 +25,11 @@ pub fn essentials(finding: &Finding) -> AnyView {
         {labelled(finding.particulars())}
         {finding.edit.as_ref().map(|edit| view! {
             <div class="patch">
-                <pre>{finding.is_edited_elsewhere().then(|| format!("@@ {} @@\n", printable(&edit.at)))}<del>{lines("-", &edit.before)}</del><ins>{lines("+", &edit.after)}</ins></pre>
+                <pre>
+                    {finding.is_edited_elsewhere().then(|| format!("@@ {} @@\n", printable(&edit.at)))}
+                    <del>{lines("-", &edit.before)}</del>
+                    <ins>{lines("+", &edit.after)}</ins>
+                </pre>
                 {copy_button("Copy the patch", format!("@@ {} @@\n{}\n{}\n", printable(&edit.at), lines("-", &edit.before), lines("+", &edit.after)))}
             </div>
         })}

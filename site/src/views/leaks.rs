@@ -16,7 +16,7 @@ use crate::{
     widgets::{self, code, header, labelled, note, table, text},
 };
 
-/// Its name, its colour, and how to read it from a step.
+/// A line of a chart: its name, its colour, and how to read its value from a step.
 type Figure = (&'static str, &'static str, fn(&Step) -> u64);
 
 /// A chart of some figures of each step.
@@ -40,8 +40,12 @@ pub fn view(_: App, shown: Shown) -> AnyView {
         return note("Growth shows only over several steps, and this trace has fewer than two.");
     };
     let filled = leaks::when_full(&shown.run.digest, device, &shown.run.report, shown.capacity());
+    let figures: [Figure; 2] = [
+        ("peak", palette::ORANGE, |step| step.peak),
+        ("alive at its start", palette::BLUE, |step| step.at_start),
+    ];
     view! {
-        {per_step("Memory in each step", &device.steps, [("peak", palette::ORANGE, |step| step.peak), ("alive at its start", palette::BLUE, |step| step.at_start)], size)}
+        {per_step("Memory in each step", &device.steps, figures, size)}
         {filled.map(|text| view! { <p><strong>{text}</strong></p> })}
         {device.growths.is_empty().then(|| note("Nothing piles up: no call site leaves more and more behind."))}
         {device.growths.iter().map(growth).collect_view()}
@@ -60,12 +64,17 @@ fn growth(growth: &Growth) -> AnyView {
             code(source),
         ]
     };
+    let writes = growth.holder.as_ref().map(|holder| &holder.writes).filter(|it| !it.is_empty());
+    let sites = (!growth.sites.is_empty()).then(|| {
+        let header = header(["Grew by", "Blocks", "Shape", "Allocated at", "Source"]);
+        table("Growing call sites", header, growth.sites.iter().map(row).collect())
+    });
     view! {
         <article class="finding">
             <h3>{growth.holder.as_ref().map_or(text("No known holder"), |holder| code(&words::path(&holder.path)))}</h3>
             {labelled(leaks::particulars(growth))}
-            {growth.holder.as_ref().filter(|holder| !holder.writes.is_empty()).map(|holder| view! { <p>"Lines that write to it:"</p>{widgets::source_lines(&holder.writes)} })}
-            {(!growth.sites.is_empty()).then(|| table("Growing call sites", header(["Grew by", "Blocks", "Shape", "Allocated at", "Source"]), growth.sites.iter().map(row).collect()))}
+            {writes.map(|lines| view! { <p>"Lines that write to it:"</p>{widgets::source_lines(lines)} })}
+            {sites}
         </article>
     }
     .into_any()

@@ -79,7 +79,9 @@ fn loaded(app: App, shown: Shown, repaint: Trigger) -> AnyView {
     view! {
         {verdict}
         {timeline}
-        {move || Some(app.job.get()).filter(|job| !job.0.is_empty()).map(|job| view! { <section class="card" id="job" aria-label="Side by side">{widgets::document(&job)}</section> })}
+        {move || Some(app.job.get()).filter(|job| !job.0.is_empty()).map(|job| view! {
+            <section class="card" id="job" aria-label="Side by side">{widgets::document(&job)}</section>
+        })}
         <section class="card" aria-label="Views">
             <nav>{TABS.iter().enumerate().map(button).collect_view()}</nav>
             <div id="view">{move || {
@@ -112,7 +114,8 @@ fn selectors(app: App, shown: &Shown) -> AnyView {
     .into_any()
 }
 
-/// Files may be dropped, and text pasted, anywhere. Returns whether a file is being dragged.
+/// Lets files be dropped, and text be pasted, anywhere on the page. The signal says whether a file
+/// is being dragged.
 fn accept_drops(app: App) -> RwSignal<bool> {
     let dragging = RwSignal::new(false);
     window_event_listener(ev::dragover, move |event| {

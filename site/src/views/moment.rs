@@ -20,8 +20,9 @@ use crate::{
 };
 
 const FLAME_HEIGHT: usize = 22;
-/// Narrower boxes than this share of the width could not be seen.
-const NARROWEST_FLAME: u64 = 400;
+/// A box narrower than the whole width divided by this could not be seen, and is left out.
+const NARROWEST_FLAME_DIVISOR: u64 = 400;
+/// How many of the largest lines [`glimpse`] shows.
 const GLIMPSED_LINES: usize = 3;
 
 /// The chosen instant's contents, and a heading that says when it is.
@@ -73,7 +74,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
 
 fn flames(all: &[Flame], total: u64) -> AnyView {
     let visible: Vec<&Flame> =
-        all.iter().filter(|flame| flame.bytes >= total / NARROWEST_FLAME).collect();
+        all.iter().filter(|flame| flame.bytes >= total / NARROWEST_FLAME_DIVISOR).collect();
     let Some(deepest) = visible.iter().map(|flame| flame.depth).max() else {
         return note(
             "This trace keeps only the largest call sites of this moment, so there is no flame graph.",
@@ -100,7 +101,8 @@ fn flames(all: &[Flame], total: u64) -> AnyView {
     .into_any()
 }
 
-/// The result of a click on the timeline, in view wherever the page is scrolled to.
+/// A small panel that sums up the instant clicked on the timeline. It stays in view wherever the
+/// page is scrolled to.
 pub fn glimpse(shown: &Shown, clicked: RwSignal<Option<Position>>) -> AnyView {
     let (at, run) = (shown.at, shown.run.clone());
     let inspection = client::watch(move || Some(Inspect { at, position: clicked.get()? }));
@@ -120,7 +122,10 @@ pub fn glimpse(shown: &Shown, clicked: RwSignal<Option<Position>>) -> AnyView {
         view! {
             <div class="card" id="glimpse" role="status">
                 {answered(inspection.get(), &contents)}
-                <div class="row"><button class="link" on:click=more>"All live blocks"</button><button class="link push" on:click=move |_| clicked.set(None)>"Hide"</button></div>
+                <div class="row">
+                    <button class="link" on:click=more>"All live blocks"</button>
+                    <button class="link push" on:click=move |_| clicked.set(None)>"Hide"</button>
+                </div>
             </div>
         }
     };

@@ -78,7 +78,8 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         };
         export(form, Box::new(copied));
     };
-    // The link holds one trace, so it is the first.
+    // The part of a link that restores the current view. A link holds one trace, so its run is
+    // always number 0.
     let view_settings = move || {
         let mut spot = Spot { source: Source::Local, ..app.spot.get() };
         (spot.at.run, spot.tab) = (0, app.last_tab.get_value());
@@ -89,7 +90,8 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     let preview = |post: std::sync::Arc<Exported>| {
         let texts: Vec<String> = post.texts.iter().map(|text| printable(text)).collect();
         view! {
-            <textarea id="post" readonly rows="14" aria-label="The forum post" prop:value=String::from_utf8_lossy(&post.shared.bytes).into_owned()></textarea>
+            <textarea id="post" readonly rows="14" aria-label="The forum post"
+                prop:value=String::from_utf8_lossy(&post.shared.bytes).into_owned()></textarea>
             <h3>"Every name and line inside the trace"</h3>
             <textarea id="texts" readonly rows="8" aria-label="All the text in the trace" prop:value=texts.join("\n")></textarea>
         }
@@ -100,15 +102,19 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     };
     view! {
         <div class="row">
-            {checkbox(text("Leave out source lines"), Signal::derive(move || redaction.get().drop_source), move |on| redaction.update(|one| one.drop_source = on))}
-            {checkbox(text("Replace my names"), Signal::derive(move || redaction.get().replace_names), move |on| redaction.update(|one| one.replace_names = on))}
+            {checkbox(text("Leave out source lines"), Signal::derive(move || redaction.get().drop_source),
+                move |on| redaction.update(|one| one.drop_source = on))}
+            {checkbox(text("Replace my names"), Signal::derive(move || redaction.get().replace_names),
+                move |on| redaction.update(|one| one.replace_names = on))}
             <label>"At most"<input class="short" placeholder="any size" bind:value=max_size /></label>
         </div>
         {move || note(&words::redaction(redaction.get()))}
         <div id="abilities">{move || abilities("The post", post.get())}{move || abilities("The link", link.get())}</div>
         <div class="row">
             <button class="primary" on:click=move |_| copy(markdown(), Default::default())>"Copy forum post"</button>
-            {browser::public_address().map(|address| view! { <button on:click=move |_| copy(Form::Link, [format!("{address}#"), view_settings()])>"Copy link"</button> })}
+            {browser::public_address().map(|address| view! {
+                <button on:click=move |_| copy(Form::Link, [format!("{address}#"), view_settings()])>"Copy link"</button>
+            })}
             <button on:click=move |_| save(markdown(), "post.md")>"Save .md"</button>
             <button on:click=move |_| save(Form::Html(browser::blank_page()), "trace.html")>"Save .html"</button>
             <button on:click=move |_| save(Form::Trace, "trace.whyoom")>"Save .whyoom"</button>
@@ -116,7 +122,8 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         </div>
         <p role="status">{status}</p>
         <h3>"What will be shared"</h3>
-        {note("The block at the post's end is the trace itself. A helper pastes the whole post into this page. The picture shows what is on screen, with your names.")}
+        {note("The block at the post's end is the trace itself. A helper pastes the whole post \
+            into this page. The picture shows what is on screen, with your names.")}
         {move || answered(post.get(), preview)}
     }
     .into_any()

@@ -30,13 +30,24 @@ use crate::{
 };
 
 const COLUMNS: usize = 1200;
-/// A table of hundreds of rows is too slow to build in each frame of a zoom.
+/// The table of allocations waits this long for a zoom to pause. With hundreds of rows, it is too
+/// slow to build in each frame.
 const LIST_DELAY: Duration = Duration::from_millis(120);
 const ZOOM: f64 = 2.0;
 const PAN: f64 = 0.2;
 /// A press that moves less than this is a click.
 const CLICK_PIXELS: f64 = 4.0;
 const HELP: &str = "Click to see what is alive. Drag to pan. Zoom with Ctrl and the wheel, or with + and -; the arrow keys pan.";
+
+/// Where the pointer went down, and the range that was in view then.
+#[derive(Clone)]
+struct Press {
+    x: f64,
+    fraction: f64,
+    range: Range<Position>,
+    /// It has moved far enough to be a drag, and no click.
+    has_moved: bool,
+}
 
 /// A colour and a name for each series that has any bytes.
 pub fn legend(Drawing { timeline, grouping, .. }: &Drawing) -> Vec<(&'static str, String)> {
@@ -83,7 +94,8 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
             )
         });
     };
-    // The last answer is redrawn for each new range at once, and sharpens when the next arrives.
+    // When the range changes, the last answer is stretched to it at once. The picture sharpens when
+    // the new answer arrives.
     Effect::new(move || {
         repaint.track();
         let (Some(element), Some(Ok(drawing))) = (main.get(), drawing.get()) else { return };
@@ -122,7 +134,7 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
         }
     });
 
-    let go = move |from: Range<Position>, factor, around, shift| {
+    let move_view = move |from: Range<Position>, factor, around, shift| {
         app.spot.update(|spot| spot.range = axis::moved(&from, factor, around, shift, end))
     };
     let fraction = move |event: &ev::MouseEvent| {
@@ -132,7 +144,7 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
     let zoom = move |factor| {
         let (now, focus) =
             (range.get(), instant.get().unwrap_or(shown.with_value(Shown::worst_position)));
-        go(
+        move_view(
             now.clone(),
             factor,
             if now.contains(&focus) || now.end == focus {
@@ -150,24 +162,23 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
         let column = drawing.timeline.columns.iter().find(|column| column.end >= position)?.clone();
         Some((drawing, column))
     };
-    let (press, readout) = (
-        StoredValue::new(None::<(f64, f64, Range<Position>, bool)>),
-        RwSignal::new(HELP.to_owned()),
-    );
-    let on_move =
-        move |event: ev::PointerEvent| match press.get_value().filter(|_| event.buttons() > 0) {
-            Some((x, from, start, moved))
-                if moved || (f64::from(event.offset_x()) - x).abs() > CLICK_PIXELS =>
+    let (press, readout) = (StoredValue::new(None::<Press>), RwSignal::new(HELP.to_owned()));
+    let on_move = move |event: ev::PointerEvent| {
+        let held = press.get_value().filter(|_| event.buttons() > 0);
+        match held {
+            Some(at)
+                if at.has_moved || (f64::from(event.offset_x()) - at.x).abs() > CLICK_PIXELS =>
             {
-                press.set_value(Some((x, from, start.clone(), true)));
-                go(start, 1.0, 0.0, from - fraction(&event));
+                press.set_value(Some(Press { has_moved: true, ..at.clone() }));
+                move_view(at.range, 1.0, 0.0, at.fraction - fraction(&event));
             }
             _ => {
                 readout.set(column_at(fraction(&event)).map_or(HELP.into(), |(drawing, column)| {
                     describe_column(&drawing.timeline, &column)
                 }))
             }
-        };
+        }
+    };
     let choose = move |fraction| {
         let chosen = column_at(fraction).map(|(_, column)| column.peak_at);
         clicked.set(chosen);
@@ -182,15 +193,20 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
             clicked.set(None);
         }
     });
+    let on_press = move |event: ev::PointerEvent| {
+        let (x, fraction) = (event.offset_x().into(), fraction(&event));
+        press.set_value(Some(Press { x, fraction, range: range.get(), has_moved: false }));
+    };
     let on_release = move |event: ev::PointerEvent| {
-        if let Some((.., false)) = press.try_update_value(Option::take).flatten() {
+        if let Some(Press { has_moved: false, .. }) = press.try_update_value(Option::take).flatten()
+        {
             choose(fraction(&event));
         }
     };
     let on_wheel = move |event: ev::WheelEvent| {
         if event.ctrl_key() || event.meta_key() {
             event.prevent_default();
-            go(
+            move_view(
                 range.get(),
                 (event.delta_y().clamp(-60.0, 60.0) / 150.0).exp(),
                 fraction(&event).clamp(0.0, 1.0),
@@ -202,9 +218,9 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
         match event.key().as_str() {
             "+" | "=" => zoom(1.0 / ZOOM),
             "-" => zoom(ZOOM),
-            "ArrowLeft" => go(range.get(), 1.0, 0.0, -PAN),
-            "ArrowRight" => go(range.get(), 1.0, 0.0, PAN),
-            "0" | "Home" => go(0..end, 1.0, 0.0, 0.0),
+            "ArrowLeft" => move_view(range.get(), 1.0, 0.0, -PAN),
+            "ArrowRight" => move_view(range.get(), 1.0, 0.0, PAN),
+            "0" | "Home" => move_view(0..end, 1.0, 0.0, 0.0),
             "Enter" => choose(0.5),
             _ => return,
         }
@@ -213,7 +229,7 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
     let on_strip = move |event: ev::PointerEvent| {
         let now = range.get();
         if event.buttons() > 0 {
-            go(
+            move_view(
                 now.clone(),
                 1.0,
                 0.0,
@@ -222,35 +238,46 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
             );
         }
     };
+    let choose_grouping =
+        move |index: usize| app.spot.update(|spot| spot.grouping = GROUPINGS[index].1);
+    let axis_choice = has_clock.then(|| {
+        let choose = move |index| app.spot.update(|spot| spot.by_time = index == 1);
+        let chosen = Signal::derive(move || by_time.get().into());
+        choice("Axis", vec!["steps".into(), "time".into()], chosen, choose)
+    });
+    let allocations = move || {
+        let drawing = settled.get().filter(|one| !one.allocations.is_empty())?;
+        Some(blocks::in_view(at.run, drawing.allocations.clone(), range.get_untracked(), sorting))
+    };
     let chosen_grouping = Signal::derive(move || {
         GROUPINGS.iter().position(|one| one.1 == grouping.get()).unwrap_or(0)
     });
     view! {
         <section class="card" aria-label="Timeline">
             <div class="row">
-                {choice("Stack by", GROUPINGS.map(|one| one.0.into()).into(), chosen_grouping, move |index| app.spot.update(|spot| spot.grouping = GROUPINGS[index].1))}
-                {has_clock.then(|| choice("Axis", vec!["steps".into(), "time".into()], Signal::derive(move || by_time.get().into()), move |index| app.spot.update(|spot| spot.by_time = index == 1)))}
+                {choice("Stack by", GROUPINGS.map(|one| one.0.into()).into(), chosen_grouping, choose_grouping)}
+                {axis_choice}
                 <span class="push">
                     <button aria-label="Zoom in" on:click=move |_| zoom(1.0 / ZOOM)>"+"</button>" "
                     <button aria-label="Zoom out" on:click=move |_| zoom(ZOOM)>"−"</button>" "
-                    <button on:click=move |_| go(0..end, 1.0, 0.0, 0.0)>"Whole run"</button>
+                    <button on:click=move |_| move_view(0..end, 1.0, 0.0, 0.0)>"Whole run"</button>
                 </span>
             </div>
             <canvas id="timeline" node_ref=main tabindex="0" role="img" aria-label=format!("Memory over time. {HELP}")
-                on:pointerdown=move |event| press.set_value(Some((event.offset_x().into(), fraction(&event), range.get(), false)))
+                on:pointerdown=on_press
                 on:pointermove=on_move on:pointerup=on_release on:pointerleave=move |_| readout.set(HELP.into())
                 on:wheel=on_wheel on:keydown=on_key></canvas>
             <canvas id="overview" node_ref=strip aria-hidden="true" on:pointerdown=on_strip on:pointermove=on_strip></canvas>
-            {move || widgets::answered(drawing.get(), |drawing| shown.with_value(|shown| key(shown, &drawing)))}
+            {move || widgets::answered(drawing.get(), |drawing| shown.with_value(|shown| full_legend(shown, &drawing)))}
             <p class="muted readout">{readout}</p>
-            {move || settled.get().filter(|one| !one.allocations.is_empty()).map(|drawing| blocks::in_view(at.run, drawing.allocations.clone(), range.get_untracked(), sorting))}
+            {allocations}
             {glimpse}
         </section>
     }
     .into_any()
 }
 
-fn key(shown: &Shown, drawing: &Drawing) -> AnyView {
+fn full_legend(shown: &Shown, drawing: &Drawing) -> AnyView {
     let meaning = |name: &str| {
         Role::ALL.into_iter().find(|&role| words::role(role) == name).map(words::role_meaning)
     };
@@ -269,7 +296,10 @@ fn key(shown: &Shown, drawing: &Drawing) -> AnyView {
         timeline::shows_phases(&drawing.steps)
             && columns.iter().any(|column| column.phase == *phase)
     });
-    let phases: Vec<_> = phases.map(|(phase, name)| view! { <li><span class="swatch strip" style:background=palette::of_phase(phase)></span>{name}</li> }).collect();
+    let phase_entry = |(phase, name): (Phase, &'static str)| {
+        view! { <li><span class="swatch strip" style:background=palette::of_phase(phase)></span>{name}</li> }
+    };
+    let phases: Vec<_> = phases.map(phase_entry).collect();
     let lines = [
         (
             "hatched",
@@ -296,7 +326,11 @@ fn key(shown: &Shown, drawing: &Drawing) -> AnyView {
             shown.capacity().is_some(),
         ),
     ];
-    let lines = lines.into_iter().filter(|line| line.3).map(|(class, name, meaning, _): (_, String, _, _)| view! { <li title=meaning><span class=format!("swatch {class}")></span>{name}</li> });
+    let line_entry = |(class, name, meaning, is_drawn): (_, String, _, bool)| {
+        let class = format!("swatch {class}");
+        is_drawn.then(|| view! { <li title=meaning><span class=class></span>{name}</li> })
+    };
+    let lines = lines.into_iter().filter_map(line_entry);
     view! {
         <ul class="legend">
             {series.collect_view()}{lines.collect_view()}
