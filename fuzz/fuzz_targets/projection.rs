@@ -8,7 +8,8 @@ const FIXTURES: [&[u8]; 2] = [
     include_bytes!("../../tests/fixtures/v2/workload.whyoom"),
 ];
 
-// Every three bytes are a place in a real stored workload, and its new value.
+// Each three bytes of input change a real stored workload: two give an offset in it, and the
+// third the new byte there.
 libfuzzer_sys::fuzz_target!(|edits: &[u8]| {
     let mut trace = whyoom_trace::open(FIXTURES[edits.len() % 2].to_vec()).unwrap();
     for fact in &mut trace.facts {

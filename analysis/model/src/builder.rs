@@ -27,6 +27,7 @@ pub struct Program {
     weights: Vec<Tensor>,
     gradients: Vec<Tensor>,
     ending: Option<Ending>,
+    operator_calls: u64,
 }
 
 impl Program {
@@ -113,6 +114,33 @@ impl Program {
     /// Of float32.
     pub fn alloc_dims(&mut self, op: &str, dims: &[u64]) -> Tensor {
         self.alloc_shaped(op, float32(dims))
+    }
+
+    /// Makes a float32 tensor from views of others, and notes that dataflow. In a backward pass,
+    /// `forward` is the call that it differentiates. Returns the call's number too.
+    pub fn compute(
+        &mut self,
+        op: &str,
+        inputs: &[(Tensor, Vec<u64>)],
+        dims: &[u64],
+        forward: Option<u64>,
+    ) -> (Tensor, u64) {
+        let (result, number) = (self.alloc_dims(op, dims), self.operator_calls);
+        let next_block = self.journal.next_block();
+        let view = |(tensor, dims): &(Tensor, Vec<u64>)| View {
+            age: self.journal.block_at(DEVICE, tensor.0).map_or(0, |it| next_block.0 - it.id.0),
+            shape: self.journal.shape(Shape { dims: Some(dims.clone()), ..Shape::default() }),
+        };
+        let call = OperatorCall {
+            inputs: inputs.iter().map(view).collect(),
+            made: vec![1],
+            forward: forward.map_or(0, |forward| number - forward),
+            ..OperatorCall::default()
+        };
+        let (operators, calls) = (vec![op.into()], vec![call]);
+        self.fact(Fact::Dataflow(Dataflow { first_call: number, next_block, operators, calls }));
+        self.operator_calls += 1;
+        (result, number)
     }
 
     /// Makes a tensor from a column and a row, whose blocks were allocated with these dimensions.
