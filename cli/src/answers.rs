@@ -97,7 +97,8 @@ pub fn what_if(options: WhatIf) -> Result<String> {
     let projection = advisor.project(&question).map_err(whatif::refusal)?;
     let advice = advisor.advise(&question).map_err(whatif::refusal)?;
     let is_as_recorded = question.choices.is_empty() && question.batch_size.is_none();
-    let plan = is_as_recorded.then(|| advisor.plan(question.gpu.as_deref(), question.capacity)).flatten();
+    let plan =
+        is_as_recorded.then(|| advisor.plan(question.gpu.as_deref(), question.capacity)).flatten();
     let plan = plan.as_ref().map(|plan| (&advisor.baseline.run.digest, plan));
     Ok(whatif::render(&projection, &advice, plan, options.output.format()))
 }

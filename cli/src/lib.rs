@@ -2,13 +2,13 @@
 
 mod answers;
 mod arguments;
+mod choices;
 mod command;
 mod edits;
 mod files;
 mod fit;
 mod fix;
 mod host;
-mod choices;
 mod launch;
 mod pages;
 mod program;

@@ -8,5 +8,11 @@ mod frameworks;
 mod operators;
 
 pub use frames::{Activity, is_launcher, is_library, is_python_file};
-pub use frameworks::{Framework, Frameworks, STATE_MAKERS, is_public_optimizer, is_public_package, is_torch, most_state_per_parameter, state_per_parameter};
-pub use operators::{Access, CROSS_ENTROPY, LOG_SOFTMAX, Operator, Precision, Scope, is_builtin_node, is_cast, is_leaf_node};
+pub use frameworks::{
+    Framework, Frameworks, STATE_MAKERS, is_public_optimizer, is_public_package, is_torch,
+    most_state_per_parameter, state_per_parameter,
+};
+pub use operators::{
+    Access, CROSS_ENTROPY, LOG_SOFTMAX, Operator, Precision, Scope, is_builtin_node, is_cast,
+    is_leaf_node,
+};

@@ -73,7 +73,11 @@ impl Spot {
             length: batch("length"),
             gpu: fields.get("gpu"),
             capacity: fields.get("capacity"),
-            choices: fields.get_all("with").iter().filter_map(|it| Choice::from_link(&it.as_string()?)).collect(),
+            choices: fields
+                .get_all("with")
+                .iter()
+                .filter_map(|it| Choice::from_link(&it.as_string()?))
+                .collect(),
         }
     }
 

@@ -6,10 +6,10 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    BlockId, BlockIds, Censor, Code, Coverage, Dataflow, Device, Dtype, Environment, File, Held, HostReading,
-    HostSearch, Label, Membership, ModuleId, Name, OperatorName, Path, Position, Redact, Sandbox,
-    Search, Secret, ShapeId, SiteId, SourceLine, Tables, TensorKind, Text, TextId, open_enum,
-    records,
+    BlockId, BlockIds, Censor, Code, Coverage, Dataflow, Device, Dtype, Environment, File, Held,
+    HostReading, HostSearch, Label, Membership, ModuleId, Name, OperatorName, Path, Position,
+    Redact, Sandbox, Search, Secret, ShapeId, SiteId, SourceLine, Tables, TensorKind, Text, TextId,
+    open_enum, records,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -16,7 +16,12 @@ const WIDE: f64 = 1.1;
 const SMALLEST_LEAK_PER_STEP: f64 = 4096.0;
 
 /// `spread` is the ratio between the peaks under the most and the least that the scalings allow.
-pub fn of(baseline: &Baseline, workload: &Workload, projection: &Projection, spread: f64) -> Vec<Assumption> {
+pub fn of(
+    baseline: &Baseline,
+    workload: &Workload,
+    projection: &Projection,
+    spread: f64,
+) -> Vec<Assumption> {
     use Assumption::*;
     let (digest, device) = (&baseline.run.digest, baseline.device());
     let unknown = projection.breakdown.unknown;
@@ -24,10 +29,15 @@ pub fn of(baseline: &Baseline, workload: &Workload, projection: &Projection, spr
     let is_odd_prime = |&size: &u64| {
         size > 2 && (2..size).take_while(|by| by * by <= size).all(|by| size % by != 0)
     };
-    let is_ambiguous = spread > WIDE && projection.batch_size != baseline.batch && !baseline.is_lower_bound();
+    let is_ambiguous =
+        spread > WIDE && projection.batch_size != baseline.batch && !baseline.is_lower_bound();
     let inputs_vary = device.usual.as_ref().is_some_and(|usual| usual.inputs_vary);
     let known = [
-        baseline.is_lower_bound().then_some(if baseline.extent.is_cut { WorkloadIsCut } else { DiedEarly }),
+        baseline.is_lower_bound().then_some(if baseline.extent.is_cut {
+            WorkloadIsCut
+        } else {
+            DiedEarly
+        }),
         baseline.has_added_state.then_some(StateAdded),
         workload.steps.iter().any(|step| step.keeps_batch).then_some(TestBatchStays),
         (unknown > projection.peak_allocated / 100).then_some(UnknownMemory(unknown)),
@@ -40,7 +50,9 @@ pub fn of(baseline: &Baseline, workload: &Workload, projection: &Projection, spr
         growth(baseline, workload, projection),
         match workload.allocator {
             _ if !digest.environment.has(Capability::Shapes) => Some(NoShapes),
-            Some(_) => workload.blocks.iter().any(|it| it.is(Trait::Convolves)).then_some(WorkspacesScale),
+            Some(_) => {
+                workload.blocks.iter().any(|it| it.is(Trait::Convolves)).then_some(WorkspacesScale)
+            }
             None => Some(RecordedOnHost),
         },
         projection.room.map(|room| match device.outside {
@@ -66,7 +78,8 @@ fn growth(baseline: &Baseline, workload: &Workload, projection: &Projection) -> 
     let per_step = found.iter().filter_map(|one| one.bytes_per_step()).sum::<u64>() as f64 * factor;
     let per_sample = workload.model.has_loader;
     let steps = digest.steps as f64 / if per_sample { factor } else { 1.0 };
-    let spare = projection.room.map(|room| room.for_pytorch() as f64 - projection.peak_allocated as f64);
+    let spare =
+        projection.room.map(|room| room.for_pytorch() as f64 - projection.peak_allocated as f64);
     (per_step >= SMALLEST_LEAK_PER_STEP).then(|| Assumption::Growth {
         per_sample,
         lasts: device.growths.iter().any(|one| one.lasts() && device.leaks(one)),

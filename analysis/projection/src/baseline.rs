@@ -76,14 +76,16 @@ fn snapshot(run: &Run, index: usize, batch: Option<u64>) -> Result<Snapshot, Ref
         corrections::compare_with(&mut draft, run, (run, &short.blocks), size);
         compared_with.push(size);
     }
-    let mut snapshot = Snapshot { draft, extent, compared_with, tie_break: TieBreak::OldestSegment };
+    let mut snapshot =
+        Snapshot { draft, extent, compared_with, tie_break: TieBreak::OldestSegment };
     snapshot.tie_break = tie_break(&snapshot, digest, index, segment_addresses);
     Ok(snapshot)
 }
 
 /// Versions differ, so the trace decides: the rule that reproduces it is the one in use.
 fn tie_break(snapshot: &Snapshot, digest: &Digest, device: usize, addresses: Vec<u64>) -> TieBreak {
-    let mut version = digest.environment.torch.split('.').map(|part| part.parse::<u32>().unwrap_or(0));
+    let mut version =
+        digest.environment.torch.split('.').map(|part| part.parse::<u32>().unwrap_or(0));
     let mut rules = [TieBreak::OldestSegment, TieBreak::LowestAddress(addresses)];
     if (version.next(), version.next()) < (Some(2), Some(12)) {
         rules.reverse();
@@ -115,12 +117,19 @@ impl Baseline {
         let ((run, batch), others) = runs.split_first().ok_or(Refusal::NoAllocations)?;
         let known: Vec<Device> = run.digest.devices.iter().map(|one| one.device).collect();
         let index = match wanted.filter(|_| !known.is_empty()) {
-            Some(wanted) => known.iter().position(|&it| it == wanted).ok_or(Refusal::UnknownDevice { wanted, known })?,
+            Some(wanted) => known
+                .iter()
+                .position(|&it| it == wanted)
+                .ok_or(Refusal::UnknownDevice { wanted, known })?,
             None => 0,
         };
-        let Snapshot { mut draft, mut extent, mut compared_with, tie_break } = snapshot(run, index, *batch)?;
+        let Snapshot { mut draft, mut extent, mut compared_with, tie_break } =
+            snapshot(run, index, *batch)?;
         let device = &run.digest.devices[index];
-        for (other, size) in others.iter().filter(|(other, size)| size != batch && !other.is_thinned && !run.is_thinned) {
+        for (other, size) in others
+            .iter()
+            .filter(|(other, size)| size != batch && !other.is_thinned && !run.is_thinned)
+        {
             // A run on another kind of device has other kernels, and shows nothing about this one.
             let same = other.digest.devices.iter().position(|one| one.device == device.device);
             if let Some((same, size)) = same.zip(*size) {
@@ -132,13 +141,22 @@ impl Baseline {
         inferred_calls::add_forward(&mut draft);
         scaling::pin_other_batches(&mut draft);
         let oom = device.oom.as_ref().filter(|oom| oom.ended_the_work());
-        let has_added_state = oom.is_some_and(|oom| unfinished::complete(&mut draft, &run.digest, oom));
+        let has_added_state =
+            oom.is_some_and(|oom| unfinished::complete(&mut draft, &run.digest, oom));
         extent.is_whole_run &= !has_added_state;
         inferred_calls::add_backward(&mut draft);
         let settings = &run.digest.environment.allocator_settings;
         draft.allocator = (!device.device.is_host()).then(|| Settings::parse(settings, tie_break));
         let workload = Rc::new(draft.finish());
-        Ok(Baseline { run: run.clone(), device: index, workload, extent, batch: *batch, compared_with, has_added_state })
+        Ok(Baseline {
+            run: run.clone(),
+            device: index,
+            workload,
+            extent,
+            batch: *batch,
+            compared_with,
+            has_added_state,
+        })
     }
 
     pub fn device(&self) -> &DeviceDigest {
@@ -167,7 +185,9 @@ impl Baseline {
         let (capacity, outside, is_assumed) = match gpu.and_then(gpus::named) {
             Some(gpu) => (gpu.capacity, gpu.context + libraries, true),
             None if case.allowance().is_some() => (case.allowance()?, 0, false),
-            None if is_on_host && case.capacity >= Some(SMALLEST_GPU) => (case.capacity?, gpus::CONTEXT, true),
+            None if is_on_host && case.capacity >= Some(SMALLEST_GPU) => {
+                (case.capacity?, gpus::CONTEXT, true)
+            }
             None => (case.capacity?, case.outside(), false),
         };
         Some(Room { capacity, outside, is_assumed })

@@ -12,7 +12,8 @@ use whyoom_model::{
 use whyoom_rules::Kind;
 use whyoom_semantics::Activity;
 use whyoom_trace::{
-    self as trace, Awaiting, Device, Note, Phase, Position, Result, Shape, SiteId, TensorKind, limits,
+    self as trace, Awaiting, Device, Note, Phase, Position, Result, Shape, SiteId, TensorKind,
+    limits,
 };
 
 use crate::{
@@ -77,7 +78,9 @@ fn fill_gaps_in_layers(blocks: &mut [Block]) {
     for id in 0..blocks.len() {
         let origin = blocks[id].origin;
         if !in_no_part(&blocks[id]) {
-            let before = last.replace(id).filter(|&it: &usize| origin.is(Trait::InLayer) && blocks[it].origin.part == origin.part);
+            let before = last.replace(id).filter(|&it: &usize| {
+                origin.is(Trait::InLayer) && blocks[it].origin.part == origin.part
+            });
             for block in before.into_iter().flat_map(|it| it + 1..id) {
                 blocks[block].origin.part = origin.part;
                 blocks[block].origin.traits.insert(Trait::InLayer);
@@ -161,16 +164,21 @@ impl Reader<'_> {
             {
                 let now = self.tick();
                 self.recording.draft.cache_emptied.push(now);
-                self.progress.emptied_after.extend(self.recording.draft.blocks.len().checked_sub(1));
+                self.progress
+                    .emptied_after
+                    .extend(self.recording.draft.blocks.len().checked_sub(1));
             }
-            Change::Note(note @ Note::Extension { .. }) => {
-                note.awaiting().filter(|it| it.device == device).into_iter().for_each(|it| self.wait(it))
-            }
+            Change::Note(note @ Note::Extension { .. }) => note
+                .awaiting()
+                .filter(|it| it.device == device)
+                .into_iter()
+                .for_each(|it| self.wait(it)),
             // The request that killed the program is the last thing known about what it needed.
             Change::Note(Note::OutOfMemory { site, requested, .. }) if is_ours(site) => {
                 if let Some(oom) = self.fatal_oom.filter(|oom| oom.moment.position == position) {
                     let id = trace::BlockId(u64::MAX);
-                    let shape = Shape { requested: requested.min(limits::SIZE), ..oom.shape.clone() };
+                    let shape =
+                        Shape { requested: requested.min(limits::SIZE), ..oom.shape.clone() };
                     self.allocate(trace::Block { id, site, ..Default::default() }, Some(&shape));
                 }
             }

@@ -32,7 +32,11 @@ pub fn append(draft: &mut Draft, traits: Traits, mut call: Call) -> Option<CallI
         origin = Origin { phase: Phase::Backward, step: origin.step, ..forward };
     } else if origin.phase == Phase::Backward && !traits.contains(Trait::IsRecomputed) {
         // The backward of a view belongs to the part of the model that backward is in.
-        origin = Origin { phase: origin.phase, step: origin.step, ..previous.map_or(origin, |it| it.origin) };
+        origin = Origin {
+            phase: origin.phase,
+            step: origin.step,
+            ..previous.map_or(origin, |it| it.origin)
+        };
     }
     call.origin = Origin { traits: traits | origin.traits & PLACE, ..origin };
     Some(draft.add_call(call))
@@ -52,7 +56,8 @@ pub fn add_recorded(draft: &mut Draft, run: &Run, ids: &FxHashMap<trace::BlockId
     for dataflow in facts!(run.stages.catalog, Dataflow) {
         let operators: Vec<_> = dataflow.operators.iter().map(|it| Operator::named(it)).collect();
         for (number, next_block, call) in dataflow.numbered() {
-            let block = |age: u64| ids.get(&trace::BlockId(next_block.0.checked_sub(age)?)).copied();
+            let block =
+                |age: u64| ids.get(&trace::BlockId(next_block.0.checked_sub(age)?)).copied();
             let made: Vec<BlockId> = call.made.iter().filter_map(|&age| block(age)).collect();
             if let Some(&id) = made.last() {
                 is_in_step = is_in_pass(&draft.blocks[id]);
@@ -78,7 +83,9 @@ pub fn add_recorded(draft: &mut Draft, run: &Run, ids: &FxHashMap<trace::BlockId
             });
             let mut traits = traits::of_operator(operator);
             traits.extend(call.is_recomputed.then_some(Trait::IsRecomputed));
-            if let Some(id) = append(draft, traits, Call { inputs, made, forward, ..Call::default() }) {
+            if let Some(id) =
+                append(draft, traits, Call { inputs, made, forward, ..Call::default() })
+            {
                 by_number.insert(number, id);
                 recomputed.extend(call.is_recomputed.then(|| (place(&draft.calls[id]), id)));
             }
@@ -103,7 +110,8 @@ pub fn tensors_by_step(draft: &Draft) -> Vec<(Vec<BlockId>, bool)> {
     }
     let made: FxHashSet<&BlockId> = draft.calls.iter().flat_map(|call| &call.made).collect();
     let with_verdict = |all: Vec<BlockId>| {
-        let is_recorded = all.iter().filter(|id| made.contains(id)).count() as f64 >= RECORDED_SHARE * all.len() as f64;
+        let is_recorded = all.iter().filter(|id| made.contains(id)).count() as f64
+            >= RECORDED_SHARE * all.len() as f64;
         (all, is_recorded)
     };
     tensors.into_iter().map(with_verdict).collect()
@@ -122,9 +130,14 @@ pub fn repeat_recorded(draft: &mut Draft) {
         calls[call.origin.step.unwrap_or(0)].push((id, call));
     }
     let with_calls = steps.iter().enumerate().filter(|(_, (_, is_recorded))| *is_recorded);
-    let models: FxHashMap<_, usize> = with_calls.map(|(step, it)| (kinds(draft, &it.0), step)).collect();
-    for (step, (tensors, is_recorded)) in steps.iter().enumerate().filter(|(_, it)| !it.0.is_empty()) {
-        if let Some(model) = is_recorded.then_some(step).or_else(|| models.get(&kinds(draft, tensors)).copied()) {
+    let models: FxHashMap<_, usize> =
+        with_calls.map(|(step, it)| (kinds(draft, &it.0), step)).collect();
+    for (step, (tensors, is_recorded)) in
+        steps.iter().enumerate().filter(|(_, it)| !it.0.is_empty())
+    {
+        if let Some(model) =
+            is_recorded.then_some(step).or_else(|| models.get(&kinds(draft, tensors)).copied())
+        {
             repeat(draft, &calls[model], &steps[model].0, tensors);
         }
     }
@@ -148,9 +161,13 @@ fn repeat(draft: &mut Draft, calls: &[(CallId, &Call)], old: &[BlockId], new: &[
     let (start, mut copies) = (draft.blocks[new[0]].born, FxHashMap::default());
     for &(id, call) in calls {
         let twin = |input: &Input| {
-            let is_alive = |&id: &BlockId| draft.blocks.get(id).is_some_and(|it| it.born < start && start < it.died);
+            let is_alive = |&id: &BlockId| {
+                draft.blocks.get(id).is_some_and(|it| it.born < start && start < it.died)
+            };
             // What the step before left, such as a key-value cache, lies as far back in both.
-            let older = [input.block, (input.block + new[0]).wrapping_sub(old[0])].into_iter().find(is_alive);
+            let older = [input.block, (input.block + new[0]).wrapping_sub(old[0])]
+                .into_iter()
+                .find(is_alive);
             let same = (old[0] == new[0]).then_some(input.block);
             let block = same.or(twins.get(&input.block).copied()).or(older)?;
             let is_weight = draft.blocks[block].role.is_state();

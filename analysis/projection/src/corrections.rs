@@ -19,7 +19,8 @@ pub fn follow_dataflow(draft: &mut Draft) {
         for &made in &call.made {
             let block = &draft.blocks[made];
             if block.dims.is_some() && !block.role.is_state() {
-                draft.blocks[made].scaling = scaling_of(draft, call, block, draft.result(call) == Some(made));
+                draft.blocks[made].scaling =
+                    scaling_of(draft, call, block, draft.result(call) == Some(made));
             }
         }
     }
@@ -41,17 +42,25 @@ fn scaling_of(draft: &Draft, call: &Call, block: &Block, is_result: bool) -> Sca
     // A gradient is as large as a tensor of its forward call, and most results are as large as an input.
     let forward = call.forward.map(|id| &draft.calls[id]);
     let inputs = call.inputs.iter().chain(forward.iter().flat_map(|it| &it.inputs));
-    let is_layer = |it: &Input| is_result && call.is(Trait::IsLinear) && growing.len() == 1 && growing[0].block == it.block;
-    let alike = inputs.filter(|it| it.share <= 1.0 && (product(&it.dims) == elements || (call.is_forward() && is_layer(it))));
+    let is_layer = |it: &Input| {
+        is_result && call.is(Trait::IsLinear) && growing.len() == 1 && growing[0].block == it.block
+    };
+    let alike = inputs.filter(|it| {
+        it.share <= 1.0 && (product(&it.dims) == elements || (call.is_forward() && is_layer(it)))
+    });
     let alike: Vec<Scaling> = alike.map(scaling).collect();
     let most_read = growing.iter().map(|it| scaling(it).most).max();
     let read: f64 = growing.iter().map(|it| product(&it.dims) / it.share.max(1.0)).sum();
-    let reads_pairs = growing.iter().any(|it| scaling(it).most == 2 && draft.blocks[it.block].dtype.is_floating());
+    let reads_pairs = growing
+        .iter()
+        .any(|it| scaling(it).most == 2 && draft.blocks[it.block].dtype.is_floating());
     if !alike.is_empty() && alike.iter().all(|it| *it == Scaling::sure(2)) {
         Scaling::sure(2)
     } else if alike.iter().any(|it| it.most == 2) {
         Scaling { most: 2, ..own }
-    } else if most_read == Some(1) && (alike.iter().any(|it| it.most == 1) || (own.best < 2 && elements < 2.0 * read)) {
+    } else if most_read == Some(1)
+        && (alike.iter().any(|it| it.most == 1) || (own.best < 2 && elements < 2.0 * read))
+    {
         Scaling { least: own.least.min(1), best: own.best.min(1), most: own.most.min(1), ..own }
     } else if reads_pairs && 2.0 * elements >= (batch as f64 - 1.0).powi(2) && own.most > 0 {
         // Some of the pairs, as when a loss leaves out each sample's pair with itself.
@@ -63,25 +72,35 @@ fn scaling_of(draft: &Draft, call: &Call, block: &Block, is_result: bool) -> Sca
 
 /// Whether a call may combine each sample of one input with each of the other, and if so, whether
 /// it certainly does. `z @ z.T` does, and so does `z[:, None] - z[None]`. `z.T @ z` does not.
-fn pairs_samples(draft: &Draft, call: &Call, [a, b]: [&Input; 2], elements: f64, batch: u64) -> Option<bool> {
+fn pairs_samples(
+    draft: &Draft,
+    call: &Call,
+    [a, b]: [&Input; 2],
+    elements: f64,
+    batch: u64,
+) -> Option<bool> {
     if batch < 2 || [a, b].iter().any(|it| draft.blocks[it.block].scaling.best > 1) {
         return None;
     }
     if call.is(Trait::MultipliesMatrices) {
         let summed = *a.dims.last()?;
-        let shares_no_axis = elements * (summed as f64).powi(2) == product(&a.dims) * product(&b.dims);
+        let shares_no_axis =
+            elements * (summed as f64).powi(2) == product(&a.dims) * product(&b.dims);
         // A block's samples lie along its first axis, so that axis must not be the one summed over.
         let may_sum_samples = |it: &Input| draft.blocks[it.block].dims().first() == Some(&summed);
         let is_in_doubt = may_sum_samples(a) || may_sum_samples(b);
-        return (shares_no_axis && (!is_in_doubt || a.dims.first() == Some(&summed))).then_some(!is_in_doubt);
+        return (shares_no_axis && (!is_in_doubt || a.dims.first() == Some(&summed)))
+            .then_some(!is_in_doubt);
     }
     // Counted from the last, since that is how broadcasting aligns axes.
     let first_axis = |it: &Input| it.dims.iter().rev().rposition(|&dim| dim > 1);
     let size = |it: &Input, axis: usize| it.dims.iter().rev().nth(axis).copied().unwrap_or(1);
     let is_own = |it: &Input, other: &Input| {
-        first_axis(it).is_some_and(|axis| size(it, axis).is_multiple_of(batch) && size(other, axis) == 1)
+        first_axis(it)
+            .is_some_and(|axis| size(it, axis).is_multiple_of(batch) && size(other, axis) == 1)
     };
-    (is_own(a, b) && is_own(b, a) && elements > product(&a.dims).max(product(&b.dims))).then_some(false)
+    (is_own(a, b) && is_own(b, a) && elements > product(&a.dims).max(product(&b.dims)))
+        .then_some(false)
 }
 
 /// Replaces scalings with those that the same call sites show in `other`, a run at another batch size.
@@ -95,15 +114,19 @@ pub fn compare_with(draft: &mut Draft, run: &Run, other: (&Run, &[Block]), other
         bytes
     };
     let our_keys = keys(run, &draft.blocks);
-    let (ours, theirs) = (largest(&our_keys, &draft.blocks), largest(&keys(other.0, other.1), other.1));
+    let (ours, theirs) =
+        (largest(&our_keys, &draft.blocks), largest(&keys(other.0, other.1), other.1));
     let batch_ratio = draft.batch as f64 / other_batch as f64;
     for (block, key) in draft.blocks.iter_mut().zip(our_keys) {
-        let Some((bytes, other)) = key.and_then(|key| ours.get(&key).zip(theirs.get(&key))) else { continue };
+        let Some((bytes, other)) = key.and_then(|key| ours.get(&key).zip(theirs.get(&key))) else {
+            continue;
+        };
         let (power, known) = ((bytes / other).ln() / batch_ratio.ln(), block.scaling);
         // With lengths that vary too, a whole power can be chance. So it must be one that was possible.
         let is_possible = (f64::from(known.least)..=2.0).contains(&power.round());
         if known.best > 0 && is_possible && (power - power.round()).abs() < 0.01 {
-            block.scaling = Scaling { is_scratch: known.is_scratch, ..Scaling::sure(power.round() as u8) };
+            block.scaling =
+                Scaling { is_scratch: known.is_scratch, ..Scaling::sure(power.round() as u8) };
         }
     }
 }
@@ -117,14 +140,17 @@ fn keys(run: &Run, blocks: &[Block]) -> Vec<Option<u64>> {
         let site = block.origin.site;
         let site = *sites.entry(site).or_insert_with(|| {
             let stack = tables.ancestry(tables.site(site).stack);
-            let lines: Vec<_> = stack.map(|at| (catalog.function(at), tables.frame(at).line)).collect();
+            let lines: Vec<_> =
+                stack.map(|at| (catalog.function(at), tables.frame(at).line)).collect();
             FxBuildHasher.hash_one((lines, catalog.op(site), block.origin.phase))
         });
-        let axes = block.dims.as_ref().filter(|_| block.role != Role::Workspaces).map(|dims| dims.len());
+        let axes =
+            block.dims.as_ref().filter(|_| block.role != Role::Workspaces).map(|dims| dims.len());
         let group = (block.origin.step?, (site, axes));
         Some((group, *counts.entry(group).and_modify(|count| *count += 1).or_insert(1)))
     };
     let numbered: Vec<_> = blocks.iter().map(number).collect();
-    let hash = |(group, nth): ((usize, _), u32)| FxBuildHasher.hash_one((group.1, nth, counts[&group]));
+    let hash =
+        |(group, nth): ((usize, _), u32)| FxBuildHasher.hash_one((group.1, nth, counts[&group]));
     numbered.into_iter().map(|one| one.map(hash)).collect()
 }

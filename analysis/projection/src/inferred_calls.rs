@@ -3,13 +3,13 @@
 //! Data is taken to flow from each operator to the next. That is wrong at every branch, so
 //! estimates that rest on it get a wide range.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use whyoom_trace::Phase;
 
 use crate::{
     calls::{append, is_in_pass, tensors_by_step},
     traits::{PLACE, Trait},
-    workload::{Block, BlockId, Call, Draft, Origin, product},
+    workload::{Block, BlockId, Call, Draft, NEVER, Origin, product},
 };
 
 /// How many of the newest results are searched for an operator's input, which bounds the time.
@@ -46,58 +46,96 @@ fn add_chain(draft: &mut Draft, step: usize, tensors: &[BlockId]) {
         let width = block.dims().get(1).filter(|_| is_layer);
         let weight = width.and_then(|width| weights.get_mut(width)?.pop());
         // A linear layer's input is as wide as its weight says.
-        let elements = weight.filter(|_| block.is(Trait::IsLinear)).map(|weight| {
-            block.dims()[0] as f64 * draft.blocks[weight].dims()[1] as f64
-        });
+        let elements = weight
+            .filter(|_| block.is(Trait::IsLinear))
+            .map(|weight| block.dims()[0] as f64 * draft.blocks[weight].dims()[1] as f64);
         let could_be_input = |&&other: &&BlockId| {
             let other = &draft.blocks[other];
             let is_twin_layer = is_layer && other.is(Trait::IsLinear);
-            other.died > block.born && !is_twin_layer && elements.is_none_or(|it| it == product(other.dims()))
+            other.died > block.born
+                && !is_twin_layer
+                && elements.is_none_or(|it| it == product(other.dims()))
         };
         let data = results.iter().rev().take(RECENT).find(could_be_input).copied();
-        let inputs = data.into_iter().chain(weight).map(|id| draft.whole(id)).collect();
-        append(draft, block.origin.traits - PLACE, Call { inputs, made: vec![id], ..Call::default() });
+        // A sum's other input is the last sum of its size, as in a residual connection.
+        let is_residual = |&&other: &&BlockId| {
+            let other = &draft.blocks[other];
+            (other.is(Trait::IsAdditive) || other.is(Trait::Embeds))
+                && other.died > block.born
+                && other.bytes == block.bytes
+        };
+        let residual = results
+            .iter()
+            .rev()
+            .take(RECENT)
+            .find(is_residual)
+            .filter(|_| block.is(Trait::IsAdditive));
+        let inputs = data
+            .into_iter()
+            .chain(residual.copied())
+            .chain(weight)
+            .map(|id| draft.whole(id))
+            .collect();
+        append(
+            draft,
+            block.origin.traits - PLACE,
+            Call { inputs, made: vec![id], ..Call::default() },
+        );
         let is_statistic = !is_layer && block.dims().last() <= Some(&1);
-        results.extend((block.follows_batch() && block.dtype.is_floating() && !is_statistic).then_some(id));
+        results.extend(
+            (block.follows_batch() && block.dtype.is_floating() && !is_statistic).then_some(id),
+        );
     }
 }
 
-/// Adds a backward call for each block that the graph freed, and that none was seen to read. It
-/// stands for the node of the block's last reader, and makes the gradients born since the last one.
+/// Adds backward calls for each block that the graph freed, and that none was seen to read. They
+/// stand for the nodes that are likely to have saved it, and make the gradients born since the last.
 pub fn add_backward(draft: &mut Draft) {
-    let (mut savers, mut made) = (FxHashMap::default(), FxHashSet::default());
-    let mut read_in_backward = FxHashSet::default();
+    let (mut savers, mut made) =
+        (vec![Vec::new(); draft.blocks.len()], vec![false; draft.blocks.len()]);
+    let mut is_read = vec![false; draft.blocks.len()];
     for (id, call) in draft.calls.iter().enumerate() {
-        made.extend(call.made.iter().copied());
-        let inputs = call.inputs.iter().map(|input| input.block);
-        if call.is_forward() {
-            let passed_on = inputs.filter(|&id| !draft.blocks[id].is(Trait::SavesResult));
-            savers.extend(passed_on.chain(call.made.iter().copied()).map(|block| (block, id)));
-        } else {
-            read_in_backward.extend(inputs);
+        for &block in &call.made {
+            made[block] = true;
+            savers[block].extend(call.is_forward().then_some(id));
+        }
+        for input in &call.inputs {
+            is_read[input.block] |= !call.is_forward();
+            if call.is_forward() && !call.is(Trait::IsAdditive) {
+                // Its maker stays only if that saves its result.
+                let is_maker = |it: &usize| {
+                    draft.calls[*it].made.contains(&input.block)
+                        && !draft.calls[*it].is(Trait::SavesResult)
+                };
+                savers[input.block].pop_if(|it| is_maker(it));
+                savers[input.block].push(id);
+            }
         }
     }
-    let ids = |chosen: &dyn Fn(BlockId, &Block) -> bool| -> Vec<BlockId> {
-        (0..draft.blocks.len()).filter(|&id| chosen(id, &draft.blocks[id])).collect()
-    };
-    let mut saved = ids(&|id, it| it.is(Trait::IsFreedByGraph) && !read_in_backward.contains(&id));
+    let ids = 0..draft.blocks.len();
+    let mut saved: Vec<_> = ids
+        .clone()
+        .filter(|&id| draft.blocks[id].is(Trait::IsFreedByGraph) && !is_read[id])
+        .collect();
     saved.sort_by_key(|&id| draft.blocks[id].died);
-    let gradients = ids(&|id, it| {
-        is_in_pass(it) && it.origin.phase == Phase::Backward && it.dims.is_some() && !made.contains(&id)
-    });
+    let is_gradient =
+        |it: &Block| is_in_pass(it) && it.origin.phase == Phase::Backward && it.dims.is_some();
+    let gradients: Vec<_> = ids.filter(|&id| is_gradient(&draft.blocks[id]) && !made[id]).collect();
     let mut gradients = gradients.into_iter().peekable();
-    for id in saved {
-        let Some(&saver) = savers.get(&id) else { continue };
-        let (forward, died) = (draft.calls[saver].clone(), draft.blocks[id].died);
+    for (id, &saver) in saved.into_iter().flat_map(|id| savers[id].iter().map(move |it| (id, it))) {
+        let (forward, died) = (&draft.calls[saver], draft.blocks[id].died);
         let earlier = std::iter::from_fn(|| gradients.next_if(|&it| draft.blocks[it].born < died));
-        let made = earlier.filter(|&it| draft.blocks[it].born > forward.end).collect();
-        let weight = draft.weight(&forward).cloned();
-        draft.add_call(Call {
-            origin: Origin { phase: Phase::Backward, traits: forward.origin.traits & PLACE, ..forward.origin },
+        let call = Call {
+            origin: Origin {
+                phase: Phase::Backward,
+                traits: forward.origin.traits & PLACE,
+                ..forward.origin
+            },
             end: died - 1,
-            inputs: [draft.whole(id)].into_iter().chain(weight).collect(),
-            made,
+            inputs: [draft.whole(id)].into_iter().chain(draft.weight(forward).cloned()).collect(),
+            made: earlier.filter(|&it| draft.blocks[it].born > forward.end).collect(),
             forward: Some(saver),
-        });
+        };
+        draft.calls.extend((died != NEVER).then_some(call));
     }
 }

@@ -30,4 +30,6 @@ pub use scaling::{Bound, Scaling};
 pub use scenario::{LARGEST_BATCH, Scenario};
 pub use traits::{PLACE, Trait, Traits};
 pub use whyoom_gpus as gpus;
-pub use workload::{Block, BlockId, Call, CallId, Draft, Input, NEVER, Origin, TICK, Time, Workload, product};
+pub use workload::{
+    Block, BlockId, Call, CallId, Draft, Input, NEVER, Origin, TICK, Time, Workload, product,
+};

@@ -34,7 +34,12 @@ pub fn sizes(workload: &Workload, batch: u64, bound: Bound) -> Vec<u64> {
 }
 
 /// `None` if it runs out of `room`. With no `settings`, the sizes are simply added up.
-pub fn replay(workload: &Workload, sizes: &[u64], settings: Option<&Settings>, room: u64) -> Option<Peak> {
+pub fn replay(
+    workload: &Workload,
+    sizes: &[u64],
+    settings: Option<&Settings>,
+    room: u64,
+) -> Option<Peak> {
     let mut allocator = settings.map(|settings| Allocator::new(settings, room));
     // Each block's handle, and its size as the allocator counts it.
     let mut taken = vec![(0, 0); sizes.len()];
@@ -50,7 +55,9 @@ pub fn replay(workload: &Workload, sizes: &[u64], settings: Option<&Settings>, r
                 if let Some(allocator) = &mut allocator {
                     handle = allocator.allocate(size, block.stream).or_else(|| {
                         // Before it gives up, PyTorch waits for every stream.
-                        std::mem::take(&mut awaiting).iter().for_each(|&id| allocator.free(taken[id].0));
+                        std::mem::take(&mut awaiting)
+                            .iter()
+                            .for_each(|&id| allocator.free(taken[id].0));
                         allocator.allocate(size, block.stream)
                     })?;
                     size = allocator.size(handle);
@@ -58,9 +65,11 @@ pub fn replay(workload: &Workload, sizes: &[u64], settings: Option<&Settings>, r
                 taken[id as usize] = (handle, size);
                 total = total.checked_add(size).filter(|&total| total <= room)?;
                 breakdown[role(block)] += size;
-                peak.reserved = peak.reserved.max(allocator.as_ref().map_or(total, |it| it.reserved));
+                peak.reserved =
+                    peak.reserved.max(allocator.as_ref().map_or(total, |it| it.reserved));
                 if total > peak.allocated {
-                    (peak.allocated, peak.breakdown, peak.phase) = (total, breakdown, block.origin.phase);
+                    (peak.allocated, peak.breakdown, peak.phase) =
+                        (total, breakdown, block.origin.phase);
                 }
             }
             Action::Free(id) if sizes[id as usize] > 0 => {

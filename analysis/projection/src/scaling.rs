@@ -107,13 +107,7 @@ impl Shapes {
         }
     }
 
-    fn shaped(
-        &self,
-        block: &Block,
-        dims: &[u64],
-        batch: u64,
-        outlives_backward: bool,
-    ) -> Scaling {
+    fn shaped(&self, block: &Block, dims: &[u64], batch: u64, outlives_backward: bool) -> Scaling {
         let shape = canonical(dims);
         let (is_parameters, is_activations) =
             (self.parameters.contains(&shape), self.activations.contains(&shape));
@@ -152,7 +146,9 @@ impl Shapes {
                 Scaling::between(1, 2, 2)
             }
             () if square.is_some() => Scaling::between(u8::from(!is_parameters), 1, 2),
-            () if is_parameters && block.origin.phase == Phase::Backward => Scaling::between(0, 1, 1),
+            () if is_parameters && block.origin.phase == Phase::Backward => {
+                Scaling::between(0, 1, 1)
+            }
             () if self.may_be_pairs(dims, batch) => Scaling::between(1, 1, 2),
             () if exact > 0 || dims.iter().any(|dim| self.flattened.contains(dim)) => {
                 Scaling::LINEAR
@@ -199,7 +195,9 @@ impl Shapes {
         let is_activations = self.activation_bytes.contains(&bytes);
         let convolves = block.is(Trait::Convolves);
         match () {
-            () if block.died == NEVER && block.origin.step == Some(0) && is_workspace => Scaling::CONSTANT,
+            () if block.died == NEVER && block.origin.step == Some(0) && is_workspace => {
+                Scaling::CONSTANT
+            }
             () if is_workspace && !convolves && BLAS_WORKSPACES.contains(&bytes) => {
                 Scaling::CONSTANT
             }
@@ -249,7 +247,9 @@ pub fn from_shapes(draft: &mut Draft, digest: &Digest) {
         let scaling = match dims {
             _ if is_state || phase == Phase::Optimizer => Scaling::CONSTANT,
             // It was there before the recording began, and may be anything.
-            _ if block.role == Role::Unknown && phase == Phase::Earlier => Scaling::between(0, 0, 1),
+            _ if block.role == Role::Unknown && phase == Phase::Earlier => {
+                Scaling::between(0, 0, 1)
+            }
             // One batch may be made once and used in every step. A dataset is not the batch's size.
             Some([first, _, ..])
                 if is_set_up

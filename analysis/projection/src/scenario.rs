@@ -82,8 +82,10 @@ impl Scenario<'_> {
     pub fn top_gets_through(&self, batch: u64) -> bool {
         let Some(room) = self.room.map(Room::for_pytorch) else { return false };
         let less_error = (room as f64 / (1.0 + self.error(batch))) as u64;
-        let (sizes, own) = (sizes(&self.workload, batch, Bound::High), self.workload.allocator.as_ref());
-        let run = |settings: Option<&Settings>, room| replay(&self.workload, &sizes, settings, room);
+        let (sizes, own) =
+            (sizes(&self.workload, batch, Bound::High), self.workload.allocator.as_ref());
+        let run =
+            |settings: Option<&Settings>, room| replay(&self.workload, &sizes, settings, room);
         let Some(peak) = run(own, less_error) else { return false };
         let by_address = own.filter(|settings| settings.tie_break != TieBreak::OldestSegment);
         let mut others = by_address.into_iter().flat_map(|settings| {
@@ -100,7 +102,8 @@ impl Scenario<'_> {
         let baseline = self.baseline;
         // What the run itself has shown outranks any replay, which skips steps that fragment the cache.
         if self.is_as_recorded() {
-            let is_no_smaller = batch >= baseline.largest_batch_run().unwrap_or(self.workload.batch);
+            let is_no_smaller =
+                batch >= baseline.largest_batch_run().unwrap_or(self.workload.batch);
             if Some(batch) <= baseline.batch_that_fitted(room) {
                 return Fit::Yes;
             } else if is_no_smaller && baseline.device().firm_peak() > room {
@@ -116,7 +119,8 @@ impl Scenario<'_> {
             Fit::No(Obstacle::Size)
         } else if high <= room && self.top_gets_through(batch) {
             if baseline.is_lower_bound() { Fit::Unfinished } else { Fit::Yes }
-        } else if [plus_error, room].iter().all(|&it| self.in_room(batch, Bound::Low, it).is_none()) {
+        } else if [plus_error, room].iter().all(|&it| self.in_room(batch, Bound::Low, it).is_none())
+        {
             Fit::No(Obstacle::Fragmentation)
         } else {
             Fit::TooClose
@@ -129,20 +133,32 @@ impl Scenario<'_> {
             self.check_rescaling()?;
         }
         let (baseline, batch) = (self.baseline, batch.unwrap_or(self.workload.batch));
-        let peaks = [self.sum(batch, Bound::Low), self.peak(batch, Bound::Best), self.sum(batch, Bound::High), self.sum(batch, Bound::Best)];
-        let [Some(low), Some(best), Some(high), Some(sum)] = peaks else { return Err(Refusal::BatchTooLarge) };
+        let peaks = [
+            self.sum(batch, Bound::Low),
+            self.peak(batch, Bound::Best),
+            self.sum(batch, Bound::High),
+            self.sum(batch, Bound::Best),
+        ];
+        let [Some(low), Some(best), Some(high), Some(sum)] = peaks else {
+            return Err(Refusal::BatchTooLarge);
+        };
         // Each end of the range has the estimate's rounding, which saves replaying the allocator for it.
         let error = self.error(batch);
         let range = |low: u64, best: u64, high: u64, sum: u64| {
-            [widen(best.saturating_sub(sum - low.min(sum)), -error), widen(best + high.saturating_sub(sum), error)]
+            [
+                widen(best.saturating_sub(sum - low.min(sum)), -error),
+                widen(best + high.saturating_sub(sum), error),
+            ]
         };
         let width = best.curve.len().div_ceil(CURVE_POINTS).max(1);
         let point = |start: usize| {
-            let top = |peak: &Peak| peak.curve[start..].iter().take(width).copied().max().unwrap_or(0);
+            let top =
+                |peak: &Peak| peak.curve[start..].iter().take(width).copied().max().unwrap_or(0);
             let [low, high] = range(top(&low), top(&best), top(&high), top(&sum));
             [low, top(&best), high]
         };
-        let peak_allocated_range = range(low.allocated, best.allocated, high.allocated, sum.allocated);
+        let peak_allocated_range =
+            range(low.allocated, best.allocated, high.allocated, sum.allocated);
         let mut projection = Projection {
             device: baseline.device().device,
             recorded_batch_size: baseline.batch,
@@ -170,13 +186,16 @@ impl Scenario<'_> {
         let (mut fitting, mut failing) = (0, LARGEST_BATCH + 1);
         while failing - fitting > 1 {
             let middle = (fitting + failing) / 2;
-            let fits = self.sum(middle, Bound::High).is_some_and(|it| widen(it.allocated, self.error(middle)) <= room);
+            let fits = self
+                .sum(middle, Bound::High)
+                .is_some_and(|it| widen(it.allocated, self.error(middle)) <= room);
             *(if fits { &mut fitting } else { &mut failing }) = middle;
         }
         let failed = self.baseline.batch_that_failed(room).filter(|_| self.is_as_recorded());
         let first = failed.map_or(fitting, |failed| fitting.min(failed - 1));
         // In strides of half a percent, down to about a third of that.
-        let downwards = std::iter::successors(Some(first), |&batch| batch.checked_sub(1 + batch / 200));
+        let downwards =
+            std::iter::successors(Some(first), |&batch| batch.checked_sub(1 + batch / 200));
         let replayed = downwards.take(200).find(|&batch| batch > 0 && self.top_gets_through(batch));
         replayed.max(self.baseline.batch_that_fitted(room).filter(|_| self.is_as_recorded()))
     }

@@ -8,7 +8,10 @@ use std::rc::Rc;
 use whyoom_model::{digest::DeviceDigest, run::Run};
 use whyoom_trace::Position;
 
-use crate::{baseline::Baseline, scenario::{LARGEST_BATCH, Scenario}};
+use crate::{
+    baseline::Baseline,
+    scenario::{LARGEST_BATCH, Scenario},
+};
 
 pub const MOST_RUNS: usize = 5;
 /// With one peak known, the next number is this many times larger or smaller.
@@ -115,7 +118,8 @@ impl Search {
         };
         let runs: Vec<_> = self.with(Outcome::Fits).map(is_batch).collect::<Option<_>>()?;
         let baseline = Baseline::new(&runs, None).ok()?;
-        let (workload, room) = (baseline.workload.clone(), baseline.room(None, Some(self.capacity)));
+        let (workload, room) =
+            (baseline.workload.clone(), baseline.room(None, Some(self.capacity)));
         let largest = Scenario { baseline: &baseline, workload, room }.largest_batch();
         largest.filter(|&batch| batch < LARGEST_BATCH)
     }

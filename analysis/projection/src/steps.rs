@@ -31,7 +31,8 @@ pub fn find_batches(draft: &mut Draft, usual: u64, trains: bool) {
             && dims[axis + 1..] == model[axis + 1..]
             && dims[..axis] == model[..axis];
         // A step that died before backward may still have been training.
-        let is_training = |it: &Block| it.origin.phase == Phase::Backward || it.role == Role::Activations;
+        let is_training =
+            |it: &Block| it.origin.phase == Phase::Backward || it.role == Role::Activations;
         if is_alike && dims[axis] > usual {
             draft.steps[index].batch = dims[axis];
             draft.steps[index].keeps_batch = trains && !blocks.iter().any(is_training);

@@ -165,11 +165,24 @@ fn pack_blocks(Snapshot { draft, extent, compared_with, tie_break }: &Snapshot) 
     let kind = |block: &Block| {
         let (Scaling { least, best, most, is_scratch }, origin) = (block.scaling, block.origin);
         let (traits, powers) = (origin.traits.as_u64(), [best, least, most]);
-        Kind { traits, phase: origin.phase, role: block.role, stream: block.stream, powers, is_scratch }
+        Kind {
+            traits,
+            phase: origin.phase,
+            role: block.role,
+            stream: block.stream,
+            powers,
+            is_scratch,
+        }
     };
-    let shape = |it: &Block| Shape { requested: it.bytes as u64, dims: it.dims.as_deref().map(Vec::from), dtype: it.dtype };
+    let shape = |it: &Block| Shape {
+        requested: it.bytes as u64,
+        dims: it.dims.as_deref().map(Vec::from),
+        dtype: it.dtype,
+    };
     let (mut last_part, mut last_death) = (0, 0);
-    let part = |it: &Block| i64::from(it.origin.part) - std::mem::replace(&mut last_part, it.origin.part.into());
+    let part = |it: &Block| {
+        i64::from(it.origin.part) - std::mem::replace(&mut last_part, it.origin.part.into())
+    };
     let death = |block: &Block| {
         let [born, died] = [block.born, block.died].map(|time| (time / TICK) as i64);
         match died - born {
@@ -198,7 +211,9 @@ fn pack_blocks(Snapshot { draft, extent, compared_with, tie_break }: &Snapshot) 
         parts: draft.blocks.iter().map(part).collect(),
         births: gaps(draft.blocks.iter().map(|block| block.born)),
         deaths: draft.blocks.iter().map(death).collect(),
-        exceptions: awaiting.map(|(it, id)| (id, it.bytes as u64, (it.reusable - it.died) / TICK * 4)).collect(),
+        exceptions: awaiting
+            .map(|(it, id)| (id, it.bytes as u64, (it.reusable - it.died) / TICK * 4))
+            .collect(),
     }
 }
 
@@ -216,7 +231,9 @@ fn pack_calls(calls: &[Call], blocks: &[Block]) -> Calls {
         }
         indexes.extend(call.forward.map(|id| cursors.code(id, Cursors::CALL)));
     }
-    let kind = |it: &Call| ((it.origin.traits - PLACE).as_u64(), it.made.len(), it.inputs.len(), it.forward.is_some());
+    let kind = |it: &Call| {
+        ((it.origin.traits - PLACE).as_u64(), it.made.len(), it.inputs.len(), it.forward.is_some())
+    };
     let inputs = calls.iter().flat_map(|call| &call.inputs);
     let views = inputs.map(|it| (it.dims.to_vec(), it.share, it.was_cast));
     Calls { kinds: Column::pack(calls.iter().map(kind)), views: Column::pack(views), indexes }
@@ -234,6 +251,7 @@ pub fn unpack(trace: &Trace) -> Option<Result<Snapshot>> {
 
 /// Version 1 has one bit for all of attention's operators, and none for what the graph freed.
 fn from_version_1(bytes: &[u8]) -> Option<Snapshot> {
+    const ADDS: u64 = 1 << 6;
     const ATTENTION: u64 = 1 << 7;
     let mut blocks: Blocks = postcard::from_bytes(bytes).ok()?;
     for kind in &mut blocks.kinds.new {
@@ -242,6 +260,7 @@ fn from_version_1(bytes: &[u8]) -> Option<Snapshot> {
             let saves_result = traits.contains(Trait::SavesResult);
             traits.insert(if saves_result { Trait::IsSoftmax } else { Trait::MultipliesMatrices });
         }
+        traits.extend((kind.traits & ADDS != 0).then_some(Trait::IsAdditive));
         let is_saved = kind.role == Role::Activations && !traits.contains(Trait::Grows);
         traits.extend(is_saved.then_some(Trait::IsFreedByGraph));
         kind.traits = traits.as_u64();
@@ -252,19 +271,26 @@ fn from_version_1(bytes: &[u8]) -> Option<Snapshot> {
 fn from_version_2(bytes: &[u8]) -> Option<Snapshot> {
     let (blocks, calls): (Blocks, Calls) = postcard::from_bytes(bytes).ok()?;
     let mut snapshot = unpack_blocks(blocks)?;
-    let is_sound = |(dims, share, _): &(Vec<u64>, f64, bool)| are_sound(dims) && (0.0..1e18).contains(share);
+    let is_sound =
+        |(dims, share, _): &(Vec<u64>, f64, bool)| are_sound(dims) && (0.0..1e18).contains(share);
     calls.views.new.iter().all(is_sound).then_some(())?;
     let (draft, mut cursors) = (&mut snapshot.draft, Cursors::default());
     let (mut views, mut codes) = (calls.views.indexes()?.into_iter(), calls.indexes.into_iter());
     for kind in calls.kinds.indexes()? {
-        let ((traits, made, inputs, has_forward), mut call) = (calls.kinds.new[kind], Call::default());
+        let ((traits, made, inputs, has_forward), mut call) =
+            (calls.kinds.new[kind], Call::default());
         let mut next = |count: usize| cursors.index(codes.next()?, count);
         for _ in 0..made {
             call.made.push(next(draft.blocks.len())?);
         }
         for _ in 0..inputs {
             let (ref dims, share, was_cast) = calls.views.new[views.next()?];
-            call.inputs.push(Input { block: next(draft.blocks.len())?, dims: dims[..].into(), share, was_cast });
+            call.inputs.push(Input {
+                block: next(draft.blocks.len())?,
+                dims: dims[..].into(),
+                share,
+                was_cast,
+            });
         }
         call.forward = if has_forward { Some(next(draft.calls.len())?) } else { None };
         calls::append(draft, Traits::from_u64_truncated(traits), call)?;
@@ -277,16 +303,21 @@ fn are_sound(dims: &[u64]) -> bool {
 }
 
 fn unpack_blocks(stored: Blocks) -> Option<Snapshot> {
-    let (kinds, shapes, births) = (stored.kinds.indexes()?, stored.shapes.indexes()?, times(&stored.births)?);
+    let (kinds, shapes, births) =
+        (stored.kinds.indexes()?, stored.shapes.indexes()?, times(&stored.births)?);
     let dims = stored.shapes.new.iter().filter_map(|shape| shape.dims.as_ref());
     let is_sound = births.len() <= MOST_BLOCKS
         && births.first() != Some(&0)
-        && [kinds.len(), shapes.len(), stored.parts.len(), stored.deaths.len()] == [births.len(); 4]
+        && [kinds.len(), shapes.len(), stored.parts.len(), stored.deaths.len()]
+            == [births.len(); 4]
         && dims.chain(&stored.model.shapes).all(|dims| are_sound(dims))
         && stored.kinds.new.iter().all(|kind| kind.powers.iter().all(|&power| power <= 2));
     is_sound.then_some(())?;
     let mut draft = Draft {
-        steps: times(&stored.step_starts)?.into_iter().map(|start| Step { start, ..Step::default() }).collect(),
+        steps: times(&stored.step_starts)?
+            .into_iter()
+            .map(|start| Step { start, ..Step::default() })
+            .collect(),
         cache_emptied: times(&stored.cache_emptied)?,
         batch: stored.batch,
         model: stored.model,
@@ -294,8 +325,11 @@ fn unpack_blocks(stored: Blocks) -> Option<Snapshot> {
     };
     let (mut part, mut last_death) = (0i64, 0i64);
     for (id, &born) in births.iter().enumerate() {
-        let Kind { traits, phase, role, stream, powers: [best, least, most], is_scratch } = stored.kinds.new[kinds[id]];
-        let time = |ticks: i64| u64::try_from(ticks).ok()?.checked_mul(TICK).filter(|it| (born..=LATEST).contains(it));
+        let Kind { traits, phase, role, stream, powers: [best, least, most], is_scratch } =
+            stored.kinds.new[kinds[id]];
+        let time = |ticks: i64| {
+            u64::try_from(ticks).ok()?.checked_mul(TICK).filter(|it| (born..=LATEST).contains(it))
+        };
         let died = match stored.deaths[id] {
             0 => NEVER,
             odd if odd & 1 == 1 => time(((born / TICK) as i64).checked_add(odd >> 1)?)?,
@@ -312,7 +346,13 @@ fn unpack_blocks(stored: Blocks) -> Option<Snapshot> {
             dtype: shape.dtype,
             dims: shape.dims.as_deref().map(Into::into),
             scaling: Scaling { least, best, most, is_scratch },
-            origin: Origin { traits, part: part.try_into().ok()?, phase, step, ..Origin::default() },
+            origin: Origin {
+                traits,
+                part: part.try_into().ok()?,
+                phase,
+                step,
+                ..Origin::default()
+            },
             role,
             stream,
             born,
@@ -324,7 +364,13 @@ fn unpack_blocks(stored: Blocks) -> Option<Snapshot> {
         let block = draft.blocks.get_mut(id as usize)?;
         let reusable = block.died.saturating_add((awaits / 4).saturating_mul(TICK));
         block.bytes = bytes as f64;
-        block.reusable = if awaits == 0 { 0 } else if reusable > LATEST { NEVER } else { reusable };
+        block.reusable = if awaits == 0 {
+            0
+        } else if reusable > LATEST {
+            NEVER
+        } else {
+            reusable
+        };
     }
     let addresses = stored.addresses.map(|all| all.iter().map(|address| address << 20).collect());
     let tie_break = addresses.map_or(TieBreak::OldestSegment, TieBreak::LowestAddress);

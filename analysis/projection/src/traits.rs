@@ -65,9 +65,7 @@ pub enum Trait {
 pub type Traits = EnumSet<Trait>;
 
 /// The traits that say where a call is, and not which operator it is.
-pub const PLACE: Traits = enumset::enum_set!(
-    Trait::InModel | Trait::InLayer
-);
+pub const PLACE: Traits = enumset::enum_set!(Trait::InModel | Trait::InLayer);
 
 fn those_that_hold(all: impl IntoIterator<Item = (Trait, bool)>) -> Traits {
     all.into_iter().filter_map(|(one, holds)| holds.then_some(one)).collect()

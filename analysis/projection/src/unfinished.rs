@@ -18,7 +18,9 @@ const COPIES_OF_LOGITS: f64 = 4.0;
 /// Returns whether it added gradients or the optimizer's state.
 pub fn complete(draft: &mut Draft, digest: &Digest, oom: &Oom) -> bool {
     let trains = digest.training_steps > 0;
-    let (Some(first_step), Some(&Block { born: last, .. })) = (draft.steps.first(), draft.blocks.last()) else {
+    let (Some(first_step), Some(&Block { born: last, .. })) =
+        (draft.steps.first(), draft.blocks.last())
+    else {
         return false;
     };
     let (start, end) = (first_step.start + 1, last + 2 * TICK);
@@ -31,9 +33,16 @@ pub fn complete(draft: &mut Draft, digest: &Digest, oom: &Oom) -> bool {
     let is_state = |block: &Block| block.role == Role::OptimizerState;
     let backward_end = end_with_backward(draft, end);
     if oom.to_come.is_some() {
-        let state = draft.blocks.iter_mut().filter(|it| is_state(it) || it.origin.phase == Phase::Optimizer);
+        let state = draft
+            .blocks
+            .iter_mut()
+            .filter(|it| is_state(it) || it.origin.phase == Phase::Optimizer);
         state.for_each(|block| block.resize(0.0));
-        draft.blocks.iter_mut().filter(|it| it.role == Role::Gradients).for_each(|it| it.died = it.died.min(backward_end));
+        draft
+            .blocks
+            .iter_mut()
+            .filter(|it| it.role == Role::Gradients)
+            .for_each(|it| it.died = it.died.min(backward_end));
         add_state(draft, digest, start, backward_end + TICK);
     } else if oom.moment.step == Some(1) {
         // The second step has the state from its start, and the first stands for a whole second one.
@@ -45,7 +54,9 @@ pub fn complete(draft: &mut Draft, digest: &Digest, oom: &Oom) -> bool {
 /// Frees the last step's activations from `start` on, the newest first. Returns when that ends.
 fn end_with_backward(draft: &mut Draft, start: Time) -> Time {
     let (last_step, mut now) = (draft.steps.len().checked_sub(1), start);
-    for block in draft.blocks.iter_mut().rev().filter(|it| it.died == NEVER && it.origin.step == last_step) {
+    for block in
+        draft.blocks.iter_mut().rev().filter(|it| it.died == NEVER && it.origin.step == last_step)
+    {
         if block.role == Role::Activations && !block.is(Trait::Leaks) {
             now += TICK;
             block.died = now;
@@ -69,9 +80,13 @@ fn add_state(draft: &mut Draft, digest: &Digest, start: Time, end: Time) {
             origin: Origin { phase, step, ..Origin::default() },
             ..weight.clone()
         };
-        draft.blocks.extend((0..copies).map(|_| made(Role::OptimizerState, Phase::Optimizer, start, Some(0))));
+        draft.blocks.extend(
+            (0..copies).map(|_| made(Role::OptimizerState, Phase::Optimizer, start, Some(0))),
+        );
         draft.add(made(Role::Gradients, Phase::Backward, end, last));
-        draft.blocks.extend((copies > 1).then(|| made(Role::Temporaries, Phase::Optimizer, end + TICK, last)));
+        draft.blocks.extend(
+            (copies > 1).then(|| made(Role::Temporaries, Phase::Optimizer, end + TICK, last)),
+        );
         // The program may keep its gradients through the next forward pass, as accumulation does.
         let kept = made(Role::Gradients, Phase::Backward, start, Some(0));
         draft.add(Block { bytes: 0.0, unseen: weight.bytes, died: end, ..kept });
@@ -81,9 +96,16 @@ fn add_state(draft: &mut Draft, digest: &Digest, start: Time, end: Time) {
 /// The layers that were not reached are taken to keep as much as those that were, and to end in a loss.
 fn add_unseen_layers(draft: &mut Draft, trains: bool, phase: Phase, end: Time) {
     let modules = draft.model.modules.max(1);
-    let reached = if phase == Phase::Backward { modules } else { draft.model.modules_reached.clamp(1, modules) };
-    let in_step = || draft.blocks.iter().filter(|it| it.follows_batch() && it.origin.step.is_some());
-    let Some(largest) = in_step().max_by(|a, b| a.bytes.total_cmp(&b.bytes)).cloned() else { return };
+    let reached = if phase == Phase::Backward {
+        modules
+    } else {
+        draft.model.modules_reached.clamp(1, modules)
+    };
+    let in_step =
+        || draft.blocks.iter().filter(|it| it.follows_batch() && it.origin.step.is_some());
+    let Some(largest) = in_step().max_by(|a, b| a.bytes.total_cmp(&b.bytes)).cloned() else {
+        return;
+    };
     // A model of tokens ends with a score for each, as many as its widest weight has rows at most.
     // Generation, which has a cache, scores only its last token.
     let generates = !trains && draft.blocks.iter().any(|block| block.role == Role::KvCache);

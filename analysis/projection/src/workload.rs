@@ -310,7 +310,8 @@ impl Draft {
         numbered.sort_by_key(|(_, call)| call.end);
         let mut new_ids = vec![0; numbered.len()];
         numbered.iter().enumerate().for_each(|(new, &(old, _))| new_ids[old] = new);
-        let renumber = |(_, call): (_, Call)| Call { forward: call.forward.map(|id| new_ids[id]), ..call };
+        let renumber =
+            |(_, call): (_, Call)| Call { forward: call.forward.map(|id| new_ids[id]), ..call };
         self.calls = numbered.into_iter().map(renumber).collect();
     }
 
@@ -333,7 +334,8 @@ impl Draft {
     }
 
     fn actions(&self) -> Vec<Action> {
-        let mut timed: Vec<_> = self.cache_emptied.iter().map(|&at| (at, Action::EmptyCache)).collect();
+        let mut timed: Vec<_> =
+            self.cache_emptied.iter().map(|&at| (at, Action::EmptyCache)).collect();
         for (block, id) in self.blocks.iter().zip(0..).filter(|(block, _)| !block.is_removed()) {
             timed.extend([(block.born, Action::Allocate(id)), (block.died, Action::Free(id))]);
             let done = (block.reusable.max(block.died), Action::StreamIsDone(id));
@@ -382,7 +384,9 @@ impl Workload {
     pub fn backward_end(&self, call: CallId) -> Option<Time> {
         let last = *self.backward[call].last()?;
         let next = self.calls.get(last + 1).filter(|next| next.origin.phase == Phase::Backward);
-        Some(next.map_or(self.calls[last].end + 1, |next| self.start(next).saturating_sub(TICK / 2)))
+        Some(
+            next.map_or(self.calls[last].end + 1, |next| self.start(next).saturating_sub(TICK / 2)),
+        )
     }
 
     pub fn forward_calls(&self) -> impl DoubleEndedIterator<Item = (CallId, &Call)> {

@@ -85,40 +85,55 @@ impl Advisor {
     /// How far an estimate that follows the dataflow can be trusted here, with the reason.
     fn dataflow_error(&self) -> Option<(f64, &'static str)> {
         let workload = &self.baseline.workload;
-        let results = workload.blocks.iter().filter(|it| it.is(Trait::InModel) && it.follows_batch());
-        let hidden: f64 = results.map(|it| if it.is(Trait::HidesKernels) { it.bytes } else { -it.bytes }).sum();
+        let results =
+            workload.blocks.iter().filter(|it| it.is(Trait::InModel) && it.follows_batch());
+        let hidden: f64 =
+            results.map(|it| if it.is(Trait::HidesKernels) { it.bytes } else { -it.bytes }).sum();
         if hidden > 0.0 {
-            return Some((COMPILED_ERROR, "`torch.compile` hides the model's operators. For a narrower range, record it without."));
+            return Some((
+                COMPILED_ERROR,
+                "`torch.compile` hides the model's operators. For a narrower range, record it without.",
+            ));
         }
         let is_inferred = workload.steps.iter().any(|step| step.has_inferred_calls);
         is_inferred.then_some((INFERRED_ERROR, "This file does not say what each operator read. For a narrower range, record the program again, and keep the whole file."))
     }
 
     /// A remedy that changes nothing gives the very workload that it was given.
-    fn apply(&self, choice: &Choice, before: Rc<Workload>, facts: &Facts) -> Result<Rc<Workload>, String> {
+    fn apply(
+        &self,
+        choice: &Choice,
+        before: Rc<Workload>,
+        facts: &Facts,
+    ) -> Result<Rc<Workload>, String> {
         let Some(estimate) = &choice.remedy().estimate else { return Ok(before) };
         let mut draft = before.edit();
         (estimate.apply)(&before, &mut draft, facts, choice.value())?;
         if draft.blocks == before.blocks && draft.allocator == before.allocator {
             return Ok(before);
         }
-        let follows_dataflow = choice.remedy().needs.iter().any(|it| it.text == SHAPES.text);
-        let further = self.dataflow_error().filter(|_| follows_dataflow).map(|it| it.0);
+        let further = self.dataflow_error().filter(|_| follows_dataflow(choice)).map(|it| it.0);
         draft.errors.push(estimate.error);
         draft.errors.extend(further.filter(|error| !before.errors.contains(error)));
         Ok(Rc::new(draft.finish()))
     }
 
     /// The scenario, and the choices that changed something in it.
-    pub(crate) fn scenario(&self, question: &Question) -> Result<(Scenario<'_>, Vec<Choice>), Refusal> {
+    pub(crate) fn scenario(
+        &self,
+        question: &Question,
+    ) -> Result<(Scenario<'_>, Vec<Choice>), Refusal> {
         let (facts, mut choices) = (self.facts(question), question.choices.clone());
         choices.sort();
         choices.dedup();
-        let (mut applied, mut workload) = (self.applied.borrow_mut(), self.baseline.workload.clone());
+        let (mut applied, mut workload) =
+            (self.applied.borrow_mut(), self.baseline.workload.clone());
         let mut effective = Vec::new();
         for (index, choice) in choices.into_iter().enumerate() {
             let refusal = |reason| Refusal::OfRemedy(format!("\"{}\" {reason}", choice.label()));
-            if let Some(need) = choice.remedy().needs.iter().find(|it| !(it.holds)(&facts, choice.value())) {
+            if let Some(need) =
+                choice.remedy().needs.iter().find(|it| !(it.holds)(&facts, choice.value()))
+            {
                 return Err(refusal(format!("needs {}", need.text)));
             }
             if applied.get(index).is_none_or(|(known, _)| *known != choice) {
@@ -139,17 +154,25 @@ impl Advisor {
         let mut projection = scenario.project(question.batch_size)?;
         let mut notes = Vec::new();
         for choice in &question.choices {
-            let (label, error) = (choice.label(), choice.remedy().estimate.as_ref().map(|it| it.error));
+            let (label, error) =
+                (choice.label(), choice.remedy().estimate.as_ref().map(|it| it.error));
             if !effective.contains(choice) {
                 notes.push(format!("\"{label}\" changes nothing here: the run has nothing for it to act on, or uses it already."));
                 continue;
             }
             let unmet = choice.remedy().unmet(&facts, choice.value());
-            notes.extend(unmet.map(|it| format!("\"{label}\" is not advised here: it needs {}.", it.text)));
+            notes.extend(
+                unmet.map(|it| format!("\"{label}\" is not advised here: it needs {}.", it.text)),
+            );
             let error = error.filter(|&it| it > 0.0).map(|it| 100.0 * it);
-            notes.extend(error.map(|it| format!("The effect of \"{label}\" is estimated, to within {it:.0}%.")));
+            notes.extend(
+                error.map(|it| {
+                    format!("The effect of \"{label}\" is estimated, to within {it:.0}%.")
+                }),
+            );
         }
-        let reason = self.dataflow_error().filter(|it| scenario.workload.errors.contains(&it.0));
+        let reason =
+            self.dataflow_error().filter(|_| question.choices.iter().any(follows_dataflow));
         notes.extend(reason.map(|it| it.1.into()));
         projection.assumptions.splice(0..0, notes.into_iter().map(Assumption::OfRemedy));
         Ok(projection)
@@ -170,7 +193,8 @@ impl Advisor {
     pub fn advise(&self, question: &Question) -> Result<Advice, Refusal> {
         let (scenario, _) = self.scenario(question)?;
         let offers = self.offers(question, &scenario);
-        let Some(recorded) = self.baseline.batch.filter(|_| scenario.check_rescaling().is_ok()) else {
+        let Some(recorded) = self.baseline.batch.filter(|_| scenario.check_rescaling().is_ok())
+        else {
             return Ok(Advice { offers, ..Advice::default() });
         };
         let largest = scenario.largest_batch();
@@ -178,14 +202,18 @@ impl Advisor {
         let reach = (4 * recorded).max(2 * largest_batch_size.unwrap_or(0));
         let sizes = (0..=CHART_POINTS).map(|nth| 1 + (reach - 1) * nth / CHART_POINTS);
         let accumulating = with(question, accumulate::REMEDY.id, "").filter(|it| {
-            largest.is_some_and(|size| size < recorded) && accumulate::REMEDY.unmet(&self.facts(it), "").is_none()
+            largest.is_some_and(|size| size < recorded)
+                && accumulate::REMEDY.unmet(&self.facts(it), "").is_none()
         });
-        let part = accumulating.and_then(|it| self.smaller_batch(&self.scenario(&it).ok()?.0, true));
+        let part =
+            accumulating.and_then(|it| self.smaller_batch(&self.scenario(&it).ok()?.0, true));
         Ok(Advice {
             largest_batch_size,
             is_unbounded: largest == Some(LARGEST_BATCH),
             accumulation: part.map(|part| (part, recorded / part)),
-            peaks: sizes.filter_map(|size| Some((size, scenario.sum(size, Bound::Best)?.allocated))).collect(),
+            peaks: sizes
+                .filter_map(|size| Some((size, scenario.sum(size, Bound::Best)?.allocated)))
+                .collect(),
             contexts: self.contexts(question),
             offers,
         })
@@ -195,11 +223,18 @@ impl Advisor {
     /// equal share of. Batch normalisation refuses to train on one sample.
     pub(crate) fn smaller_batch(&self, scenario: &Scenario, must_divide: bool) -> Option<u64> {
         let (recorded, digest) = (self.baseline.batch?, &self.baseline.run.digest);
-        let normalizes = digest.training_steps > 0 && accumulate::normalizes_batch(&self.baseline.workload);
+        let normalizes =
+            digest.training_steps > 0 && accumulate::normalizes_batch(&self.baseline.workload);
         let least = digest.replicas() * if normalizes { 2 } else { 1 };
         let sizes = (least..=scenario.largest_batch()?.min(recorded - 1)).rev();
-        let is_even = |size: &u64| size.is_multiple_of(digest.replicas()) && (!must_divide || recorded.is_multiple_of(*size));
-        sizes.filter(is_even).take(CHART_POINTS as usize).find(|&size| scenario.top_gets_through(size))
+        let is_even = |size: &u64| {
+            size.is_multiple_of(digest.replicas())
+                && (!must_divide || recorded.is_multiple_of(*size))
+        };
+        sizes
+            .filter(is_even)
+            .take(CHART_POINTS as usize)
+            .find(|&size| scenario.top_gets_through(size))
     }
 
     /// For inference: powers of four of the batch size, by powers of two of the context's length.
@@ -209,12 +244,17 @@ impl Advisor {
         (digest.training_steps == 0).then_some(())?;
         let first = length.min(1 << 24).next_power_of_two().div_ceil(2);
         let tokens: Vec<u64> = (0..5).map(|doublings| first << doublings).collect();
-        let (mut rows, mut others) = ([1, 4, 16, 64].map(|batch| (batch, Vec::new())), question.clone());
+        let (mut rows, mut others) =
+            ([1, 4, 16, 64].map(|batch| (batch, Vec::new())), question.clone());
         others.choices.retain(|choice| !input_size::IDS.contains(&choice.remedy().id));
         for length in &tokens {
-            let (scenario, _) = self.scenario(&with(&others, input_size::SEQUENCE.id, &length.to_string())?).ok()?;
+            let (scenario, _) = self
+                .scenario(&with(&others, input_size::SEQUENCE.id, &length.to_string())?)
+                .ok()?;
             for (batch, cells) in &mut rows {
-                cells.push(scenario.project(Some(*batch)).ok().map(|it| (it.peak_allocated, it.fit))?);
+                cells.push(
+                    scenario.project(Some(*batch)).ok().map(|it| (it.peak_allocated, it.fit))?,
+                );
             }
         }
         Some(Contexts { tokens, rows: rows.into() })
@@ -230,9 +270,12 @@ impl Advisor {
         });
         let facts = self.facts(question);
         choices.retain(|choice| choice.is_advised(&facts));
-        choices.extend(question.choices.iter().filter(|it| !choices.contains(it)).cloned().collect::<Vec<_>>());
+        choices.extend(
+            question.choices.iter().filter(|it| !choices.contains(it)).cloned().collect::<Vec<_>>(),
+        );
         let offer = |choice: Choice| {
-            let (then, effective) = self.scenario(&with(question, choice.remedy().id, choice.value())?).ok()?;
+            let (then, effective) =
+                self.scenario(&with(question, choice.remedy().id, choice.value())?).ok()?;
             let after = then.peak(batch, Bound::Best)?;
             let saves = match then.workload.allocator == now.workload.allocator {
                 true => before.allocated.saturating_sub(after.allocated),
@@ -240,12 +283,20 @@ impl Advisor {
             };
             let saving = (saves > before.allocated / 100).then_some((saves, after.allocated));
             let is_listed = effective.contains(&choice) || question.choices.contains(&choice);
-            is_listed.then(|| Offer { changes_results: self.effect(&choice, &facts).0, choice, saving })
+            is_listed.then(|| Offer {
+                changes_results: self.effect(&choice, &facts).0,
+                choice,
+                saving,
+            })
         };
         let mut offers: Vec<Offer> = choices.into_iter().filter_map(offer).collect();
         offers.sort_by_key(|offer| std::cmp::Reverse(offer.saving.map(|it| it.0)));
         offers
     }
+}
+
+fn follows_dataflow(choice: &Choice) -> bool {
+    choice.remedy().needs.iter().any(|need| need.text == SHAPES.text)
 }
 
 fn with(question: &Question, id: &str, value: &str) -> Option<Question> {

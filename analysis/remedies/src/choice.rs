@@ -58,7 +58,9 @@ impl Choice {
 
     /// Each remedy with each of the values that `values` gives for it.
     pub(crate) fn all(values: impl Fn(&Remedy) -> &'static [&'static str]) -> Vec<Choice> {
-        let of = |(index, remedy)| values(remedy).iter().map(move |&it| Choice { index, value: it.into() });
+        let of = |(index, remedy)| {
+            values(remedy).iter().map(move |&it| Choice { index, value: it.into() })
+        };
         REMEDIES.into_iter().enumerate().flat_map(of).collect()
     }
 
@@ -103,7 +105,13 @@ impl FromStr for Choice {
 
 impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}{}{}", self.remedy().id, if self.value.is_empty() { "" } else { "=" }, self.value)
+        write!(
+            f,
+            "{}{}{}",
+            self.remedy().id,
+            if self.value.is_empty() { "" } else { "=" },
+            self.value
+        )
     }
 }
 

@@ -35,17 +35,22 @@ pub struct Condition {
     pub holds: fn(&Facts, &str) -> bool,
 }
 
-pub const TRAINING: Condition = Condition { text: "a run that trains", holds: |facts, _| facts.trains() };
+pub const TRAINING: Condition =
+    Condition { text: "a run that trains", holds: |facts, _| facts.trains() };
 pub const SHAPES: Condition = Condition {
     text: "a recording by whyoom, which has shapes and operators",
     holds: |facts, _| facts.digest.environment.has(Capability::Shapes),
 };
 pub const WEIGHTS: Condition = Condition {
     text: "a recording that shows the model's parameters",
-    holds: |facts, _| facts.digest.devices.iter().any(|it| it.worst().breakdown[Role::Parameters] > 0),
+    holds: |facts, _| {
+        facts.digest.devices.iter().any(|it| it.worst().breakdown[Role::Parameters] > 0)
+    },
 };
-pub const OWN_CODE: Condition = Condition { text: "a script of your own", holds: |facts, _| facts.has_own_code() };
-pub const OWN_LOOP: Condition = Condition { text: "a loop of your own", holds: |facts, _| facts.has_own_loop() };
+pub const OWN_CODE: Condition =
+    Condition { text: "a script of your own", holds: |facts, _| facts.has_own_code() };
+pub const OWN_LOOP: Condition =
+    Condition { text: "a loop of your own", holds: |facts, _| facts.has_own_loop() };
 pub const SEVERAL_SAMPLES: Condition = Condition {
     text: "a batch of more than 1",
     holds: |facts, _| facts.digest.axes.batch_size > Some(facts.digest.replicas()),
@@ -59,7 +64,15 @@ impl<'a> Facts<'a> {
     pub fn of(digest: &'a Digest) -> Self {
         let frameworks = digest.frameworks;
         let device = digest.devices.first().map(|it| it.device).unwrap_or_default();
-        Facts { digest, frameworks, device, gpu: None, chosen: Vec::new(), smaller_batch: None, run: None }
+        Facts {
+            digest,
+            frameworks,
+            device,
+            gpu: None,
+            chosen: Vec::new(),
+            smaller_batch: None,
+            run: None,
+        }
     }
 
     /// For a finding about one line, whose fix is in the words of the frameworks that ran it.
@@ -102,7 +115,9 @@ impl<'a> Facts<'a> {
     /// Whether most of the weights are frozen, or will be.
     pub fn has_frozen_weights(&self) -> bool {
         let kinds = self.digest.devices.first().map(|it| it.worst().parameters).unwrap_or_default();
-        kinds.frozen + kinds.quantised > kinds.trainable || self.uses(Framework::Peft) || self.value_of("lora").is_some()
+        kinds.frozen + kinds.quantised > kinds.trainable
+            || self.uses(Framework::Peft)
+            || self.value_of("lora").is_some()
     }
 
     /// A trace that does not say counts as float32.
@@ -122,7 +137,9 @@ impl<'a> Facts<'a> {
     /// `None` if the card is not known.
     pub fn has_bfloat16(&self) -> Option<bool> {
         let by_name = |name: &str| gpus::named(name).map(|gpu| gpu.capability.0 as u32);
-        let recorded = || self.digest.devices.first().and_then(|it| it.generation.or_else(|| by_name(&it.gpu)));
+        let recorded = || {
+            self.digest.devices.first().and_then(|it| it.generation.or_else(|| by_name(&it.gpu)))
+        };
         self.gpu.map_or_else(recorded, by_name).map(|major| major >= FIRST_WITH_BFLOAT16)
     }
 

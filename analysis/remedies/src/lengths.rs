@@ -13,7 +13,12 @@ use whyoom_projection::{Block, Call, Draft, Input, Trait, Workload, product};
 /// Fused attention pads a length to a multiple of one of these.
 const PADDINGS: [u64; 3] = [8, 16, 32];
 
-pub fn resize(workload: &Workload, draft: &mut Draft, axes: &Axes, factor: f64) -> Result<(), String> {
+pub fn resize(
+    workload: &Workload,
+    draft: &mut Draft,
+    axes: &Axes,
+    factor: f64,
+) -> Result<(), String> {
     let mut reader = Reader {
         workload,
         factor,
@@ -23,7 +28,12 @@ pub fn resize(workload: &Workload, draft: &mut Draft, axes: &Axes, factor: f64) 
         lengths: FxHashMap::default(),
         powers: vec![None; workload.blocks.len()],
     };
-    let mut others: Vec<_> = workload.blocks.iter().enumerate().filter(|(_, it)| it.follows_batch() || it.role == Role::Workspaces).collect();
+    let mut others: Vec<_> = workload
+        .blocks
+        .iter()
+        .enumerate()
+        .filter(|(_, it)| it.follows_batch() || it.role == Role::Workspaces)
+        .collect();
     others.sort_by_key(|(_, block)| block.born);
     let (mut others, mut next_call) = (others.into_iter().peekable(), 0..workload.calls.len());
     for calls in workload.calls.chunk_by(|a, b| a.origin.step == b.origin.step) {
@@ -31,13 +41,26 @@ pub fn resize(workload: &Workload, draft: &mut Draft, axes: &Axes, factor: f64) 
         for (call, id) in calls.iter().zip(&mut next_call) {
             reader.visit(call)?;
             for input in &mut draft.calls[id].inputs {
-                input.share *= factor.powf(reader.of_view(input) - reader.powers[input.block].unwrap_or(0.0));
+                input.share *=
+                    factor.powf(reader.of_view(input) - reader.powers[input.block].unwrap_or(0.0));
             }
         }
         // What no call made: a batch from the set-up or a loader, and the request that failed.
-        while let Some((id, block)) = others.next_if(|(_, it)| it.origin.step <= calls[0].origin.step) {
-            let unshaped = reader.powers[..id].iter().rev().flatten().next().copied().filter(|_| block.scaling.best > 0);
-            let power = if block.dims().is_empty() { unshaped } else { Some(reader.by_value(block.dims())) };
+        while let Some((id, block)) =
+            others.next_if(|(_, it)| it.origin.step <= calls[0].origin.step)
+        {
+            let unshaped = reader.powers[..id]
+                .iter()
+                .rev()
+                .flatten()
+                .next()
+                .copied()
+                .filter(|_| block.scaling.best > 0);
+            let power = if block.dims().is_empty() {
+                unshaped
+            } else {
+                Some(reader.by_value(block.dims()))
+            };
             reader.powers[id] = reader.powers[id].or(power);
         }
     }
@@ -65,18 +88,36 @@ impl Reader<'_> {
     /// Each step has its own length. One that decodes a single token keeps its prompt's.
     fn start_step(&mut self, calls: &[Call], axes: &Axes) {
         self.batch = self.workload.step(&calls[0].origin).batch;
-        let is_data = |it: &&Input| !self.workload.blocks[it.block].role.is_state() && it.dims.len() == axes.input.len();
-        let inputs = calls.iter().filter(|call| call.is(Trait::InModel)).flat_map(|call| &call.inputs).filter(is_data);
-        let is_like_input = |it: &&Input| (0..it.dims.len()).all(|axis| {
-            axes.length_axes.contains(&axis) || Some(axis) == axes.batch_axis || it.dims[axis] == axes.input[axis]
-        });
+        let is_data = |it: &&Input| {
+            !self.workload.blocks[it.block].role.is_state() && it.dims.len() == axes.input.len()
+        };
+        let inputs = calls
+            .iter()
+            .filter(|call| call.is(Trait::InModel))
+            .flat_map(|call| &call.inputs)
+            .filter(is_data);
+        let is_like_input = |it: &&Input| {
+            (0..it.dims.len()).all(|axis| {
+                axes.length_axes.contains(&axis)
+                    || Some(axis) == axes.batch_axis
+                    || it.dims[axis] == axes.input[axis]
+            })
+        };
         let is_recorded = !self.workload.step(&calls[0].origin).has_inferred_calls;
-        let dims = inputs.take(4).find(is_like_input).filter(|_| is_recorded).map_or(&axes.input[..], |it| &it.dims);
-        let lengths: Vec<u64> = axes.length_axes.iter().filter_map(|&axis| dims.get(axis).copied()).collect();
+        let dims = inputs
+            .take(4)
+            .find(is_like_input)
+            .filter(|_| is_recorded)
+            .map_or(&axes.input[..], |it| &it.dims);
+        let lengths: Vec<u64> =
+            axes.length_axes.iter().filter_map(|&axis| dims.get(axis).copied()).collect();
         if lengths.iter().any(|&length| length > 1) {
             self.lengths.clear();
             lengths.iter().for_each(|&length| self.learn(length, 1.0));
-            self.learn(lengths.iter().fold(1, |all: u64, &it| all.saturating_mul(it)), self.sides as f64);
+            self.learn(
+                lengths.iter().fold(1, |all: u64, &it| all.saturating_mul(it)),
+                self.sides as f64,
+            );
         }
     }
 
@@ -85,7 +126,10 @@ impl Reader<'_> {
             // Labels are shifted by one token, and a cache is a token longer at each step.
             let padded = PADDINGS.map(|to| length.checked_next_multiple_of(to).unwrap_or(length));
             let near = padded.into_iter().chain([length - 1, length + 1]);
-            for size in near.filter(|it| self.sides == 1 && *it > 1 && !self.widths.contains(it)).chain([length]) {
+            for size in near
+                .filter(|it| self.sides == 1 && *it > 1 && !self.widths.contains(it))
+                .chain([length])
+            {
                 self.lengths.entry(size).or_insert(power);
             }
         }
@@ -132,7 +176,28 @@ impl Reader<'_> {
         }
     }
 
+    /// Where a call's inputs are only inferred, its blocks are read by their sizes alone.
+    fn visit_inferred(&mut self, call: &Call) {
+        for &id in call.made.iter().filter(|&&id| self.workload.blocks[id].follows_batch()) {
+            let dims = self.workload.blocks[id].dims();
+            if call.is(Trait::Convolves) && dims.len() == self.sides + 2 {
+                dims[2..].iter().for_each(|&side| self.learn(side, 1.0));
+                // As patches, with a class token or without.
+                let patches = product(&dims[2..]) as u64;
+                [patches, patches.saturating_add(1)]
+                    .into_iter()
+                    .for_each(|it| self.learn(it, self.sides as f64));
+            }
+            let is_image = self.sides > 1 && dims.len() == self.sides + 2 && dims.last() > Some(&1);
+            self.powers[id] = Some(if is_image { self.sides as f64 } else { self.by_value(dims) });
+        }
+    }
+
     fn visit(&mut self, call: &Call) -> Result<(), String> {
+        if self.workload.step(&call.origin).has_inferred_calls {
+            self.visit_inferred(call);
+            return Ok(());
+        }
         let forward = call.forward.map(|id| &self.workload.calls[id]);
         let inputs = call.inputs.iter().chain(forward.iter().flat_map(|it| &it.inputs));
         let views: Vec<(&Input, f64)> = inputs.map(|input| (input, self.of_view(input))).collect();
@@ -157,8 +222,10 @@ impl Reader<'_> {
     /// As an input of its size grows, or else as the fastest input does, with the axes that differ.
     fn of_block(&self, call: &Call, views: &[(&Input, f64)], block: &Block) -> f64 {
         let alike = views.iter().filter(|(it, _)| product(&it.dims) == product(block.dims()));
-        let (dims, power) = fastest(views.iter()).map_or((&[][..], 0.0), |(it, power)| (&it.dims, power));
-        let explained = if power > 0.0 { self.by_value(dims).min(power) } else { self.by_value(dims) };
+        let (dims, power) =
+            fastest(views.iter()).map_or((&[][..], 0.0), |(it, power)| (&it.dims, power));
+        let explained =
+            if power > 0.0 { self.by_value(dims).min(power) } else { self.by_value(dims) };
         match fastest(alike) {
             _ if !call.is_forward() && !block.follows_batch() => 0.0,
             Some((_, power)) => power,
@@ -167,16 +234,33 @@ impl Reader<'_> {
     }
 
     /// For the operators that change a tensor's axes. `None` for any other.
-    fn of_result(&mut self, call: &Call, views: &[(&Input, f64)], dims: &[u64]) -> Result<Option<f64>, String> {
-        let Some((data, power)) = fastest(views.iter()).filter(|it| it.1 > 0.0) else { return Ok(None) };
-        let has_sides_last = call.is(Trait::Convolves) || (self.sides > 1 && dims.len() == self.sides + 2 && self.lengths.contains_key(&data.dims[data.dims.len().max(1) - 1..].iter().sum()));
+    fn of_result(
+        &mut self,
+        call: &Call,
+        views: &[(&Input, f64)],
+        dims: &[u64],
+    ) -> Result<Option<f64>, String> {
+        let Some((data, power)) = fastest(views.iter()).filter(|it| it.1 > 0.0) else {
+            return Ok(None);
+        };
+        let has_sides_last = call.is(Trait::Convolves)
+            || (self.sides > 1
+                && dims.len() == self.sides + 2
+                && self
+                    .lengths
+                    .contains_key(&data.dims[data.dims.len().max(1) - 1..].iter().sum()));
         let (axes, folded) = self.by_axis(&data.dims, power, has_sides_last);
         if call.is(Trait::PoolsToFixedSize) {
             return Ok(Some(0.0));
         } else if call.is(Trait::IsLinear) || call.is(Trait::Embeds) {
-            let is_in_width = axes.last() > Some(&0.0) || (folded > 0.0 && data.dims.len() == 2 && data.dims[0] == self.batch);
+            let is_in_width = axes.last() > Some(&0.0)
+                || (folded > 0.0 && data.dims.len() == 2 && data.dims[0] == self.batch);
             let reason = "cannot be estimated: a linear layer takes in the whole length, so its weights would change too. Record the other size";
-            return if is_in_width && call.is(Trait::IsLinear) { Err(reason.into()) } else { Ok(Some(power)) };
+            return if is_in_width && call.is(Trait::IsLinear) {
+                Err(reason.into())
+            } else {
+                Ok(Some(power))
+            };
         } else if let [.., (a, of_a), (b, of_b)] = *views
             && let ([.., rows, inner], [.., other, columns]) = (&*a.dims, &*b.dims)
             && call.is(Trait::MultipliesMatrices)
@@ -185,27 +269,43 @@ impl Reader<'_> {
             let of_axes = self.by_axis(&a.dims, of_a, false).0;
             self.lengths.entry(*rows).or_insert(of_axes[a.dims.len() - 2]);
             let summed = of_axes[a.dims.len() - 1];
-            return Ok(Some(of_a - summed + self.of_size(*columns, false).min((of_b - summed).max(0.0))));
+            return Ok(Some(
+                of_a - summed + self.of_size(*columns, false).min((of_b - summed).max(0.0)),
+            ));
         }
-        let is_resampled = call.is(Trait::Convolves) || views.iter().all(|(it, _)| product(&it.dims) != product(dims));
+        let is_resampled = call.is(Trait::Convolves)
+            || views.iter().all(|(it, _)| product(&it.dims) != product(dims));
         if dims.len() != data.dims.len() || !is_resampled {
             return Ok(None);
         }
         // A convolution, a pooling, padding or joining: an axis that was a length is one still.
         let grown = views.iter().map(|(it, power)| product(&it.dims) * self.factor.powf(*power));
         let is_joined = call.is(Trait::Concatenates) && self.factor != 1.0;
-        let joined = is_joined.then(|| (grown.sum::<f64>() / product(dims)).ln() / self.factor.ln());
-        let kept: Vec<(u64, f64)> = dims.iter().copied().zip(axes).filter(|&(size, power)| size > 1 && power > 0.0).collect();
+        let joined =
+            is_joined.then(|| (grown.sum::<f64>() / product(dims)).ln() / self.factor.ln());
+        let kept: Vec<(u64, f64)> = dims
+            .iter()
+            .copied()
+            .zip(axes)
+            .filter(|&(size, power)| size > 1 && power > 0.0)
+            .collect();
         let total = kept.iter().map(|it| it.1).sum::<f64>();
-        kept.iter().for_each(|&(size, own)| self.learn(size, joined.filter(|_| kept.len() == 1).unwrap_or(own)));
+        kept.iter().for_each(|&(size, own)| {
+            self.learn(size, joined.filter(|_| kept.len() == 1).unwrap_or(own))
+        });
         self.learn(kept.iter().fold(1, |all: u64, it| all.saturating_mul(it.0)), total);
-        let may_broadcast = views.iter().filter(|it| it.1 > 0.0).count() > 1 && !call.is(Trait::Convolves);
+        let may_broadcast =
+            views.iter().filter(|it| it.1 > 0.0).count() > 1 && !call.is(Trait::Convolves);
         let broadcast = if may_broadcast { self.by_value(dims) } else { 0.0 };
         Ok(Some(joined.unwrap_or((total + folded).max(broadcast))))
     }
 }
 
 /// The input that grows fastest, and of several, the largest.
-fn fastest<'a: 'b, 'b>(views: impl Iterator<Item = &'b (&'a Input, f64)>) -> Option<(&'a Input, f64)> {
-    views.copied().max_by(|a, b| a.1.total_cmp(&b.1).then(product(&a.0.dims).total_cmp(&product(&b.0.dims))))
+fn fastest<'a: 'b, 'b>(
+    views: impl Iterator<Item = &'b (&'a Input, f64)>,
+) -> Option<(&'a Input, f64)> {
+    views
+        .copied()
+        .max_by(|a, b| a.1.total_cmp(&b.1).then(product(&a.0.dims).total_cmp(&product(&b.0.dims))))
 }

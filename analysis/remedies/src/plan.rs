@@ -64,23 +64,34 @@ impl Advisor {
         };
         let capacity = self.baseline.room(gpu, capacity).filter(|_| falls_short)?.capacity;
         let found = self.mildest(&question).map(|found| (Target::ThisGpu, found)).or_else(|| {
-            let mut larger: Vec<_> = GPUS.into_iter().filter(|gpu| gpu.capacity > capacity).collect();
+            let mut larger: Vec<_> =
+                GPUS.into_iter().filter(|gpu| gpu.capacity > capacity).collect();
             larger.sort_by_key(|gpu| gpu.capacity);
             let on = |name: &str| Question { gpu: Some(name.into()), ..Question::default() };
-            let is_too_small = |name: &str| self.attempt(&self.candidates(&on(name)), &on(name)).is_none();
+            let is_too_small =
+                |name: &str| self.attempt(&self.candidates(&on(name)), &on(name)).is_none();
             let name = larger.get(larger.partition_point(|gpu| is_too_small(gpu.name)))?.name;
             Some((Target::LargerGpu(name.into()), self.mildest(&on(name))?))
         });
-        let (target, found) = found.map_or((Target::NoGpu, None), |(target, it)| (target, Some(it)));
-        let facts = Facts { smaller_batch: found.as_ref().and_then(|it| it.batch_size), ..self.facts(found.as_ref().unwrap_or(&question)) };
+        let (target, found) =
+            found.map_or((Target::NoGpu, None), |(target, it)| (target, Some(it)));
+        let facts = Facts {
+            smaller_batch: found.as_ref().and_then(|it| it.batch_size),
+            ..self.facts(found.as_ref().unwrap_or(&question))
+        };
         let change = |choice: &Choice| {
             let (changes_results, how) = self.effect(choice, &facts);
-            let instruction = [Some(&*choice.words(&facts)), how].into_iter().flatten().collect::<Vec<_>>().join(" ");
+            let instruction = [Some(&*choice.words(&facts)), how]
+                .into_iter()
+                .flatten()
+                .collect::<Vec<_>>()
+                .join(" ");
             Change { choice: choice.clone(), instruction, changes_results }
         };
         let mut roles = device.worst().breakdown.parts();
         roles.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
-        let mut unestimated: Vec<_> = roles[..2].iter().flat_map(|it| suggestions(&facts, it.0)).collect();
+        let mut unestimated: Vec<_> =
+            roles[..2].iter().flat_map(|it| suggestions(&facts, it.0)).collect();
         unestimated.retain(|choice| cost(choice).is_none());
         unestimated.sort();
         unestimated.dedup();
@@ -99,13 +110,26 @@ impl Advisor {
         let mut all = Choice::all(|remedy| remedy.plan.map_or(&[], |(_, values)| values));
         all.sort_by_key(cost);
         let (mut question, mut lowest) = (on.clone(), u64::MAX);
-        let smallest_batch = if batch_size::REMEDY.unmet(&self.facts(on), "").is_none() { 1 } else { self.baseline.workload.batch };
+        let smallest_batch = if batch_size::REMEDY.unmet(&self.facts(on), "").is_none() {
+            1
+        } else {
+            self.baseline.workload.batch
+        };
         for choice in all {
-            let shrinks_twice = question.choices.iter().chain([&choice]).filter(|it| cost(it) == Some(Cost::SmallerBatch)).count() > 1;
+            let shrinks_twice = question
+                .choices
+                .iter()
+                .chain([&choice])
+                .filter(|it| cost(it) == Some(Cost::SmallerBatch))
+                .count()
+                > 1;
             question.choices.push(choice.clone());
-            let scenario = (choice.is_advised(&self.facts(&question)) && !shrinks_twice).then(|| self.scenario(&question).ok());
+            let scenario = (choice.is_advised(&self.facts(&question)) && !shrinks_twice)
+                .then(|| self.scenario(&question).ok());
             let peak = scenario.flatten().and_then(|(it, _)| it.sum(smallest_batch, Bound::High));
-            match peak.filter(|peak| peak.allocated <= lowest || cost(&choice) <= Some(Cost::SmallerBatch)) {
+            match peak.filter(|peak| {
+                peak.allocated <= lowest || cost(&choice) <= Some(Cost::SmallerBatch)
+            }) {
                 Some(peak) => lowest = peak.allocated,
                 None => drop(question.choices.pop()),
             }
@@ -118,9 +142,12 @@ impl Advisor {
         let question = Question { choices: choices.to_vec(), ..on.clone() };
         choices.iter().all(|choice| choice.is_advised(&self.facts(&question))).then_some(())?;
         let (scenario, effective) = self.scenario(&question).ok()?;
-        let choices: Vec<Choice> = choices.iter().filter(|it| effective.contains(it)).cloned().collect();
+        let choices: Vec<Choice> =
+            choices.iter().filter(|it| effective.contains(it)).cloned().collect();
         let batch_size = match choices.iter().find(|it| cost(it) == Some(Cost::SmallerBatch)) {
-            Some(choice) => Some(self.smaller_batch(&scenario, choice.remedy().id == accumulate::REMEDY.id)?),
+            Some(choice) => {
+                Some(self.smaller_batch(&scenario, choice.remedy().id == accumulate::REMEDY.id)?)
+            }
             // The run itself has shown that it does not fit its own GPU unchanged.
             None if choices.is_empty() && on.gpu.is_none() => return None,
             None => scenario.top_gets_through(scenario.workload.batch).then_some(None)?,
@@ -132,8 +159,10 @@ impl Advisor {
         let all = self.candidates(on);
         let faults = all.iter().take_while(|it| cost(it) == Some(Cost::Nothing)).count();
         let mut best = (faults..=all.len()).find_map(|count| self.attempt(&all[..count], on))?;
-        for choice in best.choices.clone().iter().rev().filter(|it| cost(it) > Some(Cost::Nothing)) {
-            let without: Vec<Choice> = best.choices.iter().filter(|it| *it != choice).cloned().collect();
+        for choice in best.choices.clone().iter().rev().filter(|it| cost(it) > Some(Cost::Nothing))
+        {
+            let without: Vec<Choice> =
+                best.choices.iter().filter(|it| *it != choice).cloned().collect();
             best = self.attempt(&without, on).unwrap_or(best);
         }
         Some(best)

@@ -5,7 +5,9 @@
 
 use rustc_hash::FxHashMap;
 use whyoom_model::digest::Role;
-use whyoom_projection::{Block, BlockId, Call, CallId, Draft, Input, Origin, PLACE, Trait, Workload, product};
+use whyoom_projection::{
+    Block, BlockId, Call, CallId, Draft, Input, Origin, PLACE, Trait, Workload, product,
+};
 use whyoom_trace::{Dtype, Phase};
 
 /// float16 and bfloat16 take the same memory, so one stands for both.
@@ -63,7 +65,10 @@ impl Pass<'_> {
 
     fn set_results(&mut self, call: &Call, was: Dtype, now: Dtype) {
         for &id in &call.made {
-            if was != now && floating(&self.old.blocks[id]) == Some(was) && !self.old.blocks[id].is_weights_gradient() {
+            if was != now
+                && floating(&self.old.blocks[id]) == Some(was)
+                && !self.old.blocks[id].is_weights_gradient()
+            {
                 self.draft.blocks[id].set_dtype(now);
             }
         }
@@ -72,9 +77,18 @@ impl Pass<'_> {
     /// Adds a converted copy of the `nth` input, just before the call.
     fn copy(&mut self, call: &Call, nth: usize, input: &Input, dtype: Dtype) -> BlockId {
         let born = self.old.start(call).saturating_sub(2 * (call.inputs.len() - nth) as u64).max(1);
-        let origin = Origin { traits: call.origin.traits & (PLACE | Trait::IsRecomputed) | Trait::Casts, ..call.origin };
+        let origin = Origin {
+            traits: call.origin.traits & (PLACE | Trait::IsRecomputed) | Trait::Casts,
+            ..call.origin
+        };
         let source = &self.draft.blocks[input.block];
-        let mut copy = Block { dims: Some(input.dims.clone()), origin, role: Role::Activations, unseen: source.unseen, ..source.temporary(born, born + 1) };
+        let mut copy = Block {
+            dims: Some(input.dims.clone()),
+            origin,
+            role: Role::Activations,
+            unseen: source.unseen,
+            ..source.temporary(born, born + 1)
+        };
         copy.origin.traits |= Trait::IsFreedByGraph | Trait::EndsWithReaders;
         copy.resize(input.share);
         if let Some(result) = self.old.result(call).filter(|_| input.share > 1.0) {
@@ -83,7 +97,13 @@ impl Pass<'_> {
         copy.set_dtype(dtype);
         self.draft.release(input.block);
         let made = vec![self.draft.add(copy)];
-        self.draft.add_call(Call { origin, end: born + 1, inputs: vec![input.clone()], made, forward: None });
+        self.draft.add_call(Call {
+            origin,
+            end: born + 1,
+            inputs: vec![input.clone()],
+            made,
+            forward: None,
+        });
         self.draft.blocks.len() - 1
     }
 
@@ -96,9 +116,13 @@ impl Pass<'_> {
         if !widens {
             self.known.cast.retain(|_, copy| self.draft.blocks[*copy].dtype != FULL);
         }
-        let wanted = if widens { FULL } else { self.halves_data.then_some(weight.unwrap_or(HALF))? };
-        let copy = (self.now(input.block)? != wanted).then(|| self.copy(call, nth, input, wanted))?;
-        self.known.cast.extend((weight.is_none() && input.share == 1.0).then_some((input.block, copy)));
+        let wanted =
+            if widens { FULL } else { self.halves_data.then_some(weight.unwrap_or(HALF))? };
+        let copy =
+            (self.now(input.block)? != wanted).then(|| self.copy(call, nth, input, wanted))?;
+        self.known
+            .cast
+            .extend((weight.is_none() && input.share == 1.0).then_some((input.block, copy)));
         Some(copy)
     }
 
@@ -112,20 +136,29 @@ impl Pass<'_> {
                 input.block = copy;
             }
         }
-        if let Some((result, was)) = self.old.result(call).and_then(|it| Some((it, floating(&self.old.blocks[it])?))) {
+        if let Some((result, was)) =
+            self.old.result(call).and_then(|it| Some((it, floating(&self.old.blocks[it])?)))
+        {
             let now = self.computes_in(call, &inputs, result).unwrap_or(was);
             self.set_results(call, was, now);
             self.known.types.insert(id, (was, now));
             if call.is(Trait::RunsInHalf) || call.is(Trait::RunsInFull) {
-                inputs.iter_mut().enumerate().for_each(|(nth, input)| self.convert(call, nth, input, (was, now)));
+                inputs
+                    .iter_mut()
+                    .enumerate()
+                    .for_each(|(nth, input)| self.convert(call, nth, input, (was, now)));
             }
             self.add_transposes(call, call, (was, now));
         }
-        for (old, new) in call.inputs.iter().zip(&inputs).filter(|(old, new)| old.block != new.block) {
+        for (old, new) in
+            call.inputs.iter().zip(&inputs).filter(|(old, new)| old.block != new.block)
+        {
             self.known.replaced.insert((id, old.block), new.block);
         }
         self.draft.calls[id].inputs = inputs;
-        if call.origin.phase == Phase::Forward && (call.is(Trait::InModel) || !self.old.backward(id).is_empty()) {
+        if call.origin.phase == Phase::Forward
+            && (call.is(Trait::InModel) || !self.old.backward(id).is_empty())
+        {
             self.known.forward_ends.insert(call.origin.step, call.end + 1);
         }
     }
@@ -134,9 +167,15 @@ impl Pass<'_> {
     fn computes_in(&self, call: &Call, inputs: &[Input], result: BlockId) -> Option<Dtype> {
         // As in `softmax(x, dtype=torch.float32).to(x.dtype)`.
         let readers = self.old.readers(result).iter().flat_map(|&id| &self.old.calls[id].inputs);
-        let is_pinned = call.is(Trait::IsSoftmax) && readers.clone().any(|it| it.block == result && it.was_cast);
-        let is_data = |it: &&Input| !call.is(Trait::NormalizesBatch) || !self.old.blocks[it.block].role.is_state();
-        let has_changed = inputs.iter().zip(&call.inputs).any(|(new, old)| self.now(new.block) != floating(&self.old.blocks[old.block]));
+        let is_pinned = call.is(Trait::IsSoftmax)
+            && readers.clone().any(|it| it.block == result && it.was_cast);
+        let is_data = |it: &&Input| {
+            !call.is(Trait::NormalizesBatch) || !self.old.blocks[it.block].role.is_state()
+        };
+        let has_changed = inputs
+            .iter()
+            .zip(&call.inputs)
+            .any(|(new, old)| self.now(new.block) != floating(&self.old.blocks[old.block]));
         let widest = self.widest(inputs.iter().filter(is_data));
         if self.autocasts && call.is(Trait::RunsInHalf) {
             Some(HALF)
@@ -154,15 +193,23 @@ impl Pass<'_> {
     /// Where it has one that is no longer needed, removes that.
     fn convert(&mut self, call: &Call, nth: usize, input: &mut Input, (was, now): (Dtype, Dtype)) {
         let recorded = &self.old.blocks[call.inputs[nth].block];
-        let (Some(before), Some(after)) = (floating(recorded), self.now(input.block)) else { return };
-        let is_copy = |id: &&BlockId| self.old.blocks[**id].dims() == &*input.dims && Some(**id) != self.old.result(call);
+        let (Some(before), Some(after)) = (floating(recorded), self.now(input.block)) else {
+            return;
+        };
+        let is_copy = |id: &&BlockId| {
+            self.old.blocks[**id].dims() == &*input.dims && Some(**id) != self.old.result(call)
+        };
         let own_copy = call.made.iter().find(is_copy).filter(|_| before != was);
         if let Some(&copy) = own_copy.filter(|_| after == now) {
             self.draft.merge(copy, input.block, self.old.readers(copy));
         } else if after != now && before == was && !input.dims.is_empty() {
-            let is_cached = recorded.role == Role::Parameters && !recorded.is(Trait::IsFrozen) && now == HALF && !call.is(Trait::IsRecomputed);
+            let is_cached = recorded.role == Role::Parameters
+                && !recorded.is(Trait::IsFrozen)
+                && now == HALF
+                && !call.is(Trait::IsRecomputed);
             let key = (call.origin.step, input.block);
-            let cached = self.known.cached.get(&key).copied().filter(|_| is_cached && input.share == 1.0);
+            let cached =
+                self.known.cached.get(&key).copied().filter(|_| is_cached && input.share == 1.0);
             let block = cached.unwrap_or_else(|| self.copy(call, nth, input, now));
             self.known.cached.extend(is_cached.then_some((key, block)));
             *input = Input { block, dims: input.dims.clone(), share: 1.0, was_cast: false };
@@ -171,18 +218,32 @@ impl Pass<'_> {
 
     fn backward(&mut self, id: CallId, call: &Call) {
         for input in &mut self.draft.calls[id].inputs {
-            if let Some(&copy) = call.forward.and_then(|it| self.known.replaced.get(&(it, input.block))) {
+            if let Some(&copy) =
+                call.forward.and_then(|it| self.known.replaced.get(&(it, input.block)))
+            {
                 (input.block, input.share) = (copy, 1.0);
             }
         }
-        let of_inputs = || Some((floating(&self.old.blocks[self.old.result(call)?])?, self.widest(self.draft.calls[id].inputs.iter())?));
-        let has_changed = call.inputs.iter().any(|it| self.now(it.block) != floating(&self.old.blocks[it.block]));
+        let of_inputs = || {
+            Some((
+                floating(&self.old.blocks[self.old.result(call)?])?,
+                self.widest(self.draft.calls[id].inputs.iter())?,
+            ))
+        };
+        let has_changed =
+            call.inputs.iter().any(|it| self.now(it.block) != floating(&self.old.blocks[it.block]));
         let forward = call.forward.filter(|&it| !self.old.calls[it].is(Trait::Casts));
-        let types = forward.and_then(|it| self.known.types.get(&it).copied()).or_else(|| of_inputs().filter(|_| has_changed));
+        let types = forward
+            .and_then(|it| self.known.types.get(&it).copied())
+            .or_else(|| of_inputs().filter(|_| has_changed));
         if let Some((was, now)) = types {
             self.set_results(call, was, now);
-            let forward = call.forward.filter(|_| call.is(Trait::Convolves) || call.origin.traits.is_subset(PLACE));
-            forward.into_iter().for_each(|it| self.add_transposes(&self.old.calls[it], call, (was, now)));
+            let forward = call
+                .forward
+                .filter(|_| call.is(Trait::Convolves) || call.origin.traits.is_subset(PLACE));
+            forward
+                .into_iter()
+                .for_each(|it| self.add_transposes(&self.old.calls[it], call, (was, now)));
         }
     }
 
@@ -190,18 +251,31 @@ impl Pass<'_> {
     fn convert_gradients(&mut self, id: CallId, call: &Call) {
         let nodes = self.old.backward(id).iter().map(|&node| &self.old.calls[node]);
         let mut made: Vec<BlockId> = nodes.flat_map(|node| node.made.clone()).collect();
-        let (end, types) = (self.old.backward_end(id).unwrap_or(0), self.known.types.get(&id).copied());
+        let (end, types) =
+            (self.old.backward_end(id).unwrap_or(0), self.known.types.get(&id).copied());
         for input in &call.inputs {
             if let Some(&copy) = self.known.cached.get(&(call.origin.step, input.block)) {
-                self.draft.blocks[copy].held_until = self.known.forward_ends.get(&call.origin.step).copied().unwrap_or(0);
+                self.draft.blocks[copy].held_until =
+                    self.known.forward_ends.get(&call.origin.step).copied().unwrap_or(0);
             }
             let (Some((was, now)), Some(own)) = (types, self.now(input.block)) else { continue };
             let is_gradient = |id: &&BlockId| {
                 let block = &self.old.blocks[**id];
-                product(block.dims()) == product(&input.dims) && block.died > end && floating(block).is_some()
+                product(block.dims()) == product(&input.dims)
+                    && block.died > end
+                    && floating(block).is_some()
             };
-            let is_new = own != now && floating(&self.old.blocks[input.block]) == Some(was) && !call.is(Trait::Casts);
-            let Some(&gradient) = made.iter().filter(is_gradient).max_by_key(|&&it| self.old.blocks[it].died).filter(|_| is_new) else { continue };
+            let is_new = own != now
+                && floating(&self.old.blocks[input.block]) == Some(was)
+                && !call.is(Trait::Casts);
+            let Some(&gradient) = made
+                .iter()
+                .filter(is_gradient)
+                .max_by_key(|&&it| self.old.blocks[it].died)
+                .filter(|_| is_new)
+            else {
+                continue;
+            };
             made.retain(|&other| other != gradient);
             let block = &mut self.draft.blocks[gradient];
             let mut first = block.temporary(block.born, end + 2);
@@ -216,11 +290,20 @@ impl Pass<'_> {
     /// the filter has one channel. The virtual GPU assumes the same, and no real one has confirmed it.
     fn add_transposes(&mut self, forward: &Call, during: &Call, types: (Dtype, Dtype)) {
         let is_transposed = self.old.weight(forward).is_some_and(|filter| filter.dims[1] > 1);
-        if forward.is(Trait::Convolves) && types == (FULL, HALF) && is_transposed && self.old.allocator.is_some() {
+        if forward.is(Trait::Convolves)
+            && types == (FULL, HALF)
+            && is_transposed
+            && self.old.allocator.is_some()
+        {
             for id in forward.inputs.iter().map(|it| it.block).chain(self.old.result(forward)) {
                 let mut part = self.old.blocks[id].temporary(during.end - 1, during.end);
                 part.set_dtype(HALF);
-                self.draft.add(Block { role: Role::Workspaces, origin: during.origin, dims: None, ..part });
+                self.draft.add(Block {
+                    role: Role::Workspaces,
+                    origin: during.origin,
+                    dims: None,
+                    ..part
+                });
             }
         }
     }

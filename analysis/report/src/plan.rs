@@ -19,8 +19,13 @@ pub(crate) fn fix_line(plan: &Plan) -> Option<String> {
     let changes = if plan.target == Target::ThisGpu { &plan.changes } else { &plan.unestimated };
     match changes.len() {
         0 => None,
-        1..=SPELLED_OUT => Some(changes.iter().map(|it| &*it.instruction).collect::<Vec<_>>().join(" ")),
-        _ => Some(format!("Use {}. The plan below says how.", list(changes.iter().map(|it| it.choice.label())))),
+        1..=SPELLED_OUT => {
+            Some(changes.iter().map(|it| &*it.instruction).collect::<Vec<_>>().join(" "))
+        }
+        _ => Some(format!(
+            "Use {}. The plan below says how.",
+            list(changes.iter().map(|it| it.choice.label()))
+        )),
     }
 }
 
@@ -32,15 +37,18 @@ fn other_gpu(plan: &Plan) -> Option<&str> {
 fn command(digest: &Digest, plan: &Plan) -> String {
     let recorded = digest.devices.first().and_then(|device| gpus::named(&device.gpu));
     let nearest = gpus::GPUS.into_iter().min_by_key(|gpu| gpu.capacity.abs_diff(plan.capacity));
-    let gpu = other_gpu(plan).and_then(gpus::named).or(recorded).or(nearest).unwrap_or(gpus::GPUS[0]);
-    let is_its_size = other_gpu(plan).is_some() || gpu.capacity.abs_diff(plan.capacity) < plan.capacity / 50;
+    let gpu =
+        other_gpu(plan).and_then(gpus::named).or(recorded).or(nearest).unwrap_or(gpus::GPUS[0]);
+    let is_its_size =
+        other_gpu(plan).is_some() || gpu.capacity.abs_diff(plan.capacity) < plan.capacity / 50;
     let outside = digest.devices.first().and_then(|device| device.outside);
     let context = outside.map_or(0, |reading| reading.outside());
     let capacity = match is_its_size {
         true => String::new(),
         false => format!(" --capacity {}MiB --context {}MiB", plan.capacity >> 20, context >> 20),
     };
-    let script = digest.environment.script.rsplit(['/', '\\']).next().filter(|name| !name.is_empty());
+    let script =
+        digest.environment.script.rsplit(['/', '\\']).next().filter(|name| !name.is_empty());
     let more = if digest.environment.arguments.is_empty() { "" } else { " YOUR-ARGUMENTS" };
     format!("whyoom rehearse --gpu {}{capacity} {}{more}", gpu.name, script.unwrap_or("train.py"))
 }
@@ -48,7 +56,13 @@ fn command(digest: &Digest, plan: &Plan) -> String {
 pub fn document(digest: &Digest, plan: &Plan) -> Document {
     let (mut out, capacity) = (Document::default(), size(plan.capacity));
     let bullets = |changes: &[Change]| {
-        let mark = |it: &Change| format!("{}{}", if it.changes_results { "Changes the results: " } else { "" }, it.instruction);
+        let mark = |it: &Change| {
+            format!(
+                "{}{}",
+                if it.changes_results { "Changes the results: " } else { "" },
+                it.instruction
+            )
+        };
         changes.iter().map(mark).collect()
     };
     let is_sure = plan.projection.as_ref().is_some_and(|it| it.fit == Fit::Yes);
@@ -64,15 +78,25 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
     let Some(projection) = &plan.projection else { return out };
     if let Some(gpu) = other_gpu(plan) {
         let changes = if plan.changes.is_empty() { "as it is." } else { "with these changes:" };
-        out.text(format!("The smallest GPU on which it is estimated to fit is the {gpu}, {changes}"));
+        out.text(format!(
+            "The smallest GPU on which it is estimated to fit is the {gpu}, {changes}"
+        ));
     }
     out.bullets(bullets(&plan.changes));
     let [low, high] = projection.peak_allocated_range.map(size);
     let peak = match projection.is_lower_bound {
-        true => format!("The run died before its largest step had ended. The peak would be at least {low}, and by a cautious guess at the rest, {high}."),
-        false => format!("The peak would be about {} ({low} to {high}).", size(projection.peak_allocated)),
+        true => format!(
+            "The run died before its largest step had ended. The peak would be at least {low}, and by a cautious guess at the rest, {high}."
+        ),
+        false => format!(
+            "The peak would be about {} ({low} to {high}).",
+            size(projection.peak_allocated)
+        ),
     };
-    out.text(format!("{peak} This has not been tried. Make the changes, and check them with no GPU: {}", code(&command(digest, plan))));
+    out.text(format!(
+        "{peak} This has not been tried. Make the changes, and check them with no GPU: {}",
+        code(&command(digest, plan))
+    ));
     if plan.target == Target::ThisGpu && !plan.unestimated.is_empty() {
         out.text("These may do instead, but a trace cannot show what they would save:");
         out.bullets(bullets(&plan.unestimated));
@@ -81,9 +105,7 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
 }
 
 pub(crate) fn json(digest: &Digest, plan: &Plan) -> Value {
-    let change = |it: &Change| {
-        json!({ "lever": it.choice, "label": it.choice.label(), "instruction": it.instruction, "changes_results": it.changes_results })
-    };
+    let change = |it: &Change| json!({ "lever": it.choice, "label": it.choice.label(), "instruction": it.instruction, "changes_results": it.changes_results });
     let projection = plan.projection.as_ref();
     let fit = projection.filter(|_| plan.target == Target::ThisGpu).map(|it| it.fit);
     json!({

@@ -100,7 +100,9 @@ impl Report {
             let is_own = |change: &Change| change.choice.value() == words::kind(finding.kind);
             if finding.follows_plan {
                 finding.fix = plan::fix_line(plan).unwrap_or(std::mem::take(&mut finding.fix));
-            } else if plan.changes.iter().any(is_own) && !plan.changes.iter().all(Change::mends_a_fault) {
+            } else if plan.changes.iter().any(is_own)
+                && !plan.changes.iter().all(Change::mends_a_fault)
+            {
                 finding.fix += " That alone may not be enough: see the plan below.";
             }
         }

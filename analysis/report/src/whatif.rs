@@ -22,7 +22,9 @@ pub fn headline(projection: &Projection) -> String {
         Fit::Yes => format!("{needs}, and fits in {capacity}"),
         Fit::No(_) => format!("{needs}, and does not fit in {capacity}"),
         Fit::TooClose => format!("{needs}, which is too close to tell for {capacity}"),
-        Fit::TooWide | Fit::Unfinished if projection.is_lower_bound => format!("{needs}, and may need more than {capacity}"),
+        Fit::TooWide | Fit::Unfinished if projection.is_lower_bound => {
+            format!("{needs}, and may need more than {capacity}")
+        }
         Fit::TooWide => format!("{batch} cannot be judged from this trace"),
         Fit::Unfinished | Fit::NoCapacity => needs,
     }
@@ -46,9 +48,15 @@ fn next_step(projection: &Projection) -> Option<String> {
     });
     Some(match (projection.fit, second_run) {
         (Fit::Yes | Fit::No(_) | Fit::NoCapacity, _) => return None,
-        _ if projection.is_lower_bound => "record a smaller batch, which gets through its first steps".into(),
-        (Fit::TooWide, _) if projection.assumptions.contains(&Assumption::NoShapes) => "record the program with `whyoom run`".into(),
-        (_, Some(batch)) => format!("record batch size {} too, and pass both traces", number(batch)),
+        _ if projection.is_lower_bound => {
+            "record a smaller batch, which gets through its first steps".into()
+        }
+        (Fit::TooWide, _) if projection.assumptions.contains(&Assumption::NoShapes) => {
+            "record the program with `whyoom run`".into()
+        }
+        (_, Some(batch)) => {
+            format!("record batch size {} too, and pass both traces", number(batch))
+        }
         _ => "make the changes, and run `whyoom rehearse`".into(),
     })
 }
@@ -74,10 +82,13 @@ pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'stati
     lines.extend(why_not(projection).map(|reason| ("Why not", reason)));
     lines.extend(next_step(projection).map(|step| ("To be sure", step)));
     lines.extend(advice.map(|advice| {
-        let largest = match (advice.largest_batch_size, projection.room, projection.batch_size)
-        {
-            (Some(largest), ..) if projection.is_lower_bound => format!("{}, by a cautious guess", number(largest)),
-            (Some(largest), ..) if projection.fit == Fit::TooWide => format!("at least {}", number(largest)),
+        let largest = match (advice.largest_batch_size, projection.room, projection.batch_size) {
+            (Some(largest), ..) if projection.is_lower_bound => {
+                format!("{}, by a cautious guess", number(largest))
+            }
+            (Some(largest), ..) if projection.fit == Fit::TooWide => {
+                format!("at least {}", number(largest))
+            }
             (Some(largest), ..) => number(largest),
             (_, None, _) => "unknown without a capacity or a GPU's name".into(),
             (.., None) => "unknown without the recorded batch size".into(),
@@ -107,9 +118,13 @@ pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'stati
 fn why_not(projection: &Projection) -> Option<String> {
     let (Fit::No(obstacle), Some(room)) = (projection.fit, projection.room) else { return None };
     let reason = match obstacle {
-        Obstacle::Size if room.outside > 0 => format!("{} of the device is taken outside PyTorch", size(room.outside)),
+        Obstacle::Size if room.outside > 0 => {
+            format!("{} of the device is taken outside PyTorch", size(room.outside))
+        }
         Obstacle::Size => "the recorded run itself needed more".into(),
-        Obstacle::Fragmentation => "the cache fragments, and has no block for a large request".into(),
+        Obstacle::Fragmentation => {
+            "the cache fragments, and has no block for a large request".into()
+        }
         Obstacle::RanOut => "the recorded run ran out with this much room".into(),
     };
     (projection.peak_allocated <= room.capacity).then_some(reason)
@@ -141,7 +156,8 @@ pub fn render(
     format: Format,
 ) -> String {
     let assumptions = || projection.assumptions.iter().map(assumption).collect::<Vec<_>>();
-    let savings = || advice.offers.iter().filter_map(|offer: &Offer| Some((&offer.choice, offer.saving?)));
+    let savings =
+        || advice.offers.iter().filter_map(|offer: &Offer| Some((&offer.choice, offer.saving?)));
     let document = || {
         let mut out = Document::default();
         out.heading(headline(projection));
@@ -164,18 +180,15 @@ pub fn render(
         out.0.extend(advice.contexts.as_ref().map(contexts));
         out.heading("Assumptions");
         out.bullets(assumptions());
-        out.0
-            .extend(plan.into_iter().flat_map(|(digest, plan)| plan::document(digest, plan).0));
+        out.0.extend(plan.into_iter().flat_map(|(digest, plan)| plan::document(digest, plan).0));
         out
     };
-    let saving = |(choice, (saves, peak)): (&Choice, _)| {
-        json!({ "lever": choice, "label": choice.label(), "saves": saves, "peak_allocated": peak })
-    };
+    let saving = |(choice, (saves, peak)): (&Choice, _)| json!({ "lever": choice, "label": choice.label(), "saves": saves, "peak_allocated": peak });
     let cells = |Contexts { tokens, rows }: &Contexts| -> Vec<_> {
-        let cells = rows.iter().flat_map(|(batch, row)| tokens.iter().zip(row).map(move |cell| (batch, cell)));
-        let cell = |(batch, (tokens, (peak, fit))): (_, (_, &(u64, Fit)))| {
-            json!({ "batch_size": batch, "tokens": tokens, "peak_allocated": peak, "fits": fit.as_bool() })
-        };
+        let cells = rows
+            .iter()
+            .flat_map(|(batch, row)| tokens.iter().zip(row).map(move |cell| (batch, cell)));
+        let cell = |(batch, (tokens, (peak, fit))): (_, (_, &(u64, Fit)))| json!({ "batch_size": batch, "tokens": tokens, "peak_allocated": peak, "fits": fit.as_bool() });
         cells.map(cell).collect()
     };
     let json = || {

@@ -92,5 +92,6 @@ pub fn view(app: App, shown: Shown) -> AnyView {
 /// The changes that would make the run fit. Nothing, for a run that fits.
 fn plan(shown: &Shown) -> AnyView {
     let plan = shown.run.report.plan.as_ref().map(|it| plan::document(&shown.run.digest, it));
-    plan.map(|plan| view! { <article class="finding" id="plan">{document(&plan)}</article> }).into_any()
+    plan.map(|plan| view! { <article class="finding" id="plan">{document(&plan)}</article> })
+        .into_any()
 }

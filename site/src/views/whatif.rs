@@ -8,11 +8,11 @@ use whyoom_projection::{
     Projection,
     gpus::{self, GPUS},
 };
-use whyoom_remedies::{Advice, Choice, Question, each::input_size::{IMAGE, SEQUENCE}};
-use whyoom_report::{
-    Document, Portion, whatif,
-    words::size,
+use whyoom_remedies::{
+    Advice, Choice, Question,
+    each::input_size::{IMAGE, SEQUENCE},
 };
+use whyoom_report::{Document, Portion, whatif, words::size};
 use whyoom_trace::Bytes;
 
 use crate::{
@@ -164,7 +164,8 @@ fn remedies(app: App, advice: Signal<Option<Arc<Advice>>>) -> AnyView {
     });
     let row = move |choice: Choice| {
         let (label, choice) = (prose(&choice.label()), StoredValue::new(choice));
-        let offer = move || advice.get()?.offers.iter().find(|it| it.choice == choice.get_value()).cloned();
+        let offer =
+            move || advice.get()?.offers.iter().find(|it| it.choice == choice.get_value()).cloned();
         let is_on = app.part(move |spot| spot.choices.contains(&choice.get_value()));
         let set = move |on: bool| {
             app.spot.update(|spot| {
@@ -172,8 +173,17 @@ fn remedies(app: App, advice: Signal<Option<Arc<Advice>>>) -> AnyView {
                 spot.choices.extend(on.then(|| choice.get_value()));
             });
         };
-        let mark = move || offer()?.changes_results.then(|| view! { <span class="muted">" (changes results)"</span> });
-        let saving = move || offer()?.saving.filter(|_| !is_on.get()).map(|(bytes, _)| format!("saves {}", size(bytes)));
+        let mark = move || {
+            offer()?
+                .changes_results
+                .then(|| view! { <span class="muted">" (changes results)"</span> })
+        };
+        let saving = move || {
+            offer()?
+                .saving
+                .filter(|_| !is_on.get())
+                .map(|(bytes, _)| format!("saves {}", size(bytes)))
+        };
         let label = view! { {label}{mark} }.into_any();
         view! { <div class="lever">{checkbox(label, is_on.into(), set)}<span>{saving}</span></div> }
     };

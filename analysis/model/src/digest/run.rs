@@ -6,10 +6,11 @@ use whyoom_trace::{
     SafeEdit, Sandbox, Tick, records,
 };
 
-use super::{program::Program,
+use super::{
     autograd::{self, Autograd},
     device::{self, DeviceDigest},
     host::{self, Host},
+    program::Program,
 };
 use crate::{
     axes::{self, Axes},

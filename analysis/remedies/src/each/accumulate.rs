@@ -12,10 +12,18 @@ pub const REMEDY: Remedy = Remedy {
         SEVERAL_SAMPLES,
         Condition {
             text: "the Trainer, Lightning's automatic optimization, or a loop of your own",
-            holds: |it, _| it.uses(Trainer) || it.has(Feature::AutomaticOptimization) && !it.has(Feature::ManualOptimization) || it.has_own_loop(),
+            holds: |it, _| {
+                it.uses(Trainer)
+                    || it.has(Feature::AutomaticOptimization)
+                        && !it.has(Feature::ManualOptimization)
+                    || it.has_own_loop()
+            },
         },
     ],
-    results: Results::ChangedIf("samples depend on each other, as under batch normalisation or a contrastive loss", how_results_change),
+    results: Results::ChangedIf(
+        "samples depend on each other, as under batch normalisation or a contrastive loss",
+        how_results_change,
+    ),
     shrinks: &[Role::Activations, Role::Inputs, Role::Temporaries],
     plan: Some((Cost::SmallerBatch, &[""])),
     words,
@@ -28,13 +36,32 @@ fn words(facts: &Facts, _: &str) -> String {
     let batch = facts.smaller_batch.unwrap_or(recorded.div_ceil(2)).max(1);
     // The program may accumulate already.
     let times = recorded.div_ceil(batch);
-    let steps = times * digest.training_steps.checked_div(digest.optimizer_steps).unwrap_or(1).max(1);
+    let steps =
+        times * digest.training_steps.checked_div(digest.optimizer_steps).unwrap_or(1).max(1);
     let words = [
-        (Trainer, format!("Set `per_device_train_batch_size={}` and `gradient_accumulation_steps={steps}`.", batch / digest.replicas())),
-        (Lightning, format!("Give the DataLoader `batch_size={batch}`, and the Trainer `accumulate_grad_batches={steps}`.")),
-        (Accelerate, format!("Give the DataLoader `batch_size={batch}`, use `Accelerator(gradient_accumulation_steps={steps})`, and run each step inside `with accelerator.accumulate(model):`, with `zero_grad()` after the optimizer's `step()`.")),
+        (
+            Trainer,
+            format!(
+                "Set `per_device_train_batch_size={}` and `gradient_accumulation_steps={steps}`.",
+                batch / digest.replicas()
+            ),
+        ),
+        (
+            Lightning,
+            format!(
+                "Give the DataLoader `batch_size={batch}`, and the Trainer `accumulate_grad_batches={steps}`."
+            ),
+        ),
+        (
+            Accelerate,
+            format!(
+                "Give the DataLoader `batch_size={batch}`, use `Accelerator(gradient_accumulation_steps={steps})`, and run each step inside `with accelerator.accumulate(model):`, with `zero_grad()` after the optimizer's `step()`."
+            ),
+        ),
     ];
-    let plain = format!("Use a batch size of {batch}, divide the loss by {steps}, and step the optimizer once in {steps} batches.");
+    let plain = format!(
+        "Use a batch size of {batch}, divide the loss by {steps}, and step the optimizer once in {steps} batches."
+    );
     let already = format!(" If you accumulate already, multiply your number by {times}.");
     facts.pick(&words, plain) + if digest.optimizer_steps == 0 { &already } else { "" }
 }
@@ -50,21 +77,33 @@ fn how_results_change(workload: &Workload, _: &Facts) -> Option<&'static str> {
     let (mut is_mean, mut compares) = (true, false);
     for (id, call) in workload.forward_calls() {
         let sums = call.inputs.iter().filter(|it| summed.contains(&it.block)).count();
-        let is_scaled = call.is(Trait::Scales) && sums == 1 && summed.contains(&call.inputs[0].block);
-        is_mean &= sums == 0 || call.is(Trait::IsAdditive) || is_scaled || workload.backward(id).is_empty();
+        let is_scaled =
+            call.is(Trait::Scales) && sums == 1 && summed.contains(&call.inputs[0].block);
+        is_mean &= sums == 0
+            || call.is(Trait::IsAdditive)
+            || is_scaled
+            || workload.backward(id).is_empty();
         let block = |input: &Input| &workload.blocks[input.block];
-        let is_learnt = call.inputs.iter().any(|it| learnt.contains(&it.block) || block(it).role == Role::Parameters);
-        let has_samples = sums > 0 || call.inputs.iter().any(|it| learnt.contains(&it.block) && block(it).follows_batch());
+        let is_learnt = call
+            .inputs
+            .iter()
+            .any(|it| learnt.contains(&it.block) || block(it).role == Role::Parameters);
+        let has_samples = sums > 0
+            || call.inputs.iter().any(|it| learnt.contains(&it.block) && block(it).follows_batch());
         if let Some(result) = workload.result(call).filter(|_| is_learnt) {
             learnt.insert(result);
-            summed.extend((has_samples && workload.blocks[result].scaling.most == 0).then_some(result));
+            summed.extend(
+                (has_samples && workload.blocks[result].scaling.most == 0).then_some(result),
+            );
             compares |= workload.blocks[result].scaling.most == 2;
         }
     }
     if normalizes_batch(workload) {
         Some("Batch normalisation will see the smaller batches.")
     } else if compares {
-        Some("The program seems to compare a batch's samples with each other, as a contrastive loss does, so each will meet fewer others.")
+        Some(
+            "The program seems to compare a batch's samples with each other, as a contrastive loss does, so each will meet fewer others.",
+        )
     } else {
         (!is_mean).then_some("The loss is no plain mean over the samples, so the smaller batches add up to other gradients.")
     }
@@ -77,12 +116,17 @@ fn apply(workload: &Workload, draft: &mut Draft, _: &Facts, _: &str) -> Applied 
     }
     for call in &workload.calls {
         for &id in call.made.iter().filter(|&&id| workload.blocks[id].is_weights_gradient()) {
-            draft.blocks[id].died = call.forward.and_then(|it| workload.backward_end(it)).unwrap_or(call.end);
+            draft.blocks[id].died =
+                call.forward.and_then(|it| workload.backward_end(it)).unwrap_or(call.end);
         }
     }
     let Some(first) = workload.steps.first() else { return Ok(()) };
     let origin = Origin { phase: Phase::Backward, step: Some(0), ..Origin::default() };
-    let sum = |weight: &Block| Block { role: Role::Gradients, origin, ..weight.temporary(first.start + 1, NEVER) };
+    let sum = |weight: &Block| Block {
+        role: Role::Gradients,
+        origin,
+        ..weight.temporary(first.start + 1, NEVER)
+    };
     draft.blocks.extend(workload.trained_weights().map(sum));
     Ok(())
 }

@@ -6,7 +6,11 @@ pub const REMEDY: Remedy = Remedy {
     id: "allocator",
     label: "the allocator setting {}",
     summary: "Use these settings, as in PYTORCH_CUDA_ALLOC_CONF",
-    value: Some(Value { name: "SETTINGS", parse: |text| Settings::check(text).map(|()| text.into()), offered: &[EXPANDABLE] }),
+    value: Some(Value {
+        name: "SETTINGS",
+        parse: |text| Settings::check(text).map(|()| text.into()),
+        offered: &[EXPANDABLE],
+    }),
     conditions: &[Condition {
         text: "a GPU whose allocator is not set so already, and for expandable segments, not Windows",
         holds: |facts, value| {
@@ -20,7 +24,8 @@ pub const REMEDY: Remedy = Remedy {
     estimate: Some(Estimate {
         error: 0.0,
         apply: |_, draft, _, value| {
-            draft.allocator = draft.allocator.take().map(|old| Settings::parse(value, old.tie_break));
+            draft.allocator =
+                draft.allocator.take().map(|old| Settings::parse(value, old.tie_break));
             Ok(())
         },
     }),

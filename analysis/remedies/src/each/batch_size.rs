@@ -6,7 +6,9 @@ pub const REMEDY: Remedy = Remedy {
     label: "a smaller batch",
     summary: "Use a smaller batch, without accumulation",
     conditions: &[SEVERAL_SAMPLES],
-    results: Results::ChangedIf("the run trains", |_, facts| facts.trains().then_some("Each update will then see fewer samples.")),
+    results: Results::ChangedIf("the run trains", |_, facts| {
+        facts.trains().then_some("Each update will then see fewer samples.")
+    }),
     shrinks: &[Role::Activations, Role::Inputs, Role::Temporaries, Role::KvCache],
     plan: Some((Cost::SmallerBatch, &[""])),
     words: |facts, _| {

@@ -10,7 +10,11 @@ pub const REMEDY: Remedy = Remedy {
     estimate: Some(Estimate {
         error: 0.05,
         apply: |workload, draft, _, value| {
-            draft.blocks.iter_mut().filter(|it| workload.is_leaked(it)).for_each(|it| it.resize(number(value)));
+            draft
+                .blocks
+                .iter_mut()
+                .filter(|it| workload.is_leaked(it))
+                .for_each(|it| it.resize(number(value)));
             Ok(())
         },
     }),

@@ -3,7 +3,8 @@ use whyoom_rules::Kind;
 
 use super::prelude::*;
 
-const KINDS: &[&str] = &["graph-retained", "tensors-accumulated", "reference-cycle", "grad-in-eval", "carry-over"];
+const KINDS: &[&str] =
+    &["graph-retained", "tensors-accumulated", "reference-cycle", "grad-in-eval", "carry-over"];
 
 pub const REMEDY: Remedy = Remedy {
     id: "fix",
@@ -43,14 +44,28 @@ fn apply(workload: &Workload, draft: &mut Draft, facts: &Facts, value: &str) -> 
             let step_end = workload.step_end(block);
             let end = match kind {
                 // Without a graph, a result inside the model lives until the next layer has read it.
-                Kind::GradInEval if block.is(Trait::BuildsUnusedGraph) && block.role != Role::Workspaces => {
+                Kind::GradInEval
+                    if block.is(Trait::BuildsUnusedGraph) && block.role != Role::Workspaces =>
+                {
                     last.filter(|it| it.is(Trait::InModel)).map_or(step_end, |it| it.end + 1)
                 }
-                Kind::GradInEval if leaks_unused_graphs && block.is(Trait::Leaks) && block.role == Role::Inputs => step_end,
-                Kind::CarryOver if block.role == Role::SetUp && block.is(Trait::LoadsCheckpoint) => step_end,
+                Kind::GradInEval
+                    if leaks_unused_graphs
+                        && block.is(Trait::Leaks)
+                        && block.role == Role::Inputs =>
+                {
+                    step_end
+                }
+                Kind::CarryOver
+                    if block.role == Role::SetUp && block.is(Trait::LoadsCheckpoint) =>
+                {
+                    step_end
+                }
                 // Without `retain_graph`, each node frees what it saved.
                 Kind::CarryOver if super::scoped::is_local(block) && block.died >= step_end => {
-                    let node = last.filter(|it| retains_graph && !it.is_forward() && block.role == Role::Activations);
+                    let node = last.filter(|it| {
+                        retains_graph && !it.is_forward() && block.role == Role::Activations
+                    });
                     node.map_or(step_end, |it| it.end + 1)
                 }
                 _ if kind.is_growth() && block.is(Trait::of_leak(kind)) => step_end,

@@ -17,9 +17,15 @@ pub const REMEDY: Remedy = Remedy {
     plan: Some((Cost::Setting, &[""])),
     words: |facts, _| {
         match facts.uses(Transformers) {
-            true if has_switch(facts) => "Call `model.set_attn_implementation(\"sdpa\")`, and leave `output_attentions` off.",
-            true => "This model is not known to have a fused attention. Shorter inputs save the most.",
-            false => "Attend with `torch.nn.functional.scaled_dot_product_attention(query, key, value)`.",
+            true if has_switch(facts) => {
+                "Call `model.set_attn_implementation(\"sdpa\")`, and leave `output_attentions` off."
+            }
+            true => {
+                "This model is not known to have a fused attention. Shorter inputs save the most."
+            }
+            false => {
+                "Attend with `torch.nn.functional.scaled_dot_product_attention(query, key, value)`."
+            }
         }
         .into()
     },
@@ -38,7 +44,9 @@ fn apply(workload: &Workload, draft: &mut Draft, _: &Facts, _: &str) -> Applied 
     for (id, call) in workload.forward_calls() {
         let result = workload.result(call).map(|id| size(workload.blocks[id].dims()));
         if call.is(Trait::MultipliesMatrices) {
-            let read = weights.take().filter(|it| call.inputs.iter().any(|input| size(&input.dims) == *it));
+            let read = weights
+                .take()
+                .filter(|it| call.inputs.iter().any(|input| size(&input.dims) == *it));
             if let Some(matrix) = read {
                 matrices.insert((call.origin.step, matrix));
                 save_result(workload, draft, id);
@@ -60,7 +68,10 @@ fn apply(workload: &Workload, draft: &mut Draft, _: &Facts, _: &str) -> Applied 
 fn save_result(workload: &Workload, draft: &mut Draft, id: CallId) -> Option<()> {
     let result = workload.result(&workload.calls[id])?;
     let next = &workload.calls[*workload.readers(result).first()?];
-    if let [copy] = next.made[..] && (next.origin.traits - PLACE).is_empty() && next.inputs.len() == 1 {
+    if let [copy] = next.made[..]
+        && (next.origin.traits - PLACE).is_empty()
+        && next.inputs.len() == 1
+    {
         draft.merge(copy, result, workload.readers(copy));
     }
     let (node, input) = (*workload.backward(id).first()?, draft.whole(result));

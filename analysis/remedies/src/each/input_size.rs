@@ -16,10 +16,18 @@ pub const SCALE: Remedy = Remedy {
     label: "{}× the image side or sequence length",
     summary: "Multiply an image's side or a sequence's length",
     value: Some(Value { name: "FACTOR", parse: factor, offered: &["0.5"] }),
-    needs: &[SHAPES, Condition { text: "an input with a length or sides", holds: |facts, _| sides(facts) > 0 }],
+    needs: &[
+        SHAPES,
+        Condition { text: "an input with a length or sides", holds: |facts, _| sides(facts) > 0 },
+    ],
     results: Results::Changed,
     words: |_, factor| format!("Make the inputs {factor} times as long."),
-    estimate: Some(Estimate { error: ERROR, apply: |workload, draft, facts, value| lengths::resize(workload, draft, &facts.digest.axes, number(value)) }),
+    estimate: Some(Estimate {
+        error: ERROR,
+        apply: |workload, draft, facts, value| {
+            lengths::resize(workload, draft, &facts.digest.axes, number(value))
+        },
+    }),
     ..Remedy::WORDS_ONLY
 };
 
@@ -28,7 +36,11 @@ pub const SEQUENCE: Remedy = Remedy {
     label: "sequences of {} tokens",
     summary: "Give the longest sequence this many tokens",
     value: Some(Value { name: "N", parse: |text| whole_number(text, 1, u32::MAX), offered: &[] }),
-    needs: &[SHAPES, ONLY_SIZE, Condition { text: "an input that is a sequence", holds: |facts, _| sides(facts) == 1 }],
+    needs: &[
+        SHAPES,
+        ONLY_SIZE,
+        Condition { text: "an input that is a sequence", holds: |facts, _| sides(facts) == 1 },
+    ],
     words: |_, tokens| format!("Cut sequences to {tokens} tokens."),
     estimate: Some(Estimate { error: ERROR, apply: to_size }),
     ..SCALE
@@ -38,7 +50,11 @@ pub const IMAGE: Remedy = Remedy {
     id: IDS[2],
     label: "an image side of {}",
     summary: "Give an image's longer side this many pixels",
-    needs: &[SHAPES, ONLY_SIZE, Condition { text: "an input that is an image", holds: |facts, _| sides(facts) > 1 }],
+    needs: &[
+        SHAPES,
+        ONLY_SIZE,
+        Condition { text: "an input that is an image", holds: |facts, _| sides(facts) > 1 },
+    ],
     words: |_, pixels| format!("Resize images to {pixels} pixels."),
     ..SEQUENCE
 };

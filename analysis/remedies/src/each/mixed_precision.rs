@@ -8,10 +8,17 @@ pub const REMEDY: Remedy = Remedy {
     value: None,
     needs: &[SHAPES],
     conditions: &[
-        Condition { text: "float32 weights, and no autocast yet", holds: |it, _| it.has_float32_weights() && !it.digest.program.autocasts },
+        Condition {
+            text: "float32 weights, and no autocast yet",
+            holds: |it, _| it.has_float32_weights() && !it.digest.program.autocasts,
+        },
         Condition {
             text: "a framework's setting for it, or a script of your own",
-            holds: |it, _| it.has_own_code() || (it.trains() && [Trainer, Lightning, Ultralytics].into_iter().any(|one| it.uses(one))),
+            holds: |it, _| {
+                it.has_own_code()
+                    || (it.trains()
+                        && [Trainer, Lightning, Ultralytics].into_iter().any(|one| it.uses(one)))
+            },
         },
     ],
     results: Results::Changed,
@@ -31,7 +38,11 @@ fn words(facts: &Facts, _: &str) -> String {
     let half = facts.half();
     let (short, lightnings, scaler) = match half {
         "bfloat16" => ("bf16", "bf16-mixed", ""),
-        _ => ("fp16", "16-mixed", if facts.trains() { ", and scale the loss with `torch.amp.GradScaler()`" } else { "" }),
+        _ => (
+            "fp16",
+            "16-mixed",
+            if facts.trains() { ", and scale the loss with `torch.amp.GradScaler()`" } else { "" },
+        ),
     };
     let words = [
         (Ultralytics, "Pass `amp=True`.".into()),

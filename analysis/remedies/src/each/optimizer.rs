@@ -1,19 +1,33 @@
 use super::prelude::*;
 use crate::state;
 
-const NAMES: &[&[&str]] = &[&["sgd"], &["momentum"], &["adam", "adamw"], &["adam8bit", "adamw8bit"], &["adafactor"]];
+const NAMES: &[&[&str]] =
+    &[&["sgd"], &["momentum"], &["adam", "adamw"], &["adam8bit", "adamw8bit"], &["adafactor"]];
 
 pub const REMEDY: Remedy = Remedy {
     id: "optimizer",
     label: "the optimizer {}",
     summary: "Use this optimizer: sgd, momentum, adam, adam8bit or adafactor",
-    value: Some(Value { name: "NAME", parse: |text| one_of(text, NAMES), offered: &["sgd", "adam8bit", "adafactor"] }),
+    value: Some(Value {
+        name: "NAME",
+        parse: |text| one_of(text, NAMES),
+        offered: &["sgd", "adam8bit", "adafactor"],
+    }),
     needs: &[TRAINING, WEIGHTS],
     conditions: &[
-        Condition { text: "the Trainer, or a script of your own", holds: |it, _| it.uses(Trainer) || it.has_own_code() },
         Condition {
-            text: "for adam8bit, a run that uses Adam or one like it, and is not sharded",
-            holds: |it, name| name != "adam8bit" || !it.uses(Fsdp) && whyoom_semantics::most_state_per_parameter(it.digest.optimizers.iter().map(|it| &**it)) == 2,
+            text: "the Trainer, or a script of your own",
+            holds: |it, _| it.uses(Trainer) || it.has_own_code(),
+        },
+        Condition {
+            text: "an unsharded run with Adam or its like, if it is adam8bit",
+            holds: |it, name| {
+                name != "adam8bit"
+                    || !it.uses(Fsdp)
+                        && whyoom_semantics::most_state_per_parameter(
+                            it.digest.optimizers.iter().map(|it| &**it),
+                        ) == 2
+            },
         },
     ],
     results: Results::Changed,
@@ -36,6 +50,9 @@ fn words(facts: &Facts, name: &str) -> String {
         "adam" => ("torch.optim.AdamW", "adamw_torch"),
         _ => ("torch.optim.SGD", "sgd"),
     };
-    let words = facts.pick(&[(Trainer, format!("Set `optim=\"{trainers}\"`."))], format!("Use the optimizer `{class}`."));
+    let words = facts.pick(
+        &[(Trainer, format!("Set `optim=\"{trainers}\"`."))],
+        format!("Use the optimizer `{class}`."),
+    );
     words + if name == "adam8bit" { " It needs bitsandbytes." } else { "" }
 }

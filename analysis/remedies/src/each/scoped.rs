@@ -9,7 +9,11 @@ pub const REMEDY: Remedy = Remedy {
     estimate: Some(Estimate {
         error: 0.02,
         apply: |workload, draft, _, _| {
-            draft.blocks.iter_mut().filter(|it| is_local(it)).for_each(|it| it.died = it.died.min(workload.step_end(it)));
+            draft
+                .blocks
+                .iter_mut()
+                .filter(|it| is_local(it))
+                .for_each(|it| it.died = it.died.min(workload.step_end(it)));
             Ok(())
         },
     }),
@@ -19,5 +23,8 @@ pub const REMEDY: Remedy = Remedy {
 /// Whether it is a step's input or result, which no container collects.
 pub fn is_local(block: &Block) -> bool {
     let Origin { step, phase, .. } = block.origin;
-    step.is_some() && block.role.is_per_step() && matches!(phase, Phase::Forward | Phase::DataLoader) && !block.is(Trait::Grows)
+    step.is_some()
+        && block.role.is_per_step()
+        && matches!(phase, Phase::Forward | Phase::DataLoader)
+        && !block.is(Trait::Grows)
 }

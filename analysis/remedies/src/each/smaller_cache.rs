@@ -7,7 +7,10 @@ pub const REMEDY: Remedy = Remedy {
     conditions: &[GENERATION],
     shrinks: &[Role::KvCache],
     words: |facts, _| {
-        let words = [(Transformers, "Give `generate()` the argument `cache_implementation=\"offloaded\"`, which keeps the cache on the CPU.")];
+        let words = [(
+            Transformers,
+            "Give `generate()` the argument `cache_implementation=\"offloaded\"`, which keeps the cache on the CPU.",
+        )];
         facts.pick(&words, "Keep the caches of the layers that are not running on the CPU.")
     },
     ..Remedy::WORDS_ONLY

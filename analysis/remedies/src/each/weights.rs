@@ -9,20 +9,38 @@ pub const REMEDY: Remedy = Remedy {
     id: "weights",
     label: "{} weights",
     summary: "Store the weights in this type: bf16, or bitsandbytes' int8 or nf4",
-    value: Some(Value { name: "TYPE", parse: |text| one_of(text, NAMES), offered: &["bf16", "int8", "nf4"] }),
+    value: Some(Value {
+        name: "TYPE",
+        parse: |text| one_of(text, NAMES),
+        offered: &["bf16", "int8", "nf4"],
+    }),
     needs: &[
         SHAPES,
         WEIGHTS,
-        Condition { text: "for int8 and nf4, weights that are not trained; add LoRA", holds: |it, name| name == "bf16" || !trains_all(it) },
+        Condition {
+            text: "frozen weights, unless it is bf16; add LoRA",
+            holds: |it, name| name == "bf16" || !trains_all(it),
+        },
     ],
     conditions: &[
         OWN_CODE,
-        Condition { text: "for bf16, float32 weights", holds: |it, name| name != "bf16" || it.has_float32_weights() },
-        // In float16, Adam's first step makes most weights NaN.
-        Condition { text: "a card with bfloat16, to train 16-bit weights", holds: |it, _| !trains_all(it) || it.has_bfloat16() == Some(true) },
         Condition {
-            text: "for int8 and nf4, a model of transformers that is not quantised, outside any pipeline of diffusers",
-            holds: |it, name| name == "bf16" || it.uses(Transformers) && !it.uses(Diffusers) && it.digest.devices.iter().all(|it| it.worst().parameters.quantised == 0),
+            text: "float32 weights, if it is bf16",
+            holds: |it, name| name != "bf16" || it.has_float32_weights(),
+        },
+        // In float16, Adam's first step makes most weights NaN.
+        Condition {
+            text: "a card with bfloat16, to train 16-bit weights",
+            holds: |it, _| !trains_all(it) || it.has_bfloat16() == Some(true),
+        },
+        Condition {
+            text: "a model of transformers that is neither quantised nor in a pipeline of diffusers, unless it is bf16",
+            holds: |it, name| {
+                name == "bf16"
+                    || it.uses(Transformers)
+                        && !it.uses(Diffusers)
+                        && it.digest.devices.iter().all(|it| it.worst().parameters.quantised == 0)
+            },
         },
     ],
     results: Results::Changed,
@@ -53,17 +71,23 @@ fn apply(workload: &Workload, draft: &mut Draft, facts: &Facts, name: &str) -> A
         return Ok(());
     }
     // Adapters beside frozen weights stay in float32, and so do their gradients and state.
-    let keeps_trained = facts.trains() && Facts { chosen: Vec::new(), ..facts.clone() }.has_frozen_weights();
+    let keeps_trained =
+        facts.trains() && Facts { chosen: Vec::new(), ..facts.clone() }.has_frozen_weights();
     for block in draft.blocks.iter_mut().filter(|it| it.dtype == Dtype::FLOAT32) {
         let is_weight = block.role.is_state() && block.role != Role::Workspaces;
-        let follows_weight = is_weight || block.is_weights_gradient() || block.origin.phase == Phase::Optimizer;
+        let follows_weight =
+            is_weight || block.is_weights_gradient() || block.origin.phase == Phase::Optimizer;
         let is_batch = block.origin.step.is_none() && block.follows_batch();
         if block.is(Trait::IsFrozen) || (follows_weight && !keeps_trained) || is_batch {
             block.set_dtype(HALF);
         }
     }
-    if workload.weights().any(|(id, it)| it.dims().len() > 1 && it.dtype != draft.blocks[id].dtype) {
-        precision::propagate(workload, draft, facts.digest.program.autocasts, true);
+    if workload.weights().any(|(id, it)| it.dims().len() > 1 && it.dtype != draft.blocks[id].dtype)
+    {
+        // Inferred calls show no casts. Transformers' models widen about what autocast would.
+        let widens =
+            facts.uses(Transformers) && workload.steps.iter().any(|step| step.has_inferred_calls);
+        precision::propagate(workload, draft, facts.digest.program.autocasts || widens, true);
     } else {
         draft.blocks.clone_from(&workload.blocks);
     }
@@ -73,16 +97,28 @@ fn apply(workload: &Workload, draft: &mut Draft, facts: &Facts, name: &str) -> A
 /// A 4-bit weight is unpacked while it is used. An 8-bit product comes in int32, and is scaled in float32.
 fn quantise(workload: &Workload, draft: &mut Draft, is_int8: bool) {
     // PEFT's adapters are linear layers too, and are left as they are.
-    let has_frozen = workload.weights().any(|(_, it)| it.is(Trait::IsFrozen) && it.dims().len() > 1);
+    let has_frozen =
+        workload.weights().any(|(_, it)| it.is(Trait::IsFrozen) && it.dims().len() > 1);
     for (id, weight) in workload.inner_linear_layers() {
         let (call, old) = (&workload.calls[id], &workload.blocks[weight]);
-        let Some(result) = workload.result(call).filter(|_| old.is(Trait::IsFrozen) || !has_frozen) else { continue };
+        let Some(result) = workload.result(call).filter(|_| old.is(Trait::IsFrozen) || !has_frozen)
+        else {
+            continue;
+        };
         let bytes = product(old.dims()) * if is_int8 { 1.0 } else { NF4_BYTES };
-        draft.blocks[weight] = Block { bytes: bytes.min(old.bytes), dtype: Dtype::UINT8, ..old.clone() };
+        draft.blocks[weight] =
+            Block { bytes: bytes.min(old.bytes), dtype: Dtype::UINT8, ..old.clone() };
         draft.calls[id].origin.traits.remove(Trait::RunsInHalf);
         let result = &workload.blocks[result];
-        let mut scratch = Block { origin: call.origin, ..if is_int8 { result } else { old }.temporary(call.end - 1, call.end) };
-        scratch.bytes = if is_int8 { 8.0 * result.elements() } else { product(old.dims()) * result.dtype.bytes().unwrap_or(4) as f64 };
+        let mut scratch = Block {
+            origin: call.origin,
+            ..if is_int8 { result } else { old }.temporary(call.end - 1, call.end)
+        };
+        scratch.bytes = if is_int8 {
+            8.0 * result.elements()
+        } else {
+            product(old.dims()) * result.dtype.bytes().unwrap_or(4) as f64
+        };
         draft.add(scratch);
     }
 }

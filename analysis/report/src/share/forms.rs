@@ -34,7 +34,9 @@ fn shared(bytes: impl Into<Vec<u8>>, files: &[Thinned]) -> Shared {
     };
     let what_if = match files.iter().map(|file| file.what_if).min() {
         Some(WhatIf::AsTheWholeTrace) => "What if gives the same answers as here.",
-        Some(WhatIf::WithWiderRanges) => "What if gives the same answers about batch sizes, and wider ranges for other changes.",
+        Some(WhatIf::WithWiderRanges) => {
+            "What if gives the same answers about batch sizes, and wider ranges for other changes."
+        }
         _ => "There was no room for What if.",
     };
     Shared {

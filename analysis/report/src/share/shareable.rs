@@ -72,19 +72,15 @@ impl Shareable {
         let fits = |bytes: &Vec<u8>| max_size.is_none_or(|most| bytes.len() as u64 <= most);
         let whole = self.0.trace().to_bytes();
         let grades = [WhatIf::AsTheWholeTrace, WhatIf::WithWiderRanges];
-        let mut workloads: Vec<_> = projection::pack(&self.0).into_iter().map(Some).zip(grades).collect();
+        let mut workloads: Vec<_> =
+            projection::pack(&self.0).into_iter().map(Some).zip(grades).collect();
         workloads.push((None, WhatIf::Not));
         let (best, what_if) = workloads[0].clone();
         let result = |bytes, has_all_events, has_some_events, what_if| {
             Ok(Thinned { bytes, has_all_events, has_some_events, what_if })
         };
         if fits(&whole) {
-            return result(
-                whole,
-                !self.0.is_thinned,
-                self.0.trace().end() > 0,
-                what_if,
-            );
+            return result(whole, !self.0.is_thinned, self.0.trace().end() > 0, what_if);
         }
         let digest = self.with_overview()?;
         let mut thinned = self.0.trace().clone();

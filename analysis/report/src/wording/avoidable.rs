@@ -3,7 +3,10 @@
 use whyoom_model::digest::{
     Attention, AttentionSource, Broadcast, Checkpointing, Group, PartlyRead, Unoptimized,
 };
-use whyoom_remedies::{Facts, each::{compute_less, fused_attention, no_cache, no_layer_outputs}};
+use whyoom_remedies::{
+    Facts,
+    each::{compute_less, fused_attention, no_cache, no_layer_outputs},
+};
 use whyoom_rules::Case;
 use whyoom_rules::Unused;
 
@@ -103,9 +106,15 @@ pub fn checkpointing_inactive(found: Finding, layers: &Checkpointing) -> Finding
     }
 }
 
-pub fn eager_attention(found: Finding, case: Case, Attention { matrices, source }: &Attention) -> Finding {
+pub fn eager_attention(
+    found: Finding,
+    case: Case,
+    Attention { matrices, source }: &Attention,
+) -> Finding {
     let fix = match source {
-        AttentionSource::Written => &fused_attention::REMEDY.text(&Facts::at(case.digest, &matrices.place)),
+        AttentionSource::Written => {
+            &fused_attention::REMEDY.text(&Facts::at(case.digest, &matrices.place))
+        }
         AttentionSource::Weights => {
             "Call `nn.MultiheadAttention` with `need_weights=False`, unless you use the weights that it returns."
         }

@@ -60,7 +60,8 @@ pub fn describe(found: Finding, case: Case, shortfall: Shortfall) -> Finding {
     Finding {
         title: "One step needs more memory than there is".into(),
         summary,
-        fix: special_fix(case, shortfall).map_or_else(|| suggested_fix(case, shortfall), String::from),
+        fix: special_fix(case, shortfall)
+            .map_or_else(|| suggested_fix(case, shortfall), String::from),
         follows_plan: special_fix(case, shortfall).is_none(),
         evidence: evidence(case),
         ..found
@@ -92,12 +93,16 @@ fn special_fix(case: Case, shortfall: Shortfall) -> Option<&'static str> {
         _ if case.allowance().is_some() && Some(case.demand()) < case.capacity => {
             Some("Allow a larger fraction with `set_per_process_memory_fraction`.")
         }
-        Role::SetUp if !case.device.device.is_host() => {
-            Some("Most of it was made before the first step. Keep what a step does not need on the CPU.")
-        }
-        Role::Unknown => Some("This file cannot tell what most of the memory is. Record the program with `whyoom run`."),
+        Role::SetUp if !case.device.device.is_host() => Some(
+            "Most of it was made before the first step. Keep what a step does not need on the CPU.",
+        ),
+        Role::Unknown => Some(
+            "This file cannot tell what most of the memory is. Record the program with `whyoom run`.",
+        ),
         _ if shortfall.is_one_request && !generates && case.digest.axes.batch_size <= Some(1) => {
-            Some("One tensor is larger than everything else together. Check its shape, or compute it in pieces.")
+            Some(
+                "One tensor is larger than everything else together. Check its shape, or compute it in pieces.",
+            )
         }
         _ => None,
     }
@@ -108,7 +113,9 @@ fn suggested_fix(case: Case, shortfall: Shortfall) -> String {
     const MOST: usize = 2;
     let facts = Facts::of(case.digest);
     let roles: &[Role] = match shortfall.main_role {
-        Role::Parameters | Role::Gradients | Role::OptimizerState => &[Role::OptimizerState, Role::Parameters],
+        Role::Parameters | Role::Gradients | Role::OptimizerState => {
+            &[Role::OptimizerState, Role::Parameters]
+        }
         ref role => std::slice::from_ref(role),
     };
     let mut all: Vec<_> = roles.iter().flat_map(|&role| suggestions(&facts, role)).collect();

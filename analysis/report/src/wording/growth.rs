@@ -1,7 +1,10 @@
 //! Memory that builds up: graphs, garbage and detached tensors.
 
 use whyoom_model::digest::Growth;
-use whyoom_remedies::{Facts, each::{clear_results, fewer_predictions}};
+use whyoom_remedies::{
+    Facts,
+    each::{clear_results, fewer_predictions},
+};
 use whyoom_rules::{Accumulation, Case};
 
 use crate::{
@@ -22,7 +25,8 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
         0 => format!("{} a step, {} in all", size(growth.bytes_per_step), size(growth.bytes)),
         steps => words::rate(growth.bytes, steps),
     };
-    let plain = Facts { frameworks: Default::default(), device: found.device, ..Facts::of(case.digest) };
+    let plain =
+        Facts { frameworks: Default::default(), device: found.device, ..Facts::of(case.digest) };
     let frameworks = growth.sites.first().map(|site| site.place.frameworks).unwrap_or_default();
     let facts = Facts { frameworks, ..plain.clone() };
     let elsewhere = if found.device.is_host() { "" } else { ", or keep it on the CPU" };

@@ -70,8 +70,12 @@ pub fn float64(found: Finding, float64: &Float64) -> Finding {
 pub fn input_requires_grad(found: Finding, case: Case) -> Finding {
     let is_set_by_library = case.digest.uses(Framework::Peft) || case.digest.program.checkpoints;
     let fix = match is_set_by_library {
-        true => "Nothing, if PEFT or checkpointing set it: they need it so that gradients reach the trained weights.",
-        false => "Unless you read that gradient, leave `requires_grad` off. Only parameters need it.",
+        true => {
+            "Nothing, if PEFT or checkpointing set it: they need it so that gradients reach the trained weights."
+        }
+        false => {
+            "Unless you read that gradient, leave `requires_grad` off. Only parameters need it."
+        }
     };
     Finding {
         title: "An input requires grad".into(),

@@ -36,10 +36,13 @@ pub fn everything(file: &[u8]) -> Result<()> {
     let side = |step| Side { run: &run, step };
     Diff::new(&side(Some(1)), &side(None))?.render(Format::Text);
     if let Ok(advisor) = Baseline::new(&[(run.clone(), Some(4))], None).map(Advisor::new) {
-        let mut question = Question { batch_size: Some(9), capacity: Some(1 << 28), ..Question::default() };
+        let mut question =
+            Question { batch_size: Some(9), capacity: Some(1 << 28), ..Question::default() };
         let offers = advisor.advise(&question).unwrap_or_default().offers;
         question.choices = offers.into_iter().map(|offer| offer.choice).collect();
-        if let (Ok(projection), Ok(advice)) = (advisor.project(&question), advisor.advise(&question)) {
+        if let (Ok(projection), Ok(advice)) =
+            (advisor.project(&question), advisor.advise(&question))
+        {
             whatif::render(&projection, &advice, None, Format::Text);
         }
     }
