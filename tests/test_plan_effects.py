@@ -1,7 +1,7 @@
 """A plan must not harm the program that follows it, and says when results change."""
 
 import pytest
-from harness import CPU, ask, run, whyoom
+from harness import CPU, ask, problems, run, whyoom
 from projections import ROOMY
 
 pytestmark = pytest.mark.cuda
@@ -18,6 +18,7 @@ LOOP = """
 """
 BLOCK = "nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), {}, nn.ReLU())"
 CONTRASTIVE = "nn.functional.cross_entropy(out @ out.T, torch.arange(len(out), device='cuda'))"
+DICE = "1 - out.sigmoid().sum() / (out.pow(2).sum() + 1)"
 TRAINER = """
     import sys, transformers
     hidden, batch, length = map(int, sys.argv[1:])
@@ -42,8 +43,10 @@ def changes(trace, capacity):
     ("norm", "loss", "changing"),
     [
         ("nn.GroupNorm(2, 4)", "out.sum()", []),
-        ("nn.BatchNorm2d(4)", "out.sum()", ["activation checkpointing", "gradient accumulation"]),
-        ("nn.GroupNorm(2, 4)", CONTRASTIVE, ["gradient accumulation"]),
+        ("nn.BatchNorm2d(4)", "out.sum()", ["checkpoint", "accumulate"]),
+        ("nn.GroupNorm(2, 4)", CONTRASTIVE, ["accumulate"]),
+        ("nn.GroupNorm(2, 4)", DICE, ["accumulate"]),
+        ("nn.GroupNorm(2, 4)", "(out.T @ out).pow(2).sum()", ["accumulate"]),
     ],
 )
 def test_results_change_where_samples_depend_on_each_other(norm, loss, changing, write, trace):
@@ -53,7 +56,7 @@ def test_results_change_where_samples_depend_on_each_other(norm, loss, changing,
     for share in (0.95, 0.8, 0.6, 0.5):
         plan = changes(trace, f"{int(peak * share)}B")
         found |= {name: one["changes_results"] for name, one in plan.items()}
-    assert "gradient accumulation" in found
+    assert "accumulate" in found
     assert sorted(name for name in found if found[name]) == changing
 
 
@@ -74,9 +77,9 @@ def test_a_card_without_bfloat16_is_not_told_to_use_it_or_to_train_half_weights(
         assert plan["smallest_gpu"] or not any(
             "bf16" in text or "bfloat16" in text for text in said
         )
-        assert "bfloat16 weights" not in levers or "LoRA of rank 16" in levers
+        assert "weights=bf16" not in levers or "lora=16" in levers
         seen |= levers
-    assert "LoRA of rank 16" in seen
+    assert "lora=16" in seen
 
 
 def test_the_batch_for_each_device_keeps_the_effective_batch_under_data_parallel(
@@ -86,6 +89,32 @@ def test_the_batch_for_each_device_keeps_the_effective_batch_under_data_parallel
     whyoom("rehearse", *card, "-o", trace, write(TRAINER), 128, 16, 256, cwd=tmp_path, env=CPU)
     gpu = ask("report", trace)["devices"][0]
     plan = changes(trace, f"{gpu['outside'] + gpu['peak_allocated'] // 2}B")
-    said = plan["gradient accumulation"]["instruction"]
+    said = plan["accumulate"]["instruction"]
     batch, steps = (int(part.partition("`")[0]) for part in said.split("=")[1:3])
     assert batch * steps == 16
+
+
+def test_the_fix_line_and_the_plan_name_the_same_changes(write, trace):
+    run(write(LOOP.format(block=BLOCK.format("nn.Tanh()"), loss="out.sum()")), trace=trace, cuda=ROOMY)
+    peak = ask("report", trace)["devices"][0]["peak_allocated"]
+    for share in (0.8, 0.3):
+        report = ask("report", trace, "--capacity", f"{int(peak * share)}B")
+        said = " ".join(one["instruction"] for one in report["plan"]["changes"])
+        assert said and problems(report)[0]["fix"] == said
+
+
+def test_a_setting_that_the_model_refuses_is_not_advised(write, trace, tmp_path):
+    script = write("""
+        import transformers as T
+        sizes = dict(hidden_size=64, intermediate_size=64, pooler_hidden_size=64, num_attention_heads=4)
+        text = T.DebertaV2Model(T.DebertaV2Config(num_hidden_layers=3, vocab_size=9, **sizes)).cuda()
+        images = T.ResNetModel(T.ResNetConfig(hidden_sizes=[32] * 4, depths=[1] * 4)).cuda()
+        for _ in range(5):
+            ids, pixels = torch.ones(9, 512, dtype=torch.long).cuda(), torch.ones(9, 3, 64, 64).cuda()
+            (text(ids).last_hidden_state.sum() + images(pixels).pooler_output.sum()).backward()
+    """)
+    whyoom("rehearse", "--gpu", "T4", "-o", trace, script, cwd=tmp_path, env=CPU)
+    gpu = ask("report", trace)["devices"][0]
+    text = whyoom("report", trace, "--capacity", gpu["outside"] + gpu["peak_allocated"] * 7 // 10).stdout
+    assert "torch.utils.checkpoint" in text and "whole matrices" in text
+    assert "sdpa" not in text and "gradient_checkpointing_enable" not in text

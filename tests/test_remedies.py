@@ -1,36 +1,38 @@
-"""Every setting that a fix names exists in the installed library."""
+"""The code in each remedy's words runs, in the library that it is for, and does what it says.
 
-import inspect
+The words come from the remedies' snapshots, which the Rust tests hold to the product's own.
+"""
+
 import json
-import pkgutil
 import re
 
 import pytest
-from harness import TESTS
+from harness import CPU, PROGRAMS, TESTS, whyoom
 
-TABLE = json.loads((TESTS.parent / "analysis/report/src/wording/remedies.json").read_text())
-
-
-def has(owner, name):
-    """As an attribute, an argument, or a keyword that its constructor takes from `**kwargs`."""
-    if hasattr(owner, name):
-        return True
-    function = owner.__init__ if inspect.isclass(owner) else owner
-    return name in inspect.signature(function).parameters or f'pop("{name}"' in inspect.getsource(
-        function
-    )
+SNAPSHOTS = TESTS.parent / "analysis/remedies/tests/snapshots"
+# Ultralytics is too large a library to install for one argument.
+NOT_RUN = {"amp=True"}
 
 
-@pytest.mark.parametrize("row", TABLE, ids=lambda row: f"{row['remedy']}-{row['framework']}")
-def test_each_name_in_a_remedy_is_the_librarys(row):
-    known = {"True", "False", "model"}
-    for path, names in row["names"].items():
-        owner = pkgutil.resolve_name(path)
-        assert [name for name in names if not has(owner, name)] == []
-        known |= {*names, *path.split(".")}
-    code = re.sub(r'"[^"]*"', "", " ".join(re.findall(r"`([^`]*)`", row["text"])))
-    assert set(re.findall(r"[A-Za-z_]\w*", code)) <= known
+def code_in_words():
+    """By remedy with its value, and then by program: the pieces of code in the words."""
+    found = {}
+    for line in (line for file in SNAPSHOTS.iterdir() for line in file.read_text().splitlines()):
+        name, _, words = line.partition(": ")
+        if not line.startswith(" "):
+            programs = found.setdefault(name, {})
+        elif not line.startswith("  ["):
+            programs[name.strip()] = re.findall(r"`([^`]*)`", words)
+    return found
 
 
-def test_a_made_up_name_would_be_noticed():
-    assert not has(pkgutil.resolve_name("transformers.GenerationConfig"), "prefill_pieces")
+@pytest.mark.cuda
+def test_every_piece_of_code_is_run_and_has_its_effect(tmp_path):
+    words = code_in_words()
+    (tmp_path / "words.json").write_text(json.dumps(words))
+    program = PROGRAMS / "follow_words.py", "words.json"
+    card = "--gpu", "A100-80GB", "--steps", "all"
+    done = whyoom("rehearse", *card, *program, cwd=tmp_path, env=CPU | {"USE_HUB_KERNELS": "0"})
+    pieces = {code for programs in words.values() for all_ in programs.values() for code in all_}
+    assert "gradient_checkpointing=True" in pieces
+    assert pieces - set(json.loads(done.stdout.splitlines()[-1])) <= NOT_RUN

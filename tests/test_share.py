@@ -167,7 +167,7 @@ def test_a_thinned_trace_still_knows_its_leak_and_its_oom(story, tmp_path):
     whyoom("share", story("tagger"), "-o", tmp_path / "thin.whyoom", "--max-size", "48k")
     thin, whole = ask("whatif", tmp_path / "thin.whyoom"), ask("whatif", story("tagger"))
     assert thin["fits"] is whole["fits"] is False
-    assert thin["levers"][0]["lever"] == whole["levers"][0]["lever"] == "fix graph-retained"
+    assert thin["levers"][0]["lever"] == whole["levers"][0]["lever"] == "fix=graph-retained"
     before, after = ask("diff", tmp_path / "thin.whyoom", story("tagger"))["verdicts"]
     assert before == after
 

@@ -52,7 +52,7 @@ def test_the_unet_dies_in_its_first_forward_pass_on_12_gb(trace):
         assert words in told(finding)
     answer = ask("whatif", trace)
     assert (answer["lower_bound"], answer["fits"]) == (True, False)
-    assert "activation checkpointing" in [one["lever"] for one in answer["levers"]]
+    assert "checkpoint" in [one["lever"] for one in answer["levers"]]
 
 
 def test_the_unet_dies_in_its_second_step_on_16_gb(trace):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from harness import ask, device, run, whyoom
-from projections import BATCHES, FIXES, LEVERS, MODELS, ROOMY, TIGHT, WITH_LEVERS
+from projections import BATCHES, COMBINED, FIXES, MODELS, ROOMY, TIGHT, changes, true_peak
 
 
 def error(answer, real):
@@ -22,7 +22,7 @@ def test_eight_times_the_batch_and_the_largest_that_fits(model, trace):
     answer = ask("whatif", trace, "--batch-size", 8 * batch, "--capacity", "4GiB")
     real = run(MODELS, model, 8 * batch, cuda=ROOMY).printed()["max_memory_allocated"]
     assert answer["recorded_batch_size"] == batch
-    assert error(answer, real) <= 0.02
+    assert error(answer, real) <= 0.002
     largest = answer["largest_batch_size"]
     assert run(MODELS, model, largest, cuda=TIGHT).error is None
     assert run(MODELS, model, int(1.05 * largest) + 2, cuda=TIGHT).error == "OutOfMemoryError"
@@ -71,12 +71,15 @@ def test_a_cpu_trace_projects_to_four_times(model, batch, tmp_path):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("model", ["cnn", "transformer"])
-@pytest.mark.parametrize("lever", LEVERS, ids=" ".join)
-def test_a_lever_against_the_changed_script(model, lever, trace):
-    run(WITH_LEVERS, model, trace=trace, cuda=ROOMY)
-    real = run(WITH_LEVERS, model, *lever, cuda=ROOMY).printed()["max_memory_allocated"]
-    assert error(ask("whatif", trace, *lever), real) <= 0.10
+@pytest.mark.parametrize("name", ["cnn", "transformer"])
+def test_each_remedy_and_each_pair_against_the_changed_script(name, trace):
+    program = COMBINED[name][0]
+    true_peak(program, trace=trace)
+    errors = {
+        change: error(ask("whatif", trace, *change.split()), true_peak(program, change))
+        for change in changes(name)
+    }
+    assert {change: off for change, off in errors.items() if off > 0.015} == {}
 
 
 @pytest.mark.cuda
@@ -86,7 +89,7 @@ def test_a_fix_against_the_fixed_script(script, arguments, changed, lever, tmp_p
     real = device(
         run(script, *arguments, *changed, trace=tmp_path / "after", cuda=ROOMY).report(), "cuda:0"
     )
-    assert error(ask("whatif", trace, *lever), real["peak_allocated"]) <= 0.10
+    assert error(ask("whatif", trace, *lever), real["peak_allocated"]) <= 0.02
 
 
 @pytest.mark.cuda

@@ -5,7 +5,7 @@ import sys
 from bench import (
     held_out,
     importing,
-    levers,
+    remedies,
     moment,
     page,
     recorder,
@@ -28,7 +28,7 @@ ALL = {
         moment,
         whatif,
         held_out,
-        levers,
+        remedies,
         rehearsal,
     )
 }

@@ -3,7 +3,7 @@
 from statistics import linear_regression
 
 from harness import ask, device, run
-from projections import BATCHES, FIXES, LEVERS, MODELS, ROOMY, WITH_LEVERS
+from projections import BATCHES, FIXES, MODELS, ROOMY
 
 from bench import FOLDER, row
 
@@ -26,17 +26,7 @@ def main():
         projected = ask("whatif", trace, "--batch-size", 8 * batch)["peak_allocated"]
         row(model, batch, error(projected, real), error(intercept + 8 * slope, real))
 
-    row("model", "lever", "error")
-    for model in ("cnn", "transformer"):
-        run(WITH_LEVERS, model, trace=trace, cuda=ROOMY)
-        for lever in LEVERS:
-            row(
-                model,
-                " ".join(lever),
-                error(
-                    ask("whatif", trace, *lever)["peak_allocated"], peak(WITH_LEVERS, model, *lever)
-                ),
-            )
+    row("script", "remedy", "error")
     for script, arguments, changed, lever in FIXES:
         real = device(run(script, *arguments, *changed, trace=trace, cuda=ROOMY).report(), "cuda:0")
         run(script, *arguments, trace=trace, cuda=ROOMY)

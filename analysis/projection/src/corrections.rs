@@ -8,6 +8,8 @@ use std::hash::BuildHasher;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use whyoom_model::{digest::Role, run::Run};
 
+use whyoom_trace::Dtype;
+
 use crate::{
     scaling::Scaling,
     traits::Trait,
@@ -16,6 +18,14 @@ use crate::{
 
 pub fn follow_dataflow(draft: &mut Draft) {
     for call in &draft.calls {
+        // What a layer takes from outside the model is a batch of samples, whatever its other axes are.
+        let is_layer = draft.weight(call).is_some();
+        for input in &call.inputs {
+            let block = &mut draft.blocks[input.block];
+            if is_layer && block.role == Role::Inputs && block.scaling.best == 1 {
+                block.scaling = Scaling::sure(1);
+            }
+        }
         for &made in &call.made {
             let block = &draft.blocks[made];
             if block.dims.is_some() && !block.role.is_state() {
@@ -39,34 +49,34 @@ fn scaling_of(draft: &Draft, call: &Call, block: &Block, is_result: bool) -> Sca
         let is_certain = is_certain && scaling(a).least > 0 && scaling(b).least > 0;
         return if is_certain { Scaling::sure(2) } else { Scaling { most: 2, ..own } };
     }
-    // A gradient is as large as a tensor of its forward call, and most results are as large as an input.
-    let forward = call.forward.map(|id| &draft.calls[id]);
-    let inputs = call.inputs.iter().chain(forward.iter().flat_map(|it| &it.inputs));
-    let is_layer = |it: &Input| {
-        is_result && call.is(Trait::IsLinear) && growing.len() == 1 && growing[0].block == it.block
+    // A gradient is as large as a tensor of its forward call, and most results are as large as an
+    // input. A layer's result grows as its input does, and so does a kernel's buffer of bytes.
+    let is_layer = call.is_forward() && draft.weight(call).is_some();
+    let is_buffer = block.dtype == Dtype::UINT8 && block.dims().len() == 1;
+    let of_forward = call.forward.iter().flat_map(|&id| &draft.calls[id].inputs);
+    let is_alike = |it: &&Input| {
+        let is_weight = draft.blocks[it.block].role.is_state();
+        let has_size = product(&it.dims) == elements || (is_layer && is_result) || is_buffer;
+        it.share <= 1.0 && has_size && !(is_weight && (call.is_forward() || is_buffer))
     };
-    let alike = inputs.filter(|it| {
-        it.share <= 1.0 && (product(&it.dims) == elements || (call.is_forward() && is_layer(it)))
-    });
-    let alike: Vec<Scaling> = alike.map(scaling).collect();
+    let alike: Vec<Scaling> =
+        call.inputs.iter().chain(of_forward).filter(is_alike).map(scaling).collect();
+    let (least, most) =
+        (alike.iter().map(|it| it.least).min(), alike.iter().map(|it| it.most).max());
     let most_read = growing.iter().map(|it| scaling(it).most).max();
     let read: f64 = growing.iter().map(|it| product(&it.dims) / it.share.max(1.0)).sum();
     let reads_pairs = growing
         .iter()
         .any(|it| scaling(it).most == 2 && draft.blocks[it.block].dtype.is_floating());
-    if !alike.is_empty() && alike.iter().all(|it| *it == Scaling::sure(2)) {
-        Scaling::sure(2)
-    } else if alike.iter().any(|it| it.most == 2) {
-        Scaling { most: 2, ..own }
-    } else if most_read == Some(1)
-        && (alike.iter().any(|it| it.most == 1) || (own.best < 2 && elements < 2.0 * read))
-    {
-        Scaling { least: own.least.min(1), best: own.best.min(1), most: own.most.min(1), ..own }
-    } else if reads_pairs && 2.0 * elements >= (batch as f64 - 1.0).powi(2) && own.most > 0 {
-        // Some of the pairs, as when a loss leaves out each sample's pair with itself.
-        Scaling { most: 2, ..own }
-    } else {
-        own
+    // It may hold some of the pairs, as when a loss leaves out each sample's pair with itself.
+    let has_room_for_pairs = 2.0 * elements >= (batch as f64 - 1.0).powi(2) && own.most > 0;
+    match most {
+        Some(power @ 1..) if least == most && (own.best > 0 || power == 2) => Scaling::sure(power),
+        Some(2) => Scaling { most: 2, ..own },
+        Some(1) => own.at_most_linear(),
+        _ if most_read == Some(1) && own.best < 2 && elements < 2.0 * read => own.at_most_linear(),
+        _ if reads_pairs && has_room_for_pairs => Scaling { most: 2, ..own },
+        _ => own,
     }
 }
 

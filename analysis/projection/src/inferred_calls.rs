@@ -24,7 +24,7 @@ pub fn add_forward(draft: &mut Draft) {
     }
 }
 
-/// Makes a call of each of a step's forward `tensors`.
+/// Makes a call of each of a step's `tensors` that is a forward pass's result.
 fn add_chain(draft: &mut Draft, step: usize, tensors: &[BlockId]) {
     // By their first dimension, the last first. Layers are taken to run in the order of their making.
     let mut weights: FxHashMap<u64, Vec<BlockId>> = FxHashMap::default();
@@ -35,14 +35,19 @@ fn add_chain(draft: &mut Draft, step: usize, tensors: &[BlockId]) {
     let mut results: Vec<BlockId> = Vec::new();
     for &id in tensors {
         let block = draft.blocks[id].clone();
-        if block.origin.phase != Phase::Forward {
+        let is_layer = block.is(Trait::IsLinear) || block.is(Trait::Convolves);
+        let is_statistic = !is_layer && block.dims().last() <= Some(&1);
+        if block.origin.phase != Phase::Forward
+            || is_statistic
+            || !block.follows_batch()
+            || !block.dtype.is_floating()
+        {
             continue;
         }
         draft.steps[step].has_inferred_calls |= block.is(Trait::InModel);
         while results.last().is_some_and(|&id| draft.blocks[id].died < block.born) {
             results.pop();
         }
-        let is_layer = block.is(Trait::IsLinear) || block.is(Trait::Convolves);
         let width = block.dims().get(1).filter(|_| is_layer);
         let weight = width.and_then(|width| weights.get_mut(width)?.pop());
         // A linear layer's input is as wide as its weight says.
@@ -81,10 +86,7 @@ fn add_chain(draft: &mut Draft, step: usize, tensors: &[BlockId]) {
             block.origin.traits - PLACE,
             Call { inputs, made: vec![id], ..Call::default() },
         );
-        let is_statistic = !is_layer && block.dims().last() <= Some(&1);
-        results.extend(
-            (block.follows_batch() && block.dtype.is_floating() && !is_statistic).then_some(id),
-        );
+        results.push(id);
     }
 }
 

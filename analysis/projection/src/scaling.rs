@@ -49,6 +49,10 @@ impl Scaling {
         Scaling { least, best, most, is_scratch: false }
     }
 
+    pub(crate) fn at_most_linear(self) -> Scaling {
+        Scaling { least: self.least.min(1), best: self.best.min(1), most: self.most.min(1), ..self }
+    }
+
     pub fn apply(&self, bytes: f64, batch_ratio: f64, bound: Bound) -> f64 {
         let power = match (bound, batch_ratio >= 1.0) {
             (Bound::Best, _) => self.best,

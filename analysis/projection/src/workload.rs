@@ -346,11 +346,21 @@ impl Draft {
     }
 }
 
-/// A backward node frees what it saved once all of its calls have run.
+/// A backward node frees what it saved once all of its calls have run. A sum or a join is what a
+/// module hands to its layers, and its variable lasts until that part of the model returns.
 fn end_with_readers(block: &mut Block, readers: &[CallId], calls: &[Call]) {
     let last = readers.last().map(|&id| &calls[id..]).unwrap_or_default();
     let is_same_node = |a: &Call, b: &Call| a.forward.is_some() && a.forward == b.forward;
-    let node = last.chunk_by(is_same_node).next().unwrap_or_default();
+    let is_same_part = |a: &Call, b: &Call| {
+        a.is_forward()
+            && a.origin.part > 0
+            && (a.origin.part, a.origin.phase) == (b.origin.part, b.origin.phase)
+    };
+    let is_argument = block.is(Trait::IsAdditive);
+    let node = last
+        .chunk_by(|a, b| is_same_node(a, b) || (is_argument && is_same_part(a, b)))
+        .next()
+        .unwrap_or_default();
     block.died = node.last().map_or(block.born, |call| call.end) + 1;
     if node.iter().all(Call::is_forward) && block.held_until == 0 {
         *block = block.temporary(block.born, block.died);

@@ -9,6 +9,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_model::digest::{Axes, Role};
 use whyoom_projection::{Block, Call, Draft, Input, Trait, Workload, product};
+use whyoom_trace::Dtype;
 
 /// Fused attention pads a length to a multiple of one of these.
 const PADDINGS: [u64; 3] = [8, 16, 32];
@@ -226,7 +227,11 @@ impl Reader<'_> {
             fastest(views.iter()).map_or((&[][..], 0.0), |(it, power)| (&it.dims, power));
         let explained =
             if power > 0.0 { self.by_value(dims).min(power) } else { self.by_value(dims) };
+        let is_scratch =
+            block.dims.is_none() || (block.dtype == Dtype::UINT8 && block.dims().len() == 1);
         match fastest(alike) {
+            _ if is_scratch && block.scaling.best > 0 => power,
+            _ if is_scratch => 0.0,
             _ if !call.is_forward() && !block.follows_batch() => 0.0,
             Some((_, power)) => power,
             None => (power + self.by_value(block.dims()) - explained).max(0.0),

@@ -60,19 +60,19 @@ fn each_remedy_has_its_snapshot() {
         features: features.into(),
         ..plain.clone()
     };
+    let switches = [
+        Feature::CanCheckpoint,
+        Feature::CanFuseAttention,
+        Feature::TakesLogitsToKeep,
+        Feature::TakesUseCache,
+    ];
     let programs = [
         ("plain", plain.clone()),
         ("on a T4", Training { generation: 7, ..plain.clone() }),
         ("at batch size 1", Training { batch: 1, ..plain.clone() }),
         ("with a leak", Training { leaks: true, ..plain.clone() }),
-        ("Trainer", with(TRAINER, &[])),
-        (
-            "transformers",
-            with(
-                "../transformers/modeling_llama.py",
-                &[Feature::CanCheckpoint, Feature::CanFuseAttention],
-            ),
-        ),
+        ("Trainer", with(TRAINER, &switches)),
+        ("transformers", with("../transformers/modeling_llama.py", &switches)),
         (
             "transformers, refusing",
             with(
@@ -80,6 +80,8 @@ fn each_remedy_has_its_snapshot() {
                 &[Feature::CannotCheckpoint, Feature::CannotFuseAttention],
             ),
         ),
+        ("Accelerate", with("../accelerate/accelerator.py", &[])),
+        ("torchmetrics", with("../torchmetrics/metric.py", &[])),
         ("Lightning", with("../lightning/trainer/trainer.py", &[Feature::AutomaticOptimization])),
         (
             "Lightning, manual",
@@ -96,9 +98,10 @@ fn each_remedy_has_its_snapshot() {
             let mut said = Vec::new();
             for (name, run) in &programs {
                 let facts = Facts::of(&run.digest);
-                let advice = remedy
+                let unmet = remedy
                     .unmet(&facts, value)
-                    .map_or_else(|| choice.words(&facts), |it| format!("(needs {})", it.text));
+                    .map(|it| format!(" (Not advised: it needs {}.)", it.text));
+                let advice = choice.words(&facts) + &unmet.unwrap_or_default();
                 if said.first() != Some(&advice) {
                     writeln!(text, "  {name}: {advice}").unwrap();
                 }

@@ -188,6 +188,7 @@ fn note_call<'a>(
         let block = journal.block_at(storage.device, storage.address)?;
         Some((block.id, sites.shape(journal, 0, Some((dims, Dtype::UNKNOWN)))))
     };
+    let is_programs_cast = is_cast(name) && thread.loss_operator.get() == 0;
     let is_backward = thread.phase() == Phase::Backward;
     thread.noted_operator.set(scope);
     reads.dataflow.call_starts(RunningCall {
@@ -195,7 +196,7 @@ fn note_call<'a>(
         name: String::from_utf8_lossy(name).into(),
         inputs: arguments.filter_map(input).collect(),
         made: Vec::new(),
-        is_always_noted: !matches!(access, Access::Blind | Access::Expands) || is_cast(name),
+        is_always_noted: !matches!(access, Access::Blind | Access::Expands) || is_programs_cast,
         is_recomputed: is_backward && hooks::grad_enabled(),
         first_node: hooks::nodes_made(),
         in_node: thread.node_number.get().filter(|_| is_backward),

@@ -29,7 +29,7 @@ pub const REMEDY: Remedy = Remedy {
         }
         .into()
     },
-    estimate: Some(Estimate { error: 0.04, apply }),
+    estimate: Some(Estimate { error: 0.06, apply }),
 };
 
 fn has_switch(facts: &Facts) -> bool {

@@ -1,14 +1,11 @@
-"""The levers for language models, the honesty of answers, and the plan, against reruns."""
-
-import json
+"""The remedies for language models, the honesty of answers, and the plan, against reruns."""
 
 import pytest
 from harness import CPU, MIB, PROGRAMS, ask, run, whyoom
-from projections import MODELS, ROOMY, WITH_LEVERS
+from projections import LANGUAGE, MODELS, ROOMY, WITH_LEVERS, true_peak
 
 pytestmark = pytest.mark.cuda
 
-OFFLINE = CPU | {"USE_HUB_KERNELS": "0"}
 LOOP = """
     import sys
     model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(6))).cuda()
@@ -21,32 +18,29 @@ LOOP = """
 """
 
 
-def rehearsed(trace, *program):
-    done = whyoom(
-        "rehearse", "--gpu", "A100-80GB", "--steps", "all", "-o", trace, *program, env=OFFLINE
-    )
-    return json.loads(done.stdout.splitlines()[-1])["max_memory_allocated"]
-
-
 @pytest.mark.parametrize(
-    ("base", "changes"),
+    ("base", "errors"),
     [
         (
             "--eager",
-            ["--fused-attention --chunked-loss --optimizer adam8bit", "--seq-len 1500 --gpus 8"],
+            {
+                "--fused-attention --chunked-loss --optimizer adam8bit": 0.04,
+                "--seq-len 1500 --gpus 8": 0,
+                "--checkpoint --mixed-precision": 0,
+            },
         ),
-        ("--weights bf16", ["--lora 16"]),
-        ("--infer --weights bf16", ["--seq-len 4096 --batch-size 16", "--weights nf4"]),
+        ("--weights bf16", {"--lora 16": 0}),
+        ("--infer --weights bf16", {"--seq-len 4096 --batch-size 16": 0, "--weights nf4": 0}),
     ],
 )
-def test_levers_on_a_language_model_against_reruns(base, changes, trace, tmp_path):
-    program = PROGRAMS / "language.py", "llama", *base.split()
-    rehearsed(trace, *program)
-    for change in changes:
-        real = rehearsed(tmp_path / "again.whyoom", *program, *change.split())
-        answer = ask("whatif", trace, *change.split())
+def test_remedies_on_a_language_model_have_their_measured_errors(base, errors, trace):
+    program = LANGUAGE, "llama", *base.split()
+    true_peak(program, trace=trace)
+    for change, measured in errors.items():
+        real, answer = true_peak(program, change), ask("whatif", trace, *change.split())
         low, high = answer["peak_allocated_range"]
-        assert low <= real <= high and answer["peak_allocated"] == pytest.approx(real, rel=0.15)
+        assert low <= real <= high
+        assert answer["peak_allocated"] / real - 1 == pytest.approx(measured, abs=0.01), change
     assert bool(answer["contexts"]) == ("--infer" in base)
 
 
@@ -56,7 +50,7 @@ def test_a_question_that_the_trace_cannot_answer_is_refused_or_said_to_change_no
         (["--input-scale", 2], "an input with a length"),
         (["--weights", "nf4"], "add LoRA"),
         (["--allocator", "expandable_segments:true"], "would refuse"),
-        (["--allocator", "max_split_size:128"], "would refuse"),
+        (["--allocator", "max_split_size:128"], "knows no allocator setting"),
     ]:
         assert reason in whyoom("whatif", trace, *flags, status=2).stderr
     idle = ask("whatif", trace, "--fix", "graph-retained")
@@ -139,18 +133,9 @@ def test_pairs_with_some_left_out_are_within_the_range(write, trace):
 def test_the_plan_fits_when_it_is_rehearsed(mb, trace, tmp_path):
     program = PROGRAMS / "language.py", "opt", "--batch-size", 24
     card = "rehearse", "--gpu", "RTX-4090", "--capacity", f"{mb}MiB", "--steps", "all", "-o"
-    assert "A plan that fits" in whyoom(*card, trace, *program, env=CPU, status=1).stderr
+    assert "A plan" in whyoom(*card, trace, *program, env=CPU, status=1).stderr
     plan = ask("report", trace)["plan"]
-    flags = {
-        "activation checkpointing": "--checkpoint",
-        "gradient accumulation": "--accumulate",
-        "a loss in 8 chunks": "--chunked-loss",
-        "mixed precision": "--mixed-precision",
-        "8-bit Adam": "--optimizer=adam8bit",
-        "LoRA of rank 16": "--lora=16",
-        "bfloat16 weights": "--weights=bf16",
-    }
-    changes = [flags[change["lever"]] for change in plan["changes"]]
+    changes = [f"--{change['lever']}" for change in plan["changes"]]
     assert any(change["changes_results"] for change in plan["changes"]) == (mb == 2500)
     whyoom(
         *card,
@@ -198,7 +183,7 @@ def test_a_plan_allows_for_the_layers_that_a_first_step_did_not_reach(write, tra
     assert run(script, plan["batch_size"], cuda={"mb": 2000}).error is None
 
 
-def test_windows_folded_into_the_batch_are_within_the_range(write, trace):
+def test_windows_folded_into_the_batch_grow_with_the_image(write, trace):
     script = write("""
         import sys, torchvision
         model = torchvision.models.swin_t().cuda()
@@ -207,5 +192,16 @@ def test_windows_folded_into_the_batch_are_within_the_range(write, trace):
         print(torch.cuda.max_memory_allocated())
     """)
     run(script, 224, trace=trace, cuda=ROOMY)
-    low, high = ask("whatif", trace, "--image-side", 448)["peak_allocated_range"]
-    assert low <= run(script, 448, cuda=ROOMY).printed() <= high
+    real, answer = run(script, 448, cuda=ROOMY).printed(), ask("whatif", trace, "--image-side", 448)
+    assert answer["peak_allocated"] == pytest.approx(real, rel=0.01)
+
+
+def test_an_image_that_a_linear_layer_takes_in_whole_is_not_resized(write, trace):
+    script = write("""
+        from torch import nn
+        model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(8 * 30 * 30, 5)).cuda()
+        for _ in range(3):
+            model(torch.randn(10, 3, 32, 32, device="cuda")).sum().backward()
+    """)
+    run(script, trace=trace, cuda=ROOMY)
+    assert "its weights would change" in whyoom("whatif", trace, "--image-side", 64, status=2).stderr
