@@ -19,6 +19,7 @@ from whyoom._import_hook import when_imported
 from whyoom._virtual import patching
 
 _SAMPLED_VALUES = 32
+"""A tensor is compared by about this many of its values, and by its mean."""
 _numbers = itertools.count(1)
 
 
@@ -42,6 +43,8 @@ def after_torch(folder: Path, is_virtual: bool) -> None:
 
 
 class _Observer:
+    """Each public method is a wrapper for `patching.replace`."""
+
     def __init__(self, listing: Path, is_virtual: bool) -> None:
         self._listing, self._is_virtual, self._process = listing, is_virtual, os.getpid()
 
@@ -50,6 +53,8 @@ class _Observer:
             file.write(json.dumps(observation) + "\n")
 
     def _has_values(self, tensor: Any) -> bool:
+        """Whether it is a floating-point tensor of this process, with values that are not made
+        up."""
         import torch
 
         is_plain = (
@@ -77,7 +82,8 @@ class _Observer:
     def make_module(
         self, original: Callable[..., None], module: Any, *rest: Any, **more: Any
     ) -> None:
-        """Its weights are listed when it dies, or at exit. Reading them earlier would change the findings."""
+        """A module's weights are listed when it is freed, or at exit. Reading them any earlier
+        would count as a use, and change the findings."""
         original(module, *rest, **more)
         name = f"{type(module).__name__} (module {next(_numbers)})"
         weakref.finalize(
@@ -92,7 +98,8 @@ class _Observer:
     def log(
         self, original: Callable[..., None], logger: logging.Logger, record: logging.LogRecord
     ) -> None:
-        """Many programs give their results to `logging`, which writes among warnings and progress bars."""
+        """Lists messages apart from standard error, where they are mixed with warnings and progress
+        bars."""
         if record.levelno == logging.INFO and not self._is_virtual:
             with contextlib.suppress(TypeError, ValueError):  # `logging` forgives a bad format.
                 self._list(Logged=record.getMessage())

@@ -11,11 +11,14 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from whyoom import _native
+from whyoom._text import printable
 
 if TYPE_CHECKING:
     from whyoom._record.session import Session
 
+_LONGEST_MARK = 200
 _started: list[Recording] = []
+"""The recordings that have begun and not ended, the newest last."""
 
 
 class Recording:
@@ -48,7 +51,8 @@ class Recording:
         return self
 
     def _own_path(self) -> Path:
-        """A spawned process first runs its parent's script again, with the same call in it."""
+        """Chooses the trace's name. A spawned process first runs its parent's script again, with
+        the same path in it, so it gets a name of its own."""
         import multiprocessing
 
         if getattr(multiprocessing.current_process(), "_inheriting", False):
@@ -75,7 +79,8 @@ class Recording:
         self._report_if_uncaught()
 
     def _report_if_uncaught(self) -> None:
-        """At exit, which puts the report right under the traceback."""
+        """Prints the report if an OOM ended the program. At exit, it comes right under the
+        traceback."""
         from whyoom._record.endings import out_of_memory
 
         if out_of_memory(getattr(sys, "last_value", None)) and self.path.is_file():
@@ -140,4 +145,4 @@ def now(path: str | os.PathLike[str] | None = None) -> Recording:
 
 def mark(label: str) -> None:
     """Labels this moment on the timeline. It does nothing when nothing is being recorded."""
-    _native.add_mark(str(label)[:200].encode(errors="replace").decode())
+    _native.add_mark(printable(str(label)[:_LONGEST_MARK]))

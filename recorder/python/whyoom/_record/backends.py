@@ -15,19 +15,26 @@ from whyoom._record import cuda_allocator, native_hooks
 from whyoom._search import tensor_info
 
 HISTORY_ENTRIES = 500_000
-"""Far more than the half second between two drains brings."""
+"""The size of PyTorch's history. It is read twice a second, and a program adds far fewer
+meanwhile."""
 _CAN_CLEAR = (
     "clear_history" in inspect.signature(torch.cuda.memory._record_memory_history_impl).parameters
 )
+"""Whether the history can be emptied without switching it off, as in newer versions of torch."""
 _SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
+"""The functions through which a program switches the history on or off."""
 
 
 class Backend:
+    """A source of events. The session calls these methods at the moments that they describe."""
+
     origin: str
+    """The name of a `whyoom_trace::Origin`."""
     sees_reads = False
 
     def start(self, from_the_start: bool) -> None:
-        """The recording has begun, perhaps long after the program."""
+        """The recording has begun. Unless it is `from_the_start`, some tensors may exist
+        already."""
 
     def watch_cuda(self) -> None:
         """CUDA is initialized."""
@@ -37,17 +44,17 @@ class Backend:
         return True
 
     def counts_disagree(self) -> bool:
-        """Whether its totals are not torch's own."""
+        """Whether its totals of CUDA memory differ from those that torch reports."""
         return False
 
     def finish(self) -> None:
         """The recording is about to end."""
 
     def detach(self) -> None:
-        """The recording has ended, or this is a forked child."""
+        """Undoes the changes to Python and torch. This is called in a forked child too."""
 
     def stop(self) -> None:
-        """The recording has ended."""
+        """The recording has ended, and `detach` has been called."""
 
 
 class Hooks(Backend):
@@ -74,12 +81,16 @@ class Hooks(Backend):
 
 
 class History(Backend):
-    """PyTorch has one history. While the program uses it, it is left as the program has set it."""
+    """Reads PyTorch's own memory history, for where the native hooks do not work.
+
+    A process has only one history. While the program uses it for itself, whyoom leaves its settings
+    and its contents alone.
+    """
 
     origin = "History"
 
     def __init__(self) -> None:
-        self._is_programs = (
+        self._program_uses_it = (
             cuda_allocator.is_in_use() and getattr(torch._C, "_cuda_isHistoryEnabled", bool)()
         )
         self._is_switching = False
@@ -92,18 +103,21 @@ class History(Backend):
             setattr(torch._C, name, functools.partial(self._program_switches, switch))
 
     def _program_switches(self, switch: Callable[..., None], enabled: Any, *rest: Any) -> None:
+        """Stands in for each of `_SWITCHES`, to hand the history to the program and take it
+        back."""
         if self._is_switching:
             return switch(enabled, *rest)
-        if not (self._is_programs and enabled):
+        if not (self._program_uses_it and enabled):
             self._read()
             self._switch_off()
-        self._is_programs = True
+        self._program_uses_it = True
         switch(enabled, *rest)
-        self._is_programs = bool(enabled)
+        self._program_uses_it = bool(enabled)
         self.watch_cuda()
 
     @contextlib.contextmanager
     def _switching(self) -> Iterator[None]:
+        """Marks whyoom's own calls of `_SWITCHES`, which must not be taken for the program's."""
         self._is_switching = True
         try:
             yield
@@ -111,14 +125,14 @@ class History(Backend):
             self._is_switching = False
 
     def watch_cuda(self, **options: Any) -> None:
-        if not self._is_programs:
+        if not self._program_uses_it:
             with self._switching():
                 torch.cuda.memory._record_memory_history(
                     stacks="python", context="alloc", max_entries=HISTORY_ENTRIES, **options
                 )
 
     def _switch_off(self) -> None:
-        if not self._is_programs and cuda_allocator.is_in_use():
+        if not self._program_uses_it and cuda_allocator.is_in_use():
             with self._switching():
                 torch.cuda.memory._record_memory_history(enabled=None)
 
@@ -128,18 +142,20 @@ class History(Backend):
 
     def catch_up(self) -> bool:
         """Records the history since the last time, and clears it."""
-        if not self._is_programs and cuda_allocator.is_in_use():
+        if not self._program_uses_it and cuda_allocator.is_in_use():
             snapshot = torch.cuda.memory._snapshot()
-            if _CAN_CLEAR:  # Such a torch must be switched off on the thread that switched it on.
+            # A torch that can clear its history lets only the thread that switched it on switch it
+            # off, and this is another thread.
+            if _CAN_CLEAR:
                 self.watch_cuda(clear_history=True)
             else:
                 self._switch_off()
                 self.watch_cuda()
             _native.add_snapshot(pickle.dumps(snapshot))
-        return not self._is_programs
+        return not self._program_uses_it
 
     def finish(self) -> None:
-        if self._is_programs:
+        if self._program_uses_it:
             self._read()
 
     def detach(self) -> None:
@@ -151,6 +167,7 @@ class History(Backend):
 
 
 def choose(say: Callable[[str], None], obstacle: str | None) -> Backend:
+    """The native hooks, unless there is an `obstacle` to them or they find one."""
     if not (obstacle := obstacle or native_hooks.obstacle()):
         return Hooks()
     say(f"using {native_hooks.fallback(obstacle)}")
@@ -158,17 +175,20 @@ def choose(say: Callable[[str], None], obstacle: str | None) -> Backend:
 
 
 def add_present_cuda_state() -> None:
+    """Records the CUDA memory that was allocated before the recording began."""
     if cuda_allocator.is_in_use():
         _native.add_snapshot(pickle.dumps({"segments": torch.cuda.memory_snapshot()}))
 
 
 def _add_present_cpu_state() -> None:
+    """Records the CPU tensors that were allocated before the recording began."""
     tensors = _native.instances(torch.Tensor)
     with torch._C.DisableTorchFunction():
         plain = [tensor for tensor in tensors if tensor_info.is_plain(type(tensor))]
         for tensor in plain + [grad for grad in map(tensor_info.grad, plain) if grad is not None]:
             at = tensor_info.address(tensor)
-            # Storage that cannot be resized is NumPy's or a file's, and we would never see it freed.
+            # A storage that cannot be resized belongs to NumPy or to a file, so the hooks would
+            # never see it freed.
             if (
                 at
                 and at[1]

@@ -12,6 +12,7 @@ from whyoom._text import printable
 
 
 def is_in_use() -> bool:
+    """Whether CUDA is initialized, with PyTorch's own caching allocator."""
     return bool(is_initialized()) and torch.cuda.get_allocator_backend() == "native"
 
 
@@ -22,7 +23,7 @@ class CountCheck:
         self._agreed: set[int] = set()
 
     def fails(self) -> bool:
-        """It takes two looks, since another thread may be half way through an allocation."""
+        """They must disagree twice, since another thread may be half way through an allocation."""
         return self._disagrees() and self._disagrees()
 
     def _disagrees(self) -> bool:
@@ -36,8 +37,8 @@ class CountCheck:
         return False
 
 
-def tell_allocator() -> None:
-    """Its settings, its private pools and its limits, which the program may change at any time."""
+def record_settings() -> None:
+    """Records the allocator's settings, private pools and limits, which may change at any time."""
     if not is_in_use():
         return
     snapshot = torch.cuda.memory._snapshot()
@@ -56,14 +57,19 @@ def tell_allocator() -> None:
 
 
 def _in_effect(settings: dict[str, Any]) -> str:
-    """The text is that of the last call alone, and a later call leaves this one setting as it is."""
+    """The settings as text.
+
+    torch keeps only the text of the last call that changed them. But `expandable_segments` stays on
+    even if that call did not mention it.
+    """
     text = str(settings.get("PYTORCH_CUDA_ALLOC_CONF", ""))
-    is_unsaid = settings.get("expandable_segments") and "expandable_segments:True" not in text
-    return ",".join(filter(None, [text, "expandable_segments:True" if is_unsaid else ""]))
+    is_missing = settings.get("expandable_segments") and "expandable_segments:True" not in text
+    return ",".join(filter(None, [text, "expandable_segments:True" if is_missing else ""]))
 
 
-def tell_library_failure(error: BaseException) -> None:
-    """An OOM that did not pass through the caching allocator is known only by its exception."""
+def record_library_failure(error: BaseException) -> None:
+    """Records an OOM of CUDA's or of a library's, such as cuBLAS. It did not pass through the
+    caching allocator, so it is known only by its exception."""
     frames, at = [], error.__traceback__
     while at is not None:
         code = at.tb_frame.f_code

@@ -14,18 +14,19 @@ _MESSAGES = {
     "unable to allocate shared memory": "SharedMemoryFull",
     "is killed by signal: Killed": "WorkerKilled",
 }
-"""Parts of torch's RuntimeErrors."""
+"""Parts of the messages of torch's RuntimeErrors, and the `whyoom_trace::Ending` that each
+means."""
 _LIBRARY_RAN_OUT = re.compile(
     r"(CUDA( driver)?|HIP) error: out of memory|CU\w+_ALLOC(ATION)?_FAILED|Cuda failure 2? ?'out of memory'"
 )
 _LIBRARY_FAILED = re.compile(
     r"CU\w+_NOT_INITIALIZED|CUDNN_STATUS_INTERNAL_ERROR|unable to find an engine|find a valid cuDNN algorithm"
 )
-"""A full GPU gives these, but so do other causes."""
+"""A full GPU gives these errors, but so do other causes."""
 
 
 def _text(error: BaseException | None) -> str:
-    """Without calling a `__str__` of the program's."""
+    """A RuntimeError's message. `str(error)` could run a `__str__` of the program's."""
     words = error.args[:1] if isinstance(error, RuntimeError) else ()
     return "".join(word for word in words if type(word) is str)
 
@@ -49,11 +50,12 @@ def _lack_of_memory(error: BaseException | None) -> str | None:
 
 
 def out_of_memory(error: BaseException | None) -> str | None:
-    """The `whyoom_trace::Ending` of an error that is one, or that was raised from one."""
+    """If the error or its cause is a lack of memory, the name of its `whyoom_trace::Ending`."""
     return _lack_of_memory(error) or _lack_of_memory(error and error.__cause__)
 
 
 def ending(error: BaseException | None) -> dict[str, str]:
+    """The `whyoom_trace::End` of a recording that `error` ended, or with None, that finished."""
     if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
         return {"ending": "Finished"}
     if isinstance(error, KeyboardInterrupt):

@@ -13,8 +13,10 @@ def add_fact(kind: str, value: object) -> None:
 
 
 def of_path(path: Sequence[Part]) -> dict[str, object]:
+    """As the JSON of a `whyoom_trace::Path`."""
     return {"parts": [{"link": link, "name": name} for link, name in path]}
 
 
 def of_lines(lines: list[Line]) -> list[dict[str, object]]:
+    """As the JSON of a list of `whyoom_trace::SourceLine`."""
     return [{"file": file, "line": line, "source": source} for file, line, source in lines]

@@ -1,4 +1,4 @@
-"""Weighs the containers and arrays that a search has passed, by a sample of their items."""
+"""Estimates the host memory in the containers and arrays that a search has met, from samples."""
 
 import contextlib
 import sys
@@ -19,17 +19,20 @@ from whyoom._source.index import SourceIndex
 
 SMALLEST = 1 << 20
 MOST_HOLDERS = 8
+"""Only the largest holders are recorded, and none below `SMALLEST` bytes."""
 _LARGEST = 1 << 44
-"""All of them together stay within what a reader accepts."""
+"""An estimate is cut to this, so that their sum stays within what a trace's reader accepts."""
 _DEEPEST = 4
 _SAMPLED = 4
+"""Inside an item, this many entries of each container are measured, down to `_DEEPEST` levels."""
 _MOST_PARTS = 32
-"""Of one item. More than that is a program's machinery, and no record of data."""
+"""At most this many objects of one item are measured. An item with more is probably part of the
+program's machinery, and not data."""
 _CONTAINERS: tuple[Any, ...] = (list, tuple, set, frozenset)
 
 
 def holders(search: Search, sources: SourceIndex, deadline: float) -> list[dict[str, object]]:
-    """The largest, as `whyoom_trace::HostHolder`."""
+    """The largest containers, as the JSON of `whyoom_trace::HostHolder`."""
     weighed = []
     for holding, sample in sorted(search.containers, key=lambda pair: -(pair[0].length or 1)):
         if thread_time() > deadline:
@@ -51,19 +54,25 @@ def holders(search: Search, sources: SourceIndex, deadline: float) -> list[dict[
 
 
 def pinned_bytes() -> int | None:
+    """The page-locked host memory that torch has allocated, if this torch can tell."""
     has_figure = cuda_allocator.is_in_use() and hasattr(torch.cuda, "host_memory_stats")
     return torch.cuda.host_memory_stats().get("allocated_bytes.current") if has_figure else None
 
 
 def _mean_bytes(sample: list[Any]) -> float:
-    """What two of the items share does not grow with their number, and so does not count."""
+    """The size of an average item. An object that two items share is left out, since it does not
+    grow with their number."""
     parts = [part for item in sample for part in islice(_parts(item, 1.0, 0), _MOST_PARTS)]
     counts = Counter(key for key, _ in parts)
     return sum(size for key, size in parts if counts[key] == 1) / len(sample)
 
 
 def _parts(value: Any, times: float, depth: int) -> Iterator[tuple[int, float]]:
-    """The id and the bytes of each object in `value`. `times` others are taken to be like it."""
+    """The id and the bytes of each object in `value`.
+
+    `value` may be a sample that stands for several like it, and the bytes are multiplied by that
+    many `times`.
+    """
     kind = type(value)
     if is_atom(value) or kind is bytearray:
         yield id(value), times * sys.getsizeof(value)
@@ -75,6 +84,7 @@ def _parts(value: Any, times: float, depth: int) -> Iterator[tuple[int, float]]:
             yield from _parts(base, times, depth)
     elif issubclass(kind, torch.Tensor):
         at = tensor_info.address(value) if tensor_info.is_plain(kind) else None
+        # Only a CPU tensor that the hooks have not recorded. The others are in the trace already.
         if at and at[0] < 0 < at[1] and _native.is_unseen(at):
             yield at[1], times * tensor_info.visible_bytes(value)
     elif depth < _DEEPEST and not issubclass(kind, (type, type(sys), torch.nn.Module)):

@@ -26,7 +26,8 @@ def unseen_weights(search: Search) -> int:
 
 
 def unoptimized(search: Search, sources: SourceIndex, deadline: float) -> dict[str, object] | None:
-    """The parameters that a live graph leads to, and that nothing is seen to update."""
+    """Finds parameters that require gradients and are part of a live graph, though nothing is seen
+    to update them. Returns the JSON of `whyoom_trace::Unoptimized`."""
     strays = {
         id(parameter): (parameter, module)
         for parameter, module in search.parameters
@@ -47,7 +48,8 @@ def unoptimized(search: Search, sources: SourceIndex, deadline: float) -> dict[s
     ]
     common = os.path.commonprefix(paths)
     module = next(module for module in search.module_holdings if module.path == common)
-    # A graph's nodes are numbered in the order in which they were made, so inputs come first.
+    # Find the nodes that the other parameters' gradients need, since freezing would not free what
+    # those save. Nodes are numbered as they are made, so a node comes after its inputs.
     wanted = {
         edge
         for edge, leaf in zip(walk.leaf_ids, walk.leaves, strict=True)
@@ -71,7 +73,8 @@ def unoptimized(search: Search, sources: SourceIndex, deadline: float) -> dict[s
 
 
 def _may_be_updated(parameters: list[Any], search: Search) -> bool:
-    """By hand, by an optimizer that was not found, or through copies in higher precision."""
+    """Whether the parameters may be updated after all: by hand, by an optimizer that the search
+    missed, or through copies in a higher precision."""
     gradients = tensor_info.addresses(
         [one for one in map(tensor_info.grad, parameters) if one is not None]
     )
@@ -85,7 +88,7 @@ def _may_be_updated(parameters: list[Any], search: Search) -> bool:
 
 
 def checkpointing(search: Search, sources: SourceIndex) -> dict[str, object] | None:
-    """Of the modules that have been told to checkpoint."""
+    """Describes the modules that were told to checkpoint, as `whyoom_trace::Checkpointing`."""
     if not search.checkpointed:
         return None
     outermost, holding = min(search.checkpointed, key=lambda pair: len(pair[1].path))

@@ -13,7 +13,7 @@ from whyoom._search import stack_frames
 
 
 def fallback(obstacle: str) -> str:
-    """What is used in place of the hooks, and what it can see."""
+    """Tells the user what is used in place of the hooks, and what that can see."""
     sees = (
         "It leaves out CPU tensors, shapes, modules, operators and exact block sizes."
         if torch.cuda._is_compiled()
@@ -41,7 +41,8 @@ def obstacle() -> str | None:
 
 @functools.cache
 def sees_reads() -> bool:
-    """Whether the hooks, once installed, can find an operator's arguments in this torch."""
+    """Whether the hooks can find an operator's arguments in this torch, and so see which blocks it
+    reads. They learn where those are from one known call. See `sys/hooks/arguments.rs`."""
     with torch._C.DisableTorchFunction():
         tensor = torch.empty(7, 13, device="cpu")
         addresses = tensor._cdata, tensor.untyped_storage()._cdata, tensor.data_ptr()
@@ -49,6 +50,7 @@ def sees_reads() -> bool:
 
 
 def _prepare_frames() -> None:
+    """Lets the hooks read this Python's frames, and checks that they read this very one rightly."""
     if sys.implementation.name != "cpython" or hasattr(sys, "gettotalrefcount"):
         raise RuntimeError("this is not a release build of CPython")
 

@@ -1,7 +1,8 @@
 """What the recorder does at a safe point: search for holders, and sample graphs and inputs.
 
-It runs on a thread of its own while the program's waits, and within a time budget. Clocks and the
-like are imported by name, so that the program's mocks do not replace them.
+A safe point is a moment between two of the program's bytecodes. This code then runs on a thread of
+its own while the program's thread waits, within a time budget. Clocks and the like are imported by
+name, so that the program's mocks do not replace them.
 """
 
 import sys
@@ -28,14 +29,17 @@ from whyoom._source.index import SourceIndex, checksum, source_line
 from whyoom._text import printable
 
 ALLOWANCE = 1.0
-"""Seconds that searching may take beyond its share of the run: once before the first call of a model,
-and once after. All are CPU time, so that a busy machine finds the same holders."""
+"""Searching may take `SHARE` of the run's time, and this many seconds more: once before the model
+is first called, and once after. All budgets are CPU time, so that a busy machine finds the same
+holders."""
 SHARE = 0.02
 USUAL_SEARCH = 0.05
+"""Seconds for each part of a search at any other time than an OOM or the end."""
 PAUSE = 0.12
-"""Seconds after which a usual search begins nothing more, so that it ends within a quarter of one."""
+"""After this many seconds a usual search starts no new part, so that it holds the program up for
+less than a quarter of a second."""
 WEIGHING = 0.005
-"""Seconds more, for the host's containers. The longest come first."""
+"""Extra seconds for estimating the size of containers on the host, the longest first."""
 THOROUGH_SEARCH = 1.5
 """Seconds for a search at an OOM or at the end."""
 MOMENT_SEARCH = 0.5
@@ -43,6 +47,11 @@ MOMENT_SEARCH = 0.5
 THOROUGH_OOMS = 3
 """A batch-size finder may catch hundreds of OOMs. Later ones get a usual search."""
 MOST_OTHERS = 8
+"""`whyoom.now()` lists at most this many other variables that share a holder's memory."""
+MOST_FACTS = 50_000
+"""Facts that are recorded only once each, such as names, stop at this many."""
+WIDEN_AGAIN_AT = 4
+"""Every library is searched again only if this many times as much memory has no holder."""
 
 _HOST = printable(node())
 _groups: Any = getattr(distributed, "distributed_c10d", None)
@@ -50,6 +59,8 @@ _Then = Callable[[], None] | None
 
 
 class Owner(Protocol):
+    """The session, as far as the probe needs it."""
+
     def before_searching(self) -> bool:
         """Returns whether to go on."""
 
@@ -64,7 +75,7 @@ class Probe:
     def __init__(self, owner: Owner) -> None:
         self._owner = owner
         self.error: BaseException | None = None
-        """During the last search: what ended the recording."""
+        """The exception that ended the recording. It is set only during the final search."""
         self._started = _native.millis()
         self._spent = 0.0
         self._until = inf
@@ -79,18 +90,24 @@ class Probe:
         self.workers = Workers(self._started, self._sources)
 
     def has_died(self) -> bool:
-        """Whether `sys.last_traceback` is new. One that the program ran on after was handled."""
+        """Whether an uncaught exception has ended the program.
+
+        A console or a test runner sets `sys.last_traceback` too, and goes on. So a traceback does
+        not count if the main program was seen running after it.
+        """
         return id(getattr(sys, "last_traceback", None)) not in (self._survived, id(None))
 
     def __call__(self, occasion: str, detail: Any) -> _Then:
-        """Returns what the program's own thread is to call next."""
+        """`occasion` is the name of a `whyoom_trace::Occasion`, or `Inputs` for a sample of the
+        model's inputs, or `Enough` once `--steps` have run. Returns what the program's own thread
+        is to call next."""
         if occasion == "Enough":
             return self._owner.end_program
         if lock_held():  # The program is importing, and torch's own functions may import too.
             return None
         start = thread_time()
-        # A collection in the middle would free memory that the program's own would have freed
-        # later, and ours are the only objects that could set one off.
+        # The search's own objects could set a garbage collection off, which would free the
+        # program's memory earlier than it would be freed without whyoom.
         collecting = isenabled()
         disable()
         try:
@@ -111,6 +128,7 @@ class Probe:
         return None
 
     def _left(self, seconds: float) -> float:
+        """`seconds`, or less if the current search is about to reach its time limit."""
         return max(min(seconds, self._until - thread_time()), 0)
 
     def _deadline(self, seconds: float) -> float:
@@ -131,7 +149,7 @@ class Probe:
         failed = getattr(sys, "last_traceback", None) if self.has_died() else None
         for error in filter(None, map(endings.library_ran_out, [self.error, *roots.handled()])):
             if self._is_new(("Failure", id(error), error.args[0])):
-                cuda_allocator.tell_library_failure(error)
+                cuda_allocator.record_library_failure(error)
                 failed = failed or error.__traceback__
                 occasion = occasion if occasion == "End" else "OutOfMemory"
         self._ooms += occasion == "OutOfMemory"
@@ -147,7 +165,7 @@ class Probe:
             self._report(occasion, search, *attribution.fill([search], seconds))
             return
         if thorough:
-            cuda_allocator.tell_allocator()
+            cuda_allocator.record_settings()
         if occasion == "Backward":
             samples.report_graph(detail, start + USUAL_SEARCH)
         self._sources.read_files(self._deadline(seconds), thorough)
@@ -162,6 +180,7 @@ class Probe:
             self._tell_models(search, thread_time() + seconds)
 
     def _search_moment(self) -> None:
+        """The one search of `whyoom.now()`."""
         self._is_moment = True
         for file in roots.cells():
             self._sources.add_file(file)
@@ -180,11 +199,12 @@ class Probe:
     def _widen(
         self, occasion: str, search: Search, seconds: float, thorough: bool
     ) -> tuple[list[Holding], bool]:
-        """While much memory has no holder, searches further: in new garbage, which is quick, and
-        if it is `thorough`, in older garbage and every library's globals."""
+        """Works out what the search's paths hold, and searches further while much memory has no
+        holder: in new garbage, which is quick, and if `thorough`, in older garbage and every
+        library's globals."""
         holdings, finished = attribution.fill([search], seconds)
         if occasion != "OutOfMemory" and _is_building_model():
-            return holdings, finished  # Its new layers are on the interpreter's stack.
+            return holdings, finished  # The layers so far are in no variable yet, which is no leak.
         is_wanted = not tensor_info.may_read_saved() or attribution.unexplained(holdings)
         if search.being_built and is_wanted and self._left(seconds) == seconds:
             # Such a list is on the interpreter's stack, and in no variable.
@@ -198,7 +218,7 @@ class Probe:
             if in_garbage.tensors:
                 holdings, finished = attribution.fill([search, in_garbage], seconds)
         unexplained = attribution.unexplained(holdings) if finished and thorough else 0
-        if unexplained > 4 * self._widened_at:
+        if unexplained > WIDEN_AGAIN_AT * self._widened_at:
             self._widened_at = unexplained
             in_garbage = garbage.search(2, self._deadline(seconds), garbage.THOROUGH)
             search.deadline = self._deadline(seconds)
@@ -218,7 +238,8 @@ class Probe:
         _native.add_search(occasion, finished, holdings)
 
     def _is_new(self, key: object) -> bool:
-        new = key not in self._told and len(self._told) < 50_000
+        """True only the first time for each key, so that each fact is recorded once."""
+        new = key not in self._told and len(self._told) < MOST_FACTS
         if new:
             self._told.add(key)
         return new
@@ -247,6 +268,8 @@ class Probe:
                 add_fact("Cell", {"file": file, "number": number})
 
     def _membership(self) -> dict[str, object]:
+        """This process's place in a distributed job. torch's process group wins over the
+        environment."""
         place = self._place
         if distributed.is_available() and _groups.is_initialized():
             place = _groups.get_rank(), _groups.get_world_size()
@@ -279,6 +302,8 @@ class Probe:
             add_fact("Checksum", {"file": file, "crc32": crc32})
 
     def _read_sources(self) -> None:
+        """Records the source of the user's lines that have appeared in stacks since the last
+        time."""
         for file, line in _native.take_unread_lines():
             self._sources.ran.add((file, line))
             self._sources.add_file(file)

@@ -13,7 +13,8 @@ _MOST_INPUTS = 8
 
 
 def report_inputs() -> None:
-    """The tensors among the outermost module call's arguments, or in a record that is one."""
+    """Records the tensors that the outermost module was called with, also inside a list or a
+    dict."""
     if call := next(
         (frame for frame in stack_frames.running() if frame.f_code is _MODULE_CALL), None
     ):
@@ -38,6 +39,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 def report_graph(roots: Any, deadline: float) -> None:
+    """Records the nodes of the graph under `roots`, and what each has saved."""
     walk = tensor_info.GraphWalk(deadline)
     tensors = [root for root in roots if issubclass(type(root), torch.Tensor)]
     nodes = [node for root in tensors for node in walk.nodes(tensor_info.grad_fn(root))]

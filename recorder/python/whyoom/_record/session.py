@@ -24,6 +24,8 @@ def say(message: str) -> None:
 
 
 class Session:
+    """Owns the backend and the probe. `Probe` calls the methods of its `Owner` protocol here."""
+
     current: "Session | None" = None
 
     def __init__(
@@ -41,6 +43,7 @@ class Session:
         self.path: Path = path
         self._capacity, self._steps, self._ends_when_settled = capacity, steps, ends_when_settled
         self.before_stopping: Callable[[bool], None] = lambda is_early: None
+        """A rehearsal sets this. It is told whether whyoom itself is ending the program."""
         self._is_worker = self._is_ready = self._sees_cuda = False
         try:
             self._start(from_the_start)
@@ -76,6 +79,7 @@ class Session:
             say(f"CUDA memory is not recorded, because {error}.")
 
     def before_searching(self) -> bool:
+        """Brings the trace up to date, and returns whether a search makes sense now."""
         if get_worker_info() is not None and not self._is_worker:
             # A spawned DataLoader worker. Like a forked one, it gets no trace.
             self._is_worker = True
@@ -86,7 +90,8 @@ class Session:
         return self._is_ready and self._sees_cuda and self._backend.counts_disagree()
 
     def fall_back(self) -> None:
-        """Begins again, without the hooks. They are checked so early that little is lost."""
+        """Restarts the recording without the hooks. They are checked so early that little is
+        lost."""
         self._is_ready = False
         self.stop()
         try:
@@ -95,6 +100,7 @@ class Session:
             say(f"not recording, because of {error!r}. The program goes on.")
 
     def end_program(self) -> None:
+        """The program has run the steps that were asked for."""
         self.stop(is_early=True)
         if self._ends_when_settled:
             say("ending the rehearsal here. `--steps all` lets the program finish.")
@@ -120,12 +126,14 @@ class Session:
         return getattr(sys, "last_value", None) if self.probe.has_died() else None
 
     def detach(self) -> None:
+        """Undoes the changes to torch, and leaves the trace's file alone."""
         Session.current = None
         torch.autograd.Variable._execution_engine = self._engine
         self._backend.detach()
 
 
 def _forget_parents_session() -> None:
+    """A forked child records nothing."""
     if Session.current is not None:
         Session.current.probe.workers.after_fork()
         Session.current.detach()
@@ -136,7 +144,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def _watched(engine: Any) -> Any:
-    """An engine of the same type, which torch.compile checks, that tells us of each backward."""
+    """An autograd engine that tells the recorder of each backward call. It is a subclass of the
+    original's type, because torch.compile checks that."""
     hook = _native.BackwardHook(engine.run_backward)
     return type("Engine", (type(engine),), {"run_backward": hook})()
 
@@ -147,6 +156,7 @@ def _observe_ooms() -> None:
 
 
 def _environment(origin: str, capacity: int | None) -> dict[str, object]:
+    """The JSON of `whyoom_trace::Environment`. Sharing removes the `private` names from a trace."""
     try:
         private = [getpass.getuser()]
     except (KeyError, OSError):  # A container's user may have no name.

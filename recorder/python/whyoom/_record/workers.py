@@ -1,6 +1,7 @@
 """Searches the dataset inside a forked DataLoader worker, which has no recording of its own.
 
-A thread there leaves what it finds in memory that it shares with its parent.
+A thread in the worker writes what it finds to memory that is shared with the parent, and the
+parent's recorder copies it into the trace.
 """
 
 import contextlib
@@ -25,14 +26,18 @@ from whyoom._source.target import Target
 
 SLOTS = 8
 SLOT_BYTES = 1 << 16
+"""The shared memory has `SLOTS` slots of this size. A worker's process id chooses its slot."""
 KEPT_SEARCHES = 8
-SECONDS = 0.05
-"""For one search."""
+"""A slot holds this many earlier results beside the latest, since the parent reads only rarely."""
+SEARCH_SECONDS = 0.05
 FIRST_WAIT = 0.02
-PATIENCE = 50
-"""A search waits for at least this many times what the last one took, once the first
-ones have taken `FIRST_SEARCHES` seconds. So a short run has enough of them."""
+"""Seconds before the first search. Each wait is `WAIT_GROWTH` times the last, up to
+`LONGEST_WAIT`."""
+WAIT_PER_SEARCH_TIME = 50
+"""Before each search, the thread waits at least this many times as long as the last one took. That
+holds only once it has used `FIRST_SEARCHES` seconds, so that a short run gets enough searches."""
 FIRST_SEARCHES = 0.15
+WAIT_GROWTH = 1.3
 LONGEST_WAIT = 30
 
 _STARTS_WORKERS = _MultiProcessingDataLoaderIter.__init__.__code__
@@ -44,17 +49,18 @@ class Workers:
         self._shared = mmap.mmap(-1, SLOTS * SLOT_BYTES)
 
     def searches(self) -> Iterator[dict[str, Any]]:
-        """The latest of each worker, as `whyoom_trace::HostSearch`."""
+        """The latest searches of each worker, as the JSON of `whyoom_trace::HostSearch`."""
         for start in range(0, len(self._shared), SLOT_BYTES):
             with contextlib.suppress(ValueError):  # It is empty, or being written.
                 yield from loads(self._shared[start : self._shared.find(b"\0", start)])
 
     def after_fork(self) -> None:
+        """In a forked child: starts searching, if a DataLoader has forked it."""
         if any(frame.f_code is _STARTS_WORKERS for frame in stack_frames.running()):
             threading.Thread(target=self._watch, name="whyoom", daemon=True).start()
 
     def _watch(self) -> None:
-        """A loader's workers are alike, so the first stands for all."""
+        """Searches again and again. A loader's workers are alike, so only the first does this."""
         wait, found = FIRST_WAIT, list[dict[str, object]]()
         while (worker := torch.utils.data.get_worker_info()) is None or worker.id == 0:
             sleep(wait)
@@ -65,19 +71,19 @@ class Workers:
                 text = dumps(found).encode()[: SLOT_BYTES - 1] + b"\0"
                 at = os.getpid() % SLOTS * SLOT_BYTES
                 self._shared[at : at + len(text)] = text
-            rest = PATIENCE * (thread_time() - start) if start > FIRST_SEARCHES else 0
-            wait = min(max(1.3 * wait, rest), LONGEST_WAIT)
+            rest = WAIT_PER_SEARCH_TIME * (thread_time() - start) if start > FIRST_SEARCHES else 0
+            wait = min(max(WAIT_GROWTH * wait, rest), LONGEST_WAIT)
 
     def _search(self, worker: Any) -> dict[str, object]:
-        search = Search(thread_time() + SECONDS)
+        search = Search(thread_time() + SEARCH_SECONDS)
         search.add_variable(worker.dataset, path(("Root", "dataset")), Target("dataset", file=""))
         search.run()
         for file in search.files:
             self._sources.add_file(file)
-        self._sources.read_files(thread_time() + SECONDS, thorough=False)
+        self._sources.read_files(thread_time() + SEARCH_SECONDS, thorough=False)
         return {
             "millis": max(_native.millis() - self._started, 0),
             "worker": os.getpid(),
             "workers": worker.num_workers,
-            "holders": host_memory.holders(search, self._sources, thread_time() + SECONDS),
+            "holders": host_memory.holders(search, self._sources, thread_time() + SEARCH_SECONDS),
         }

@@ -1,4 +1,4 @@
-"""Works out what each path that a search has found holds, directly and through graphs."""
+"""Works out which memory each path of a search holds, directly and through autograd graphs."""
 
 from time import thread_time
 
@@ -9,10 +9,16 @@ from whyoom._search.search import Search
 
 UNEXPLAINED_SHARE = 0.25
 SMALLEST_UNEXPLAINED = 1 << 20
+"""Memory with no holder is worth a wider search once it is more than both this many bytes, and the
+share above of all that is alive."""
 
 
 def fill(searches: list[Search], seconds: float) -> tuple[list[Holding], bool]:
-    """The holdings, and whether there was time for it all."""
+    """Fills in what each path holds. Returns the holdings, and whether all was done in time.
+
+    `seconds` is the time for walking graphs. A block counts for the first holding that has it, so
+    parameters are put first, and holdings with no particular role last.
+    """
     found = [pair for search in searches for pair in search.tensors]
     holdings = list(dict.fromkeys(holding for _, holding in found))
     for holding in holdings:
@@ -27,7 +33,8 @@ def fill(searches: list[Search], seconds: float) -> tuple[list[Holding], bool]:
             and (node := tensor_info.grad_fn(tensor)) is not None
         ):
             roots.append((node._sequence_nr(), node, holding))
-    # The oldest tensor claims a shared graph: `hidden` holds the chain, not the output after it.
+    # Where graphs overlap, the oldest tensor is blamed for the shared part. So a recurrent
+    # network's chain of steps goes to `hidden`, and not to the output that was computed from it.
     walk, owners = tensor_info.GraphWalk(thread_time() + seconds), dict[int, Holding]()
     for _, root, holding in sorted(roots, key=lambda root: root[0]):
         known_leaves, edges = len(walk.leaves), [id(root)]
@@ -47,9 +54,9 @@ def fill(searches: list[Search], seconds: float) -> tuple[list[Holding], bool]:
 
 
 def unexplained(holdings: list[Holding]) -> int:
-    """The bytes that none of `holdings` has, if they are much of what is alive."""
+    """The bytes alive that none of `holdings` accounts for, or 0 if those are too few to matter."""
     if not tensor_info.may_read_saved() and any(holding.nodes for holding in holdings):
-        return 0  # Those graphs may hold all of it.
+        return 0  # What these graphs have saved cannot be read now, and may be all the rest.
     alive, rest = _native.unexplained_bytes(
         [at for one in holdings for at in one.direct + one.saved]
     )

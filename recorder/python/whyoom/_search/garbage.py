@@ -13,14 +13,21 @@ from whyoom._source.target import Target
 
 USUAL = (100_000, 4_000)
 THOROUGH = (900_000, 30_000)
-"""How many of the heap's newest objects are looked at, and how many of them may be garbage."""
+"""Each is how many of the heap's newest objects to look at, and how many of them to return as
+garbage. They keep a search's time the same in a heap of any size."""
+_RECORD_FIELDS = 16
+"""An item of a list is looked into this far for a tensor."""
 
 
 def unowned_lists() -> list[list[Any]]:
-    """New lists of tensors, or of records with one, that no object refers to."""
+    """New lists of tensors, or of records with a tensor, that no object refers to.
+
+    The list that a comprehension is still building is one, since only the interpreter's stack has
+    it.
+    """
 
     def has_tensor(item: object) -> bool:
-        parts = (item, *_native.referents(item)[:16], *attributes(item).values())
+        parts = (item, *_native.referents(item)[:_RECORD_FIELDS], *attributes(item).values())
         return any(issubclass(type(part), torch.Tensor) for part in parts)
 
     lists = _native.unowned_lists(USUAL[0])[: USUAL[1]]
@@ -28,7 +35,7 @@ def unowned_lists() -> list[list[Any]]:
 
 
 def _on_cycles(garbage: dict[int, Any]) -> list[Any]:
-    """Strips the objects that only hang off a cycle."""
+    """The garbage that is on a cycle or leads to one. What merely hangs off a cycle is left out."""
     children = {
         key: garbage.keys() & map(id, _native.referents(item)) for key, item in garbage.items()
     }
@@ -47,7 +54,11 @@ def _on_cycles(garbage: dict[int, Any]) -> list[Any]:
 
 
 def search(generation: int, deadline: float, bounds: tuple[int, int] = USUAL) -> Search:
-    """Searches from each cycle's most telling member: a function, a frame, or else an object."""
+    """Finds the tensors that only reference cycles keep alive, in `generation` or a younger one.
+
+    A path starts at the member of its cycle that says most to the user: one of their functions, or
+    else a frame or an object with an attribute that closes the cycle, or else any object.
+    """
     garbage = {id(one): one for one in _native.garbage(torch.Tensor, generation, bounds)}
     found = Search(deadline, within=garbage)
     members = _on_cycles(garbage)

@@ -1,6 +1,7 @@
 """Reads the program's objects without running any of its code.
 
-Types are told by `type()`, and containers and attributes are read through the built-in classes.
+`isinstance`, `getattr` and iteration could all call a method of the program's. So types are tested
+with `type()`, and containers and attributes are read through the built-in classes.
 """
 
 import contextlib
@@ -17,12 +18,18 @@ from whyoom._search import tensor_info
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, types.CodeType, torch.dtype,
           torch.device, torch.Size, types.BuiltinFunctionType}  # fmt: skip
 _ATOM_IDS = {id(kind) for kind in _ATOMS}
+"""An atom is a value that cannot lead to a tensor. Hashing a class could run its metaclass's
+code."""
 _RECORD_FIELDS = 64
+"""`is_flat` looks at this many fields of a record."""
+_INNER_ITEMS = 4
+"""And at this many items of each list in the record."""
 MOST_ITEMS = 20_000
-"""Of one container. The newest are taken, since those are what a leak adds."""
+"""At most this many items of one container are searched: the newest, since a leak adds those."""
 
 
 def attributes(value: object) -> dict[str, Any]:
+    """A copy of the object's `__dict__`, or an empty one if it has none that can be read safely."""
     descriptor = tensor_info.class_attribute(type(value), "__dict__")
     if type(descriptor) not in (types.GetSetDescriptorType, types.MemberDescriptorType):
         return {}
@@ -49,13 +56,13 @@ def is_array(value: object) -> bool:
 
 
 def array_base(array: object) -> object:
-    """What owns the memory of a NumPy array, unless it does so itself."""
+    """The object that owns a NumPy array's memory, or None if the array owns it."""
     return sys.modules["numpy"].ndarray.base.__get__(array)
 
 
 def is_flat(value: Any, depth: int = 2) -> bool:
-    """Whether it is an atom, or a record of atoms and of lists that start with some."""
-    most = _RECORD_FIELDS if depth == 2 else 4
+    """Whether a value looks like plain data: an atom, or a record of atoms and lists of atoms."""
+    most = _RECORD_FIELDS if depth == 2 else _INNER_ITEMS
     if type(value) is dict:
         value = tuple(islice(value.values(), most))
     if depth and (type(value) is tuple or type(value) is list):
@@ -64,6 +71,7 @@ def is_flat(value: Any, depth: int = 2) -> bool:
 
 
 def is_empty(value: Any) -> bool:
+    """Whether it is an empty dictionary or set, as most of a module's tables of hooks are."""
     return (
         dict.__len__(value) == 0
         if issubclass(type(value), dict)
@@ -82,12 +90,14 @@ def file_of(module: object) -> str:
 
 
 def is_users(module: object) -> bool:
+    """Whether a Python module is the user's own, and not a library's."""
     if module is sys.modules.get("__main__"):  # A notebook's has no file.
         return True
     return (file := file_of(module)) != "" and not _native.is_library(file)
 
 
 def members(found: dict[str, Any], name: str) -> list[tuple[Any, Any]]:
+    """The items of the dictionary `found[name]`, such as a module's `_parameters`, but for None."""
     table = found.get(name)
     if not issubclass(type(table), dict):
         return []
@@ -95,7 +105,7 @@ def members(found: dict[str, Any], name: str) -> list[tuple[Any, Any]]:
 
 
 def slots(value: object) -> list[tuple[str, Any]]:
-    """Those of all its classes, under the names that their descriptors have."""
+    """The name and the value of each slot that is set, in the object's class and all its bases."""
     found = []
     for base in type.__dict__["__mro__"].__get__(type(value)):
         namespace = type.__dict__["__dict__"].__get__(base)

@@ -9,8 +9,9 @@ from whyoom._source.target import Line, Target
 from whyoom._text import printable
 
 Part = tuple[str, str]
-"""The name of a `whyoom_trace::Link`, and the program's name that it leads to."""
+"""One step of a path: the name of a `whyoom_trace::Link`, and the name that it leads to."""
 Path = tuple[Part, ...]
+"""For example, `history[*]` is `(("Root", "history"), ("Items", ""))`."""
 EVERY_ITEM = ("Items", "")
 _LONGEST_NAME = 100
 
@@ -21,30 +22,49 @@ class Holding:
 
     path: Path
     target: Target | None = None
+    """The name that the source would write to, in order to change what is held."""
     kind: str = "Other"
+    """The name of a `whyoom_trace::TensorKind`, such as `Gradient`."""
     unreachable: bool = False
+    """The path starts in garbage, which only a reference cycle keeps alive."""
     depth: int = 0
     length: int | None = None
     max_length: int | None = None
+    """The length of the longest container on the path, and its bound if it is a deque."""
     container: int | None = None
     """The id of the first container on the path, which other variables may also name."""
     root_parts: int = 0
-    """Inside a module: how many parts lead to the outermost one."""
+    """On a path into a model: how many of its parts lead to the outermost module."""
     direct: list[Address] = field(default_factory=list)
+    """The storages of the tensors at the end of the path. `attribution.fill` sets this and the next
+    four."""
     saved: list[Address] = field(default_factory=list)
+    """The storages that those tensors' autograd graphs keep."""
     visible_bytes: int = 0
+    """The size of the tensors' own elements. For a view, that may be far less than its storage."""
     nodes: int = 0
+    """How many graph nodes they keep."""
     oldest_node: int | None = None
+    """The lowest of those nodes' sequence numbers."""
     writes: list[Line] = field(default_factory=list)
+    """The source lines that write to `target`, the likeliest first."""
     feeds_backward: bool = False
+    """The source shows that its values reach a backward call."""
     others: list[Path] = field(default_factory=list)
+    """Other variables that hold some of the same memory."""
     _children: dict[tuple[Part, str], Holding] = field(default_factory=dict)
 
     def child(self, part: Part, target: Target | None = None, kind: str = "") -> Holding:
-        """The path one part on. Inside a container or a cycle, that stays the thing to change."""
+        """The holding one step further on.
+
+        Inside a container or a cycle, `target` stays the container or the cycle, since that is what
+        the user would have to change.
+        """
         found = self._children.get((part, kind))
         if found is None:
-            if part[0] == "Attribute" and self.path[-1] == part:  # A linked list.
+            if (
+                part[0] == "Attribute" and self.path[-1] == part
+            ):  # Shortens a linked list's `a.next.next`.
                 return self
             inside = self.container is not None or self.unreachable
             found = self._children[part, kind] = Holding(
@@ -68,10 +88,12 @@ class Holding:
         return self.path[: 2 if self.path[1:2] and self.path[1][0] == "Local" else 1]
 
     def keyed(self, key: str) -> Holding:
+        """The holding for one entry of a dictionary."""
         old = self.target
         return self.child(("Key", key), old and old._replace(key=key))
 
     def items(self, container: object, length: int, max_length: int | None = None) -> Holding:
+        """The holding that all the items of `container` share."""
         found = self.child(EVERY_ITEM)
         if found.container is None:
             found.container = id(container)
@@ -80,6 +102,7 @@ class Holding:
         return found
 
     def of_kind(self, part: Part, kind: str) -> Holding:
+        """The holding for tensors that torch manages, to which no line of the user's writes."""
         found = self.child(part, kind=kind)
         if found.container is None:
             found.target = None

@@ -1,4 +1,5 @@
-"""Where a search starts, in the order that gives each tensor the name that the user knows best."""
+"""Where a search starts. A tensor is named after the first root that reaches it, so the roots come
+in order of how well the user knows them."""
 
 import sys
 import traceback
@@ -14,6 +15,7 @@ from whyoom._source.index import SourceIndex
 from whyoom._source.target import Target
 
 MOST_LIBRARY_FRAMES = 64
+"""Only the innermost frames are searched, which bounds the time in a deep stack."""
 
 
 def shell() -> dict[str, Any]:
@@ -35,7 +37,12 @@ def handled() -> list[BaseException | None]:
 
 
 def search_all(search: Search, sources: SourceIndex, failed: TracebackType | None) -> None:
-    """The frames of the exception that the program has just `failed` with count as running."""
+    """Searches from the user's variables, then a notebook's results, then libraries' frames, and
+    last tracebacks.
+
+    `failed` is the traceback of an error that has just ended the program. Its frames count as
+    running.
+    """
     last = getattr(sys, "last_traceback", None)
     frames = [frame for frame, _ in traceback.walk_tb(failed)]
     frames += stack_frames.running()
@@ -53,8 +60,8 @@ def search_all(search: Search, sources: SourceIndex, failed: TracebackType | Non
         search.add(result, Holding(path(("Output", str(number)))))
     search.run()
     module = Holding(path(("Root", "sys")))
-    search.add(last, module.attribute("last_traceback"))  # Before a shell's own name for it.
-    # Further out than the user's own cell, there is only the notebook's machinery.
+    search.add(last, module.attribute("last_traceback"))  # This name wins over IPython's.
+    # The frames outside the user's own cell are only the notebook's machinery.
     cell = next(
         (at for at, frame in enumerate(frames) if frame.f_globals is notebook.get("user_ns")), 0
     )
@@ -69,6 +76,7 @@ def search_all(search: Search, sources: SourceIndex, failed: TracebackType | Non
 
 
 def _being_built(frame: FrameType, sources: SourceIndex) -> tuple[Path, Target] | None:
+    """If the frame is inside a list comprehension: the variable that will get the list."""
     code = frame.f_code
     name = sources.list_being_built(code.co_filename, frame.f_lineno)
     if name is None:

@@ -166,7 +166,7 @@ class Search(Traversal):
 
 
 def _kind_of_parameter(parameter: Any) -> str:
-    """The name of a `whyoom_trace::HolderKind`."""
+    """The name of a `whyoom_trace::TensorKind`."""
     sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     if any(
         "float" not in (name := tensor_info.dtype(part)) and "complex" not in name

@@ -8,8 +8,8 @@ from types import CellType, CodeType, FrameType
 
 from whyoom import _native
 
-OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep + "_"
-"""How the names of our own files start. The demo script's does not."""
+_OUR_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep + "_"
+"""The start of the path of each of whyoom's private modules. `demo.py` counts as the user's."""
 
 
 def slot_names(code: CodeType) -> tuple[str, ...]:
@@ -40,13 +40,16 @@ def cell_contents(cell: CellType) -> object:
 
 
 def running() -> list[FrameType]:
-    """Each thread's frames, outermost first. Ours are left out: a frame that held itself would be a
-    cycle, and keep its callers' tensors alive."""
+    """The frames of every thread, outermost first.
+
+    whyoom's own are left out. This list is a variable of one of them, which would make a reference
+    cycle, and keep the callers' tensors alive.
+    """
     return [
         frame
         for top in sys._current_frames().values()
         for frame in _stack(top)
-        if not frame.f_code.co_filename.startswith(OURS)
+        if not frame.f_code.co_filename.startswith(_OUR_FILES)
     ]
 
 

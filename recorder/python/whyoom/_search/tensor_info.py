@@ -27,11 +27,14 @@ _SPARSE_PARTS = {
         (torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")
     ),
 }
+_CHECK_CLOCK_EVERY = 64
+"""Reading the clock takes a system call, so a walk does it only after this many nodes."""
 READS_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
+"""Whether this torch shows a node's saved tensors without unpacking them. Old ones do not."""
 
 
 def may_read_saved() -> bool:
-    """Not while backward, on another thread, may free them in the middle of the reading."""
+    """Whether saved tensors can be read now. A backward pass on another thread could free them."""
     return READS_SAVED and not _native.backward_is_running()
 
 
@@ -50,7 +53,8 @@ def is_plain(kind: type) -> bool:
 
 
 def address(tensor: Any) -> Address | None:
-    # Not untyped_storage(): that gives the storage a Python object, which changes how it is freed.
+    """Where the tensor's storage starts, by which the recorder knows its block."""
+    # `untyped_storage()` would give the storage a Python object, which changes how it is freed.
     try:
         start = _Base.data_ptr(tensor) - _Base.storage_offset(tensor) * _Base.element_size(tensor)
         return _Base.get_device(tensor), max(start, 0)
@@ -96,7 +100,8 @@ def visible_bytes(tensor: Any) -> int:
 
 
 def _may_be_stale(tensor: Any) -> bool:
-    """Asked for its node, a view whose base was changed in place makes a new one, or raises."""
+    """Whether it is a view that has been changed in place. Reading the `grad_fn` of such a view
+    would create a new node, or raise."""
     is_view = _Base._is_view(tensor) and not _Base.is_inference(tensor)
     return bool(is_view and _Base._version.__get__(tensor) > 0)
 
@@ -106,7 +111,7 @@ def grad_fn(tensor: Any) -> Any:
 
 
 def grad(tensor: Any) -> Any:
-    """A leaf's gradient. Asking any other tensor would print a warning."""
+    """A leaf's gradient. None for any other tensor, since asking that one would print a warning."""
     is_leaf = not _may_be_stale(tensor) and _Base.is_leaf.__get__(tensor)
     return _Base.grad.__get__(tensor) if is_leaf and not _native.backward_is_running() else None
 
@@ -115,24 +120,27 @@ def grad(tensor: Any) -> Any:
 class Node:
     name: str
     number: int
+    """Its sequence number, which counts up as nodes are created."""
     saved: list[Address] | None
-    """None where this torch cannot tell."""
+    """The storages that it has saved for backward, or None if they cannot be read."""
     id: int
     edges: list[int]
     """The ids of the nodes that it passes gradients to."""
 
 
 class GraphWalk:
-    """Visits each node once, however many roots lead to it."""
+    """Walks autograd graphs, and visits each node once, however many roots lead to it."""
 
     def __init__(self, deadline: float) -> None:
         self.deadline = deadline
         self.finished = True
         self.leaves: list[Any] = []
         self.leaf_ids: list[int] = []
-        """Of the nodes that store their gradients."""
+        """For each of `leaves`, the id of its AccumulateGrad node."""
         self._reads_saved = may_read_saved()
-        self._seen: dict[int, Any] = {}  # Holds the wrappers, so that their ids stay theirs.
+        self._seen: dict[
+            int, Any
+        ] = {}  # Keeps each node's Python object alive, and so its id unique.
         self._saved_names: dict[type, list[str]] = {}
 
     def nodes(self, root: Any) -> Iterator[Node]:
@@ -141,7 +149,7 @@ class GraphWalk:
             node = pending.pop()
             if node is None or id(node) in self._seen:
                 continue
-            if not len(self._seen) % 64 and thread_time() > self.deadline:
+            if not len(self._seen) % _CHECK_CLOCK_EVERY and thread_time() > self.deadline:
                 self.finished = False
                 return
             self._seen[id(node)] = node

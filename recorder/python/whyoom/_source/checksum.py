@@ -4,5 +4,5 @@ from zlib import crc32
 
 
 def of_lines(lines: list[str]) -> int:
-    """Their ends do not count, since Git may change those."""
+    """Whitespace at the ends of lines is ignored, since Git may change line endings."""
     return crc32("\n".join(line.rstrip() for line in lines).encode(errors="replace"))

@@ -1,12 +1,15 @@
-"""Which names lead, in the source, to the argument of a backward call."""
+"""Reads from the source which variables contribute to a loss, and so may need their graphs."""
 
 import ast
 
 _ADDING = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put", "push"}
+"""Methods that put their argument into a container."""
 _CUTTING = {"item", "detach", "tolist", "numpy", "float", "int", "len"}
+"""Functions and methods whose result has no autograd graph."""
 
 
 def name_of(node: ast.AST) -> str | None:
+    """The last name in an expression: `total`, of both `total` and `self.total`."""
     if isinstance(node, ast.Attribute):
         return node.attr
     return node.id if isinstance(node, ast.Name) else None
@@ -17,7 +20,10 @@ def is_adding(method: str) -> bool:
 
 
 def feeding_backward(tree: ast.AST) -> set[str]:
-    """It goes by names alone, through assignments and containers, in one file."""
+    """The names whose values may reach a backward call, through assignments and containers.
+
+    It looks at one file, and treats all variables and attributes of the same name as one.
+    """
     pending: list[str] = []
     sources: dict[str, set[str]] = {}
     for node in ast.walk(tree):
@@ -52,6 +58,7 @@ def _assign(sources: dict[str, set[str]], targets: list[ast.expr], values: list[
 
 
 def _names(node: ast.AST) -> list[str]:
+    """The names in an expression whose graphs may become part of its value's."""
     if isinstance(node, ast.Call) and name_of(node.func) in _CUTTING:
         return []
     own = [name] if (name := name_of(node)) and name != "self" else []

@@ -1,4 +1,7 @@
-"""Finds the source lines that write to a holder: the line to change often allocates nothing."""
+"""An index of the program's source, which finds the lines that write to a holder.
+
+The line to change, such as `losses.append(loss)`, often allocates nothing, so no stack leads to it.
+"""
 
 import ast
 import contextlib
@@ -19,17 +22,21 @@ from whyoom._text import printable
 CHECKPOINT_FLAGS = ("gradient_checkpointing", "grad_checkpointing", "use_checkpoint", "with_cp")
 """The attributes by which transformers, diffusers, timm, Swin and MMCV ask a module to checkpoint."""
 MOST_LINES = 4
+"""For one holder, at most this many lines are recorded."""
 _LONGEST_SOURCE = 200
+"""A recorded line is cut to this many characters."""
 _LARGEST_FILE = 20_000
+"""A file with more lines is never parsed."""
 _LARGEST_USUAL_FILE = 3_000
-"""In lines. Parsing a larger one would hold the program up, so it waits for an OOM or the end."""
+"""Parsing a file with more lines would hold the program up, so it waits for an OOM or the end."""
 _ASKING_FOR_CHECKPOINTS = (*CHECKPOINT_FLAGS, "kbit_training")
-"""Parts of the names of the methods and the arguments that do."""
+"""A method or a keyword argument with one of these in its name switches checkpointing on."""
 _STRING_OR_COMMENT = re.compile(
     r"#[^\n]*|(\"\"\"|''')(?:\\.|[^\\])*?\1|(\"|')(?:\\.|[^\\\n])*?\2", re.DOTALL
 )
 
-# Ranks: a line that adds to the holder beats one that sets it, which beats its initialization.
+# How likely a line is to be the one to change, the likeliest first: one that adds to the holder,
+# one that sets it, one that initializes it, and any other.
 ADDS, SETS, INITIALIZES, OTHER = range(4)
 
 
@@ -41,30 +48,33 @@ class _Write:
     function: int
     """The first line of the function around it, or 0."""
     key: object
+    """The constant in `history["val"] = ...`, or None."""
     calls: set[str | None]
     """The names of the functions that make its value."""
 
 
 @functools.lru_cache(maxsize=64)
 def _lines_on_disk(file: str) -> list[str]:
-    """Not through linecache, which the program's mocks reach and its tracebacks rely on."""
+    """Avoids linecache, which would call the program's mocks, and whose contents its tracebacks
+    use."""
     with contextlib.suppress(OSError, SyntaxError, ValueError), open_source(file) as source:
         return source.readlines()
     return []
 
 
 def _lines(file: str) -> list[str]:
-    """A notebook's cells are only in linecache."""
+    """A file's lines. A notebook's cells are on no disk, and only in linecache."""
     return linecache.getlines(file) if file in linecache.cache else _lines_on_disk(file)
 
 
 def checksum(file: str) -> int | None:
-    """Of the lines that were read for this recording."""
+    """The checksum of a file as this recording has read it, or None if it cannot be read."""
     return of_lines(lines) if (lines := _lines(file)) else None
 
 
 def source_line(file: str, line: int) -> str:
-    """One that begins inside a string gets opening quotes, so that sharing knows it for text."""
+    """The source of a line. If it begins inside a string, it gets opening quotes, so that sharing
+    blanks it as text and does not take it for code."""
     text = "".join(_lines(file)[line - 1 : line]).strip()[:_LONGEST_SOURCE]
     return printable('"""' + text if line in _inside_strings(file) else text)
 
@@ -89,7 +99,8 @@ class SourceIndex:
         self._comprehensions: dict[tuple[str, int], str] = {}
         self._feeding_backward: set[str] = set()
         self._calls: list[tuple[str, str | None, str, int]] = []
-        """A method or a keyword, what it is called on, a file and a line."""
+        """For each call that bears on checkpointing: the method or the keyword, the name of the
+        object that it is called on, the file and the line."""
         self.ran: set[tuple[str, int]] = set()
         """Lines that were seen in a stack."""
 
@@ -98,7 +109,7 @@ class SourceIndex:
             self._files[file], self._unread[file] = {}, self._read(file)
 
     def read_files(self, deadline: float, thorough: bool) -> None:
-        """Goes on with the files that were added, as far as there is time."""
+        """Continues to index the files that were added, until the deadline."""
         for file, stages in list(self._unread.items()):
             if thread_time() > deadline:
                 return
@@ -108,7 +119,7 @@ class SourceIndex:
                 del self._unread[file]
 
     def _read(self, file: str) -> Iterator[None]:
-        """Yields wherever it can be left for later."""
+        """Indexes one file. It yields wherever the rest can be left for a later search."""
         lines = _lines(file)
         with contextlib.suppress(SyntaxError, ValueError, RecursionError):
             with warnings.catch_warnings():
@@ -131,7 +142,8 @@ class SourceIndex:
         return any(target.name in self._feeding_backward for target in targets)
 
     def calls(self, method: str, on_any_of: set[str]) -> list[Line]:
-        """The last comes first."""
+        """The calls of `method` on an object with one of those names, the last in the file
+        first."""
         found = [one[2:] for one in self._calls if one[0] == method and one[1] in on_any_of]
         return _sources(sorted(found, reverse=True))
 
@@ -139,11 +151,12 @@ class SourceIndex:
         return _sources(one[2:] for one in self._calls if one[0] != "eval")
 
     def lines(self, targets: Iterable[Target]) -> list[Line]:
-        """Likeliest first. Of two that do the same, one that was seen to run comes first."""
+        """The lines that write to any of `targets`, the likeliest to need changing first. Of two
+        lines with the same rank, one that was seen to run comes first."""
         ranked = []
         for target in targets:
             if target.code is not None and target.name == target.code.co_name:
-                # A function on a cycle of its own.
+                # A nested function that refers to itself: its definition is the line to change.
                 ranked.append((ADDS, False, target.code.co_filename, target.code.co_firstlineno))
             if target.line is not None:
                 ranked.append((OTHER, False, *target.line))
@@ -161,7 +174,8 @@ def _sources(places: Iterable[tuple[str, int]]) -> list[Line]:
 
 
 def _calls(tree: ast.AST) -> Iterator[tuple[str, str | None, int]]:
-    """Those that ask for checkpointing, and `eval()`."""
+    """The calls that switch checkpointing on, and those of `eval()`, which silently switches it
+    off."""
     for node in ast.walk(tree):
         name = node.arg if isinstance(node, ast.keyword) else None
         on = None
@@ -173,6 +187,7 @@ def _calls(tree: ast.AST) -> Iterator[tuple[str, str | None, int]]:
 
 
 def _matches(write: _Write, file: str, target: Target) -> bool:
+    """Whether a write to a name is a write to this target, and not to another of the same name."""
     if None not in (write.key, target.key) and write.key != target.key:
         return False
     if target.code is not None:
@@ -183,13 +198,16 @@ def _matches(write: _Write, file: str, target: Target) -> bool:
         )
         return not write.is_attribute and file == code.co_filename and here
     if target.file is not None:
-        # A function that sets the name makes a local of its own. One that adds to it may not.
+        # A function that assigns to a global's name makes a local of its own, but one that appends
+        # to it changes the global.
         here = write.function == 0 or write.rank == ADDS
         return not write.is_attribute and target.file in (file, "") and here
     return write.is_attribute
 
 
 def _writes(parent: ast.AST, function: int, initializing: bool) -> Iterator[tuple[str, _Write]]:
+    """Each write under `parent`, with the name that it writes to. `function` is the first line of
+    the function around it, and `initializing` says whether that is an `__init__`."""
     for node in ast.iter_child_nodes(parent):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             start = min(part.lineno for part in (node, *node.decorator_list))
@@ -225,6 +243,7 @@ def _writes(parent: ast.AST, function: int, initializing: bool) -> Iterator[tupl
 
 
 def _comprehensions(tree: ast.AST) -> Iterator[tuple[int, str]]:
+    """Each line of a statement with a list comprehension, and the name that gets its result."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Assign | ast.Return) and ast.ListComp in map(type, ast.walk(node)):
             name = name_of(node.targets[0]) if isinstance(node, ast.Assign) else None
@@ -233,6 +252,7 @@ def _comprehensions(tree: ast.AST) -> Iterator[tuple[int, str]]:
 
 
 def _written(node: ast.AST) -> Iterator[tuple[ast.expr, int]]:
+    """The expressions that one node writes to, each with its rank."""
     match node:
         case ast.AugAssign(target=target, value=value):
             yield target, INITIALIZES if _is_harmless(value) else ADDS
@@ -260,7 +280,7 @@ def _unpacked(target: ast.expr) -> list[ast.expr]:
 
 
 def _is_harmless(value: ast.expr) -> bool:
-    """Whether it plainly holds no tensor."""
+    """Whether the value plainly holds no tensor."""
     if isinstance(value, ast.Call):
         return name_of(value.func) in ("item", "tolist", "float", "int", "len", "str")
     if isinstance(value, ast.Tuple | ast.List):

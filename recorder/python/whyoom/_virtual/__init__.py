@@ -1,1 +1,1 @@
-"""The Python half of the virtual GPU: values, ranks, and guards on what a rehearsal writes."""
+"""The Python half of the virtual GPU: values for small tensors, ranks, and patches of libraries."""

@@ -12,6 +12,8 @@ from torch import Tensor
 from whyoom._virtual import remarks, values
 
 _READS = {"_local_scalar_dense", "equal"}
+"""Operators that return a tensor's value to Python. The first is behind `.item()` and `if
+tensor:`."""
 _SIZED_BY_VALUES = {
     "nonzero",
     "bincount",
@@ -22,14 +24,19 @@ _SIZED_BY_VALUES = {
     "unique_consecutive",
     "unique_dim_consecutive",
 }
+"""Operators whose result's shape depends on the values of their input."""
 _OVERWRITES = {"copy_", "fill_", "zero_"}
-_MEANINGLESS = (RuntimeError, IndexError, ValueError, TypeError)
-"""What the host raises if it has no such kernel, or dislikes the values."""
+"""Operators that write to a tensor without reading what it held."""
+_HOST_ERRORS = (RuntimeError, IndexError, ValueError, TypeError)
+"""What an operator raises on the CPU if it has no kernel there, or refuses made-up values."""
 
-Answer = tuple[Callable[[], Any], Callable[[Any], None] | None]
+Substitute = tuple[Callable[[], Any], Callable[[Any], None] | None]
+"""What to call in place of the CUDA kernel, and what to call with its result."""
 
 
 class Schema:
+    """What the rehearsal needs to know about an operator."""
+
     def __init__(self, op: Any) -> None:
         arguments = op._schema.arguments
         self.name: str = op.overloadpacket.__name__
@@ -42,7 +49,8 @@ class Schema:
             for at, one in enumerate(arguments)
             if one.alias_info and one.alias_info.is_write
         ]
-        """Each argument that it writes: its position, its name, and whether it goes unread."""
+        """For each argument that it writes to: its position, its name, and whether the old values
+        are ignored."""
 
 
 _schema = functools.cache(Schema)
@@ -68,6 +76,8 @@ def _on_host(value: Any) -> Any:
 
 @contextlib.contextmanager
 def _own_randomness() -> Iterator[None]:
+    """Draws from whyoom's own generator, so that the program's sequence of random numbers is
+    unchanged."""
     programs = torch.default_generator.get_state()
     torch.default_generator.set_state(values.generator.get_state())
     try:
@@ -106,9 +116,13 @@ class Call:
         if self._is_made_up():
             remarks.tell_here("Branch" if is_branch else "Number")
 
-    def answer(self) -> Answer | None:
-        """Where the CUDA kernel would read from the device: a call without Python frames to make in
-        its place, and what to call with the result."""
+    def substitute(self) -> Substitute | None:
+        """A substitute for a CUDA kernel that would read values back from the device, and get
+        zeros.
+
+        The substitute is made of `partial` and built-in functions, so that it adds no Python frame
+        to stacks and tracebacks. `partial(next, iter([x]))` simply returns `x`.
+        """
         if self.name in _READS and self._is_made_up() and remarks.is_initialising():
             # `trunc_normal_` draws again while any weight is out of range.
             return partial(next, iter([False])), None
@@ -136,7 +150,8 @@ class Call:
         return partial(tuple, map(allocate, results)), store
 
     def compute(self, result: Any) -> None:
-        """The CUDA kernel has given this result, without values."""
+        """Gives values to the result of the CUDA kernel, by repeating the call on the CPU if it is
+        cheap."""
         written = {id(tensor) for tensor in self.written}
         new = [tensor for tensor in tensors(result) if id(tensor) not in written]
         if self.name == "copy_" and not self.arguments[0].is_cuda:
@@ -145,7 +160,7 @@ class Call:
                 self._run_on_host()
             return
         if self._is_cheap(new + self.written):
-            with contextlib.suppress(*_MEANINGLESS):
+            with contextlib.suppress(*_HOST_ERRORS):
                 is_made_up, computed = self._is_made_up(), self._run_on_host()
                 for output, value in zip(tensors(result), tensors(computed), strict=False):
                     if id(output) not in written and output.is_cuda:
@@ -153,22 +168,28 @@ class Call:
                 for tensor in self.written:
                     values.mark(tensor, is_made_up)
                 return
-        elif self.name == "all":  # Checks that nothing is amiss are asked so, or with `any`.
+        elif self.name == "all":
+            # Sanity checks ask `ok.all()` or `bad.any()`. The first is made true here, and the
+            # second is false already, as a made-up boolean is.
             for output in new:
                 values.store(output, torch.ones_like(output, device="cpu"), True)
         for tensor in self.written:
             values.mark(tensor, True)
 
     def _is_cheap(self, outputs: list[Tensor]) -> bool:
-        """Indices and masks are worth more work. Those of random scores are spread as real ones are."""
+        """Whether the call is small enough to repeat on the CPU.
+
+        Indices and masks decide shapes, so larger inputs are accepted for them. Even from made-up
+        scores, they come out spread much as real ones are, which matters to a mixture of experts.
+        """
         if not all(map(values.is_small, outputs)):
             return False
-        if all(map(values.is_number, outputs)):
+        if all(map(values.is_float, outputs)):
             return all(
                 values.is_small(one) if one.is_cuda else one.numel() <= values.MOST_INTEGERS
                 for one in self.inputs
             )
         return all(
-            values.is_small(one) or (values.is_number(one) and one.numel() <= values.MOST_INTEGERS)
+            values.is_small(one) or (values.is_float(one) and one.numel() <= values.MOST_INTEGERS)
             for one in self.inputs
         )

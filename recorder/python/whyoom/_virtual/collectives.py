@@ -1,4 +1,4 @@
-"""The results of collectives, if every rank holds what this one does."""
+"""Gives values to the results of collectives, as if every rank held the same as this one."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from whyoom._virtual import remarks, values
 from whyoom._virtual.call import Call, tensors
 
 _SUM = 0
+"""The number of `ReduceOp.SUM`."""
 
 
 def _read(tensor: Tensor) -> Tensor:
@@ -30,6 +31,7 @@ def _write(output: Tensor, source: Tensor, factor: int) -> None:
 
 
 def complete(call: Call) -> None:
+    """Call this after a collective's kernel. A sum is multiplied by the number of ranks."""
     names = (argument.name for argument in call.op._schema.arguments)
     given: dict[str, Any] = dict(zip(names, call.arguments, strict=False))
     if "process_group" not in given:

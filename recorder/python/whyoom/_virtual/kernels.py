@@ -17,6 +17,8 @@ def _compile(*_: Any, **__: Any) -> SimpleNamespace:
 
 
 def _describe(_: object, device: int) -> dict[str, int]:
+    """Triton's description of the device. The constants are those of
+    `virtual-gpu/src/properties.rs`."""
     import torch
 
     gpu = torch.cuda.get_device_properties(device)

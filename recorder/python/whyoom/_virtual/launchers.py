@@ -11,7 +11,8 @@ from whyoom._virtual.patching import changing, replace
 
 
 def leave_unless_first() -> None:
-    """For launchers that start all ranks themselves. Lightning's sets only a local rank."""
+    """Ends every rank but the first, under a launcher that starts them all itself. Lightning's
+    launcher sets only `LOCAL_RANK`."""
     rank, _ = _native.rank_and_world_size() or (0, None)
     if rank > 0 or os.environ.get("LOCAL_RANK", "0") not in ("0", "-1"):
         os._exit(0)
@@ -20,7 +21,7 @@ def leave_unless_first() -> None:
 def _launch_first(
     _: object, config: Any, entrypoint: Any, arguments: list[Any], *rest: Any, **more: Any
 ) -> dict[int, Any]:
-    """In place of torchrun's agent, which would wait for the other nodes."""
+    """Runs rank 0 alone, in place of torchrun's agent, which would wait for the other nodes."""
     world = config.max_nodes * config.nproc_per_node
     place = {
         **dict.fromkeys(
@@ -44,7 +45,8 @@ def _launch_first(
     return {0: None}
 
 
-def _one_for_each_gpu(processes: int | None) -> int:
+def _processes_to_spawn(processes: int | None) -> int:
+    """How many processes `mp.spawn` is to start. One for each GPU means ranks, so one is enough."""
     return 1 if processes in (None, int(os.environ["WHYOOM_GPU_DEVICES"])) else processes or 1
 
 
@@ -55,4 +57,4 @@ def install() -> None:
 
     @when_imported("torch.multiprocessing.spawn")
     def _(module: Any) -> None:
-        replace(module, "start_processes", changing("nprocs", _one_for_each_gpu))
+        replace(module, "start_processes", changing("nprocs", _processes_to_spawn))

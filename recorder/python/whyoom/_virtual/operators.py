@@ -21,9 +21,11 @@ from whyoom._virtual.call import Call
 
 _C: Any = torch._C
 _NAME = "CustomRNGKeyId"
+"""The spare dispatch key."""
 _KEY = _C._dispatch_key_parse(_NAME)
 _BELOW = _C._dispatch_keyset_full_after(_KEY)
-_unseen = partial(_C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_KEY))
+_skip_this_key = partial(_C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(_KEY))
+"""Makes a guard under which operators are not intercepted."""
 
 _VALUELESS = {
     "empty",
@@ -34,31 +36,37 @@ _VALUELESS = {
     "is_pinned",
     "is_set_to",
 }
+"""Operators that neither read nor compute values, and so are not intercepted."""
 _READS_INSIDE = {"index", "_index_put_impl_", "masked_select"}
-"""Their kernels call `nonzero`, which must be seen too."""
+"""The kernels of these call `nonzero`, which must be intercepted too."""
 
-Plan = tuple[Callable[[], Any], Callable[[], Any] | None, Callable[[Any], None] | None]
+Interception = tuple[Callable[[], Any], Callable[[], Any] | None, Callable[[Any], None] | None]
 
 
-def _plan(keys: Any, op: Any, /, *arguments: Any, **keywords: Any) -> Plan:
-    """What `_native.Interceptor` is to call, in which guard, and what to call after it."""
+def _intercept(keys: Any, op: Any, /, *arguments: Any, **keywords: Any) -> Interception:
+    """Tells `_native.Interceptor` what to call, under which guard, and what to call with the
+    result."""
     call = Call(op, arguments, keywords)
     kernel = _kernel(keys, call)
     if op.namespace == "c10d":
-        return kernel, _unseen, lambda _: collectives.complete(call)
+        return kernel, _skip_this_key, lambda _: collectives.complete(call)
     if not call.is_on_gpu:
-        return weights.shortcut(call) or kernel, _unseen, None
+        return weights.shortcut(call) or kernel, _skip_this_key, None
     if weights.is_upload(call):
         return partial(next, iter(call.written)), None, call.compute
     if weights.is_download(call):
-        return kernel, _unseen, lambda _: weights.clear(call.written[0])
-    if answer := call.answer():
-        return answer[0], _unseen, answer[1]
-    return kernel, None if call.name in _READS_INSIDE else _unseen, call.compute
+        return kernel, _skip_this_key, lambda _: weights.clear(call.written[0])
+    if substitute := call.substitute():
+        return substitute[0], _skip_this_key, substitute[1]
+    return kernel, None if call.name in _READS_INSIDE else _skip_this_key, call.compute
 
 
 def _kernel(keys: Any, call: Call) -> Callable[[], Any]:
-    """`x * 2` arrives with a number where the schema has a tensor, which redispatch refuses."""
+    """The call that passes the operator on to its real kernel.
+
+    `x * 2` arrives with a number where the schema has a tensor. Redispatching refuses that, so the
+    number is wrapped, or the operator is called anew.
+    """
     op, arguments = call.op, list(call.arguments)
     for index in call.schema.tensor_positions:
         if index < len(arguments) and isinstance(arguments[index], int | float | complex):
@@ -71,18 +79,18 @@ def _kernel(keys: Any, call: Call) -> Callable[[], Any]:
     return partial(op._handle.redispatch_boxed, keys & _BELOW, *arguments, **call.keywords)
 
 
-def _plan_for(op: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> Plan:
-    return _plan(keys, op, *arguments, **keywords)
+def _intercept_for(op: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> Interception:
+    return _intercept(keys, op, *arguments, **keywords)
 
 
-def _interceptor(plan: Callable[..., Plan]) -> _native.Interceptor:
+def _interceptor(intercept: Callable[..., Interception]) -> _native.Interceptor:
     guards = [
-        _unseen,
+        _skip_this_key,
         _C.DisableTorchFunction,
         _C._DisableTorchDispatch,
         _C._AutoDispatchBelowAutograd,
     ]
-    return _native.Interceptor(plan, guards, _C._dynamo.eval_frame.set_eval_frame)
+    return _native.Interceptor(intercept, guards, _C._dynamo.eval_frame.set_eval_frame)
 
 
 def _overload(name: str) -> Any:
@@ -93,19 +101,20 @@ def _overload(name: str) -> Any:
 
 @functools.cache
 def _library(namespace: str) -> Any:
-    """Its registrations last as long as it does."""
+    """Cached, because torch undoes a library's registrations when the library is freed."""
     return torch.library.Library(namespace, "IMPL")
 
 
 def _register(library: Any, name: str) -> None:
-    """At this key, a composite kernel would win over the fallback, and over CUDA's own."""
+    """Registers one operator at the spare key. The fallback alone is not enough, since an
+    operator's composite kernel would win over it, and run in place of its CUDA kernel."""
     has = partial(_C._dispatch_has_kernel_for_dispatch_key, name)
     if not (has("CUDA") or has("CPU") or has("Meta") or name == "aten::copy_"):
         return
     op = _overload(name)
     is_seen = has("CUDA") or name == "aten::copy_"
     if is_seen and not op.is_view and op.overloadpacket.__name__ not in _VALUELESS:
-        library.m.impl(name, _NAME, _interceptor(partial(_plan_for, op)), True)
+        library.m.impl(name, _NAME, _interceptor(partial(_intercept_for, op)), True)
     else:
         library.m.impl(name, _NAME, torch.library.fallthrough_kernel, False)
 
@@ -115,6 +124,8 @@ def _switch(is_on: bool) -> None:
 
 
 def _enter_thread(*_: object) -> None:
+    """The key is thread-local. Python calls this profile function first thing in each new
+    thread."""
     sys.setprofile(None)
     _switch(True)
 
@@ -124,7 +135,7 @@ def install() -> None:
         raise RuntimeError("a rehearsal needs torch 2.5 or later")
     for name in _C._dispatch_get_all_op_names():
         _register(_library(name.partition("::")[0]), name)
-    _library("_").m.fallback(_NAME, _interceptor(_plan), True)
+    _library("_").m.fallback(_NAME, _interceptor(_intercept), True)
     _switch(True)
     threading.setprofile(_enter_thread)
     os.register_at_fork(after_in_child=partial(_switch, False))

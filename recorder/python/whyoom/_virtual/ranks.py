@@ -25,7 +25,9 @@ def install(trace: Path) -> None:
     if not torch.distributed.is_available():
         return
 
-    def meet(_: object, url: str, rank: int = -1, world_size: int = -1, **__: Any) -> Iterator[Any]:
+    def rendezvous(
+        _: object, url: str, rank: int = -1, world_size: int = -1, **__: Any
+    ) -> Iterator[Any]:
         given = {"rank": os.environ.get("RANK", 0), "world_size": os.environ.get("WORLD_SIZE", 1)}
         given |= dict(parse_qsl(urlparse(url).query))
         rank = rank if rank >= 0 else int(given["rank"])
@@ -38,7 +40,7 @@ def install(trace: Path) -> None:
         yield torch.distributed.HashStore(), rank, world_size  # type: ignore[attr-defined]
 
     groups = torch.distributed.distributed_c10d
-    replace(groups, "rendezvous", meet)
+    replace(groups, "rendezvous", rendezvous)
     replace(groups, "_new_process_group_helper", changing("backend", _without_gloo))
     for module in (groups, torch.distributed):
         for barrier in ("_store_based_barrier", "monitored_barrier"):

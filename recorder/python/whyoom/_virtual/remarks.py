@@ -9,6 +9,7 @@ from types import FrameType
 from whyoom import _native
 
 _MOST_OF_A_KIND = 50
+"""A program may read made-up values on very many lines, and the report shows only a few."""
 _told: dict[str, set[object]] = {}
 
 
@@ -30,7 +31,7 @@ def tell(kind: str, subject: str = "") -> None:
 
 
 def tell_here(kind: str) -> None:
-    """With the program's own innermost line, or else a library's."""
+    """Adds a remark about the user's innermost running line, or if there is none, a library's."""
     places = _places(sys._getframe()) or _places(
         sys._current_frames().get(main_thread().ident or 0)
     )
@@ -41,6 +42,7 @@ def tell_here(kind: str) -> None:
 
 
 def is_initialising() -> bool:
+    """Whether the operator was called from `torch.nn.init`."""
     return any(file.endswith("torch/nn/init.py") for file, _ in _places(sys._getframe())[:1])
 
 
@@ -53,7 +55,9 @@ def _places(frame: FrameType | None) -> list[tuple[str, int]]:
     return places
 
 
-def tell_librarys() -> None:
+def tell_native_remarks() -> None:
+    """Copies the remarks of the virtual GPU's library, such as the functions that it has
+    refused."""
     text = ctypes.create_string_buffer(1 << 14)
     ctypes.CDLL("libcuda.so.1").whyoom_virtual_gpu(text, ctypes.c_size_t(len(text)))
     for line in text.value.decode().splitlines():

@@ -1,4 +1,4 @@
-"""Sets a rehearsal up in each Python under it. The start-up hook calls these."""
+"""Sets a rehearsal up in each Python under it."""
 
 import os
 import sys
@@ -32,11 +32,11 @@ def after_torch(ends_when_settled: bool) -> None:
         raise RuntimeError("this Python's torch is no build for CUDA")
 
     def before_stopping(is_early: bool) -> None:
-        remarks.tell_librarys()
+        remarks.tell_native_remarks()
         if is_early and not ends_when_settled:
             remarks.tell("Limited")
 
-    if session := Session.current:  # A launcher has none.
+    if session := Session.current:  # A launcher such as torchrun is not recorded.
         session.before_stopping = before_stopping
         remarks.tell("Began")
         operators.install()

@@ -1,7 +1,8 @@
-"""Knows storages by address, and forgets each as it dies.
+"""Keeps data about storages by their addresses, and forgets it when a storage is freed.
 
-Asking a tensor for its storage gives that a second owner for good, and autograd then no longer
-adds gradients to it in place. So only small storages, and weights, are ever asked for.
+`untyped_storage()` gives a storage a second owner for good, and autograd then no longer adds
+gradients to it in place, which would change the allocations. So it is called only for small tensors
+and for weights. A storage's size is read from its C++ object instead.
 """
 
 import ctypes
@@ -18,14 +19,14 @@ address = torch._C._storage_address  # type: ignore[attr-defined]
 
 @functools.cache
 def _size_offset() -> int:
-    """Where a `StorageImpl` has its size."""
+    """The offset of the size in a `StorageImpl`, found by looking for a sample's unusual size."""
     sample = torch.empty(7919, dtype=torch.uint8, device="cpu")
     words = (ctypes.c_int64 * 10).from_address(address(sample))
     return list(words).index(sample.numel()) * ctypes.sizeof(ctypes.c_int64)
 
 
 def size(tensor: Tensor) -> int:
-    """The bytes of its whole storage."""
+    """The size of the tensor's whole storage, in bytes."""
     return ctypes.c_int64.from_address(address(tensor) + _size_offset()).value
 
 

@@ -21,12 +21,15 @@ _SWITCHES = {
 
 
 def _instead(tracker: str, value: str | None, _: object) -> str | None:
+    """Notes that a tracker was switched off, and returns the value to use in place of the
+    program's."""
     remarks.tell("Silenced", tracker)
     return value
 
 
 def _use_local_store(resolver: str, module: Any) -> None:
-    """A store in a file is left to the sandbox, so that the program can read its earlier models."""
+    """Replaces MLflow's server with a temporary folder. A store that is a file already is left to
+    the sandbox, so that the program can read its earlier models."""
 
     def choose(given: str | None) -> str | None:
         if urlparse(str(getattr(module, resolver)(given))).scheme in ("", "file", "sqlite"):
@@ -38,7 +41,8 @@ def _use_local_store(resolver: str, module: Any) -> None:
 
 
 def install() -> None:
-    """A program's own arguments win over the variables, so the common ones are changed too."""
+    """Sets each tracker's variable. An argument would win over it, so common ones are replaced
+    too."""
     os.environ.update(_SWITCHES)
     when_imported("mlflow.tracking._tracking_service.utils")(
         partial(_use_local_store, "_resolve_tracking_uri")

@@ -1,8 +1,9 @@
-"""The values of small tensors on the virtual GPU, kept in shadows on the host.
+"""The values of small tensors on the virtual GPU. A storage's values are kept in its shadow, which
+is a storage of the same size on the host.
 
-A storage with no shadow has no values. If some are needed, they are made up: numbers between 0
-and 1, which are finite and make a valid distribution, and for integers 0, which is a valid index.
-Whatever is computed from made-up values counts as made up too.
+A storage with no shadow has no values. If some are needed, they are made up: floats between 0 and
+1, which are finite and valid probabilities, and integers of 0, which is a valid index. Whatever is
+computed from made-up values counts as made up too.
 """
 
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from whyoom._virtual import storages
 
-MOST_NUMBERS = 1 << 16
+MOST_FLOATS = 1 << 16
 MOST_INTEGERS = 1 << 22
-"""A storage with more elements gets no shadow. Masks and indices decide shapes, so more are kept."""
+"""A storage with more elements than these gets no shadow. The limit is higher for integers and
+booleans, since indices and masks decide shapes."""
 
 
 @dataclass
@@ -25,15 +27,16 @@ class Shadow:
 
 _shadows = storages.ByStorage[Shadow]()
 generator = torch.Generator()
-"""The program's own would shuffle its data differently, if this drew from it."""
+"""For made-up values. Drawing from the program's generator would change how it shuffles its
+data."""
 
 
-def is_number(tensor: Tensor) -> bool:
+def is_float(tensor: Tensor) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
 def is_small(tensor: Tensor) -> bool:
-    most = MOST_NUMBERS if is_number(tensor) else MOST_INTEGERS
+    most = MOST_FLOATS if is_float(tensor) else MOST_INTEGERS
     return tensor.numel() <= most and storages.size(tensor) <= most * tensor.element_size()
 
 
@@ -43,7 +46,7 @@ def is_made_up(tensor: Tensor) -> bool:
 
 
 def mark(tensor: Tensor, is_made_up: bool) -> None:
-    """Values have been written. Real ones count only once they fill the storage."""
+    """Notes that a tensor was written to. Real values count only if they fill its whole storage."""
     if shadow := _shadows.get(tensor):
         # A captured graph is replayed without any operator being seen.
         is_made_up = is_made_up or torch.cuda.is_current_stream_capturing()
@@ -58,7 +61,7 @@ def _make_up(elements: int, dtype: torch.dtype) -> Tensor:
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """A view of its shadow. For a large tensor, values that last only as long as the result."""
+    """The tensor's values, as a view of its shadow. A large tensor gets temporary made-up ones."""
     shadow = _shadows.get(tensor)
     if shadow is None and not is_small(tensor):
         if tensor.numel() > MOST_INTEGERS:
@@ -73,6 +76,7 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def store(tensor: Tensor, values: Tensor, is_made_up: bool) -> None:
+    """Gives a tensor values, if it is small enough to have a shadow."""
     if is_small(tensor) and values.shape == tensor.shape:
         view = on_host(tensor).copy_(values)
         if is_made_up and view.is_floating_point() and view.element_size() > 1:

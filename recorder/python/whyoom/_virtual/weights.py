@@ -17,14 +17,15 @@ from whyoom._virtual import patching, storages, values
 from whyoom._virtual.call import Call
 
 _weights = storages.ByStorage[bool]()
+"""The storages on the host that are known to hold large weights."""
 _files = weakref.WeakSet[torch.UntypedStorage]()
-"""A tensor from one of these has a storage of its own, which lies inside it."""
+"""Checkpoints that are mapped into memory. A tensor from one has a storage of its own inside it."""
 _parameters = weakref.WeakValueDictionary[int, Tensor]()
 _libc = ctypes.CDLL(None)
 
 
 def _is_large(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.is_floating_point() and tensor.numel() > values.MOST_NUMBERS
+    return tensor.is_cpu and tensor.is_floating_point() and tensor.numel() > values.MOST_FLOATS
 
 
 def _is_weight(tensor: Tensor) -> bool:
@@ -37,7 +38,7 @@ def _is_weight(tensor: Tensor) -> bool:
 
 
 def _clear(storage: torch.UntypedStorage) -> None:
-    """Makes it zeros, and gives its whole pages back."""
+    """Fills a storage with zeros, and gives its whole pages back to the operating system."""
     start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
     first, last = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
     ctypes.memset(start, 0, first - start)
@@ -46,7 +47,10 @@ def _clear(storage: torch.UntypedStorage) -> None:
 
 
 def shortcut(call: Call) -> Callable[[], Tensor] | None:
-    """For an operator on the host that changes a weight in place, or copies one: a call to make instead."""
+    """Skips an operator on the host that changes a large weight in place, or copies one.
+
+    Returns the call to make instead, or None for any other operator.
+    """
     if not (
         call.name.endswith("_") and len(call.written) == 1 and _is_large(target := call.written[0])
     ):
@@ -58,15 +62,16 @@ def shortcut(call: Call) -> Callable[[], Tensor] | None:
 
 
 def clear(weight: Tensor) -> None:
-    """For one on the host, whose values mean nothing."""
+    """Frees the memory of a weight on the host, whose values mean nothing in a rehearsal."""
     storage = weight.untyped_storage()
-    if storage.resizable() and not storage.is_shared():  # PyTorch's own, and no file's.
+    if storage.resizable() and not storage.is_shared():  # Not mapped from a file.
         _clear(storage)
     _weights.set(storage, True)
 
 
 def is_download(call: Call) -> bool:
-    """Whether it copies a weight to the host, as saving does. Zeros take no room there or on disk."""
+    """Whether the call copies a weight to the host, as saving does. The copy can be all zeros,
+    which take no room in memory or on disk."""
     if call.name != "copy_" or not _is_large(target := call.written[0]):
         return False
     fills_storage = target.numel() * target.element_size() == storages.size(target)
@@ -79,7 +84,8 @@ def _on_gpu() -> set[int]:
 
 
 def is_upload(call: Call) -> bool:
-    """A blocking copy would convert the weight on the host first, and allocates nothing on the GPU."""
+    """Whether the call is a plain copy of a weight to the GPU, which can be skipped. It allocates
+    nothing there, but may first convert the whole weight on the host."""
     if call.name != "copy_" or any(call.arguments[2:]) or not call.written[0].is_contiguous():
         return False
     return any(map(_is_weight, call.inputs))
@@ -93,7 +99,7 @@ def _register(_module: object, _name: str, parameter: Tensor | None) -> None:
 
 
 def _map(original: Callable[..., Any], filename: str, *arguments: Any, **keywords: Any) -> Any:
-    """safetensors maps its files so, and `torch.load(mmap=True)`."""
+    """Wraps `UntypedStorage.from_file`, which safetensors and `torch.load(mmap=True)` call."""
     storage = original(filename, *arguments, **keywords)
     _files.add(storage)
     return storage

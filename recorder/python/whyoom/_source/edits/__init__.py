@@ -1,1 +1,2 @@
-"""`whyoom fix`: edits for findings, and reruns that prove them."""
+"""The edit engine: turns a finding and the program's source into an edit, and judges if it is
+safe."""

@@ -14,12 +14,16 @@ _SHARING = {
 _WITHOUT_MEMORY = {
     *("item", "tolist", "shape", "size", "numel", "dtype", "device", "float", "int", "len"),
 }
+"""Attributes and functions whose result is a number or a description, and holds no tensor."""
 
 
 def last_use(project: Project, definition: ast.stmt, variable: ast.Name | None) -> ast.stmt | None:
-    """Only where all uses follow the definition in its own block, so that none can come later.
+    """The statement after which a `del` can go, or None if there may be a later use.
 
-    `definition` assigns `variable`, or else is a function that calls itself."""
+    `definition` assigns to `variable`, or with no variable, is a function that calls itself. All
+    uses must follow it in its own block, since only then is it certain that none runs after the
+    last.
+    """
     name = variable.id if variable else getattr(definition, "name", "")
     scope, block = project.scope(definition), project.block(definition)
     later = block[block.index(definition) :]
@@ -67,7 +71,7 @@ def last_use(project: Project, definition: ast.stmt, variable: ast.Name | None) 
 
 
 def _is_deferred(project: Project, use: ast.Name, definition: ast.stmt) -> bool:
-    """Whether it is in a function or a generator, which may run at any later time."""
+    """Whether the use is in a nested function or a generator, which may run at any later time."""
     for outer in project.ancestors(use):
         if outer in (definition, project.scope(definition)):
             break
@@ -79,7 +83,11 @@ def _is_deferred(project: Project, use: ast.Name, definition: ast.stmt) -> bool:
 def runs_before_peak(
     project: Project, definition: ast.stmt, last: ast.stmt, peak_lines: list[int]
 ) -> bool:
-    """`peak_lines` were running in this file at the peak. In a loop, the next round is later too."""
+    """Whether a `del` after the statement `last` would free the variable before the peak.
+
+    `peak_lines` are the lines of this file that were on the stack at the peak. In a loop, a peak
+    early in the next iteration comes after the `del` too.
+    """
     scope, end = project.scope(definition), last.end_lineno or 0
     statements = [it for it in ast.walk(scope) if isinstance(it, ast.stmt) and it is not scope]
     own_lines = {it.lineno: project.scope(it) is scope for it in statements}
@@ -92,9 +100,11 @@ def runs_before_peak(
         is_own = own_lines.get(max((start for start in own_lines if start <= line), default=0))
         if not is_own or line > getattr(scope, "end_lineno", line):
             continue
-        # Until its assignment is complete, the variable still has the last round's value.
-        is_in_next_round = bool(loops) and loops[-1].lineno <= line <= (definition.end_lineno or 0)
-        return line > end or is_in_next_round
+        # Until its assignment is complete, the variable still has the last iteration's value.
+        is_in_next_iteration = bool(loops) and loops[-1].lineno <= line <= (
+            definition.end_lineno or 0
+        )
+        return line > end or is_in_next_iteration
     return False
 
 
@@ -105,13 +115,18 @@ def is_only_name(
     keys: list[str],
     through_graph: bool,
 ) -> bool:
-    """Whether no other variable is left with the memory. `keys` lead from the variable to it."""
+    """Whether deleting the variable frees the memory, because no other variable refers to it.
+
+    `keys` are the dictionary keys on the path from the variable to the memory.
+    """
     return not _is_part_of_another(assignment.value) and not any(
         _gets_another_name(project, use, keys, through_graph) for use in project.reads(variable)
     )
 
 
 def _is_part_of_another(value: ast.expr) -> bool:
+    """Whether the value is an existing object, or a part or a view of one, such as
+    `batch[0].view(-1)`."""
     match value:
         case ast.Subscript(value=whole) | ast.Attribute(value=whole):
             return _is_part_of_another(whole)
@@ -121,7 +136,8 @@ def _is_part_of_another(value: ast.expr) -> bool:
 
 
 def _may_keep_arguments(project: Project, callee: ast.expr) -> bool:
-    """A class does, such as `TensorDataset`, and a function of the program's that stores anything."""
+    """Whether a call may keep its arguments. A class such as `TensorDataset` may, and so may a
+    function of the program's that stores anything."""
     stores = (
         it
         for function in project.defined(callee)
@@ -136,7 +152,10 @@ def _may_keep_arguments(project: Project, callee: ast.expr) -> bool:
 def _gets_another_name(
     project: Project, use: ast.AST, keys: list[str], through_graph: bool
 ) -> bool:
-    """Whatever is computed from a tensor keeps that tensor's graph too."""
+    """Whether this use may leave another variable holding the memory.
+
+    If the memory is held `through_graph`, anything that is computed from the tensor holds it too.
+    """
     for outer in project.ancestors(use):
         match outer:
             case ast.Subscript(slice=ast.Constant(value=str(key))) if keys and key not in keys:

@@ -11,29 +11,31 @@ from typing import Any
 from zlib import crc32
 
 from whyoom._source.edits import kinds
-from whyoom._source.edits.files import Files, Refusal
+from whyoom._source.edits.files import Files, SourceError
 from whyoom._source.edits.request import ProposalRequest, ProposedEdit, Replacements
 from whyoom._source.edits.source import Replacement, Source
 
 
 def propose(request: str) -> str:
+    """Takes a `ProposalRequest`, and finds an edit for each of its findings."""
     return _answer(_propose, request)
 
 
 def combine(request: str) -> str:
+    """Takes a list of `ProposedEdit`, and returns the edited files, or null if two edits touch."""
     return _answer(_combine, request)
 
 
 def _answer(function: Callable[[Any], object], request: str) -> str:
     try:
         return json.dumps({"Ok": function(json.loads(request))})
-    except (Refusal, OSError) as error:
+    except (SourceError, OSError) as error:
         return json.dumps({"Err": str(error)})
 
 
 def _propose(request: ProposalRequest) -> dict[str, object]:
     files = Files(request["script"], request["checksums"], request["only_reads"])
-    # So that the program, which is read once, has every file that an edit may be in.
+    # The program is parsed only once, so first open every file that an edit may be in.
     for finding in (it for it in request["findings"] if it["edit"]):
         for line in finding["lines"] + finding["callers"]:
             files.at(line)
@@ -53,7 +55,8 @@ def _describe(edit: kinds.Edit) -> ProposedEdit:
         old_start, new_start = old_start - 1, new_start - 1
     lines = textwrap.dedent("\n".join(old[old_start:old_end] + new[new_start:new_end])).split("\n")
     texts = (it for it in ast.walk(source.tree) if isinstance(it, ast.Constant | ast.JoinedStr))
-    # Sharing blanks strings line by line, and could not tell the inside of a long one from code.
+    # Sharing blanks strings one line at a time, and could not tell the inside of a multi-line
+    # string from code. So such an edit shows no lines.
     if any(
         it.lineno < old_end and max(it.lineno, old_start) < (it.end_lineno or 0) for it in texts
     ):
@@ -79,7 +82,7 @@ def _combine(request: list[ProposedEdit]) -> list[dict[str, object]] | None:
     for path, wanted in by_file.items():
         checksum = crc32(path.read_bytes())
         if any(it["crc32"] != checksum for it in wanted):
-            raise Refusal(f"{path.name} has changed meanwhile; record it again")
+            raise SourceError(f"{path.name} has changed meanwhile; record it again")
         source = Source(path)
         groups = [[Replacement(*one) for one in it["ranges"]] for it in wanted]
         if not source.can_take(groups):

@@ -14,11 +14,11 @@ from whyoom._source.edits.source import Source
 from whyoom._source.edits.values import Values
 
 _MOST_FILES = 300
-"""Reading as many takes a few seconds."""
+"""At most this many of a program's files are parsed, which takes a few seconds."""
 
 
-class Refusal(Exception):
-    pass
+class SourceError(Exception):
+    """A file does not parse, or is not the one that was recorded. The user sees the text."""
 
 
 class Files:
@@ -27,11 +27,13 @@ class Files:
         self._root = Path.cwd().resolve()
         self._sources: dict[Path, Source] = {}
         self._unchanged = functools.cache(self._find_unchanged)
-        self.gap = ""
-        """Why `values` does not cover the whole program, if it does not."""
+        self.missing_part = ""
+        """Why `values` does not cover the whole program, or empty if it does. No edit is safe
+        then."""
 
     def find(self, recorded: str) -> Path | None:
-        """The file under the working folder with the longest end of that path."""
+        """Finds a recorded file here: the one under the working folder that matches most of the end
+        of its path."""
         parts = PureWindowsPath(recorded).parts
         if "\0" in recorded or "site-packages" in parts or not recorded.endswith(".py"):
             return None
@@ -60,11 +62,15 @@ class Files:
             try:
                 self._sources[path] = Source(path)
             except (SyntaxError, ValueError, RecursionError) as error:
-                raise Refusal(f"{path.name} does not parse ({error})") from error
+                raise SourceError(f"{path.name} does not parse ({error})") from error
         return self._sources[path]
 
     def at(self, line: SourceLine) -> Source | None:
-        """A shared trace has no checksums, so its line must be as it was, but for strings."""
+        """The file of a recorded line, if it is here. Raises if the file has changed since.
+
+        A shared trace has no checksums. The line itself must then be as it was recorded, apart from
+        its strings, which sharing has blanked.
+        """
         recorded = self._checksums.get(line["file"])
         is_unknown = recorded is None and _native.without_free_text(line["source"]) in ("", "…")
         if not (path := self.find(line["file"])) or is_unknown:
@@ -75,11 +81,11 @@ class Files:
         )
         is_same = text.startswith(_native.without_free_text(line["source"]))
         if not (is_same if recorded is None else recorded == of_lines(source.lines)):
-            raise Refusal(f"{path.name} has changed since the recording; record it again")
+            raise SourceError(f"{path.name} has changed since the recording; record it again")
         return source
 
     def place(self, node: ast.AST) -> str:
-        """Such as `train.py:12`."""
+        """Where a node is, such as `train.py:12`."""
         tree = self.values.project.module(node)
         path = next((path for path, it in self._sources.items() if it.tree is tree), Path())
         lines = (getattr(it, "lineno", 0) for it in (node, *self.values.project.ancestors(node)))
@@ -87,32 +93,36 @@ class Files:
 
     @functools.cached_property
     def values(self) -> Values:
-        """Of the files that were seen to run, and all of the program's own that those import."""
+        """The analysis of the files that were seen to run, and all of the user's that those
+        import."""
         recorded = [it for it in (self._script, *self._checksums) if "site-packages" not in it]
         found = [self.find(it) or self._unchanged(it) for it in recorded if it.endswith(".py")]
         if None in found or not found:
-            self.gap = "part of the program is not under this folder"
+            self.missing_part = "part of the program is not under this folder"
         pending, read = [*filter(None, found), *self._sources], dict[Path, Source]()
         folders = {self._root, *(path.parent for path in pending)}
-        packages = {""}  # Of a relative import.
+        packages = {""}  # The empty name is the package of every relative import.
         while pending and len(read) < _MOST_FILES:
             if (path := pending.pop()) in read:
                 continue
             try:
                 read[path] = self._source(path)
-            except (Refusal, OSError) as error:
-                self.gap = str(error)
+            except (SourceError, OSError) as error:
+                self.missing_part = str(error)
                 continue
             for package, file in _imported_files(read[path], folders):
                 packages.add(package)
                 pending.append(file)
         if set(pending) - set(read):
-            self.gap = "the program is too large to read whole"
+            self.missing_part = "the program is too large to read whole"
         return Values(Project((it.tree for it in read.values()), packages))
 
 
 def _imported_files(source: Source, folders: set[Path]) -> Iterator[tuple[str, Path]]:
-    """Each with its top package. `folders` are those that may be on the program's `sys.path`."""
+    """The user's files that `source` imports, each with the name of its top-level package.
+
+    `folders` are those that may be on the program's `sys.path`.
+    """
     absolute_starts = {*folders, *source.path.parents[:2]}
     for node in ast.walk(source.tree):
         starts = absolute_starts

@@ -1,4 +1,4 @@
-"""Finds the edit for a finding. None is offered unless the source shows its place."""
+"""Makes the edit for each kind of finding. None is offered unless the source shows its place."""
 
 import ast
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from whyoom._source.edits.uses import Unproven
 from whyoom._source.flow import name_of
 
 _TIGHT = ast.Name | ast.Attribute | ast.Call | ast.Subscript
-"""A method call binds to these without brackets."""
+"""`.detach()` can follow these expressions without brackets around them."""
 _SIMPLE = ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr | ast.Return
 
 
@@ -37,7 +37,7 @@ class Site:
     source: Source
     statement: ast.stmt
     file: str
-    """As the trace spells it."""
+    """The file's path as the trace spells it."""
     files: Files
     finding: Finding
     trace: ProposalRequest
@@ -47,13 +47,15 @@ class Site:
         return [(part["link"], part["name"]) for part in self.finding["path"]]
 
     def own_lines(self, stack: list[tuple[str, int]]) -> list[int]:
+        """The lines of a stack that are in this statement's file."""
         return [line for file, line in stack if file == self.file]
 
     def edit(
         self, what: str, replacements: list[Replacement], prove: Callable[[Proofs], None]
     ) -> Edit:
+        """The edit is safe only if `prove` returns, and the whole program could be read."""
         values = self.files.values
-        risk = self.files.gap or (
+        risk = self.files.missing_part or (
             "" if self.finding["is_measured"] else "the finding is only inferred"
         )
         values.project.effort = 0
@@ -68,7 +70,7 @@ class Site:
 
 
 def for_finding(finding: Finding, files: Files, trace: ProposalRequest) -> Edit | None:
-    """The first safe one, or else the first."""
+    """The first safe edit for a finding, or else the first unsafe one."""
     candidates = _candidates(finding, files, trace) if finding["edit"] else ()
     unsafe = None
     for edit in (it for it in candidates if it and it.replacements):
@@ -92,16 +94,19 @@ def _candidates(finding: Finding, files: Files, trace: ProposalRequest) -> Itera
         outer = callers[places.index(first) + 1 :] if first in places else []
         yield from map(_no_grad, sites(lines[:1] + outer))
     else:
-        # A holder may be written on any of the lines. A keyword belongs on the first.
+        # A holder may be written on any of the finding's lines, but a keyword argument belongs to
+        # the call on the first.
         is_of_call = kind in ("NoRetainedGraph", "NoAttentionWeights")
         yield from map(_EDITS[kind], sites(lines[:1] if is_of_call else lines))
     if kind == "Detach":
-        # This works on numbers and tuples too, where the line computes what it stores.
+        # `.detach()` fails on a number or a tuple. Where the line computes the value that it
+        # stores, `no_grad` works whatever that value is.
         computing = (it for it in sites(lines) if _computes(it.statement))
         yield from (it for it in map(_no_grad, computing) if it and not it.risk)
 
 
 def _computes(statement: ast.stmt) -> bool:
+    """Whether a statement computes the value that it stores, as `total += loss * n` does."""
     match statement:
         case ast.AugAssign():
             return True
@@ -113,6 +118,8 @@ def _computes(statement: ast.stmt) -> bool:
 
 
 def _unsafe(reason: str) -> Callable[[Proofs], None]:
+    """In place of a proof, for an edit that is never safe."""
+
     def refuse(_: Proofs) -> None:
         raise Unproven(reason)
 
@@ -122,6 +129,7 @@ def _unsafe(reason: str) -> Callable[[Proofs], None]:
 def _call_on_stored(
     method: str, prove: Callable[[Proofs, ast.expr], None], site: Site
 ) -> Edit | None:
+    """Appends a call of `method` to the tensor that the statement stores."""
     if not (tensor := stored_tensor(site.source, site.statement, site.holder)):
         return None
     start, end = site.source.start(tensor), site.source.end(tensor)
@@ -136,6 +144,7 @@ def _move_to_host(proofs: Proofs, _: ast.expr) -> None:
 
 
 def _no_grad(site: Site) -> Edit | None:
+    """Puts the statement under `with torch.no_grad():`."""
     source, statement = site.source, site.statement
     lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
     imports = (node for node in source.tree.body if isinstance(node, ast.Import))
@@ -236,6 +245,7 @@ def _freeze(site: Site) -> Edit | None:
 
 
 def _no_attention_weights(site: Site) -> Edit | None:
+    """Adds `need_weights=False` to a call of attention whose second result is thrown away."""
     match site.statement:
         case (
             ast.Assign(targets=[ast.Tuple(elts=[_, ast.Name(id="_")])], value=ast.Call() as call)
@@ -262,4 +272,4 @@ _EDITS: dict[str, Callable[[Site], Edit | None]] = {
     "NoRetainedGraph": _no_retained_graph,
     "NoAttentionWeights": _no_attention_weights,
 }
-"""By `whyoom_report::EditKind`."""
+"""By the name of a `whyoom_report::EditKind`. `_candidates` deals with `NoGrad` itself."""

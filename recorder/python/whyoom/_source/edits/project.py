@@ -1,7 +1,8 @@
 """All of a program's own source, and what its names may refer to.
 
-Python cannot be resolved exactly without running it, so each answer errs towards too many: a method
-call may be any method of that name, and an attribute is the same on every object.
+Python's names cannot be resolved exactly without running it, so each answer includes whatever is
+possible: a method call may run any method of that name, and attributes of the same name count as
+one.
 """
 
 import ast
@@ -17,11 +18,11 @@ Binding = ast.Name | ast.arg
 """Where a variable gets a value."""
 COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _MOST_EFFORT = 50_000
-"""About a second's worth."""
+"""A proof is given up after this many steps, which take about a second."""
 
 
 class TooInvolved(Exception):
-    pass
+    """A proof has taken too many steps."""
 
 
 class Project:
@@ -74,7 +75,7 @@ class Project:
             yield (node := self.parents[node])
 
     def scope(self, node: ast.AST) -> ast.AST:
-        """The function or the module around it."""
+        """The function or the module that a node is in."""
         return next(it for it in self.ancestors(node) if isinstance(it, Function | ast.Module))
 
     def _module(self, node: ast.AST) -> ast.AST:
@@ -90,6 +91,7 @@ class Project:
         return next(it for it in (node, *self.ancestors(node)) if isinstance(it, ast.stmt))
 
     def block(self, statement: ast.stmt) -> list[ast.stmt]:
+        """The list of statements that this one is in, such as a loop's body."""
         blocks = (value for _, value in ast.iter_fields(self.parents[statement]))
         return next(one for one in blocks if isinstance(one, list) and statement in one)
 
@@ -97,17 +99,19 @@ class Project:
         return not {node, *self.ancestors(node)}.isdisjoint(others)
 
     def is_called(self, node: ast.AST) -> bool:
+        """Whether the node is the `f` of a call `f(...)`."""
         return getattr(self.parents[node], "func", None) is node
 
     def name(self, node: ast.AST) -> str | None:
-        """Of `from a import b as c`, `c` has the name `b`."""
+        """A node's last name, with an import's alias undone: after `from a import b as c`, it is
+        `b`."""
         if not isinstance(node, Binding):
             return name_of(node)
         spelled = _spelling(node)
         return self._imports.get((self.module(node), spelled), spelled).rpartition(".")[2]
 
     def imported(self, node: ast.AST) -> str | None:
-        """`torch.nn.functional.relu`, of `F.relu`. None unless it starts with an imported name."""
+        """The full name of something imported: `F.relu` gives `torch.nn.functional.relu`."""
         if isinstance(node, ast.Attribute):
             return (start := self.imported(node.value)) and f"{start}.{node.attr}"
         if isinstance(node, ast.Name) and isinstance(self._owner(node), ast.Module):
@@ -135,7 +139,7 @@ class Project:
         return [] if self.library(callee) else self.classes.get(self.name(callee) or "", [])
 
     def _is_passed_on(self, function: Function) -> bool:
-        """Whether it is named anywhere but in a call."""
+        """Whether a function is used as a value, such as a callback, and not only called."""
         name = getattr(function, "name", "")
         names = (
             it for it in (*self.names[name], *self.attributes[name]) if isinstance(it, ast.expr)
@@ -146,7 +150,7 @@ class Project:
         return isinstance(self.parents[function], ast.ClassDef)
 
     def _find_owner(self, node: Binding) -> ast.AST:
-        """The scope whose variable it is."""
+        """The function or the module that the variable belongs to."""
         for scope in (it for it in self.ancestors(node) if isinstance(it, Function)):
             declared = self._declared.get((scope, _spelling(node)))
             if declared is ast.Store:
@@ -156,7 +160,8 @@ class Project:
         return self.module(node)
 
     def is_local(self, node: Binding) -> bool:
-        """Whether it is the variable of the very function that it stands in."""
+        """Whether the name is a local of the function that it appears in, and not of an outer
+        one."""
         return self._owner(node) is self.scope(node) and isinstance(self.scope(node), Function)
 
     def _mentions(self, node: Binding) -> list[Binding]:
@@ -175,12 +180,15 @@ class Project:
         return [other for other in self.mentions(node) if _is_binding(other)]
 
     def _reaching(self, use: ast.Name) -> list[Binding]:
-        """The bindings whose value it may read. In `x = a; x = b; f(x)`, only the second."""
+        """The bindings whose value a use may read. In `x = a; x = b; f(x)`, only the second."""
         since = self.since_surely_bound(use)
         return [it for it in self.bindings(use) if not since or self.is_inside(it, since)]
 
     def since_surely_bound(self, use: ast.Name) -> list[ast.AST]:
-        """The last binding that always runs before it, and what follows that. Empty if none does."""
+        """The last binding that always runs before a use, and the statements between the two.
+
+        It is empty if no binding always runs.
+        """
         if all(self.scope(it) is self.scope(use) for it in self.bindings(use)):
             for node in (use, *self.ancestors(use)):
                 if isinstance(node, Function | ast.Module):
@@ -190,7 +198,7 @@ class Project:
         return []
 
     def _since_binding(self, node: ast.AST, use: ast.Name) -> list[ast.AST]:
-        """If the variable is surely set on the way to `node` in its own block: all from there on."""
+        """Like `since_surely_bound`, but it looks only in the block that `node` is in."""
 
         def sets(target: ast.AST) -> bool:
             return any(_is_binding(it) and name_of(it) == use.id for it in ast.walk(target))
@@ -212,7 +220,7 @@ class Project:
         return []
 
     def reads(self, binding: Binding) -> list[ast.Name]:
-        """The places that may read what it binds. The target of `+=` is one."""
+        """The places that may read the value of a binding. The target of `+=` is one."""
         names = (it for it in self.mentions(binding) if isinstance(it, ast.Name))
         return [
             it
@@ -236,7 +244,8 @@ class Project:
     def parameters(
         self, function: Function, call: ast.Call, argument: ast.AST | None
     ) -> list[ast.arg]:
-        """Those that may get an argument of the call. With None, all."""
+        """The parameters of `function` that may receive one argument of a call. With None, all of
+        them."""
         spec = function.args
         is_static = "staticmethod" in map(name_of, getattr(function, "decorator_list", ()))
         positional = [*spec.posonlyargs, *spec.args][self.is_method(function) and not is_static :]

@@ -1,7 +1,8 @@
-"""For each kind of edit, what the source and the trace must show. Each raises `Unproven` otherwise.
+"""Proves that an edit cannot change a program's results. Each proof returns, or raises `Unproven`.
 
 A recording may have been cut short, or made with other arguments, so it never shows that something
-does not happen later. The trace serves only to rule edits out, and the source must rule them in.
+does not happen later. The trace can only show an edit to be unsafe. That it is safe must follow
+from the source.
 """
 
 import ast
@@ -36,17 +37,18 @@ _USES_OF_A_MODEL = {
     *("eval", "train", "to", "cuda", "half", "float", "load_state_dict"),
     *("state_dict", "config"),
 }
+"""Attributes and methods of a model that give no optimizer its weights."""
 _VIEWS = {
     *("view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute"),
     *("t", "detach"),
 }
-"""The common ones. With any other method, nothing is proven."""
+"""The common methods that return a view. With any other method, nothing is proven."""
 _SETTINGS = {"parse_args", "device", "int", "float", "str", "len"}
 """Calls whose result holds no weights."""
 
 
 def _chain(value: ast.expr) -> Iterator[ast.expr]:
-    """`f(x).eval()`, and then `f(x)`."""
+    """Each call in a chain of method calls, the last first: `f(x).eval()`, and then `f(x)`."""
     yield value
     if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute):
         yield from _chain(value.func.value)
@@ -67,6 +69,7 @@ class Proofs:
         return [call for name in BACKWARD for call in self.values.project.calls[name]]
 
     def detach(self, tensor: ast.expr) -> None:
+        """No backward call may need the stored tensor's graph, and it must always be a tensor."""
         self._follower(GRADIENT).value(tensor)
         if isinstance(self.edited, ast.AugAssign) and isinstance(
             self.edited.target, ast.Name | ast.Attribute
@@ -80,7 +83,8 @@ class Proofs:
             raise Unproven("the value may not always be a tensor", value)
 
     def clone(self, view: ast.expr) -> None:
-        """The view must be of a new tensor, and neither may be written to under any name."""
+        """A copy differs from a view only if one of them is written to. So the view must be of a
+        newly made tensor, and neither may be written to under any name."""
         follower, project = self._follower(WRITE), self.values.project
         follower.value(view)
         pending: list[ast.AST] = [view]
@@ -115,7 +119,8 @@ class Proofs:
         )
 
     def no_grad(self) -> None:
-        """Nothing that the statement runs may need gradients, and nothing that it makes."""
+        """No code that the statement runs may need gradients, and nor may any value that it
+        makes."""
         values, follower = self.values, self._follower(GRADIENT)
         self._is_alone_under_any_autocast()
         for call in (
@@ -137,7 +142,11 @@ class Proofs:
         self._follow_what_is_kept(nodes, follower)
 
     def _is_alone_under_any_autocast(self) -> None:
-        """Autocast keeps the weights that it has converted, and later code in it would get no gradients."""
+        """If the statement runs under autocast, it must be all that does.
+
+        Autocast caches the weights that it converts. Under `no_grad`, it would cache them without a
+        graph, and later code in the same block would train nothing.
+        """
         values, project = self.values, self.values.project
         pending: list[ast.AST] = [self.edited]
         seen = set(pending)
@@ -192,7 +201,7 @@ class Proofs:
         )
 
     def _follow_what_is_kept(self, nodes: list[ast.AST], follower: Follower) -> None:
-        """What the code stores anywhere but in its functions' own variables."""
+        """Follows each value that `nodes` store anywhere but in their own functions' locals."""
         values, project = self.values, self.values.project
 
         def is_private(container: ast.expr) -> bool:
@@ -250,20 +259,20 @@ class Proofs:
             )
         if any(it.arg == "create_graph" for it in call.keywords):
             raise Unproven("it builds a graph of the gradients", call)
-        rounds = (
+        repeated = (
             it for it in project.ancestors(call) if isinstance(it, ast.For | ast.While | Function)
         )
-        if not isinstance(round_ := next(rounds, None), ast.For | ast.While | ast.FunctionDef):
+        if not isinstance(iteration := next(repeated, None), ast.For | ast.While | ast.FunctionDef):
             raise Unproven("it stands in no loop or function", call)
-        own_lines = range(round_.body[0].lineno, (round_.body[-1].end_lineno or 0) + 1)
+        own_lines = range(iteration.body[0].lineno, (iteration.body[-1].end_lineno or 0) + 1)
         if not graph_lines or not all(
             any(line in own_lines for line in lines) for lines in graph_lines
         ):
             raise Unproven("part of the graph may be made once, and used in every step", call)
         follower = self._follower(GRADIENT)
-        self._follow_what_is_kept(reachable(values, round_.body), follower)
+        self._follow_what_is_kept(reachable(values, iteration.body), follower)
         for node in ast.walk(project.scope(call)):
-            is_inside = project.is_inside(node, round_.body)
+            is_inside = project.is_inside(node, iteration.body)
             if isinstance(node, ast.Call) and not is_inside and values.is_object_call(node):
                 follower.value(node)
             elif (
@@ -276,21 +285,22 @@ class Proofs:
             elif (
                 isinstance(node, ast.Name)
                 and is_inside
-                and self._is_from_earlier_round(node, round_)
+                and self._is_from_earlier_iteration(node, iteration)
             ):
                 follower.value(node)
 
-    def _is_from_earlier_round(
-        self, name: ast.Name, round_: ast.For | ast.While | ast.FunctionDef
+    def _is_from_earlier_iteration(
+        self, name: ast.Name, iteration: ast.For | ast.While | ast.FunctionDef
     ) -> bool:
-        """Whether it may read a tensor that a round has bound, and this round has not surely bound it."""
+        """Whether a name may read a tensor that an earlier pass through the loop or function has
+        set."""
         project = self.values.project
         is_read = isinstance(name.ctx, ast.Load) or isinstance(project.parents[name], ast.AugAssign)
-        if not is_read or (isinstance(round_, ast.FunctionDef) and project.is_local(name)):
+        if not is_read or (isinstance(iteration, ast.FunctionDef) and project.is_local(name)):
             return False
         since = project.since_surely_bound(name)
-        inside = (it for it in project.reaching(name) if project.is_inside(it, round_.body))
-        return not (since and project.is_inside(since[0], [round_])) and not all(
+        inside = (it for it in project.reaching(name) if project.is_inside(it, iteration.body))
+        return not (since and project.is_inside(since[0], [iteration])) and not all(
             map(self.values.has_no_tensor, inside)
         )
 
@@ -306,7 +316,8 @@ class Proofs:
             raise Unproven("freeing it may run code", finalizers[0])
 
     def _has_own_weights(self, assignment: ast.Assign) -> None:
-        """`nn.Sequential(model[0], …)` has weights of `model`, which would be frozen too."""
+        """The model must share no weights. `nn.Sequential(other[0], …)` would freeze `other`
+        too."""
         values, project = self.values, self.values.project
         if any(
             project.imported(getattr(it, "func", it)) == "copy.deepcopy"
@@ -324,7 +335,8 @@ class Proofs:
                     raise Unproven("it may share weights with a model that is trained", node)
 
     def _nothing_needs_a_graph_from_it(self) -> None:
-        """Its results will no longer require grad. Reentrant checkpointing then trains nothing."""
+        """A frozen model's results no longer require grad, so nothing may depend on that. Reentrant
+        checkpointing, for one, would then train nothing."""
         project = self.values.project
         asking = [
             it
@@ -342,7 +354,8 @@ class Proofs:
             raise Unproven("other code may need its results to have gradients", found[0])
 
     def freeze(self, assignment: ast.Assign, model: ast.Name | ast.Attribute) -> None:
-        """The program may only call the model. An optimizer could get its weights in any other way."""
+        """The program may do no more than call the model, since any other use could lead its
+        weights to an optimizer."""
         project, reason = self.values.project, "its weights may be trained later"
         owner = next((it for it in project.ancestors(model) if isinstance(it, ast.ClassDef)), None)
         # The `parameters()` of a module include those of its attributes.
@@ -365,7 +378,7 @@ class Proofs:
             argument = parent if isinstance(parent, ast.keyword) else use
             call = project.parents[argument]
             if isinstance(parent, ast.Attribute) and parent.attr in _USES_OF_A_MODEL:
-                # `model.to(device)` is the model again.
+                # `model.to(device)` returns the model, which would have to be followed too.
                 if (
                     project.is_called(parent)
                     and not isinstance(project.parents[project.parents[parent]], ast.Expr)

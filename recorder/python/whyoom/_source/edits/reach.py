@@ -8,10 +8,12 @@ from whyoom._source.edits.values import Values
 from whyoom._source.flow import name_of
 
 Constants = dict[str, object]
+"""The parameters of a function that are known to have a literal value."""
 
 
 def reachable(values: Values, statements: list[ast.stmt]) -> list[ast.AST]:
-    """Every node. `run_epoch(False)` does not reach what stands under `if train:`."""
+    """Every node that may run. Literal arguments are taken into account, so `run_epoch(False)` does
+    not reach the code under `if train:`."""
     project, nodes = values.project, list[ast.AST]()
     pending: list[tuple[ast.AST, Constants]] = [(it, {}) for it in statements]
     pending += [(hook, {}) for hook in _hooks(values)]
@@ -32,7 +34,7 @@ def reachable(values: Values, statements: list[ast.stmt]) -> list[ast.AST]:
 
 
 def _hooks(values: Values) -> Iterator[ast.AST]:
-    """A module's hooks run whenever it does."""
+    """The forward hooks that the program registers, which may run whenever any module is called."""
     for name, calls in list(values.project.calls.items()):
         if name and name.startswith("register_") and "forward" in name:
             yield from (argument for call in calls for argument in call.args)
@@ -69,6 +71,7 @@ def _walk(node: ast.AST, constants: Constants) -> Iterator[ast.AST]:
 
 
 def _truth(test: ast.expr, constants: Constants) -> bool | None:
+    """The value of a condition, or None if `constants` do not decide it."""
     match test:
         case ast.Name(id=name) if name in constants:
             return bool(constants[name])

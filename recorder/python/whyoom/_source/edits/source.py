@@ -13,7 +13,7 @@ from pathlib import Path
 
 @dataclass(frozen=True, order=True)
 class Replacement:
-    """In characters of the whole text."""
+    """`start` and `end` count characters from the start of the file."""
 
     start: int
     end: int
@@ -32,7 +32,8 @@ class Source:
             self.tree = ast.parse(self.text)
 
     def offset(self, line: int, column: int = 0) -> int:
-        """The parser counts columns in bytes of UTF-8."""
+        """Converts the parser's position, whose column is in bytes of UTF-8, to an index of
+        `text`."""
         before = "".join(self.lines[line - 1 : line]).encode()[:column].decode()
         return sum(map(len, self.lines[: line - 1])) + len(before)
 
@@ -43,13 +44,13 @@ class Source:
         return self.offset(node.end_lineno or 0, node.end_col_offset or 0)
 
     def statement_at(self, line: int) -> ast.stmt | None:
-        """The innermost one, unless the line has several."""
+        """The innermost statement on a line, or None if the line has several."""
         statements = (node for node in ast.walk(self.tree) if isinstance(node, ast.stmt))
         around = [one for one in statements if one.lineno <= line <= (one.end_lineno or 0)]
         return around[-1] if around and self.indent(around[-1]) is not None else None
 
     def indent(self, statement: ast.stmt) -> str | None:
-        """None if it shares a line with another, as in `if x: y` or `x; y`."""
+        """A statement's indentation, or None if it shares a line with another, as in `if x: y`."""
         before = self.text[self.offset(statement.lineno) : self.start(statement)]
         after = self.text[self.end(statement) : self.offset((statement.end_lineno or 0) + 1)]
         return None if before.strip() or after.strip()[:1] not in ("", "#") else before
@@ -59,6 +60,7 @@ class Source:
         return next((token.string for token in tokens if token.type == tokenize.INDENT), "    ")
 
     def line_after(self, statement: ast.stmt, code: str) -> list[Replacement]:
+        """Inserts a line of `code` after the statement, at the same indentation."""
         if (indent := self.indent(statement)) is None:
             return []
         at = self.offset((statement.end_lineno or 0) + 1)
@@ -85,6 +87,7 @@ class Source:
         return text
 
     def patch(self, result: bytes, name: str) -> bytes:
+        """A unified diff from the original to `result`, as `git apply` takes it."""
         before, after = (io.BytesIO(data).readlines() for data in (self.original, result))
         names = (os.fsencode(f"{side}/{name}" + "\t" * (" " in name)) for side in "ab")
         lines = difflib.diff_bytes(difflib.unified_diff, before, after, *names)  # type: ignore[arg-type]

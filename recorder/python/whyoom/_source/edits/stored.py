@@ -11,7 +11,8 @@ _COLLECTS = ast.ListComp | ast.DictComp | ast.SetComp | ast.GeneratorExp | ast.S
 
 
 def stored_tensor(source: Source, statement: ast.stmt, holder: list[Part]) -> ast.expr | None:
-    """`y`, of `log.append(dict(step=i, aux=y))` and the holder `log[*]['aux']`."""
+    """For example, with `log.append(dict(step=i, aux=y))` and the holder `log[*]['aux']`, it is
+    `y`."""
     if not (stored := _stored(statement)):
         return None
     target, value, depth = stored
@@ -23,12 +24,13 @@ def stored_tensor(source: Source, statement: ast.stmt, holder: list[Part]) -> as
 
 
 def _root_name(target: ast.expr) -> str | None:
-    """`log`, of `self.log[key]`."""
+    """The name in front of any subscripts: `log`, for `self.log[key]`."""
     return _root_name(target.value) if isinstance(target, ast.Subscript) else name_of(target)
 
 
 def _stored(statement: ast.stmt) -> tuple[ast.expr, ast.expr, int] | None:
-    """Where it stores, what, and how many parts of a path that goes below the name."""
+    """The target that a statement stores to, the value, and how deep below the target's name that
+    lands. `log[key].append(x)` puts `x` two parts of a path below `log`."""
 
     def depth(target: ast.expr) -> int:
         return 1 + depth(target.value) if isinstance(target, ast.Subscript) else 0
@@ -43,13 +45,14 @@ def _stored(statement: ast.stmt) -> tuple[ast.expr, ast.expr, int] | None:
 
 
 def _fields(source: Source, call: ast.Call) -> list[str]:
-    """Those of a named tuple or a dataclass that this file defines."""
+    """The field names of the named tuple or dataclass that `call` makes, if this file defines
+    it."""
     for node in ast.walk(source.tree):
         match node:
             case ast.ClassDef(name=name, body=body) if name == name_of(call.func):
                 return [name_of(one.target) or "" for one in body if isinstance(one, ast.AnnAssign)]
-            case ast.Assign(targets=[target], value=ast.Call(func=maker, args=[_, fields])) if (
-                name_of(target) == name_of(call.func) and name_of(maker) == "namedtuple"
+            case ast.Assign(targets=[target], value=ast.Call(func=factory, args=[_, fields])) if (
+                name_of(target) == name_of(call.func) and name_of(factory) == "namedtuple"
             ):
                 words = (one.value for one in ast.walk(fields) if isinstance(one, ast.Constant))
                 return " ".join(map(str, words)).replace(",", " ").split()

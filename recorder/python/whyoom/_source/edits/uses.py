@@ -1,7 +1,7 @@
-"""Where a value goes: the source read forwards.
+"""Follows a value forwards through the source, to every place where it is used.
 
-A value is followed through variables, attributes, containers, calls and returns. Each use must be
-one that is known to be harmless. The first that is not raises `Unproven`.
+It goes through variables, attributes, containers, calls and returns. Each use must be one that is
+known to be harmless. The first that is not raises `Unproven`.
 """
 
 import ast
@@ -28,7 +28,7 @@ TENSOR_METHODS = {
     *("eq", "ne", "gt", "lt", "add", "sub", "mul", "div", "pow", "mm", "matmul", "dot", "gather"),
     *("view", "reshape", "view_as", "expand_as", "type_as", "masked_fill", "index_select", "to"),
 }
-"""Those that are commonly given another tensor."""
+"""The methods of a tensor that commonly take another tensor as an argument."""
 _ONLY_READ = {
     "zip",
     "enumerate",
@@ -43,6 +43,8 @@ _ONLY_READ = {
 """Functions that are known to write to no argument. An optimizer does, and `np.clip` may."""
 _DESCRIBE = {"item", "tolist", "shape", "size", "dim", "ndim", "numel", "dtype", "device"}
 _DEEPEST_CALL = 4
+"""Deeper than this, a call's result is taken to contain the value, without a look at its
+returns."""
 
 
 class Unproven(Exception):
@@ -58,7 +60,7 @@ class Concern:
 
     reason: str
     ended_by: set[str]
-    """Attributes, methods and functions whose result is beyond the concern."""
+    """Attributes, methods and functions whose result need not be followed, as with `.item()`."""
     is_about_writes: bool
 
 
@@ -77,30 +79,34 @@ ABOUT_GRAPH = BACKWARD | {
 }
 
 Calls = tuple[ast.Call | None, ...]
-"""Those through which a value has entered the function where it is. A return leads back to
-the last, or nowhere if that is None."""
+"""The calls through which a value has entered the function that it is in, the outermost first. A
+return leads back to the last of them, or nowhere if that is None."""
 
 
 class Follower:
+    """Checks that the `concern` cannot happen to the values that it is given."""
+
     def __init__(
         self, values: Values, concern: Concern, library_trains: bool, edited: ast.stmt
     ) -> None:
+        """`library_trains` says that a framework calls backward, so the source does not show it."""
         self._values, self._project, self._concern = values, values.project, concern
         self._library_trains, self._edited = library_trains, edited
         self._seen: set[tuple[ast.AST, Calls]] = set()
         self._pending: list[tuple[ast.AST, Calls]] = []
 
     def value(self, node: ast.AST) -> None:
+        """Follows the value of an expression."""
         self._add(node, ())
         self._finish()
 
     def target(self, node: ast.expr) -> None:
-        """Follows what is assigned to it."""
+        """Follows whatever is assigned to a variable or an attribute."""
         self._bind(node, ())
         self._finish()
 
     def container(self, node: ast.expr) -> None:
-        """Follows what is added to it."""
+        """Follows whatever is added to a container."""
         self._store_in(node, ())
         self._finish()
 
@@ -118,10 +124,13 @@ class Follower:
         raise Unproven(self._concern.reason, node)
 
     def _write(self, node: ast.AST) -> None:
+        """The value is changed in place here. That is allowed only in the edited statement
+        itself."""
         if self._concern.is_about_writes and self._project.statement(node) is not self._edited:
             self._fail(node)
 
     def _use(self, node: ast.AST, calls: Calls) -> None:
+        """Takes one step, from an expression that has the value to the node around it."""
         match parent := self._project.parents[node]:
             case (
                 ast.Expr()
@@ -179,6 +188,7 @@ class Follower:
             self._add(node, calls)
 
     def _pass(self, call: ast.Call, argument: ast.AST, calls: Calls) -> None:
+        """The value is an argument of `call`."""
         project, values = self._project, self._values
         name, library = project.name(call.func) or "", project.library(call.func)
         receiver = call.func.value if isinstance(call.func, ast.Attribute) and not library else None
@@ -223,7 +233,8 @@ class Follower:
             self._fail(call)
 
     def _is_without_grad(self, node: ast.AST) -> bool:
-        """Whether it stands in `with torch.no_grad():`, or in a function with that decorator."""
+        """Whether the node is under `with torch.no_grad():`, or in a function with that
+        decorator."""
         if self._concern.is_about_writes:
             return False
         for outer in self._project.ancestors(node):
@@ -242,6 +253,7 @@ class Follower:
         return False
 
     def _leave(self, function: ast.AST, node: ast.AST, calls: Calls) -> None:
+        """The value is returned or yielded from `function`."""
         if calls:
             if calls[-1]:
                 self._add(calls[-1], calls[:-1])
@@ -254,6 +266,7 @@ class Follower:
             self._add(call, ())
 
     def _bind(self, target: ast.AST, calls: Calls) -> None:
+        """The value is assigned to `target`."""
         project = self._project
         match target:
             case ast.Tuple(elts=parts) | ast.List(elts=parts):
@@ -334,7 +347,7 @@ _CARRIERS = (
     | ast.Dict
     | COMPREHENSIONS
 )
-"""Their value may hold the value of a part."""
+"""Expressions whose value may contain, or be computed from, the value of one of their parts."""
 
 
 def _is_in_place(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Where a value comes from, and so what it is: the source read backwards."""
+"""Follows a value backwards through the source to where it comes from, to tell what it is."""
 
 import ast
 import functools
@@ -9,9 +9,11 @@ from whyoom._source.flow import name_of
 
 _NUMBER_METHODS = {"item", "tolist", "numpy", "size", "dim", "numel", "len", "str"}
 _MAKE_NUMBERS = _NUMBER_METHODS | {"float", "int"}
-"""As methods, those two convert a tensor."""
+"""`float(x)` and `int(x)` give numbers, whereas the methods `x.float()` and `x.int()` give
+tensors."""
 _DESCRIBE = {"shape", "ndim", "dtype", "device"}
 _MOVE = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "eval", "train"}
+"""Methods that return the same model or tensor, perhaps on another device or in another type."""
 _MAKE_EMPTY = {"list", "dict", "set", "deque", "defaultdict", "OrderedDict", "Counter"}
 _MAKE_TENSORS = {
     *("zeros", "ones", "empty", "full", "tensor", "zeros_like", "ones_like", "empty_like"),
@@ -20,14 +22,16 @@ _MAKE_TENSORS = {
 _UNKNOWN = ast.Pass()
 
 Origin = ast.AST
-"""An expression, or else the binding or the statement beyond which nothing is known."""
+"""Where a value comes from: an expression, or the binding or statement past which it cannot be
+followed."""
 
 
 class Values:
     def __init__(self, project: Project) -> None:
         self.project = project
         self._unpacking: set[ast.AST] = set()
-        """Targets whose values are being looked for, as `a` is in `a, b = b, a`."""
+        """The unpacked targets that are being followed right now. It stops `a, b = b, a` from
+        looping."""
         self._assumed: set[tuple[str, ast.AST]] = set()
         self._refuted: set[tuple[str, ast.AST]] = set()
         self.callees = functools.cache(self._callees)
@@ -36,7 +40,8 @@ class Values:
         self.is_called_unseen = functools.cache(self._is_called_unseen)
 
     def origins(self, value: ast.AST) -> list[Origin]:
-        """Looks through variables, attributes of `self`, choices, and the program's functions."""
+        """Every place that a value may come from, looking through variables, attributes of `self`,
+        conditional expressions, and calls of the program's functions."""
         found, seen, pending = [], set(), [value]
         while pending:
             if (node := pending.pop()) not in seen:
@@ -87,7 +92,8 @@ class Values:
         return []
 
     def _passed(self, parameter: ast.arg) -> list[ast.AST]:
-        """The arguments of all calls, unless other code than the program's may call it too."""
+        """The values that calls pass for a parameter. Empty if code outside the program may call
+        too."""
         project, function = self.project, self.project.scope(parameter)
         if not isinstance(function, ast.FunctionDef) or self.is_called_unseen(function):
             return []
@@ -97,7 +103,7 @@ class Values:
         for call in self.callers(function):
             given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
             fitting = [it for it in given if parameter in project.parameters(function, call, it)]
-            # With none, it has its default, which is not looked into.
+            # If this call passes nothing, the parameter has its default, which is not followed.
             passed += [it.value if isinstance(it, ast.keyword) else it for it in fitting] or [
                 ast.Constant(None)
             ]
@@ -133,12 +139,14 @@ class Values:
         ]
 
     def _is_called_unseen(self, function: Function) -> bool:
-        """As a hook of a framework is, or a function that is passed on."""
+        """Whether a function may have callers that the source does not show, as a framework's hook
+        has."""
         is_modules = getattr(function, "name", "") in ("forward", "__call__")
         return is_modules or self.project.is_passed_on(function) or not self.callers(function)
 
     def is_object_call(self, call: ast.Call) -> bool:
-        """Such as `model(x)` or `self.loss(a, b)`: what is called is kept in a variable."""
+        """Whether the thing called is an object in a variable, as in `model(x)` or `self.loss(a,
+        b)`."""
         match callee := call.func:
             case ast.Name():
                 return bool(self.project.bindings(callee))
@@ -167,7 +175,8 @@ class Values:
         return list(dict.fromkeys(found))
 
     def _wrapped(self, origin: Origin) -> list[Function]:
-        """What `partial(f)` or `torch.compile(f)` runs. An unknown object may be any that is passed on."""
+        """The functions that an object such as `partial(f)` or `torch.compile(f)` may run. An
+        unknown object may be any function that the program uses as a value."""
         project = self.project
         if isinstance(origin, ast.Call):
             names = (it for it in ast.walk(origin) if isinstance(it, ast.Name | ast.Attribute))
@@ -185,7 +194,8 @@ class Values:
         return project.functions["__call__"] + list(filter(project.is_passed_on, every))
 
     def _objects(self, value: ast.AST, depth: int = 4) -> Iterator[Origin]:
-        """`Net()`, of `Net().to(device).eval()`."""
+        """Like `origins`, but it also looks through moves: `Net().to(device).eval()` gives
+        `Net()`."""
         for origin in self.origins(value):
             match origin:
                 case ast.Call(func=ast.Attribute(value=moved, attr=method)) if (
@@ -196,15 +206,20 @@ class Values:
                     yield origin
 
     def is_made_by_torch(self, value: ast.expr) -> bool:
-        """Such as a scheduler or a `SummaryWriter`."""
+        """Whether the value is always an object of torch's, such as a scheduler or a
+        `SummaryWriter`."""
         made = list(self._objects(value))
         return bool(made) and all(
             isinstance(it, ast.Call) and self.project.library(it.func) == "torch" for it in made
         )
 
     def _all(self, holds_for: Callable[[Origin], bool], value: ast.AST) -> bool:
-        """A question that leads back to itself is taken to hold. Should it then be refuted, all that
-        was concluded meanwhile is asked again."""
+        """Whether something holds for every origin of a value.
+
+        A value may depend on itself, as with `total = total + x`. The question is then assumed to
+        hold while it is being answered. If an assumption turns out false, the outermost question is
+        asked again, since other answers may have rested on it.
+        """
         question = holds_for.__name__, value
         if question in self._refuted or question in self._assumed:
             return question not in self._refuted
@@ -224,13 +239,14 @@ class Values:
                 self._assumed.clear()
 
     def is_tensor(self, value: ast.AST) -> bool:
-        """Whether it always is. A module is taken to give tensors, unless its source may not."""
+        """Whether a value is always a tensor. A module is taken to return tensors, unless its
+        source may return something else."""
         return (isinstance(value, ast.Name) and self._is_loss(value)) or self._all(
             self._is_tensor, value
         )
 
     def _is_loss(self, name: ast.Name) -> bool:
-        """Whether `backward` gets the same value, whenever this line runs."""
+        """Whether the name's value always goes on to a backward call, and so must be a tensor."""
         project = self.project
         statements = [it for it in project.ancestors(name) if isinstance(it, ast.stmt)]
         for other in (it for it in project.mentions(name) if isinstance(it, ast.Name)):
@@ -246,6 +262,8 @@ class Values:
         return False
 
     def _runs_with(self, statement: ast.stmt, other: ast.stmt) -> bool:
+        """Whether `other` always runs if `statement` does: it is in the same block, with no jump
+        between."""
         block = self.project.block(statement)
         if other not in block:
             return False
@@ -287,6 +305,7 @@ class Values:
         return False
 
     def has_no_tensor(self, value: ast.AST) -> bool:
+        """Whether a value is always a number, a string or the like."""
         return self._all(self._has_no_tensor, value)
 
     def _has_no_tensor(self, origin: Origin) -> bool:
@@ -343,7 +362,8 @@ class Values:
 
 
 def _part(whole: Origin, index: int, length: int) -> Origin:
-    """A module's first result is taken to be like any result. A later one may be a tuple, or None."""
+    """One part of an unpacked value. A module's first result is taken to be a tensor, as a single
+    result would be. A later one may be a tuple or None, so it is unknown."""
     if isinstance(whole, ast.Tuple) and len(whole.elts) == length:
         return whole.elts[index]
     return whole if index == 0 else _UNKNOWN
