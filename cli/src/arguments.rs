@@ -1,4 +1,5 @@
-//! The command line. Programs rely on it: add freely, and rename nothing.
+//! The command line. Users' scripts rely on these names, so they may be added to, but never
+//! changed.
 
 use std::{ffi::OsString, path::PathBuf};
 
@@ -43,7 +44,7 @@ pub enum Command {
   whyoom rehearse --gpu T4 train.py --batch-size 32
   whyoom rehearse --gpu H100 --gpus 8 torchrun --nproc-per-node 8 finetune.py")]
     Rehearse(Rehearse),
-    /// Find the largest number that fits, by rehearsing. {batch} in COMMAND stands for it
+    /// Find the largest batch size, or other number, that fits. Write {batch} for it in COMMAND
     #[command(after_help = "Example:\n  whyoom fit --gpu RTX-4090 train.py --batch-size {batch}")]
     Fit(Fit),
     /// List the GPUs that --gpu knows
@@ -60,10 +61,10 @@ pub enum Command {
         files: Vec<PathBuf>,
         #[command(flatten)]
         output: Output,
-        /// The device's size that verdicts assume
+        /// Judge the run against a GPU with this much memory [default: the recorded GPU's]
         #[arg(long, value_name = "SIZE", value_parser = capacity)]
         capacity: Option<Bytes>,
-        /// Exit with status 1 if there is such a finding, or if the run crashed or was killed
+        /// Exit with status 1 if a finding has this severity, or if the run crashed or was killed
         #[arg(long, value_name = "SEVERITY")]
         fail_on: Option<FailOn>,
     },
@@ -72,7 +73,7 @@ pub enum Command {
   whyoom whatif train.whyoom --batch-size 128 --gpu T4
   whyoom whatif train.whyoom --mixed-precision --checkpoint encoder,decoder")]
     Whatif(WhatIf),
-    /// Print a patch for the findings, apply it, or prove it by a rerun
+    /// Print a patch that fixes the findings, apply it, or check it by a rerun
     #[command(after_help = "Examples:
   whyoom fix train.whyoom | git apply
   whyoom fix train.whyoom --verify --apply")]
@@ -85,14 +86,16 @@ pub enum Command {
         #[arg(short, value_name = "OUT.html")]
         output: Option<PathBuf>,
     },
-    /// Write a redacted copy for a helper: a forum post, a page or a trace
+    /// Write a redacted copy to ask for help with: a forum post, a page or a trace
     #[command(after_help = "Examples:
   whyoom share train.whyoom -o post.md
   whyoom share train.whyoom -o train.html --max-size 5MB --no-source")]
     Share(Sharing),
     /// Compare two runs by role and call site
     Diff {
+        /// A trace of the program before a change
         before: PathBuf,
+        /// A trace of it after the change
         after: PathBuf,
         #[command(flatten)]
         output: Output,
@@ -113,6 +116,7 @@ pub enum Command {
     },
     /// Write the viewer as a static site
     Site {
+        /// The folder to write the site to
         #[arg(value_name = "DIR")]
         folder: PathBuf,
     },
@@ -133,7 +137,7 @@ pub struct Run {
     /// The trace to write [default: named after the script, overwriting nothing]
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
-    /// The device's size that verdicts assume
+    /// Judge the run against a GPU with this much memory [default: the recorded GPU's]
     #[arg(long, value_name = "SIZE", value_parser = capacity)]
     pub capacity: Option<Bytes>,
     /// End the program once this many steps are complete
@@ -151,16 +155,16 @@ pub struct Run {
 
 #[derive(Args, Clone)]
 pub struct Rehearse {
-    /// Such as T4, RTX-4090 or H100; see `whyoom gpus`
+    /// The GPU to imitate, such as T4, RTX-4090 or H100; see `whyoom gpus`
     #[arg(long, value_name = "NAME", value_parser = gpu)]
     pub gpu: Gpu,
-    /// How many of them the job has
+    /// How many GPUs the job has
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     pub gpus: u32,
-    /// Each one's size [default: the GPU's]
+    /// The memory of each GPU [default: that of the real card]
     #[arg(long, value_name = "SIZE", value_parser = capacity)]
     pub capacity: Option<Bytes>,
-    /// The memory that is taken outside PyTorch [default: the GPU's usual]
+    /// The memory that CUDA itself takes, outside PyTorch [default: usual for the card]
     #[arg(long, value_name = "SIZE")]
     pub context: Option<Bytes>,
     /// End the program after N steps, or let it finish [default: once the peak has settled]
@@ -202,10 +206,10 @@ pub struct Fit {
     /// The number to try first
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 32))]
     pub from: Option<u64>,
-    /// Try only multiples of this
+    /// Try only multiples of N
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..1 << 32))]
     pub multiple_of: u64,
-    /// The part of the GPU to leave free, in percent
+    /// How much of the GPU's memory to leave free, in percent
     #[arg(long, value_name = "PERCENT", default_value_t = 5, value_parser = clap::value_parser!(u64).range(..100))]
     pub margin: u64,
     #[command(flatten)]
@@ -214,6 +218,7 @@ pub struct Fit {
 
 #[derive(Args)]
 pub struct Fix {
+    /// A trace of the program. Run the command in the program's folder
     pub file: PathBuf,
     /// Write the safe edits to the files
     #[arg(long)]
@@ -227,10 +232,10 @@ pub struct Fix {
     /// Verify on this virtual GPU [default: where the program first ran]
     #[arg(long, value_name = "NAME", value_parser = gpu, requires = "verify")]
     pub gpu: Option<Gpu>,
-    /// How many steps to verify [default: up to the findings, within 10 to 100]
+    /// How many steps each rerun takes [default: enough to reach the findings, from 10 to 100]
     #[arg(long, value_name = "N", requires = "verify", value_parser = clap::value_parser!(u64).range(1..))]
     pub steps: Option<u64>,
-    /// Run the trace's command without asking. Only for a trace of your own
+    /// Run the recorded command without asking first. Use this only with a trace of your own
     #[arg(long, requires = "verify")]
     pub yes: bool,
     #[command(flatten)]
@@ -241,7 +246,7 @@ pub struct Fix {
 pub struct Sharing {
     #[arg(required = true, value_name = "FILE")]
     pub files: Vec<PathBuf>,
-    /// Ends in .md, .html or .whyoom
+    /// The file to write: a post (.md), a page (.html) or a trace (.whyoom)
     #[arg(short, long, value_name = "OUT", required_unless_present = "preview")]
     pub output: Option<PathBuf>,
     /// Print all the text that would be shared
@@ -250,7 +255,7 @@ pub struct Sharing {
     /// The address of a hosted page, for a post to point its readers to
     #[arg(long, value_name = "URL")]
     pub page: Option<String>,
-    /// Thin the trace until the file is at most this large
+    /// Drop detail from the trace until the file is at most this large
     #[arg(long, value_name = "SIZE")]
     pub max_size: Option<Bytes>,
     /// Leave out source lines
@@ -269,16 +274,16 @@ pub struct WhatIf {
     /// The batch size to project [default: the recorded one]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 32))]
     pub batch_size: Option<u64>,
-    /// Correct the batch size found in each trace
+    /// The batch size that each trace was recorded with, if whyoom has got it wrong
     #[arg(long, value_name = "N[,N...]", value_delimiter = ',', value_parser = clap::value_parser!(u64).range(1..1 << 32))]
     pub recorded_batch_size: Vec<u64>,
-    /// The device's size [default: the recorded GPU's]
+    /// The GPU's memory [default: the recorded GPU's]
     #[arg(long, value_name = "SIZE", value_parser = capacity)]
     pub capacity: Option<Bytes>,
-    /// A common GPU, such as T4 or RTX-4090
+    /// The GPU to project for, such as T4 or RTX-4090; see `whyoom gpus`
     #[arg(long, value_name = "NAME", conflicts_with = "capacity", value_parser = gpu)]
     pub gpu: Option<Gpu>,
-    /// Such as cuda:1 [default: the one that matters most]
+    /// The recorded device to project, such as cuda:1 [default: the one that matters most]
     #[arg(long)]
     pub device: Option<Device>,
     #[command(flatten)]
@@ -294,6 +299,7 @@ pub enum FailOn {
 
 #[derive(Args)]
 pub struct Output {
+    /// How to print the answer
     #[arg(long, default_value = "text")]
     format: Format,
 }
@@ -321,10 +327,12 @@ impl Output {
     }
 }
 
+/// Parses the size of a GPU's memory, and catches a forgotten unit.
 pub fn capacity(text: &str) -> Result<Bytes, String> {
     match text.parse()? {
         Bytes(bare @ ..1024) => Err(format!("that is {bare} bytes; add a unit, as in 12GiB")),
-        // No device is that small, but a released program may rely on bytes.
+        // A bare number below 1 MiB was probably meant as megabytes. It still counts as bytes,
+        // because scripts may rely on that.
         size @ Bytes(bare @ ..0x10_0000) if text.trim().parse::<f64>().is_ok() => {
             say(&format!("a capacity of {text} is {size}. For megabytes, write {bare}MiB."));
             Ok(size)

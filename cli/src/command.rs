@@ -24,7 +24,7 @@ const ERROR: i64 = 2;
 
 /// Returns the exit status.
 pub fn main(host: &dyn Host, arguments: Vec<OsString>) -> i64 {
-    let outcome = match Arguments::try_parse_from(arguments) {
+    let status = match Arguments::try_parse_from(arguments) {
         Ok(arguments) => execute(host, arguments.command),
         Err(help) if !help.use_stderr() => print(&help.to_string()).map(|()| 0),
         Err(help) if help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
@@ -44,7 +44,7 @@ pub fn main(host: &dyn Host, arguments: Vec<OsString>) -> i64 {
             Err(format!("{}; {next}", cause.join(" ")))
         }
     };
-    outcome.unwrap_or_else(|problem| {
+    status.unwrap_or_else(|problem| {
         say(&problem);
         ERROR
     })
@@ -75,7 +75,8 @@ fn execute(host: &dyn Host, command: Command) -> Result<i64> {
         Command::Explain { message, output } => print(&explain(&message)?.render(output.format()))?,
         Command::Convert { file, output } => convert(file, &output)?,
         Command::Doctor => {
-            // First, since importing torch starts threads, and trying a route forks.
+            // This comes first: trying the sandbox forks, which is unsafe once torch has started
+            // its threads.
             let sandbox = trial::describe_route();
             print(&format!("{}\n{sandbox}\n", host.doctor()?))?
         }
@@ -88,7 +89,7 @@ fn execute(host: &dyn Host, command: Command) -> Result<i64> {
     Ok(0)
 }
 
-/// A file of several ranks becomes `OUT.rank0.whyoom` and so on.
+/// `whyoom convert`. A file with several ranks becomes `OUT.rank0.whyoom` and so on.
 fn convert(file: PathBuf, output: &Path) -> Result<()> {
     let inputs = [file];
     files::refuse_other_kind(output, "whyoom", &inputs)?;

@@ -1,5 +1,7 @@
-//! Asks the edit engine for each finding's edit. The engine is in Python, whose parser it needs.
-//! This side gives it what the trace shows.
+//! Asks the edit engine for each finding's edit, and tells it what the trace shows.
+//!
+//! The engine is `whyoom._source.edits`, and is the only code that makes edits. It is in Python
+//! because it needs Python's parser.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,7 +23,7 @@ use crate::{files, host::Host, terminal::Result};
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Edit {
     pub file: PathBuf,
-    /// As the trace spells it.
+    /// The file's path on the machine that recorded the trace.
     pub recorded_file: String,
     pub line: u32,
     /// Such as "adds .detach()".
@@ -109,8 +111,10 @@ fn ask<T: DeserializeOwned>(
     serde_json::from_str::<Result<T>>(&answer).map_err(|error| error.to_string())?
 }
 
-/// A trace may be a stranger's, so files to be edited must be under the working folder. If the caller
-/// `only_reads`, they may be anywhere, provided that they have the recorded checksums.
+/// Finds an edit for each finding.
+///
+/// A trace may be a stranger's, so a file that is to be edited must be under the working folder. If
+/// the caller `only_reads`, the file may be anywhere, provided that it has the recorded checksum.
 pub fn propose<'a>(
     host: &dyn Host,
     run: &Run,
@@ -165,13 +169,13 @@ fn peak_stack(run: &Run, finding: &Finding) -> Vec<Frame> {
     site.map(|site| run.stages.catalog.stack(site)).unwrap_or_default()
 }
 
-/// The files with all of the edits made. `None` if two edits touch each other.
+/// Returns the contents of the files with all the edits made, or `None` if two edits overlap.
 pub fn combine(host: &dyn Host, edits: &[&Edit]) -> Result<Option<Vec<EditedFile>>> {
     ask(host, "combine", &edits)
 }
 
-/// Gives a run the safe edits that its report shows, if its trace has none yet and its source is at
-/// hand. Returns whether it did.
+/// Finds the safe edits that a run's report shows, if the trace has none yet and the source is on
+/// this machine. Returns whether it added any to `run`.
 pub fn find_safe_ones(host: &dyn Host, run: &mut Run) -> bool {
     if !run.digest.safe_edits.is_empty() || facts!(run.stages.catalog, Checksum).next().is_none() {
         return false;
@@ -198,8 +202,8 @@ pub fn find_safe_ones(host: &dyn Host, run: &mut Run) -> bool {
     true
 }
 
-/// For a run that has just been recorded here. Its safe edits are added to its trace too, so that
-/// the page and a post can show them.
+/// Like [`find_safe_ones`], for a run that has just been recorded here. It also appends the edits
+/// to the trace's file, so that the page and a post can show them without the source.
 pub fn add_safe_ones(host: &dyn Host, trace: &Path, run: &mut Run) {
     // The recorder locks a trace for as long as it writes it.
     let is_closed = || std::fs::File::open(trace).is_ok_and(|file| file.try_lock_shared().is_ok());

@@ -16,11 +16,12 @@ pub const STANDARD_INPUT: &str = "-";
 /// From this many events, analysis takes long enough to show a bar.
 const MANY_EVENTS: u64 = 10_000_000;
 
+/// An error message about a file.
 pub fn about(path: &Path, problem: impl std::fmt::Display) -> String {
     format!("{}: {problem}", path.display())
 }
 
-/// The system's words, and what to do about them.
+/// An error message for a failed read or write, with what to do about it.
 pub fn io_problem(path: &Path, error: &io::Error) -> String {
     about(
         path,
@@ -35,7 +36,8 @@ pub fn io_problem(path: &Path, error: &io::Error) -> String {
     )
 }
 
-/// At most one byte more than `limit`, which shows that it was passed.
+/// Reads a file, or standard input for `-`. It stops one byte past `limit`, so that the caller can
+/// tell that the file is too large.
 pub fn read(path: &Path, limit: usize) -> Result<Vec<u8>> {
     let read = |source: &mut dyn Read| {
         let mut bytes = Vec::new();
@@ -50,7 +52,7 @@ pub fn read(path: &Path, limit: usize) -> Result<Vec<u8>> {
 
 /// The traces in a file. A shared page may hold several.
 pub fn open(path: &Path) -> Result<Vec<Trace>> {
-    // Only whyoom's own format opens in part.
+    // A whyoom trace above the limit can be read in part. Any other format is refused early.
     let is_large = fs::metadata(path).is_ok_and(|file| file.len() > limits::FILE_BYTES as u64);
     let start = is_large.then(|| read(path, import::START_BYTES)).transpose()?;
     if let Some(start) = start.filter(|start| !start.starts_with(MAGIC)) {
@@ -59,7 +61,8 @@ pub fn open(path: &Path) -> Result<Vec<Trace>> {
     import::open_all(read(path, limits::FILE_BYTES)?).map_err(|error| about(path, error))
 }
 
-/// One file is open at a time, since a job may have a thousand.
+/// Calls `work` with each trace in the files. Only one file is in memory at a time, since a job may
+/// have a thousand ranks.
 pub fn map_traces<T>(
     paths: &[PathBuf],
     mut work: impl FnMut(Trace) -> whyoom_trace::Result<T>,
@@ -98,7 +101,8 @@ fn refuse_to_replace(output: &Path, inputs: &[PathBuf]) -> Result<()> {
     }
 }
 
-/// `-o train.py` is a slip, and would cost the user that file.
+/// Refuses to overwrite an input, or a file with another ending. `-o train.py` is an easy slip, and
+/// would cost the user that file.
 pub fn refuse_other_kind(output: &Path, ending: &str, inputs: &[PathBuf]) -> Result<()> {
     refuse_to_replace(output, inputs)?;
     match output.is_file()
@@ -125,7 +129,7 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Fails now, if writing is going to, and not after a long run.
+/// Fails now if the file cannot be written, and not after a long run.
 pub fn check_writable(path: &Path) -> Result<()> {
     let tried = match () {
         () if path.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
@@ -135,6 +139,7 @@ pub fn check_writable(path: &Path) -> Result<()> {
     tried.map_err(|error| io_problem(path, &error))
 }
 
+/// Writes a temporary file and renames it, so that a failure leaves no half-written file.
 pub fn write(path: &Path, bytes: &[u8], inputs: &[PathBuf]) -> Result<()> {
     refuse_to_replace(path, inputs)?;
     // A device or a pipe is written to, and a link is followed. Renaming would replace them.
@@ -143,7 +148,7 @@ pub fn write(path: &Path, bytes: &[u8], inputs: &[PathBuf]) -> Result<()> {
     }
     let path = &fs::canonicalize(path).ok().filter(|_| path.is_symlink()).unwrap_or(path.into());
     let write = || {
-        // Not tempfile's own way of creating it, which only its owner could read.
+        // The file is created here, because tempfile would make it readable only by its owner.
         let mut file = tempfile::Builder::new()
             .prefix(".whyoom-")
             .make_in(folder_of(path), |path| File::create_new(path))?;
@@ -153,7 +158,7 @@ pub fn write(path: &Path, bytes: &[u8], inputs: &[PathBuf]) -> Result<()> {
     write().map_err(|error| io_problem(path, &error))
 }
 
-/// Should this fail, the trace is as it was.
+/// Adds facts to the end of a finished trace. A failure is ignored, as the trace is usable without.
 pub fn append_facts(trace: &Path, facts: &[Fact]) {
     if trace.is_file() {
         let file = File::options().append(true).open(trace);
@@ -161,6 +166,7 @@ pub fn append_facts(trace: &Path, facts: &[Fact]) {
     }
 }
 
+/// Opens and analyses a file that must hold exactly one trace.
 pub fn only_run(path: &Path) -> Result<Run> {
     match <[_; 1]>::try_from(open(path)?) {
         Ok([trace]) => analyze(trace).map_err(|error| about(path, error)),

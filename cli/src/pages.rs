@@ -21,7 +21,7 @@ use crate::{
 
 const SERVICE_WORKER: &str = include_str!("service-worker.js");
 
-/// A file that ships in the Python package.
+/// Reads a file that ships in the Python package.
 pub fn packaged(host: &dyn Host, name: &str) -> Result<String> {
     let path = host.package()?.join(name);
     fs::read_to_string(&path).map_err(|_| {

@@ -8,7 +8,7 @@ use std::{
 use crate::{files, host::Host, terminal::Result};
 
 pub struct Program {
-    /// It starts with the path of an executable.
+    /// The path of an executable, and then its arguments.
     pub command: Vec<OsString>,
     /// What to name the trace after.
     pub name: String,
@@ -43,7 +43,8 @@ fn has_extension(path: &Path, wanted: &str) -> bool {
     path.extension().is_some_and(|its| its.eq_ignore_ascii_case(wanted))
 }
 
-/// A folder of settings may well be called `accelerate`, and is no script.
+/// Whether `python PATH` is the way to run it. A folder counts only with a `__main__.py`, so that a
+/// folder of settings called `accelerate` does not hide that command.
 fn is_python_script(path: &Path) -> bool {
     if path.is_dir() {
         return path.join("__main__.py").is_file();
@@ -52,7 +53,8 @@ fn is_python_script(path: &Path) -> bool {
     path.exists() && (has_extension(path, "py") || !(has_extension(path, "sh") || is_executable()))
 }
 
-/// On the PATH; or else beside whyoom's Python, whose environment may not be active; or else here.
+/// Looks for a command on the PATH, then beside whyoom's Python, whose environment may not be
+/// active, and last in the working folder.
 fn executable(name: &Path, python: &Path) -> Result<PathBuf> {
     let found = which::which(name)
         .or_else(|_| which::which_in(name, python.parent(), "."))
@@ -63,7 +65,8 @@ fn executable(name: &Path, python: &Path) -> Result<PathBuf> {
     })
 }
 
-/// `train`, of `torchrun --nproc-per-node 2 train.py`, `python -m my.train` or `bash train.sh`.
+/// The name for the trace: `train`, for `torchrun --nproc-per-node 2 train.py`, `python -m
+/// my.train` or `bash train.sh`.
 fn name(words: &[OsString]) -> String {
     let stem = |word: &OsString| Some(Path::new(word).file_stem()?.to_string_lossy().into());
     let script = |(index, word): (usize, &OsString)| match words.get(index + 1) {

@@ -16,7 +16,7 @@ use crate::{
     terminal::{Result, print, say},
 };
 
-/// Returns the program's exit status, negative for a signal.
+/// Returns the program's exit status, or the negated number of the signal that killed it.
 pub fn run(host: &dyn Host, run: Run) -> Result<i64> {
     let Launched { status, traces } = record(host, run, false)?;
     RunReport::new(host, traces, false).print();

@@ -1,4 +1,4 @@
-//! What is said when a recorded run has ended.
+//! The report that is printed when a recorded run has ended.
 
 use std::{fs, path::PathBuf};
 
@@ -13,6 +13,7 @@ use crate::{
     terminal::{Result, print_to_stderr, say},
 };
 
+/// With more traces than this, the last line names only the first and the last.
 const MOST_NAMED: usize = 4;
 
 pub struct RunReport {
@@ -21,7 +22,7 @@ pub struct RunReport {
 }
 
 impl RunReport {
-    /// With `kernel_killed_one`, the kernel killed some process for its memory just as the run ended.
+    /// `kernel_killed_one` says that Linux's OOM killer ended some process just as the run ended.
     pub fn new(host: &dyn Host, traces: Vec<PathBuf>, kernel_killed_one: bool) -> Self {
         let traces = without_idle(traces);
         if kernel_killed_one {
@@ -31,7 +32,7 @@ impl RunReport {
         RunReport { traces, text }
     }
 
-    /// For when a trace has changed since.
+    /// Makes the text anew, after [`note_exit_status`] has changed a trace.
     pub fn read_again(&mut self) {
         let read = || report(&self.traces, None, Format::Text, |_, _| {}).map(|it| it.text);
         self.text = text_of(&self.traces, read);
@@ -91,7 +92,8 @@ pub fn ending_by_signal(status: i32) -> Option<Ending> {
     }
 }
 
-/// A helper process may import torch and allocate nothing. Its trace is only noise.
+/// Sorts the traces, and deletes those with no events, unless all are so. A helper process may
+/// import torch and allocate nothing.
 fn without_idle(mut traces: Vec<PathBuf>) -> Vec<PathBuf> {
     traces.sort_by_key(|path| (path.as_os_str().len(), path.clone()));
     if traces.len() < 2 {
@@ -108,7 +110,8 @@ fn without_idle(mut traces: Vec<PathBuf>) -> Vec<PathBuf> {
     used
 }
 
-/// Only if one trace alone is cut off is it known whose process that was.
+/// Marks the killed process's trace as such. Which process that was is known only if exactly one
+/// trace lacks an ending.
 fn end_as_killed(traces: &[PathBuf]) {
     let has_ending = |trace: &Trace| trace.facts.iter().any(|fact| matches!(fact, Fact::End(_)));
     let is_cut = |path: &&PathBuf| files::open(path).is_ok_and(|all| !all.iter().any(has_ending));

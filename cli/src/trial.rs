@@ -20,40 +20,43 @@ use crate::{
     terminal::Result,
 };
 
-/// Of each kind of path or address, a trace keeps this many.
+/// A trace lists at most this many written files, and as many of each other effect in the sandbox.
 const MOST_LISTED: usize = 50;
-/// Names in the sandbox's outbox.
+/// Names in the sandbox's outbox, which is the one folder that can be read after the run.
 const TRACES: &str = "recorded";
 const STEM: &str = "trial";
 const OUTPUT: &str = "output";
 const ERRORS: &str = "errors";
 /// `whyoom._launch.results` writes this one.
 const OBSERVATIONS: &str = "observations";
-/// An error is in the last lines of what a program says.
+/// This many of a failed program's last lines are shown, which is enough for most tracebacks.
 const LAST_LINES: usize = 20;
 
 #[derive(Clone)]
 pub struct Trial {
-    /// It starts with the path of an executable.
+    /// The path of an executable, and then its arguments.
     pub command: Vec<OsString>,
     pub recording: Recording,
     /// With none, the program runs on the machine's own devices.
     pub virtual_gpu: Option<VirtualGpu>,
     pub rules: Rules,
-    /// What it prints is kept, and not shown.
+    /// The program's output is kept for [`Tried`], and not shown.
     pub is_quiet: bool,
 }
 
+/// What a [`Trial`] has left.
 pub struct Tried {
-    /// Negative for a signal.
+    /// The program's exit status, or the negated number of the signal that killed it.
     pub status: i64,
     /// A signal that asked whyoom itself to end.
     pub interruption: Option<i64>,
     pub sandbox: Sandbox,
     /// Each with the part of its name that tells a job's traces apart, such as `.rank0`.
     pub traces: Vec<(String, Trace)>,
+    /// The standard output and standard error of a quiet trial.
     pub output: String,
     pub errors: String,
+    /// The program's results, if [`Recording::lists_results`] was set.
     pub observations: String,
 }
 
@@ -130,7 +133,7 @@ pub fn ran_out(run: &Run) -> bool {
 }
 
 impl Tried {
-    /// Of several processes' runs, the one that matters most.
+    /// Of several processes' runs, the one that ran out of memory, or else has the highest peak.
     pub fn main_run(&self) -> Result<Option<Run>> {
         let peak = |run: &Run| {
             run.digest.devices.iter().map(|one| (!one.device.is_host(), one.peak_allocated)).max()
@@ -197,7 +200,7 @@ fn summarize(finished: &Finished, rules: &Rules) -> Sandbox {
     }
 }
 
-/// The line of `whyoom doctor`.
+/// The line of `whyoom doctor` that says which kind of sandbox works here.
 pub fn describe_route() -> String {
     let route = match whyoom_sandbox::route() {
         Ok(Route::Overlay) => "namespaces and overlays: a rehearsal writes anywhere, and all is discarded".into(),

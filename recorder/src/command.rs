@@ -25,7 +25,7 @@ fn report(py: Python<'_>, path: PathBuf, format: &str) -> PyResult<String> {
     whyoom_cli::report_as(&Interpreter(py), path, format).map_err(PyValueError::new_err)
 }
 
-/// A line of source as a shared trace has it.
+/// Blanks a source line's strings and comments, as sharing does.
 #[pyfunction]
 fn without_free_text(line: &str) -> String {
     whyoom_trace::without_free_text(line)

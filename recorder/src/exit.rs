@@ -1,4 +1,5 @@
-//! What waits for the process's exit status, which Python does not tell its own exit handlers.
+//! Work that has to wait for the process's exit status, which Python does not tell its exit
+//! handlers.
 
 use std::{
     fs,
@@ -11,8 +12,9 @@ use whyoom_cli::RunReport;
 use crate::sys::{interrupts, process};
 
 struct Waiting {
-    /// A trace that ends as `Finished`, which holds only if the status is 0.
+    /// A trace whose ending says `Finished`. That has to be corrected if the status is not 0.
     trace: Option<PathBuf>,
+    /// The report to print, and the reminder to remove afterwards. See [`report`].
     report: Option<(RunReport, PathBuf)>,
 }
 
@@ -22,8 +24,9 @@ pub fn correct_ending_of(trace: PathBuf) {
     wait(|waiting| waiting.trace = Some(trace));
 }
 
-/// `reminder` is a file or folder, which is removed once the report is out. If the process aborts
-/// before that, the launch's watcher finds it, and prints the report.
+/// Prints the report once the exit status is known, and then removes `reminder`, a file or a
+/// folder. If the process aborts before that, the watcher of `whyoom run` finds the reminder, and
+/// prints the report itself.
 pub fn report(report: RunReport, reminder: PathBuf) {
     wait(|waiting| waiting.report = Some((report, reminder)));
 }

@@ -52,8 +52,9 @@ const RESOLVED_CACHES: [(&str, &str); 3] =
 pub struct ScratchCopy {
     sandbox: PathBuf,
     view: PathBuf,
-    /// The real one.
+    /// The real working folder, and not its mirror in the view.
     working: PathBuf,
+    /// What is left of [`COPIED_BYTES`].
     spare_bytes: u64,
     /// What whyoom has put in the view since [`Self::take_new_entries`] was last called.
     new_entries: Vec<PathBuf>,
@@ -120,7 +121,9 @@ impl ScratchCopy {
         Ok(true)
     }
 
-    /// The program may walk these, and a walk does not follow links. Hidden ones are tools' own.
+    /// Whether a folder belongs to the user's project. Those are mirrored with their subfolders,
+    /// since the program may walk them, and `os.walk` does not follow links. Hidden folders belong
+    /// to tools.
     fn is_project_folder(&self, real: &Path) -> bool {
         let is_hidden = |name: &OsStr| name.as_encoded_bytes().starts_with(b".");
         real.strip_prefix(&self.working).is_ok_and(|inside| !inside.iter().any(is_hidden))
@@ -193,7 +196,8 @@ impl ScratchCopy {
             }
             self.new_entries.push(to);
         }
-        // A folder that may be entered and not listed, as /home often is.
+        // The way to the working folder must exist even through a folder that cannot be listed, as
+        // /home often cannot.
         let next = self.working.ancestors().find(|folder| folder.parent() == Some(real));
         if let Some((from, name)) = next.and_then(|from| Some((from, from.file_name()?)))
             && !inside.join(name).exists()
@@ -203,7 +207,8 @@ impl ScratchCopy {
         Ok(())
     }
 
-    /// A link shows in `Path.resolve()` and `find -type f`, so small files of the project are copied.
+    /// Whether to copy a file, and not link to it. A program can tell a link, by `Path.resolve()`
+    /// or `find -type f`, so the project's small files are copied while the budget lasts.
     fn can_spare_copy(&mut self, file: &fs::DirEntry) -> bool {
         let bytes = file.metadata().map_or(u64::MAX, |it| it.len().max(BYTES_OF_A_FILE));
         let is_copied =
@@ -233,7 +238,8 @@ impl ScratchCopy {
         }
         for (index, word) in program.command.iter_mut().enumerate() {
             let moved = self.moved(word);
-            // An interpreter finds its packages by its own path, so of executables only scripts move.
+            // The executable's path is changed only for a shell script. An interpreter finds its
+            // packages by its own path.
             if index > 0 || Path::new(word).extension().is_some_and(|its| its == "sh") {
                 *word = moved;
             }
@@ -241,7 +247,8 @@ impl ScratchCopy {
         Ok(())
     }
 
-    /// `/home/me/net/out` and `--to=/home/me/net/out` lead into the copy. Other words stay.
+    /// Points a path in the working folder at the copy, also after `=` as in
+    /// `--to=/home/me/net/out`. Any other word is returned unchanged.
     fn moved(&self, word: &OsStr) -> OsString {
         let (name, value) = match word.to_str().and_then(|word| word.split_once('=')) {
             Some((name, value)) if !Path::new(word).is_absolute() => {
@@ -264,7 +271,7 @@ impl ScratchCopy {
     }
 }
 
-/// With its time, by which programs choose the latest checkpoint.
+/// Keeps the time of modification too, since programs choose the latest checkpoint by it.
 fn copy_file(from: &Path, to: &Path) -> io::Result<()> {
     fs::copy(from, to).inspect_err(|_| drop(fs::remove_file(to)))?;
     let _ = fs::File::open(to).and_then(|it| it.set_modified(from.metadata()?.modified()?));

@@ -7,7 +7,7 @@ use std::{
 };
 
 const PREFIX: &str = "whyoom-sandbox-";
-/// It is locked for as long as the folder is in use.
+/// A file in the folder, which is locked for as long as the folder is in use.
 const LOCK: &str = "lock";
 
 pub struct Folder {
@@ -22,7 +22,8 @@ impl Folder {
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
         let path = builder.prefix(PREFIX).tempdir_in(parent.canonicalize()?)?.keep();
-        // It gets its name only once it is locked, or another run would take it for abandoned.
+        // The file gets its name only once it is locked, or another run could take the folder for
+        // abandoned.
         let lock = tempfile::NamedTempFile::new_in(&path)?;
         lock.as_file().lock()?;
         let folder = Folder { _lock: lock.persist(path.join(LOCK))?, path };
@@ -35,6 +36,7 @@ impl Folder {
         &self.path
     }
 
+    /// The one folder that both the program and the caller see, such as for traces.
     pub fn outbox(&self) -> PathBuf {
         self.path.join("out")
     }
@@ -68,7 +70,7 @@ pub fn under(root: &Path, path: &Path) -> PathBuf {
     names.fold(root.to_owned(), |whole, name| whole.join(name))
 }
 
-/// A folder is left behind only if its keeper was killed too, or the machine went down.
+/// Removes the folders of earlier runs whose keeper was killed, or whose machine went down.
 fn remove_abandoned(parent: &Path) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let is_ours = entry.file_name().to_string_lossy().starts_with(PREFIX)

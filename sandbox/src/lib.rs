@@ -23,6 +23,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::folder::Folder;
 
+/// A way of confining the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
     /// Namespaces, with a copy-on-write layer over every folder.
@@ -33,6 +34,7 @@ pub enum Route {
     Unconfined,
 }
 
+/// What the program may do.
 #[derive(Clone, Default)]
 pub struct Rules {
     pub is_unconfined: bool,
@@ -44,11 +46,11 @@ pub struct Rules {
 
 #[derive(Clone, Default)]
 pub struct Program {
-    /// It starts with the path of an executable.
+    /// The path of an executable, and then its arguments.
     pub command: Vec<OsString>,
     /// The whole environment.
     pub variables: BTreeMap<OsString, OsString>,
-    /// Files for its standard output and errors. With these, it gets no input.
+    /// Files for its standard output and standard error. If they are given, its input is empty.
     pub logs: Option<[PathBuf; 2]>,
 }
 
@@ -57,8 +59,9 @@ pub struct Program {
 pub struct Effects {
     pub written: BTreeSet<String>,
     pub removed: BTreeSet<String>,
+    /// Files that it tried to change, and could not.
     pub denied: BTreeSet<String>,
-    /// Addresses, with their ports.
+    /// The addresses and ports that it tried to reach, and could not.
     pub unreachable: BTreeSet<String>,
     /// Requests that would have changed the Hub, such as `POST /api/repos/create`.
     pub refused_by_gateway: BTreeSet<String>,
@@ -71,7 +74,7 @@ pub struct Effects {
 /// A program that has ended. Its outbox lasts as long as this does.
 pub struct Finished {
     pub route: Route,
-    /// Negative for a signal.
+    /// The exit status, or the negated number of the signal that killed it.
     pub status: i32,
     /// A signal that asked the caller to end, and that the program got too.
     pub interruption: Option<i32>,
@@ -94,7 +97,7 @@ impl Finished {
 
 #[derive(Debug)]
 pub enum Error {
-    /// No route works here. It has the reason for each.
+    /// No route works here. The text gives the reason for each.
     Unavailable(String),
     Failed(io::Error),
 }

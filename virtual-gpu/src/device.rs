@@ -13,7 +13,7 @@ use crate::{
 pub const NOT_SUPPORTED: Status = cudaError::cudaErrorNotSupported as _;
 const NO_DEVICE: Status = cudaError::cudaErrorNoDevice as _;
 const INVALID_DEVICE: Status = cudaError::cudaErrorInvalidDevice as _;
-/// A driver runs every older runtime.
+/// The driver claims to be CUDA 13.2's, since a driver runs every older runtime too.
 pub const DRIVER_VERSION: c_int = 13_020;
 
 #[unsafe(no_mangle)]
@@ -78,7 +78,8 @@ struct Kernel {
 
 #[unsafe(no_mangle)]
 extern "C" fn cudaFuncGetAttributes(out: &mut Kernel) -> Status {
-    // A card runs the nearest code that torch was compiled for, and CUB refuses any other number.
+    // Report the nearest architecture that torch is compiled for, which is the code that a real
+    // card would run. CUB refuses any other number.
     let compiled_for = match SETTINGS.gpu.capability {
         (7, 5..) => 75,
         (8, 6..) => 86,

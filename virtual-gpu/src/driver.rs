@@ -26,6 +26,7 @@ thread_local! {
     static PUSHED: Cell<Option<c_int>> = const { Cell::new(None) };
 }
 
+/// Looks a driver function up by name, among this library's own exports.
 fn entry_point(name: *const c_char, function: &mut Word, status: Option<&mut c_int>) -> Status {
     // SAFETY: both are C strings, and the first names this library, which stays loaded.
     *function = unsafe {
@@ -134,7 +135,8 @@ no_result!(cu [
 export!("cuLogsRegisterCallback", (_callback: Word, _data: Word, handle: Option<&mut Word>) {
     answer_if_asked(handle, new_handle())
 });
-// NVIDIA's own libraries ask for undocumented tables. NVRTC does without its one, a cache.
+// NVIDIA's own libraries ask for undocumented tables of functions. NVRTC wants only a cache from
+// here, and works without it.
 export!("cuGetExportTable", (table: &mut Word) {
     *table = 0;
     NOT_SUPPORTED

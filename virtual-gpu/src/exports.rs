@@ -11,11 +11,13 @@ pub type Word = usize;
 
 pub const OK: Status = 0;
 
+/// Writes a function's result through the caller's pointer, and returns success.
 pub fn answer<T>(out: &mut T, value: T) -> Status {
     *out = value;
     OK
 }
 
+/// For a result whose pointer may be null.
 pub fn answer_if_asked<T>(out: Option<&mut T>, value: T) -> Status {
     out.map_or(OK, |out| answer(out, value))
 }

@@ -26,16 +26,19 @@ pub struct Allocation {
 }
 
 pub struct Machine {
-    /// By address; and the driver's physical allocations by handle.
+    /// Device memory and pinned memory, by address.
     pub allocations: BTreeMap<Word, Allocation>,
+    /// The physical allocations behind expandable segments, by handle.
     pub handles: BTreeMap<Word, Allocation>,
     /// What this process holds on each device that has a context.
     held: BTreeMap<c_int, u64>,
+    /// The devices that have been charged for NCCL's buffers.
     pub have_communicator: BTreeSet<c_int>,
     pub pending_events: BTreeSet<Word>,
     pub capture: Option<Capture>,
 }
 
+/// A CUDA graph that is being captured.
 pub struct Capture {
     pub graph: Word,
     /// The stream that began it, and those that have waited for one of its events.
@@ -91,7 +94,7 @@ impl Machine {
         self.has_context(device)
     }
 
-    /// Returns whether there was room.
+    /// Takes bytes of a device's memory, and returns whether there was room.
     pub fn take(&mut self, device: c_int, bytes: u64) -> bool {
         let fits = self.make_context(device) && bytes <= self.free_bytes(device);
         if fits {
@@ -112,7 +115,8 @@ impl Machine {
     }
 }
 
-/// Addresses with no memory behind them. As on a real GPU, the host may not touch them.
+/// Reserves addresses with no memory behind them. As with a real GPU's, the host may not touch
+/// them.
 pub fn address_space(size: usize) -> Option<Word> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     // SAFETY: the kernel chooses the place, so nothing is replaced.

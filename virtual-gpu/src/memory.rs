@@ -79,7 +79,8 @@ fn is_on_device(address: Word) -> bool {
     machine().allocation_at(address).is_some_and(|(_, found)| found.device.is_some())
 }
 
-/// A page that is only read takes no memory, so a model can be copied to the host to be saved.
+/// Fills with zeros, but writes only to pages that are not zero yet. A page that was never written
+/// takes no memory, so a large model can be copied to the host to be saved.
 fn clear(bytes: &mut [u8]) {
     static ZEROS: [u8; 4096] = [0; 4096];
     for page in bytes.chunks_mut(ZEROS.len()).filter(|page| **page != ZEROS[..page.len()]) {

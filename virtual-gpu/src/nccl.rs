@@ -14,7 +14,8 @@ use crate::{
 const CUDA_ERROR: Status = ncclResult_t::ncclUnhandledCudaError as _;
 const INVALID_USAGE: Status = ncclResult_t::ncclInvalidUsage as _;
 
-/// A communicator's handle holds its size and its rank, as all are alike but for those.
+/// A communicator differs from another only in its size and its rank, so its handle is those two
+/// numbers, with the rank in this many low bits.
 const RANK_BITS: u32 = 32;
 
 #[repr(C)]
@@ -45,7 +46,8 @@ extern "C" fn ncclCommInitAll(communicators: *mut Word, size: c_int) -> Status {
     all.iter_mut().zip(0..).map(|(one, rank)| join(one, size, rank)).max().unwrap_or(OK)
 }
 
-// Only the other ranks know how many share this colour. torch does not ask.
+// The new communicator keeps its parent's size. Only the other ranks could say how many have the
+// same colour, and torch does not ask.
 export!("ncclCommSplit", (parent: Word, colour: c_int, _key: c_int, communicator: &mut Word) {
     answer(communicator, if colour < 0 { 0 } else { parent })
 });

@@ -17,7 +17,8 @@ fn ordinal(device: Word) -> c_int {
     device as c_int - 1
 }
 
-/// torch counts the visible devices that are below this number.
+/// torch ignores entries of `CUDA_VISIBLE_DEVICES` from this count up, so the count covers them
+/// all.
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetCount_v2(count: &mut u32) -> Status {
     let chosen = visible().into_iter().flatten().take(SETTINGS.devices);
@@ -69,12 +70,12 @@ export!("nvmlDeviceGetMemoryInfo", (device: Word, memory: &mut [u64; 3]) {
     let free = machine().free_bytes(ordinal(device));
     answer(memory, [SETTINGS.capacity, free, SETTINGS.capacity - free])
 });
-// After the caller's version: total, reserved, free and used.
+// The fields are a version that the caller sets, and then the total, reserved, free and used bytes.
 export!("nvmlDeviceGetMemoryInfo_v2", (device: Word, memory: &mut [u64; 5]) {
     let free = machine().free_bytes(ordinal(device));
     answer(memory, [memory[0], SETTINGS.capacity, 0, free, SETTINGS.capacity - free])
 });
 
 no_result!(nvml [Init Init_v2 InitWithFlags Shutdown]);
-// Real cards without NVLink answer so too.
+// A real card without NVLink gives the same answer.
 export_all!(nvmlDeviceGet [NvLinkRemoteDeviceType NvLinkRemotePciInfo_v2 GpuFabricInfoV], () { NOT_SUPPORTED });

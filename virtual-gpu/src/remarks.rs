@@ -26,7 +26,8 @@ pub fn estimated(what: &'static str) {
     is_new("Estimated", what);
 }
 
-/// One remark on each line. The recorder tells a virtual GPU by this symbol.
+/// Writes the remarks, one on each line. The recorder also recognises the virtual GPU by this
+/// symbol.
 #[unsafe(no_mangle)]
 extern "C" fn whyoom_virtual_gpu(out: *mut c_char, room: usize) -> Status {
     let all = REMARKS.lock().map(|all| all.clone()).unwrap_or_default();

@@ -10,21 +10,23 @@ pub struct Settings {
     pub gpu: Gpu,
     pub devices: usize,
     pub capacity: u64,
-    /// What a context takes outside PyTorch, and the first communicator with other ranks.
+    /// What a context takes outside PyTorch.
     pub context: u64,
+    /// What a device's first communicator with other ranks takes.
     pub nccl: u64,
     /// What a cuBLAS handle takes outside PyTorch.
     pub cublas: u64,
     /// What another process holds.
     pub others: u64,
-    /// What each convolution asks for, and what a faster engine would like in its place.
+    /// The workspace that each convolution asks for.
     pub workspace: u64,
+    /// If it is set, cuDNN first offers a faster engine that needs a workspace of this size.
     pub fastest: Option<u64>,
-    /// NVML lists no process of ours.
+    /// As in a container: NVML lists this process under another id.
     pub container: bool,
-    /// NVML lists no process but ours.
+    /// As in a PID namespace: NVML lists no other process.
     pub namespace: bool,
-    /// An event is done only once someone has waited for it.
+    /// Streams seem busy: an event is done only once someone has waited for it.
     pub busy: bool,
 }
 
@@ -55,7 +57,7 @@ pub fn visible() -> Option<Vec<String>> {
     Some(list.split(',').map(str::trim).take_while(is_device).map(Into::into).collect())
 }
 
-/// A program that chooses GPU 3 of its own machine gets one here too.
+/// The number of visible GPUs. Any ordinal is valid, so a program that asks for GPU 3 gets one too.
 pub fn device_count() -> usize {
     visible().map_or(SETTINGS.devices, |all| all.len().min(SETTINGS.devices))
 }

@@ -1,4 +1,5 @@
-//! cuSOLVER, cuFFT and cuSPARSE. What they say of success stays on the device, and reads as zero.
+//! cuSOLVER, cuFFT and cuSPARSE. Their `info` results lie on the device, where they read as zero,
+//! which means success.
 
 use std::ffi::c_int;
 

@@ -88,7 +88,7 @@ fn captured(stream: Word) -> Word {
     machine.capture.as_ref().filter(|it| it.streams.contains(&stream)).map_or(0, |it| it.graph)
 }
 
-/// It is the first call that needs a context, in many programs.
+/// In many programs this is the first call that needs a context, so it makes one.
 #[unsafe(no_mangle)]
 extern "C" fn cudaStreamIsCapturing(stream: Word, status: &mut c_int) -> Status {
     if !machine().make_context(DEVICE.get()) {

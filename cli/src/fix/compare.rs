@@ -11,11 +11,13 @@ use whyoom_report::words;
 
 use crate::terminal::Result;
 
-/// Each is a part of the largest number compared. About ten times float32's last digit.
+/// Numbers count as equal if they differ by less than this fraction of the largest one compared. It
+/// is about ten times float32's precision.
 const ROUNDING: f64 = 1e-6;
-/// One pair of runs gives only a rough measure of the noise.
+/// An edited run may differ by this many times what the two unedited runs differ by, since one pair
+/// of runs gives only a rough measure of the noise.
 const NOISE_FACTOR: f64 = 10.0;
-/// With more noise than this, the allowance would hide a real change.
+/// If the unedited runs differ by more than this fraction, the allowance would hide a real change.
 const MOST_NOISE: f64 = 0.002;
 /// A number after one of these words, or before one of these units, is a time or an amount of
 /// memory, which an edit may change.
@@ -44,7 +46,8 @@ const UNITS: [&str; 13] = [
     "s", "ms", "sec", "secs", "seconds", "minutes", "kb", "mb", "gb", "kib", "mib", "gib", "bytes",
 ];
 
-/// A detached tensor prints without its `grad_fn`. Clocks, addresses and rates are no results.
+/// Parts of the output that an edit may change: `grad_fn`, which a detached tensor does not print,
+/// and times of day, addresses and rates.
 static IGNORED: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
         r"grad_fn=<\w+>|\d+:\d\d(:\d\d)?([.,]\d+)?|0x[0-9a-f]+|[\d.]+ ?\w+/s(ec)?\b|[\d.]+ ?s/\w+",
@@ -78,11 +81,11 @@ pub struct Results {
     is_whole: bool,
 }
 
-/// A line of output, with its numbers apart.
+/// A line of output, split into its words and its numbers.
 struct Line {
     text: String,
     words: Vec<String>,
-    /// Each with the size of its last printed digit.
+    /// Each number, with the value of its last printed digit: 0.01 for `3.14`.
     numbers: Vec<(f64, f64)>,
 }
 
@@ -103,7 +106,8 @@ impl Results {
         }
         // A progress bar redraws itself as often as time allows.
         let lines = output.lines().filter(|line| !line.contains('\r'));
-        // In a run that ended early, the two would not line up with those of a whole run.
+        // Logged messages follow all the printed lines. If the run ended early, they would not be
+        // at the same positions as in a whole run, so they are left out.
         let lines = lines
             .chain(logged.iter().map(String::as_str).filter(|_| is_whole))
             .map(Line::new)
@@ -141,7 +145,7 @@ impl Line {
     }
 }
 
-/// The largest difference between two lists, as a part of the largest number in them.
+/// The largest difference between two lists, as a fraction of the largest number in them.
 fn distance(one: &[f64], other: &[f64]) -> f64 {
     let scale = one
         .iter()
@@ -167,7 +171,7 @@ impl Unedited {
         Unedited { first, second }
     }
 
-    /// A sentence on what was compared, or else on what differs.
+    /// If the results are the same, says what was compared. Otherwise the error says what differs.
     pub fn compare(&self, edited: &Results) -> Result<String> {
         let loss_noise = distance(&self.first.losses, &self.second.losses);
         if loss_noise > MOST_NOISE {
@@ -194,7 +198,7 @@ impl Unedited {
         Ok(format!("The same as before{within}: {}.", words::list(parts)))
     }
 
-    /// Each of these returns how many it compared.
+    /// This and the following methods return how many values they compared, or else what differs.
     fn compare_losses(&self, edited: &Results, noise: f64) -> Result<usize> {
         let (old, new) = (&self.first.losses, &edited.losses);
         if new.len() < old.len() || (self.first.is_whole && new.len() > old.len()) {
@@ -230,7 +234,8 @@ impl Unedited {
         }
         let noises = self.first.weights.keys().map(|name| (name, from_first(&self.second, name)));
         let steady: Vec<_> = noises.filter(|(_, noise)| *noise <= MOST_NOISE).collect();
-        // A tensor's own two runs may agree by chance, so the noisiest sets the allowance.
+        // One tensor may agree in both runs by chance, so the noisiest tensor sets the allowance
+        // for all.
         let allowance = ROUNDING + NOISE_FACTOR * steady.iter().map(|it| it.1).fold(0.0, f64::max);
         match steady.iter().find(|(name, _)| from_first(edited, name) > allowance) {
             Some((name, _)) => Err(format!("The weights of {name} end up different.")),
@@ -269,13 +274,17 @@ impl Unedited {
             for ((&(a, digit), &(b, _)), &(c, _)) in
                 old.numbers.iter().zip(&again.numbers).zip(&new.numbers)
             {
-                // A number that the program does not repeat by itself is no evidence.
+                // A number that differs even between the unedited runs shows nothing about the
+                // edit.
                 if distance(&[a], &[b]) <= MOST_NOISE {
                     let noise = noise.max(distance(&[a], &[b]));
+                    // With noise, a number may round the other way, and be off by one in its last
+                    // digit.
                     let last_digit = if noise > 0.0 { 1.5 * digit } else { 0.0 };
                     is_same &= distance(&[a], &[c]) <= ROUNDING + NOISE_FACTOR * noise
                         || (a - c).abs() <= last_digit;
-                    // A whole number is compared too, but is usually a mere count.
+                    // A whole number must match too, but it is usually a step's number, and so no
+                    // evidence.
                     compared += usize::from(digit < 1.0);
                 }
             }

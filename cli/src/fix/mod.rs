@@ -16,6 +16,7 @@ use crate::{
     terminal::{Result, print, say},
 };
 
+/// The exit status when there is no patch.
 const NOTHING_TO_OFFER: i64 = 1;
 
 /// An edit, and the kind of finding that it is for.

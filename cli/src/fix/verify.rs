@@ -36,6 +36,7 @@ struct Verifier<'a> {
     trial: Trial,
 }
 
+/// Returns the edits that remove their finding and leave the program's results as they were.
 pub fn those_that_pass(
     host: &dyn Host,
     options: &Fix,
@@ -48,7 +49,8 @@ pub fn those_that_pass(
         findings.iter().filter_map(|it| recorded.stages.steps.index_at(it.position)).max();
     let steps =
         options.steps.unwrap_or((last_step.unwrap_or(0) + 2).clamp(FEWEST_STEPS, MOST_STEPS));
-    let verifier = Verifier { host, trial: agreed_trial(host, options, recorded, script, steps)? };
+    let verifier =
+        Verifier { host, trial: confirmed_trial(host, options, recorded, script, steps)? };
     let before = verifier.rerun(&[])?;
     if !before.has_run() {
         print_to_stderr(&before.tried.last_words());
@@ -77,8 +79,8 @@ pub fn those_that_pass(
     Ok(kept)
 }
 
-/// The trace may be a stranger's, so its command is shown first.
-fn agreed_trial(
+/// The run to repeat. The trace may be a stranger's, so the user sees its command and agrees first.
+fn confirmed_trial(
     host: &dyn Host,
     options: &Fix,
     recorded: &Run,
@@ -142,7 +144,7 @@ impl Rerun {
         self.run.as_ref().is_some_and(ran_out)
     }
 
-    /// To its end, or until its memory ran out.
+    /// Whether the program ran to its end, or until its memory ran out.
     fn has_run(&self) -> bool {
         self.run.is_some() && (self.tried.status == 0 || self.ran_out())
     }
@@ -151,12 +153,13 @@ impl Rerun {
         self.run.iter().flat_map(|run| run.digest.devices.first()).map(|it| it.peak_allocated).sum()
     }
 
-    /// How many findings of that kind it has, and what curing them would save.
+    /// How many findings of that kind the run has, and how many bytes fixing them would save.
     fn found(&self, kind: Kind) -> (usize, u64) {
         let alike = || self.findings.iter().filter(|it| it.kind == kind);
         (alike().count(), alike().map(|it| it.saves.unwrap_or(it.bytes)).sum())
     }
 
+    /// What the program printed is left out if it read values that the virtual GPU made up.
     fn results(&self) -> Results {
         use RemarkKind::{Branch, Number, Shape};
         let mut remarks = self.run.iter().flat_map(|run| facts!(run.stages.catalog, Remark));
@@ -166,7 +169,7 @@ impl Rerun {
     }
 }
 
-/// What speaks for the edits, or else why they do not pass.
+/// Returns the evidence that the edits work, or else the reason that they do not pass.
 fn judge(before: &Rerun, unedited: &Unedited, after: &Rerun, offers: &[Offer]) -> Result<String> {
     if after.ran_out() {
         return Err("The program runs out of memory with it.".into());
@@ -184,7 +187,7 @@ fn judge(before: &Rerun, unedited: &Unedited, after: &Rerun, offers: &[Offer]) -
                 return Err(format!("{name} did not show in so few steps; raise --steps."));
             }
             ((old, _), (new, _)) if new < old => {}
-            // A cure may uncover a smaller cause of the same kind.
+            // Fixing one cause may uncover a smaller one of the same kind.
             ((_, old), (_, new)) if new <= old / 2 && after.peak() < before.peak() => {
                 finding = "Most of the finding is gone";
             }

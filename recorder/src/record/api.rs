@@ -105,7 +105,8 @@ fn referents<'py>(object: &Bound<'py, PyAny>) -> Vec<Bound<'py, PyAny>> {
     heap::referents(object)
 }
 
-/// Since 1970. The program may have replaced Python's clocks.
+/// Milliseconds since 1970. Python's own clocks are not used, since the program may have mocked
+/// them.
 #[pyfunction]
 fn millis() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
@@ -124,9 +125,9 @@ type Seen = (String, String, u32, bool);
 #[pyfunction]
 fn self_test(action: &Bound<'_, PyAny>) -> PyResult<Vec<Seen>> {
     begin(&Environment::of(Origin::Hooks), StepLimit::default());
-    let outcome = action.call0();
+    let called = action.call0();
     let journal = end().ok_or_else(|| runtime_error("the self-test failed"))?.journal;
-    outcome?;
+    called?;
     let alive: Vec<_> = journal.blocks().map(|block| block.id).collect();
     let trace = journal.finish(Writer::deflate(0), Ending::Finished).map_err(runtime_error)?;
     let (tables, mut seen) = (&trace.tables, Vec::new());

@@ -6,13 +6,16 @@ use whyoom_trace::{Device, DriverReading, Fact, Generation, Gpu, Text};
 use super::{host::Host, state::with_state};
 use crate::sys::driver::Driver;
 
-/// A reading is kept only if it differs from the last by this share, so a flat run costs nothing.
+/// A reading is kept only if it differs from the last by more than one part in this many, so that a
+/// run with flat memory adds nothing to the trace.
 const CHANGE_WORTH_KEEPING: u64 = 128;
 
+/// Samples the GPUs that torch has used.
 #[derive(Default)]
 pub struct Sampler {
     /// Loaded once torch has used a device, and `Some(None)` if there is no driver.
     driver: Option<Option<Driver>>,
+    /// By a GPU's ordinal, the used bytes in the last reading that was kept.
     used: FxHashMap<u8, u64>,
 }
 
@@ -23,6 +26,7 @@ pub struct HostSampler {
     host_bytes: [u64; 3],
 }
 
+/// Whether `now` is worth keeping. If so, it replaces `last`.
 fn changed(last: &mut u64, now: u64) -> bool {
     let changed = last.abs_diff(now) > *last / CHANGE_WORTH_KEEPING;
     if changed {
@@ -32,7 +36,7 @@ fn changed(last: &mut u64, now: u64) -> bool {
 }
 
 impl HostSampler {
-    /// As often as that is cheap, and in any case `now`.
+    /// Takes a reading if one is due, or if it is wanted `now`.
     pub fn sample(&mut self, now: bool) -> Option<()> {
         let may_have_workers = with_state(|state| state.schedule.has_seen_loader())?;
         let mut reading = self.host.read(may_have_workers, now)?;
@@ -48,7 +52,8 @@ impl HostSampler {
 }
 
 impl Sampler {
-    /// `failing` is a device that has just run out of memory: it is read whatever else holds.
+    /// `failing` is a GPU that has just run out of memory. Its reading is kept even if it is
+    /// unchanged.
     pub fn sample(&mut self, failing: Option<u8>) {
         let mut in_use =
             with_state(|state| state.journal.segments().ordinals()).unwrap_or_default();
@@ -73,7 +78,8 @@ impl Sampler {
                 generation.into_iter().for_each(|it| state.journal.fact(Fact::Generation(it)));
                 0
             });
-            // If the allocator moved meanwhile, the difference would pass for outside memory.
+            // If the allocator reserved or released memory during the reading, the difference would
+            // be mistaken for memory outside PyTorch.
             let steady = state.journal.segments().reserved(device) == reserved;
             if steady && (changed(last, reading.used) || always) {
                 let (this_process, other_processes) = (reading.ours, None);

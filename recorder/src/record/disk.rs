@@ -23,7 +23,7 @@ const BACKLOG: usize = 64 << 20;
 const LOCK_WAIT: Duration = Duration::from_millis(50);
 
 pub struct Disk {
-    /// Unlike a pipe, it can be cut back.
+    /// The output is a regular file, which unlike a pipe can be truncated.
     pub is_file: bool,
     edits: Option<Sender<Edit>>,
     backlog: Arc<AtomicUsize>,
@@ -87,7 +87,7 @@ impl Disk {
     /// Waits until all is written.
     pub fn close(&mut self) -> io::Result<()> {
         self.edits = None;
-        let outcome = self.thread.take().map_or(Ok(Ok(())), JoinHandle::join);
-        outcome.unwrap_or_else(|_| Err(io::Error::other("a bug of whyoom's own")))
+        let joined = self.thread.take().map_or(Ok(Ok(())), JoinHandle::join);
+        joined.unwrap_or_else(|_| Err(io::Error::other("a bug of whyoom's own")))
     }
 }

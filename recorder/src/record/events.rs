@@ -87,7 +87,8 @@ pub fn alloc(address: u64, request: Request, layout: Layout) {
     });
 }
 
-/// What the running operator asks for says how much it gathers, and whether it broadcasts.
+/// Records what the size of an operator's output shows: how much of its source a gather reads, and
+/// whether the operator broadcasts its operands.
 #[inline]
 fn note_output(state: &mut State, thread: &Thread, site: SiteId, shape: ShapeId, layout: Layout) {
     let Some((dims, _)) = layout else { return };
@@ -145,7 +146,8 @@ pub fn note_action(action: StepAction, note: impl FnOnce(SiteId) -> Note) {
     });
 }
 
-/// Under `--steps`, the trace ends before that action, and the program at its next safe point.
+/// Whether this action belongs to a step beyond `--steps`. If so, the trace ends before it, and the
+/// program at its next safe point.
 pub fn is_one_too_many(state: &mut State, action: StepAction, site: SiteId) -> bool {
     let is_passed = state.step_limit.is_passed_by(action, site);
     if is_passed {
@@ -179,13 +181,14 @@ pub fn out_of_memory(device: Device, requested: u64, device_free: Option<u64>, l
             }
         })
     });
-    // On CUDA, torch calls an observer while the frames still live. The CPU has none.
+    // For CUDA, torch calls an observer while the program's frames are intact, and the search runs
+    // there. The CPU has no observer, so the search is requested here.
     if device == Device::Cpu {
         on_event(|state| state.schedule.request(Occasion::OutOfMemory));
     }
 }
 
-/// Returns whether the collection's garbage is worth a look first.
+/// Returns whether to search the garbage before the collector frees it.
 pub fn collection_starts(generation: u8) -> bool {
     let start = |state: &mut State| {
         state.collection = Collection::Running(generation);

@@ -1,4 +1,5 @@
-//! Takes what the Python half has found. It knows tensors by address; the journal knows blocks.
+//! Records what the Python package has found. Python knows a tensor by its address, which is turned
+//! into the journal's block here.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -60,7 +61,7 @@ fn device(ordinal: i16) -> Device {
     u8::try_from(ordinal).map_or(Device::Cpu, Device::Cuda)
 }
 
-/// From links and names.
+/// Each part is the name of a link, and the name that it leads to.
 fn path(parts: &[(String, String)]) -> PyResult<Path> {
     let part = |(link, name): &(String, String)| {
         Ok(Part { link: variant(link)?, name: name.as_str().into() })
@@ -115,7 +116,7 @@ fn add_mark(label: String) {
     });
 }
 
-/// `whyoom._search.paths.Holding`.
+/// The fields of `whyoom._search.paths.Holding`, which explains them.
 #[derive(FromPyObject)]
 struct Holding {
     path: Vec<(String, String)>,
@@ -202,7 +203,8 @@ fn unexplained_bytes(addresses: Vec<Address>) -> (u64, u64) {
     with_state(count).unwrap_or_default()
 }
 
-/// Whether no recorded block starts there, as none does in a worker.
+/// Whether the hooks have recorded no block at this address. In a DataLoader's worker, which has no
+/// recording, that is true of every address.
 #[pyfunction]
 fn is_unseen(address: Address) -> bool {
     with_state(|state| state.has_hooks && state.block_at(address).is_none()).unwrap_or(true)
@@ -218,7 +220,7 @@ fn was_used_in(phase: &str, addresses: Vec<Address>) -> PyResult<bool> {
     Ok(with_state(was_used).unwrap_or(false))
 }
 
-/// Each module is its address and its class's.
+/// The trace's ids of those modules that have one. Each is given by its address and its class's.
 #[pyfunction]
 fn module_ids(modules: Vec<(usize, usize)>) -> Vec<u32> {
     let ids = |state: &mut State| {
@@ -341,7 +343,7 @@ fn add_snapshot(pickled: &[u8]) -> PyResult<()> {
         .map_err(invalid)
 }
 
-/// Each module is its address, its class's address and its name.
+/// Records what the program calls its modules. Each is an address, its class's address and a name.
 #[pyfunction]
 fn name_modules(modules: Vec<(usize, usize, String)>) {
     with_state(|state| {
@@ -357,6 +359,8 @@ fn name_modules(modules: Vec<(usize, usize, String)>) {
     });
 }
 
+/// The user's lines that have appeared in stacks since the last call, whose source Python is to
+/// add.
 #[pyfunction]
 fn take_unread_lines() -> Vec<(String, u32)> {
     with_state(|state| state.sites.unread_lines.drain().collect()).unwrap_or_default()

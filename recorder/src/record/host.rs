@@ -9,10 +9,13 @@ use procfs::{Current, Meminfo, process::Process};
 use rustc_hash::FxHashMap;
 use whyoom_trace::HostReading;
 
-/// Each reading waits for this many times what the last one took. The first ones wait for a tenth
-/// as long, so that a short run has enough of them.
-const PATIENCE: u32 = 100;
+/// The next reading waits this many times as long as the last one took, so that readings take 1% of
+/// the time.
+const WAIT_PER_READING_TIME: u32 = 100;
+/// Until readings have taken this long in all, they come ten times as often, so that a short run
+/// has enough of them.
 const FIRST_READINGS: Duration = Duration::from_millis(300);
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Host {
@@ -39,8 +42,12 @@ impl Host {
         let own = if workers.is_empty() { alone } else { proportional(&us)? };
         let shared = rustix::fs::statvfs("/dev/shm").ok();
         self.spent += start.elapsed();
-        let patience = if self.spent < FIRST_READINGS { PATIENCE / 10 } else { PATIENCE };
-        self.next = Some(start + (patience * start.elapsed()).min(Duration::from_secs(60)));
+        let factor = if self.spent < FIRST_READINGS {
+            WAIT_PER_READING_TIME / 10
+        } else {
+            WAIT_PER_READING_TIME
+        };
+        self.next = Some(start + (factor * start.elapsed()).min(LONGEST_WAIT));
         Some(HostReading {
             position: 0,
             resident: 1024 * status.vmrss?,
@@ -64,7 +71,7 @@ fn descendants(us: i32) -> impl Iterator<Item = Process> {
     ours.into_iter().filter_map(|id| Process::new(id).ok())
 }
 
-/// With each shared page divided among the processes that have it.
+/// A process's proportional set size, in which each shared page is divided among its users.
 fn proportional(process: &Process) -> Option<u64> {
     let rollup = process.smaps_rollup().ok()?.memory_map_rollup.into_iter().next()?.extension.map;
     Some(rollup.get("Pss_Anon")? + rollup.get("Pss_Shmem")?)

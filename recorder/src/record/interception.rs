@@ -1,6 +1,7 @@
-//! Lets a rehearsal's Python run before and after an operator, and not around it.
+//! Lets a rehearsal run Python code before and after an operator, with no Python frame around it.
 //!
-//! A Python function in between would show in every stack and traceback, and keep the arguments.
+//! A wrapper in Python would show in every recorded stack and traceback, and keep the arguments
+//! alive.
 
 use pyo3::{
     intern,
@@ -13,7 +14,7 @@ use super::thread::THREAD;
 /// A kernel for `torch.library`.
 #[pyclass(frozen)]
 pub struct Interceptor {
-    /// Given the kernel's arguments, it returns a [`Plan`].
+    /// Given the kernel's arguments, it returns a [`Interception`].
     choose: Py<PyAny>,
     /// Each makes a context manager for the rehearsal's own Python to run in.
     guards: Vec<Py<PyAny>>,
@@ -22,7 +23,7 @@ pub struct Interceptor {
 }
 
 #[derive(FromPyObject)]
-struct Plan<'py>(
+struct Interception<'py>(
     /// What to call in the kernel's place, and in which context manager.
     Bound<'py, PyAny>,
     Option<Bound<'py, PyAny>>,
@@ -30,32 +31,33 @@ struct Plan<'py>(
     Option<Bound<'py, PyAny>>,
 );
 
-type Outcome<'py> = PyResult<Bound<'py, PyAny>>;
+type Returned<'py> = PyResult<Bound<'py, PyAny>>;
 
+/// Runs `work` inside the context managers that `guards` make, as nested `with` statements would.
 fn within<'py>(
     py: Python<'py>,
     guards: &[Py<PyAny>],
-    work: &dyn Fn() -> Outcome<'py>,
-) -> Outcome<'py> {
+    work: &dyn Fn() -> Returned<'py>,
+) -> Returned<'py> {
     let [first, rest @ ..] = guards else { return work() };
     let manager = first.bind(py).call0()?;
     manager.call_method0(intern!(py, "__enter__"))?;
-    let outcome = within(py, rest, work);
+    let returned = within(py, rest, work);
     manager.call_method1(intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
-    outcome
+    returned
 }
 
 impl Interceptor {
-    /// The recorder does not see what `work` does on the host, and nor does torch.compile.
-    fn aside<'py>(&self, py: Python<'py>, work: &dyn Fn() -> Outcome<'py>) -> Outcome<'py> {
+    /// Runs the rehearsal's own Python, hidden from the recorder and from torch.compile.
+    fn unobserved<'py>(&self, py: Python<'py>, work: &dyn Fn() -> Returned<'py>) -> Returned<'py> {
         let was = THREAD.with(|thread| thread.is_rehearsals.replace(true));
-        let outcome = self.set_compiler.call1(py, (py.None(),)).and_then(|compiler| {
-            let outcome = within(py, &self.guards, work);
+        let returned = self.set_compiler.call1(py, (py.None(),)).and_then(|compiler| {
+            let returned = within(py, &self.guards, work);
             self.set_compiler.call1(py, (compiler,))?;
-            outcome
+            returned
         });
         THREAD.with(|thread| thread.is_rehearsals.set(was));
-        outcome
+        returned
     }
 }
 
@@ -71,12 +73,13 @@ impl Interceptor {
         &self,
         arguments: &Bound<'py, PyTuple>,
         keywords: Option<&Bound<'py, PyDict>>,
-    ) -> Outcome<'py> {
+    ) -> Returned<'py> {
         let py = arguments.py();
-        let plan = self.aside(py, &|| self.choose.bind(py).call(arguments, keywords))?;
-        let Plan(call, guard, then) = plan.extract()?;
+        let interception =
+            self.unobserved(py, &|| self.choose.bind(py).call(arguments, keywords))?;
+        let Interception(call, guard, then) = interception.extract()?;
         let result = within(py, guard.map(Bound::unbind).as_slice(), &|| call.call0())?;
-        then.map(|then| self.aside(py, &|| then.call1((&result,)))).transpose()?;
+        then.map(|then| self.unobserved(py, &|| then.call1((&result,)))).transpose()?;
         Ok(result)
     }
 }

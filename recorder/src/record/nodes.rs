@@ -7,12 +7,13 @@ use std::{
 
 use whyoom_trace::SiteId;
 
-/// Recent history in terms of autograd's sequence numbers, which is all that a node knows.
+/// Recent history, by autograd's sequence numbers. A node carries only its number, and this finds
+/// where and when it was made.
 #[derive(Default)]
 pub struct Nodes {
     /// The first allocation after each run of new nodes, with the count of nodes by then.
     sites: VecDeque<(u64, SiteId)>,
-    /// At the start of each backward call.
+    /// How many nodes had been made at the start of each backward call.
     backwards: VecDeque<Counts>,
     made_by_autograd: u64,
 }
@@ -50,7 +51,8 @@ impl Nodes {
         }
     }
 
-    /// A node does not say which thread made it, so of the two ages, it is given the lesser.
+    /// How many backward calls have started since a node was made. A node does not say which thread
+    /// numbered it, so where both are possible, this gives the lower answer.
     pub fn backwards_since(&self, number: u64) -> u32 {
         let may_be_autograds = number < self.made_by_autograd;
         let is_later =
@@ -72,7 +74,8 @@ pub struct Tally {
     count: AtomicU32,
     newest: AtomicI64,
     oldest: AtomicI64,
-    /// Which candidate field is the sequence number: learnt by finding the root's in it.
+    /// The hooks read two candidate fields of each node. This is the index of the one that holds
+    /// the sequence number, which is learnt by finding the root's known number in it.
     field: AtomicUsize,
     root: AtomicI64,
 }

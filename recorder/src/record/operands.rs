@@ -1,4 +1,5 @@
-//! Notes an operator whose result is many times the size of its two equal operands.
+//! Notes a broadcast that may be a mistake: two operands with equally many elements, such as of
+//! shapes `[n]` and `[n, 1]`, give a result many times their size.
 
 use rustc_hash::FxHashSet;
 use whyoom_trace::{Broadcast, Fact, Journal, Operand, ShapeId, SiteId};
@@ -36,7 +37,7 @@ impl Operands {
     }
 }
 
-/// The sites that have been noted.
+/// The sites whose broadcast has been recorded. Each is recorded once.
 #[derive(Default)]
 pub struct Broadcasts(FxHashSet<SiteId>);
 

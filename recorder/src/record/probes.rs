@@ -1,6 +1,6 @@
-//! The points at which the recorder runs its Python half.
+//! The points at which the recorder calls its Python code, to search for holders.
 //!
-//! These are native functions, so they add no frame to a traceback.
+//! They are native functions, so they add no frame to a traceback.
 
 use std::{
     sync::{
@@ -29,11 +29,11 @@ use super::{
 };
 
 /// How long the program waits for a usual search, and for one that may take seconds.
-const USUAL_PATIENCE: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(30);
+const LONGEST_USUAL_WAIT: Duration = Duration::from_secs(2);
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 struct Running {
-    /// Its thread does not exist in a forked child.
+    /// The process that started it. A forked child inherits this struct, but not the thread.
     process: u32,
     searcher: Searcher,
     thread: JoinHandle<()>,
@@ -45,7 +45,8 @@ static RUNNING: Mutex<Option<Running>> = Mutex::new(None);
 // while one runs. This changes only under the GIL.
 static BACKWARDS_RUNNING: AtomicUsize = AtomicUsize::new(0);
 
-/// During a search, a "no" holds until its end.
+/// If this is false during a search, it stays false until the search ends, since a new backward
+/// call waits for that.
 #[pyfunction]
 pub fn backward_is_running() -> bool {
     BACKWARDS_RUNNING.load(Relaxed) > 0
@@ -53,7 +54,7 @@ pub fn backward_is_running() -> bool {
 
 fn wait_for_search(py: Python<'_>) {
     let start = Instant::now();
-    while is_searching() && is_recording() && start.elapsed() < PATIENCE {
+    while is_searching() && is_recording() && start.elapsed() < LONGEST_WAIT {
         py.detach(|| std::thread::sleep(Duration::from_millis(1)));
     }
 }
@@ -71,7 +72,7 @@ pub fn start(probe: Py<PyAny>) -> std::io::Result<()> {
     Ok(())
 }
 
-/// A search that is still going on is not waited for.
+/// Ends the search thread, and waits for it unless it is stuck in a search.
 pub fn stop(py: Python<'_>) {
     let thread = running().take().map(|it| it.thread).filter(|_| !is_searching());
     py.detach(|| thread.map(JoinHandle::join));
@@ -82,15 +83,17 @@ pub fn search(py: Python<'_>, occasion: Occasion, detail: Option<Bound<'_, PyAny
     probe(py, &format!("{occasion:?}"), detail);
 }
 
-/// Returns what is to be called next. It asks for that only at a safe point.
+/// Calls the Python probe, and returns what the program's thread is to call next. The probe returns
+/// something only for the tasks of [`at_safe_point`].
 fn probe(py: Python<'_>, task: &str, detail: Option<Bound<'_, PyAny>>) -> Option<Py<PyAny>> {
     let searcher = is_recording().then(|| running().as_ref().map(|it| it.searcher.clone()))??;
     let is_thorough = matches!(task, "OutOfMemory" | "End" | "Now");
-    let patience = if is_thorough { PATIENCE } else { USUAL_PATIENCE };
-    searcher.run(py, task, detail.map(Bound::unbind), patience)
+    let longest_wait = if is_thorough { LONGEST_WAIT } else { LONGEST_USUAL_WAIT };
+    searcher.run(py, task, detail.map(Bound::unbind), longest_wait)
 }
 
-/// An error from here ends the program.
+/// Does the searches that are due. An error is raised in the program, which is how `--steps` ends
+/// it.
 pub fn at_safe_point(py: Python<'_>) -> PyResult<()> {
     let due = with_state(|state| (state.schedule.take_inputs_are_due(), state.schedule.take_due()));
     let (inputs, occasion) = due.unwrap_or_default();

@@ -1,7 +1,9 @@
-//! Watches when blocks are read: a short run whole, and a long one in windows of whole steps.
+//! Watches when blocks are read: all through a short run, and in windows of whole steps in a long
+//! one.
 //!
-//! Watching costs time at every operator. It draws on a credit that the run's own time refills, so
-//! a run of large operators is always watched, and one of tiny operators ever more rarely.
+//! Watching costs time at every operator, so it has a budget, called the credit, which grows with
+//! the run's own time. A run of large operators never uses it up, and is always watched. A run of
+//! tiny operators is watched in ever rarer windows.
 
 use std::time::Instant;
 
@@ -13,14 +15,14 @@ use crate::sys::{hooks, observer::Storage};
 const COST: f64 = 1.2e-6;
 /// Seconds of credit at the start, and at most.
 const ALLOWANCE: f64 = 0.1;
-/// Seconds that a window may overdraw it by, to reach its fewest steps.
+/// A window may exceed the credit by this many seconds, in order to cover [`FEWEST_STEPS`].
 const OVERDRAFT: f64 = 0.4;
-/// The share of the run's time that is added to it.
+/// The share of the run's time that is added to the credit.
 const SHARE: f64 = 0.005;
-/// A window is not opened with less.
+/// A window opens only with at least this many seconds of credit.
 const LEAST_CREDIT: f64 = 0.02;
-/// Of a window's steps, the first and the last are partial, and the one between them shows what
-/// becomes of its blocks only in the next.
+/// A window's first and last steps are partial. It needs one whole step, and the step after that to
+/// see whether the first one's blocks are read again.
 const FEWEST_STEPS: u64 = 4;
 /// Allocations between two checks of the credit.
 const CHECK_EVERY: u64 = 256;
@@ -80,7 +82,8 @@ impl Reads {
         }
     }
 
-    /// With `exports`, what the operator used may be read unseen from now on.
+    /// Records the reads of an operator that returns. With `exports`, it has handed its blocks to
+    /// code such as NumPy, which may read them unseen from now on.
     #[inline]
     pub fn operator_ends(&mut self, scope: usize, exports: bool, journal: &mut Journal) {
         let note = if exports { Journal::export } else { Journal::read };
@@ -99,6 +102,7 @@ impl Reads {
         }
     }
 
+    /// Updates the credit, and opens or closes a window accordingly.
     #[cold]
     pub fn steer(&mut self, journal: &mut Journal) {
         let seconds = std::mem::replace(&mut self.credited_at, Instant::now()).elapsed();

@@ -4,15 +4,18 @@ use whyoom_trace::{Device, Occasion};
 
 use crate::sys::interpreter;
 
-/// Below this a peak explains nothing.
+/// A peak below this many bytes is not worth a search.
 const SMALLEST_PEAK: u64 = 256 << 10;
 /// The inputs of this many calls in a row show which of their dimensions vary.
 const FIRST_CALLS: u64 = 16;
+/// Bounds the trace's size where new call sites keep appearing.
 const MOST_SAMPLED_CALLS: u64 = 256;
 
 #[derive(Default)]
 pub struct Schedule {
     allocations: u64,
+    /// The count of allocations at which to search next. Each gap is half as long as the run so
+    /// far.
     next_search: u64,
     calls: u64,
     sampled_calls: u64,
@@ -21,6 +24,7 @@ pub struct Schedule {
     peaks: Vec<Peak>,
     backwards: u64,
     batches: u64,
+    /// How many garbage collections have freed a tensor.
     fruitful_collections: u64,
     garbage_is_due: bool,
     due: Option<Occasion>,
@@ -31,7 +35,9 @@ pub struct Schedule {
 #[derive(Clone, Copy, Default)]
 struct Peak {
     bytes: u64,
+    /// The count of allocations when the peak was set.
     set_at: u64,
+    /// The peak as it was at the last search on the way up, and at the last one on returning to it.
     searched_rising: u64,
     searched_returning: u64,
 }
@@ -47,7 +53,8 @@ impl Schedule {
         }
         if self.peaks.len() <= device.index() {
             self.peaks.resize(device.index() + 1, Peak::default());
-            // That search checks a GPU's first allocation against torch's own count.
+            // A new device gets a search at once, which checks the hooks' totals against torch's
+            // own.
             self.request(Occasion::Schedule);
         }
         let is_higher = self.peaks[device.index()].deserves_search(bytes, self.allocations);
@@ -85,7 +92,8 @@ impl Schedule {
         self.backwards > 0
     }
 
-    /// The DataLoader's frames are the one sure place to find its batch size.
+    /// The first fetch gets a search, as the DataLoader's frames are the one sure place to find its
+    /// batch size.
     pub fn batch_is_loading(&mut self) {
         self.batches += 1;
         if self.batches == 1 {
@@ -93,7 +101,9 @@ impl Schedule {
         }
     }
 
-    /// Samples come in pairs, so that a program with two backward calls a step shows both.
+    /// Whether to sample this backward call's graph: at a new site, and at calls 2 and 3, 8 and 9,
+    /// 32 and 33 and so on. They come in pairs, so that a program with two backward calls a step
+    /// shows both.
     pub fn wants_graph(&mut self, new_site: bool) -> bool {
         self.backwards += 1;
         let is_sample = |call: u64| call.is_power_of_two() && call.ilog2() % 2 == 1;
@@ -109,6 +119,7 @@ impl Schedule {
         std::mem::take(&mut self.garbage_is_due)
     }
 
+    /// Asks for a search at the next safe point. Of several requests, the most urgent one counts.
     #[cold]
     pub fn request(&mut self, occasion: Occasion) {
         let urgency = |occasion| match occasion {
@@ -138,19 +149,25 @@ impl Schedule {
 }
 
 impl Peak {
-    /// A new peak is known only once it has passed. So search on the way up, at each rise of a
-    /// quarter, and once more when a later step comes back to the top.
+    /// The true peak is known only once it has passed. So there is a search on the way up, at each
+    /// marked rise, and once more when a later step comes back to the top.
     #[inline]
     fn deserves_search(&mut self, bytes: u64, now: u64) -> bool {
+        /// Within this many allocations of the peak, memory has not yet left the top.
         const ALLOCATIONS_IN_PASSING: u64 = 8;
-        if bytes < SMALLEST_PEAK.max(self.bytes - self.bytes / 32) {
+        /// Memory is at the top within one part in this many of the peak.
+        const NEAR_THE_TOP: u64 = 32;
+        /// A search is repeated once the peak has risen by one part in this many.
+        const MARKED_ON_THE_WAY_UP: u64 = 4;
+        const MARKED_ON_RETURNING: u64 = 16;
+        if bytes < SMALLEST_PEAK.max(self.bytes - self.bytes / NEAR_THE_TOP) {
             return false;
         }
         let (searched, by) = if bytes > self.bytes {
             (self.bytes, self.set_at) = (bytes, now);
-            (&mut self.searched_rising, 4)
+            (&mut self.searched_rising, MARKED_ON_THE_WAY_UP)
         } else if now > self.set_at + ALLOCATIONS_IN_PASSING {
-            (&mut self.searched_returning, 16)
+            (&mut self.searched_returning, MARKED_ON_RETURNING)
         } else {
             return false;
         };

@@ -44,11 +44,11 @@ impl Searcher {
             for Task { occasion, detail, done } in waiting {
                 let then = Python::try_attach(|py| {
                     hide_from_monitors(py);
-                    let outcome = probe.call1(py, (occasion, detail)).map_err(|bug| {
+                    let returned = probe.call1(py, (occasion, detail)).map_err(|bug| {
                         fail(&format!("it hit a bug of its own ({})", describe(py, &bug)))
                     });
                     SEARCHING.store(false, Relaxed);
-                    outcome.ok().filter(|then| !then.is_none(py))
+                    returned.ok().filter(|then| !then.is_none(py))
                 });
                 let _ = done.send(then.flatten());
             }
@@ -57,21 +57,25 @@ impl Searcher {
         Ok((Searcher(tasks), thread))
     }
 
-    /// Returns what the calling thread is to call next. After `patience`, the search is probably
-    /// waiting for a lock that this thread holds, so the program goes on beside it.
+    /// Runs one search, and returns what the calling thread is to call next.
+    ///
+    /// A search that outlasts `longest_wait` is probably waiting for a lock that the calling thread
+    /// holds, so the program then goes on beside it.
     pub fn run(
         &self,
         py: Python<'_>,
         occasion: &str,
         detail: Option<Py<PyAny>>,
-        patience: Duration,
+        longest_wait: Duration,
     ) -> Option<Py<PyAny>> {
         if SEARCHING.swap(true, Relaxed) {
             return None;
         }
         let (done, then) = mpsc::channel();
         let task = Task { occasion: occasion.into(), detail, done };
-        py.detach(move || self.0.send(task).ok().and_then(|()| then.recv_timeout(patience).ok()?))
+        py.detach(move || {
+            self.0.send(task).ok().and_then(|()| then.recv_timeout(longest_wait).ok()?)
+        })
     }
 }
 

@@ -1,4 +1,5 @@
-//! Turns "here and now" into a site's id. The usual case is one walk and one hash lookup.
+//! Finds the site of an event: its stack, device, phase, module and operator. For a known site,
+//! that takes one walk of the Python frames and one hash lookup.
 
 use std::collections::hash_map::Entry;
 
@@ -23,7 +24,7 @@ fn mix(hash: u64, value: u64) -> u64 {
 
 /// Where a thread is. It is worked out before the state's lock is taken.
 pub struct Place {
-    /// Of the frames and the innermost module.
+    /// A hash of the frames and of the innermost module.
     stack_hash: u64,
     device: Device,
     stream: u64,

@@ -22,7 +22,7 @@ use super::{
 
 pub struct State {
     pub journal: Journal,
-    /// Without them, events come from PyTorch's own history, later and in batches.
+    /// Without the native hooks, events come from PyTorch's own history, later and in batches.
     pub has_hooks: bool,
     pub sites: Sites,
     pub schedule: Schedule,
@@ -37,7 +37,8 @@ pub struct State {
 pub enum Collection {
     #[default]
     Idle,
-    /// Running, and noted only once it frees a block.
+    /// The garbage collector is running on this generation. That is recorded only if it frees a
+    /// block.
     Running(u8),
     Freeing,
 }

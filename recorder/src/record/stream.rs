@@ -26,11 +26,11 @@ use crate::sys::{
 };
 
 const WAKE_EVERY: Duration = Duration::from_millis(20);
-/// So that SIGKILL loses less than a second.
+/// Events are written this often, so that SIGKILL loses less than a second of them.
 const FLUSH_EVERY: Duration = Duration::from_millis(500);
-/// Or as soon as this many events wait, at 40 bytes each.
+/// They are written sooner if this many are waiting, which take 40 bytes each.
 const FLUSH_EVENTS: usize = 1 << 16;
-/// A clock tick costs a few bytes, so it has to cover this many events, or a whole flush.
+/// A timestamp takes a few bytes, so one is written only after this many events, or at a flush.
 const TICK_EVENTS: u64 = 1000;
 
 pub struct Stream {
@@ -39,7 +39,7 @@ pub struct Stream {
     sampler: Arc<Mutex<Sampler>>,
 }
 
-/// With the id of the process that started it: its threads do not exist in a forked child.
+/// The running stream, with the id of its process. A forked child inherits it, but not its threads.
 static CURRENT: Mutex<Option<(u32, Stream)>> = Mutex::new(None);
 
 pub fn current() -> MutexGuard<'static, Option<(u32, Stream)>> {
@@ -89,7 +89,7 @@ fn sample_host(stopped: &Receiver<()>) {
     let mut sampler = HostSampler::default();
     sampler.sample(true);
     let started = Instant::now();
-    // A hundred readings for each doubling of the run's length are plenty, until one a second.
+    // The wait is a hundredth of the run so far, since a long run needs no fine resolution.
     let wait = || (started.elapsed() / 100).clamp(WAKE_EVERY, Duration::from_secs(1));
     while stopped.recv_timeout(wait()) == Err(RecvTimeoutError::Timeout) {
         sampler.sample(false);

@@ -52,9 +52,10 @@ pub struct Thread {
     pub nodes_seen: Cell<Option<u64>>,
     /// Its last failed request was for a convolution's workspace, which cuDNN can do without.
     pub lacks_workspace: Cell<bool>,
-    /// The searcher, whose operators are none of the program's.
+    /// This is whyoom's search thread, whose operators are not recorded.
     pub is_ours: Cell<bool>,
-    /// A rehearsal is computing values, on the host and beside the program.
+    /// A rehearsal is computing values on the host, which is not the program's work, and is not
+    /// recorded.
     pub is_rehearsals: Cell<bool>,
 }
 

@@ -25,9 +25,10 @@ struct Layout {
     instruction: usize,
     owner: Option<usize>,
     locals: usize,
-    /// Where a code object's instructions start. 3.10 keeps an index, and needs none.
+    /// Where a code object's instructions start. A 3.10 frame stores an index, and needs no such
+    /// offset.
     bytecode: Option<usize>,
-    /// In a code object. The name follows it.
+    /// Where a code object has its file name. The function's name is in the next word.
     filename: usize,
     linetable: usize,
     /// Where a compact string's characters start: ASCII, then any other.
@@ -233,8 +234,8 @@ impl<'walk> Frame<'walk> {
         }
     }
 
-    /// Tells one call of a module from the next, though the frame's address is the same: by its
-    /// `kwargs`, which are new, and by its first argument.
+    /// A hash that tells one call of a module from the next. Successive frames often have the same
+    /// address, so it uses the call's `kwargs`, which are new each time, and its first argument.
     #[inline]
     pub fn call_identity(&self) -> Option<u64> {
         if self.code != self.python.module_call {

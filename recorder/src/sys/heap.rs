@@ -1,5 +1,5 @@
-//! Finds the objects that only each other refer to, as the garbage collector does, but only among
-//! the newest, so that it takes the same time and memory in a heap of any size.
+//! Finds garbage as Python's collector does, but frees nothing. It looks only at the newest
+//! objects, so it takes the same time and memory in a heap of any size.
 
 use std::{
     collections::HashMap,
@@ -29,7 +29,8 @@ impl Hasher for ByAddress {
     }
 
     fn write_usize(&mut self, address: usize) {
-        // Each MiB starts at a place of its own, and the top bits tell a group's entries apart.
+        // Each MiB of addresses maps to its own stretch of the table. The table compares the top
+        // seven bits of a hash first, so those are scattered.
         let scatter = |number: u64| number.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let address = address as u64;
         self.0 = ((scatter(address >> 20) >> 32) + (address >> 4)) | (scatter(address) >> 57 << 57);
@@ -40,9 +41,10 @@ impl Hasher for ByAddress {
     }
 }
 
-/// Edges that are followed from one object, and in all for each object that may be taken. An edge
-/// that is not followed only makes its end seem held.
+/// At most this many references are followed from one object. Skipping one is safe: its target then
+/// seems to be held from outside, and is not taken for garbage.
 const MOST_EDGES: usize = 20_000;
+/// A census stops once it has met this many references for each object that it may take.
 const EDGES_PER_OBJECT: usize = 8;
 
 /// A `PyGC_Head`, which lies just before each object that the collector tracks.
@@ -104,7 +106,7 @@ unsafe fn is_instance(object: Object, class: &Bound<'_, PyType>) -> bool {
     unsafe { ffi::PyType_IsSubtype(ffi::Py_TYPE(object), class.as_type_ptr()) != 0 }
 }
 
-/// As `gc.get_referents`, but only the first of very many.
+/// Like `gc.get_referents`, but it stops after [`MOST_EDGES`].
 pub fn referents<'py>(object: &Bound<'py, PyAny>) -> Vec<Bound<'py, PyAny>> {
     let mut found = Vec::new();
     // SAFETY: the GIL is held, and the object keeps its referents alive.
@@ -158,10 +160,11 @@ impl Census {
     }
 }
 
-/// Of the `most` newest objects, those that only each other refer to, and that lead to an instance
-/// of `wanted`. The nearest to such an instance come first, and at most `kept` are returned.
+/// Finds the garbage among the `most` newest objects that leads to an instance of `wanted`. Objects
+/// nearer to such an instance come first, and at most `kept` are returned.
 ///
-/// Whatever has references from outside is held, and so is everything that it leads to.
+/// An object that is referred to from outside those objects is alive, and so is all that it leads
+/// to.
 pub fn garbage<'py>(
     wanted: &Bound<'py, PyType>,
     generation: usize,
@@ -176,6 +179,8 @@ pub fn garbage<'py>(
             each_referent(object, |to| held.extend(outside.remove(&to).map(|_| to)));
         }
         objects.retain(|object| outside.contains_key(object));
+        // Walk the references backwards from the instances. Only some are sorted, and only a part
+        // of the result is instances, which bounds the time and leaves room for what holds them.
         let mut edges: Vec<(Object, Object)> = Vec::new();
         for &from in objects.iter().take(10 * kept) {
             each_referent(from, |to| edges.extend(outside.get(&to).map(|_| (to, from))));
@@ -196,7 +201,7 @@ pub fn garbage<'py>(
     }
 }
 
-/// Of the `most` newest objects, the lists whose one reference is from none of them.
+/// The lists among the `most` newest objects that have one reference, which none of them holds.
 pub fn unowned_lists(py: Python<'_>, most: usize) -> Vec<Bound<'_, PyAny>> {
     // SAFETY: the GIL is held throughout, and no Python code runs.
     unsafe {

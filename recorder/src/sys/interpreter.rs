@@ -7,7 +7,7 @@ use std::{
 
 use pyo3::{ffi, prelude::*};
 
-/// What to run there.
+/// The function to run at that safe point.
 pub static AT_SAFE_POINT: OnceLock<fn(Python<'_>) -> PyResult<()>> = OnceLock::new();
 
 /// Has the main thread call [`AT_SAFE_POINT`] between two of its bytecodes.
@@ -15,12 +15,12 @@ pub static AT_SAFE_POINT: OnceLock<fn(Python<'_>) -> PyResult<()>> = OnceLock::n
 pub fn request_safe_point() -> bool {
     extern "C" fn trampoline(_: *mut c_void) -> c_int {
         // SAFETY: Python runs pending calls with the GIL held.
-        let outcome = unsafe {
+        let result = unsafe {
             Python::attach_unchecked(|py| {
                 AT_SAFE_POINT.get().map_or(Ok(()), |run| run(py)).map_err(|error| error.restore(py))
             })
         };
-        if outcome.is_ok() { 0 } else { -1 }
+        if result.is_ok() { 0 } else { -1 }
     }
     // SAFETY: both functions are documented to need no GIL.
     unsafe {
@@ -41,8 +41,9 @@ pub fn prepare(lookup: impl Fn(&str) -> Option<usize>) {
     }
 }
 
-/// Since 3.12, a profiler or a debugger may watch every thread, but for one that says that it is
-/// itself tracing. This holds for as long as the thread's state does.
+/// Hides the calling thread from profilers and debuggers. Since 3.12 they may watch every thread,
+/// except one that is marked as running a trace function. The mark lasts as long as the thread's
+/// state.
 pub fn hide_from_monitors(_: Python<'_>) {
     if let Some(enter) = ENTER_TRACING.get() {
         // SAFETY: the GIL is held, so this thread has a state.

@@ -14,10 +14,10 @@ pub fn watch() {}
 #[cfg(unix)]
 pub fn watch() {
     type Handler = extern "C" fn(libc::c_int);
-    static PYTHONS: std::sync::OnceLock<Handler> = std::sync::OnceLock::new();
+    static PYTHON_HANDLER: std::sync::OnceLock<Handler> = std::sync::OnceLock::new();
     extern "C" fn handle(signal: libc::c_int) {
         HAS_SEEN_ONE.store(true, SeqCst);
-        PYTHONS.get().into_iter().for_each(|handler| handler(signal));
+        PYTHON_HANDLER.get().into_iter().for_each(|handler| handler(signal));
     }
     // SAFETY: all zeros is a valid `sigaction`. Without `SA_SIGINFO`, an action other than those two
     // is a `Handler`. Only the function changes, and not the flags or the mask.
@@ -27,7 +27,9 @@ pub fn watch() {
         let is_plain = ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction)
             && action.sa_flags & libc::SA_SIGINFO == 0;
         if is_plain
-            && PYTHONS.set(std::mem::transmute::<usize, Handler>(action.sa_sigaction)).is_ok()
+            && PYTHON_HANDLER
+                .set(std::mem::transmute::<usize, Handler>(action.sa_sigaction))
+                .is_ok()
         {
             action.sa_sigaction = handle as *const () as libc::sighandler_t;
             libc::sigaction(libc::SIGINT, &action, std::ptr::null_mut());

@@ -1,4 +1,4 @@
-//! All of whyoom's `unsafe` code, behind small safe types.
+//! All of the recorder's `unsafe` code, behind small safe types.
 #![allow(unsafe_code)]
 
 pub mod driver;

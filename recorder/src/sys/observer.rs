@@ -1,4 +1,4 @@
-//! What the hooks report, and to whom. They know nothing of recording.
+//! The interface through which the hooks report, so that they need to know nothing about recording.
 
 use whyoom_trace::{Device, Dtype, Segment};
 
@@ -33,7 +33,8 @@ pub type Layout<'a> = Option<(&'a [u64], Dtype)>;
 pub trait Observer {
     fn alloc(address: u64, request: Request, layout: Layout);
     fn free(device: Device, address: u64);
-    /// A freed block has to wait for another stream, or `is_done` with that.
+    /// A freed block cannot be reused until another stream has finished with it. This is called
+    /// when that wait starts, and with `is_done`, when it ends.
     fn awaits(ordinal: u8, address: u64, size: u64, is_done: bool);
     fn reserve(segment: Segment);
     fn release(segment: Segment);

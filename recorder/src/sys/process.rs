@@ -1,4 +1,4 @@
-//! The process itself.
+//! Forks, threads, exit handlers and file descriptors of the process.
 
 use std::{
     io,
@@ -41,7 +41,7 @@ pub fn at_exit(handler: fn(i32)) {
     let _ = handler;
 }
 
-/// A thread that leaves every signal to the program's own, which may be blocking or awaiting it.
+/// Starts a thread that blocks all signals, so that each reaches one of the program's own threads.
 pub fn spawn<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
@@ -64,8 +64,9 @@ fn block_signals() {
     }
 }
 
-/// Gives this thread an empty table of file descriptors. The program can then neither close nor
-/// inherit what the thread opens, and none of the program's files can come to have its number.
+/// Gives this thread its own, empty table of file descriptors. The program then cannot close or
+/// inherit what the thread opens, and the thread can never write to one of the program's files by a
+/// reused number.
 pub fn use_own_descriptors() {
     #[cfg(target_os = "linux")]
     // SAFETY: the thread owns no descriptor yet, and closes only its own table's copies.

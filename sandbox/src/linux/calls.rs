@@ -11,7 +11,7 @@ use std::{
 use libc::*;
 use nix::{errno::Errno, sys::signal::Signal};
 
-/// A smaller write is not worth a look for zeros.
+/// Only writes of at least this many bytes are searched for zeros. See [`super::holes`].
 const LARGE_WRITE: u32 = 1 << 20;
 const WRITING: u32 = (O_WRONLY | O_RDWR | O_CREAT | O_TRUNC) as u32;
 const FCHMODAT2: c_long = 452;
@@ -19,7 +19,7 @@ const FCHMODAT2: c_long = 452;
 const SET_ATTRIBUTES: [u32; 2] = [0x4008_6602, 0x401C_5820];
 const MOST_VECTORS: u64 = UIO_MAXIOV as u64;
 
-/// A test of the argument with that index.
+/// When the filter stops a call for the keeper. Each `usize` is the index of the argument to test.
 #[derive(Clone, Copy)]
 pub enum When {
     Always,
@@ -29,12 +29,14 @@ pub enum When {
     NotNull(usize),
 }
 
+/// A system call that the keeper decides on.
 pub struct Call {
     pub number: c_long,
     pub when: When,
     read: fn(&Caller) -> io::Result<Request>,
 }
 
+/// What a system call asks for.
 pub enum Request {
     Change(Target),
     /// A hard link gives a file a new name, through which it could be changed.
@@ -44,6 +46,7 @@ pub enum Request {
         to: Target,
         flags: u32,
     },
+    /// It changes the working folder.
     Enter(Target),
     /// With no offset, it writes at the descriptor's position.
     Write {
@@ -56,8 +59,9 @@ pub enum Request {
         kind: i32,
         protocol: i32,
     },
-    /// These have `sockaddr`s.
+    /// It binds a socket. The bytes are a `sockaddr`.
     Bind(Vec<u8>),
+    /// It connects or sends to each of these `sockaddr`s.
     Reach(Vec<Vec<u8>>),
     Signal {
         target: i32,
@@ -76,6 +80,7 @@ pub struct Target {
     pub opens: bool,
 }
 
+/// What a call needs of the file that it names.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {
     /// The call fails by itself if the file exists, as `mkdir` does.
@@ -83,14 +88,14 @@ pub enum Need {
     /// It fails by itself if the file does not exist.
     Present,
     Either,
-    /// It throws the contents away.
+    /// The call truncates the file, so its contents need not be copied.
     Emptied,
 }
 
 pub enum Reply {
     /// The kernel goes on with the call.
     Continue,
-    /// The keeper has done it.
+    /// The keeper has done what the call asks, and the call returns success.
     Done,
     Fail(Errno),
     /// The call succeeds, and the keeper then signals these processes.
@@ -234,7 +239,7 @@ impl Caller {
         (call.ok_or(Errno::ENOSYS)?.read)(self)
     }
 
-    /// One of its files in /proc.
+    /// The path of one of the thread's entries in /proc, such as `cwd`.
     pub fn own(&self, name: &str) -> PathBuf {
         format!("/proc/{}/{name}", self.thread).into()
     }
@@ -267,7 +272,8 @@ impl Caller {
         Ok(u64::from_ne_bytes(bytes))
     }
 
-    /// A null pointer gives an empty text, with which a call means its descriptor's own file.
+    /// Reads a C string argument. A null pointer gives an empty one, by which a call means the file
+    /// of its descriptor.
     fn text(&self, index: usize) -> io::Result<Vec<u8>> {
         if self.arguments[index] == 0 {
             return Ok(Vec::new());
@@ -318,7 +324,8 @@ impl Caller {
         Ok(bytes)
     }
 
-    /// Each message's header starts with its address, and the length of that.
+    /// The addresses that `sendmsg` or `sendmmsg` sends to. Each message's header starts with a
+    /// pointer to its address, and that address's length.
     fn destinations(&self, messages: u64) -> io::Result<Request> {
         let address = |index| {
             let (first, offset) = (self.arguments[1], index * size_of::<mmsghdr>() as u64);

@@ -14,7 +14,8 @@ use crate::{Effects, folder::make_accessible};
 /// An overlay's mark on a folder that has replaced one of the same name.
 const OPAQUE: &str = "user.overlay.opaque";
 
-/// What whyoom itself has put in the view.
+/// The entries that whyoom itself has put in the view. Any difference from them is the program's
+/// work.
 pub struct Untouched {
     view: PathBuf,
     entries: BTreeMap<PathBuf, Version>,

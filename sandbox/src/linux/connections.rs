@@ -21,8 +21,9 @@ use crate::Route;
 
 pub enum Endpoint {
     Internet(SocketAddr),
-    /// A Unix socket that has a path, or a name in no folder.
+    /// A Unix socket with a path.
     File(PathBuf),
+    /// A Unix socket with a name that is in no folder.
     Abstract(Vec<u8>),
     /// No address, or one of a family whose sockets [`Connections::permit_socket`] decides on.
     Other,
@@ -74,7 +75,8 @@ impl Connections {
         }
     }
 
-    /// Only those kinds whose every destination comes before [`Self::permit`], and the kernel's own.
+    /// Allows Unix, TCP and UDP sockets, whose every destination [`Self::permit`] gets to check,
+    /// and netlink sockets, which talk only to the kernel.
     pub fn permit_socket(&self, family: i32, kind: i32, protocol: i32) -> io::Result<()> {
         match (family, kind, protocol) {
             (AF_UNIX | AF_NETLINK, ..)
@@ -94,7 +96,8 @@ impl Connections {
             Endpoint::Internet(address) if !self.allows_network => {
                 self.permit_address(caller, address)
             }
-            // Docker, tmux or systemd would act for the program outside, so `--network` opens none.
+            // Even `--network` opens no outside Unix socket, since Docker, tmux or systemd would
+            // act on the program's behalf outside the sandbox.
             Endpoint::File(path) if !self.bound.contains(&path) => Err(Errno::ECONNREFUSED.into()),
             Endpoint::Abstract(name) if !is_programs_name(caller, &name) => {
                 Err(Errno::ECONNREFUSED.into())
@@ -144,7 +147,7 @@ fn is_programs_name(caller: &Caller, name: &[u8]) -> bool {
     named.any(|it| own.contains(&it.inode))
 }
 
-/// The machine's own, with loopback's.
+/// The machine's own addresses, including loopback's.
 pub fn local_addresses() -> Vec<IpAddr> {
     let all = getifaddrs().into_iter().flatten().filter_map(|interface| {
         let address = interface.address?;

@@ -28,7 +28,8 @@ use super::{during, filter, gateway, landlock, namespaces, sys};
 use crate::{Program, Route, Rules, folder::Folder};
 
 pub const READY: &str = "+";
-/// All that root keeps: its way with files and users. It cannot mount, load modules or trace.
+/// The capabilities that root keeps, which concern files and users. It cannot mount, load modules
+/// or trace.
 const KEPT_CAPABILITIES: [Capability; 8] = [
     Capability::CAP_CHOWN,
     Capability::CAP_DAC_OVERRIDE,
@@ -79,16 +80,17 @@ fn start(
     }
     await_answer(keeper)?;
     prctl::set_pdeathsig(Signal::SIGKILL)?;
-    // Python has set it to be ignored. `exec` does the same for SIGPIPE.
+    // Python ignores SIGXFSZ, and the program must not inherit that. `exec` itself resets SIGPIPE.
     sys::restore_default_action(libc::SIGXFSZ);
     launch.signal_mask.thread_set_mask()?;
     program.to_command()?.map_or(Ok(()), |mut command| Err(command.exec()))
 }
 
-/// Sends the keeper the descriptor for system calls, and the gateway's socket.
+/// Gives up this process's rights, and sends the keeper two descriptors: the one on which its
+/// system calls arrive, and the gateway's socket.
 fn confine(launch: &Launch, program: &mut Program, keeper: &UnixStream) -> io::Result<()> {
     let gateway = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(during("loopback"))?;
-    // Also with the network open, or made-up weights could be pushed to the Hub.
+    // The gateway is used even with `--network`, or made-up weights could be pushed to the Hub.
     gateway::announce(gateway.local_addr()?, program);
     withhold_descriptors()?;
     prctl::set_no_new_privs()?;
@@ -96,8 +98,9 @@ fn confine(launch: &Launch, program: &mut Program, keeper: &UnixStream) -> io::R
     if launch.route == Route::Landlock {
         landlock::restrict(launch.folder, launch.rules)?;
     }
-    // Under the filter, sending waits for the keeper, which lacks the means to answer until it has
-    // got the message. A thread that starts before the filter does not have it.
+    // Once the filter is installed, `sendmsg` waits for the keeper's answer. But the keeper cannot
+    // answer before it has this very message. So a thread that starts before the filter, and is not
+    // subject to it, does the sending.
     thread::scope(|scope| {
         let (sender, receiver) = mpsc::channel();
         let courier = scope.spawn(move || {
@@ -108,7 +111,8 @@ fn confine(launch: &Launch, program: &mut Program, keeper: &UnixStream) -> io::R
     })
 }
 
-/// An inherited descriptor reaches past any sandbox. Those that only read a file or a pipe stay.
+/// Marks inherited descriptors to be closed, since they would reach past any sandbox. Those that
+/// can only read a file or a pipe stay open.
 fn withhold_descriptors() -> io::Result<()> {
     for open in Process::myself().and_then(|me| me.fd()).map_err(during("/proc"))?.flatten() {
         let is_folder = matches!(&open.target, FDTarget::Path(path) if path.is_dir());

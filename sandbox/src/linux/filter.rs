@@ -16,9 +16,11 @@ use super::{
 const ARCHITECTURE: u32 = 0xC000_003E;
 #[cfg(target_arch = "aarch64")]
 const ARCHITECTURE: u32 = 0xC000_00B7;
-/// `mseal`, of Linux 6.10. A later call might change files in a way that nobody has looked at.
+/// The number of `mseal`, from Linux 6.10. Newer calls are refused, since one of them might change
+/// files in a way that the keeper does not know.
 const LAST_KNOWN_CALL: u32 = 462;
-/// These work out of the filter's sight. Programs do without them, as on an older kernel.
+/// These calls could open files without the filter seeing how. They fail as on an older kernel, and
+/// programs do without them.
 const ABSENT: [libc::c_long; 2] = [libc::SYS_io_uring_setup, libc::SYS_openat2];
 const NO_SUCH_CALL: u32 = SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
 

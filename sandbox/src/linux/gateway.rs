@@ -58,7 +58,7 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    /// Its threads end with the keeper.
+    /// Starts serving, on threads that run until the keeper exits.
     pub fn start(listener: TcpListener, program: &Program) -> Self {
         let hub = program.variable("HF_ENDPOINT").map_or(HUB.into(), |it| it.to_string_lossy());
         // ring lacks post-quantum key exchange. The provider that has it takes minutes to compile.
@@ -87,7 +87,7 @@ impl Gateway {
         self.refused.lock().map(|it| it.clone()).unwrap_or_default()
     }
 
-    /// One request, after which the connection is closed.
+    /// Answers one request, and then closes the connection.
     fn serve(&self, mut client: &TcpStream) -> io::Result<()> {
         let mut input = BufReader::new(client);
         let (mut request, length) = read_head(&mut input)?;
@@ -156,13 +156,15 @@ impl Gateway {
     }
 }
 
-/// The one POST that passes asks for facts about files: `/api/datasets/me/set/paths-info/main`.
+/// Whether a request only reads. The one POST that does asks for facts about files, as in
+/// `/api/datasets/me/set/paths-info/main`.
 fn is_read(method: &str, path: &str) -> bool {
     let parts: Vec<&str> = path.split('/').collect();
     let is_plain = |part: &&str| !part.starts_with('.') && !part.contains(['%', '\\']);
     let asks_about_files = match parts[..] {
         ["", "api", "models" | "datasets" | "spaces", ref repository @ .., "paths-info", _] => {
-            // With any other second name, the Hub could take the path for another request.
+            // With a repository named `commit`, the Hub could take the path for a request to
+            // commit.
             repository.len() == 2 && repository.iter().all(is_plain) && repository[1] != "commit"
         }
         _ => false,
@@ -170,7 +172,7 @@ fn is_read(method: &str, path: &str) -> bool {
     matches!(method, "GET" | "HEAD") || (method == "POST" && asks_about_files)
 }
 
-/// The request without its body, and the length of that.
+/// Reads a request up to its body, and returns it with the body's length.
 fn read_head(input: &mut impl BufRead) -> io::Result<(Request<Vec<u8>>, u64)> {
     let (mut text, mut input) = (Vec::new(), input.take(LARGEST_REQUEST));
     while !text.ends_with(b"\r\n\r\n") {

@@ -1,7 +1,7 @@
-//! The process that stays outside while the program runs, and cleans up after it.
+//! The keeper: the process that stays outside while the program runs, and cleans up after it.
 //!
-//! It has a session of its own, so a kill of the caller's process group leaves it to do that. Every
-//! process that the program starts remains its descendant.
+//! It has a session of its own, so it survives a kill of the caller's process group. It adopts
+//! orphans, so every process that the program starts remains its descendant.
 
 use std::{
     env,
@@ -33,7 +33,8 @@ use super::{
 };
 use crate::{Effects, Program, Route, copy::ScratchCopy};
 
-/// How often the disk is looked at. A fast one takes a few hundred megabytes in this time.
+/// How often free disk space is checked. A fast disk can fill by a few hundred megabytes in this
+/// time.
 const TICK_MILLISECONDS: u8 = 100;
 /// The program is stopped when the disk has less than this left, or half of what it had.
 const DISK_RESERVE: u64 = 2 << 30;
@@ -55,7 +56,8 @@ pub fn keep(launch: &Launch, program: Program, mut caller: UnixStream) {
     let answer = match start(launch, program) {
         Ok(mut running) => {
             let answer = running.watch(&caller).unwrap_or_else(|it| Answer::Failed(it.to_string()));
-            // Before the supervisor is dropped, and removes what they made.
+            // The processes must be gone before the supervisor is dropped, which removes their
+            // files in /dev/shm.
             processes::kill_all();
             answer
         }
@@ -63,7 +65,7 @@ pub fn keep(launch: &Launch, program: Program, mut caller: UnixStream) {
     };
     processes::kill_all();
     let _ = writeln!(caller, "{}", serde_json::to_string(&answer).unwrap_or_default());
-    // The caller reads the outbox meanwhile.
+    // Wait until the caller has read the outbox, and closes its end.
     let _ = io::copy(&mut caller, &mut io::sink());
     launch.folder.remove();
 }
@@ -71,7 +73,8 @@ pub fn keep(launch: &Launch, program: Program, mut caller: UnixStream) {
 struct Running<'a> {
     launch: &'a Launch<'a>,
     id: Pid,
-    /// It has the error, if the program cannot be executed.
+    /// A socket to the program's first process, which sends the error if it cannot execute the
+    /// command.
     line: UnixStream,
     supervisor: Option<Supervisor>,
     status: Option<i32>,
@@ -165,7 +168,7 @@ impl Running<'_> {
         Ok(Answer::Ended { status: self.status.unwrap_or_default(), effects })
     }
 
-    /// Returns whether any process is left.
+    /// Collects the processes that have ended, and returns whether any is left.
     fn reap(&mut self) -> bool {
         loop {
             match waitpid(None, Some(WaitPidFlag::WNOHANG)) {

@@ -16,7 +16,8 @@ use landlock::{
 use super::{devices, during};
 use crate::{Rules, folder::Folder};
 
-/// Others' files lie in these too, so the keeper narrows them to the program's own.
+/// Landlock allows writes here. Other programs' files lie in these too, so the keeper allows only
+/// the program's own.
 const SHARED: [&str; 4] = ["/dev/shm", "/dev/pts", "/dev/ptmx", "/proc"];
 const STANDARD_STREAMS: [&str; 2] = ["/dev/stdout", "/dev/stderr"];
 

@@ -41,7 +41,7 @@ use self::keeper::Answer;
 use crate::{Error, Finished, Program, Route, Rules, folder::Folder};
 
 const ASKS_TO_END: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
-const USERS_OWN: [Signal; 2] = [Signal::SIGUSR1, Signal::SIGUSR2];
+const USER_SIGNALS: [Signal; 2] = [Signal::SIGUSR1, Signal::SIGUSR2];
 /// Devices that any program may use, in /dev.
 const HARMLESS_DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// How the names of GPUs start in /dev: NVIDIA's, AMD's, and WSL's.
@@ -89,7 +89,7 @@ pub fn run(
     Err(Error::Unavailable(reasons.join("; ")))
 }
 
-/// Where the folder may be. Those on a disk come before those in memory.
+/// Where the sandbox's folder may be made. Places on a disk come before those in memory.
 fn places() -> Vec<PathBuf> {
     let cache = env::home_dir().map(|home| home.join(".cache"));
     let mut places: Vec<PathBuf> =
@@ -104,7 +104,7 @@ fn attempt(
     program: Program,
     folder: Folder,
 ) -> Result<Finished, Error> {
-    let passed_on = SigSet::from_iter(ASKS_TO_END.into_iter().chain(USERS_OWN));
+    let passed_on = SigSet::from_iter(ASKS_TO_END.into_iter().chain(USER_SIGNALS));
     let usual_mask = passed_on.thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(io::Error::from)?;
     let launch = enter::Launch { route, rules, folder: &folder, signal_mask: usual_mask };
     let waited = UnixStream::pair().and_then(|(line, keepers_end)| {
@@ -165,7 +165,7 @@ fn devices(rules: &Rules) -> Vec<PathBuf> {
     all.filter(|it| is_allowed(&it.file_name().to_string_lossy())).map(|it| it.path()).collect()
 }
 
-/// Says which step failed.
+/// For `map_err`: puts the name of the step that failed before the error.
 fn during<E: std::fmt::Display>(step: &str) -> impl FnOnce(E) -> io::Error {
     move |error| io::Error::other(format!("{step}: {error}"))
 }

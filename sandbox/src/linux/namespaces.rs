@@ -36,9 +36,11 @@ use crate::{
 const LARGEST_COPY: u64 = 1 << 20;
 const NOTHING: Option<&str> = None;
 
-/// Whether the program could do in the working folder all that it can for real. It could not remove
-/// a subfolder that has an overlay of its own. And an ordinary user's namespace knows only that
-/// user and one group, so the kernel cannot copy up a file of any other, as in a team's folder.
+/// Whether overlays would let the program do all that it can really do in the working folder.
+///
+/// There are two cases where they would not. A subfolder with an overlay of its own cannot be
+/// removed. And an ordinary user's namespace knows only that user and one group, so the kernel
+/// cannot copy up a file of any other owner, as in a team's shared folder.
 pub fn suit_working_folder() -> bool {
     let Ok((working, its)) = env::current_dir().and_then(|it| Ok((it.clone(), it.metadata()?)))
     else {
@@ -81,7 +83,8 @@ pub fn unshare(rules: &Rules) -> io::Result<()> {
     Ok(())
 }
 
-/// Called by the keeper. The program keeps its user, and root keeps all the users that it has.
+/// The keeper calls this, to map each user in the program's namespace to itself. An ordinary user
+/// can map only their own id, and root maps all.
 pub fn map_users(process: Pid) -> io::Result<()> {
     for (file, own) in [("uid_map", geteuid().as_raw()), ("gid_map", getegid().as_raw())] {
         let known = fs::read_to_string(format!("/proc/self/{file}"))?;
@@ -147,6 +150,7 @@ impl View {
         Ok(View { layers, root, work, overlays: 0, mount_points, working, likely })
     }
 
+    /// Makes a real file or folder appear in the view, in such a way that it cannot be changed.
     fn cover(&mut self, real: &Path) -> io::Result<()> {
         if ["/proc", "/sys", "/dev"].iter().any(|it| real == Path::new(it)) {
             return Ok(());
@@ -174,7 +178,8 @@ impl View {
         Ok(())
     }
 
-    /// A folder may be one that can be entered and not listed, as /home often is.
+    /// A folder's entries, with those known to exist even if it cannot be listed, as /home often
+    /// cannot.
     fn entries(&self, real: &Path) -> BTreeSet<PathBuf> {
         let listed = fs::read_dir(real).into_iter().flatten().flatten().map(|entry| entry.path());
         let known = self.mount_points.iter().chain(&self.likely).flat_map(|it| it.ancestors());
@@ -192,7 +197,8 @@ impl View {
     }
 
     fn overlay(&mut self, real: &Path) -> io::Result<()> {
-        // An ordinary user cannot copy up root's /data on the way to /data/me, so it is made now.
+        // A write to /data/me makes the kernel copy /data into the upper layer first, which fails
+        // for an ordinary user if root owns /data. So the likely folders are made there beforehand.
         for folder in self.likely.iter().filter(|it| it.starts_with(real)) {
             self.make_folder(folder)?;
         }
@@ -202,7 +208,8 @@ impl View {
         mount_overlay([real, &under(&self.layers, real), &work], &under(&self.root, real))
     }
 
-    /// Its layer is in memory and has the real one's size, since a DataLoader may run out of it.
+    /// Covers /dev/shm with a layer of the real one's size, so that a DataLoader runs out of it as
+    /// it really would.
     fn add_shared_memory(&self) -> io::Result<()> {
         let (real, layer) = (Path::new("/dev/shm"), self.work.with_file_name("shm"));
         let Ok(its) = statvfs(real) else { return Ok(()) };

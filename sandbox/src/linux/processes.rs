@@ -12,7 +12,7 @@ use procfs::process::{Process, all_processes};
 
 use super::calls::Reply;
 
-/// `id` may be a thread's.
+/// Whether a process or a thread is one of the program's.
 pub fn is_inside(mut id: i32) -> bool {
     while let Ok(stat) = Process::new(id).and_then(|process| process.stat()) {
         if stat.ppid == Pid::this().as_raw() {
@@ -31,7 +31,7 @@ pub fn signal_all(signal: Signal) {
     all().for_each(|process| _ = kill(Pid::from_raw(process.pid), signal));
 }
 
-/// Returns once none is left.
+/// Kills all the program's processes, and waits until they are gone.
 pub fn kill_all() {
     signal_all(Signal::SIGKILL);
     while wait() != Err(Errno::ECHILD) {
@@ -39,7 +39,8 @@ pub fn kill_all() {
     }
 }
 
-/// `target` is as for `kill`. A launch script's `pkill python` must not end a real run.
+/// Lets the program signal only its own processes, so that a launch script's `pkill python` does
+/// not end a real run. `target` is a process or a group, as `kill` takes it.
 pub fn decide_signal(sender: i32, target: i32, signal: i32) -> Reply {
     if signal == 0 || is_inside(target) {
         return Reply::Continue;

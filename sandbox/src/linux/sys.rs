@@ -64,7 +64,7 @@ pub fn receive(socket: &UnixStream) -> io::Result<(String, Vec<OwnedFd>)> {
     Ok((String::from_utf8_lossy(&text[..length]).into(), descriptors))
 }
 
-/// For a mount and all below it. Device files stop working there too.
+/// Makes a mount, and all mounts below it, read-only. Device files stop working there too.
 pub fn make_read_only(mount: &Path) -> io::Result<()> {
     let path = CString::new(mount.as_os_str().as_bytes())?;
     let change = libc::mount_attr {
@@ -80,7 +80,8 @@ pub fn make_read_only(mount: &Path) -> io::Result<()> {
     Ok(Errno::result(result).map(drop)?)
 }
 
-/// In a new network namespace. Loopback also gets each of `aliases` as an address.
+/// Switches on the loopback interface of a new network namespace, and gives it `aliases` as
+/// addresses.
 pub fn bring_loopback_up(aliases: &[Ipv4Addr]) -> io::Result<()> {
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
     let configure = |name: &str, kind: libc::c_ulong, fill: &dyn Fn(&mut libc::ifreq)| {
@@ -125,7 +126,7 @@ pub fn next_call(listener: &OwnedFd) -> nix::Result<libc::seccomp_notif> {
     Errno::result(result).map(|_| call)
 }
 
-/// This fails only if the caller has died or been interrupted, and then nothing is to be done.
+/// Errors are ignored: they mean that the calling thread has died or been interrupted.
 pub fn answer_call(listener: &OwnedFd, mut answer: libc::seccomp_notif_resp) {
     // SAFETY: this request uses one `seccomp_notif_resp`.
     unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND as _, &mut answer) };

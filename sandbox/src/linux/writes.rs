@@ -28,7 +28,7 @@ pub type HasRoom<'a> = &'a dyn Fn(u64) -> bool;
 const MOST_LINKS: usize = 40;
 
 pub struct Writes {
-    /// `None` under overlays.
+    /// The scratch copy of the Landlock route. The overlay route has none.
     copy: Option<ScratchCopy>,
     /// With a copy, the program may write under these.
     writable: Vec<PathBuf>,
@@ -61,7 +61,7 @@ impl Writes {
         }
     }
 
-    /// The path that `target` comes to, if the call may go on.
+    /// Decides on a write. If it may go on, this returns the target's path with all links resolved.
     pub fn permit(
         &mut self,
         caller: &Caller,
@@ -85,9 +85,10 @@ impl Writes {
         }
     }
 
-    /// `seen` is how the keeper reaches what the program calls `path`.
+    /// `path` is the file as the program names it, and `seen` is the same file by way of /proc.
     fn may_write(&mut self, target: &Target, path: &Path, seen: &Path) -> bool {
-        // On both routes, /dev/null is the real one.
+        // Devices such as /dev/null are the real ones on both routes, so they may be opened but not
+        // removed.
         if !target.opens && seen.symlink_metadata().is_ok_and(|it| it.file_type().is_char_device())
         {
             return false;
@@ -103,8 +104,8 @@ impl Writes {
             || self.shared_memory.may_write(path, target.need != Need::Present)
     }
 
-    /// Follows links as the kernel will. With `has_room`, those that lead out of the scratch copy
-    /// are replaced on the way.
+    /// Resolves a path's links as the kernel will. If `has_room` is given, each link that leads out
+    /// of the scratch copy is replaced by a copy on the way.
     pub fn resolve(
         &mut self,
         caller: &Caller,
@@ -129,12 +130,13 @@ impl Writes {
                 path = caller.own("");
             }
             let is_last = rest.is_empty();
-            // Without the slash, `/` would come to /proc's link to the root, and be read as one.
+            // The slash matters for the path `/`, which would otherwise name /proc's link to the
+            // root.
             let Ok(link) = fs::read_link(under(&caller.own("root/"), &path)) else { continue };
             if is_last && (!follows || is_stream(&path)) {
                 break;
             }
-            // Such a link leads to the real file, and not to the one that its text names.
+            // /proc's link for an inherited descriptor leads to the real file, outside the sandbox.
             if path.starts_with("/proc")
                 && file_id(&path).is_some_and(|it| self.inherited.contains(&it))
             {
@@ -185,7 +187,7 @@ fn file_id(path: &Path) -> Option<FileId> {
     path.metadata().ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()))
 }
 
-/// Whether a link is one of /proc's for standard output or errors, or for what is no file.
+/// Whether a link in /proc stands for standard output, standard error, or a pipe or a socket.
 fn is_stream(link: &Path) -> bool {
     link.starts_with("/proc")
         && (link.ends_with("fd/1")

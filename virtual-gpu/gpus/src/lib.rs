@@ -11,11 +11,14 @@ pub const CONTEXT: u64 = 512 * MIB;
 /// Public OOM messages show 140 to 240 MiB on a T4, and about 750 MiB on an 80 GB card.
 const SMALL_CONTEXT: u64 = 240 * MIB;
 pub const LARGE_CONTEXT: u64 = 750 * MIB;
-/// With NCCL, such a message shows four times that.
+/// With NCCL, such messages show four times a context's size, so NCCL itself takes this many
+/// contexts.
 pub const NCCL_IN_CONTEXTS: u64 = 3;
 
+/// A model of GPU. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gpu {
+    /// As `--gpu` takes it.
     pub name: &'static str,
     /// As `torch.cuda.get_device_name()` gives it.
     pub model: &'static str,
@@ -23,6 +26,7 @@ pub struct Gpu {
     pub capacity: u64,
     pub capability: (i32, i32),
     pub multiprocessors: i32,
+    /// What a CUDA context is assumed to take on it.
     pub context: u64,
 }
 
@@ -31,7 +35,7 @@ pub struct Chip {
     pub threads: i32,
     pub blocks: i32,
     pub shared_kib: i32,
-    /// The part of that which the system takes from each block.
+    /// The part of the shared memory that CUDA reserves in each block.
     pub reserved_kib: i32,
 }
 
@@ -49,14 +53,14 @@ impl Gpu {
     }
 }
 
-/// The words that tell GPUs apart: `4060` and `ti`, of `GeForce RTX4060Ti`.
+/// The part of a name that tells GPUs apart: `GeForce RTX4060Ti` gives `4060ti`.
 fn words(name: &str) -> String {
     let bare = name.to_lowercase().replace([' ', '-', '_'], "");
     ["nvidia", "geforce", "tesla", "rtx"].iter().fold(bare, |bare, word| bare.replace(word, ""))
 }
 
-/// Case, spaces, dashes and brand names do not matter. Of a family such as `a100`, it takes the
-/// smallest, since what fits that fits the others.
+/// Finds a GPU by name. Case, spaces, dashes and brand names do not matter. For a family such as
+/// `a100`, it takes the smallest member, since what fits that fits the others.
 pub fn named(name: &str) -> Option<Gpu> {
     let wanted = words(name);
     let is_it = |gpu: &Gpu| words(gpu.name) == wanted || words(gpu.model) == wanted;

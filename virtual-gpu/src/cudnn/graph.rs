@@ -44,23 +44,26 @@ const CONVOLUTIONS: [c_int; 3] = [
 
 const HALVES: [c_int; 2] = [CUDNN_DATA_HALF as _, CUDNN_DATA_BFLOAT16 as _];
 
+/// The indexes of the two engines.
 const USUAL: i64 = 0;
 const FASTEST: i64 = 1;
 
-/// All that matters of a descriptor, which it takes over from those that it is made of.
+/// What the estimate of a workspace needs to know of a descriptor. cuDNN builds descriptors from
+/// others, such as an operation from its tensors, and each gathers these facts from its parts.
 #[derive(Clone, Copy, Default)]
 struct Descriptor {
     convolves: bool,
     engine: i64,
-    /// Of its tensors: the elements of all, and whether any is so.
+    /// The sum of the elements of all its tensors.
     elements: i64,
+    /// Each of these three is true if it is true of any of its tensors.
     is_half: bool,
     is_channels_first: bool,
     has_one_channel: bool,
 }
 
 impl Descriptor {
-    fn take_over(&mut self, part: &Descriptor) {
+    fn add_part(&mut self, part: &Descriptor) {
         self.convolves |= part.convolves;
         self.engine = self.engine.max(part.engine);
         self.elements += part.elements;
@@ -83,7 +86,8 @@ impl Descriptor {
         if self.convolves { bytes } else { 0 }
     }
 
-    /// As cuDNN's heuristics do, it puts the fastest first, whatever that needs.
+    /// The engines on offer. Like cuDNN's heuristics, it lists the fastest first, whatever that
+    /// needs.
     fn engines(self) -> &'static [i64] {
         if self.convolves && SETTINGS.fastest.is_some() { &[FASTEST, USUAL] } else { &[USUAL] }
     }
@@ -119,7 +123,7 @@ extern "C" fn cudnnBackendSetAttribute(
             }
             _ if kind == DESCRIPTOR && count > 0 => {
                 let parts = numbers().iter().filter_map(|&at| (at as *const Descriptor).as_ref());
-                parts.for_each(|part| descriptor.take_over(part));
+                parts.for_each(|part| descriptor.add_part(part));
             }
             _ => {}
         }
@@ -171,7 +175,8 @@ extern "C" fn cudnnBackendGetAttribute(
     answer_if_asked(count, if room > 0 { all.min(room) } else { all })
 }
 
-// In a trial, the engine that the heuristics took for the fastest turns out to be slower.
+// Under `cudnn.benchmark`, the engine that was listed as the fastest turns out to be the slower
+// one.
 export!("cudnnBackendExecute", (_handle: Word, plan: &Descriptor) {
     MILLISECONDS.set(if plan.engine == FASTEST { 2.0 } else { 1.0 });
     OK

@@ -17,7 +17,7 @@ const NOT_SUPPORTED: Status = cudnnStatus_t::CUDNN_STATUS_NOT_SUPPORTED as _;
 /// One generator's state for each thread of one block on each multiprocessor.
 const DROPOUT_STATE_BYTES: usize = 48 * 256;
 
-/// A tensor's or a filter's.
+/// The descriptor of a tensor or a filter.
 #[derive(Default)]
 struct Layout {
     dtype: c_int,
@@ -30,8 +30,8 @@ impl Layout {
         Layout { dtype, dims: unsafe { std::slice::from_raw_parts(dims, count as usize) }.into() }
     }
 
-    /// The strides are those of a dense tensor.
-    fn tell(
+    /// Writes the layout to the caller's pointers, with the strides of a contiguous tensor.
+    fn write_out(
         &self,
         room: c_int,
         dtype: &mut c_int,
@@ -73,14 +73,14 @@ export!("cudnnSetFilterNdDescriptor", (layout: &mut Layout, dtype: c_int, _forma
 export!(
     "cudnnGetTensorNdDescriptor",
     (layout: &Layout, room: c_int, dtype: &mut c_int, count: &mut c_int, dims: *mut c_int, strides: *mut c_int) {
-        layout.tell(room, dtype, count, dims, strides)
+        layout.write_out(room, dtype, count, dims, strides)
     }
 );
 export!(
     "cudnnGetFilterNdDescriptor",
     (layout: &Layout, room: c_int, dtype: &mut c_int, format: &mut c_int, count: &mut c_int, dims: *mut c_int) {
         *format = 0;
-        layout.tell(room, dtype, count, dims, std::ptr::null_mut())
+        layout.write_out(room, dtype, count, dims, std::ptr::null_mut())
     }
 );
 

@@ -52,7 +52,8 @@ impl Network {
         all
     }
 
-    /// The elements before a pass's matrix. All matrices lie before all biases.
+    /// The offset of a matrix in the weights, in elements. A pass is one direction of one layer.
+    /// All matrices lie before all biases.
     fn elements_before(&self, pass: usize, matrix: usize) -> usize {
         let earlier = (0..pass).flat_map(|pass| self.matrices(pass));
         let all = earlier.chain(self.matrices(pass).into_iter().take(matrix));
@@ -133,8 +134,8 @@ extern "C" fn cudnnGetRNNWeightParams(
     )
 }
 
-/// The backward pass needs every gate and two states for every token. One layer's gates are
-/// scratch. cuDNN does not document its own sizes.
+/// An estimate, since cuDNN does not document its sizes. The backward pass needs every gate and two
+/// states kept for every token, and one layer's gates serve as the workspace.
 #[unsafe(no_mangle)]
 extern "C" fn cudnnGetRNNTempSpaceSizes(
     _handle: Word,

@@ -78,7 +78,8 @@ fn out_of_memory<O: Observer>(device: Device, requested: u64, device_free: Optio
 }
 
 extern "C-unwind" fn free_cpu<O: Observer>(address: usize) {
-    // First, or another thread could be given the address and record that before this.
+    // The free is recorded first. Otherwise another thread could be given the same address, and
+    // record its allocation before this free.
     if address != 0 {
         O::free(Device::Cpu, address as u64);
     }
@@ -120,7 +121,7 @@ pub fn find_cuda_allocator(c10_cuda: &Library) -> Result<(), String> {
 
 /// Call it once CUDA is initialized: trackers attach to the devices that exist by then.
 pub fn attach_to_cuda_allocator<O: Observer>() -> Result<(), String> {
-    /// Above the allocator's own number of virtual methods, whatever its class.
+    /// More than the number of virtual methods that any allocator class has.
     const SEARCHED_SLOTS: usize = 64;
     static ATTACHED: Once = Once::new();
     /// libstdc++'s `std::function`: captured state, a manager for it, and the function.

@@ -28,7 +28,7 @@ pub fn install<O: Observer>(
     cuda: bool,
     operators: &[String],
 ) -> Result<(), String> {
-    static OUTCOME: OnceLock<Result<(), String>> = OnceLock::new();
+    static INSTALLED: OnceLock<Result<(), String>> = OnceLock::new();
     let install = || {
         let open = |name: &str| {
             Library::loaded(&libraries.join(name)).ok_or(format!("{name} is not loaded"))
@@ -46,5 +46,5 @@ pub fn install<O: Observer>(
         redirect(&c10, &allocations::cpu_hooks::<O>())?;
         redirect(&torch, &shapes::hooks())
     };
-    OUTCOME.get_or_init(install).clone()
+    INSTALLED.get_or_init(install).clone()
 }

@@ -1,7 +1,7 @@
-//! Names the operator that is running, from the native stack.
+//! Names the operator that is running, by unwinding the native stack.
 //!
-//! That takes microseconds, and is needed once for each site. Callbacks would cost time at every
-//! operator, or miss a site that first runs while they are off.
+//! Unwinding takes microseconds, but is needed only once for each site. Callbacks would cost time
+//! at every operator, or if switched off, miss a site that first runs meanwhile.
 
 use std::{
     ffi::{c_int, c_void},
@@ -15,7 +15,8 @@ use super::library::Library;
 /// Every operator is entered through `at::_ops::NAME::call`, or from Python's `torch.ops` reaches
 /// `redispatch`.
 const ENTRY_POINTS: &str = "_ZN2at4_ops";
-/// Several operators inside each other, with all their dispatch layers, are fewer.
+/// The unwinding stops after this many frames. Several nested operators, with all their dispatch
+/// layers, take fewer.
 const DEEPEST: usize = 192;
 
 struct Table {
@@ -60,8 +61,9 @@ pub fn find(torch: &Library, operators: &[String]) -> Result<(), String> {
     Ok(())
 }
 
-/// The outermost one that Python's innermost frame has called. If it has called none, it may itself
-/// be an operator's kernel, as torch has for `bmm` on CUDA, and the frame before it counts.
+/// The outermost operator that the innermost Python frame has called. If that frame has called
+/// none, it may itself be an operator's kernel, as torch has one in Python for `bmm` on CUDA, and
+/// the search goes on to the frame before it.
 pub fn running_operator() -> Option<&'static str> {
     extern "C" fn visit(frame: *mut c_void, walk: &mut Walk) -> c_int {
         const GO_ON: c_int = 0;

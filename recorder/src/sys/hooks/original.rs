@@ -1,4 +1,4 @@
-//! torch's own functions, and sending its calls of them to ours.
+//! Finds torch's own functions, and redirects its calls of them to the hooks.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -15,7 +15,7 @@ impl Original {
         Original { name, address: AtomicUsize::new(0) }
     }
 
-    /// By `dlsym`, since a slot may still hold the lazy binder's stub.
+    /// Looks the function up with `dlsym`. A call slot cannot be used, as it may not be bound yet.
     pub fn find(&self, library: &Library) -> Result<(), String> {
         library.exported(self.name).map(|address| self.address.store(address, Relaxed))
     }

@@ -21,7 +21,8 @@ const USER_SCOPE: usize = 7;
 /// Where a RecordFunction has its sequence number, with libstdc++'s new and its old strings.
 const SEQUENCE_NUMBER: [usize; 2] = [200, 176];
 
-/// A start callback returns a `unique_ptr`, which here means through a pointer given first.
+/// A start callback returns a `unique_ptr`. In the C++ ABI, it does so through a hidden first
+/// argument.
 type Start = extern "C" fn(&mut usize, usize) -> &mut usize;
 type End = extern "C" fn(usize, usize);
 
@@ -43,7 +44,7 @@ struct Handles {
 
 static HANDLES: OnceLock<Handles> = OnceLock::new();
 
-/// They start switched off.
+/// Registers the callbacks with torch, switched off.
 pub fn add_callbacks<O: Observer>(torch: &Library) -> Result<(), String> {
     [&NAME, &DISABLE, &REENABLE, &ADD].iter().try_for_each(|function| function.find(torch))?;
     let add = |scope: usize, start: Start, end: Option<End>| {
@@ -88,10 +89,10 @@ pub fn learn_arguments<E>(
 ) -> Result<bool, E> {
     arguments::expect(Some(tensor));
     watch_ops(true);
-    let outcome = concatenate();
+    let called = concatenate();
     watch_ops(false);
     arguments::expect(None);
-    outcome.map(|()| arguments::are_readable())
+    called.map(|()| arguments::are_readable())
 }
 
 /// # Safety

@@ -32,7 +32,8 @@ struct Pending {
 
 struct Factory {
     pending: Cell<Option<Pending>>,
-    /// Of the last tensor made. An op resizes the empty tensor that it has just made.
+    /// The dtype of the last tensor made. An operator often makes an empty tensor and then resizes
+    /// it, and resizing is not told the dtype.
     dtype: Cell<Dtype>,
 }
 
