@@ -60,12 +60,11 @@ impl Launch {
             let executable = Path::new(&self.command[0]);
             format!("the command cannot be started: {}", files::io_problem(executable, &error))
         };
-        #[cfg(unix)]
         if !self.must_return {
             let request = request.clone().for_this_process();
             let mut command = command(host, &self.command, &request)?;
             if host.run_detached(&|| reporting::watch(host, &request)) {
-                let error = std::os::unix::process::CommandExt::exec(&mut command);
+                let error = replace_this_process(&mut command);
                 // The error says why nothing was recorded, so the watcher need not.
                 request.folder().take_nothing_was_recorded();
                 return Err(not_started(error));
@@ -98,6 +97,17 @@ fn command(host: &dyn Host, words: &[OsString], request: &Request) -> Result<Com
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).env_clear().envs(request.environment(host)?);
     Ok(command)
+}
+
+/// Returns only if it fails.
+#[cfg(unix)]
+fn replace_this_process(command: &mut Command) -> io::Error {
+    std::os::unix::process::CommandExt::exec(command)
+}
+
+#[cfg(not(unix))]
+fn replace_this_process(_: &mut Command) -> io::Error {
+    io::ErrorKind::Unsupported.into()
 }
 
 /// The terminal sends Ctrl-C to the command too. whyoom outlives it, in order to print the report.
