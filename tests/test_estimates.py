@@ -204,4 +204,6 @@ def test_an_image_that_a_linear_layer_takes_in_whole_is_not_resized(write, trace
             model(torch.randn(10, 3, 32, 32, device="cuda")).sum().backward()
     """)
     run(script, trace=trace, cuda=ROOMY)
-    assert "its weights would change" in whyoom("whatif", trace, "--image-side", 64, status=2).stderr
+    assert (
+        "its weights would change" in whyoom("whatif", trace, "--image-side", 64, status=2).stderr
+    )

@@ -153,8 +153,8 @@ STUB_FUNCTIONS = """
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("has_stub", "capacity"), [(False, 2048 * MIB), (True, None)])
-def test_the_toolkits_stub_library_is_never_called(has_stub, capacity, write, trace, tmp_path):
+@pytest.mark.parametrize("has_stub", [False, True])
+def test_the_toolkits_stub_library_is_never_called(has_stub, write, trace, tmp_path):
     """As on a real machine, only `libcuda.so.1` is loaded, and `libcuda.so` is searched for."""
     if has_stub:
         source = "".join(f"int {name}() {{ __builtin_trap(); }}" for name in STUB_FUNCTIONS.split())
@@ -164,7 +164,7 @@ def test_the_toolkits_stub_library_is_never_called(has_stub, capacity, write, tr
     env = virtual_gpu.environment(mb=2048) | only_driver | {"LD_LIBRARY_PATH": str(tmp_path)}
     done = whyoom("run", "-o", trace, write('torch.empty(1 << 18, device="cuda")'), env=env)
     gpu = device(ask("report", trace), "cuda:0")
-    assert (gpu["peak_allocated"], gpu["capacity"]) == (MIB, capacity)
+    assert (gpu["peak_allocated"], gpu["capacity"]) == (MIB, 2048 * MIB)
     assert "recording stopped" not in done.stderr
 
 

@@ -95,7 +95,11 @@ def test_the_batch_for_each_device_keeps_the_effective_batch_under_data_parallel
 
 
 def test_the_fix_line_and_the_plan_name_the_same_changes(write, trace):
-    run(write(LOOP.format(block=BLOCK.format("nn.Tanh()"), loss="out.sum()")), trace=trace, cuda=ROOMY)
+    run(
+        write(LOOP.format(block=BLOCK.format("nn.Tanh()"), loss="out.sum()")),
+        trace=trace,
+        cuda=ROOMY,
+    )
     peak = ask("report", trace)["devices"][0]["peak_allocated"]
     for share in (0.8, 0.3):
         report = ask("report", trace, "--capacity", f"{int(peak * share)}B")
@@ -115,6 +119,8 @@ def test_a_setting_that_the_model_refuses_is_not_advised(write, trace, tmp_path)
     """)
     whyoom("rehearse", "--gpu", "T4", "-o", trace, script, cwd=tmp_path, env=CPU)
     gpu = ask("report", trace)["devices"][0]
-    text = whyoom("report", trace, "--capacity", gpu["outside"] + gpu["peak_allocated"] * 7 // 10).stdout
+    text = whyoom(
+        "report", trace, "--capacity", gpu["outside"] + gpu["peak_allocated"] * 7 // 10
+    ).stdout
     assert "torch.utils.checkpoint" in text and "whole matrices" in text
     assert "sdpa" not in text and "gradient_checkpointing_enable" not in text

@@ -5,11 +5,11 @@ import sys
 from bench import (
     held_out,
     importing,
-    remedies,
     moment,
     page,
     recorder,
     rehearsal,
+    remedies,
     scale,
     size,
     strain,

@@ -79,9 +79,7 @@ def optimizer_of(parameters):
 
         return bitsandbytes.optim.AdamW8bit(parameters)
     classes = {"adafactor": torch.optim.Adafactor, "sgd": torch.optim.SGD}
-    return classes.get(options.optimizer, torch.optim.AdamW)(
-        parameters
-    )
+    return classes.get(options.optimizer, torch.optim.AdamW)(parameters)
 
 
 def loss_of(model, ids):

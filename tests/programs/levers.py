@@ -10,7 +10,14 @@ from torch.utils.checkpoint import checkpoint
 
 parser = argparse.ArgumentParser()
 parser.add_argument("model", choices=["cnn", "transformer"])
-for flag in ("in-place", "scoped", "mixed-precision", "checkpoint", "accumulate", "fused-attention"):
+for flag in (
+    "in-place",
+    "scoped",
+    "mixed-precision",
+    "checkpoint",
+    "accumulate",
+    "fused-attention",
+):
     parser.add_argument(f"--{flag}", action="store_true")
 parser.add_argument("--input-scale", type=float, default=1)
 parser.add_argument("--batch-size", type=int, default=13)

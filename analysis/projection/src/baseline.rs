@@ -145,6 +145,9 @@ impl Baseline {
             oom.is_some_and(|oom| unfinished::complete(&mut draft, &run.digest, oom));
         extent.is_whole_run &= !has_added_state;
         inferred_calls::add_backward(&mut draft);
+        if !device.device.is_host() {
+            corrections::allow_for_reductions(&mut draft);
+        }
         let settings = &run.digest.environment.allocator_settings;
         draft.allocator = (!device.device.is_host()).then(|| Settings::parse(settings, tie_break));
         let workload = Rc::new(draft.finish());

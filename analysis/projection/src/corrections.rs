@@ -113,6 +113,28 @@ fn pairs_samples(
         .then_some(false)
 }
 
+/// A sum down the columns, as for a bias's gradient, takes scratch memory only from some size on,
+/// and about as much as it reads. Where the recording had none, the top of the range gets some.
+pub fn allow_for_reductions(draft: &mut Draft) {
+    for id in 0..draft.calls.len() {
+        let call = &draft.calls[id];
+        let ([input], &[result]) = (&call.inputs[..], &call.made[..]) else { continue };
+        let (read, columns) = (&draft.blocks[input.block], draft.blocks[result].dims().last());
+        if call.is(Trait::Reduces) && columns == input.dims.last() && read.scaling.best > 0 {
+            let scratch = draft.add(Block {
+                bytes: 0.0,
+                unseen: read.bytes,
+                dims: None,
+                scaling: Scaling { is_scratch: true, ..read.scaling },
+                role: Role::Workspaces,
+                origin: call.origin,
+                ..read.temporary(call.end - 1, call.end)
+            });
+            draft.calls[id].made.push(scratch);
+        }
+    }
+}
+
 /// Replaces scalings with those that the same call sites show in `other`, a run at another batch size.
 pub fn compare_with(draft: &mut Draft, run: &Run, other: (&Run, &[Block]), other_batch: u64) {
     let largest = |keys: &[Option<u64>], blocks: &[Block]| {

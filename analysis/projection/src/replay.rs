@@ -7,7 +7,7 @@ use whyoom_trace::{Phase, limits};
 
 use crate::{
     allocator::{Allocator, Settings},
-    scaling::Bound,
+    scaling::{Bound, MOST_REDUCTION_SCRATCH},
     workload::{Action, Block, Workload},
 };
 
@@ -26,8 +26,11 @@ pub fn sizes(workload: &Workload, batch: u64, bound: Bound) -> Vec<u64> {
     let size = |block: &Block| {
         let step = workload.step(&block.origin);
         let recorded = if step.keeps_batch { workload.batch } else { step.batch };
-        let bytes = block.bytes + if bound == Bound::High { block.unseen } else { 0.0 };
-        let bytes = block.scaling.apply(bytes, batch as f64 / recorded as f64, bound);
+        let factor = block.scaling.factor(batch as f64 / recorded as f64, bound);
+        let may_appear = !block.scaling.is_scratch || factor > 1.0 || workload.has_longer_inputs;
+        let unseen = if bound == Bound::High && may_appear { block.unseen } else { 0.0 };
+        let most = if block.scaling.is_scratch { block.bytes.max(MOST_REDUCTION_SCRATCH) } else { f64::MAX };
+        let bytes = most.min((block.bytes + unseen) * factor);
         (bytes.round() as u64).min(limits::SIZE)
     };
     workload.blocks.iter().map(size).collect()

@@ -17,7 +17,7 @@ const MIB: u64 = 1 << 20;
 /// What cuBLAS and cuBLASLt take, by version and GPU, whatever the batch.
 const BLAS_WORKSPACES: [u64; 5] = [MIB, 4 * MIB, 8 * MIB + (128 << 10), 32 * MIB, 128 * MIB];
 /// A reduction's scratch stops growing at about 1 MiB for each multiprocessor of a large GPU.
-const MOST_REDUCTION_SCRATCH: f64 = 132.0 * MIB as f64;
+pub const MOST_REDUCTION_SCRATCH: f64 = 132.0 * MIB as f64;
 
 /// Powers of the batch size: the least and the most that the trace allows, and the likeliest.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -53,14 +53,14 @@ impl Scaling {
         Scaling { least: self.least.min(1), best: self.best.min(1), most: self.most.min(1), ..self }
     }
 
-    pub fn apply(&self, bytes: f64, batch_ratio: f64, bound: Bound) -> f64 {
+    /// The factor on a size, for a factor on the batch size.
+    pub(crate) fn factor(&self, batch_ratio: f64, bound: Bound) -> f64 {
         let power = match (bound, batch_ratio >= 1.0) {
             (Bound::Best, _) => self.best,
             (Bound::High, true) | (Bound::Low, false) => self.most,
             _ => self.least,
         };
-        let scaled = bytes * [1.0, batch_ratio, batch_ratio * batch_ratio][usize::from(power)];
-        if self.is_scratch { scaled.min(bytes.max(MOST_REDUCTION_SCRATCH)) } else { scaled }
+        [1.0, batch_ratio, batch_ratio * batch_ratio][usize::from(power)]
     }
 }
 

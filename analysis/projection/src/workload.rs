@@ -11,7 +11,7 @@ use whyoom_trace::{Dtype, Phase, SiteId};
 use crate::{
     allocator::Settings,
     model::Model,
-    scaling::Scaling,
+    scaling::{MOST_REDUCTION_SCRATCH, Scaling},
     traits::{Trait, Traits},
 };
 
@@ -30,7 +30,8 @@ pub type CallId = usize;
 pub struct Block {
     /// At the recorded batch size. A block that a remedy has removed has none.
     pub bytes: f64,
-    /// The further bytes that it may stand for, in layers that the run did not live to reach.
+    /// The further bytes that it may stand for, in layers that the run did not live to reach, or
+    /// as scratch memory that only larger tensors need.
     pub unseen: f64,
     pub dtype: Dtype,
     /// As they were recorded, even once a remedy has resized it. `None` for scratch memory.
@@ -107,6 +108,8 @@ pub struct Draft {
     pub cache_emptied: Vec<Time>,
     /// `None` on the CPU.
     pub allocator: Option<Settings>,
+    /// Its sequences or images are larger than those that were recorded.
+    pub has_longer_inputs: bool,
     /// The share of the peak by which each remedy so far may be off.
     pub errors: Vec<f64>,
 }
@@ -153,7 +156,9 @@ impl Block {
     }
 
     pub fn resize(&mut self, factor: f64) {
-        self.bytes *= factor;
+        let is_capped = self.scaling.is_scratch;
+        let most = if is_capped { self.bytes.max(MOST_REDUCTION_SCRATCH) } else { f64::MAX };
+        self.bytes = most.min(self.bytes * factor);
         self.unseen *= factor;
     }
 
@@ -241,12 +246,12 @@ impl Draft {
 
     /// A call's last tensor that is no mere statistic: at least as large as any after it.
     pub fn result(&self, call: &Call) -> Option<BlockId> {
-        let tensors = call.made.iter().copied().filter(|&id| self.blocks[id].dims.is_some());
+        let mut tensors = call.made.iter().copied().filter(|&id| self.blocks[id].dims.is_some());
         let outlives = |id: BlockId| self.blocks[id].died > call.end;
         let size = |id: BlockId| (outlives(id), product(self.blocks[id].dims()) as u64);
         match call.is(Trait::IsLinear) || call.is(Trait::MultipliesMatrices) {
             // What comes before the result are copies of the inputs.
-            true => tensors.last(),
+            true => tensors.next_back(),
             false => tensors.max_by_key(|&id| (size(id), self.blocks[id].dtype.is_floating())),
         }
     }

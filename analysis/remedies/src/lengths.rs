@@ -68,6 +68,7 @@ pub fn resize(
     for (block, power) in draft.blocks.iter_mut().zip(reader.powers) {
         block.resize(factor.powf(power.unwrap_or(0.0)));
     }
+    draft.has_longer_inputs |= factor > 1.0;
     Ok(())
 }
 
@@ -202,13 +203,7 @@ impl Reader<'_> {
         let forward = call.forward.map(|id| &self.workload.calls[id]);
         let inputs = call.inputs.iter().chain(forward.iter().flat_map(|it| &it.inputs));
         let views: Vec<(&Input, f64)> = inputs.map(|input| (input, self.of_view(input))).collect();
-        for &(input, power) in &views {
-            // Patches that were made by reshaping, or the tokens of a second sequence.
-            let is_new = input.dims.len() == 3 && self.by_axis(&input.dims, power, false).1 > 0.0;
-            if is_new && input.dims[0] == self.batch && !self.widths.contains(&input.dims[1]) {
-                self.learn(input.dims[1], power);
-            }
-        }
+        views.iter().for_each(|&(input, power)| self.learn_from_view(&input.dims, power));
         for &id in &call.made {
             let block = &self.workload.blocks[id];
             let special = match call.is_forward() && self.workload.result(call) == Some(id) {
@@ -218,6 +213,19 @@ impl Reader<'_> {
             self.powers[id] = Some(special.unwrap_or_else(|| self.of_block(call, &views, block)));
         }
         Ok(())
+    }
+
+    /// Patches that were made by reshaping: if the first axis is the batch alone, growth that no known
+    /// length explains is in the axes that are no widths.
+    fn learn_from_view(&mut self, dims: &[u64], power: f64) {
+        let is_unexplained =
+            dims.len() > 2 && dims[0] == self.batch && self.by_axis(dims, power, false).1 == power;
+        let others: Vec<u64> =
+            dims.iter().skip(1).copied().filter(|it| !self.widths.contains(it)).collect();
+        if is_unexplained && power > 0.0 && [1, self.sides].contains(&others.len()) {
+            others.iter().for_each(|&size| self.learn(size, power / others.len() as f64));
+            self.learn(product(&others) as u64, power);
+        }
     }
 
     /// As an input of its size grows, or else as the fastest input does, with the axes that differ.

@@ -130,7 +130,9 @@ pub(super) fn find(
     let (device, steps) = (life.device, &life.steps);
     let peak = LiveSet::at(stages, device, life.peak.position)?;
     let worst = Worst::of(stages, life)?;
-    let gpu = facts!(stages.catalog, Gpu).rfind(|gpu| gpu.device == device);
+    // Torch describes the card as well as the driver, but cannot tell a virtual one.
+    let gpus = facts!(stages.catalog, Gpu).filter(|gpu| gpu.device == device);
+    let gpu = gpus.max_by_key(|gpu| gpu.is_virtual);
     let readings = driver::readings(stages, device);
     let at_failure = life
         .failures

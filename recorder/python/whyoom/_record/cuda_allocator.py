@@ -51,9 +51,16 @@ def record_settings() -> None:
             add_fact("Pool", place | {"position": position, "pool": pool[0] << 32 ^ pool[1]})
     for device in {segment["device"] for segment in segments}:
         with contextlib.suppress(AttributeError, RuntimeError):  # An old torch, or a failed GPU.
-            if (share := torch.cuda.get_per_process_memory_fraction(device)) < 1:
-                total = torch.cuda.get_device_properties(device).total_memory
-                add_fact("Allowance", {"device": {"Cuda": device}, "bytes": int(share * total)})
+            _record_gpu(device)
+
+
+def _record_gpu(ordinal: int) -> None:
+    """The driver says the same of the card, unless the toolkit's stub library hides it."""
+    card, device = torch.cuda.get_device_properties(ordinal), {"device": {"Cuda": ordinal}}
+    add_fact("Gpu", device | {"name": printable(card.name), "capacity": card.total_memory})
+    add_fact("Generation", device | {"major": card.major, "minor": card.minor})
+    if (share := torch.cuda.get_per_process_memory_fraction(ordinal)) < 1:
+        add_fact("Allowance", device | {"bytes": int(share * card.total_memory)})
 
 
 def _in_effect(settings: dict[str, Any]) -> str:

@@ -254,7 +254,9 @@ class Probe:
                 if self._is_new((kind, name, kind == "Parameter" and address)):
                     new.append((kind, printable(name), tensor_info.dims(tensor), address))
         _native.add_tensors(new)
-        facts: list[tuple[str, object]] = [("BatchSize", size) for size in search.batch_sizes if size > 0]
+        facts: list[tuple[str, object]] = [
+            ("BatchSize", size) for size in search.batch_sizes if size > 0
+        ]
         facts += [("Feature", one) for some in search.features.values() for one in some]
         if self._has_called_model and (unseen := model_setup.unseen_weights(search)):
             facts.append(("UnseenWeights", unseen))
