@@ -25,6 +25,8 @@ records! {
         pub made: Vec<u64>,
         /// It ran inside a backward call, and with gradients on, as a checkpointed block does there.
         pub is_recomputed: bool,
+        /// A cast ran inside it, as in a softmax that is given a `dtype`.
+        pub casts_inside: bool,
         /// In a backward node: how many calls ago the node's operator ran. 0 if that is not known.
         pub forward: u64,
     }

@@ -67,6 +67,9 @@ pub fn add_recorded(draft: &mut Draft, run: &Run, ids: &FxHashMap<trace::BlockId
                 cast.extend(call.inputs.first().and_then(|view| block(view.age)));
                 continue;
             }
+            if operator.is_softmax && call.casts_inside {
+                cast.extend(call.inputs.first().and_then(|view| block(view.age)));
+            }
             let view = |view: &View| {
                 let dims = tables.shape(view.shape).dims.as_deref().unwrap_or_default();
                 block(view.age).map(|id| input(draft, id, dims.into(), cast.remove(&id)))

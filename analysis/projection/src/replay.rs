@@ -29,7 +29,11 @@ pub fn sizes(workload: &Workload, batch: u64, bound: Bound) -> Vec<u64> {
         let factor = block.scaling.factor(batch as f64 / recorded as f64, bound);
         let may_appear = !block.scaling.is_scratch || factor > 1.0 || workload.has_longer_inputs;
         let unseen = if bound == Bound::High && may_appear { block.unseen } else { 0.0 };
-        let most = if block.scaling.is_scratch { block.bytes.max(MOST_REDUCTION_SCRATCH) } else { f64::MAX };
+        let most = if block.scaling.is_scratch {
+            block.bytes.max(MOST_REDUCTION_SCRATCH)
+        } else {
+            f64::MAX
+        };
         let bytes = most.min((block.bytes + unseen) * factor);
         (bytes.round() as u64).min(limits::SIZE)
     };

@@ -136,10 +136,9 @@ impl Pass<'_> {
                 input.block = copy;
             }
         }
-        if let Some((result, was)) =
-            self.old.result(call).and_then(|it| Some((it, floating(&self.old.blocks[it])?)))
+        if let Some(was) = self.old.result(call).and_then(|it| floating(&self.old.blocks[it]))
         {
-            let now = self.computes_in(call, &inputs, result).unwrap_or(was);
+            let now = self.computes_in(call, &inputs).unwrap_or(was);
             self.set_results(call, was, now);
             self.known.types.insert(id, (was, now));
             if call.is(Trait::RunsInHalf) || call.is(Trait::RunsInFull) {
@@ -164,11 +163,7 @@ impl Pass<'_> {
     }
 
     /// `None` if it stays as it was.
-    fn computes_in(&self, call: &Call, inputs: &[Input], result: BlockId) -> Option<Dtype> {
-        // As in `softmax(x, dtype=torch.float32).to(x.dtype)`.
-        let readers = self.old.readers(result).iter().flat_map(|&id| &self.old.calls[id].inputs);
-        let is_pinned = call.is(Trait::IsSoftmax)
-            && readers.clone().any(|it| it.block == result && it.was_cast);
+    fn computes_in(&self, call: &Call, inputs: &[Input]) -> Option<Dtype> {
         let is_data = |it: &&Input| {
             !call.is(Trait::NormalizesBatch) || !self.old.blocks[it.block].role.is_state()
         };
@@ -179,7 +174,7 @@ impl Pass<'_> {
         let widest = self.widest(inputs.iter().filter(is_data));
         if self.autocasts && call.is(Trait::RunsInHalf) {
             Some(HALF)
-        } else if is_pinned || (self.autocasts && call.is(Trait::RunsInFull)) {
+        } else if self.autocasts && call.is(Trait::RunsInFull) {
             Some(FULL)
         } else if widest.is_none() || call.is(Trait::Casts) {
             (self.halves_data && widest.is_none()).then_some(HALF)

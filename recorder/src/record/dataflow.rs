@@ -22,6 +22,7 @@ pub struct RunningCall {
     /// It is noted even if it allocates nothing, unlike a view.
     pub is_always_noted: bool,
     pub is_recomputed: bool,
+    pub casts_inside: bool,
     /// The sequence number of the first autograd node that it may make.
     pub first_node: u64,
     /// The sequence number of the backward node that calls it.
@@ -61,10 +62,9 @@ impl DataflowNotes {
         self.running.push(call);
     }
 
-    pub fn allocated(&mut self, scope: usize, block: BlockId) {
-        if let Some(call) = self.running.iter_mut().find(|call| call.scope == scope) {
-            call.made.push(block);
-        }
+    #[inline]
+    pub fn running(&mut self, scope: usize) -> Option<&mut RunningCall> {
+        self.running.iter_mut().find(|call| call.scope == scope)
     }
 
     /// `next_node` is the sequence number that the thread's next autograd node will have.
@@ -93,6 +93,7 @@ impl DataflowNotes {
             inputs: call.inputs.iter().map(view).collect(),
             made: call.made.iter().copied().map(age).collect(),
             is_recomputed: call.is_recomputed,
+            casts_inside: call.casts_inside,
             forward,
         });
         self.entries += 1 + call.inputs.len() + call.made.len();

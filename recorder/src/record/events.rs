@@ -74,8 +74,8 @@ pub fn alloc(address: u64, request: Request, layout: Layout) {
             if is_new_site {
                 state.reads.dataflow.new_site_appears();
             }
-            if thread.noted_operator.get() != 0 {
-                state.reads.dataflow.allocated(thread.noted_operator.get(), block);
+            if let Some(call) = state.reads.dataflow.running(thread.noted_operator.get()) {
+                call.made.push(block);
             }
             if let Some(settling) = state.step_limit.settling.as_mut().filter(|_| !device.is_host())
             {

@@ -105,7 +105,9 @@ impl Observer for Listener {
             thread.exports.set(thread.exports.get() || access == Access::Wraps);
             on_event(|state| {
                 state.reads.count_operator();
-                if state.reads.dataflow.is_on() && thread.noted_operator.get() == 0 {
+                if let Some(call) = state.reads.dataflow.running(thread.noted_operator.get()) {
+                    call.casts_inside |= is_cast(name);
+                } else if state.reads.dataflow.is_on() {
                     note_call(state, thread, scope, name, arguments.clone());
                 }
                 if access == Access::Blind {
@@ -198,6 +200,7 @@ fn note_call<'a>(
         made: Vec::new(),
         is_always_noted: !matches!(access, Access::Blind | Access::Expands) || is_programs_cast,
         is_recomputed: is_backward && hooks::grad_enabled(),
+        casts_inside: false,
         first_node: hooks::nodes_made(),
         in_node: thread.node_number.get().filter(|_| is_backward),
     });
