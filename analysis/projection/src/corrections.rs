@@ -107,7 +107,7 @@ fn pairs_samples(
     let size = |it: &Input, axis: usize| it.dims.iter().rev().nth(axis).copied().unwrap_or(1);
     let is_own = |it: &Input, other: &Input| {
         first_axis(it)
-            .is_some_and(|axis| size(it, axis).is_multiple_of(batch) && size(other, axis) == 1)
+            .is_some_and(|axis| [batch, 2 * batch].contains(&size(it, axis)) && size(other, axis) == 1)
     };
     (is_own(a, b) && is_own(b, a) && elements > product(&a.dims).max(product(&b.dims)))
         .then_some(false)

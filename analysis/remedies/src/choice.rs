@@ -4,6 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 use whyoom_model::digest::Role;
+use whyoom_rules::Kind;
 
 use crate::{each::REMEDIES, facts::Facts, remedy::Remedy};
 
@@ -74,6 +75,10 @@ impl Choice {
 
     pub fn label(&self) -> String {
         self.remedy().label.replace("{}", &self.value)
+    }
+
+    pub fn cures(&self, kind: Kind) -> bool {
+        (self.remedy().cures)(kind, &self.value)
     }
 
     pub fn is_advised(&self, facts: &Facts) -> bool {

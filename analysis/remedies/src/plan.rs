@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 use whyoom_projection::{Bound, Fit, Projection, gpus::GPUS};
-use whyoom_rules::Case;
+use whyoom_rules::{Case, Kind};
 
 use crate::{
     advisor::{Advisor, Question},
@@ -20,6 +20,8 @@ pub struct Plan {
     /// The capacity that the run does not fit in.
     pub capacity: u64,
     pub target: Target,
+    /// The report's problems whose fixes the estimate does not count on.
+    pub uncounted: Vec<Kind>,
     pub changes: Vec<Change>,
     /// With the changes. `None` if none were found.
     pub projection: Option<Projection>,
@@ -43,12 +45,6 @@ pub struct Change {
     pub changes_results: bool,
 }
 
-impl Change {
-    pub fn mends_a_fault(&self) -> bool {
-        cost(&self.choice) == Some(Cost::Nothing)
-    }
-}
-
 fn cost(choice: &Choice) -> Option<Cost> {
     choice.remedy().plan.map(|(cost, _)| cost)
 }
@@ -62,8 +58,10 @@ impl Advisor {
             Some(_) => self.project(&question).ok()?.fit != Fit::Yes,
             None => Case::new(digest, device, capacity).falls_short(),
         };
+        let findings = whyoom_rules::find(digest, capacity);
+        let mut problems: Vec<Kind> = findings.iter().filter(|it| it.is_problem()).map(|it| it.kind()).collect();
         let capacity = self.baseline.room(gpu, capacity).filter(|_| falls_short)?.capacity;
-        let found = self.mildest(&question).map(|found| (Target::ThisGpu, found)).or_else(|| {
+        let found = self.mildest(&question, &problems).map(|found| (Target::ThisGpu, found)).or_else(|| {
             let mut larger: Vec<_> =
                 GPUS.into_iter().filter(|gpu| gpu.capacity > capacity).collect();
             larger.sort_by_key(|gpu| gpu.capacity);
@@ -71,7 +69,7 @@ impl Advisor {
             let is_too_small =
                 |name: &str| self.attempt(&self.candidates(&on(name)), &on(name)).is_none();
             let name = larger.get(larger.partition_point(|gpu| is_too_small(gpu.name)))?.name;
-            Some((Target::LargerGpu(name.into()), self.mildest(&on(name))?))
+            Some((Target::LargerGpu(name.into()), self.mildest(&on(name), &problems)?))
         });
         let (target, found) =
             found.map_or((Target::NoGpu, None), |(target, it)| (target, Some(it)));
@@ -95,8 +93,12 @@ impl Advisor {
         unestimated.retain(|choice| cost(choice).is_none());
         unestimated.sort();
         unestimated.dedup();
+        let is_cured = |kind: Kind| found.iter().flat_map(|it| &it.choices).any(|it| it.cures(kind));
+        problems.retain(|&kind| kind != Kind::DoesNotFit && !is_cured(kind));
+        problems.dedup();
         Some(Plan {
             capacity,
+            uncounted: problems,
             target,
             changes: found.iter().flat_map(|it| &it.choices).map(change).collect(),
             projection: found.as_ref().and_then(|it| self.project(it).ok()),
@@ -155,14 +157,15 @@ impl Advisor {
         Some(Question { choices, batch_size, ..question })
     }
 
-    fn mildest(&self, on: &Question) -> Option<Question> {
-        let all = self.candidates(on);
-        let faults = all.iter().take_while(|it| cost(it) == Some(Cost::Nothing)).count();
-        let mut best = (faults..=all.len()).find_map(|count| self.attempt(&all[..count], on))?;
-        for choice in best.choices.clone().iter().rev().filter(|it| cost(it) > Some(Cost::Nothing))
-        {
-            let without: Vec<Choice> =
-                best.choices.iter().filter(|it| *it != choice).cloned().collect();
+    /// It has the fixes of the report's `problems` in any case, so that the two agree.
+    fn mildest(&self, on: &Question, problems: &[Kind]) -> Option<Question> {
+        let is_fix = |choice: &Choice| problems.iter().any(|&kind| choice.cures(kind));
+        let mut all = self.candidates(on);
+        all.sort_by_key(|choice| !is_fix(choice));
+        let fixes = all.iter().filter(|it| is_fix(it)).count();
+        let mut best = (fixes..=all.len()).find_map(|count| self.attempt(&all[..count], on))?;
+        for choice in best.choices.clone().iter().rev().filter(|it| !is_fix(it)) {
+            let without: Vec<Choice> = best.choices.iter().filter(|it| *it != choice).cloned().collect();
             best = self.attempt(&without, on).unwrap_or(best);
         }
         Some(best)

@@ -2,6 +2,7 @@
 
 use whyoom_model::digest::Role;
 use whyoom_projection::{Draft, Workload};
+use whyoom_rules::Kind;
 
 use crate::facts::{Condition, Facts};
 
@@ -18,6 +19,8 @@ pub struct Remedy {
     /// Without these, it is not advised. Whoever asks for it gets an answer, and is told.
     pub conditions: &'static [Condition],
     pub results: Results,
+    /// Whether it is the fix of that kind of finding, given the value.
+    pub cures: fn(Kind, &str) -> bool,
     /// It is suggested where one of these takes the most.
     pub shrinks: &'static [Role],
     /// What it costs its user, and the values that a plan may choose, the mildest first.
@@ -55,7 +58,6 @@ pub enum Results {
 /// A plan tries remedies in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cost {
-    /// It mends a fault, which would fill the device later in any case.
     Nothing,
     Setting,
     Time,
@@ -67,8 +69,8 @@ pub enum Cost {
 }
 
 impl Remedy {
-    /// The other parts of a remedy that is only words.
-    pub(crate) const WORDS_ONLY: Remedy = Remedy {
+    /// For the parts that a remedy does not have.
+    pub(crate) const DEFAULT: Remedy = Remedy {
         id: "",
         label: "",
         summary: "",
@@ -76,6 +78,7 @@ impl Remedy {
         needs: &[],
         conditions: &[],
         results: Results::Same,
+        cures: |_, _| false,
         shrinks: &[],
         plan: None,
         words: |_, _| String::new(),

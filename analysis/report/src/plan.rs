@@ -8,7 +8,7 @@ use whyoom_remedies::{Change, Plan, Target};
 use crate::{
     document::Document,
     whatif,
-    words::{code, list, size},
+    words::{self, code, list, size},
 };
 
 /// A Fix line spells out a plan of up to this many changes, and names those of a longer one.
@@ -71,6 +71,10 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
         Target::ThisGpu => format!("A plan to try for {capacity}"),
         _ => format!("No plan was found for {capacity}"),
     });
+    if !plan.uncounted.is_empty() {
+        let kinds = list(plan.uncounted.iter().map(|&kind| words::kind(kind)));
+        out.text(format!("First fix {kinds}, as the report says. That may be enough. This plan does not count on it."));
+    }
     if plan.target != Target::ThisGpu {
         out.text("Only changes whose saving a trace can show were weighed, and with caution, so another may still fit.");
         out.bullets(bullets(&plan.unestimated));
@@ -114,6 +118,7 @@ pub(crate) fn json(digest: &Digest, plan: &Plan) -> Value {
         "is_estimate": true,
         "smallest_gpu": other_gpu(plan),
         "changes": plan.changes.iter().map(change).collect::<Value>(),
+        "uncounted": plan.uncounted,
         "unestimated": plan.unestimated.iter().map(change).collect::<Value>(),
         "batch_size": projection.and_then(|it| it.batch_size),
         "peak_allocated": projection.map(|it| it.peak_allocated),

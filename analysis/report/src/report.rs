@@ -95,14 +95,13 @@ impl Report {
     /// A finding that the run does not fit, or fails to find a block, takes its Fix line from the plan.
     /// Another's Fix line says so if the plan needs more than that fix.
     pub fn add_plan(&mut self, plan: Option<Plan>) {
+        let problem_count = self.findings.iter().filter(|it| it.severity == Severity::Problem).count();
         let problems = self.findings.iter_mut().filter(|it| it.severity == Severity::Problem);
         for (finding, plan) in problems.zip(plan.iter().cycle()) {
-            let is_own = |change: &Change| change.choice.value() == words::kind(finding.kind);
+            let cures = |change: &Change| change.choice.cures(finding.kind);
             if finding.follows_plan {
                 finding.fix = plan::fix_line(plan).unwrap_or(std::mem::take(&mut finding.fix));
-            } else if plan.changes.iter().any(is_own)
-                && !plan.changes.iter().all(Change::mends_a_fault)
-            {
+            } else if plan.changes.iter().any(cures) && plan.changes.len() > problem_count {
                 finding.fix += " That alone may not be enough: see the plan below.";
             }
         }

@@ -23,7 +23,7 @@ pub fn headline(projection: &Projection) -> String {
         Fit::No(_) => format!("{needs}, and does not fit in {capacity}"),
         Fit::TooClose => format!("{needs}, which is too close to tell for {capacity}"),
         Fit::TooWide | Fit::Unfinished if projection.is_lower_bound => {
-            format!("{needs}, and may need more than {capacity}")
+            format!("{needs}, and how much more is not known")
         }
         Fit::TooWide => format!("{batch} cannot be judged from this trace"),
         Fit::Unfinished | Fit::NoCapacity => needs,

@@ -6,7 +6,6 @@ pub const REMEDY: Remedy = Remedy {
     id: "accumulate",
     label: "a smaller batch with gradient accumulation",
     summary: "Sum the gradients over several smaller batches",
-    value: None,
     needs: &[TRAINING, WEIGHTS],
     conditions: &[
         SEVERAL_SAMPLES,
@@ -28,6 +27,7 @@ pub const REMEDY: Remedy = Remedy {
     plan: Some((Cost::SmallerBatch, &[""])),
     words,
     estimate: Some(Estimate { error: 0.02, apply }),
+    ..Remedy::DEFAULT
 };
 
 fn words(facts: &Facts, _: &str) -> String {

@@ -19,6 +19,7 @@ pub const REMEDY: Remedy = Remedy {
                 && (facts.digest.can_expand_segments() || !value.contains(EXPANDABLE))
         },
     }],
+    cures: |kind, value| kind == Kind::Fragmentation && value == EXPANDABLE,
     plan: Some((Cost::Setting, &[EXPANDABLE])),
     words: |_, value| format!("Set `PYTORCH_CUDA_ALLOC_CONF={value}`."),
     estimate: Some(Estimate {
@@ -29,5 +30,5 @@ pub const REMEDY: Remedy = Remedy {
             Ok(())
         },
     }),
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };

@@ -19,5 +19,5 @@ pub const REMEDY: Remedy = Remedy {
         ];
         facts.pick(&words, format!("Use a batch size of {batch}."))
     },
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };

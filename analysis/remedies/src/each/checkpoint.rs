@@ -36,6 +36,7 @@ pub const REMEDY: Remedy = Remedy {
         facts.pick(if has_switch(facts) { &words } else { &[] }, plain)
     },
     estimate: Some(Estimate { error: 0.04, apply }),
+    ..Remedy::DEFAULT
 };
 
 fn has_switch(facts: &Facts) -> bool {

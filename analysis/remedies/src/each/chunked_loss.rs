@@ -7,11 +7,8 @@ pub const REMEDY: Remedy = Remedy {
     id: "chunked-loss",
     label: "a loss in chunks",
     summary: "Compute the last layer and the loss on an eighth of the tokens at a time",
-    value: None,
     needs: &[TRAINING, SHAPES],
     conditions: &[OWN_LOOP],
-    results: Results::Same,
-    shrinks: &[],
     plan: Some((Cost::Rewriting, &[""])),
     words: |_, _| {
         format!(
@@ -19,6 +16,7 @@ pub const REMEDY: Remedy = Remedy {
         )
     },
     estimate: Some(Estimate { error: 0.04, apply }),
+    ..Remedy::DEFAULT
 };
 
 /// The logits, all that is made of them, and their gradients exist for one chunk at a time. The

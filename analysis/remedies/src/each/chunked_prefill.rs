@@ -13,5 +13,5 @@ pub const REMEDY: Remedy = Remedy {
         )];
         facts.pick(&words, "Feed the prompt to the model in pieces.")
     },
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };

@@ -21,5 +21,5 @@ pub const REMEDY: Remedy = Remedy {
             false => facts.pick(&words, "Keep only what you need: reduce it to a number, move it to the CPU, or clear the container once it has been used."),
         }
     },
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };

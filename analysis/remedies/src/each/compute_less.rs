@@ -12,5 +12,5 @@ pub const REMEDY: Remedy = Remedy {
             "Select the part that is used first, and compute only that.",
         )
     },
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };

@@ -18,5 +18,5 @@ pub const REMEDY: Remedy = Remedy {
             Ok(())
         },
     }),
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };

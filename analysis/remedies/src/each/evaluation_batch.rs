@@ -13,5 +13,5 @@ pub const REMEDY: Remedy = Remedy {
         let words = [(Trainer, "This step does not train. Lower `per_device_eval_batch_size`.")];
         facts.pick(&words, "This step does not train. Give validation or testing a smaller batch.")
     },
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };

@@ -12,5 +12,5 @@ pub const REMEDY: Remedy = Remedy {
             false => facts.pick(&[(Trainer, trainers)], "Reduce each batch first, say with `argmax` or a running metric, or move it to the CPU."),
         }
     },
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };

@@ -1,5 +1,4 @@
 use whyoom_model::digest::Growth;
-use whyoom_rules::Kind;
 
 use super::prelude::*;
 
@@ -18,10 +17,11 @@ pub const REMEDY: Remedy = Remedy {
             kinds(value).all(|kind| found.iter().any(|one| one.kind() == kind))
         },
     }],
+    cures: |kind, value| kinds(value).any(|it| it == kind),
     plan: Some((Cost::Nothing, KINDS)),
     words: |_, value| format!("Fix {value}, as that finding says."),
     estimate: Some(Estimate { error: 0.05, apply }),
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };
 
 fn parse(text: &str) -> Result<String, String> {

@@ -6,14 +6,12 @@ pub const REMEDY: Remedy = Remedy {
     id: "fused-attention",
     label: "fused attention",
     summary: "Attend with a kernel that makes no matrices",
-    value: None,
     needs: &[SHAPES],
     conditions: &[Condition {
         text: "a model of transformers that declares it, or attention in a script of your own",
         holds: |it, _| if it.uses(Transformers) { has_switch(it) } else { it.has_own_code() },
     }],
-    results: Results::Same,
-    shrinks: &[],
+    cures: |kind, _| kind == Kind::EagerAttention,
     plan: Some((Cost::Setting, &[""])),
     words: |facts, _| {
         match facts.uses(Transformers) {
@@ -30,6 +28,7 @@ pub const REMEDY: Remedy = Remedy {
         .into()
     },
     estimate: Some(Estimate { error: 0.06, apply }),
+    ..Remedy::DEFAULT
 };
 
 fn has_switch(facts: &Facts) -> bool {

@@ -16,7 +16,7 @@ pub const REMEDY: Remedy = Remedy {
         )
     },
     estimate: Some(Estimate { error: 0.06, apply }),
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };
 
 /// It has no estimate of its own, but changes that of [`REMEDY`].
@@ -30,7 +30,7 @@ pub const STAGE: Remedy = Remedy {
         holds: |facts, _| facts.value_of(REMEDY.id).is_some(),
     }],
     words: |_, stage| format!("Use ZeRO's stage {stage}."),
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };
 
 fn apply(workload: &Workload, draft: &mut Draft, facts: &Facts, gpus: &str) -> Applied {

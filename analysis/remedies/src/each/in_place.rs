@@ -10,7 +10,7 @@ pub const REMEDY: Remedy = Remedy {
         "Give each ReLU, LeakyReLU or ELU `inplace=True`, unless its input is used again.".into()
     },
     estimate: Some(Estimate { error: 0.02, apply }),
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };
 
 /// The result takes its input's place, where no other call reads that afterwards.

@@ -28,7 +28,7 @@ pub const SCALE: Remedy = Remedy {
             lengths::resize(workload, draft, &facts.digest.axes, number(value))
         },
     }),
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };
 
 pub const SEQUENCE: Remedy = Remedy {

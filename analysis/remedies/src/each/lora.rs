@@ -29,6 +29,7 @@ pub const REMEDY: Remedy = Remedy {
         )
     },
     estimate: Some(Estimate { error: 0.05, apply }),
+    ..Remedy::DEFAULT
 };
 
 fn apply(workload: &Workload, draft: &mut Draft, facts: &Facts, rank: &str) -> Applied {

@@ -5,7 +5,6 @@ pub const REMEDY: Remedy = Remedy {
     id: "mixed-precision",
     label: "mixed precision",
     summary: "Run the forward pass under autocast",
-    value: None,
     needs: &[SHAPES],
     conditions: &[
         Condition {
@@ -32,6 +31,7 @@ pub const REMEDY: Remedy = Remedy {
             Ok(())
         },
     }),
+    ..Remedy::DEFAULT
 };
 
 fn words(facts: &Facts, _: &str) -> String {

@@ -66,6 +66,7 @@ pub const REMEDIES: [&Remedy; 28] = [
 mod prelude {
     pub(super) use whyoom_model::digest::Role;
     pub(super) use whyoom_projection::*;
+    pub(super) use whyoom_rules::Kind;
     pub(super) use whyoom_semantics::Framework::*;
     pub(super) use whyoom_trace::{Dtype, Feature, Phase};
 

@@ -11,5 +11,5 @@ pub const REMEDY: Remedy = Remedy {
             "Do not keep keys and values when no further token is generated.",
         )
     },
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };

@@ -11,5 +11,5 @@ pub const REMEDY: Remedy = Remedy {
         )];
         facts.pick(&words, "Keep only the results that are used.")
     },
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };

@@ -41,6 +41,7 @@ pub const REMEDY: Remedy = Remedy {
             Ok(())
         },
     }),
+    ..Remedy::DEFAULT
 };
 
 fn words(facts: &Facts, name: &str) -> String {

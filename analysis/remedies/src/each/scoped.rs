@@ -17,7 +17,7 @@ pub const REMEDY: Remedy = Remedy {
             Ok(())
         },
     }),
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };
 
 /// Whether it is a step's input or result, which no container collects.

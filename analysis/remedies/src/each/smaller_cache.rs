@@ -13,5 +13,5 @@ pub const REMEDY: Remedy = Remedy {
         )];
         facts.pick(&words, "Keep the caches of the layers that are not running on the CPU.")
     },
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };

@@ -9,5 +9,5 @@ pub const REMEDY: Remedy = Remedy {
     words: |_, _| {
         "Call `fully_shard` on each block and not only on the whole model, with `reshard_after_forward=True`.".into()
     },
-    ..Remedy::WORDS_ONLY
+    ..Remedy::DEFAULT
 };

@@ -47,7 +47,8 @@ pub const REMEDY: Remedy = Remedy {
     shrinks: &[Role::Parameters],
     plan: Some((Cost::Quality, &["bf16", "int8", "nf4"])),
     words,
-    estimate: Some(Estimate { error: 0.05, apply }),
+    estimate: Some(Estimate { error: 0.08, apply }),
+    ..Remedy::DEFAULT
 };
 
 fn trains_all(facts: &Facts) -> bool {
