@@ -48,7 +48,7 @@ pub enum Fit {
     TooClose,
     /// The top of the range is more than twice the bottom.
     TooWide,
-    /// What was recorded fits, but the run died before it had shown all that it needs.
+    /// What was recorded is within the room, but the run died before it had shown all that it needs.
     Unfinished,
     NoCapacity,
 }

@@ -18,6 +18,7 @@ use crate::{
     scaling::{self, Bound},
     steps,
     stored::{self, Snapshot},
+    traits::Trait,
     unfinished,
     workload::Workload,
 };
@@ -105,6 +106,11 @@ fn tie_break(snapshot: &Snapshot, digest: &Digest, device: usize, addresses: Vec
     if !reproduces(&likely) && reproduces(&other) { other } else { likely }
 }
 
+fn died_in_unusual_step(device: &DeviceDigest) -> bool {
+    let (oom, unusual) = (device.oom.as_ref(), device.unusual.as_ref());
+    oom.zip(unusual).is_some_and(|(oom, unusual)| oom.moment.step == Some(unusual.step.index))
+}
+
 impl Baseline {
     /// Each run comes with its batch size, if the user gave one. The largest is projected from,
     /// and the others tell how each of its allocations scales.
@@ -141,8 +147,9 @@ impl Baseline {
         inferred_calls::add_forward(&mut draft);
         scaling::pin_other_batches(&mut draft);
         let oom = device.oom.as_ref().filter(|oom| oom.ended_the_work());
-        let has_added_state =
-            oom.is_some_and(|oom| unfinished::complete(&mut draft, &run.digest, oom));
+        let has_added_state = oom.is_some_and(|oom| {
+            unfinished::complete(&mut draft, &run.digest, oom, died_in_unusual_step(device))
+        });
         extent.is_whole_run &= !has_added_state;
         inferred_calls::add_backward(&mut draft);
         if !device.device.is_host() {
@@ -173,9 +180,19 @@ impl Baseline {
     /// Whether the run died in an unusual step, or before the second step's end, by when a
     /// training loop has its state. Or else the workload leaves steps out that may be higher.
     pub fn is_lower_bound(&self) -> bool {
-        let unusual = self.device().unusual.as_ref().map(|unusual| unusual.step.index);
-        let died_early = |oom: &Oom| oom.moment.step <= Some(1) || oom.moment.step == unusual;
-        self.extent.is_cut || self.fatal_oom().is_some_and(died_early)
+        let died_early =
+            |oom: &Oom| oom.moment.step <= Some(1) || died_in_unusual_step(self.device());
+        self.extent.is_cut || self.fatal_oom().is_some_and(died_early) || self.has_unseen_work()
+    }
+
+    /// Whether the run died before work that nothing in the trace gives a measure of: the training
+    /// that its optimizer is for, or a model that it had loaded and not yet called.
+    pub fn has_unseen_work(&self) -> bool {
+        let digest = &self.run.digest;
+        let has_uncalled_model = self.workload.weights().any(|(_, it)| it.is(Trait::IsUncalled));
+        self.fatal_oom().is_some()
+            && digest.training_steps == 0
+            && (has_uncalled_model || !digest.optimizers.is_empty())
     }
 
     /// On the named GPU, or else with that capacity, or else as it was recorded.

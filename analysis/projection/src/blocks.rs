@@ -17,7 +17,7 @@ use whyoom_trace::{
 };
 
 use crate::{
-    model::Model,
+    model::{Model, uncalled_weights},
     traits::{self, Trait},
     workload::{Block, BlockId, Draft, NEVER, Origin, Step, TICK, Time},
 };
@@ -65,9 +65,16 @@ pub fn read(run: &Run, device: Device, windows: &[Range<Position>]) -> Result<Re
     }
     reader.leave_out_trials();
     fill_gaps_in_layers(&mut reader.recording.draft.blocks);
-    let origins = reader.recording.draft.blocks.iter().map(|block| block.origin);
-    let forward = origins.filter(|it| it.phase == Phase::Forward).map(|it| it.site);
-    reader.recording.draft.model = Model::of(run, forward);
+    let Recording { draft, ids, .. } = &mut reader.recording;
+    let origins = || draft.blocks.iter().map(|block| block.origin);
+    let last = origins()
+        .filter(|it| it.phase == Phase::Forward && it.step == draft.steps.len().checked_sub(1));
+    draft.model = Model::of(run, last.map(|it| it.site));
+    for block in uncalled_weights(run, origins().map(|it| it.site)) {
+        ids.get(&block)
+            .into_iter()
+            .for_each(|&id| draft.blocks[id].origin.traits |= Trait::IsUncalled);
+    }
     Ok(reader.recording)
 }
 

@@ -106,8 +106,9 @@ fn pairs_samples(
     let first_axis = |it: &Input| it.dims.iter().rev().rposition(|&dim| dim > 1);
     let size = |it: &Input, axis: usize| it.dims.iter().rev().nth(axis).copied().unwrap_or(1);
     let is_own = |it: &Input, other: &Input| {
-        first_axis(it)
-            .is_some_and(|axis| [batch, 2 * batch].contains(&size(it, axis)) && size(other, axis) == 1)
+        first_axis(it).is_some_and(|axis| {
+            [batch, 2 * batch].contains(&size(it, axis)) && size(other, axis) == 1
+        })
     };
     (is_own(a, b) && is_own(b, a) && elements > product(&a.dims).max(product(&b.dims)))
         .then_some(false)

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use whyoom_model::{catalog::up_to_index, facts, run::Run};
-use whyoom_trace::SiteId;
+use whyoom_trace::{BlockId, SiteId};
 
 /// Released posts hold this, so a change needs a new version in `stored.rs`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,8 +26,21 @@ fn root(name: &str) -> &str {
     name.split('.').next().unwrap_or(name)
 }
 
+/// The blocks of the named parameters that belong to no model among those that allocated.
+pub fn uncalled_weights(run: &Run, sites: impl Iterator<Item = SiteId>) -> BTreeSet<BlockId> {
+    let catalog = &run.stages.catalog;
+    let called: BTreeSet<&str> = sites.map(|site| root(catalog.module(site))).collect();
+    let blocks = |are_called: bool| -> BTreeSet<BlockId> {
+        let tensors =
+            catalog.parameters().filter(|it| called.contains(root(&it.name)) == are_called);
+        tensors.filter_map(|tensor| tensor.block).collect()
+    };
+    let known = blocks(true);
+    if known.is_empty() { known } else { &blocks(false) - &known }
+}
+
 impl Model {
-    /// `forward` are the sites that allocated in a forward pass.
+    /// `forward` are the sites that allocated in the last step's forward pass.
     pub fn of(run: &Run, forward: impl Iterator<Item = SiteId>) -> Self {
         let catalog = &run.stages.catalog;
         let calls: Vec<&str> = forward.map(|site| catalog.module(site)).collect();
@@ -44,8 +57,12 @@ impl Model {
             *layer = layer.saturating_add(elements);
             modules.insert(tensor.name.rsplit_once('.').map_or("", |(module, _)| module));
         }
-        // The last layer may be unfinished, so it does not count.
-        let last = calls.last().and_then(|name| up_to_index(name));
+        // The last layer may be unfinished, so it counts only if it is the first.
+        let mut called_layers = calls.iter().filter_map(|name| up_to_index(name));
+        let last = calls
+            .last()
+            .and_then(|name| up_to_index(name))
+            .filter(|&last| called_layers.any(|it| it != last));
         let done: BTreeSet<&str> = calls
             .iter()
             .copied()

@@ -80,7 +80,8 @@ impl Scenario<'_> {
     /// must do so with the whole room too. Where ties go by address, another run's addresses
     /// differ, so it must do so in either order.
     pub fn top_gets_through(&self, batch: u64) -> bool {
-        let Some(room) = self.room.map(Room::for_pytorch) else { return false };
+        let room = self.room.filter(|_| !self.baseline.has_unseen_work());
+        let Some(room) = room.map(Room::for_pytorch) else { return false };
         let less_error = (room as f64 / (1.0 + self.error(batch))) as u64;
         let (sizes, own) =
             (sizes(&self.workload, batch, Bound::High), self.workload.allocator.as_ref());
@@ -117,8 +118,10 @@ impl Scenario<'_> {
             Fit::TooWide
         } else if low > room {
             Fit::No(Obstacle::Size)
+        } else if baseline.is_lower_bound() {
+            Fit::Unfinished
         } else if high <= room && self.top_gets_through(batch) {
-            if baseline.is_lower_bound() { Fit::Unfinished } else { Fit::Yes }
+            Fit::Yes
         } else if [plus_error, room].iter().all(|&it| self.in_room(batch, Bound::Low, it).is_none())
         {
             Fit::No(Obstacle::Fragmentation)
@@ -181,7 +184,7 @@ impl Scenario<'_> {
 
     /// The largest batch size whose whole range gets through.
     pub fn largest_batch(&self) -> Option<u64> {
-        let room = self.room?.for_pytorch();
+        let room = self.room.filter(|_| !self.baseline.has_unseen_work())?.for_pytorch();
         // Where the tensors alone would fill the room, by bisection. Fragmentation takes it down from there.
         let (mut fitting, mut failing) = (0, LARGEST_BATCH + 1);
         while failing - fitting > 1 {

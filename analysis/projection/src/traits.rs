@@ -49,6 +49,8 @@ pub enum Trait {
     // Of one block.
     /// A weight that is not trained, or a buffer.
     IsFrozen = 20,
+    /// A weight of a model that was never called.
+    IsUncalled = 36,
     /// A step that is not replayed left it behind.
     IsLeftOver = 21,
     /// A backward call freed it, so no variable held it that long.

@@ -15,8 +15,8 @@ use crate::{
 /// What a loss has at once: the logits, their log-softmax, and the gradients of both.
 const COPIES_OF_LOGITS: f64 = 4.0;
 
-/// Returns whether it added gradients or the optimizer's state.
-pub fn complete(draft: &mut Draft, digest: &Digest, oom: &Oom) -> bool {
+/// `is_in_new_step` says that it died in a step unlike the earlier ones. Returns whether it added gradients or the optimizer's state.
+pub fn complete(draft: &mut Draft, digest: &Digest, oom: &Oom, is_in_new_step: bool) -> bool {
     let trains = digest.training_steps > 0;
     let (Some(first_step), Some(&Block { born: last, .. })) =
         (draft.steps.first(), draft.blocks.last())
@@ -24,7 +24,7 @@ pub fn complete(draft: &mut Draft, digest: &Digest, oom: &Oom) -> bool {
         return false;
     };
     let (start, end) = (first_step.start + 1, last + 2 * TICK);
-    if oom.moment.step == Some(0) && oom.moment.phase != Phase::Optimizer {
+    if (oom.moment.step == Some(0) || is_in_new_step) && oom.moment.phase != Phase::Optimizer {
         add_unseen_layers(draft, trains, oom.moment.phase, end);
     }
     if !trains {

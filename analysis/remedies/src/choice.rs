@@ -90,10 +90,13 @@ impl Choice {
     }
 }
 
-/// The remedies that this program can take, and that shrink memory of this role. The mildest come first.
-pub fn suggestions(facts: &Facts, role: Role) -> Vec<Choice> {
+/// The remedies that this program can take, and that shrink memory of one of these roles. Those
+/// with no estimate come first, and then the mildest.
+pub fn suggestions(facts: &Facts, roles: &[Role]) -> Vec<Choice> {
     let mut all = Choice::all(|remedy| remedy.plan.map_or(&[""], |(_, values)| values));
-    all.retain(|choice| choice.remedy().shrinks.contains(&role) && choice.is_advised(facts));
+    all.retain(|it| {
+        it.remedy().shrinks.iter().any(|role| roles.contains(role)) && it.is_advised(facts)
+    });
     all.sort_by_key(|choice| choice.remedy().plan.map(|(cost, _)| cost));
     all.dedup_by_key(|choice| choice.index);
     all

@@ -105,6 +105,17 @@ impl<'a> Facts<'a> {
         self.digest.training_steps > 0
     }
 
+    /// The roles that take a tenth or more at the worst moment.
+    pub fn large_roles(&self) -> Vec<Role> {
+        let Some(moment) = self.digest.devices.first().map(|it| it.worst()) else {
+            return Vec::new();
+        };
+        Role::ALL
+            .into_iter()
+            .filter(|&role| moment.breakdown[role] >= moment.allocated / 10)
+            .collect()
+    }
+
     /// Whether the step that needs the most only evaluates, in a run that trains.
     pub fn is_worst_in_evaluation(&self) -> bool {
         let Some(device) = self.digest.devices.first() else { return false };

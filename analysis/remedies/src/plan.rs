@@ -22,6 +22,8 @@ pub struct Plan {
     pub target: Target,
     /// The report's problems whose fixes the estimate does not count on.
     pub uncounted: Vec<Kind>,
+    /// The run died before it had shown all that it needs.
+    pub died_early: bool,
     pub changes: Vec<Change>,
     /// With the changes. `None` if none were found.
     pub projection: Option<Projection>,
@@ -59,18 +61,22 @@ impl Advisor {
             None => Case::new(digest, device, capacity).falls_short(),
         };
         let findings = whyoom_rules::find(digest, capacity);
-        let mut problems: Vec<Kind> = findings.iter().filter(|it| it.is_problem()).map(|it| it.kind()).collect();
+        let mut problems: Vec<Kind> =
+            findings.iter().filter(|it| it.is_problem()).map(|it| it.kind()).collect();
         let capacity = self.baseline.room(gpu, capacity).filter(|_| falls_short)?.capacity;
-        let found = self.mildest(&question, &problems).map(|found| (Target::ThisGpu, found)).or_else(|| {
-            let mut larger: Vec<_> =
-                GPUS.into_iter().filter(|gpu| gpu.capacity > capacity).collect();
-            larger.sort_by_key(|gpu| gpu.capacity);
-            let on = |name: &str| Question { gpu: Some(name.into()), ..Question::default() };
-            let is_too_small =
-                |name: &str| self.attempt(&self.candidates(&on(name)), &on(name)).is_none();
-            let name = larger.get(larger.partition_point(|gpu| is_too_small(gpu.name)))?.name;
-            Some((Target::LargerGpu(name.into()), self.mildest(&on(name), &problems)?))
-        });
+        let found = self
+            .mildest(&question, &problems)
+            .map(|found| (Target::ThisGpu, found))
+            .or_else(|| {
+                let mut larger: Vec<_> =
+                    GPUS.into_iter().filter(|gpu| gpu.capacity > capacity).collect();
+                larger.sort_by_key(|gpu| gpu.capacity);
+                let on = |name: &str| Question { gpu: Some(name.into()), ..Question::default() };
+                let is_too_small =
+                    |name: &str| self.attempt(&self.candidates(&on(name)), &on(name)).is_none();
+                let name = larger.get(larger.partition_point(|gpu| is_too_small(gpu.name)))?.name;
+                Some((Target::LargerGpu(name.into()), self.mildest(&on(name), &problems)?))
+            });
         let (target, found) =
             found.map_or((Target::NoGpu, None), |(target, it)| (target, Some(it)));
         let facts = Facts {
@@ -86,19 +92,16 @@ impl Advisor {
                 .join(" ");
             Change { choice: choice.clone(), instruction, changes_results }
         };
-        let mut roles = device.worst().breakdown.parts();
-        roles.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
-        let mut unestimated: Vec<_> =
-            roles[..2].iter().flat_map(|it| suggestions(&facts, it.0)).collect();
+        let mut unestimated = suggestions(&facts, &facts.large_roles());
         unestimated.retain(|choice| cost(choice).is_none());
-        unestimated.sort();
-        unestimated.dedup();
-        let is_cured = |kind: Kind| found.iter().flat_map(|it| &it.choices).any(|it| it.cures(kind));
+        let is_cured =
+            |kind: Kind| found.iter().flat_map(|it| &it.choices).any(|it| it.cures(kind));
         problems.retain(|&kind| kind != Kind::DoesNotFit && !is_cured(kind));
         problems.dedup();
         Some(Plan {
             capacity,
             uncounted: problems,
+            died_early: self.baseline.is_lower_bound(),
             target,
             changes: found.iter().flat_map(|it| &it.choices).map(change).collect(),
             projection: found.as_ref().and_then(|it| self.project(it).ok()),
@@ -165,7 +168,8 @@ impl Advisor {
         let fixes = all.iter().filter(|it| is_fix(it)).count();
         let mut best = (fixes..=all.len()).find_map(|count| self.attempt(&all[..count], on))?;
         for choice in best.choices.clone().iter().rev().filter(|it| !is_fix(it)) {
-            let without: Vec<Choice> = best.choices.iter().filter(|it| *it != choice).cloned().collect();
+            let without: Vec<Choice> =
+                best.choices.iter().filter(|it| *it != choice).cloned().collect();
             best = self.attempt(&without, on).unwrap_or(best);
         }
         Some(best)

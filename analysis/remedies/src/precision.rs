@@ -136,8 +136,7 @@ impl Pass<'_> {
                 input.block = copy;
             }
         }
-        if let Some(was) = self.old.result(call).and_then(|it| floating(&self.old.blocks[it]))
-        {
+        if let Some(was) = self.old.result(call).and_then(|it| floating(&self.old.blocks[it])) {
             let now = self.computes_in(call, &inputs).unwrap_or(was);
             self.set_results(call, was, now);
             self.known.types.insert(id, (was, now));

@@ -16,17 +16,25 @@ const SPELLED_OUT: usize = 2;
 
 /// `None` if the plan has nothing for this GPU.
 pub(crate) fn fix_line(plan: &Plan) -> Option<String> {
-    let changes = if plan.target == Target::ThisGpu { &plan.changes } else { &plan.unestimated };
-    match changes.len() {
-        0 => None,
-        1..=SPELLED_OUT => {
-            Some(changes.iter().map(|it| &*it.instruction).collect::<Vec<_>>().join(" "))
-        }
+    let spell_out =
+        |all: &[Change]| all.iter().map(|it| &*it.instruction).collect::<Vec<_>>().join(" ");
+    match plan.changes.len() {
+        _ if plan.target != Target::ThisGpu => None,
+        _ if has_milder_way(plan) => Some(format!(
+            "{} If that is not enough, follow the plan below.",
+            plan.unestimated[0].instruction
+        )),
+        1..=SPELLED_OUT => Some(spell_out(&plan.changes)),
         _ => Some(format!(
             "Use {}. The plan below says how.",
-            list(changes.iter().map(|it| it.choice.label()))
+            list(plan.changes.iter().map(|it| it.choice.label()))
         )),
     }
+}
+
+/// Whether the plan changes results, and a remedy with no estimate may do without that.
+fn has_milder_way(plan: &Plan) -> bool {
+    !plan.unestimated.is_empty() && plan.changes.iter().any(|it| it.changes_results)
 }
 
 fn other_gpu(plan: &Plan) -> Option<&str> {
@@ -76,8 +84,15 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
         out.text(format!("First fix {kinds}, as the report says. That may be enough. This plan does not count on it."));
     }
     if plan.target != Target::ThisGpu {
-        out.text("Only changes whose saving a trace can show were weighed, and with caution, so another may still fit.");
+        out.text(match plan.died_early {
+            true => "The run died before it had shown all that it needs, so this trace cannot tell what would fit. Rehearse it on a larger GPU to see that, or let `whyoom fit` try batch sizes.",
+            false => "Only changes whose saving a trace can show were weighed, so another may still fit.",
+        });
+    }
+    if !plan.unestimated.is_empty() {
+        out.text("Worth trying first, although a trace cannot show the saving:");
         out.bullets(bullets(&plan.unestimated));
+        out.text(if plan.target == Target::ThisGpu { "Or else:" } else { "" });
     }
     let Some(projection) = &plan.projection else { return out };
     if let Some(gpu) = other_gpu(plan) {
@@ -90,7 +105,7 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
     let [low, high] = projection.peak_allocated_range.map(size);
     let peak = match projection.is_lower_bound {
         true => format!(
-            "The run died before its largest step had ended. The peak would be at least {low}, and by a cautious guess at the rest, {high}."
+            "The run died before its largest step had ended. The peak would be at least {low}, and about {high} by a guess at the rest of that step."
         ),
         false => format!(
             "The peak would be about {} ({low} to {high}).",
@@ -101,10 +116,6 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
         "{peak} This has not been tried. Make the changes, and check them with no GPU: {}",
         code(&command(digest, plan))
     ));
-    if plan.target == Target::ThisGpu && !plan.unestimated.is_empty() {
-        out.text("These may do instead, but a trace cannot show what they would save:");
-        out.bullets(bullets(&plan.unestimated));
-    }
     out
 }
 
@@ -113,7 +124,7 @@ pub(crate) fn json(digest: &Digest, plan: &Plan) -> Value {
     let projection = plan.projection.as_ref();
     let fit = projection.filter(|_| plan.target == Target::ThisGpu).map(|it| it.fit);
     json!({
-        "fits": fit.map_or(Some(false), Fit::as_bool),
+        "fits": fit.map_or((!plan.died_early).then_some(false), Fit::as_bool),
         "verdict": fit.map(whatif::verdict),
         "is_estimate": true,
         "smallest_gpu": other_gpu(plan),
@@ -123,7 +134,7 @@ pub(crate) fn json(digest: &Digest, plan: &Plan) -> Value {
         "batch_size": projection.and_then(|it| it.batch_size),
         "peak_allocated": projection.map(|it| it.peak_allocated),
         "peak_allocated_range": projection.map(|it| it.peak_allocated_range),
-        "is_guessed": projection.is_some_and(|it| it.is_lower_bound),
+        "is_guessed": plan.died_early,
         "command": projection.map(|_| command(digest, plan)),
     })
 }

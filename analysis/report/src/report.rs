@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use whyoom_model::digest::{DeviceDigest, Digest, Evidence, Usage};
-use whyoom_remedies::{Change, Plan};
+use whyoom_remedies::{Change, Plan, Target};
 use whyoom_rules::{Case, Kind, Severity};
 use whyoom_trace::{Omission, Origin, limits};
 
@@ -95,14 +95,20 @@ impl Report {
     /// A finding that the run does not fit, or fails to find a block, takes its Fix line from the plan.
     /// Another's Fix line says so if the plan needs more than that fix.
     pub fn add_plan(&mut self, plan: Option<Plan>) {
-        let problem_count = self.findings.iter().filter(|it| it.severity == Severity::Problem).count();
+        let problem_count =
+            self.findings.iter().filter(|it| it.severity == Severity::Problem).count();
         let problems = self.findings.iter_mut().filter(|it| it.severity == Severity::Problem);
         for (finding, plan) in problems.zip(plan.iter().cycle()) {
             let cures = |change: &Change| change.choice.cures(finding.kind);
-            if finding.follows_plan {
-                finding.fix = plan::fix_line(plan).unwrap_or(std::mem::take(&mut finding.fix));
-            } else if plan.changes.iter().any(cures) && plan.changes.len() > problem_count {
-                finding.fix += " That alone may not be enough: see the plan below.";
+            let has_more = plan.changes.iter().any(cures) && plan.changes.len() > problem_count;
+            let needs_more = has_more
+                || (plan.died_early
+                    && plan.target != Target::ThisGpu
+                    && finding.kind != Kind::DoesNotFit);
+            if let Some(fix) = plan::fix_line(plan).filter(|_| finding.follows_plan) {
+                finding.fix = fix;
+            } else if needs_more {
+                finding.fix += " That alone may not be enough: see the end of this report.";
             }
         }
         self.plan = plan;

@@ -63,16 +63,16 @@ fn next_step(projection: &Projection) -> Option<String> {
 
 pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'static str, String)> {
     let [low, high] = projection.peak_allocated_range;
-    let mut lines = vec![(
-        "Allocated",
-        format!(
-            "{} ({} to {}), in {}",
-            size(projection.peak_allocated),
-            size(low),
-            size(high),
-            words::phase(projection.phase)
-        ),
-    )];
+    let range = match projection.is_lower_bound && projection.fit == Fit::TooWide {
+        true => "or much more".into(),
+        false => format!("{} to {}", size(low), size(high)),
+    };
+    let allocated = format!(
+        "{} ({range}), in {}",
+        size(projection.peak_allocated),
+        words::phase(projection.phase)
+    );
+    let mut lines = vec![("Allocated", allocated)];
     if !projection.device.is_host() {
         lines.push((
             "Reserved",
@@ -84,7 +84,7 @@ pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'stati
     lines.extend(advice.map(|advice| {
         let largest = match (advice.largest_batch_size, projection.room, projection.batch_size) {
             (Some(largest), ..) if projection.is_lower_bound => {
-                format!("{}, by a cautious guess", number(largest))
+                format!("{}, by a guess at the rest of the step", number(largest))
             }
             (Some(largest), ..) if projection.fit == Fit::TooWide => {
                 format!("at least {}", number(largest))
@@ -96,6 +96,7 @@ pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'stati
                 "unknown: this file does not show what grows with the batch".into()
             }
             _ if advice.is_unbounded => "any: nothing here grows with the batch".into(),
+            _ if projection.is_lower_bound => "unknown: `whyoom fit` finds it by trying".into(),
             _ => "none: not even batch size 1 is known to fit".into(),
         };
         ("Largest batch", largest)

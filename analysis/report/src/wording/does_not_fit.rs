@@ -112,14 +112,10 @@ fn special_fix(case: Case, shortfall: Shortfall) -> Option<&'static str> {
 fn suggested_fix(case: Case, shortfall: Shortfall) -> String {
     const MOST: usize = 2;
     let facts = Facts::of(case.digest);
-    let roles: &[Role] = match shortfall.main_role {
-        Role::Parameters | Role::Gradients | Role::OptimizerState => {
-            &[Role::OptimizerState, Role::Parameters]
-        }
-        ref role => std::slice::from_ref(role),
+    let all = match shortfall.floor {
+        Some(_) => suggestions(&facts, &[Role::OptimizerState, Role::Parameters]),
+        None => suggestions(&facts, &facts.large_roles()),
     };
-    let mut all: Vec<_> = roles.iter().flat_map(|&role| suggestions(&facts, role)).collect();
-    all.dedup();
     let words: Vec<String> = all.iter().take(MOST).map(|choice| choice.words(&facts)).collect();
     let opening = if shortfall.floor.is_some() { "No batch size fits. " } else { "" };
     match words.is_empty() {
