@@ -215,3 +215,12 @@ def test_settings_outlast_other_views_and_a_link_keeps_them(page, show, leaky, a
     page.goto(link)
     expect(view.get_by_label("GPU", exact=True).locator(":checked")).to_have_text("T4")
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+
+
+def test_a_released_link_chooses_its_remedy_by_a_label_and_is_rewritten_with_the_id(page, address):
+    capsule = (TESTS / "fixtures/v2/link.url").read_text().strip().partition("#")[2]
+    page.goto(f"{address}#{capsule}&view=whatif&with=fix%20graph-retained&with=plain%20SGD")
+    for label in ("the fix of graph-retained", "the optimizer sgd"):
+        expect(page.locator(".lever", has_text=label).get_by_role("checkbox")).to_be_checked()
+    expect(page.locator("#projection h3")).to_contain_text("and fits in")
+    expect(page).to_have_url(re.compile("with=fix%3Dgraph-retained&with=optimizer%3Dsgd$"))

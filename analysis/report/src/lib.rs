@@ -1,4 +1,4 @@
-//! All of whyoom's English and JSON, and the forms in which a trace is shared.
+//! whyoom's sentences about a run, its JSON, and the forms in which a trace is shared.
 //!
 //! Nothing here touches a file, a clock or the DOM, so the terminal and the page run the same code.
 

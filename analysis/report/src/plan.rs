@@ -92,7 +92,9 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
     if !plan.unestimated.is_empty() {
         out.text("Worth trying first, although a trace cannot show the saving:");
         out.bullets(bullets(&plan.unestimated));
-        out.text(if plan.target == Target::ThisGpu { "Or else:" } else { "" });
+        if plan.target == Target::ThisGpu {
+            out.text("Or else:");
+        }
     }
     let Some(projection) = &plan.projection else { return out };
     if let Some(gpu) = other_gpu(plan) {
