@@ -111,7 +111,7 @@ def test_state_that_is_still_to_come_rules_out_any_batch(dies, write, trace):
         optimizer.step()
     """
     (finding,) = problems(dies(source.format(12000), mb=1000))
-    assert finding["fix"].startswith("No batch size fits.")
+    assert "no batch size fits." in finding["summary"] and "adam8bit" in finding["fix"]
     rerun = run(write(source.format(1)), trace=trace, cuda={}).report()
     assert finding["bytes"] == pytest.approx(device(rerun, "cuda:0")["peak_allocated"], rel=0.01)
 
@@ -151,7 +151,7 @@ def test_the_trainers_predictions_get_the_trainers_setting(dies, tmp_path):
     )
     (finding,) = problems(report)
     assert (
-        finding["kind"] == "tensors-accumulated" and "`eval_accumulation_steps`" in finding["fix"]
+        finding["kind"] == "tensors-accumulated" and "`eval_accumulation_steps=1`" in finding["fix"]
     )
 
 

@@ -43,7 +43,7 @@ def changes(trace, capacity):
     ("norm", "loss", "changing"),
     [
         ("nn.GroupNorm(2, 4)", "out.sum()", []),
-        ("nn.BatchNorm2d(4)", "out.sum()", ["checkpoint", "accumulate"]),
+        ("nn.BatchNorm2d(4)", "out.sum()", ["accumulate", "checkpoint"]),
         ("nn.GroupNorm(2, 4)", CONTRASTIVE, ["accumulate"]),
         ("nn.GroupNorm(2, 4)", DICE, ["accumulate"]),
         ("nn.GroupNorm(2, 4)", "(out.T @ out).pow(2).sum()", ["accumulate"]),

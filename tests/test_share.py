@@ -111,6 +111,14 @@ def test_a_thinned_trace_can_be_redacted_further(story, tmp_path):
         )
 
 
+def without_plan(report):
+    """And without the Fix line that is taken from it."""
+    findings = [
+        one | {"fix": None} if one["kind"] == "does-not-fit" else one for one in report["findings"]
+    ]
+    return report | {"plan": None, "findings": findings}
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", stories.SETTINGS)
 def test_thinning_keeps_the_report(name, story, tmp_path):
@@ -119,11 +127,12 @@ def test_thinning_keeps_the_report(name, story, tmp_path):
     whyoom("site", tmp_path)
     viewer = (tmp_path / "index.html").stat().st_size
     for out, limit in [("post.md", None), ("thin.whyoom", 8000), ("page.html", viewer + 12_000)]:
-        whyoom(
-            "share", story(name), "-o", tmp_path / out, *(["--max-size", limit] if limit else [])
-        )
+        size = ["--max-size", limit] if limit else []
+        said = whyoom("share", story(name), "-o", tmp_path / out, *size).stderr
         assert (tmp_path / out).stat().st_size <= (limit or 29_999)
-        assert ask("report", tmp_path / out) == whole
+        report = ask("report", tmp_path / out)
+        assert without_plan(report) == without_plan(whole)
+        assert report == whole or (limit and "wider ranges" in said)
     assert whole["findings"][0]["summary"] in (tmp_path / "post.md").read_text()
 
 

@@ -7,7 +7,7 @@ import zipfile
 
 import browsers
 import pytest
-from harness import PROGRAMS, ask, run, whyoom
+from harness import PROGRAMS, TESTS, ask, run, whyoom
 from playwright.sync_api import expect
 
 LAPTOP, PHONE = {"width": 1366, "height": 650}, {"width": 390, "height": 720}
@@ -218,7 +218,7 @@ def test_settings_outlast_other_views_and_a_link_keeps_them(page, show, leaky, a
 
 
 def test_a_released_link_chooses_its_remedy_by_a_label_and_is_rewritten_with_the_id(page, address):
-    capsule = (TESTS / "fixtures/v2/link.url").read_text().strip().partition("#")[2]
+    capsule = (TESTS / "fixtures/v2/link.url").read_text().partition("#")[2].partition("&")[0]
     page.goto(f"{address}#{capsule}&view=whatif&with=fix%20graph-retained&with=plain%20SGD")
     for label in ("the fix of graph-retained", "the optimizer sgd"):
         expect(page.locator(".lever", has_text=label).get_by_role("checkbox")).to_be_checked()

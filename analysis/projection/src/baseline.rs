@@ -15,8 +15,8 @@ use crate::{
     blocks::{self, Extent, Recording},
     calls, corrections, gpus, inferred_calls,
     replay::{replay, sizes},
-    scaling::{self, Bound},
-    steps,
+    scaling::Bound,
+    shapes, steps,
     stored::{self, Snapshot},
     traits::Trait,
     unfinished,
@@ -55,7 +55,7 @@ fn snapshot(run: &Run, index: usize, batch: Option<u64>) -> Result<Snapshot, Ref
         let is_rescaled = stored.draft.batch != batch;
         steps::find_batches(&mut stored.draft, batch, trains);
         if is_rescaled {
-            scaling::from_shapes(&mut stored.draft, digest);
+            shapes::set_scalings(&mut stored.draft, digest);
             corrections::follow_dataflow(&mut stored.draft);
             stored.compared_with.clear();
         }
@@ -66,7 +66,7 @@ fn snapshot(run: &Run, index: usize, batch: Option<u64>) -> Result<Snapshot, Ref
     let Recording { mut draft, ids, segment_addresses, extent } =
         blocks::read(run, device, &blocks::windows(run, life))?;
     steps::find_batches(&mut draft, batch, trains);
-    scaling::from_shapes(&mut draft, digest);
+    shapes::set_scalings(&mut draft, digest);
     calls::add_recorded(&mut draft, run, &ids);
     calls::repeat_recorded(&mut draft);
     corrections::follow_dataflow(&mut draft);
@@ -145,7 +145,7 @@ impl Baseline {
             }
         }
         inferred_calls::add_forward(&mut draft);
-        scaling::pin_other_batches(&mut draft);
+        shapes::pin_other_batches(&mut draft);
         let oom = device.oom.as_ref().filter(|oom| oom.ended_the_work());
         let has_added_state = oom.is_some_and(|oom| {
             unfinished::complete(&mut draft, &run.digest, oom, died_in_unusual_step(device))

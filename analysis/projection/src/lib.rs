@@ -16,6 +16,7 @@ mod replay;
 mod scaling;
 mod scenario;
 pub mod search;
+mod shapes;
 mod steps;
 mod stored;
 mod traits;

@@ -7,7 +7,6 @@ use whyoom_remedies::{Change, Plan, Target};
 
 use crate::{
     document::Document,
-    whatif,
     words::{self, code, list, size},
 };
 
@@ -35,6 +34,16 @@ pub(crate) fn fix_line(plan: &Plan) -> Option<String> {
 /// Whether the plan changes results, and a remedy with no estimate may do without that.
 fn has_milder_way(plan: &Plan) -> bool {
     !plan.unestimated.is_empty() && plan.changes.iter().any(|it| it.changes_results)
+}
+
+/// As JSON spells it.
+pub(crate) fn verdict(fit: Fit) -> &'static str {
+    match fit {
+        Fit::Yes => "fits",
+        Fit::No(_) => "does-not-fit",
+        Fit::TooClose => "too-close",
+        Fit::TooWide | Fit::Unfinished | Fit::NoCapacity => "unknown",
+    }
 }
 
 fn other_gpu(plan: &Plan) -> Option<&str> {
@@ -79,9 +88,11 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
         Target::ThisGpu => format!("A plan to try for {capacity}"),
         _ => format!("No plan was found for {capacity}"),
     });
-    if !plan.uncounted.is_empty() {
+    if !plan.uncounted.is_empty() && plan.projection.is_some() {
         let kinds = list(plan.uncounted.iter().map(|&kind| words::kind(kind)));
-        out.text(format!("First fix {kinds}, as the report says. That may be enough. This plan does not count on it."));
+        out.text(format!(
+            "First fix {kinds}, as the report says. This plan does not count on what that saves."
+        ));
     }
     if plan.target != Target::ThisGpu {
         out.text(match plan.died_early {
@@ -127,7 +138,7 @@ pub(crate) fn json(digest: &Digest, plan: &Plan) -> Value {
     let fit = projection.filter(|_| plan.target == Target::ThisGpu).map(|it| it.fit);
     json!({
         "fits": fit.map_or((!plan.died_early).then_some(false), Fit::as_bool),
-        "verdict": fit.map(whatif::verdict),
+        "verdict": fit.map(verdict),
         "is_estimate": true,
         "smallest_gpu": other_gpu(plan),
         "changes": plan.changes.iter().map(change).collect::<Value>(),

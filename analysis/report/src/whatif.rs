@@ -30,16 +30,6 @@ pub fn headline(projection: &Projection) -> String {
     }
 }
 
-/// As JSON spells it.
-pub(crate) fn verdict(fit: Fit) -> &'static str {
-    match fit {
-        Fit::Yes => "fits",
-        Fit::No(_) => "does-not-fit",
-        Fit::TooClose => "too-close",
-        Fit::TooWide | Fit::Unfinished | Fit::NoCapacity => "unknown",
-    }
-}
-
 /// What would give a verdict, where there is none.
 fn next_step(projection: &Projection) -> Option<String> {
     let second_run = projection.assumptions.iter().find_map(|it| match *it {
@@ -207,7 +197,7 @@ pub fn render(
             "capacity": projection.room.map(|room| room.capacity),
             "outside": projection.room.map_or(0, |room| room.outside),
             "fits": projection.fit.as_bool(),
-            "verdict": verdict(projection.fit),
+            "verdict": plan::verdict(projection.fit),
             "to_be_sure": next_step(projection),
             "largest_batch_size": advice.largest_batch_size,
             "accumulation": advice.accumulation.map(|(batch, steps)| json!({ "batch_size": batch, "steps": steps })),

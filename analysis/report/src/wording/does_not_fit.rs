@@ -79,7 +79,7 @@ fn still_to_come(case: Case, shortfall: Shortfall) -> Option<String> {
         .map(|bytes| format!("{} of {}'s state", size(bytes), code(&to_come.optimizer)));
     let parts: Vec<String> = gradients.into_iter().chain(state).collect();
     let floor = shortfall.floor.map_or(String::new(), |floor| {
-        format!(" So training needs {} before any activation.", size(floor))
+        format!(" So training needs {} before any activation, and no batch size fits.", size(floor))
     });
     (!parts.is_empty()).then(|| {
         format!(" Still to come before the first optimizer step ends: {}.{floor}", list(parts))
@@ -117,10 +117,9 @@ fn suggested_fix(case: Case, shortfall: Shortfall) -> String {
         None => suggestions(&facts, &facts.large_roles()),
     };
     let words: Vec<String> = all.iter().take(MOST).map(|choice| choice.words(&facts)).collect();
-    let opening = if shortfall.floor.is_some() { "No batch size fits. " } else { "" };
     match words.is_empty() {
-        true => format!("{opening}Use a smaller model or smaller inputs, or a larger GPU."),
-        false => format!("{opening}{}", words.join(" ")),
+        true => "Use a smaller model or smaller inputs, or a larger GPU.".into(),
+        false => words.join(" "),
     }
 }
 
