@@ -43,7 +43,10 @@ pub fn of(
         (unknown > projection.peak_allocated / 100).then_some(UnknownMemory(unknown)),
         Some(RecordedBatch(baseline.batch)),
         (!baseline.compared_with.is_empty()).then(|| ComparedWith(baseline.compared_with.clone())),
-        (workload.batch + 1..).find(is_odd_prime).filter(|_| is_ambiguous).map(AmbiguousUntil),
+        is_ambiguous
+            .then(|| (workload.batch.min(1 << 32) + 1..).find(is_odd_prime))
+            .flatten()
+            .map(AmbiguousUntil),
         (digest.axes.length_varies || inputs_vary).then_some(InputsVary),
         baseline.extent.lacks_trials.then_some(TrialsLeftOut),
         workload.model.has_pools.then_some(PoolsShare),

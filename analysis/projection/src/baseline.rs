@@ -237,6 +237,10 @@ impl Baseline {
     /// The same, if the run did so within this much room.
     pub fn batch_that_fitted(&self, room: u64) -> Option<u64> {
         let used = self.room_had()?.min(self.device().peak_reserved);
-        self.largest_batch_run().filter(|_| used <= room)
+        // An error that was caught, or that came in evaluation, may belong to any training batch.
+        let last = self.workload.steps.last().filter(|_| self.fatal_oom().is_some());
+        let is_explained =
+            self.device().oom.is_none() || last.is_some_and(|step| !step.keeps_batch);
+        self.largest_batch_run().filter(|_| used <= room && is_explained)
     }
 }

@@ -8,6 +8,7 @@ use whyoom_semantics::Operator;
 use whyoom_trace::{self as trace, Phase, View};
 
 use crate::{
+    blocks::MOST_BLOCKS,
     traits::{self, PLACE, Trait, Traits},
     workload::{Block, BlockId, Call, CallId, Draft, Input, Origin, TICK, product},
 };
@@ -15,6 +16,9 @@ use crate::{
 /// A step counts as recorded if its calls made this share of its tensors. The recorder starts on a
 /// new kind of step only after its first allocation.
 const RECORDED_SHARE: f64 = 0.9;
+
+/// Of one call's inputs, and of its results. It bounds the work, and only a long `cat` has more.
+pub const MOST_TENSORS: usize = 64;
 
 /// A view of a block.
 pub fn input(draft: &Draft, block: BlockId, dims: Rc<[u64]>, was_cast: bool) -> Input {
@@ -25,6 +29,9 @@ pub fn input(draft: &Draft, block: BlockId, dims: Rc<[u64]>, was_cast: bool) -> 
 /// Adds a call after the others. `traits` are its operator's. The rest of its origin is that of
 /// the blocks that it made, or else of the call before it.
 pub fn append(draft: &mut Draft, traits: Traits, mut call: Call) -> Option<CallId> {
+    (draft.calls.len() < MOST_BLOCKS).then_some(())?;
+    call.inputs.truncate(MOST_TENSORS);
+    call.made.truncate(MOST_TENSORS);
     let (last_made, previous) = (call.made.last().map(|&id| &draft.blocks[id]), draft.calls.last());
     let mut origin = last_made.map(|block| block.origin).or(previous.map(|call| call.origin))?;
     call.end = last_made.map_or_else(|| Some(previous?.end + 1), |it| Some(it.born + TICK / 2))?;
@@ -141,6 +148,9 @@ pub fn repeat_recorded(draft: &mut Draft) {
         if let Some(model) =
             is_recorded.then_some(step).or_else(|| models.get(&kinds(draft, tensors)).copied())
         {
+            if draft.calls.len() >= MOST_BLOCKS {
+                break;
+            }
             repeat(draft, &calls[model], &steps[model].0, tensors);
         }
     }

@@ -17,21 +17,26 @@ const RECENT: usize = 64;
 
 /// Adds the forward calls of each step that has none.
 pub fn add_forward(draft: &mut Draft) {
+    // By their first dimension. Layers are taken to run in the order of their making.
+    let mut weights: FxHashMap<u64, Vec<BlockId>> = FxHashMap::default();
+    for (id, weight) in draft.weights().filter(|(_, it)| it.dims().len() > 1) {
+        weights.entry(weight.dims()[0]).or_default().push(id);
+    }
     for (step, (tensors, is_recorded)) in tensors_by_step(draft).into_iter().enumerate() {
         if !is_recorded {
-            add_chain(draft, step, &tensors);
+            add_chain(draft, step, &tensors, &weights);
         }
     }
 }
 
 /// Makes a call of each of a step's `tensors` that is a forward pass's result.
-fn add_chain(draft: &mut Draft, step: usize, tensors: &[BlockId]) {
-    // By their first dimension, the last first. Layers are taken to run in the order of their making.
-    let mut weights: FxHashMap<u64, Vec<BlockId>> = FxHashMap::default();
-    for (id, weight) in draft.weights().filter(|(_, it)| it.dims().len() > 1) {
-        weights.entry(weight.dims()[0]).or_default().push(id);
-    }
-    weights.values_mut().for_each(|ids| ids.reverse());
+fn add_chain(
+    draft: &mut Draft,
+    step: usize,
+    tensors: &[BlockId],
+    weights: &FxHashMap<u64, Vec<BlockId>>,
+) {
+    let mut unused = FxHashMap::default();
     let mut results: Vec<BlockId> = Vec::new();
     for &id in tensors {
         let block = draft.blocks[id].clone();
@@ -49,7 +54,9 @@ fn add_chain(draft: &mut Draft, step: usize, tensors: &[BlockId]) {
             results.pop();
         }
         let width = block.dims().get(1).filter(|_| is_layer);
-        let weight = width.and_then(|width| weights.get_mut(width)?.pop());
+        let weight = width.and_then(|width| {
+            unused.entry(*width).or_insert(weights.get(width)?.iter()).next().copied()
+        });
         // A linear layer's input is as wide as its weight says.
         let elements = weight
             .filter(|_| block.is(Trait::IsLinear))

@@ -1,6 +1,6 @@
 //! What is known of the model from its parameters' names and shapes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use whyoom_model::{catalog::up_to_index, facts, run::Run};
@@ -11,10 +11,8 @@ use whyoom_trace::{BlockId, SiteId};
 pub struct Model {
     /// Each different shape of a parameter.
     pub shapes: Vec<Vec<u64>>,
-    /// Elements: of all parameters, of the largest numbered layer, and outside all such layers.
-    pub elements: u64,
-    pub largest_layer: u64,
-    pub outside_layers: u64,
+    /// Counts of elements that only version 1 has.
+    unused: [u64; 3],
     /// How many modules have parameters, and how many of them were called, outside the last layer.
     pub modules: u64,
     pub modules_reached: u64,
@@ -49,14 +47,9 @@ impl Model {
         let has_called = catalog.parameters().any(|tensor| roots.contains(root(&tensor.name)));
         let parameters =
             catalog.parameters().filter(|tensor| !has_called || roots.contains(root(&tensor.name)));
-        let (mut names, mut modules) = (BTreeSet::new(), BTreeSet::new());
-        let mut layers: BTreeMap<Option<&str>, u64> = BTreeMap::new();
-        for tensor in parameters.filter(|tensor| names.insert(&*tensor.name)) {
-            let elements = tensor.dims.iter().fold(1u64, |all, &dim| all.saturating_mul(dim));
-            let layer = layers.entry(up_to_index(&tensor.name)).or_default();
-            *layer = layer.saturating_add(elements);
-            modules.insert(tensor.name.rsplit_once('.').map_or("", |(module, _)| module));
-        }
+        let modules: BTreeSet<&str> = parameters
+            .map(|it| it.name.rsplit_once('.').map_or("", |(module, _)| module))
+            .collect();
         // The last layer may be unfinished, so it counts only if it is the first.
         let mut called_layers = calls.iter().filter_map(|name| up_to_index(name));
         let last = calls
@@ -71,9 +64,7 @@ impl Model {
         let shapes: BTreeSet<&Vec<u64>> = catalog.parameters().map(|tensor| &tensor.dims).collect();
         Model {
             shapes: shapes.into_iter().cloned().collect(),
-            elements: layers.values().fold(0, |all, &one| all.saturating_add(one)),
-            outside_layers: layers.remove(&None).unwrap_or(0),
-            largest_layer: layers.into_values().max().unwrap_or(0),
+            unused: [0; 3],
             modules: modules.len() as u64,
             modules_reached: modules.intersection(&done).count() as u64,
             has_loader: facts!(catalog, BatchSize).next().is_some(),

@@ -5,6 +5,8 @@
 //!
 //! Postcard is not self-describing, so any change to these structs needs a new [`VERSION`].
 
+use std::rc::Rc;
+
 use serde::{Deserialize, Serialize};
 use whyoom_model::digest::Role;
 use whyoom_trace::{Error, Fact, Phase, Result, Shape, Trace, limits};
@@ -273,7 +275,9 @@ fn from_version_2(bytes: &[u8]) -> Option<Snapshot> {
     let mut snapshot = unpack_blocks(blocks)?;
     let is_sound =
         |(dims, share, _): &(Vec<u64>, f64, bool)| are_sound(dims) && (0.0..1e18).contains(share);
-    calls.views.new.iter().all(is_sound).then_some(())?;
+    (calls.views.new.iter().all(is_sound) && calls.views.places.len() <= 2 * MOST_BLOCKS)
+        .then_some(())?;
+    let all_dims: Vec<Rc<[u64]>> = calls.views.new.iter().map(|it| it.0[..].into()).collect();
     let (draft, mut cursors) = (&mut snapshot.draft, Cursors::default());
     let (mut views, mut codes) = (calls.views.indexes()?.into_iter(), calls.indexes.into_iter());
     for kind in calls.kinds.indexes()? {
@@ -284,10 +288,11 @@ fn from_version_2(bytes: &[u8]) -> Option<Snapshot> {
             call.made.push(next(draft.blocks.len())?);
         }
         for _ in 0..inputs {
-            let (ref dims, share, was_cast) = calls.views.new[views.next()?];
+            let view = views.next()?;
+            let (_, share, was_cast) = calls.views.new[view];
             call.inputs.push(Input {
                 block: next(draft.blocks.len())?,
-                dims: dims[..].into(),
+                dims: all_dims[view].clone(),
                 share,
                 was_cast,
             });
@@ -306,7 +311,7 @@ fn unpack_blocks(stored: Blocks) -> Option<Snapshot> {
     let (kinds, shapes, births) =
         (stored.kinds.indexes()?, stored.shapes.indexes()?, times(&stored.births)?);
     let dims = stored.shapes.new.iter().filter_map(|shape| shape.dims.as_ref());
-    let is_sound = births.len() <= MOST_BLOCKS
+    let is_sound = births.len().max(stored.step_starts.len()) <= MOST_BLOCKS
         && births.first() != Some(&0)
         && [kinds.len(), shapes.len(), stored.parts.len(), stored.deaths.len()]
             == [births.len(); 4]

@@ -354,7 +354,10 @@ impl Draft {
 /// A backward node frees what it saved once all of its calls have run. A sum or a join is what a
 /// module hands to its layers, and its variable lasts until that part of the model returns.
 fn end_with_readers(block: &mut Block, readers: &[CallId], calls: &[Call]) {
-    let last = readers.last().map(|&id| &calls[id..]).unwrap_or_default();
+    /// Bounds the work. No node or layer has more calls.
+    const LONGEST: usize = 512;
+    let last =
+        readers.last().map(|&id| &calls[id..calls.len().min(id + LONGEST)]).unwrap_or_default();
     let is_same_node = |a: &Call, b: &Call| a.forward.is_some() && a.forward == b.forward;
     let is_same_part = |a: &Call, b: &Call| {
         a.is_forward()

@@ -10,7 +10,7 @@ use whyoom_projection::{
 use crate::{
     choice::Choice,
     each::{accumulate, input_size},
-    facts::{Facts, SHAPES},
+    facts::Facts,
     remedy::Results,
 };
 
@@ -55,11 +55,18 @@ pub struct Contexts {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
-    pub choice: Choice,
-    pub changes_results: bool,
+    pub change: Change,
     /// The bytes that it would save and the peak then, if that is over 1% and it is not chosen yet.
     /// For a setting of the allocator's, the saving is of reserved memory.
     pub saving: Option<(u64, u64)>,
+}
+
+/// A choice, as it is told to this program's user.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    pub choice: Choice,
+    pub instruction: String,
+    pub changes_results: bool,
 }
 
 pub struct Advisor {
@@ -78,7 +85,7 @@ impl Advisor {
             gpu: question.gpu.as_deref(),
             chosen: question.choices.iter().map(|it| (it.remedy().id, it.value())).collect(),
             run: Some(&self.baseline.run),
-            ..Facts::of(&self.baseline.run.digest)
+            ..Facts::of(&self.baseline.run.digest, self.baseline.device())
         }
     }
 
@@ -112,7 +119,7 @@ impl Advisor {
         if draft.blocks == before.blocks && draft.allocator == before.allocator {
             return Ok(before);
         }
-        let further = self.dataflow_error().filter(|_| follows_dataflow(choice)).map(|it| it.0);
+        let further = self.dataflow_error().filter(|_| estimate.follows_dataflow).map(|it| it.0);
         draft.errors.push(estimate.error);
         draft.errors.extend(further.filter(|error| !before.errors.contains(error)));
         Ok(Rc::new(draft.finish()))
@@ -123,9 +130,12 @@ impl Advisor {
         &self,
         question: &Question,
     ) -> Result<(Scenario<'_>, Vec<Choice>), Refusal> {
-        let (facts, mut choices) = (self.facts(question), question.choices.clone());
+        let (facts, mut choices) = (self.facts(question), Vec::<Choice>::new());
+        for choice in &question.choices {
+            choices.retain(|earlier| !choice.replaces(earlier));
+            choices.push(choice.clone());
+        }
         choices.sort();
-        choices.dedup();
         let (mut applied, mut workload) =
             (self.applied.borrow_mut(), self.baseline.workload.clone());
         let mut effective = Vec::new();
@@ -157,7 +167,7 @@ impl Advisor {
             let (label, error) =
                 (choice.label(), choice.remedy().estimate.as_ref().map(|it| it.error));
             if !effective.contains(choice) {
-                notes.push(format!("\"{label}\" changes nothing here: the run has nothing for it to act on, or uses it already."));
+                notes.push(format!("\"{label}\" changes nothing here: the run has nothing for it to act on, uses it already, or another choice replaces it."));
                 continue;
             }
             let unmet = choice.remedy().unmet(&facts, choice.value());
@@ -171,23 +181,27 @@ impl Advisor {
                 }),
             );
         }
-        let reason =
-            self.dataflow_error().filter(|_| question.choices.iter().any(follows_dataflow));
+        let reason = self.dataflow_error().filter(|_| {
+            question
+                .choices
+                .iter()
+                .any(|it| it.remedy().estimate.as_ref().is_some_and(|it| it.follows_dataflow))
+        });
         notes.extend(reason.map(|it| it.1.into()));
         projection.assumptions.splice(0..0, notes.into_iter().map(Assumption::OfRemedy));
         Ok(projection)
     }
 
-    /// Whether a choice changes this program's results, and how, if there is something to say of that.
-    pub(crate) fn effect(&self, choice: &Choice, facts: &Facts) -> (bool, Option<&'static str>) {
-        match choice.remedy().results {
-            Results::Same => (false, None),
-            Results::Changed => (true, None),
-            Results::ChangedIf(_, how) => {
-                let how = how(&self.baseline.workload, facts);
-                (how.is_some(), how)
-            }
-        }
+    pub(crate) fn change(&self, choice: &Choice, facts: &Facts) -> Change {
+        let (results, mut instruction) = (&choice.remedy().results, choice.words(facts));
+        let how = if let Results::ChangedIf(_, how) = results {
+            how(&self.baseline.workload, facts)
+        } else {
+            None
+        };
+        instruction.extend(how.map(|how| format!(" {how}")));
+        let changes_results = how.is_some() || matches!(results, Results::Changed);
+        Change { choice: choice.clone(), instruction, changes_results }
     }
 
     pub fn advise(&self, question: &Question) -> Result<Advice, Refusal> {
@@ -283,20 +297,12 @@ impl Advisor {
             };
             let saving = (saves > before.allocated / 100).then_some((saves, after.allocated));
             let is_listed = effective.contains(&choice) || question.choices.contains(&choice);
-            is_listed.then(|| Offer {
-                changes_results: self.effect(&choice, &facts).0,
-                choice,
-                saving,
-            })
+            is_listed.then(|| Offer { change: self.change(&choice, &facts), saving })
         };
         let mut offers: Vec<Offer> = choices.into_iter().filter_map(offer).collect();
         offers.sort_by_key(|offer| std::cmp::Reverse(offer.saving.map(|it| it.0)));
         offers
     }
-}
-
-fn follows_dataflow(choice: &Choice) -> bool {
-    choice.remedy().needs.iter().any(|need| need.text == SHAPES.text)
 }
 
 fn with(question: &Question, id: &str, value: &str) -> Option<Question> {

@@ -77,6 +77,11 @@ impl Choice {
         self.remedy().label.replace("{}", &self.value)
     }
 
+    /// Whether choosing this undoes an earlier choice.
+    pub fn replaces(&self, earlier: &Choice) -> bool {
+        self == earlier || (self.index == earlier.index && !self.remedy().takes_several)
+    }
+
     pub fn cures(&self, kind: Kind) -> bool {
         (self.remedy().cures)(kind, &self.value)
     }

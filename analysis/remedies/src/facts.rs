@@ -1,12 +1,13 @@
 //! What remedies may know of a run, and the conditions that several of them share.
 
 use whyoom_model::{
-    digest::{Digest, Place, Role},
+    digest::{DeviceDigest, Digest, Place, Role},
     run::Run,
 };
 use whyoom_projection::gpus;
+use whyoom_rules::Case;
 use whyoom_semantics::{Framework, Frameworks};
-use whyoom_trace::{Capability, Device, Dtype, Feature};
+use whyoom_trace::{Capability, Dtype, Feature};
 
 /// Ampere. An earlier card emulates bfloat16, and attention then loses its fused kernels.
 const FIRST_WITH_BFLOAT16: u32 = 8;
@@ -16,8 +17,8 @@ pub struct Facts<'a> {
     pub digest: &'a Digest,
     /// Those of the whole run, or of the line that a finding is about.
     pub frameworks: Frameworks,
-    /// The one that matters most, or the one that a finding is about.
-    pub device: Device,
+    /// The one that is asked about.
+    pub device: &'a DeviceDigest,
     /// The card that is asked about, in place of the recorded one.
     pub gpu: Option<&'a str>,
     /// The ids and values of all the remedies that are applied together.
@@ -43,9 +44,7 @@ pub const SHAPES: Condition = Condition {
 };
 pub const WEIGHTS: Condition = Condition {
     text: "a recording that shows the model's parameters",
-    holds: |facts, _| {
-        facts.digest.devices.iter().any(|it| it.worst().breakdown[Role::Parameters] > 0)
-    },
+    holds: |facts, _| facts.device.worst().breakdown[Role::Parameters] > 0,
 };
 pub const OWN_CODE: Condition =
     Condition { text: "a script of your own", holds: |facts, _| facts.has_own_code() };
@@ -57,13 +56,12 @@ pub const SEVERAL_SAMPLES: Condition = Condition {
 };
 pub const GENERATION: Condition = Condition {
     text: "a run that generates with a key-value cache",
-    holds: |facts, _| !facts.trains() && facts.digest.devices.iter().any(|it| it.cache.is_some()),
+    holds: |facts, _| !facts.trains() && facts.device.cache.is_some(),
 };
 
 impl<'a> Facts<'a> {
-    pub fn of(digest: &'a Digest) -> Self {
+    pub fn of(digest: &'a Digest, device: &'a DeviceDigest) -> Self {
         let frameworks = digest.frameworks;
-        let device = digest.devices.first().map(|it| it.device).unwrap_or_default();
         Facts {
             digest,
             frameworks,
@@ -76,8 +74,8 @@ impl<'a> Facts<'a> {
     }
 
     /// For a finding about one line, whose fix is in the words of the frameworks that ran it.
-    pub fn at(digest: &'a Digest, place: &Place) -> Self {
-        Facts { frameworks: place.frameworks, ..Facts::of(digest) }
+    pub fn at(case: Case<'a>, place: &Place) -> Self {
+        Facts { frameworks: place.frameworks, ..Facts::of(case.digest, case.device) }
     }
 
     pub fn uses(&self, framework: Framework) -> bool {
@@ -98,7 +96,7 @@ impl<'a> Facts<'a> {
     }
 
     pub fn is_on_cpu(&self) -> bool {
-        self.device.is_host()
+        self.device.device.is_host()
     }
 
     pub fn trains(&self) -> bool {
@@ -107,9 +105,7 @@ impl<'a> Facts<'a> {
 
     /// The roles that take a tenth or more at the worst moment.
     pub fn large_roles(&self) -> Vec<Role> {
-        let Some(moment) = self.digest.devices.first().map(|it| it.worst()) else {
-            return Vec::new();
-        };
+        let moment = self.device.worst();
         Role::ALL
             .into_iter()
             .filter(|&role| moment.breakdown[role] >= moment.allocated / 10)
@@ -118,14 +114,14 @@ impl<'a> Facts<'a> {
 
     /// Whether the step that needs the most only evaluates, in a run that trains.
     pub fn is_worst_in_evaluation(&self) -> bool {
-        let Some(device) = self.digest.devices.first() else { return false };
+        let device = self.device;
         let step = device.steps.iter().rfind(|step| Some(step.index) <= device.worst().step);
         self.trains() && step.is_some_and(|step| !step.trains())
     }
 
     /// Whether most of the weights are frozen, or will be.
     pub fn has_frozen_weights(&self) -> bool {
-        let kinds = self.digest.devices.first().map(|it| it.worst().parameters).unwrap_or_default();
+        let kinds = self.device.worst().parameters;
         kinds.frozen + kinds.quantised > kinds.trainable
             || self.uses(Framework::Peft)
             || self.value_of("lora").is_some()
@@ -148,9 +144,7 @@ impl<'a> Facts<'a> {
     /// `None` if the card is not known.
     pub fn has_bfloat16(&self) -> Option<bool> {
         let by_name = |name: &str| gpus::named(name).map(|gpu| gpu.capability.0 as u32);
-        let recorded = || {
-            self.digest.devices.first().and_then(|it| it.generation.or_else(|| by_name(&it.gpu)))
-        };
+        let recorded = || self.device.generation.or_else(|| by_name(&self.device.gpu));
         self.gpu.map_or_else(recorded, by_name).map(|major| major >= FIRST_WITH_BFLOAT16)
     }
 

@@ -50,18 +50,9 @@ pub fn resize(
         while let Some((id, block)) =
             others.next_if(|(_, it)| it.origin.step <= calls[0].origin.step)
         {
-            let unshaped = reader.powers[..id]
-                .iter()
-                .rev()
-                .flatten()
-                .next()
-                .copied()
-                .filter(|_| block.scaling.best > 0);
-            let power = if block.dims().is_empty() {
-                unshaped
-            } else {
-                Some(reader.by_value(block.dims()))
-            };
+            // One with no shape is taken to grow as the block before it does.
+            let unshaped = reader.powers[id.saturating_sub(1)].filter(|_| block.scaling.best > 0);
+            let power = block.dims.as_deref().map(|dims| reader.by_value(dims)).or(unshaped);
             reader.powers[id] = reader.powers[id].or(power);
         }
     }
@@ -256,61 +247,69 @@ impl Reader<'_> {
         let Some((data, power)) = fastest(views.iter()).filter(|it| it.1 > 0.0) else {
             return Ok(None);
         };
-        let has_sides_last = call.is(Trait::Convolves)
-            || (self.sides > 1
-                && dims.len() == self.sides + 2
-                && self
-                    .lengths
-                    .contains_key(&data.dims[data.dims.len().max(1) - 1..].iter().sum()));
-        let (axes, folded) = self.by_axis(&data.dims, power, has_sides_last);
-        if call.is(Trait::PoolsToFixedSize) {
-            return Ok(Some(0.0));
+        if call.is(Trait::IsLinear) && self.has_growth_in_width(&data.dims, power) {
+            return Err("cannot be estimated: a linear layer takes in the whole length, so its weights would change too. Record the other size".into());
+        }
+        let has_new_size = views.iter().all(|(it, _)| product(&it.dims) != product(dims));
+        let is_resampled =
+            dims.len() == data.dims.len() && (has_new_size || call.is(Trait::Convolves));
+        Ok(if call.is(Trait::PoolsToFixedSize) {
+            Some(0.0)
         } else if call.is(Trait::IsLinear) || call.is(Trait::Embeds) {
-            let is_in_width = axes.last() > Some(&0.0)
-                || (folded > 0.0 && data.dims.len() == 2 && data.dims[0] == self.batch);
-            let reason = "cannot be estimated: a linear layer takes in the whole length, so its weights would change too. Record the other size";
-            return if is_in_width && call.is(Trait::IsLinear) {
-                Err(reason.into())
-            } else {
-                Ok(Some(power))
-            };
-        } else if let [.., (a, of_a), (b, of_b)] = *views
-            && let ([.., rows, inner], [.., other, columns]) = (&*a.dims, &*b.dims)
-            && call.is(Trait::MultipliesMatrices)
-            && inner == other
-        {
-            let of_axes = self.by_axis(&a.dims, of_a, false).0;
-            self.lengths.entry(*rows).or_insert(of_axes[a.dims.len() - 2]);
-            let summed = of_axes[a.dims.len() - 1];
-            return Ok(Some(
-                of_a - summed + self.of_size(*columns, false).min((of_b - summed).max(0.0)),
-            ));
-        }
-        let is_resampled = call.is(Trait::Convolves)
-            || views.iter().all(|(it, _)| product(&it.dims) != product(dims));
-        if dims.len() != data.dims.len() || !is_resampled {
-            return Ok(None);
-        }
-        // A convolution, a pooling, padding or joining: an axis that was a length is one still.
-        let grown = views.iter().map(|(it, power)| product(&it.dims) * self.factor.powf(*power));
+            Some(power)
+        } else if call.is(Trait::MultipliesMatrices) {
+            self.of_product(views)
+        } else {
+            is_resampled.then(|| self.of_resampled(call, views, (&data.dims, power), dims))
+        })
+    }
+
+    /// As in a flattened image, `[batch, channels * height * width]`.
+    fn has_growth_in_width(&self, dims: &[u64], power: f64) -> bool {
+        let (axes, folded) = self.by_axis(dims, power, false);
+        axes.last() > Some(&0.0) || (folded > 0.0 && dims.len() == 2 && dims[0] == self.batch)
+    }
+
+    /// `a @ b` loses the axis that it sums over, and gains the columns of `b`.
+    fn of_product(&mut self, views: &[(&Input, f64)]) -> Option<f64> {
+        let [.., (a, of_a), (b, of_b)] = *views else { return None };
+        let (&[.., rows, inner], &[.., other, columns]) = (&*a.dims, &*b.dims) else { return None };
+        let [.., of_rows, summed] = self.by_axis(&a.dims, of_a, false).0[..] else { return None };
+        (inner == other).then_some(())?;
+        self.lengths.entry(rows).or_insert(of_rows);
+        Some(of_a - summed + self.of_size(columns, false).min((of_b - summed).max(0.0)))
+    }
+
+    /// After a convolution, pooling, padding or joining, an axis that was a length is one still.
+    fn of_resampled(
+        &mut self,
+        call: &Call,
+        views: &[(&Input, f64)],
+        (before, power): (&[u64], f64),
+        dims: &[u64],
+    ) -> f64 {
+        let is_image = self.sides > 1 && dims.len() == self.sides + 2;
+        let ends_in_side =
+            is_image && before.last().is_some_and(|it| self.lengths.contains_key(it));
+        let (axes, folded) = self.by_axis(before, power, ends_in_side || call.is(Trait::Convolves));
+        // Joined tensors grow apart: one class token stays one, beside ever more patches.
+        let grown: f64 =
+            views.iter().map(|(it, power)| product(&it.dims) * self.factor.powf(*power)).sum();
         let is_joined = call.is(Trait::Concatenates) && self.factor != 1.0;
-        let joined =
-            is_joined.then(|| (grown.sum::<f64>() / product(dims)).ln() / self.factor.ln());
-        let kept: Vec<(u64, f64)> = dims
-            .iter()
-            .copied()
-            .zip(axes)
-            .filter(|&(size, power)| size > 1 && power > 0.0)
-            .collect();
-        let total = kept.iter().map(|it| it.1).sum::<f64>();
-        kept.iter().for_each(|&(size, own)| {
-            self.learn(size, joined.filter(|_| kept.len() == 1).unwrap_or(own))
-        });
-        self.learn(kept.iter().fold(1, |all: u64, it| all.saturating_mul(it.0)), total);
-        let may_broadcast =
-            views.iter().filter(|it| it.1 > 0.0).count() > 1 && !call.is(Trait::Convolves);
-        let broadcast = if may_broadcast { self.by_value(dims) } else { 0.0 };
-        Ok(Some(joined.unwrap_or((total + folded).max(broadcast))))
+        let joined = is_joined.then(|| (grown / product(dims)).log(self.factor));
+        let kept = dims.iter().copied().zip(axes).filter(|&(size, power)| size > 1 && power > 0.0);
+        let (sizes, powers): (Vec<u64>, Vec<f64>) = kept.unzip();
+        for (&size, &own) in sizes.iter().zip(&powers) {
+            self.learn(size, joined.filter(|_| sizes.len() == 1).unwrap_or(own));
+        }
+        let total: f64 = powers.iter().sum();
+        self.learn(product(&sizes) as u64, total);
+        let may_broadcast = views.iter().filter(|it| it.1 > 0.0).count() > 1;
+        joined.unwrap_or((total + folded).max(if may_broadcast {
+            self.by_value(dims)
+        } else {
+            0.0
+        }))
     }
 }
 

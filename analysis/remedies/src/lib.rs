@@ -13,9 +13,9 @@ mod precision;
 mod remedy;
 mod state;
 
-pub use advisor::{Advice, Advisor, Contexts, Offer, Question};
+pub use advisor::{Advice, Advisor, Change, Contexts, Offer, Question};
 pub use choice::{Choice, suggestions};
 pub use each::REMEDIES;
 pub use facts::{Condition, Facts};
-pub use plan::{Change, Plan, Target};
+pub use plan::{Plan, Target};
 pub use remedy::{Remedy, Results};

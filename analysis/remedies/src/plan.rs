@@ -8,7 +8,7 @@ use whyoom_projection::{Bound, Fit, Projection, gpus::GPUS};
 use whyoom_rules::{Case, Kind};
 
 use crate::{
-    advisor::{Advisor, Question},
+    advisor::{Advisor, Change, Question},
     choice::{Choice, suggestions},
     each::{accumulate, batch_size},
     facts::Facts,
@@ -40,15 +40,12 @@ pub enum Target {
     NoGpu,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Change {
-    pub choice: Choice,
-    pub instruction: String,
-    pub changes_results: bool,
-}
-
 fn cost(choice: &Choice) -> Option<Cost> {
     choice.remedy().plan.map(|(cost, _)| cost)
+}
+
+fn without(choices: &[Choice], dropped: &Choice) -> Vec<Choice> {
+    choices.iter().filter(|it| *it != dropped).cloned().collect()
 }
 
 impl Advisor {
@@ -56,100 +53,95 @@ impl Advisor {
     pub fn plan(&self, gpu: Option<&str>, capacity: Option<u64>) -> Option<Plan> {
         let (digest, device) = (&self.baseline.run.digest, self.baseline.device());
         let question = Question { gpu: gpu.map(String::from), capacity, ..Question::default() };
-        let falls_short = match gpu {
-            Some(_) => self.project(&question).ok()?.fit != Fit::Yes,
-            None => Case::new(digest, device, capacity).falls_short(),
-        };
+        let as_it_is = self.project(&question).ok()?;
+        let has_run_short = gpu.is_none() && Case::new(digest, device, capacity).falls_short();
+        let falls_short = has_run_short
+            || matches!(as_it_is.fit, Fit::No(_))
+            || (gpu.is_some() && as_it_is.fit != Fit::Yes);
+        let room = as_it_is.room.filter(|_| falls_short)?;
         let findings = whyoom_rules::find(digest, capacity);
         let mut problems: Vec<Kind> =
             findings.iter().filter(|it| it.is_problem()).map(|it| it.kind()).collect();
-        let capacity = self.baseline.room(gpu, capacity).filter(|_| falls_short)?.capacity;
-        let found = self
-            .mildest(&question, &problems)
-            .map(|found| (Target::ThisGpu, found))
-            .or_else(|| {
-                let mut larger: Vec<_> =
-                    GPUS.into_iter().filter(|gpu| gpu.capacity > capacity).collect();
-                larger.sort_by_key(|gpu| gpu.capacity);
-                let on = |name: &str| Question { gpu: Some(name.into()), ..Question::default() };
-                let is_too_small =
-                    |name: &str| self.attempt(&self.candidates(&on(name)), &on(name)).is_none();
-                let name = larger.get(larger.partition_point(|gpu| is_too_small(gpu.name)))?.name;
-                Some((Target::LargerGpu(name.into()), self.mildest(&on(name), &problems)?))
-            });
-        let (target, found) =
-            found.map_or((Target::NoGpu, None), |(target, it)| (target, Some(it)));
-        let facts = Facts {
-            smaller_batch: found.as_ref().and_then(|it| it.batch_size),
-            ..self.facts(found.as_ref().unwrap_or(&question))
+        let (target, found) = match self.mildest(&question, &problems) {
+            Some(found) if found.choices.is_empty() => return None,
+            Some(found) => (Target::ThisGpu, Some(found)),
+            None => match self.on_smallest_gpu(room.capacity, &problems) {
+                Some(found) => (Target::LargerGpu(found.gpu.clone()?), Some(found)),
+                None => (Target::NoGpu, None),
+            },
         };
-        let change = |choice: &Choice| {
-            let (changes_results, how) = self.effect(choice, &facts);
-            let instruction = [Some(&*choice.words(&facts)), how]
-                .into_iter()
-                .flatten()
-                .collect::<Vec<_>>()
-                .join(" ");
-            Change { choice: choice.clone(), instruction, changes_results }
-        };
+        let changed = found.as_ref().unwrap_or(&question);
+        let facts = Facts { smaller_batch: changed.batch_size, ..self.facts(changed) };
+        let changes = |all: &[Choice]| all.iter().map(|it| self.change(it, &facts)).collect();
         let mut unestimated = suggestions(&facts, &facts.large_roles());
         unestimated.retain(|choice| cost(choice).is_none());
-        let is_cured =
-            |kind: Kind| found.iter().flat_map(|it| &it.choices).any(|it| it.cures(kind));
-        problems.retain(|&kind| kind != Kind::DoesNotFit && !is_cured(kind));
+        problems.retain(|&kind| {
+            kind != Kind::DoesNotFit && !changed.choices.iter().any(|it| it.cures(kind))
+        });
         problems.dedup();
         Some(Plan {
-            capacity,
+            capacity: room.capacity,
             uncounted: problems,
             died_early: self.baseline.is_lower_bound(),
             target,
-            changes: found.iter().flat_map(|it| &it.choices).map(change).collect(),
+            changes: changes(&changed.choices),
             projection: found.as_ref().and_then(|it| self.project(it).ok()),
-            unestimated: unestimated.iter().map(change).collect(),
+            unestimated: changes(&unestimated),
         })
     }
 
-    /// The remedies that this program can take on that GPU, the cheapest first. One that raises the
-    /// peak beside the earlier ones, as autocast's copies of the weights may, is left out.
+    /// A plan for the smallest GPU above that capacity which has one.
+    fn on_smallest_gpu(&self, capacity: u64, problems: &[Kind]) -> Option<Question> {
+        let mut larger: Vec<_> = GPUS.into_iter().filter(|gpu| gpu.capacity > capacity).collect();
+        larger.sort_by_key(|gpu| gpu.capacity);
+        let on = |name: &str| Question { gpu: Some(name.into()), ..Question::default() };
+        let is_too_small = |on: &Question| {
+            self.attempt(&[], on).or_else(|| self.attempt(&self.candidates(on), on)).is_none()
+        };
+        let smallest = larger.get(larger.partition_point(|gpu| is_too_small(&on(gpu.name))))?;
+        self.mildest(&on(smallest.name), problems)
+    }
+
+    /// The remedies that this program can take on that GPU, the cheapest first. A costly one that
+    /// raises the peak at the smallest batch, as autocast's copies of the weights may, is left out.
     fn candidates(&self, on: &Question) -> Vec<Choice> {
         let mut all = Choice::all(|remedy| remedy.plan.map_or(&[], |(_, values)| values));
         all.sort_by_key(cost);
-        let (mut question, mut lowest) = (on.clone(), u64::MAX);
-        let smallest_batch = if batch_size::REMEDY.unmet(&self.facts(on), "").is_none() {
-            1
-        } else {
-            self.baseline.workload.batch
-        };
+        let can_shrink = batch_size::REMEDY.unmet(&self.facts(on), "").is_none();
+        let smallest_batch = if can_shrink { 1 } else { self.baseline.workload.batch };
+        let (mut kept, mut lowest) = (Vec::new(), u64::MAX);
         for choice in all {
-            let shrinks_twice = question
-                .choices
-                .iter()
-                .chain([&choice])
-                .filter(|it| cost(it) == Some(Cost::SmallerBatch))
-                .count()
-                > 1;
-            question.choices.push(choice.clone());
-            let scenario = (choice.is_advised(&self.facts(&question)) && !shrinks_twice)
-                .then(|| self.scenario(&question).ok());
-            let peak = scenario.flatten().and_then(|(it, _)| it.sum(smallest_batch, Bound::High));
-            match peak.filter(|peak| {
-                peak.allocated <= lowest || cost(&choice) <= Some(Cost::SmallerBatch)
-            }) {
-                Some(peak) => lowest = peak.allocated,
-                None => drop(question.choices.pop()),
+            let question = Question {
+                choices: [&kept[..], std::slice::from_ref(&choice)].concat(),
+                ..on.clone()
+            };
+            if choice.is_advised(&self.facts(&question))
+                && let Ok((scenario, _)) = self.scenario(&question)
+                && let Some(peak) = scenario.sum(smallest_batch, Bound::High)
+                && (peak.allocated <= lowest || cost(&choice) <= Some(Cost::SmallerBatch))
+            {
+                (kept, lowest) = (question.choices, peak.allocated);
             }
         }
-        question.choices
+        kept
     }
 
-    /// The question whose answer fits, with the largest batch that the choices allow.
+    /// The question whose answer fits, with the largest batch that the choices allow. Given both
+    /// ways to a smaller batch, it does without accumulation only if no divisor of the batch fits.
     fn attempt(&self, choices: &[Choice], on: &Question) -> Option<Question> {
+        let shrinking: Vec<&Choice> =
+            choices.iter().filter(|it| cost(it) == Some(Cost::SmallerBatch)).collect();
+        if let [accumulating, plain] = shrinking[..] {
+            return self
+                .attempt(&without(choices, plain), on)
+                .or_else(|| self.attempt(&without(choices, accumulating), on));
+        }
         let question = Question { choices: choices.to_vec(), ..on.clone() };
         choices.iter().all(|choice| choice.is_advised(&self.facts(&question))).then_some(())?;
         let (scenario, effective) = self.scenario(&question).ok()?;
         let choices: Vec<Choice> =
             choices.iter().filter(|it| effective.contains(it)).cloned().collect();
-        let batch_size = match choices.iter().find(|it| cost(it) == Some(Cost::SmallerBatch)) {
+        let batch_size = match shrinking.first() {
             Some(choice) => {
                 Some(self.smaller_batch(&scenario, choice.remedy().id == accumulate::REMEDY.id)?)
             }
@@ -168,9 +160,7 @@ impl Advisor {
         let fixes = all.iter().filter(|it| is_fix(it)).count();
         let mut best = (fixes..=all.len()).find_map(|count| self.attempt(&all[..count], on))?;
         for choice in best.choices.clone().iter().rev().filter(|it| !is_fix(it)) {
-            let without: Vec<Choice> =
-                best.choices.iter().filter(|it| *it != choice).cloned().collect();
-            best = self.attempt(&without, on).unwrap_or(best);
+            best = self.attempt(&without(&best.choices, choice), on).unwrap_or(best);
         }
         Some(best)
     }

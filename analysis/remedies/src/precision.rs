@@ -276,7 +276,8 @@ impl Pass<'_> {
             first.set_dtype(now);
             block.set_dtype(own);
             block.born = end + 1;
-            self.draft.add(first);
+            let (first, node) = (self.draft.add(first), self.old.backward(id)[0]);
+            self.draft.calls[node].made.push(first);
         }
     }
 

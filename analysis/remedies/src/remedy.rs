@@ -14,6 +14,8 @@ pub struct Remedy {
     /// One line, for `--help` and the manual.
     pub summary: &'static str,
     pub value: Option<Value>,
+    /// Several of its values add up. Otherwise the last one counts.
+    pub takes_several: bool,
     /// Without these, a trace cannot answer the question, and it is refused.
     pub needs: &'static [Condition],
     /// Without these, it is not advised. Whoever asks for it gets an answer, and is told.
@@ -39,11 +41,25 @@ pub struct Value {
     pub offered: &'static [&'static str],
 }
 
+/// Edits a draft of the workload, given the value. An `Err` says why there is no estimate.
+type Apply = fn(&Workload, &mut Draft, &Facts, &str) -> Result<(), String>;
+
 pub struct Estimate {
     /// The share of the peak by which it may be off, a little above the worst that was measured.
     pub error: f64,
-    /// Edits a draft of the workload, given the value. An `Err` says why it cannot be estimated.
-    pub apply: fn(&Workload, &mut Draft, &Facts, &str) -> Result<(), String>,
+    /// It is worse where the dataflow is only inferred.
+    pub follows_dataflow: bool,
+    pub apply: Apply,
+}
+
+/// An estimate that follows the workload's calls.
+pub(crate) const fn by_dataflow(error: f64, apply: Apply) -> Option<Estimate> {
+    Some(Estimate { error, follows_dataflow: true, apply })
+}
+
+/// One that needs only its blocks.
+pub(crate) const fn by_blocks(error: f64, apply: Apply) -> Option<Estimate> {
+    Some(Estimate { error, follows_dataflow: false, apply })
 }
 
 /// A remedy's effect on what the program computes.
@@ -75,6 +91,7 @@ impl Remedy {
         label: "",
         summary: "",
         value: None,
+        takes_several: false,
         needs: &[],
         conditions: &[],
         results: Results::Same,

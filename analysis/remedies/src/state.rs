@@ -8,6 +8,8 @@ use whyoom_trace::Phase;
 /// float32 state for a tensor with fewer elements than this.
 const SMALLEST_IN_8_BITS: f64 = 4096.0;
 const BYTES_IN_8_BITS: f64 = 2.0 + 8.0 / 256.0;
+/// Bounds the workload's size. The updates after these would only repeat them.
+const MOST_TEMPORARIES: usize = 1 << 18;
 
 /// When each step's update comes: after its backward pass, and before its gradients are cleared.
 /// A step that only adds to its gradients has none.
@@ -67,6 +69,7 @@ pub fn replace(draft: &mut Draft, optimizer: &str) {
                     weight.bytes / rows.max(1) as f64 + weight.bytes / columns.max(1) as f64;
                 (vec![factored], if weight.bytes == largest { largest } else { 0.0 })
             }
+            // Momentum, and Adafactor for a vector.
             _ => (vec![weight.bytes], 0.0),
         };
         let made = |role, bytes, (born, step): (Time, _), died| {
@@ -78,7 +81,8 @@ pub fn replace(draft: &mut Draft, optimizer: &str) {
                 .blocks
                 .extend(state.iter().map(|&bytes| made(Role::OptimizerState, bytes, first, NEVER)));
         }
-        let moments = updates.iter().filter(|_| temporary > 0.0);
+        let moments =
+            updates.iter().take(MOST_TEMPORARIES / trained.len()).filter(|_| temporary > 0.0);
         draft.blocks.extend(moments.map(|&at| made(Role::Temporaries, temporary, at, at.0 + 1)));
     }
 }

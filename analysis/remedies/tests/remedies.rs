@@ -97,7 +97,7 @@ fn each_remedy_has_its_snapshot() {
             writeln!(text, "{choice}: {}", choice.label()).unwrap();
             let mut said = Vec::new();
             for (name, run) in &programs {
-                let facts = Facts::of(&run.digest);
+                let facts = Facts::of(&run.digest, &run.digest.devices[0]);
                 let unmet = remedy
                     .unmet(&facts, value)
                     .map(|it| format!(" (Not advised: it needs {}.)", it.text));
@@ -270,4 +270,21 @@ fn released_links_name_remedies_by_their_labels() {
     for nonsense in ["", "lora", "lora=0", "scoped=1", "fix spike", "warp drive"] {
         assert_eq!(Choice::from_link(nonsense), None);
     }
+}
+
+#[test]
+fn of_two_values_of_one_remedy_the_last_counts() {
+    let training = Training::default();
+    assert_eq!(peak(&training, &["gpus=8", "gpus=4"]), peak(&training, &["gpus=4"]));
+    assert_eq!(
+        peak(&training, &["optimizer=sgd", "optimizer=adam"]),
+        peak(&training, &["optimizer=adam"])
+    );
+}
+
+#[test]
+fn fused_attention_keeps_its_inputs_when_they_are_as_large_as_the_matrices() {
+    let peaks = [319, 320, 321]
+        .map(|tokens| peak(&Training { tokens, ..Training::default() }, &["fused-attention"]));
+    assert!(peaks[1].abs_diff((peaks[0] + peaks[2]) / 2) < peaks[1] / 100, "{peaks:?}");
 }

@@ -109,10 +109,9 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
     }
     let Some(projection) = &plan.projection else { return out };
     if let Some(gpu) = other_gpu(plan) {
+        let fits = if is_sure { "is estimated to fit" } else { "may fit" };
         let changes = if plan.changes.is_empty() { "as it is." } else { "with these changes:" };
-        out.text(format!(
-            "The smallest GPU on which it is estimated to fit is the {gpu}, {changes}"
-        ));
+        out.text(format!("The smallest GPU on which it {fits} is the {gpu}, {changes}"));
     }
     out.bullets(bullets(&plan.changes));
     let [low, high] = projection.peak_allocated_range.map(size);
@@ -126,14 +125,17 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
         ),
     };
     out.text(format!(
-        "{peak} This has not been tried. Make the changes, and check them with no GPU: {}",
+        "{peak} This has not been tried. Make any changes, and try it with no GPU: {}",
         code(&command(digest, plan))
     ));
     out
 }
 
+pub(crate) fn change(Change { choice, instruction, changes_results }: &Change) -> Value {
+    json!({ "lever": choice, "label": choice.label(), "instruction": instruction, "changes_results": changes_results })
+}
+
 pub(crate) fn json(digest: &Digest, plan: &Plan) -> Value {
-    let change = |it: &Change| json!({ "lever": it.choice, "label": it.choice.label(), "instruction": it.instruction, "changes_results": it.changes_results });
     let projection = plan.projection.as_ref();
     let fit = projection.filter(|_| plan.target == Target::ThisGpu).map(|it| it.fit);
     json!({

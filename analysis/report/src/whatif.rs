@@ -3,7 +3,7 @@
 use serde_json::json;
 use whyoom_model::digest::Digest;
 use whyoom_projection::{Assumption, Fit, Obstacle, Projection, Refusal};
-use whyoom_remedies::{Advice, Choice, Contexts, Offer, Plan};
+use whyoom_remedies::{Advice, Change, Contexts, Offer, Plan};
 
 use crate::{
     document::{Document, Format, Part},
@@ -39,8 +39,9 @@ fn next_step(projection: &Projection) -> Option<String> {
     Some(match (projection.fit, second_run) {
         (Fit::Yes | Fit::No(_) | Fit::NoCapacity, _) => return None,
         _ if projection.is_lower_bound => {
-            "record a smaller batch, which gets through its first steps".into()
+            "rehearse it on a GPU that is large enough for its first steps".into()
         }
+
         (Fit::TooWide, _) if projection.assumptions.contains(&Assumption::NoShapes) => {
             "record the program with `whyoom run`".into()
         }
@@ -148,7 +149,7 @@ pub fn render(
 ) -> String {
     let assumptions = || projection.assumptions.iter().map(assumption).collect::<Vec<_>>();
     let savings =
-        || advice.offers.iter().filter_map(|offer: &Offer| Some((&offer.choice, offer.saving?)));
+        || advice.offers.iter().filter_map(|offer: &Offer| Some((&offer.change, offer.saving?)));
     let document = || {
         let mut out = Document::default();
         out.heading(headline(projection));
@@ -166,7 +167,8 @@ pub fn render(
         );
         out.table(
             ["Other changes", "Saves", "Peak"],
-            savings().map(|(choice, (saves, peak))| [choice.label(), size(saves), size(peak)]),
+            savings()
+                .map(|(change, (saves, peak))| [change.choice.label(), size(saves), size(peak)]),
         );
         out.0.extend(advice.contexts.as_ref().map(contexts));
         out.heading("Assumptions");
@@ -174,7 +176,11 @@ pub fn render(
         out.0.extend(plan.into_iter().flat_map(|(digest, plan)| plan::document(digest, plan).0));
         out
     };
-    let saving = |(choice, (saves, peak)): (&Choice, _)| json!({ "lever": choice, "label": choice.label(), "saves": saves, "peak_allocated": peak });
+    let saving = |(change, (saves, peak)): (&Change, (u64, u64))| {
+        let mut json = plan::change(change);
+        (json["saves"], json["peak_allocated"]) = (saves.into(), peak.into());
+        json
+    };
     let cells = |Contexts { tokens, rows }: &Contexts| -> Vec<_> {
         let cells = rows
             .iter()

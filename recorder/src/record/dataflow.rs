@@ -1,12 +1,12 @@
 //! Notes which blocks each operator reads and makes, so that projections know what feeds what.
 //!
-//! Steps repeat, so this is done only from a new call site until a little after the next step.
+//! Steps repeat, so this is done only for a few passes after each new call site.
 
 use rustc_hash::FxHashMap;
 use whyoom_trace::{BlockId, Dataflow, Fact, Journal, OperatorCall, ShapeId, View};
 
 /// After a new call site, calls are noted until this many model calls or backward calls have begun.
-/// That is the rest of the step, and all of the next.
+/// With one model, that is the rest of the step and all of the next.
 const PASSES: u8 = 4;
 /// Bounds the time and the trace's size. A step of a model of 70 billion weights takes a fifth of it.
 const MOST_ENTRIES: usize = 300_000;
@@ -35,8 +35,9 @@ pub struct DataflowNotes {
     entries: usize,
     /// At most one for each thread.
     running: Vec<RunningCall>,
-    /// The number of the call that made each autograd node.
-    node_makers: FxHashMap<u64, u64>,
+    /// The number of the call that made each autograd node: of those that the program's thread made,
+    /// and of those made in backward. Each thread numbers its own, so the first have precedence.
+    node_makers: [FxHashMap<u64, u64>; 2],
     unwritten: Dataflow,
     /// The id that the next block had when the last call returned.
     next_block: BlockId,
@@ -75,9 +76,11 @@ impl DataflowNotes {
             return;
         }
         let number = self.unwritten.first_call + self.unwritten.calls.len() as u64;
-        let forward = call.in_node.and_then(|node| self.node_makers.get(&node));
+        let forward =
+            call.in_node.and_then(|node| self.node_makers.iter().find_map(|all| all.get(&node)));
         let forward = forward.map_or(0, |maker| number - maker);
-        self.node_makers.extend((call.first_node..next_node).map(|node| (node, number)));
+        let makers = &mut self.node_makers[usize::from(call.is_recomputed)];
+        makers.extend((call.first_node..next_node).map(|node| (node, number)));
         let operators = &mut self.unwritten.operators;
         let operator = operators.iter().position(|known| **known == call.name);
         let operator = operator.unwrap_or_else(|| {

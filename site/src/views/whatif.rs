@@ -155,7 +155,7 @@ fn remedies(app: App, advice: Signal<Option<Arc<Advice>>>) -> AnyView {
     let listed = Memo::new(move |known: Option<&Vec<Choice>>| {
         let mut all = known.cloned().unwrap_or_default();
         let offers = advice.get().map_or(Vec::new(), |advice| advice.offers.clone());
-        let offered = offers.into_iter().map(|offer| offer.choice);
+        let offered = offers.into_iter().map(|offer| offer.change.choice);
         for choice in app.spot.read().choices.iter().cloned().chain(offered) {
             let has_own_field = [SEQUENCE.id, IMAGE.id].contains(&choice.remedy().id);
             all.extend((!all.contains(&choice) && !has_own_field).then_some(choice));
@@ -164,17 +164,19 @@ fn remedies(app: App, advice: Signal<Option<Arc<Advice>>>) -> AnyView {
     });
     let row = move |choice: Choice| {
         let (label, choice) = (prose(&choice.label()), StoredValue::new(choice));
-        let offer =
-            move || advice.get()?.offers.iter().find(|it| it.choice == choice.get_value()).cloned();
+        let offer = move || {
+            advice.get()?.offers.iter().find(|it| it.change.choice == choice.get_value()).cloned()
+        };
         let is_on = app.part(move |spot| spot.choices.contains(&choice.get_value()));
         let set = move |on: bool| {
             app.spot.update(|spot| {
-                spot.choices.retain(|other| *other != choice.get_value());
+                spot.choices.retain(|other| !choice.get_value().replaces(other));
                 spot.choices.extend(on.then(|| choice.get_value()));
             });
         };
         let mark = move || {
             offer()?
+                .change
                 .changes_results
                 .then(|| view! { <span class="muted">" (changes results)"</span> })
         };
@@ -184,8 +186,9 @@ fn remedies(app: App, advice: Signal<Option<Arc<Advice>>>) -> AnyView {
                 .filter(|_| !is_on.get())
                 .map(|(bytes, _)| format!("saves {}", size(bytes)))
         };
+        let how = move || offer().filter(|_| is_on.get()).map(|it| note(&it.change.instruction));
         let label = view! { {label}{mark} }.into_any();
-        view! { <div class="lever">{checkbox(label, is_on.into(), set)}<span>{saving}</span></div> }
+        view! { <div class="lever">{checkbox(label, is_on.into(), set)}<span>{saving}</span></div>{how} }
     };
     let about = "They combine. Savings are estimates, at the chosen batch size. One with no figure saves next to nothing, or needs another first.";
     view! {

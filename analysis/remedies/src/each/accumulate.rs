@@ -26,7 +26,7 @@ pub const REMEDY: Remedy = Remedy {
     shrinks: &[Role::Activations, Role::Inputs, Role::Temporaries],
     plan: Some((Cost::SmallerBatch, &[""])),
     words,
-    estimate: Some(Estimate { error: 0.02, apply }),
+    estimate: by_blocks(0.02, apply),
     ..Remedy::DEFAULT
 };
 
@@ -36,8 +36,9 @@ fn words(facts: &Facts, _: &str) -> String {
     let batch = facts.smaller_batch.unwrap_or(recorded.div_ceil(2)).max(1);
     // The program may accumulate already.
     let times = recorded.div_ceil(batch);
-    let steps =
-        times * digest.training_steps.checked_div(digest.optimizer_steps).unwrap_or(1).max(1);
+    let steps = times.saturating_mul(
+        digest.training_steps.checked_div(digest.optimizer_steps).unwrap_or(1).max(1),
+    );
     let words = [
         (
             Trainer,

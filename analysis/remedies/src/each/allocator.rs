@@ -22,13 +22,9 @@ pub const REMEDY: Remedy = Remedy {
     cures: |kind, value| kind == Kind::Fragmentation && value == EXPANDABLE,
     plan: Some((Cost::Setting, &[EXPANDABLE])),
     words: |_, value| format!("Set `PYTORCH_CUDA_ALLOC_CONF={value}`."),
-    estimate: Some(Estimate {
-        error: 0.0,
-        apply: |_, draft, _, value| {
-            draft.allocator =
-                draft.allocator.take().map(|old| Settings::parse(value, old.tie_break));
-            Ok(())
-        },
+    estimate: by_blocks(0.0, |_, draft, _, value| {
+        draft.allocator = draft.allocator.take().map(|old| Settings::parse(value, old.tie_break));
+        Ok(())
     }),
     ..Remedy::DEFAULT
 };

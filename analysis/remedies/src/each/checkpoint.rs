@@ -10,6 +10,7 @@ pub const REMEDY: Remedy = Remedy {
     label: "activation checkpointing",
     summary: "Recompute in backward the modules of these names or classes, or with none, each of the model's blocks",
     value: Some(Value { name: "MODULE,…", parse: |names| Ok(names.into()), offered: &[""] }),
+    takes_several: true,
     needs: &[TRAINING, SHAPES],
     conditions: &[
         Condition {
@@ -28,14 +29,14 @@ pub const REMEDY: Remedy = Remedy {
     shrinks: &[Role::Activations],
     plan: Some((Cost::Time, &[""])),
     words: |facts, _| {
-        let plain = "For each of the model's repeated blocks, set `block.forward = functools.partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)`.";
+        let plain = "For each of the model's repeated blocks, or its direct children if it has none, set `block.forward = functools.partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)`.";
         let words = [
             (Trainer, "Set `gradient_checkpointing=True`."),
             (Transformers, "Call `model.gradient_checkpointing_enable()`."),
         ];
         facts.pick(if has_switch(facts) { &words } else { &[] }, plain)
     },
-    estimate: Some(Estimate { error: 0.04, apply }),
+    estimate: by_dataflow(0.04, apply),
     ..Remedy::DEFAULT
 };
 

@@ -15,53 +15,53 @@ pub const REMEDY: Remedy = Remedy {
             "Compute the last layer and the loss on {CHUNKS} chunks of the tokens, each under `torch.utils.checkpoint.checkpoint`."
         )
     },
-    estimate: Some(Estimate { error: 0.04, apply }),
+    estimate: by_dataflow(0.04, apply),
     ..Remedy::DEFAULT
 };
 
-/// The logits, all that is made of them, and their gradients exist for one chunk at a time. The
-/// last layer's gradient is summed over the chunks, and so is there from the start of backward.
+/// The head is a step's last layer, if it is linear and a loss follows it.
 fn apply(workload: &Workload, draft: &mut Draft, _: &Facts, _: &str) -> Applied {
-    for (step, calls) in workload
-        .calls
-        .chunk_by(|a, b| a.origin.step == b.origin.step)
-        .scan(0, |first, calls| Some((std::mem::replace(first, *first + calls.len()), calls)))
+    let is_layer = |call: &Call| call.is(Trait::IsLinear) || call.is(Trait::Convolves);
+    let mut head = None;
+    for (id, call) in
+        workload.calls.iter().enumerate().filter(|(_, it)| it.origin.phase == Phase::Forward)
     {
-        let Some(at) = calls
-            .iter()
-            .rposition(|it| it.is(Trait::IsLinear) && it.origin.phase == Phase::Forward)
-        else {
-            continue;
-        };
-        let (head, nodes) = (&calls[at], workload.backward(step + at));
-        let Some((logits, &last_node)) =
-            workload.result(head).map(|id| &workload.blocks[id]).zip(nodes.last())
-        else {
-            continue;
-        };
-        let (Some(&classes), elements) = (logits.dims().last(), product(logits.dims())) else {
-            continue;
-        };
-        if elements < (CHUNKS * workload.step(&head.origin).batch) as f64 * classes as f64 {
-            continue;
-        }
-        let (start, end) = (logits.born, workload.calls[last_node].end);
-        let backward_starts =
-            calls[at..].iter().find(|it| !it.is_forward()).map_or(end, |it| workload.start(it));
-        for (id, block) in
-            workload.blocks.iter().enumerate().filter(|(_, it)| (start..=end).contains(&it.born))
-        {
-            if block.follows_batch() && block.dims().contains(&classes) {
-                draft.blocks[id].resize(1.0 / CHUNKS as f64);
-                draft.blocks[id].died = block.died.min(end + 1);
-            } else if block.dims().contains(&classes)
-                && nodes.iter().any(|&node| workload.calls[node].made.contains(&id))
-            {
-                let mut sum = block.temporary(backward_starts, end + 1);
-                sum.set_dtype(logits.dtype);
-                draft.add(sum);
+        if is_layer(call) {
+            head = call.is(Trait::IsLinear).then_some(id);
+        } else if head.is_some() && (call.is(Trait::StartsLoss) || call.is(Trait::RunsInFull)) {
+            let is_last = !workload.calls[id..]
+                .iter()
+                .take_while(|it| it.origin.phase == Phase::Forward)
+                .any(is_layer);
+            if let Some(head) = head.take().filter(|_| is_last) {
+                chunk(workload, draft, head);
             }
         }
     }
     Ok(())
+}
+
+/// The logits, all that is made of them, and their gradients exist for one chunk at a time. The
+/// head's own gradient is summed over the chunks, and so is there from the start of backward.
+fn chunk(workload: &Workload, draft: &mut Draft, head: CallId) -> Option<()> {
+    let (logits, nodes) =
+        (&workload.blocks[workload.result(&workload.calls[head])?], workload.backward(head));
+    let (classes, calls) = (*logits.dims().last()?, &workload.calls[head..=*nodes.last()?]);
+    let tokens =
+        product(logits.dims()) / (classes as f64 * workload.step(&logits.origin).batch as f64);
+    (tokens >= CHUNKS as f64).then_some(())?;
+    let (start, end) =
+        (workload.start(calls.iter().find(|it| !it.is_forward())?), calls.last()?.end + 1);
+    for (call, &id) in calls.iter().flat_map(|call| call.made.iter().map(move |id| (call, id))) {
+        let block = &workload.blocks[id];
+        if block.dims().contains(&classes) && block.follows_batch() {
+            draft.blocks[id].resize(1.0 / CHUNKS as f64);
+            draft.blocks[id].died = block.died.min(end);
+        } else if block.dims().contains(&classes) && call.forward == Some(head) {
+            let mut sum = block.temporary(start, end);
+            sum.set_dtype(logits.dtype);
+            draft.add(sum);
+        }
+    }
+    Some(())
 }

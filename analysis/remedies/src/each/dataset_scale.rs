@@ -7,16 +7,13 @@ pub const REMEDY: Remedy = Remedy {
     value: Some(Value { name: "FACTOR", parse: factor, offered: &["0.5"] }),
     results: Results::Changed,
     words: |_, value| format!("Use {value} times as many samples."),
-    estimate: Some(Estimate {
-        error: 0.05,
-        apply: |workload, draft, _, value| {
-            draft
-                .blocks
-                .iter_mut()
-                .filter(|it| workload.is_leaked(it))
-                .for_each(|it| it.resize(number(value)));
-            Ok(())
-        },
+    estimate: by_blocks(0.05, |workload, draft, _, value| {
+        draft
+            .blocks
+            .iter_mut()
+            .filter(|it| workload.is_leaked(it))
+            .for_each(|it| it.resize(number(value)));
+        Ok(())
     }),
     ..Remedy::DEFAULT
 };

@@ -10,6 +10,7 @@ pub const REMEDY: Remedy = Remedy {
     label: "the fix of {}",
     summary: "Fix the findings of these kinds: graph-retained, tensors-accumulated, reference-cycle, grad-in-eval or carry-over",
     value: Some(Value { name: "KIND,…", parse, offered: KINDS }),
+    takes_several: true,
     conditions: &[Condition {
         text: "a finding of that kind",
         holds: |facts, value| {
@@ -20,7 +21,7 @@ pub const REMEDY: Remedy = Remedy {
     cures: |kind, value| kinds(value).any(|it| it == kind),
     plan: Some((Cost::Nothing, KINDS)),
     words: |_, value| format!("Fix {value}, as that finding says."),
-    estimate: Some(Estimate { error: 0.05, apply }),
+    estimate: by_blocks(0.05, apply),
     ..Remedy::DEFAULT
 };
 
@@ -34,7 +35,7 @@ fn kinds(value: &str) -> impl Iterator<Item = Kind> {
 }
 
 fn apply(workload: &Workload, draft: &mut Draft, facts: &Facts, value: &str) -> Applied {
-    let growth = facts.digest.devices.first().and_then(|device| device.growths.first());
+    let growth = facts.device.growths.first();
     let leaks_unused_graphs = growth.is_some_and(Growth::has_unused_graph);
     let retains_graph = facts.digest.autograd.retaining_call().is_some();
     for kind in kinds(value) {

@@ -1,5 +1,3 @@
-use rustc_hash::FxHashSet;
-
 use super::prelude::*;
 
 pub const REMEDY: Remedy = Remedy {
@@ -27,7 +25,7 @@ pub const REMEDY: Remedy = Remedy {
         }
         .into()
     },
-    estimate: Some(Estimate { error: 0.06, apply }),
+    estimate: by_dataflow(0.06, apply),
     ..Remedy::DEFAULT
 };
 
@@ -35,30 +33,34 @@ fn has_switch(facts: &Facts) -> bool {
     facts.has(Feature::CanFuseAttention) && !facts.has(Feature::CannotFuseAttention)
 }
 
-/// Attention is a product, a softmax of its size, and a product that reads that. Every tensor of the
-/// softmax's size then goes, the gradients too.
+/// Attention is a product, a softmax of its size, and a product that reads that.
 fn apply(workload: &Workload, draft: &mut Draft, _: &Facts, _: &str) -> Applied {
-    let size = |dims: &[u64]| (product(dims) as u64, dims[dims.len().saturating_sub(2)..].to_vec());
-    let (mut scores, mut weights, mut matrices) = (None, None, FxHashSet::default());
+    let size = |dims: &[u64]| (product(dims) as u64, dims.last().copied());
+    let (mut first, mut has_softmax) = (None, false);
     for (id, call) in workload.forward_calls() {
-        let result = workload.result(call).map(|id| size(workload.blocks[id].dims()));
-        if call.is(Trait::MultipliesMatrices) {
-            let read = weights
-                .take()
-                .filter(|it| call.inputs.iter().any(|input| size(&input.dims) == *it));
-            if let Some(matrix) = read {
-                matrices.insert((call.origin.step, matrix));
-                save_result(workload, draft, id);
+        let Some(result) = workload.result(call) else { continue };
+        let scores =
+            first.map(|(_, scores): (CallId, BlockId)| size(workload.blocks[scores].dims()));
+        has_softmax |=
+            call.is(Trait::IsSoftmax) && Some(size(workload.blocks[result].dims())) == scores;
+        if !call.is(Trait::MultipliesMatrices) {
+            continue;
+        }
+        let reads_weights =
+            has_softmax && call.inputs.iter().any(|it| Some(size(&it.dims)) == scores);
+        if let Some((start, matrix)) = first.filter(|_| reads_weights) {
+            // The scores go, with all of their size that is made of them, and those tensors' gradients.
+            let nodes = (start + 1..=id).flat_map(|it| workload.backward(it)).copied();
+            let made = (start + 1..id).chain(nodes).flat_map(|it| &workload.calls[it].made);
+            for &block in made
+                .chain([&matrix])
+                .filter(|&&it| Some(size(workload.blocks[it].dims())) == scores)
+            {
+                draft.blocks[block].resize(0.0);
             }
-            scores = result;
-        } else if call.is(Trait::IsSoftmax) && result == scores {
-            weights = result;
+            save_result(workload, draft, id);
         }
-    }
-    for block in draft.blocks.iter_mut().filter(|it| it.follows_batch() && it.dims().len() > 2) {
-        if matrices.contains(&(block.origin.step, size(block.dims()))) {
-            block.resize(0.0);
-        }
+        (first, has_softmax) = (Some((id, result)), false);
     }
     Ok(())
 }

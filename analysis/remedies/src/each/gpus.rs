@@ -15,7 +15,7 @@ pub const REMEDY: Remedy = Remedy {
             "Run on {gpus} GPUs, and call `torch.distributed.fsdp.fully_shard` on each of the model's blocks and then on the model."
         )
     },
-    estimate: Some(Estimate { error: 0.06, apply }),
+    estimate: by_dataflow(0.06, apply),
     ..Remedy::DEFAULT
 };
 
@@ -35,7 +35,7 @@ pub const STAGE: Remedy = Remedy {
 
 fn apply(workload: &Workload, draft: &mut Draft, facts: &Facts, gpus: &str) -> Applied {
     let stage = facts.value_of(STAGE.id).unwrap_or("3");
-    let is_sharded = facts.digest.devices.first().is_some_and(|it| it.peak.parameters.sharded > 0);
+    let is_sharded = facts.device.peak.parameters.sharded > 0;
     let ranks =
         facts.digest.membership.as_ref().and_then(|it| it.world_size).filter(|_| is_sharded);
     if stage != "1" && !is_sharded {
@@ -87,12 +87,9 @@ fn add_whole_units(workload: &Workload, draft: &mut Draft, reshards: bool) {
                 .or_insert((workload.start(call), 0, call.origin))
                 .1 = call.end;
         }
+        let step_end = calls.iter().rfind(|it| !it.is_forward()).map(|it| it.end);
         let backward_end = |unit: u32| {
-            calls
-                .iter()
-                .rfind(|it| unit == 0 && !it.is_forward())
-                .map(|it| it.end)
-                .or(spans.get(&(unit, Phase::Backward)).map(|it| it.1))
+            if unit == 0 { step_end } else { spans.get(&(unit, Phase::Backward)).map(|it| it.1) }
         };
         let mut add = |bytes: f64, born: Time, died: Time, origin: Origin| {
             draft.add(Block {

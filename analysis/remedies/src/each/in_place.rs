@@ -9,7 +9,7 @@ pub const REMEDY: Remedy = Remedy {
     words: |_, _| {
         "Give each ReLU, LeakyReLU or ELU `inplace=True`, unless its input is used again.".into()
     },
-    estimate: Some(Estimate { error: 0.02, apply }),
+    estimate: by_dataflow(0.02, apply),
     ..Remedy::DEFAULT
 };
 

@@ -22,11 +22,8 @@ pub const SCALE: Remedy = Remedy {
     ],
     results: Results::Changed,
     words: |_, factor| format!("Make the inputs {factor} times as long."),
-    estimate: Some(Estimate {
-        error: ERROR,
-        apply: |workload, draft, facts, value| {
-            lengths::resize(workload, draft, &facts.digest.axes, number(value))
-        },
+    estimate: by_dataflow(ERROR, |workload, draft, facts, value| {
+        lengths::resize(workload, draft, &facts.digest.axes, number(value))
     }),
     ..Remedy::DEFAULT
 };
@@ -42,7 +39,7 @@ pub const SEQUENCE: Remedy = Remedy {
         Condition { text: "an input that is a sequence", holds: |facts, _| sides(facts) == 1 },
     ],
     words: |_, tokens| format!("Cut sequences to {tokens} tokens."),
-    estimate: Some(Estimate { error: ERROR, apply: to_size }),
+    estimate: by_dataflow(ERROR, to_size),
     ..SCALE
 };
 

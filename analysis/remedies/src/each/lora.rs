@@ -28,7 +28,7 @@ pub const REMEDY: Remedy = Remedy {
             "If the model is pretrained, train adapters only: `model = peft.get_peft_model(model, peft.LoraConfig(r={rank}, target_modules=\"all-linear\"))`."
         )
     },
-    estimate: Some(Estimate { error: 0.05, apply }),
+    estimate: by_dataflow(0.05, apply),
     ..Remedy::DEFAULT
 };
 
@@ -103,7 +103,9 @@ fn freeze(workload: &Workload, draft: &mut Draft, layers: &[(CallId, BlockId)]) 
 }
 
 /// As PEFT does it: the adapter reads a float32 copy of the layer's input and saves that, and its
-/// result is added to the layer's. The two thin matrices count as one, with nothing between them.
+/// result is added to the layer's. After the layer's `end` come the copy at +1, the adapter's result at
+/// +3, a float32 sum at +5 and the final result at +6. At +8 all but the copy and that are gone.
+/// The two thin matrices count as one, with nothing between them.
 fn add_adapter(workload: &Workload, draft: &mut Draft, id: CallId, adapter: BlockId) -> Option<()> {
     let layer = &workload.calls[id];
     let (input, result) = (

@@ -24,12 +24,9 @@ pub const REMEDY: Remedy = Remedy {
     shrinks: &[Role::Activations],
     plan: Some((Cost::Rounding, &[""])),
     words,
-    estimate: Some(Estimate {
-        error: 0.05,
-        apply: |workload, draft, _, _| {
-            precision::propagate(workload, draft, true, false);
-            Ok(())
-        },
+    estimate: by_dataflow(0.05, |workload, draft, _, _| {
+        precision::propagate(workload, draft, true, false);
+        Ok(())
     }),
     ..Remedy::DEFAULT
 };

@@ -34,12 +34,9 @@ pub const REMEDY: Remedy = Remedy {
     shrinks: &[Role::OptimizerState],
     plan: Some((Cost::Rounding, &["adam8bit"])),
     words,
-    estimate: Some(Estimate {
-        error: 0.03,
-        apply: |_, draft, _, name| {
-            state::replace(draft, name);
-            Ok(())
-        },
+    estimate: by_blocks(0.03, |_, draft, _, name| {
+        state::replace(draft, name);
+        Ok(())
     }),
     ..Remedy::DEFAULT
 };

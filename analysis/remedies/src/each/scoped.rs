@@ -6,16 +6,13 @@ pub const REMEDY: Remedy = Remedy {
     summary: "End each step's variables with it, as a function would",
     conditions: &[OWN_LOOP],
     words: |_, _| "Move the body of the loop into a function.".into(),
-    estimate: Some(Estimate {
-        error: 0.02,
-        apply: |workload, draft, _, _| {
-            draft
-                .blocks
-                .iter_mut()
-                .filter(|it| is_local(it))
-                .for_each(|it| it.died = it.died.min(workload.step_end(it)));
-            Ok(())
-        },
+    estimate: by_blocks(0.02, |workload, draft, _, _| {
+        draft
+            .blocks
+            .iter_mut()
+            .filter(|it| is_local(it))
+            .for_each(|it| it.died = it.died.min(workload.step_end(it)));
+        Ok(())
     }),
     ..Remedy::DEFAULT
 };

@@ -14,6 +14,7 @@ pub const REMEDY: Remedy = Remedy {
         parse: |text| one_of(text, NAMES),
         offered: &["bf16", "int8", "nf4"],
     }),
+    takes_several: true,
     needs: &[
         SHAPES,
         WEIGHTS,
@@ -39,7 +40,7 @@ pub const REMEDY: Remedy = Remedy {
                 name == "bf16"
                     || it.uses(Transformers)
                         && !it.uses(Diffusers)
-                        && it.digest.devices.iter().all(|it| it.worst().parameters.quantised == 0)
+                        && it.device.worst().parameters.quantised == 0
             },
         },
     ],
@@ -47,7 +48,7 @@ pub const REMEDY: Remedy = Remedy {
     shrinks: &[Role::Parameters],
     plan: Some((Cost::Quality, &["bf16", "int8", "nf4"])),
     words,
-    estimate: Some(Estimate { error: 0.08, apply }),
+    estimate: by_dataflow(0.08, apply),
     ..Remedy::DEFAULT
 };
 

@@ -52,7 +52,7 @@ pub fn unused_output(found: Finding, case: Case, what: Unused, group: &Group) ->
     Finding {
         title: "Far more is computed than is read".into(),
         summary,
-        fix: remedy.text(&Facts::at(case.digest, &group.place)),
+        fix: remedy.text(&Facts::at(case, &group.place)),
         evidence: vec![made(group)],
         ..found
     }
@@ -113,7 +113,7 @@ pub fn eager_attention(
 ) -> Finding {
     let fix = match source {
         AttentionSource::Written => {
-            &fused_attention::REMEDY.text(&Facts::at(case.digest, &matrices.place))
+            &fused_attention::REMEDY.text(&Facts::at(case, &matrices.place))
         }
         AttentionSource::Weights => {
             "Call `nn.MultiheadAttention` with `need_weights=False`, unless you use the weights that it returns."

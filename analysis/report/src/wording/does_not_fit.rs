@@ -111,7 +111,7 @@ fn special_fix(case: Case, shortfall: Shortfall) -> Option<&'static str> {
 /// Where no plan is found: the mildest remedies for what takes the most.
 fn suggested_fix(case: Case, shortfall: Shortfall) -> String {
     const MOST: usize = 2;
-    let facts = Facts::of(case.digest);
+    let facts = Facts::of(case.digest, case.device);
     let all = match shortfall.floor {
         Some(_) => suggestions(&facts, &[Role::OptimizerState, Role::Parameters]),
         None => suggestions(&facts, &facts.large_roles()),

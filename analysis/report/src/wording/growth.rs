@@ -25,8 +25,7 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
         0 => format!("{} a step, {} in all", size(growth.bytes_per_step), size(growth.bytes)),
         steps => words::rate(growth.bytes, steps),
     };
-    let plain =
-        Facts { frameworks: Default::default(), device: found.device, ..Facts::of(case.digest) };
+    let plain = Facts { frameworks: Default::default(), ..Facts::of(case.digest, case.device) };
     let frameworks = growth.sites.first().map(|site| site.place.frameworks).unwrap_or_default();
     let facts = Facts { frameworks, ..plain.clone() };
     let elsewhere = if found.device.is_host() { "" } else { ", or keep it on the CPU" };

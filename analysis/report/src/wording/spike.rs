@@ -40,7 +40,7 @@ pub fn describe(found: Finding, case: Case, usual: &Usual, high: &Unusual, died:
     );
     let fix = match () {
         () if !high.step.trains() && usual.step.trains() => {
-            &evaluation_batch::REMEDY.text(&Facts::of(case.digest))
+            &evaluation_batch::REMEDY.text(&Facts::of(case.digest, case.device))
         }
         () if same_inputs => "Bound the size of what these lines make, or process it in pieces.",
         () => {

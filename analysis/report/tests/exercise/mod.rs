@@ -39,7 +39,7 @@ pub fn everything(file: &[u8]) -> Result<()> {
         let mut question =
             Question { batch_size: Some(9), capacity: Some(1 << 28), ..Question::default() };
         let offers = advisor.advise(&question).unwrap_or_default().offers;
-        question.choices = offers.into_iter().map(|offer| offer.choice).collect();
+        question.choices = offers.into_iter().map(|offer| offer.change.choice).collect();
         if let (Ok(projection), Ok(advice)) =
             (advisor.project(&question), advisor.advise(&question))
         {
