@@ -157,6 +157,8 @@ pub struct Operator {
     pub is_additive: bool,
     /// It pools to a size that the model has fixed, whatever the input's size is.
     pub pools_to_fixed_size: bool,
+    /// Each of its results depends on the other entries along an axis, as in a sort or a running sum.
+    pub relates_entries: bool,
     pub embeds: bool,
     pub is_linear: bool,
     pub normalizes_batch: bool,
@@ -198,6 +200,7 @@ impl Operator {
                 "sum", "mean", "add", "sub", "rsub", "neg", "stack", "cat", "to", "clone", "add_",
             ]),
             pools_to_fixed_size: starts(&["adaptive_avg_pool", "adaptive_max_pool"]),
+            relates_entries: has(&["sort", "topk", "kthvalue", "cum", "softmax"]),
             embeds: is(&["embedding"]),
             is_linear: is(&["linear", "addmm"]),
             normalizes_batch: is(&["batch_norm"]),

@@ -11,7 +11,7 @@ use whyoom_model::{digest::Role, run::Run};
 use whyoom_trace::Dtype;
 
 use crate::{
-    scaling::Scaling,
+    scaling::{HIGHEST_POWER, Scaling},
     traits::Trait,
     workload::{Block, Call, Draft, Input, product},
 };
@@ -47,11 +47,16 @@ fn scaling_of(draft: &Draft, call: &Call, block: &Block, is_result: bool) -> Sca
         && let Some(is_certain) = pairs_samples(draft, call, [a, b], elements, batch)
     {
         let is_certain = is_certain && scaling(a).least > 0 && scaling(b).least > 0;
-        return if is_certain { Scaling::sure(2) } else { Scaling { most: 2, ..own } };
+        return if is_certain { Scaling::sure(2) } else { own.up_to(2) };
     }
     // A gradient is as large as a tensor of its forward call, and most results are as large as an
     // input. A layer's result grows as its input does, and so does a kernel's buffer of bytes.
     let is_layer = call.is_forward() && draft.weight(call).is_some();
+    let has_its_dims = |it: &Input| *it.dims == *block.dims();
+    let is_weights_copy = is_layer && !is_result && draft.weight(call).is_some_and(has_its_dims);
+    if is_weights_copy && !growing.iter().any(|it| has_its_dims(it)) {
+        return Scaling::CONSTANT;
+    }
     let is_buffer = block.dtype == Dtype::UINT8 && block.dims().len() == 1;
     let of_forward = call.forward.iter().flat_map(|&id| &draft.calls[id].inputs);
     let is_alike = |it: &&Input| {
@@ -67,15 +72,15 @@ fn scaling_of(draft: &Draft, call: &Call, block: &Block, is_result: bool) -> Sca
     let read: f64 = growing.iter().map(|it| product(&it.dims) / it.share.max(1.0)).sum();
     let reads_pairs = growing
         .iter()
-        .any(|it| scaling(it).most == 2 && draft.blocks[it.block].dtype.is_floating());
+        .any(|it| scaling(it).most >= 2 && draft.blocks[it.block].dtype.is_floating());
     // It may hold some of the pairs, as when a loss leaves out each sample's pair with itself.
     let has_room_for_pairs = 2.0 * elements >= (batch as f64 - 1.0).powi(2) && own.most > 0;
     match most {
-        Some(power @ 1..) if least == most && (own.best > 0 || power == 2) => Scaling::sure(power),
-        Some(2) => Scaling { most: 2, ..own },
+        Some(power @ 1..) if least == most && (own.best > 0 || power > 1) => Scaling::sure(power),
+        Some(power @ 2..) => own.up_to(power),
         Some(1) => own.at_most_linear(),
         _ if most_read == Some(1) && own.best < 2 && elements < 2.0 * read => own.at_most_linear(),
-        _ if reads_pairs && has_room_for_pairs => Scaling { most: 2, ..own },
+        _ if reads_pairs && has_room_for_pairs => own.up_to(2),
         _ => own,
     }
 }
@@ -156,7 +161,8 @@ pub fn compare_with(draft: &mut Draft, run: &Run, other: (&Run, &[Block]), other
         };
         let (power, known) = ((bytes / other).ln() / batch_ratio.ln(), block.scaling);
         // With lengths that vary too, a whole power can be chance. So it must be one that was possible.
-        let is_possible = (f64::from(known.least)..=2.0).contains(&power.round());
+        let is_possible =
+            (f64::from(known.least)..=f64::from(HIGHEST_POWER)).contains(&power.round());
         if known.best > 0 && is_possible && (power - power.round()).abs() < 0.01 {
             block.scaling =
                 Scaling { is_scratch: known.is_scratch, ..Scaling::sure(power.round() as u8) };

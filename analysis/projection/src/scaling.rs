@@ -1,7 +1,10 @@
-//! How a block grows with the batch size: not at all, in proportion, or as the square.
+//! How a block grows with the batch size: not at all, in proportion, or as its square or cube.
 
 /// A reduction's scratch stops growing at about 1 MiB for each multiprocessor of a large GPU.
 pub const MOST_REDUCTION_SCRATCH: f64 = (132 << 20) as f64;
+
+/// A loss over all triplets of samples grows as the cube.
+pub const HIGHEST_POWER: u8 = 3;
 
 /// Powers of the batch size: the least and the most that the trace allows, and the likeliest.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -33,6 +36,11 @@ impl Scaling {
         Scaling { least, best, most, is_scratch: false }
     }
 
+    /// With room for that power too.
+    pub(crate) fn up_to(self, power: u8) -> Scaling {
+        Scaling { most: self.most.max(power), ..self }
+    }
+
     pub(crate) fn at_most_linear(self) -> Scaling {
         Scaling { least: self.least.min(1), best: self.best.min(1), most: self.most.min(1), ..self }
     }
@@ -44,6 +52,6 @@ impl Scaling {
             (Bound::High, true) | (Bound::Low, false) => self.most,
             _ => self.least,
         };
-        [1.0, batch_ratio, batch_ratio * batch_ratio][usize::from(power)]
+        (0..power).map(|_| batch_ratio).product()
     }
 }

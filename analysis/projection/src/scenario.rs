@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use whyoom_model::digest::ratio;
 use whyoom_trace::Capability;
 
 use crate::{
@@ -97,8 +98,8 @@ impl Scenario<'_> {
             || (run(own, room).is_some() && others.all(|it| run(Some(&it), less_error).is_some()))
     }
 
-    /// The verdict on a batch size whose peak lies in `range`.
-    fn fit(&self, batch: u64, [low, high]: [u64; 2]) -> Fit {
+    /// The verdict on a batch size whose peak is `best`, and lies between `low` and `high`.
+    fn fit(&self, batch: u64, best: &Peak, [low, high]: [u64; 2]) -> Fit {
         let Some(room) = self.room.map(Room::for_pytorch) else { return Fit::NoCapacity };
         let baseline = self.baseline;
         // What the run itself has shown outranks any replay, which skips steps that fragment the cache.
@@ -114,13 +115,15 @@ impl Scenario<'_> {
             }
         }
         let plus_error = (room as f64 / (1.0 - self.error(batch))) as u64;
+        // With half of the room to spare, another replay would only cost time.
+        let is_roomy = best.reserved as f64 * ratio(high, best.allocated) <= room as f64 / 2.0;
         if high > low.saturating_mul(WIDEST_RANGE) {
             Fit::TooWide
         } else if low > room {
             Fit::No(Obstacle::Size)
         } else if baseline.is_lower_bound() {
             Fit::Unfinished
-        } else if high <= room && self.top_gets_through(batch) {
+        } else if high <= room && (is_roomy || self.top_gets_through(batch)) {
             Fit::Yes
         } else if [plus_error, room].iter().all(|&it| self.in_room(batch, Bound::Low, it).is_none())
         {
@@ -173,7 +176,7 @@ impl Scenario<'_> {
             breakdown: best.breakdown,
             phase: best.phase,
             room: self.room,
-            fit: self.fit(batch, peak_allocated_range),
+            fit: self.fit(batch, &best, peak_allocated_range),
             assumptions: Vec::new(),
             curve: (0..best.curve.len()).step_by(width).map(point).collect(),
         };

@@ -76,6 +76,7 @@ impl Shapes {
             }
             _ => None,
         };
+        let power = if exact == 3 { 3 } else { 2 };
         match () {
             () if !dims.iter().any(|dim| dim % batch == 0)
                 || (batch == 1 && dims.len() <= 1 && is_parameters) =>
@@ -100,9 +101,9 @@ impl Shapes {
                 !self.parameter_dims.contains(&side) && (dims.len() == 2 || !self.has_square_input)
             }) =>
             {
-                Scaling::between(1, 2, 2)
+                Scaling::between(1, power, power)
             }
-            () if square.is_some() => Scaling::between(u8::from(!is_parameters), 1, 2),
+            () if square.is_some() => Scaling::between(u8::from(!is_parameters), 1, power),
             () if is_parameters && block.origin.phase == Phase::Backward => {
                 Scaling::between(0, 1, 1)
             }

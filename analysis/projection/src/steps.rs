@@ -1,4 +1,4 @@
-//! Steps whose batch is not the usual one: larger ones, and a shorter last one.
+//! Steps whose batch is not the usual one: larger ones, an evaluation's own, and a shorter last one.
 
 use std::ops::Range;
 
@@ -27,15 +27,18 @@ pub fn find_batches(draft: &mut Draft, usual: u64, trains: bool) {
     let model = steps.clone().find_map(|(.., dims)| Some((dims, batch_axis(dims)?)));
     let Some((model, axis)) = model else { return };
     for (index, blocks, dims) in steps {
-        let is_alike = dims.len() == model.len()
-            && dims[axis + 1..] == model[axis + 1..]
-            && dims[..axis] == model[..axis];
+        if dims.len() != model.len() {
+            continue;
+        }
+        let is_alike = dims[axis + 1..] == model[axis + 1..] && dims[..axis] == model[..axis];
         // A step that died before backward may still have been training.
         let is_training =
             |it: &Block| it.origin.phase == Phase::Backward || it.role == Role::Activations;
-        if is_alike && dims[axis] > usual {
-            draft.steps[index].batch = dims[axis];
-            draft.steps[index].keeps_batch = trains && !blocks.iter().any(is_training);
+        let evaluates = trains && !blocks.iter().any(is_training);
+        // A smaller batch of the usual inputs is only a loader's last.
+        let is_own = if is_alike { dims[axis] > usual } else { evaluates && dims[axis] != usual };
+        if is_own && dims[axis] > 0 {
+            (draft.steps[index].batch, draft.steps[index].keeps_batch) = (dims[axis], evaluates);
         }
     }
 }

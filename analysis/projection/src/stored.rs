@@ -16,7 +16,7 @@ use crate::{
     blocks::{Extent, MOST_BLOCKS},
     calls,
     model::Model,
-    scaling::Scaling,
+    scaling::{HIGHEST_POWER, Scaling},
     traits::{PLACE, Trait, Traits},
     workload::{Block, Call, Draft, Input, NEVER, Origin, Step, TICK, Time},
 };
@@ -316,7 +316,11 @@ fn unpack_blocks(stored: Blocks) -> Option<Snapshot> {
         && [kinds.len(), shapes.len(), stored.parts.len(), stored.deaths.len()]
             == [births.len(); 4]
         && dims.chain(&stored.model.shapes).all(|dims| are_sound(dims))
-        && stored.kinds.new.iter().all(|kind| kind.powers.iter().all(|&power| power <= 2));
+        && stored
+            .kinds
+            .new
+            .iter()
+            .all(|kind| kind.powers.iter().all(|&power| power <= HIGHEST_POWER));
     is_sound.then_some(())?;
     let mut draft = Draft {
         steps: times(&stored.step_starts)?

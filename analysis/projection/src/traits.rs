@@ -28,6 +28,7 @@ pub enum Trait {
     IsAdditive = 28,
     Scales = 29,
     PoolsToFixedSize = 30,
+    RelatesEntries = 37,
 
     // Of the call site.
     InModel = 11,
@@ -114,6 +115,7 @@ pub(crate) fn of_operator(operator: Operator) -> Traits {
         (IsAdditive, operator.is_additive),
         (Scales, operator.scales),
         (PoolsToFixedSize, operator.pools_to_fixed_size),
+        (RelatesEntries, operator.relates_entries),
     ])
 }
 

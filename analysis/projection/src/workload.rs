@@ -89,7 +89,7 @@ pub struct Step {
     pub start: Time,
     /// Its own batch size. A search for the batch size runs ever larger ones.
     pub batch: u64,
-    /// It evaluates with a larger batch of its own, which need not follow the training batch.
+    /// It evaluates with a batch size of its own, which need not follow the training batch.
     pub keeps_batch: bool,
     /// Its calls were not recorded, and are inferred from the order of its blocks.
     pub has_inferred_calls: bool,

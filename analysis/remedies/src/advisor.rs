@@ -17,7 +17,7 @@ use crate::{
 /// The further error of an estimate whose dataflow is only inferred, and of one that cannot see the
 /// operators at all. The second is too large for any verdict.
 const INFERRED_ERROR: f64 = 0.2;
-const COMPILED_ERROR: f64 = 0.5;
+const UNSEEN_ERROR: f64 = 0.5;
 const CHART_POINTS: u64 = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -71,13 +71,14 @@ pub struct Change {
 
 pub struct Advisor {
     pub baseline: Baseline,
+    dataflow_error: Option<(f64, &'static str)>,
     /// The last question's choices, each with the workload after it. The next is likely to share some.
     applied: RefCell<Vec<(Choice, Rc<Workload>)>>,
 }
 
 impl Advisor {
     pub fn new(baseline: Baseline) -> Self {
-        Advisor { baseline, applied: RefCell::default() }
+        Advisor { dataflow_error: dataflow_error(&baseline), baseline, applied: RefCell::default() }
     }
 
     pub(crate) fn facts<'a>(&'a self, question: &'a Question) -> Facts<'a> {
@@ -87,23 +88,6 @@ impl Advisor {
             run: Some(&self.baseline.run),
             ..Facts::of(&self.baseline.run.digest, self.baseline.device())
         }
-    }
-
-    /// How far an estimate that follows the dataflow can be trusted here, with the reason.
-    fn dataflow_error(&self) -> Option<(f64, &'static str)> {
-        let workload = &self.baseline.workload;
-        let results =
-            workload.blocks.iter().filter(|it| it.is(Trait::InModel) && it.follows_batch());
-        let hidden: f64 =
-            results.map(|it| if it.is(Trait::HidesKernels) { it.bytes } else { -it.bytes }).sum();
-        if hidden > 0.0 {
-            return Some((
-                COMPILED_ERROR,
-                "`torch.compile` hides the model's operators. For a narrower range, record it without.",
-            ));
-        }
-        let is_inferred = workload.steps.iter().any(|step| step.has_inferred_calls);
-        is_inferred.then_some((INFERRED_ERROR, "This file does not say what each operator read. For a narrower range, record the program again, and keep the whole file."))
     }
 
     /// A remedy that changes nothing gives the very workload that it was given.
@@ -119,7 +103,7 @@ impl Advisor {
         if draft.blocks == before.blocks && draft.allocator == before.allocator {
             return Ok(before);
         }
-        let further = self.dataflow_error().filter(|_| estimate.follows_dataflow).map(|it| it.0);
+        let further = self.dataflow_error.filter(|_| estimate.follows_dataflow).map(|it| it.0);
         draft.errors.push(estimate.error);
         draft.errors.extend(further.filter(|error| !before.errors.contains(error)));
         Ok(Rc::new(draft.finish()))
@@ -181,7 +165,7 @@ impl Advisor {
                 }),
             );
         }
-        let reason = self.dataflow_error().filter(|_| {
+        let reason = self.dataflow_error.filter(|_| {
             question
                 .choices
                 .iter()
@@ -302,6 +286,31 @@ impl Advisor {
         let mut offers: Vec<Offer> = choices.into_iter().filter_map(offer).collect();
         offers.sort_by_key(|offer| std::cmp::Reverse(offer.saving.map(|it| it.0)));
         offers
+    }
+}
+
+/// How far an estimate that follows the dataflow can be trusted, with the reason.
+fn dataflow_error(Baseline { workload, run, .. }: &Baseline) -> Option<(f64, &'static str)> {
+    let results = workload.blocks.iter().filter(|it| it.is(Trait::InModel) && it.follows_batch());
+    let hidden: f64 =
+        results.map(|it| if it.is(Trait::HidesKernels) { it.bytes } else { -it.bytes }).sum();
+    if hidden > 0.0 {
+        Some((
+            UNSEEN_ERROR,
+            "`torch.compile` hides the model's operators. For a narrower range, record it without.",
+        ))
+    } else if run.digest.autograd.calls.iter().any(|call| call.create_graph) {
+        Some((
+            UNSEEN_ERROR,
+            "Estimates do not follow gradients of gradients (`create_graph=True`). For a narrower range, make the change and rehearse it.",
+        ))
+    } else if workload.steps.iter().any(|step| step.has_inferred_calls) {
+        Some((
+            INFERRED_ERROR,
+            "This file does not say what each operator read. For a narrower range, record the program again, and keep the whole file.",
+        ))
+    } else {
+        None
     }
 }
 

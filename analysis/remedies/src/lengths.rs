@@ -8,7 +8,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_model::digest::{Axes, Role};
-use whyoom_projection::{Block, Call, Draft, Input, Trait, Workload, product};
+use whyoom_projection::{Block, BlockId, Call, Draft, Input, Trait, Workload, product};
 use whyoom_trace::Dtype;
 
 /// Fused attention pads a length to a multiple of one of these.
@@ -28,6 +28,7 @@ pub fn resize(
         batch: workload.batch,
         lengths: FxHashMap::default(),
         powers: vec![None; workload.blocks.len()],
+        positions_read: FxHashMap::default(),
     };
     let mut others: Vec<_> = workload
         .blocks
@@ -75,12 +76,15 @@ struct Reader<'a> {
     lengths: FxHashMap<u64, f64>,
     /// By block.
     powers: Vec<Option<f64>>,
+    /// How often the step has read one position of a block, as in `x[:, t]`.
+    positions_read: FxHashMap<BlockId, u64>,
 }
 
 impl Reader<'_> {
     /// Each step has its own length. One that decodes a single token keeps its prompt's.
     fn start_step(&mut self, calls: &[Call], axes: &Axes) {
         self.batch = self.workload.step(&calls[0].origin).batch;
+        self.positions_read.clear();
         let is_data = |it: &&Input| {
             !self.workload.blocks[it.block].role.is_state() && it.dims.len() == axes.input.len()
         };
@@ -191,6 +195,9 @@ impl Reader<'_> {
             self.visit_inferred(call);
             return Ok(());
         }
+        if call.is_forward() && call.inputs.iter().any(|input| self.completes_loop(input)) {
+            return Err("cannot be estimated: the program loops over the positions, so it would make more tensors, and not larger ones. Record the other size".into());
+        }
         let forward = call.forward.map(|id| &self.workload.calls[id]);
         let inputs = call.inputs.iter().chain(forward.iter().flat_map(|it| &it.inputs));
         let views: Vec<(&Input, f64)> = inputs.map(|input| (input, self.of_view(input))).collect();
@@ -204,6 +211,20 @@ impl Reader<'_> {
             self.powers[id] = Some(special.unwrap_or_else(|| self.of_block(call, &views, block)));
         }
         Ok(())
+    }
+
+    /// Whether the step has now read each position of a block in turn, but perhaps for one.
+    fn completes_loop(&mut self, input: &Input) -> bool {
+        let (block, positions) = (&self.workload.blocks[input.block], input.share.recip().round());
+        let is_one_position = positions > 2.0
+            && !block.role.is_state()
+            && self.of_size(positions as u64, false) > 0.0
+            && self.by_value(&input.dims) < self.by_value(block.dims());
+        is_one_position && {
+            let read = self.positions_read.entry(input.block).or_default();
+            *read += 1;
+            *read + 1 >= positions as u64
+        }
     }
 
     /// Patches that were made by reshaping: if the first axis is the batch alone, growth that no known
@@ -233,7 +254,16 @@ impl Reader<'_> {
             _ if is_scratch => 0.0,
             _ if !call.is_forward() && !block.follows_batch() => 0.0,
             Some((_, power)) => power,
-            None => (power + self.by_value(block.dims()) - explained).max(0.0),
+            None if call.is(Trait::Concatenates) => power,
+            None => {
+                // Only a smaller result has lost an axis. A spectrogram's frames are its sound's length.
+                let may_lose = product(block.dims()) < product(dims) || !call.is_forward();
+                (power + self.by_value(block.dims()) - explained).max(if may_lose {
+                    0.0
+                } else {
+                    power
+                })
+            }
         }
     }
 
@@ -248,7 +278,7 @@ impl Reader<'_> {
             return Ok(None);
         };
         if call.is(Trait::IsLinear) && self.has_growth_in_width(&data.dims, power) {
-            return Err("cannot be estimated: a linear layer takes in the whole length, so its weights would change too. Record the other size".into());
+            return Err("cannot be estimated: a linear layer is as wide as a size that seems to grow, so its weights might change too. Record the other size".into());
         }
         let has_new_size = views.iter().all(|(it, _)| product(&it.dims) != product(dims));
         let is_resampled =

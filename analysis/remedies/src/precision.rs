@@ -206,6 +206,10 @@ impl Pass<'_> {
                 self.known.cached.get(&key).copied().filter(|_| is_cached && input.share == 1.0);
             let block = cached.unwrap_or_else(|| self.copy(call, nth, input, now));
             self.known.cached.extend(is_cached.then_some((key, block)));
+            // A slice's copy is contiguous, so the call no longer makes one that is.
+            if let Some(&own) = call.made.iter().find(is_copy).filter(|_| input.share < 1.0) {
+                self.draft.merge(own, block, self.old.readers(own));
+            }
             *input = Input { block, dims: input.dims.clone(), share: 1.0, was_cast: false };
         }
     }

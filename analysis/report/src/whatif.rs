@@ -221,7 +221,7 @@ pub fn assumption(assumption: &Assumption) -> String {
     match *assumption {
         Assumption::OfRemedy(ref text) => text.clone(),
         Assumption::StateAdded => "The gradients and the optimizer's state that were still to come have been added. The top of the range also guesses at the layers that were not reached.".into(),
-        Assumption::TestBatchStays => "Evaluation has a larger batch of its own, which is taken to stay as it is.".into(),
+        Assumption::TestBatchStays => "Evaluation has a batch size of its own, which is taken to stay as it is.".into(),
         Assumption::UnknownMemory(bytes) => format!("{} has no known role, and may or may not grow with the batch. The range covers both.", size(bytes)),
         Assumption::WorkloadIsCut => "Only the first million allocations were replayed, so every figure is a lower bound.".into(),
         Assumption::DiedEarly => "The run died before its largest step had ended, so the estimate is a lower bound, and the top of the range a guess.".into(),

@@ -96,14 +96,18 @@ fn how_results_change(workload: &Workload, _: &Facts) -> Option<&'static str> {
             summed.extend(
                 (has_samples && workload.blocks[result].scaling.most == 0).then_some(result),
             );
-            compares |= workload.blocks[result].scaling.most == 2;
+            compares |= workload.blocks[result].scaling.most > 1;
+            // As when a loss keeps the hardest samples, or ranks them.
+            compares |= call.is(Trait::RelatesEntries)
+                && !workload.backward(id).is_empty()
+                && call.inputs.iter().any(|it| it.dims.len() == 1 && block(it).follows_batch());
         }
     }
     if normalizes_batch(workload) {
         Some("Batch normalisation will see the smaller batches.")
     } else if compares {
         Some(
-            "The program seems to compare a batch's samples with each other, as a contrastive loss does, so each will meet fewer others.",
+            "The program seems to compare a batch's samples with each other, as a contrastive or ranking loss does, so each will meet fewer others.",
         )
     } else {
         (!is_mean).then_some("The loss is no plain mean over the samples, so the smaller batches add up to other gradients.")

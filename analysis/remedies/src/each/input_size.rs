@@ -21,7 +21,10 @@ pub const SCALE: Remedy = Remedy {
         Condition { text: "an input with a length or sides", holds: |facts, _| sides(facts) > 0 },
     ],
     results: Results::Changed,
-    words: |_, factor| format!("Make the inputs {factor} times as long."),
+    words: |facts, factor| match sides(facts) {
+        1 => format!("Make the sequences {factor} times as long."),
+        _ => format!("Make each side of the model's input {factor} times as long."),
+    },
     estimate: by_dataflow(ERROR, |workload, draft, facts, value| {
         lengths::resize(workload, draft, &facts.digest.axes, number(value))
     }),

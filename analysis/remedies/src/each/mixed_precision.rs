@@ -24,7 +24,7 @@ pub const REMEDY: Remedy = Remedy {
     shrinks: &[Role::Activations],
     plan: Some((Cost::Rounding, &[""])),
     words,
-    estimate: by_dataflow(0.05, |workload, draft, _, _| {
+    estimate: by_dataflow(0.06, |workload, draft, _, _| {
         precision::propagate(workload, draft, true, false);
         Ok(())
     }),
