@@ -30,7 +30,10 @@ LOOP = """
             },
         ),
         ("--weights bf16", {"--lora 16": 0}),
-        ("--infer --weights bf16", {"--seq-len 4096 --batch-size 16": 0, "--weights nf4": -0.02}),
+        (
+            "--infer --weights bf16",
+            {"--seq-len 4096 --batch-size 16": 0, "--weights nf4": 0, "--weights int8": 0},
+        ),
     ],
 )
 def test_remedies_on_a_language_model_have_their_measured_errors(base, errors, trace):

@@ -46,6 +46,8 @@ def changes(trace, capacity):
         ("nn.BatchNorm2d(4)", "out.sum()", ["accumulate", "checkpoint"]),
         ("nn.GroupNorm(2, 4)", CONTRASTIVE, ["accumulate"]),
         ("nn.GroupNorm(2, 4)", DICE, ["accumulate"]),
+        ("nn.GroupNorm(2, 4)", "out.pow(2).sum(1).topk(8).values.mean()", ["accumulate"]),
+        ("nn.GroupNorm(2, 4)", "out[:, 0].logcumsumexp(0).mean()", ["accumulate"]),
         ("nn.GroupNorm(2, 4)", "(out.T @ out).pow(2).sum()", ["accumulate"]),
     ],
 )

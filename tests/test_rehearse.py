@@ -77,6 +77,19 @@ def test_torch_chooses_kernels_as_on_that_card(write, trace):
     assert "taking a100 for the A100-40GB" in done.stderr
 
 
+def test_a_librarys_operator_runs_its_cuda_kernel_and_not_its_composite_one(write, trace):
+    script = write("""
+        library, ran = torch.library.Library("later", "DEF"), []
+        library.define("copy(Tensor x) -> Tensor")
+        for key in ("CompositeExplicitAutograd", "CUDA"):
+            library.impl("copy", lambda x, key=key: ran.append(key) or x.clone(), key)
+        torch.ops.later.copy(torch.empty(1 << 24, device="cuda"))
+        assert ran == ["CUDA"], ran
+        assert torch.ops.later.copy(torch.arange(3, device="cuda")).tolist() == [0, 1, 2]
+    """)
+    rehearse(trace, script)
+
+
 def test_it_stops_past_the_second_update_and_says_what_it_did_not_reach(write, trace, tmp_path):
     said = " ".join(rehearse(trace, write(LOOP), 8, 512).stderr.split())
     report = ask("report", trace)

@@ -85,27 +85,23 @@ impl Reader<'_> {
     fn start_step(&mut self, calls: &[Call], axes: &Axes) {
         self.batch = self.workload.step(&calls[0].origin).batch;
         self.positions_read.clear();
-        let is_data = |it: &&Input| {
-            !self.workload.blocks[it.block].role.is_state() && it.dims.len() == axes.input.len()
-        };
-        let inputs = calls
-            .iter()
-            .filter(|call| call.is(Trait::InModel))
-            .flat_map(|call| &call.inputs)
-            .filter(is_data);
-        let is_like_input = |it: &&Input| {
-            (0..it.dims.len()).all(|axis| {
+        let read = calls.iter().filter(|call| call.is(Trait::InModel)).flat_map(|it| &it.inputs);
+        // The model may first read its input through a view with another number of axes.
+        let inputs = read.filter_map(|input| {
+            let block = &self.workload.blocks[input.block];
+            let shapes = [&input.dims[..], block.dims()];
+            shapes.into_iter().find(|it| !block.role.is_state() && it.len() == axes.input.len())
+        });
+        let is_like_input = |dims: &&[u64]| {
+            (0..dims.len()).all(|axis| {
                 axes.length_axes.contains(&axis)
                     || Some(axis) == axes.batch_axis
-                    || it.dims[axis] == axes.input[axis]
+                    || dims[axis] == axes.input[axis]
             })
         };
         let is_recorded = !self.workload.step(&calls[0].origin).has_inferred_calls;
-        let dims = inputs
-            .take(4)
-            .find(is_like_input)
-            .filter(|_| is_recorded)
-            .map_or(&axes.input[..], |it| &it.dims);
+        let dims =
+            inputs.take(4).find(is_like_input).filter(|_| is_recorded).unwrap_or(&axes.input);
         let lengths: Vec<u64> =
             axes.length_axes.iter().filter_map(|&axis| dims.get(axis).copied()).collect();
         if lengths.iter().any(|&length| length > 1) {

@@ -70,6 +70,7 @@ fn each_remedy_has_its_snapshot() {
         ("plain", plain.clone()),
         ("on a T4", Training { generation: 7, ..plain.clone() }),
         ("at batch size 1", Training { batch: 1, ..plain.clone() }),
+        ("with a guessed batch size", Training { has_loader: false, ..plain.clone() }),
         ("with a leak", Training { leaks: true, ..plain.clone() }),
         ("Trainer", with(TRAINER, &switches)),
         ("transformers", with("../transformers/modeling_llama.py", &switches)),
@@ -107,10 +108,10 @@ fn each_remedy_has_its_snapshot() {
                 }
                 said.push(advice);
             }
-            let (run, own) = (
-                &programs[if ["fix", "dataset-scale"].contains(&remedy.id) { 3 } else { 0 }].1,
-                choice.to_string(),
-            );
+            let is_for_leaks = ["fix", "dataset-scale"].contains(&remedy.id);
+            let name = if is_for_leaks { "with a leak" } else { "plain" };
+            let (_, run) = programs.iter().find(|it| it.0 == name).unwrap();
+            let own = choice.to_string();
             let mut questions = vec![vec![&*own]];
             let answer = |choices: &[&str]| describe(advisor(run).project(&asking(choices)));
             if answer(&[&own]) != answer(&[]) {

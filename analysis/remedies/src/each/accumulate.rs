@@ -1,6 +1,6 @@
 use rustc_hash::FxHashSet;
 
-use super::prelude::*;
+use super::{batch_size::if_batch_is_guessed, prelude::*};
 
 pub const REMEDY: Remedy = Remedy {
     id: "accumulate",
@@ -64,7 +64,9 @@ fn words(facts: &Facts, _: &str) -> String {
         "Use a batch size of {batch}, divide the loss by {steps}, and step the optimizer once in {steps} batches."
     );
     let already = format!(" If you accumulate already, multiply your number by {times}.");
-    facts.pick(&words, plain) + if digest.optimizer_steps == 0 { &already } else { "" }
+    facts.pick(&words, plain)
+        + &if_batch_is_guessed(facts)
+        + if digest.optimizer_steps == 0 { &already } else { "" }
 }
 
 pub fn normalizes_batch(workload: &Workload) -> bool {

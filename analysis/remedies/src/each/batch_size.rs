@@ -1,3 +1,5 @@
+use whyoom_model::digest::Evidence;
+
 use super::prelude::*;
 
 /// It needs no estimate of its own, since every projection takes a batch size.
@@ -17,7 +19,19 @@ pub const REMEDY: Remedy = Remedy {
             (Ultralytics, format!("Pass `batch={batch}`.")),
             (Lightning, format!("Give the DataLoader `batch_size={batch}`.")),
         ];
-        facts.pick(&words, format!("Use a batch size of {batch}."))
+        facts.pick(&words, format!("Use a batch size of {batch}.")) + &if_batch_is_guessed(facts)
     },
     ..Remedy::DEFAULT
 };
+
+/// A sentence to add where only a tensor's first dimension told the batch size. That dimension may
+/// hold several frames, beams or crops of each sample.
+pub fn if_batch_is_guessed(facts: &Facts) -> String {
+    let axes = &facts.digest.axes;
+    match axes.batch_size.filter(|_| axes.evidence != Evidence::Measured) {
+        Some(guess) => format!(
+            " This takes the batch size to be {guess} now. If yours is another, lower it in proportion."
+        ),
+        None => String::new(),
+    }
+}

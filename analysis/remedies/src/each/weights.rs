@@ -18,6 +18,11 @@ pub const REMEDY: Remedy = Remedy {
     needs: &[
         SHAPES,
         WEIGHTS,
+        // Its layers keep their inputs until the graph is dropped, and a trace does not show when that is.
+        Condition {
+            text: "a run that does not train, if it is int8; use nf4",
+            holds: |it, name| name != "int8" || !it.trains(),
+        },
         Condition {
             text: "frozen weights, unless it is bf16; add LoRA",
             holds: |it, name| name == "bf16" || !trains_all(it),
@@ -96,7 +101,7 @@ fn apply(workload: &Workload, draft: &mut Draft, facts: &Facts, name: &str) -> A
     Ok(())
 }
 
-/// A 4-bit weight is unpacked while it is used. An 8-bit product comes in int32, and is scaled in float32.
+/// As bitsandbytes' CUDA kernels do it. A 4-bit weight is unpacked while it is used.
 fn quantise(workload: &Workload, draft: &mut Draft, is_int8: bool) {
     // PEFT's adapters are linear layers too, and are left as they are.
     let has_frozen =
@@ -117,10 +122,20 @@ fn quantise(workload: &Workload, draft: &mut Draft, is_int8: bool) {
             ..if is_int8 { result } else { old }.temporary(call.end - 1, call.end)
         };
         scratch.bytes = if is_int8 {
-            8.0 * result.elements()
+            int8_scratch(old, result)
         } else {
             product(old.dims()) * result.dtype.bytes().unwrap_or(4) as f64
         };
         draft.add(scratch);
     }
+}
+
+/// The most that an 8-bit layer holds beside its input and its result.
+fn int8_scratch(weight: &Block, result: &Block) -> f64 {
+    let (written, width) = (result.elements(), result.dims().last().map_or(1.0, |&it| it as f64));
+    let read = written * product(weight.dims()) / (width * width);
+    // The input in float16 and in int8, its absolute values, and the mask of its outliers.
+    let to_quantise = 6.0 * read - result.bytes;
+    // The int8 input, the int32 product, and that in float16.
+    to_quantise.max(read + 6.0 * written)
 }

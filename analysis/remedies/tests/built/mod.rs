@@ -27,6 +27,8 @@ pub struct Training {
     pub features: Vec<Feature>,
     /// Each step's logits are kept in a list.
     pub leaks: bool,
+    /// A DataLoader states the batch size.
+    pub has_loader: bool,
 }
 
 impl Default for Training {
@@ -38,6 +40,7 @@ impl Default for Training {
             caller: None,
             features: Vec::new(),
             leaks: false,
+            has_loader: true,
         }
     }
 }
@@ -152,6 +155,9 @@ impl Training {
         let (mut program, device) = (Program::new(), Device::Cuda(0));
         program.fact(Fact::Generation(Generation { device, major: self.generation, minor: 0 }));
         self.features.iter().for_each(|&feature| _ = program.fact(Fact::Feature(feature)));
+        if self.has_loader {
+            program.fact(Fact::BatchSize(self.batch));
+        }
         let of_block = [[WIDTH, WIDTH], [WIDTH, WIDTH], [4 * WIDTH, WIDTH], [WIDTH, 4 * WIDTH]];
         let shapes = [[VOCABULARY, WIDTH]].into_iter().chain((0..LAYERS).flat_map(|_| of_block));
         let mut weights: Vec<Viewed> = Vec::new();

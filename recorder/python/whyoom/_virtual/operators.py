@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from whyoom import _native
-from whyoom._virtual import collectives, weights
+from whyoom._virtual import collectives, patching, weights
 from whyoom._virtual.call import Call
 
 _C: Any = torch._C
@@ -39,6 +39,9 @@ _VALUELESS = {
 """Operators that neither read nor compute values, and so are not intercepted."""
 _READS_INSIDE = {"index", "_index_put_impl_", "masked_select"}
 """The kernels of these call `nonzero`, which must be intercepted too."""
+
+_registered: set[str] = set()
+"""The operators that have a kernel at the spare key."""
 
 Interception = tuple[Callable[[], Any], Callable[[], Any] | None, Callable[[Any], None] | None]
 
@@ -111,12 +114,40 @@ def _register(library: Any, name: str) -> None:
     has = partial(_C._dispatch_has_kernel_for_dispatch_key, name)
     if not (has("CUDA") or has("CPU") or has("Meta") or name == "aten::copy_"):
         return
+    _registered.add(name)
     op = _overload(name)
     is_seen = has("CUDA") or name == "aten::copy_"
     if is_seen and not op.is_view and op.overloadpacket.__name__ not in _VALUELESS:
         library.m.impl(name, _NAME, _interceptor(partial(_intercept_for, op)), True)
     else:
         library.m.impl(name, _NAME, torch.library.fallthrough_kernel, False)
+
+
+def _register_later(name: str) -> None:
+    """For an operator that a library adds after the start. Its schema may come later still."""
+
+    def intercept(keys: Any, /, *arguments: Any, **keywords: Any) -> Interception:
+        return _intercept(keys, _overload(name), *arguments, **keywords)
+
+    if name not in _registered:
+        _registered.add(name)
+        _library(name.partition("::")[0]).m.impl(name, _NAME, _interceptor(intercept), True)
+
+
+def _add_kernel(
+    impl: Callable[..., None],
+    library: Any,
+    op_name: Any,
+    fn: Any,
+    dispatch_key: str = "",
+    **options: Any,
+) -> None:
+    """Wraps `Library.impl`. bitsandbytes, for one, gives its operators both a CUDA kernel and a
+    composite one, which takes far more memory."""
+    impl(library, op_name, fn, dispatch_key, **options)
+    if (dispatch_key or library.dispatch_key) == "CUDA":
+        name = op_name if isinstance(op_name, str) else op_name.name()
+        _register_later(name if "::" in name else f"{library.ns}::{name}")
 
 
 def _switch(is_on: bool) -> None:
@@ -136,6 +167,7 @@ def install() -> None:
     for name in _C._dispatch_get_all_op_names():
         _register(_library(name.partition("::")[0]), name)
     _library("_").m.fallback(_NAME, _interceptor(_intercept), True)
+    patching.replace(torch.library.Library, "impl", _add_kernel)
     _switch(True)
     threading.setprofile(_enter_thread)
     os.register_at_fork(after_in_child=partial(_switch, False))
