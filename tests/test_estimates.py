@@ -208,5 +208,5 @@ def test_an_image_that_a_linear_layer_takes_in_whole_is_not_resized(write, trace
     """)
     run(script, trace=trace, cuda=ROOMY)
     assert (
-        "its weights would change" in whyoom("whatif", trace, "--image-side", 64, status=2).stderr
+        "its weights might change" in whyoom("whatif", trace, "--image-side", 64, status=2).stderr
     )

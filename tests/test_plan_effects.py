@@ -47,6 +47,7 @@ def changes(trace, capacity):
         ("nn.GroupNorm(2, 4)", CONTRASTIVE, ["accumulate"]),
         ("nn.GroupNorm(2, 4)", DICE, ["accumulate"]),
         ("nn.GroupNorm(2, 4)", "out.pow(2).sum(1).topk(8).values.mean()", ["accumulate"]),
+        ("nn.GroupNorm(2, 4)", "out[out[:, 0].argsort()[:8]].mean()", ["accumulate"]),
         ("nn.GroupNorm(2, 4)", "out[:, 0].logcumsumexp(0).mean()", ["accumulate"]),
         ("nn.GroupNorm(2, 4)", "(out.T @ out).pow(2).sum()", ["accumulate"]),
     ],

@@ -80,12 +80,11 @@ def test_torch_chooses_kernels_as_on_that_card(write, trace):
 def test_a_librarys_operator_runs_its_cuda_kernel_and_not_its_composite_one(write, trace):
     script = write("""
         library, ran = torch.library.Library("later", "DEF"), []
-        library.define("copy(Tensor x) -> Tensor")
+        library.define("head(Tensor x) -> Tensor")
         for key in ("CompositeExplicitAutograd", "CUDA"):
-            library.impl("copy", lambda x, key=key: ran.append(key) or x.clone(), key)
-        torch.ops.later.copy(torch.empty(1 << 24, device="cuda"))
+            library.impl("head", lambda x, key=key: ran.append(key) or x[: int(x[0])].clone(), key)
+        assert torch.ops.later.head(torch.arange(2, 9, device="cuda")).tolist() == [2, 3]
         assert ran == ["CUDA"], ran
-        assert torch.ops.later.copy(torch.arange(3, device="cuda")).tolist() == [0, 1, 2]
     """)
     rehearse(trace, script)
 

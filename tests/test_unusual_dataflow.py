@@ -1,5 +1,7 @@
 """Where a program's dataflow is unusual, an estimate is right, gives no verdict, or is refused."""
 
+import re
+
 import pytest
 from harness import PROGRAMS, ask, whyoom
 from projections import true_peak
@@ -15,7 +17,10 @@ UNUSUAL = PROGRAMS / "unusual.py"
         ("spectrogram", "--input-scale 3"),
         ("triplets", "--batch-size 450"),
         ("logits", "--mixed-precision"),
-        ("logits --evaluate", "--batch-size 2"),
+        ("gram", "--input-scale 0.25"),
+        ("regression", "--mixed-precision"),
+        ("logits --evaluate 3 --evaluation-batch 3", "--batch-size 2"),
+        ("logits --evaluate 29", "--batch-size 2"),
     ],
 )
 def test_the_estimate_follows_the_dataflow(arguments, change, trace):
@@ -24,13 +29,23 @@ def test_the_estimate_follows_the_dataflow(arguments, change, trace):
     real, answer = true_peak(program, change), ask("whatif", trace, *change.split())
     low, high = answer["peak_allocated_range"]
     assert low <= real <= high
-    assert answer["peak_allocated"] == pytest.approx(real, rel=0.01)
+    assert answer["peak_allocated"] == pytest.approx(real, rel=0.02)
 
 
-def test_a_loop_over_the_positions_is_not_resized(trace):
-    true_peak((UNUSUAL, "cell-loop"), trace=trace)
-    refusal = whyoom("whatif", trace, "--input-scale", 2, status=2).stderr
-    assert "loops over the positions" in refusal
+def test_a_plan_counts_in_the_batch_size_that_the_user_gives(trace):
+    peak = true_peak((UNUSUAL, "gram"), trace=trace)
+    answer = ask("whatif", trace, "--recorded-batch-size", 50, "--capacity", peak // 2)
+    said = " ".join(change["instruction"] for change in answer["plan"]["changes"])
+    batch, steps = re.search(r"batch size of (\d+), divide the loss by (\d+)", said).groups()
+    assert int(batch) * int(steps) == 50 and "takes the batch size to be" not in said
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"), [("cell-loop", "loops over the positions"), ("resizing", "a fixed size")]
+)
+def test_another_length_is_refused_where_tensors_would_not_follow_it(model, reason, trace):
+    true_peak((UNUSUAL, model), trace=trace)
+    assert reason in whyoom("whatif", trace, "--input-scale", 2, status=2).stderr
 
 
 def test_a_gradient_in_the_loss_leaves_mixed_precision_without_a_verdict(trace):

@@ -159,6 +159,10 @@ pub struct Operator {
     pub pools_to_fixed_size: bool,
     /// Each of its results depends on the other entries along an axis, as in a sort or a running sum.
     pub relates_entries: bool,
+    /// It cuts a length into frames or patches, whose number grows with that length.
+    pub cuts_into_frames: bool,
+    /// An argument may give the size of its result, as in `interpolate(x, size=224)`.
+    pub takes_size: bool,
     pub embeds: bool,
     pub is_linear: bool,
     pub normalizes_batch: bool,
@@ -201,6 +205,8 @@ impl Operator {
             ]),
             pools_to_fixed_size: starts(&["adaptive_avg_pool", "adaptive_max_pool"]),
             relates_entries: has(&["sort", "topk", "kthvalue", "cum", "softmax"]),
+            cuts_into_frames: is(&["stft", "im2col"]),
+            takes_size: has(&["upsample_", "fft_"]),
             embeds: is(&["embedding"]),
             is_linear: is(&["linear", "addmm"]),
             normalizes_batch: is(&["batch_norm"]),

@@ -72,12 +72,50 @@ class Logits(nn.Module):
         return F.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long, device="cuda"))
 
 
+class Resizing(nn.Module):
+    """It brings every sequence to one length."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(24, 384)
+
+    def forward(self, sequence):
+        return F.interpolate(self.first(sequence).transpose(1, 2), size=500).tanh().mean()
+
+
+class Gram(nn.Module):
+    """It sums the length away, into a result that is larger than its input."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(24, 384)
+
+    def forward(self, sequence):
+        features = self.first(sequence)
+        return torch.einsum("btd,bte->bde", features, features).tanh().mean()
+
+
+class Regression(nn.Module):
+    """Autocast widens the prediction, while the caller still holds it."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(24, 384), nn.Linear(384, 384))
+
+    def forward(self, sequence):
+        target = torch.zeros(*sequence.shape[:2], 384, device="cuda")
+        return F.mse_loss(self.layers(sequence), target)
+
+
 # A model, its batch size, and a sample's length and other dimensions.
 MODELS = {
     "spectrogram": (Spectrogram, 10, 80_000, []),
     "cell-loop": (CellLoop, 10, 50, [32]),
     "triplets": (Triplets, 150, 100, []),
     "penalty": (Penalty, 9000, 100, []),
+    "resizing": (Resizing, 10, 200, [24]),
+    "gram": (Gram, 100, 200, [24]),
+    "regression": (Regression, 100, 500, [24]),
     "logits": (Logits, 10, 300, [32]),
 }
 parser = argparse.ArgumentParser()
@@ -85,7 +123,8 @@ parser.add_argument("model", choices=MODELS)
 parser.add_argument("--batch-size", type=int)
 parser.add_argument("--input-scale", type=float, default=1)
 parser.add_argument("--mixed-precision", action="store_true")
-parser.add_argument("--evaluate", action="store_true", help="on a few, much longer samples")
+parser.add_argument("--evaluate", type=int, default=0, help="this many, much longer samples")
+parser.add_argument("--evaluation-batch", type=int, help="by default, the training's")
 options = parser.parse_args()
 
 build, batch, length, widths = MODELS[options.model]
@@ -98,7 +137,8 @@ for _ in range(5):
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-if options.evaluate:
-    with torch.no_grad():
-        model.eval()(torch.randn(3, 20 * length, *widths, device="cuda"))
+held_out = torch.empty(options.evaluate, 20 * length, *widths)
+with torch.no_grad():
+    for samples in held_out.split(options.evaluation_batch or shape[0]) if options.evaluate else ():
+        model.eval()(samples.cuda())
 print(json.dumps({"max_memory_allocated": torch.cuda.max_memory_allocated()}))

@@ -19,6 +19,8 @@ use crate::{
 /// kernels choose scratch memory by size. The CPU's do so more.
 const RESCALING_ERROR: f64 = 0.015;
 const RESCALING_ERROR_ON_CPU: f64 = 0.05;
+/// With this many times the room that a replay reserves, further replays would only cost time.
+const ROOMY: u64 = 2;
 /// A range whose top is more than this many times its bottom gets no verdict.
 const WIDEST_RANGE: u64 = 2;
 const UNLIMITED: u64 = u64::MAX / 4;
@@ -94,7 +96,7 @@ impl Scenario<'_> {
             [TieBreak::OldestSegment, TieBreak::LowestAddress(Vec::new())]
                 .map(|tie_break| Settings { tie_break, ..settings.clone() })
         });
-        peak.reserved <= room / 2
+        peak.reserved <= room / ROOMY
             || (run(own, room).is_some() && others.all(|it| run(Some(&it), less_error).is_some()))
     }
 
@@ -115,8 +117,7 @@ impl Scenario<'_> {
             }
         }
         let plus_error = (room as f64 / (1.0 - self.error(batch))) as u64;
-        // With half of the room to spare, another replay would only cost time.
-        let is_roomy = best.reserved as f64 * ratio(high, best.allocated) <= room as f64 / 2.0;
+        let is_roomy = best.reserved as f64 * ratio(high, best.allocated) <= (room / ROOMY) as f64;
         if high > low.saturating_mul(WIDEST_RANGE) {
             Fit::TooWide
         } else if low > room {

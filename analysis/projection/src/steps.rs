@@ -1,6 +1,6 @@
 //! Steps whose batch is not the usual one: larger ones, an evaluation's own, and a shorter last one.
 
-use std::ops::Range;
+use std::{cmp::Ordering, ops::Range};
 
 use whyoom_model::{axes::leading_dimension, digest::Role, stages::Stages};
 use whyoom_trace::{Phase, Position, Result};
@@ -26,17 +26,22 @@ pub fn find_batches(draft: &mut Draft, usual: u64, trains: bool) {
     let batch_axis = |dims: &[u64]| dims.iter().position(|&dim| dim == usual);
     let model = steps.clone().find_map(|(.., dims)| Some((dims, batch_axis(dims)?)));
     let Some((model, axis)) = model else { return };
+    let steps = steps.filter(|(.., dims)| dims.len() == model.len());
+    // A step that died before backward may still have been training.
+    let is_training =
+        |it: &Block| it.origin.phase == Phase::Backward || it.role == Role::Activations;
+    let is_evaluation = |blocks: &[Block]| trains && !blocks.iter().any(is_training);
+    let evaluates_usual_batch =
+        steps.clone().any(|(_, blocks, dims)| dims[axis] == usual && is_evaluation(blocks));
     for (index, blocks, dims) in steps {
-        if dims.len() != model.len() {
-            continue;
-        }
         let is_alike = dims[axis + 1..] == model[axis + 1..] && dims[..axis] == model[..axis];
-        // A step that died before backward may still have been training.
-        let is_training =
-            |it: &Block| it.origin.phase == Phase::Backward || it.role == Role::Activations;
-        let evaluates = trains && !blocks.iter().any(is_training);
-        // A smaller batch of the usual inputs is only a loader's last.
-        let is_own = if is_alike { dims[axis] > usual } else { evaluates && dims[axis] != usual };
+        let evaluates = is_evaluation(blocks);
+        // A smaller batch is a loader's last, unless it evaluates other inputs and never the usual batch.
+        let is_own = match dims[axis].cmp(&usual) {
+            Ordering::Greater => is_alike || evaluates,
+            Ordering::Less => !is_alike && evaluates && !evaluates_usual_batch,
+            Ordering::Equal => false,
+        };
         if is_own && dims[axis] > 0 {
             (draft.steps[index].batch, draft.steps[index].keeps_batch) = (dims[axis], evaluates);
         }

@@ -29,6 +29,8 @@ pub enum Trait {
     Scales = 29,
     PoolsToFixedSize = 30,
     RelatesEntries = 37,
+    CutsIntoFrames = 38,
+    TakesSize = 39,
 
     // Of the call site.
     InModel = 11,
@@ -116,6 +118,8 @@ pub(crate) fn of_operator(operator: Operator) -> Traits {
         (Scales, operator.scales),
         (PoolsToFixedSize, operator.pools_to_fixed_size),
         (RelatesEntries, operator.relates_entries),
+        (CutsIntoFrames, operator.cuts_into_frames),
+        (TakesSize, operator.takes_size),
     ])
 }
 

@@ -82,11 +82,14 @@ impl Advisor {
     }
 
     pub(crate) fn facts<'a>(&'a self, question: &'a Question) -> Facts<'a> {
+        let found = Facts::of(&self.baseline.run.digest, self.baseline.device());
         Facts {
             gpu: question.gpu.as_deref(),
             chosen: question.choices.iter().map(|it| (it.remedy().id, it.value())).collect(),
             run: Some(&self.baseline.run),
-            ..Facts::of(&self.baseline.run.digest, self.baseline.device())
+            batch: self.baseline.batch,
+            is_batch_guessed: found.is_batch_guessed && found.batch == self.baseline.batch,
+            ..found
         }
     }
 

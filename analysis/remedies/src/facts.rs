@@ -1,7 +1,7 @@
 //! What remedies may know of a run, and the conditions that several of them share.
 
 use whyoom_model::{
-    digest::{DeviceDigest, Digest, Place, Role},
+    digest::{DeviceDigest, Digest, Evidence, Place, Role},
     run::Run,
 };
 use whyoom_projection::gpus;
@@ -23,6 +23,9 @@ pub struct Facts<'a> {
     pub gpu: Option<&'a str>,
     /// The ids and values of all the remedies that are applied together.
     pub chosen: Vec<(&'static str, &'a str)>,
+    /// The recorded batch size, and whether only a tensor's first dimension told it.
+    pub batch: Option<u64>,
+    pub is_batch_guessed: bool,
     /// The batch size that a plan has found.
     pub smaller_batch: Option<u64>,
     /// For the names of modules. A finding has only the digest.
@@ -52,7 +55,7 @@ pub const OWN_LOOP: Condition =
     Condition { text: "a loop of your own", holds: |facts, _| facts.has_own_loop() };
 pub const SEVERAL_SAMPLES: Condition = Condition {
     text: "a batch of more than 1",
-    holds: |facts, _| facts.digest.axes.batch_size > Some(facts.digest.replicas()),
+    holds: |facts, _| facts.batch > Some(facts.digest.replicas()),
 };
 pub const GENERATION: Condition = Condition {
     text: "a run that generates with a key-value cache",
@@ -68,6 +71,8 @@ impl<'a> Facts<'a> {
             device,
             gpu: None,
             chosen: Vec::new(),
+            batch: digest.axes.batch_size,
+            is_batch_guessed: digest.axes.evidence != Evidence::Measured,
             smaller_batch: None,
             run: None,
         }

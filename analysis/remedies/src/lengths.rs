@@ -209,7 +209,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// Whether the step has now read each position of a block in turn, but perhaps for one.
+    /// Whether the step has now read a block's positions one at a time: all of them, or all but one.
     fn completes_loop(&mut self, input: &Input) -> bool {
         let (block, positions) = (&self.workload.blocks[input.block], input.share.recip().round());
         let is_one_position = positions > 2.0
@@ -250,16 +250,8 @@ impl Reader<'_> {
             _ if is_scratch => 0.0,
             _ if !call.is_forward() && !block.follows_batch() => 0.0,
             Some((_, power)) => power,
-            None if call.is(Trait::Concatenates) => power,
-            None => {
-                // Only a smaller result has lost an axis. A spectrogram's frames are its sound's length.
-                let may_lose = product(block.dims()) < product(dims) || !call.is_forward();
-                (power + self.by_value(block.dims()) - explained).max(if may_lose {
-                    0.0
-                } else {
-                    power
-                })
-            }
+            None if call.is(Trait::Concatenates) || call.is(Trait::CutsIntoFrames) => power,
+            None => (power + self.by_value(block.dims()) - explained).max(0.0),
         }
     }
 
@@ -276,6 +268,9 @@ impl Reader<'_> {
         if call.is(Trait::IsLinear) && self.has_growth_in_width(&data.dims, power) {
             return Err("cannot be estimated: a linear layer is as wide as a size that seems to grow, so its weights might change too. Record the other size".into());
         }
+        if call.is(Trait::TakesSize) && !self.is_in_proportion(&data.dims, dims) {
+            return Err("cannot be estimated: the model resizes its data, perhaps to a fixed size. Record the other size".into());
+        }
         let has_new_size = views.iter().all(|(it, _)| product(&it.dims) != product(dims));
         let is_resampled =
             dims.len() == data.dims.len() && (has_new_size || call.is(Trait::Convolves));
@@ -287,6 +282,20 @@ impl Reader<'_> {
             self.of_product(views)
         } else {
             is_resampled.then(|| self.of_resampled(call, views, (&data.dims, power), dims))
+        })
+    }
+
+    /// Whether each new size is a known length, or a whole multiple or fraction of the old size. A
+    /// real Fourier transform gives half and one more.
+    fn is_in_proportion(&self, before: &[u64], after: &[u64]) -> bool {
+        before.iter().zip(after).all(|(&old, &new)| {
+            let (small, large) = (old.min(new).max(1), old.max(new));
+            let is_fraction = new < old && (old / (old / small)).abs_diff(new) <= 1;
+            let is_real_transform = small == large / 2 + 1;
+            self.lengths.contains_key(&new)
+                || large.is_multiple_of(small)
+                || is_fraction
+                || is_real_transform
         })
     }
 

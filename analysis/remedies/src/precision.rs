@@ -206,7 +206,10 @@ impl Pass<'_> {
                 self.known.cached.get(&key).copied().filter(|_| is_cached && input.share == 1.0);
             let block = cached.unwrap_or_else(|| self.copy(call, nth, input, now));
             self.known.cached.extend(is_cached.then_some((key, block)));
-            // A slice's copy is contiguous, so the call no longer makes one that is.
+            // The caller holds its argument until the call returns.
+            let original = &mut self.draft.blocks[input.block];
+            original.held_until = original.held_until.max(call.end);
+            // The call made a contiguous copy of a slice. The converted copy now serves as that.
             if let Some(&own) = call.made.iter().find(is_copy).filter(|_| input.share < 1.0) {
                 self.draft.merge(own, block, self.old.readers(own));
             }

@@ -32,7 +32,7 @@ pub const REMEDY: Remedy = Remedy {
 
 fn words(facts: &Facts, _: &str) -> String {
     let digest = facts.digest;
-    let recorded = digest.axes.batch_size.unwrap_or(1);
+    let recorded = facts.batch.unwrap_or(1);
     let batch = facts.smaller_batch.unwrap_or(recorded.div_ceil(2)).max(1);
     // The program may accumulate already.
     let times = recorded.div_ceil(batch);
@@ -100,8 +100,9 @@ fn how_results_change(workload: &Workload, _: &Facts) -> Option<&'static str> {
             );
             compares |= workload.blocks[result].scaling.most > 1;
             // As when a loss keeps the hardest samples, or ranks them.
+            let readers = call.made.iter().flat_map(|&it| workload.readers(it));
             compares |= call.is(Trait::RelatesEntries)
-                && !workload.backward(id).is_empty()
+                && readers.chain([&id]).any(|&it| !workload.backward(it).is_empty())
                 && call.inputs.iter().any(|it| it.dims.len() == 1 && block(it).follows_batch());
         }
     }

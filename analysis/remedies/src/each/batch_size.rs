@@ -1,5 +1,3 @@
-use whyoom_model::digest::Evidence;
-
 use super::prelude::*;
 
 /// It needs no estimate of its own, since every projection takes a batch size.
@@ -27,8 +25,7 @@ pub const REMEDY: Remedy = Remedy {
 /// A sentence to add where only a tensor's first dimension told the batch size. That dimension may
 /// hold several frames, beams or crops of each sample.
 pub fn if_batch_is_guessed(facts: &Facts) -> String {
-    let axes = &facts.digest.axes;
-    match axes.batch_size.filter(|_| axes.evidence != Evidence::Measured) {
+    match facts.batch.filter(|_| facts.is_batch_guessed) {
         Some(guess) => format!(
             " This takes the batch size to be {guess} now. If yours is another, lower it in proportion."
         ),

@@ -18,9 +18,10 @@ pub const REMEDY: Remedy = Remedy {
     needs: &[
         SHAPES,
         WEIGHTS,
-        // Its layers keep their inputs until the graph is dropped, and a trace does not show when that is.
+        // bitsandbytes' int8 layers keep their inputs until the graph is dropped, and a trace does
+        // not show when that is.
         Condition {
-            text: "a run that does not train, if it is int8; use nf4",
+            text: "a run that does not train, if it is int8 (nf4 suits training)",
             holds: |it, name| name != "int8" || !it.trains(),
         },
         Condition {
@@ -134,8 +135,10 @@ fn quantise(workload: &Workload, draft: &mut Draft, is_int8: bool) {
 fn int8_scratch(weight: &Block, result: &Block) -> f64 {
     let (written, width) = (result.elements(), result.dims().last().map_or(1.0, |&it| it as f64));
     let read = written * product(weight.dims()) / (width * width);
-    // The input in float16 and in int8, its absolute values, and the mask of its outliers.
-    let to_quantise = 6.0 * read - result.bytes;
-    // The int8 input, the int32 product, and that in float16.
-    to_quantise.max(read + 6.0 * written)
+    // Its kernels work in float16, so a model of another type needs copies.
+    let copy = if result.dtype == Dtype::FLOAT16 { 0.0 } else { 2.0 };
+    // The input in int8, its absolute values in float16, and the mask of its outliers.
+    let to_quantise = (4.0 + copy) * read - result.bytes;
+    // The int8 input, and the int32 product.
+    to_quantise.max(read + (4.0 + copy) * written)
 }

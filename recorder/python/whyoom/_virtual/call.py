@@ -165,16 +165,18 @@ class Call:
                 for output, value in zip(tensors(result), tensors(computed), strict=False):
                     if id(output) not in written and output.is_cuda:
                         values.store(output, value, is_made_up)
-                for tensor in self.written:
-                    values.mark(tensor, is_made_up)
+                self.mark_written(is_made_up)
                 return
         elif self.name == "all":
             # Sanity checks ask `ok.all()` or `bad.any()`. The first is made true here, and the
             # second is false already, as a made-up boolean is.
             for output in new:
                 values.store(output, torch.ones_like(output, device="cpu"), True)
+        self.mark_written(is_made_up=True)
+
+    def mark_written(self, is_made_up: bool) -> None:
         for tensor in self.written:
-            values.mark(tensor, True)
+            values.mark(tensor, is_made_up)
 
     def _is_cheap(self, outputs: list[Tensor]) -> bool:
         """Whether the call is small enough to repeat on the CPU.

@@ -123,15 +123,13 @@ def _register(library: Any, name: str) -> None:
         library.m.impl(name, _NAME, torch.library.fallthrough_kernel, False)
 
 
-def _register_later(name: str) -> None:
-    """For an operator that a library adds after the start. Its schema may come later still."""
-
-    def intercept(keys: Any, /, *arguments: Any, **keywords: Any) -> Interception:
-        return _intercept(keys, _overload(name), *arguments, **keywords)
-
-    if name not in _registered:
-        _registered.add(name)
-        _library(name.partition("::")[0]).m.impl(name, _NAME, _interceptor(intercept), True)
+def _pass_to_python_kernel(
+    name: str, keys: Any, /, *arguments: Any, **keywords: Any
+) -> Interception:
+    """The operators that such a kernel calls are intercepted in turn, and so give it values. What
+    it writes in any other way is not seen."""
+    call = Call(_overload(name), arguments, keywords)
+    return _kernel(keys, call), None, lambda _: call.mark_written(is_made_up=True)
 
 
 def _add_kernel(
@@ -142,12 +140,15 @@ def _add_kernel(
     dispatch_key: str = "",
     **options: Any,
 ) -> None:
-    """Wraps `Library.impl`. bitsandbytes, for one, gives its operators both a CUDA kernel and a
-    composite one, which takes far more memory."""
+    """Wraps `Library.impl`, to register an operator that gets its CUDA kernel after the start.
+    Otherwise its composite kernel would run, and those of bitsandbytes take far more memory."""
     impl(library, op_name, fn, dispatch_key, **options)
-    if (dispatch_key or library.dispatch_key) == "CUDA":
-        name = op_name if isinstance(op_name, str) else op_name.name()
-        _register_later(name if "::" in name else f"{library.ns}::{name}")
+    name = op_name if isinstance(op_name, str) else op_name.name()
+    name = name if "::" in name else f"{library.ns}::{name}"
+    if (dispatch_key or library.dispatch_key) == "CUDA" and name not in _registered:
+        _registered.add(name)
+        interceptor = _interceptor(partial(_pass_to_python_kernel, name))
+        _library(name.partition("::")[0]).m.impl(name, _NAME, interceptor, True)
 
 
 def _switch(is_on: bool) -> None:
