@@ -82,16 +82,17 @@ def optimizer_of(parameters):
     return classes.get(options.optimizer, torch.optim.AdamW)(parameters)
 
 
-def loss_of(model, ids):
-    if not options.chunked_loss:
-        return model(ids, labels=ids, use_cache=False).loss
-
+def chunked_loss(ids):
     def part(hidden, labels):
         return F.cross_entropy(model.get_output_embeddings()(hidden).float(), labels)
 
-    hidden = model.base_model(ids, use_cache=False).last_hidden_state.flatten(0, 1)
+    hidden = model.get_decoder()(ids, use_cache=False).last_hidden_state.flatten(0, 1)
     chunks = zip(hidden.chunk(8), ids.flatten().chunk(8), strict=True)
     return sum(checkpoint(part, *chunk, use_reentrant=False) for chunk in chunks)
+
+
+def loss_of(model, ids):
+    return model(ids) if options.chunked_loss else model(ids, labels=ids, use_cache=False).loss
 
 
 model = build()
@@ -104,6 +105,9 @@ if options.lora:
     import peft
 
     model = peft.get_peft_model(model, peft.LoraConfig(r=options.lora, target_modules="all-linear"))
+if options.chunked_loss:
+    # FSDP gathers the last layer's weights only in a call of the whole model.
+    model.forward = chunked_loss
 if options.gpus > 1:
     dist.init_process_group("nccl", rank=0, world_size=options.gpus)
     if options.zero == 1:
