@@ -39,25 +39,22 @@ fn run() -> Result<()> {
 fn cargo_for_web(verb: &str, more: &[&str]) -> Result<()> {
     let mut cargo = toolchain::cargo()?;
     cargo.args([verb, "--locked", "--package", "whyoom-site", "--target", toolchain::TARGET]);
-    if verb == "build" {
-        // Panic messages would carry the builder's home folder into every shared page.
-        let home = env::var_os("CARGO_HOME")
-            .map(Into::into)
-            .or(env::home_dir().map(|home| home.join(".cargo")));
-        cargo.env(
-            "CARGO_ENCODED_RUSTFLAGS",
-            format!("--remap-path-prefix={}=cargo", home.unwrap_or_default().display()),
-        );
-    }
-    ensure!(
-        cargo.args(["--target-dir", "target/web"]).args(more).status()?.success(),
-        "cargo {verb} failed for the page"
+    // Linting takes the build's settings, so that it reuses the macros that the build compiled.
+    cargo.args(["--profile", "web", "--target-dir", "target/web"]);
+    // Panic messages would carry the builder's home folder into every shared page.
+    let home = env::var_os("CARGO_HOME")
+        .map(Into::into)
+        .or(env::home_dir().map(|home| home.join(".cargo")));
+    cargo.env(
+        "CARGO_ENCODED_RUSTFLAGS",
+        format!("--remap-path-prefix={}=cargo", home.unwrap_or_default().display()),
     );
+    ensure!(cargo.args(more).status()?.success(), "cargo {verb} failed for the page");
     Ok(())
 }
 
 fn wasm() -> Result<()> {
-    cargo_for_web("build", &["--profile", "web"])
+    cargo_for_web("build", &[])
 }
 
 fn page() -> Result<()> {
