@@ -2,10 +2,12 @@
 
 use rustc_hash::FxHashMap;
 use whyoom_semantics::Activity;
-use whyoom_trace::{BlockId, Phase, SiteId, records};
+use whyoom_trace::{Block, BlockId, Phase, Result, SiteId, records};
 
 use super::worst::Worst;
-use crate::{breakdown::Role, facts, group::Group, live_set::Alive, numbers::ratio};
+use crate::{
+    breakdown::Role, facts, group::Group, live_set::Alive, numbers::ratio, stages::Stages,
+};
 
 /// A block is partly read if at most this share of it is. One of two or three chunks is more, and
 /// does not count.
@@ -21,36 +23,51 @@ records! {
 
 /// The largest result of the forward pass that is partly read, together with the tensor that it was
 /// cast from. In `logits.float()[:, -1]` the cast reads all of `logits`, but only to make a copy
-/// that is hardly read.
-pub(super) fn result(Worst { stages, live, .. }: &Worst) -> Option<PartlyRead> {
-    if stages.sites.any_under(Activity::RunsHiddenKernels) {
-        return None;
+/// that is hardly read. The worst moment may come just before that copy.
+pub(super) fn result(worst: &Worst) -> Result<Option<PartlyRead>> {
+    let Worst { stages, live, .. } = worst;
+    let shares = small_shares(stages);
+    if shares.is_empty() || stages.sites.any_under(Activity::RunsHiddenKernels) {
+        return Ok(None);
     }
+    let is_result = |alive: &&Alive| {
+        alive.role == Role::Temporaries && stages.sites[alive.block.site].phase == Phase::Forward
+    };
+    let results = || live.blocks.iter().filter(is_result);
+    let elements = |block: &Block| stages.catalog.tables().shape(block.shape).elements();
+    let source = |copy: &Block| {
+        let found = results()
+            .rfind(|alive| alive.block.id < copy.id && elements(&alive.block) == elements(copy));
+        found.filter(|_| stages.sites[copy.site].operator.casts)
+    };
+    // Both are a partly read block, and the live block that the finding shows for it.
+    let made = results().filter(|alive| shares.contains_key(&alive.block.site));
+    let largest = made.max_by_key(|alive| alive.block.size);
+    let made = largest.map(|alive| (alive.block, source(&alive.block).unwrap_or(alive)));
+    let next = worst.next_block()?.filter(|block| shares.contains_key(&block.site));
+    let next = next.and_then(|block| Some((block, source(&block)?)));
+    let Some((block, shown)) = next.into_iter().chain(made).max_by_key(|(block, _)| block.size)
+    else {
+        return Ok(None);
+    };
+    let mut group = shown.group(stages);
+    let sites = [block.site, shown.block.site];
+    let all = results().map(|alive| alive.block).chain(worst.failed);
+    let all = all.filter(|block| sites.contains(&block.site));
+    (group.bytes, group.blocks) = (all.clone().map(|block| block.size).sum(), all.count() as u64);
+    Ok(Some(PartlyRead { group, share: shares[&block.site] }))
+}
+
+/// The sites whose results are partly read, with the share that is.
+fn small_shares(stages: &Stages) -> FxHashMap<SiteId, f64> {
     let mut sums: FxHashMap<SiteId, (u64, u64)> = FxHashMap::default();
     for site in facts!(stages.catalog, Coverage).flat_map(|coverage| &coverage.sites) {
         let (read, made) = sums.entry(site.site).or_default();
         (*read, *made) = (read.saturating_add(site.read), made.saturating_add(site.made));
     }
-    let share = |alive: &Alive| {
-        let &(read, made) = sums.get(&alive.block.site).filter(|&&(_, made)| made > 0)?;
-        Some(ratio(read, made)).filter(|&share| share <= MOST_SHARE_READ)
-    };
-    let is_result = |alive: &&Alive| {
-        alive.role == Role::Temporaries && stages.sites[alive.block.site].phase == Phase::Forward
-    };
-    let results = || live.blocks.iter().filter(is_result);
-    let largest =
-        results().filter(|alive| share(alive).is_some()).max_by_key(|alive| alive.block.size)?;
-    let elements = |alive: &Alive| stages.catalog.tables().shape(alive.block.shape).elements();
-    let source = results()
-        .rfind(|alive| alive.block.id < largest.block.id && elements(alive) == elements(largest))
-        .filter(|_| stages.sites[largest.block.site].operator.casts);
-    let mut group = source.unwrap_or(largest).group(stages);
-    let sites = [largest, source.unwrap_or(largest)].map(|alive| alive.block.site);
-    let all = results().filter(|alive| sites.contains(&alive.block.site));
-    (group.bytes, group.blocks) =
-        (all.clone().map(|alive| alive.block.size).sum(), all.count() as u64);
-    Some(PartlyRead { group, share: share(largest)? })
+    let seen = sums.into_iter().filter(|&(_, (_, made))| made > 0);
+    let shares = seen.map(|(site, (read, made))| (site, ratio(read, made)));
+    shares.filter(|&(_, share)| share <= MOST_SHARE_READ).collect()
 }
 
 /// The set-up data of which each step reads only a small part.

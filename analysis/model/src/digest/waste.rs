@@ -32,7 +32,7 @@ pub(super) fn find(worst: &Worst) -> Result<Waste> {
     Ok(Waste {
         attention: attention::find(worst)?,
         broadcast: broadcast::find(worst),
-        partly_read: partly_read::result(worst),
+        partly_read: partly_read::result(worst)?,
         dataset: partly_read::dataset(worst),
         unoptimized: unoptimized::find(worst),
         checkpointing: checkpointing::find(worst),

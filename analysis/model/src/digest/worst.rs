@@ -1,8 +1,15 @@
 //! A device's worst moment: its last OOM, or else its peak.
 
-use whyoom_trace::{Block, Result, Shape, ShapeId, SiteId};
+use whyoom_trace::{Block, BlockId, Result, Shape, ShapeId, SiteId};
 
-use crate::{facts, group::Group, lifetimes::DeviceLife, live_set::LiveSet, stages::Stages};
+use crate::{
+    facts,
+    group::Group,
+    ledger::{self, Change},
+    lifetimes::DeviceLife,
+    live_set::LiveSet,
+    stages::Stages,
+};
 
 pub struct Worst<'a> {
     pub stages: &'a Stages,
@@ -22,6 +29,25 @@ impl<'a> Worst<'a> {
         });
         let position = failure.map_or(life.peak.position, |failure| failure.position);
         Ok(Worst { stages, live: LiveSet::at(stages, life.device, position)?, failed })
+    }
+
+    /// The block that the program asks for next: the failed request's, or the first after the peak.
+    pub(super) fn next_block(&self) -> Result<Option<Block>> {
+        if let Some(failed) = self.failed {
+            // It is newer than every live block.
+            return Ok(Some(Block { id: BlockId(u64::MAX), ..failed }));
+        }
+        let (trace, position) = (&self.stages.catalog.trace, self.live.position);
+        let Some(span) = trace.spans().find(|span| span.contains(&position)) else {
+            return Ok(None);
+        };
+        let mut next = None;
+        ledger::replay(trace, position..span.end, |_, change, _| {
+            if let Change::Alloc { block, .. } = change {
+                next.get_or_insert(block);
+            }
+        })?;
+        Ok(next)
     }
 
     /// One group of the step's live blocks, and the failed request, that are like any of `shapes`.

@@ -84,6 +84,23 @@ mod tests {
     }
 
     #[test]
+    fn logits_are_waste_when_the_peak_comes_before_their_hardly_read_copy() {
+        let program = Program::training(10 * MIB).steps(6, |program, _| {
+            let logits = program.call(11, false).alloc("aten::linear", 100 * MIB);
+            let scratch = program.alloc("aten::linear", 101 * MIB);
+            program.read(&[scratch]);
+            program.free(&[scratch]);
+            let copy = program.line(12).alloc("aten::to", 100 * MIB);
+            program.read(&[logits]);
+            program.read_part(copy, MIB / 4);
+            program.free(&[logits, copy]);
+        });
+        check(find, program, expect![[r#"
+            Measured Advice UnusedOutput: 201 MiB, saves 199 MiB, holder -, lines [11]
+        "#]]);
+    }
+
+    #[test]
     fn half_is_not_little() {
         check(find, reading(50 * MIB), expect![""]);
     }
