@@ -5,6 +5,7 @@ import textwrap
 import pytest
 import stories
 from harness import MIB, ask, device, problems, run, whyoom
+from projections import ROOMY
 
 pytestmark = pytest.mark.cuda
 
@@ -139,6 +140,13 @@ def test_the_gans_retained_graph_is_priced(tmp_path):
     assert changed["name"] == "saved activations"
     whyoom("report", before, "--fail-on", "problem", status=1)
     whyoom("report", after, "--fail-on", "problem", status=0)
+
+
+def test_the_range_of_a_step_that_died_with_longer_inputs_holds_its_backward_pass(story, trace):
+    finished = run(stories.script("finetune"), trace=trace, cuda=ROOMY)
+    real = device(finished.report(), "cuda:0")["peak_allocated"]
+    low, high = ask("whatif", story("finetune"))["peak_allocated_range"]
+    assert low <= real <= high < 1.05 * real
 
 
 def test_the_language_model_gets_a_plan_that_changes_no_result(story):

@@ -24,6 +24,7 @@ pub fn complete(draft: &mut Draft, digest: &Digest, oom: &Oom, is_in_new_step: b
         return false;
     };
     let (start, end) = (first_step.start + 1, last + 2 * TICK);
+    grow_finished_step(draft);
     if (oom.moment.step == Some(0) || is_in_new_step) && oom.moment.phase != Phase::Optimizer {
         add_unseen_layers(draft, trains, oom.moment.phase, end);
     }
@@ -49,6 +50,29 @@ pub fn complete(draft: &mut Draft, digest: &Digest, oom: &Oom, is_in_new_step: b
         draft.blocks.iter_mut().filter(|it| is_state(it)).for_each(|block| block.born = start);
     }
     oom.to_come.is_some() || oom.moment.step == Some(1)
+}
+
+/// If the last step had larger tensors than the one before it, as with longer inputs, the top of the
+/// range grows that one by as much. It has what the last step did not reach, such as backward.
+fn grow_finished_step(draft: &mut Draft) {
+    let Some(finished) = draft.steps.len().checked_sub(2) else { return };
+    let last = finished + 1;
+    let is_of = |step, it: &Block| it.origin.step == Some(step) && it.follows_batch();
+    let tensors = |step| draft.blocks.iter().filter(move |it| is_of(step, it));
+    let trains = |step| tensors(step).any(|it| it.role == Role::Activations);
+    if draft.steps[finished].batch != draft.steps[last].batch || trains(finished) != trains(last) {
+        return;
+    }
+    let (mut before, mut after) = (0.0, 0.0);
+    for (earlier, later) in tensors(finished).zip(tensors(last)) {
+        before += earlier.bytes;
+        after += later.bytes;
+    }
+    if 0.0 < before && before < after {
+        let grown =
+            draft.blocks.iter_mut().filter(|it| is_of(finished, it) && !it.is(Trait::Leaks));
+        grown.for_each(|block| block.unseen = block.bytes * (after / before - 1.0));
+    }
 }
 
 /// Frees the last step's activations from `start` on, the newest first. Returns when that ends.

@@ -30,8 +30,8 @@ pub type CallId = usize;
 pub struct Block {
     /// At the recorded batch size. A block that a remedy has removed has none.
     pub bytes: f64,
-    /// The further bytes that it may stand for, in layers that the run did not live to reach, or
-    /// as scratch memory that only larger tensors need.
+    /// The further bytes that it may stand for, in layers or a step that the run did not live to
+    /// finish, or as scratch memory that only larger tensors need.
     pub unseen: f64,
     pub dtype: Dtype,
     /// As they were recorded, even once a remedy has resized it. `None` for scratch memory.
