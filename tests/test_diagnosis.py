@@ -71,11 +71,24 @@ def exam_script(name):
     return script
 
 
+# The cases whose saving is compared with what the fixed script saves.
+PRICED = {
+    "reference_model_grad",
+    "checkpointing_inactive",
+    "prefill_all_logits",
+    "attention_weights_discarded",
+    "console_rerun_traceback",
+    "broadcast_square_loss",
+    "dataset_on_device",
+}
+
+
 @pytest.mark.parametrize("case", EXAM, ids=lambda case: case["name"])
 def test_the_exam(case, trace):
     script = exam_script(case["name"])
     capacity = ["--capacity", case["capacity"]] if "capacity" in case else []
-    found = problems(run(script, trace=trace).report(*capacity))
+    report = run(script, trace=trace).report(*capacity)
+    found = problems(report)
     if not case["kinds"]:
         assert found == []
         return
@@ -89,26 +102,11 @@ def test_the_exam(case, trace):
     assert case["holder"] is None or set(case["holder"].split("|")) & set(names)
     fixed = run(script, "--fixed", trace=trace).report(*capacity)
     assert kinds(fixed) <= set(case.get("fixed_may_have", []))
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "reference_model_grad",
-        "checkpointing_inactive",
-        "prefill_all_logits",
-        "attention_weights_discarded",
-        "console_rerun_traceback",
-        "broadcast_square_loss",
-        "dataset_on_device",
-    ],
-)
-def test_the_saving_is_what_the_fixed_script_saves(name, trace):
-    script = exam_script(name)
-    before = run(script, trace=trace).report("--capacity", "16MB")
-    after = run(script, "--fixed", trace=trace).report()
-    saved = device(before, "cpu")["peak_allocated"] - device(after, "cpu")["peak_allocated"]
-    assert max(one["saves"] or 0 for one in before["findings"]) == pytest.approx(saved, rel=0.15)
+    if case["name"] in PRICED:
+        saved = device(report, "cpu")["peak_allocated"] - device(fixed, "cpu")["peak_allocated"]
+        assert max(one["saves"] or 0 for one in report["findings"]) == pytest.approx(
+            saved, rel=0.15
+        )
 
 
 @pytest.mark.parametrize(
