@@ -95,9 +95,13 @@ mod tests {
             program.read_part(copy, MIB / 4);
             program.free(&[logits, copy]);
         });
-        check(find, program, expect![[r#"
+        check(
+            find,
+            program,
+            expect![[r#"
             Measured Advice UnusedOutput: 201 MiB, saves 199 MiB, holder -, lines [11]
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
