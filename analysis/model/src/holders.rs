@@ -97,6 +97,15 @@ impl Holding<'_> {
     }
 }
 
+/// Whether the search at the end names these holdings' blocks as well as an earlier one does.
+///
+/// By the end, a function may have returned its list to another name than the one that grew it.
+/// Global variables are still there to be seen. And the earlier searches may be long out of date,
+/// since they stop once their time is spent.
+pub fn trusts_the_end<'a>(mut holdings: impl Iterator<Item = Holding<'a>>) -> bool {
+    holdings.all(|one| !one.holder.unreachable && !one.holder.path.has(Link::Local))
+}
+
 /// Where a [`Holding`] is: indexes into the trace's facts, that search's holders, and that holder's
 /// blocks.
 #[derive(Clone, Copy)]
@@ -219,7 +228,8 @@ impl Holders {
             if !self.of_site(catalog, site).any(|one| one.is_traceback() && was_seen(&one)) {
                 all.retain(|one| !one.is_traceback());
             }
-            // Best last: a name that the user knows, then a search while the program ran, then for
+            let trusts_the_end = is_old && trusts_the_end(all.iter().copied());
+            // Best last: a name that the user knows, then a search that can be trusted, then for
             // young blocks a search near a step's peak, and then the nearest in time.
             all.sort_by_key(|one| {
                 let is_near_step_peak =
@@ -227,7 +237,7 @@ impl Holders {
                 let distance = Reverse(one.search.position.abs_diff(position));
                 (
                     one.is_users(),
-                    one.search.occasion != Occasion::End,
+                    trusts_the_end || one.search.occasion != Occasion::End,
                     is_near_step_peak && !is_old,
                     distance,
                 )

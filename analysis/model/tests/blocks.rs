@@ -4,7 +4,7 @@ use whyoom_model::{
     builder::Program,
     digest::{DeviceDigest, Role},
 };
-use whyoom_trace::{Environment, Origin};
+use whyoom_trace::{Environment, Link, Occasion, Origin, Path};
 
 const MIB: u64 = 1 << 20;
 
@@ -38,6 +38,41 @@ fn what_a_search_did_not_see_has_no_holder() {
         (site.bytes / MIB, site.holder.as_ref().and_then(|holder| holder.path.variable()))
     });
     assert_eq!(holders.collect::<Vec<_>>(), [(9, None), (5, Some("table"))]);
+}
+
+/// Each of 20 steps leaves a tensor behind. Searches see them under `early` for five steps, and
+/// then stop. The search at the end sees them under the global variable `history`.
+///
+/// Returns the holder of the growth, and the largest holder at the peak.
+fn holders_after_searches_stop(early: Path) -> [String; 2] {
+    let mut program = Program::training(MIB);
+    for step in 0..20 {
+        program.train(MIB);
+        let result = program.line(14).alloc("aten::mul", 4 * MIB);
+        let holder = program.hold("history", 14, result, false);
+        if step < 5 {
+            (holder.path, holder.writes[0].line) = (early.clone(), 14);
+            program.search();
+        } else {
+            (holder.path, holder.writes[0].line) = (Path::new([(Link::Root, "history")]), 15);
+        }
+    }
+    program.search_on(Occasion::End);
+    let device = device(program);
+    [&device.growths[0].holder, &device.peak.sites[0].holder]
+        .map(|holder| holder.as_ref().and_then(|one| one.path.variable()).unwrap_or("-").to_owned())
+}
+
+#[test]
+fn a_global_variable_that_has_passed_its_tensors_on_is_not_their_holder() {
+    let early = Path::new([(Link::Root, "total")]);
+    assert_eq!(holders_after_searches_stop(early), ["history", "history"]);
+}
+
+#[test]
+fn a_function_that_returns_its_list_is_still_the_one_that_grew_it() {
+    let early = Path::new([(Link::Call, "evaluate"), (Link::Local, "outputs")]);
+    assert_eq!(holders_after_searches_stop(early)[0], "outputs");
 }
 
 fn with_table(mut program: Program, last_read: u64) -> DeviceDigest {

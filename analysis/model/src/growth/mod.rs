@@ -11,7 +11,7 @@ pub use self::leak::{Growth, LeakScale, Usage};
 use crate::{
     catalog::Catalog,
     facts,
-    holders::{Container, Holder, Holders, Holding},
+    holders::{Container, Holder, Holders, Holding, trusts_the_end},
     lifetimes::{DeviceLife, Lifetimes, Rise, Trend},
     sites::Sites,
     steps::Steps,
@@ -187,10 +187,12 @@ impl<'a> Inputs<'a> {
         let holds_many = |one: &Holding| {
             concatenates || one.holder.unreachable || one.held.count > history.most_per_step
         };
-        // Prefer a name that the user knows, and a search while the program ran: by the end, a
-        // function may have returned its list to another name than the one that grew it.
-        let holding = (all.clone().filter(holds_many)).max_by_key(|one| {
-            (one.is_users(), one.search.occasion != Occasion::End, one.held.bytes)
+        let candidates = all.clone().filter(holds_many);
+        let trusts_the_end = trusts_the_end(candidates.clone());
+        // Of two that hold as much, a container is the one that will go on growing.
+        let holding = candidates.max_by_key(|one| {
+            let is_trusted = trusts_the_end || one.search.occasion != Occasion::End;
+            (one.is_users(), is_trusted, one.held.bytes, one.holder.length.is_some())
         });
         // Parameters and their state fill up once, or layer by layer as layers are unfrozen, and
         // that is no growth. Whole models that pile up in a container are.
