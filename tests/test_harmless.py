@@ -52,6 +52,27 @@ def test_a_search_that_waits_for_the_programs_lock_does_not_hold_it_up(write, tr
     assert run(script, trace=trace).report()["steps"] == 4
 
 
+def test_a_program_that_ends_beside_a_search_exits_as_usual_and_gets_the_last_one(write, trace):
+    script = write("""
+        import atexit, threading, time
+        from whyoom._search import roots
+        has_ended, handled = threading.Event(), roots.handled
+        def outlasting():
+            roots.handled = handled
+            has_ended.wait()
+            for _ in range(500):
+                time.sleep(0.001)
+            return handled()
+        roots.handled = outlasting
+        atexit.register(has_ended.set)
+        torch.ones(1 << 20)
+        time.sleep(0.01)
+        kept = torch.ones(1 << 22)
+    """)
+    whyoom("run", "-o", trace, script, env=CPU)
+    assert "`kept`" in whyoom("report", trace).stdout
+
+
 def test_the_recorders_threads_take_no_signal(write, trace):
     script = write("""
         import glob, time

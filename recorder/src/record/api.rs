@@ -177,6 +177,8 @@ fn start(
 #[pyfunction]
 fn stop(py: Python<'_>, ending: &str) -> PyResult<()> {
     let ending = serde_json::from_str(ending).map_err(runtime_error)?;
+    // An unfinished search would take the place of the last one, and abort Python as it shuts down.
+    probes::wait_for_search(py);
     with_state(|state| state.reads.stop(&mut state.journal));
     probes::search(py, Occasion::End, None);
     let stream = stream::current().take();

@@ -52,7 +52,8 @@ pub fn backward_is_running() -> bool {
     BACKWARDS_RUNNING.load(Relaxed) > 0
 }
 
-fn wait_for_search(py: Python<'_>) {
+/// Waits for a search that the program has gone on beside.
+pub fn wait_for_search(py: Python<'_>) {
     let start = Instant::now();
     while is_searching() && is_recording() && start.elapsed() < LONGEST_WAIT {
         py.detach(|| std::thread::sleep(Duration::from_millis(1)));
