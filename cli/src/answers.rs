@@ -88,10 +88,11 @@ pub fn what_if(options: WhatIf) -> Result<String> {
         .map(|(index, (_, run))| (Rc::new(run), recorded.get(index).copied()))
         .collect();
     let advisor = Advisor::new(Baseline::new(&runs, options.device).map_err(whatif::refusal)?);
+    let gpu = options.gpu.map(|name| arguments::gpu(Some(&name), options.capacity)).transpose()?;
     let question = Question {
         batch_size: options.batch_size,
         capacity: options.capacity.map(|size| size.0),
-        gpu: options.gpu.map(|gpu| gpu.name.into()),
+        gpu: gpu.map(|gpu| gpu.name.into()),
         choices: options.choices.0,
     };
     let projection = advisor.project(&question).map_err(whatif::refusal)?;

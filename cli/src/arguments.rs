@@ -47,6 +47,11 @@ pub enum Command {
     /// Find the largest batch size, or other number, that fits. Write {batch} for it in COMMAND
     #[command(after_help = "Example:\n  whyoom fit --gpu RTX-4090 train.py --batch-size {batch}")]
     Fit(Fit),
+    /// See whether a model from the Hub fits a GPU, with no script and no download
+    #[command(after_help = "Examples:
+  whyoom estimate Qwen/Qwen3-8B --gpu T4
+  whyoom estimate ./my-model --gpu RTX-4090 --task qlora --batch-size 4 --seq-len 1024")]
+    Estimate(Estimate),
     /// List the GPUs that --gpu knows
     Gpus {
         #[command(flatten)]
@@ -154,20 +159,53 @@ pub struct Run {
 }
 
 #[derive(Args, Clone)]
-pub struct Rehearse {
-    /// The GPU to imitate, such as T4, RTX-4090 or H100; see `whyoom gpus`
-    #[arg(long, value_name = "NAME", value_parser = gpu)]
-    pub gpu: Gpu,
-    /// How many GPUs the job has
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
-    pub gpus: u32,
+pub struct Card {
+    /// The GPU to imitate, such as T4, RTX-4090 or a name that nvidia-smi prints; see `whyoom gpus`
+    #[arg(long, value_name = "NAME", required_unless_present = "capacity")]
+    pub gpu: Option<String>,
     /// The memory of each GPU [default: that of the real card]
     #[arg(long, value_name = "SIZE", value_parser = capacity)]
     pub capacity: Option<Bytes>,
     /// The memory that CUDA itself takes, outside PyTorch [default: usual for the card]
     #[arg(long, value_name = "SIZE")]
     pub context: Option<Bytes>,
-    /// End the program after N steps, or let it finish [default: once the peak has settled]
+}
+
+#[derive(Args)]
+pub struct Estimate {
+    /// A model's id on the Hugging Face Hub, or its folder
+    pub model: String,
+    #[command(flatten)]
+    pub card: Card,
+    /// What to do with the model [default: image for a pipeline of diffusers, or else generate]
+    #[arg(long, value_parser = ["generate", "train", "lora", "qlora", "image"])]
+    pub task: Option<String>,
+    /// How many sequences or images there are at once
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..1 << 20))]
+    pub batch_size: u64,
+    /// The tokens of each sequence, or an image's side in pixels [default: 2048, or the model's own]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(2..1 << 24))]
+    pub seq_len: Option<u64>,
+    /// Run the Python code that comes with the model. It can read all your files
+    #[arg(long)]
+    pub trust_remote_code: bool,
+    /// The trace to write [default: in a temporary folder]
+    #[arg(short = 'o', long = "output", value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    #[command(flatten)]
+    pub output: Output,
+    #[command(flatten)]
+    pub isolation: Isolation,
+}
+
+#[derive(Args, Clone)]
+pub struct Rehearse {
+    #[command(flatten)]
+    pub card: Card,
+    /// How many GPUs the job has
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    pub gpus: u32,
+    /// End the program after N steps, or run all of it [default: leave out what only repeats]
     #[arg(long, value_name = "N|all", value_parser = steps)]
     pub steps: Option<Steps>,
     #[command(flatten)]
@@ -230,7 +268,7 @@ pub struct Fix {
     #[arg(long)]
     pub verify: bool,
     /// Verify on this virtual GPU [default: where the program first ran]
-    #[arg(long, value_name = "NAME", value_parser = gpu, requires = "verify")]
+    #[arg(long, value_name = "NAME", value_parser = listed_gpu, requires = "verify")]
     pub gpu: Option<Gpu>,
     /// How many steps each rerun takes [default: enough to reach the findings, from 10 to 100]
     #[arg(long, value_name = "N", requires = "verify", value_parser = clap::value_parser!(u64).range(1..))]
@@ -281,8 +319,8 @@ pub struct WhatIf {
     #[arg(long, value_name = "SIZE", value_parser = capacity)]
     pub capacity: Option<Bytes>,
     /// The GPU to project for, such as T4 or RTX-4090; see `whyoom gpus`
-    #[arg(long, value_name = "NAME", conflicts_with = "capacity", value_parser = gpu)]
-    pub gpu: Option<Gpu>,
+    #[arg(long, value_name = "NAME")]
+    pub gpu: Option<String>,
     /// The recorded device to project, such as cuda:1 [default: the one that matters most]
     #[arg(long)]
     pub device: Option<Device>,
@@ -341,13 +379,25 @@ pub fn capacity(text: &str) -> Result<Bytes, String> {
     }
 }
 
-fn gpu(name: &str) -> Result<Gpu, String> {
-    let gpu = gpus::named(name)
-        .ok_or("write one like T4 or RTX-4090, which `whyoom gpus` lists, or give --capacity")?;
+fn listed_gpu(name: &str) -> Result<Gpu, String> {
+    let gpu =
+        gpus::named(name).ok_or("write one like T4 or RTX-4090, which `whyoom gpus` lists")?;
     if !gpu.name.eq_ignore_ascii_case(name) {
         say(&format!("taking {name} for the {}, with {}.", gpu.name, Bytes(gpu.capacity)));
     }
     Ok(gpu)
+}
+
+/// The card that `--gpu` names. With `--capacity`, it may be one that whyoom does not know.
+pub fn gpu(name: Option<&str>, capacity: Option<Bytes>) -> Result<Gpu, String> {
+    let name = name.unwrap_or("GPU");
+    listed_gpu(name).or_else(|advice| {
+        let capacity = capacity.ok_or(format!(
+            "no GPU is known as {name}; {advice}, or add its memory, as in --capacity 4GiB"
+        ))?;
+        say("taking the card to be of the RTX 30 series' generation. To choose another, name one of its cards beside --capacity.");
+        Ok(Gpu::unlisted(name.to_owned().leak(), capacity.0))
+    })
 }
 
 fn steps(text: &str) -> Result<Steps, String> {

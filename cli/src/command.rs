@@ -12,7 +12,7 @@ use whyoom_trace::Trace;
 use crate::{
     answers::{diff, explain, report, what_if},
     arguments::{Arguments, Command},
-    edits, files, fit, fix,
+    edits, estimate, files, fit, fix,
     host::Host,
     pages, rehearse, run,
     terminal::{Result, print, say},
@@ -55,6 +55,7 @@ fn execute(host: &dyn Host, command: Command) -> Result<i64> {
         Command::Run(options) => return run::run(host, options),
         Command::Rehearse(options) => return rehearse::rehearse(host, options),
         Command::Fit(options) => return fit::fit(host, options),
+        Command::Estimate(options) => return estimate::estimate(host, options),
         Command::Fix(options) => return fix::fix(host, options),
         Command::Gpus { output } => print(&whyoom_report::rehearsal::gpus(output.format()))?,
         Command::Demo { output } => return run::demo(host, output),

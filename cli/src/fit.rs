@@ -9,6 +9,7 @@ use crate::{
     arguments::{Fit, Rehearse},
     files,
     host::Host,
+    launch::VirtualGpu,
     program::Program,
     terminal::{Result, print, print_to_stderr, say},
     trial::{Tried, ran_out},
@@ -33,10 +34,11 @@ pub fn fit(host: &dyn Host, Fit { from, multiple_of, margin, rehearsal }: Fit) -
             "write {PLACEHOLDER} where the number belongs, as in `--batch-size {PLACEHOLDER}`"
         ));
     }
-    let (name, whole) = (rehearsal.gpu.name, rehearsal.capacity());
+    let gpu = rehearsal.card.virtual_gpu(host)?;
+    let (name, whole) = (gpu.model.name, gpu.capacity());
     let capacity = whole - whole / 100 * margin;
-    let rehearsal = Rehearse { capacity: Some(Bytes(capacity)), ..rehearsal };
-    rehearsal.check(host)?;
+    let gpu = VirtualGpu { capacity: Some(capacity), ..gpu };
+    gpu.check(host)?;
     rehearsal.output.iter().try_for_each(|path| files::refuse_other_kind(path, "whyoom", &[]))?;
     let mut search = Search::new(capacity, from.unwrap_or(FIRST), multiple_of);
     while let Some(trial) = search.next_trial() {
@@ -45,7 +47,7 @@ pub fn fit(host: &dyn Host, Fit { from, multiple_of, margin, rehearsal }: Fit) -
             "whyoom: run {count} of at most {MOST_RUNS}, with {}: ",
             trial.number
         ));
-        let tried = rehearse(host, &rehearsal, trial)?;
+        let tried = rehearse(host, &rehearsal, gpu, trial)?;
         if let Some(signal) = tried.interruption {
             return Ok(-signal);
         }
@@ -95,10 +97,10 @@ pub fn fit(host: &dyn Host, Fit { from, multiple_of, margin, rehearsal }: Fit) -
     Ok(0)
 }
 
-fn rehearse(host: &dyn Host, options: &Rehearse, trial: Trial) -> Result<Tried> {
-    let capacity = if trial.only_measures { Some(Bytes(UNLIMITED)) } else { options.capacity };
+fn rehearse(host: &dyn Host, options: &Rehearse, gpu: VirtualGpu, trial: Trial) -> Result<Tried> {
+    let capacity = if trial.only_measures { Some(UNLIMITED) } else { gpu.capacity };
     let program = Program::find(host, &with_number(&options.program, trial.number))?;
-    let mut trial = Rehearse { capacity, ..options.clone() }.trial(program.command);
+    let mut trial = options.trial(VirtualGpu { capacity, ..gpu }, program.command);
     trial.is_quiet = true;
     trial.run(host)
 }

@@ -10,8 +10,8 @@ use whyoom_report::sandbox;
 use whyoom_trace::Bytes;
 
 use crate::{
-    arguments::{Rehearse, Steps},
-    files,
+    arguments::{self, Card, Rehearse, Steps},
+    demand, files,
     host::Host,
     launch::{Recording, VirtualGpu, kills_for_memory, trace_names},
     program::Program,
@@ -20,41 +20,34 @@ use crate::{
     trial::Trial,
 };
 
-impl Rehearse {
-    fn virtual_gpu(&self) -> VirtualGpu {
-        VirtualGpu {
-            model: self.gpu,
-            count: self.gpus,
+impl Card {
+    /// Fails, with the reason, if a rehearsal on this card is not possible here.
+    pub fn virtual_gpu(&self, host: &dyn Host) -> Result<VirtualGpu> {
+        let gpu = VirtualGpu {
             capacity: self.capacity.map(|size| size.0),
             context: self.context.map(|size| size.0),
-        }
+            ..VirtualGpu::of(arguments::gpu(self.gpu.as_deref(), self.capacity)?)
+        };
+        gpu.check(host).map(|()| gpu)
     }
+}
 
-    /// The memory of each virtual GPU, in bytes.
-    pub fn capacity(&self) -> u64 {
-        self.virtual_gpu().capacity()
-    }
-
-    /// Fails, with the reason, if this rehearsal is not possible here.
-    pub fn check(&self, host: &dyn Host) -> Result<()> {
-        self.virtual_gpu().check(host)
-    }
-
+impl Rehearse {
     /// A run of `command` with these options.
-    pub fn trial(&self, command: Vec<OsString>) -> Trial {
+    pub fn trial(&self, gpu: VirtualGpu, command: Vec<OsString>) -> Trial {
         let recording = Recording {
             steps: if let Some(Steps::Count(count)) = self.steps { Some(count) } else { None },
             ends_when_settled: self.steps.is_none(),
             ..Recording::default()
         };
-        let (virtual_gpu, rules) = (Some(self.virtual_gpu()), self.isolation.rules());
-        Trial { command, recording, virtual_gpu, rules, is_quiet: false }
+        let virtual_gpu = Some(VirtualGpu { count: self.gpus, ..gpu });
+        Trial { command, recording, virtual_gpu, rules: self.isolation.rules(), is_quiet: false }
     }
 }
 
 /// Returns the program's exit status, or the negated number of the signal that killed it.
 pub fn rehearse(host: &dyn Host, options: Rehearse) -> Result<i64> {
-    options.check(host)?;
+    let gpu = options.card.virtual_gpu(host)?;
     let Program { command, name } = Program::find(host, &options.program)?;
     let output = options.output.clone().unwrap_or_else(|| format!("{name}.virtual.whyoom").into());
     files::refuse_other_kind(&output, "whyoom", &[options.program[0].clone().into()])?;
@@ -65,12 +58,13 @@ pub fn rehearse(host: &dyn Host, options: Rehearse) -> Result<i64> {
     };
     say(&format!(
         "rehearsing on a virtual {} of {}. Losses and weights will mean nothing, and {writes}.",
-        options.gpu.name,
-        Bytes(options.capacity())
+        gpu.model.name,
+        Bytes(gpu.capacity())
     ));
-    let kills = kills_for_memory();
-    let tried = options.trial(command).run(host)?;
+    let (kills, trial) = (kills_for_memory(), options.trial(gpu, command));
+    let mut tried = trial.run(host)?;
     let kernel_killed_one = kills_for_memory() > kills;
+    demand::complete(host, &trial, &mut tried)?;
     let mut paths = Vec::new();
     if tried.traces.is_empty() {
         sandbox::obstacles(&tried.sandbox, tried.status != 0)

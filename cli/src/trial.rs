@@ -10,7 +10,7 @@ use std::{
 
 use whyoom_model::run::Run;
 use whyoom_sandbox::{Error, Finished, Program, Route, Rules};
-use whyoom_trace::{Confinement, Ending, Fact, Listing, Sandbox, Trace, text};
+use whyoom_trace::{Confinement, Ending, Fact, Listing, Remark, RemarkKind, Sandbox, Trace, text};
 
 use crate::{
     arguments::Isolation,
@@ -74,6 +74,7 @@ impl Trial {
     ) -> io::Result<BTreeMap<OsString, OsString>> {
         let trace = outbox.join(TRACES).join(STEM).with_extension("whyoom");
         let mut request = Request::new(&trace, outbox, self.recording.clone());
+        request.is_sandboxed = !self.rules.is_unconfined;
         if self.virtual_gpu.is_some() {
             let package = host.package().map_err(io::Error::other)?;
             request.preload = Some(VirtualGpu::link_libraries(&package, outbox)?);
@@ -116,8 +117,9 @@ impl Trial {
             trace.remove_from_paths(&copy);
             trace.facts.push(Fact::Sandbox(sandbox.clone()));
         }
+        let is_excused = traces.iter_mut().any(|(_, trace)| excuse_failure_after_short_loop(trace));
         Ok(Tried {
-            status: finished.status.into(),
+            status: if is_excused { 0 } else { finished.status.into() },
             interruption: finished.interruption.map(Into::into),
             sandbox,
             traces,
@@ -128,6 +130,28 @@ impl Trial {
     }
 }
 
+/// A program may fail only because the rehearsal cut a loop short, as when it expects a prediction
+/// for each row. So such a failure ends the rehearsal, and is not held against the program.
+fn excuse_failure_after_short_loop(trace: &mut Trace) -> bool {
+    let has_short_loop = trace.facts.iter().any(|fact| matches!(fact, Fact::ShortLoop(_)));
+    let lacks_function = trace
+        .facts
+        .iter()
+        .any(|it| matches!(it, Fact::Remark(it) if it.kind == RemarkKind::Refused));
+    let end = trace.facts.iter_mut().rev().find_map(|fact| match fact {
+        Fact::End(end) => Some(end),
+        _ => None,
+    });
+    let Some(end) = end.filter(|end| end.ending == Ending::Exception) else { return false };
+    if !has_short_loop || lacks_function {
+        return false;
+    }
+    let exception = std::mem::replace(end, Ending::Finished.into()).exception;
+    let (kind, subject) = (RemarkKind::FailedAfterShortLoop, (&*exception).into());
+    trace.facts.push(Fact::Remark(Remark { kind, subject, line: None }));
+    true
+}
+
 pub fn ran_out(run: &Run) -> bool {
     run.digest.ending.as_ref().is_some_and(|end| end.ending == Ending::OutOfMemory)
 }
@@ -135,12 +159,17 @@ pub fn ran_out(run: &Run) -> bool {
 impl Tried {
     /// Of several processes' runs, the one that ran out of memory, or else has the highest peak.
     pub fn main_run(&self) -> Result<Option<Run>> {
+        Ok(self.indexed_main_run()?.map(|(_, run)| run))
+    }
+
+    /// The same, with the index of its trace.
+    pub fn indexed_main_run(&self) -> Result<Option<(usize, Run)>> {
         let peak = |run: &Run| {
             run.digest.devices.iter().map(|one| (!one.device.is_host(), one.peak_allocated)).max()
         };
         let runs = self.traces.iter().map(|(_, trace)| files::analyze(trace.clone()));
         let runs = runs.collect::<whyoom_trace::Result<Vec<_>>>().map_err(|it| it.to_string())?;
-        Ok(runs.into_iter().max_by_key(|run| (ran_out(run), peak(run))))
+        Ok(runs.into_iter().enumerate().max_by_key(|(_, run)| (ran_out(run), peak(run))))
     }
 
     /// For a quiet run that failed: its last lines, and what the sandbox kept it from.

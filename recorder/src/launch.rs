@@ -64,6 +64,11 @@ impl Request {
     }
 
     #[getter]
+    fn is_sandboxed(&self) -> bool {
+        self.0.is_sandboxed
+    }
+
+    #[getter]
     fn folder(&self) -> PathBuf {
         self.0.folder().0.into()
     }

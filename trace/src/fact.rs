@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     BlockId, BlockIds, Censor, Code, Coverage, Dataflow, Device, Dtype, Environment, File, Held,
-    HostReading, HostSearch, Label, Membership, ModuleId, Name, OperatorName, Path, Position,
-    Redact, Sandbox, Search, Secret, ShapeId, SiteId, SourceLine, Tables, TensorKind, Text, TextId,
-    open_enum, records,
+    HostReading, HostSearch, Label, Membership, ModuleId, Name, OperatorName, OtherPeak, Path,
+    Position, RanOut, Redact, Sandbox, Search, Secret, ShapeId, ShortLoop, SiteId, SourceLine,
+    Tables, TensorKind, Text, TextId, open_enum, records,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,11 +76,17 @@ pub enum Fact {
         version: u32,
         bytes: Vec<u8>,
     },
+    ShortLoop(ShortLoop),
+    RanOut(RanOut),
+    /// What a second rehearsal, on a card with no limit, allocated at most.
+    Demand(OtherPeak),
+    /// The peak there would be if cuDNN gave float32 convolutions room to transpose their tensors.
+    PeakWithWorkspaces(OtherPeak),
 }
 
 impl Fact {
     /// The number of variants. A reader skips a section with a higher tag.
-    pub const KNOWN: u32 = 43;
+    pub const KNOWN: u32 = 47;
 }
 
 open_enum! {
@@ -161,6 +167,18 @@ open_enum! {
         StandsForAll,
         RanksDiffer,
         Compiled,
+        /// The program generated text with transformers, or saved a checkpoint.
+        Generated,
+        Saved,
+        /// `generate` at the line was taken to its length limit, without most of the tokens between.
+        SkippedTokens,
+        /// Some of the Hub's weights were left as holes, and some could not be.
+        NotDownloaded,
+        Downloaded,
+        /// The subject is the exception that the program died of, after a loop had been cut short.
+        FailedAfterShortLoop,
+        /// This build of torch has no kernels for the card.
+        NoKernels,
     }
 }
 
@@ -406,6 +424,9 @@ impl Redact for Fact {
             Fact::Key(record) => record.redact(censor),
             Fact::Dataflow(record) => record.redact(censor),
             Fact::Feature(record) => record.redact(censor),
+            Fact::ShortLoop(record) => record.redact(censor),
+            Fact::RanOut(record) => record.redact(censor),
+            Fact::Demand(record) | Fact::PeakWithWorkspaces(record) => record.redact(censor),
             // Tables and digests have text too, which their own types know how to treat.
             Fact::Tables(_)
             | Fact::Digest(_)

@@ -58,6 +58,7 @@ pub(crate) fn entries(fact: &Fact) -> usize {
             .sum(),
         Fact::Graph(graph) => graph.groups.len() + graph.inputs_requiring_grad.len(),
         Fact::Tensor(tensor) => tensor.dims.len(),
+        Fact::ShortLoop(it) => it.largest.len(),
         Fact::Call(call) => call.inputs.iter().map(|input| 1 + input.dims.len()).sum(),
         Fact::Coverage(it) => it.sites.len() + it.blocks.len(),
         Fact::Broadcast(it) => it.operands.len(),
@@ -145,6 +146,11 @@ pub(crate) fn is_sound(fact: &Fact, sizes: TableSizes) -> bool {
                 && within(it.holders.iter().map(|one| one.bytes).chain(it.pinned))
         }
         Fact::Sandbox(it) => within(it.listings().map(|listing| listing.count)),
+        Fact::ShortLoop(it) => {
+            it.largest.len() <= limits::DIMENSIONS && within([it.kept_per_batch])
+        }
+        Fact::RanOut(it) => within([it.requested, it.step.unwrap_or(0), it.epoch]),
+        Fact::Demand(it) | Fact::PeakWithWorkspaces(it) => it.bytes <= limits::SIZE,
         Fact::Allowance(it) => it.bytes <= limits::SIZE,
         Fact::Gpu(gpu) => gpu.capacity <= limits::SIZE,
         _ => true,

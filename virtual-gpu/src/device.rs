@@ -79,9 +79,9 @@ struct Kernel {
 #[unsafe(no_mangle)]
 extern "C" fn cudaFuncGetAttributes(out: &mut Kernel) -> Status {
     // Report the nearest architecture that torch is compiled for, which is the code that a real
-    // card would run. CUB refuses any other number.
+    // card would run. CUB refuses any other number. Builds for CUDA 13 have nothing below 7.5.
     let compiled_for = match SETTINGS.gpu.capability {
-        (7, 5..) => 75,
+        (..8, _) => 75,
         (8, 6..) => 86,
         (major, _) => 10 * major,
     };

@@ -15,6 +15,7 @@ use crate::{
     machine::{
         ALIGNMENT, Allocation, CAPTURE_MODE, DEVICE, OUT_OF_MEMORY, address_space, machine, release,
     },
+    memory::cudaMemGetInfo,
     properties::uuid,
     settings::{SETTINGS, device_count},
 };
@@ -48,6 +49,14 @@ export!(
     }
 );
 
+// Through this, `cuda.bindings` looks up every function that it knows.
+export!(
+    "cuGetProcAddress_v2",
+    (name: *const c_char, function: &mut Word, _version: c_int, _flags: u64, status: Option<&mut c_int>) {
+        entry_point(name, function, status)
+    }
+);
+
 export!("cuDeviceGetCount", (count: &mut c_int) { answer(count, device_count() as c_int) });
 export!("cuDeviceGet", (device: &mut c_int, ordinal: c_int) { answer(device, ordinal) });
 export!("cuDeviceGetUuid", (out: &mut [u8; 16], device: c_int) { answer(out, uuid(device)) });
@@ -70,6 +79,10 @@ export_all!(cuCtx [PopCurrent PopCurrent_v2], (context: Option<&mut Word>) {
     answer_if_asked(context, PUSHED.take().map_or(0, |device| device as Word + 1))
 });
 
+// The name that `cuGetProcAddress` is asked for. It goes by the runtime's device.
+export!("cuMemGetInfo", (free: &mut u64, total: &mut u64) { cudaMemGetInfo(free, total) });
+export_all!(cuDevice [TotalMem TotalMem_v2], (bytes: &mut u64) { answer(bytes, SETTINGS.capacity) });
+
 #[unsafe(no_mangle)]
 extern "C" fn cuMemGetInfo_v2(free: &mut u64, total: &mut u64) -> Status {
     let Some(device) = PUSHED.get() else { return INVALID_CONTEXT };
@@ -79,7 +92,7 @@ extern "C" fn cuMemGetInfo_v2(free: &mut u64, total: &mut u64) -> Status {
         capture.is_invalid |= CAPTURE_MODE.get() != CAPTURE_MODE_RELAXED;
     }
     *free = machine.free_bytes(device);
-    answer(total, SETTINGS.capacity)
+    answer(total, machine.capacity())
 }
 
 export!("cuMemGetAllocationGranularity", (size: &mut usize) { answer(size, ALIGNMENT) });

@@ -17,10 +17,12 @@ use crate::{
 pub const OUT_OF_MEMORY: Status = cudaError::cudaErrorMemoryAllocation as _;
 /// The driver's granularity, at which the caching allocator expects segments to start.
 pub const ALIGNMENT: usize = 2 << 20;
+/// The size of a card that has no limit: 8 TiB.
+const ENDLESS: u64 = 1 << 43;
 
 #[derive(Clone, Copy)]
 pub struct Allocation {
-    /// `None` for pinned memory.
+    /// `None` for pinned or managed memory.
     pub device: Option<c_int>,
     pub size: usize,
 }
@@ -36,6 +38,8 @@ pub struct Machine {
     pub have_communicator: BTreeSet<c_int>,
     pub pending_events: BTreeSet<Word>,
     pub capture: Option<Capture>,
+    /// The cards have grown to [`ENDLESS`].
+    has_no_limit: bool,
 }
 
 /// A CUDA graph that is being captured.
@@ -54,6 +58,7 @@ static MACHINE: Mutex<Machine> = Mutex::new(Machine {
     have_communicator: BTreeSet::new(),
     pending_events: BTreeSet::new(),
     capture: None,
+    has_no_limit: false,
 });
 
 thread_local! {
@@ -83,8 +88,12 @@ impl Machine {
         self.held.get(&device).copied().unwrap_or(0)
     }
 
+    pub fn capacity(&self) -> u64 {
+        if self.has_no_limit { ENDLESS } else { SETTINGS.capacity }
+    }
+
     pub fn free_bytes(&self, device: c_int) -> u64 {
-        SETTINGS.capacity.saturating_sub(self.held(device) + SETTINGS.others)
+        self.capacity().saturating_sub(self.held(device) + SETTINGS.others)
     }
 
     pub fn make_context(&mut self, device: c_int) -> bool {
@@ -96,7 +105,9 @@ impl Machine {
 
     /// Takes bytes of a device's memory, and returns whether there was room.
     pub fn take(&mut self, device: c_int, bytes: u64) -> bool {
-        let fits = self.make_context(device) && bytes <= self.free_bytes(device);
+        let has_context = self.make_context(device);
+        self.has_no_limit |= SETTINGS.unlimited && bytes > self.free_bytes(device);
+        let fits = has_context && bytes <= self.free_bytes(device);
         if fits {
             self.held.insert(device, self.held(device) + bytes);
         }
@@ -115,14 +126,28 @@ impl Machine {
     }
 }
 
+/// For `whyoom estimate`, which goes on to measure sizes that the card could not hold.
+#[unsafe(no_mangle)]
+extern "C" fn whyoom_lift_limit() {
+    machine().has_no_limit = true;
+}
+
 /// Reserves addresses with no memory behind them. As with a real GPU's, the host may not touch
 /// them.
 pub fn address_space(size: usize) -> Option<Word> {
+    map(size, libc::PROT_NONE)
+}
+
+/// The same, for memory that the host may touch too.
+pub fn shared_address_space(size: usize) -> Option<Word> {
+    map(size, libc::PROT_READ | libc::PROT_WRITE)
+}
+
+fn map(size: usize, protection: c_int) -> Option<Word> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     // SAFETY: the kernel chooses the place, so nothing is replaced.
-    let mapped = unsafe {
-        libc::mmap(std::ptr::null_mut(), size + ALIGNMENT, libc::PROT_NONE, flags, -1, 0)
-    };
+    let mapped =
+        unsafe { libc::mmap(std::ptr::null_mut(), size + ALIGNMENT, protection, flags, -1, 0) };
     (mapped != libc::MAP_FAILED).then(|| {
         let (mapped, start) = (mapped as Word, (mapped as Word).next_multiple_of(ALIGNMENT));
         release(mapped, start - mapped);
@@ -133,6 +158,6 @@ pub fn address_space(size: usize) -> Option<Word> {
 
 /// Gives back part of an [`address_space`].
 pub fn release(address: Word, size: usize) {
-    // SAFETY: nothing can refer to memory that could never be read.
+    // SAFETY: the caller has freed this memory, or it was never handed out.
     unsafe { libc::munmap(address as _, size) };
 }

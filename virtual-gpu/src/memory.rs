@@ -6,8 +6,11 @@ use cudarc::runtime::sys::cudaMemoryType::{self, *};
 
 use crate::{
     exports::{OK, Status, Word, answer},
-    machine::{Allocation, DEVICE, OUT_OF_MEMORY, address_space, fail, machine, release},
-    settings::SETTINGS,
+    machine::{
+        Allocation, DEVICE, OUT_OF_MEMORY, address_space, fail, machine, release,
+        shared_address_space,
+    },
+    remarks,
 };
 
 const PAGE: usize = 4096;
@@ -29,6 +32,16 @@ extern "C" fn cudaMalloc(address: &mut Word, size: usize) -> Status {
     answer(address, start)
 }
 
+/// The driver moves managed memory to the host when the GPU is full, so it is not charged to a device.
+#[unsafe(no_mangle)]
+extern "C" fn cudaMallocManaged(address: &mut Word, size: usize) -> Status {
+    remarks::left_out("a paged optimizer's state, which moves to the host when the GPU is full");
+    let size = size.max(1).next_multiple_of(PAGE);
+    let Some(start) = shared_address_space(size) else { return fail(OUT_OF_MEMORY) };
+    machine().allocations.insert(start, Allocation { device: None, size });
+    answer(address, start)
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cudaFree(address: Word) -> Status {
     let mut machine = machine();
@@ -40,13 +53,13 @@ extern "C" fn cudaFree(address: Word) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cudaMemGetInfo(free: &mut u64, total: &mut u64) -> Status {
+pub extern "C" fn cudaMemGetInfo(free: &mut u64, total: &mut u64) -> Status {
     let mut machine = machine();
     if !machine.make_context(DEVICE.get()) {
         return fail(OUT_OF_MEMORY);
     }
     *free = machine.free_bytes(DEVICE.get());
-    answer(total, SETTINGS.capacity)
+    answer(total, machine.capacity())
 }
 
 export_all!(cuda [HostAlloc MallocHost], (address: &mut Word, size: usize) {
@@ -127,10 +140,10 @@ extern "C" fn cudaHostGetDevicePointer(on_device: &mut Word, address: Word) -> S
     answer(on_device, address)
 }
 
-no_result!(cuda [MemcpyPeerAsync MemcpyToSymbol Memset MemsetAsync]);
+no_result!(cuda [MemcpyPeerAsync MemcpyToSymbol Memset MemsetAsync MemPrefetchAsync MemPrefetchAsync_v2]);
 
 not_modelled!(fail(crate::device::NOT_SUPPORTED), cuda [
-    MallocAsync FreeAsync MallocManaged Memcpy2DAsync GetSymbolAddress
+    MallocAsync FreeAsync Memcpy2DAsync GetSymbolAddress
     DeviceGetDefaultMemPool MemPoolGetAttribute MemPoolSetAccess MemPoolSetAttribute MemPoolTrimTo
     DeviceGetGraphMemAttribute DeviceSetGraphMemAttribute
     IpcCloseMemHandle IpcGetEventHandle IpcGetMemHandle IpcOpenEventHandle IpcOpenMemHandle

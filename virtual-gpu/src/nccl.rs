@@ -22,7 +22,11 @@ const RANK_BITS: u32 = 32;
 struct UniqueId([u8; 128]);
 
 fn join(communicator: &mut Word, size: c_int, rank: c_int) -> Status {
-    let (device, mut machine) = (DEVICE.get(), machine());
+    join_on(DEVICE.get(), communicator, size, rank)
+}
+
+fn join_on(device: c_int, communicator: &mut Word, size: c_int, rank: c_int) -> Status {
+    let mut machine = machine();
     if size > 1 && SETTINGS.nccl > 0 && machine.have_communicator.insert(device) {
         remarks::estimated("the memory of NCCL");
         if !machine.take(device, SETTINGS.nccl) {
@@ -40,10 +44,23 @@ export_all!(ncclCommInit [Rank RankConfig], (communicator: &mut Word, size: c_in
 export!("ncclCommInitRankScalable", (communicator: &mut Word, size: c_int, rank: c_int) { join(communicator, size, rank) });
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommInitAll(communicators: *mut Word, size: c_int) -> Status {
+extern "C" fn ncclCommInitAll(
+    communicators: *mut Word,
+    size: c_int,
+    devices: *const c_int,
+) -> Status {
+    let device = |rank: c_int| match devices.is_null() {
+        true => rank,
+        // SAFETY: the caller lists each rank's device.
+        false => unsafe { *devices.add(rank as usize) },
+    };
     // SAFETY: the caller gives room for one on each device.
     let all = unsafe { std::slice::from_raw_parts_mut(communicators, size as usize) };
-    all.iter_mut().zip(0..).map(|(one, rank)| join(one, size, rank)).max().unwrap_or(OK)
+    all.iter_mut()
+        .zip(0..)
+        .map(|(one, rank)| join_on(device(rank), one, size, rank))
+        .max()
+        .unwrap_or(OK)
 }
 
 // The new communicator keeps its parent's size. Only the other ranks could say how many have the

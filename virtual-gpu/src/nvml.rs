@@ -1,4 +1,4 @@
-//! NVML, as torch's error messages and the recorder use it. A device's handle is its ordinal plus one.
+//! NVML, as torch, the recorder and programs that log their GPU use it. A device's handle is its ordinal plus one.
 
 use std::ffi::{CStr, c_char, c_int};
 
@@ -12,6 +12,8 @@ use crate::{
 const NOT_SUPPORTED: Status = 3;
 const NOT_FOUND: Status = 6;
 const TOO_SMALL: Status = 7;
+/// The branch of NVIDIA's driver that has [`DRIVER_VERSION`].
+const DRIVER_RELEASE: &str = "595.00";
 
 fn ordinal(device: Word) -> c_int {
     device as c_int - 1
@@ -55,7 +57,7 @@ extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
 ) -> Status {
     let us = if SETTINGS.container { 0 } else { std::process::id() };
     let all = [(us, machine().held(ordinal(device))), (1, SETTINGS.others)];
-    let listed = &all[..if SETTINGS.namespace { 1 } else { 2 }];
+    let listed = &all[..if SETTINGS.namespace || SETTINGS.others == 0 { 1 } else { 2 }];
     if std::mem::replace(count, listed.len() as u32) < listed.len() as u32 {
         return TOO_SMALL;
     }
@@ -66,15 +68,49 @@ extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
     OK
 }
 
+fn total_free_and_used(device: Word) -> [u64; 3] {
+    let machine = machine();
+    let (total, free) = (machine.capacity(), machine.free_bytes(ordinal(device)));
+    [total, free, total - free]
+}
+
 export!("nvmlDeviceGetMemoryInfo", (device: Word, memory: &mut [u64; 3]) {
-    let free = machine().free_bytes(ordinal(device));
-    answer(memory, [SETTINGS.capacity, free, SETTINGS.capacity - free])
+    answer(memory, total_free_and_used(device))
 });
 // The fields are a version that the caller sets, and then the total, reserved, free and used bytes.
 export!("nvmlDeviceGetMemoryInfo_v2", (device: Word, memory: &mut [u64; 5]) {
-    let free = machine().free_bytes(ordinal(device));
-    answer(memory, [memory[0], SETTINGS.capacity, 0, free, SETTINGS.capacity - free])
+    let [total, free, used] = total_free_and_used(device);
+    answer(memory, [memory[0], total, 0, free, used])
 });
+
+export!("nvmlDeviceGetUUID", (device: Word, out: *mut c_char, room: u32) {
+    answer_text(out, room as usize, &format!("GPU-00000000-0000-0000-0000-{:012x}", ordinal(device)))
+});
+export!("nvmlDeviceGetIndex", (device: Word, index: &mut c_int) { answer(index, ordinal(device)) });
+export!("nvmlDeviceGetCudaComputeCapability", (_device: Word, major: &mut c_int, minor: &mut c_int) {
+    (*major, *minor) = SETTINGS.gpu.capability;
+    OK
+});
+export_all!(nvmlSystemGet [DriverVersion NVMLVersion], (out: *mut c_char, room: u32) {
+    answer_text(out, room as usize, DRIVER_RELEASE)
+});
+export!("nvmlSystemGetCudaDriverVersion", (version: &mut c_int) { answer(version, DRIVER_VERSION) });
+export_all!(
+    nvmlDeviceGet [GraphicsRunningProcesses GraphicsRunningProcesses_v3],
+    (_device: Word, count: &mut u32) { answer(count, 0) }
+);
+
+// No kernel runs, so every gauge reads zero.
+export!("nvmlDeviceGetUtilizationRates", (_device: Word, rates: &mut [u32; 2]) { answer(rates, [0; 2]) });
+export_all!(
+    nvmlDeviceGet [PowerUsage FanSpeed PerformanceState EnforcedPowerLimit PowerManagementLimit],
+    (_device: Word, value: &mut u32) { answer(value, 0) }
+);
+export_all!(
+    nvmlDeviceGet [Temperature ClockInfo MaxClockInfo],
+    (_device: Word, _which: c_int, value: &mut u32) { answer(value, 0) }
+);
+export!("nvmlDeviceGetTotalEnergyConsumption", (_device: Word, value: &mut u64) { answer(value, 0) });
 
 no_result!(nvml [Init Init_v2 InitWithFlags Shutdown]);
 // A real card without NVLink gives the same answer.

@@ -1,6 +1,6 @@
 //! The machine to imitate, from the variables `WHYOOM_GPU` (a name) and `WHYOOM_GPU_<FIELD>`.
 //!
-//! Sizes are in bytes. A rehearsal sets the first five; the rest let tests meet what real GPUs do.
+//! Sizes are in bytes. A rehearsal sets the first five and the last; the rest let tests meet what real GPUs do.
 
 use std::{env, sync::LazyLock};
 
@@ -28,12 +28,15 @@ pub struct Settings {
     pub namespace: bool,
     /// Streams seem busy: an event is done only once someone has waited for it.
     pub busy: bool,
+    /// A card that would run out grows instead. Until then the program sees its usual size, so that
+    /// `device_map="auto"` and the like choose as they do on the real one.
+    pub unlimited: bool,
 }
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     let number = |name: &str| env::var(format!("WHYOOM_GPU_{name}")).ok()?.parse::<u64>().ok();
-    let gpu = env::var("WHYOOM_GPU").ok().and_then(|name| whyoom_gpus::named(&name));
-    let gpu = gpu.unwrap_or(whyoom_gpus::GPUS[0]);
+    let name = env::var("WHYOOM_GPU").unwrap_or("T4".into());
+    let gpu = whyoom_gpus::named(&name).unwrap_or_else(|| Gpu::unlisted(name.leak(), 0));
     Settings {
         gpu,
         devices: number("DEVICES").unwrap_or(1) as usize,
@@ -47,6 +50,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         container: number("CONTAINER").is_some(),
         namespace: number("NAMESPACE").is_some(),
         busy: number("BUSY").is_some(),
+        unlimited: number("UNLIMITED").is_some(),
     }
 });
 

@@ -195,7 +195,7 @@ impl Baseline {
             && (has_uncalled_model || !digest.optimizers.is_empty())
     }
 
-    /// On the named GPU, or else with that capacity, or else as it was recorded.
+    /// On the named GPU, with that capacity, or both. With neither, as it was recorded.
     pub fn room(&self, gpu: Option<&str>, capacity: Option<u64>) -> Option<Room> {
         let case = Case::new(&self.run.digest, self.device(), capacity);
         // What the process holds beyond any context, as NCCL does, it would hold on any card.
@@ -203,7 +203,7 @@ impl Baseline {
         let libraries = own.unwrap_or(0).saturating_sub(gpus::LARGE_CONTEXT);
         let is_on_host = self.device().device.is_host();
         let (capacity, outside, is_assumed) = match gpu.and_then(gpus::named) {
-            Some(gpu) => (gpu.capacity, gpu.context + libraries, true),
+            Some(gpu) => (capacity.unwrap_or(gpu.capacity), gpu.context + libraries, true),
             None if case.allowance().is_some() => (case.allowance()?, 0, false),
             None if is_on_host && case.capacity >= Some(SMALLEST_GPU) => {
                 (case.capacity?, gpus::CONTEXT, true)

@@ -92,7 +92,10 @@ impl Advisor {
 
     /// A plan for the smallest GPU above that capacity which has one.
     fn on_smallest_gpu(&self, capacity: u64, problems: &[Kind]) -> Option<Question> {
-        let mut larger: Vec<_> = GPUS.into_iter().filter(|gpu| gpu.capacity > capacity).collect();
+        let mut larger: Vec<_> = GPUS
+            .into_iter()
+            .filter(|gpu| gpu.capacity > capacity && gpu.is_worth_suggesting())
+            .collect();
         larger.sort_by_key(|gpu| gpu.capacity);
         let on = |name: &str| Question { gpu: Some(name.into()), ..Question::default() };
         let is_too_small = |on: &Question| {

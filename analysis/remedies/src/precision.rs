@@ -289,9 +289,12 @@ impl Pass<'_> {
     }
 
     /// cuDNN transposes a 16-bit convolution's input, filter and result into a workspace, unless
-    /// the filter has one channel. The virtual GPU assumes the same, and no real one has confirmed it.
+    /// the filter has one channel, or in a forward pass, one pixel. The virtual GPU does the same.
     fn add_transposes(&mut self, forward: &Call, during: &Call, types: (Dtype, Dtype)) {
-        let is_transposed = self.old.weight(forward).is_some_and(|filter| filter.dims[1] > 1);
+        let is_transposed = self.old.weight(forward).is_some_and(|filter| {
+            let is_pointwise = filter.dims[2..].iter().all(|&side| side == 1);
+            filter.dims[1] > 1 && !(is_pointwise && during.end == forward.end)
+        });
         if forward.is(Trait::Convolves)
             && types == (FULL, HALF)
             && is_transposed

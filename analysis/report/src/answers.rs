@@ -5,6 +5,7 @@ use whyoom_model::digest::{Digest, Evidence, Role};
 use whyoom_rules::Case;
 
 use crate::{
+    rehearsal,
     wording::{host, inference},
     words::{self, code, count, list, number, plain, size},
 };
@@ -36,6 +37,9 @@ pub fn all(digest: &Digest, capacity: Option<u64>) -> Vec<(String, String)> {
 }
 
 fn when(case: &Case) -> String {
+    if let Some(first) = &case.device.ran_out_before {
+        return rehearsal::ran_out(first);
+    }
     let Some(oom) = &case.device.oom else {
         return host::ending(case.digest)
             .unwrap_or("It did not run out of memory in this recording.")

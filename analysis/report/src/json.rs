@@ -50,7 +50,7 @@ fn run(digest: &Digest, report: &Report) -> Value {
         "axes": { "input": digest.axes.input, "batch": digest.axes.batch_axis, "length": digest.axes.length_axes, "length_varies": digest.axes.length_varies },
         "unfinished_searches": digest.unfinished_searches,
         "peak_resident": digest.peak_resident,
-        "ending": digest.ending.as_ref().map(|end| ending(end.ending)),
+        "ending": own_ending(digest).map(ending),
         "host": digest.host.as_ref().map(|host| json!({
             "peak_used": host.peak.used, "by_workers": host.peak.by_workers, "limit": host.peak.limit, "pinned": host.pinned,
             "shared": host.shared_peak.shared, "shared_limit": host.shared_peak.shared_limit,
@@ -68,6 +68,12 @@ fn run(digest: &Digest, report: &Report) -> Value {
         "devices": digest.devices.iter().zip(&report.capacities).map(|(one, &capacity)| device(digest, one, capacity)).collect::<Vec<_>>(),
         "findings": report.findings.iter().map(finding).collect::<Vec<_>>(),
     })
+}
+
+/// How the program ended on its own card, which a second rehearsal with no limit does not show.
+fn own_ending(digest: &Digest) -> Option<Ending> {
+    let ran_out = digest.devices.iter().any(|device| device.ran_out_before.is_some());
+    ran_out.then_some(Ending::OutOfMemory).or(digest.ending.as_ref().map(|end| end.ending))
 }
 
 fn known(text: &str) -> Option<&str> {
@@ -151,6 +157,7 @@ fn device(digest: &Digest, device: &DeviceDigest, capacity: Option<u64>) -> Valu
         "allowance": device.allowance,
         "workspaces_refused": device.workspaces_refused,
         "peak_allocated": device.peak_allocated,
+        "demand": digest.whole_demand(device),
         "real_peak_range": rehearsal::range(digest, device),
         "needed": needed.map(|needed| needed.bytes),
         "needed_evidence_level": evidence(needed.map_or(Evidence::Unknown, |needed| needed.evidence)),
@@ -172,7 +179,10 @@ fn device(digest: &Digest, device: &DeviceDigest, capacity: Option<u64>) -> Valu
         "oom": device.oom.as_ref().map(|oom| json!({
             "count": oom.count, "fatal": oom.fatal, "requested": oom.requested,
             "step": oom.moment.step.map(|step| step + 1), "epoch": oom.moment.epoch + 1, "line": oom.place.innermost().map(|at| at.line),
-        })),
+        })).or(device.ran_out_before.as_ref().map(|first| json!({
+            "count": 1, "fatal": true, "requested": first.requested,
+            "step": first.step.map(|step| step + 1), "epoch": first.epoch + 1, "line": first.line.as_ref().map(|at| at.line),
+        }))),
     })
 }
 

@@ -7,6 +7,7 @@ use whyoom_remedies::{Change, Plan, Target};
 
 use crate::{
     document::Document,
+    rehearsal,
     words::{self, code, list, size},
 };
 
@@ -52,22 +53,7 @@ fn other_gpu(plan: &Plan) -> Option<&str> {
 
 /// The command that rehearses the program on the plan's GPU.
 fn command(digest: &Digest, plan: &Plan) -> String {
-    let recorded = digest.devices.first().and_then(|device| gpus::named(&device.gpu));
-    let nearest = gpus::GPUS.into_iter().min_by_key(|gpu| gpu.capacity.abs_diff(plan.capacity));
-    let gpu =
-        other_gpu(plan).and_then(gpus::named).or(recorded).or(nearest).unwrap_or(gpus::GPUS[0]);
-    let is_its_size =
-        other_gpu(plan).is_some() || gpu.capacity.abs_diff(plan.capacity) < plan.capacity / 50;
-    let outside = digest.devices.first().and_then(|device| device.outside);
-    let context = outside.map_or(0, |reading| reading.outside());
-    let capacity = match is_its_size {
-        true => String::new(),
-        false => format!(" --capacity {}MiB --context {}MiB", plan.capacity >> 20, context >> 20),
-    };
-    let script =
-        digest.environment.script.rsplit(['/', '\\']).next().filter(|name| !name.is_empty());
-    let more = if digest.environment.arguments.is_empty() { "" } else { " YOUR-ARGUMENTS" };
-    format!("whyoom rehearse --gpu {}{capacity} {}{more}", gpu.name, script.unwrap_or("train.py"))
+    rehearsal::command(digest, other_gpu(plan).and_then(gpus::named), plan.capacity)
 }
 
 pub fn document(digest: &Digest, plan: &Plan) -> Document {

@@ -39,17 +39,9 @@ pub(crate) fn changes(sandbox: &Sandbox) -> Option<String> {
     let removed =
         named(&sandbox.removed, "file", LONGEST_NAME).map(|files| format!("removed {files}"));
     let changes: Vec<String> = written.into_iter().chain(removed).collect();
-    let downloads =
-        match sandbox.written.first.iter().any(|it| it.contains("/hub/") && it.contains("/blobs/"))
-        {
-            true => {
-                " That includes its downloads from the Hub. To keep them, run `hf download` first."
-            }
-            false => "",
-        };
     (!changes.is_empty()).then(|| {
         format!(
-            "The program {}, but only in the sandbox, which was discarded.{downloads}",
+            "The program {}, but only in the sandbox, which was discarded.",
             changes.join(", and ")
         )
     })

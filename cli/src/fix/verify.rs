@@ -89,7 +89,9 @@ fn confirmed_trial(
 ) -> Result<Trial> {
     let (environment, device) = (&recorded.digest.environment, recorded.digest.devices.first());
     let rehearsed = device.filter(|device| device.is_virtual);
-    let gpu = options.gpu.or(rehearsed.map(|it| gpus::named(&it.gpu).unwrap_or(gpus::GPUS[0])));
+    let gpu = options
+        .gpu
+        .or(rehearsed.map(|it| gpus::recorded_as(&it.gpu, it.capacity).unwrap_or(gpus::GPUS[0])));
     let script = Path::new(".").join(relative(script)).to_string_lossy().into_owned();
     let words: Vec<&str> =
         [&*script].into_iter().chain(environment.arguments.iter().map(|it| &**it)).collect();
@@ -111,7 +113,7 @@ fn confirmed_trial(
         [host.python()?.into()].into_iter().chain(words.iter().map(Into::into)).collect();
     // A rehearsal is repeated with the capacity that it had, unless --gpu names another card.
     let capacity = rehearsed.filter(|_| options.gpu.is_none()).and_then(|device| device.capacity);
-    let virtual_gpu = gpu.map(|model| VirtualGpu { model, count: 1, capacity, context: None });
+    let virtual_gpu = gpu.map(|model| VirtualGpu { capacity, ..VirtualGpu::of(model) });
     virtual_gpu.iter().try_for_each(|gpu| gpu.check(host))?;
     let recording = Recording {
         capacity: environment.capacity.filter(|_| gpu.is_none()),

@@ -45,6 +45,8 @@ pub struct Request {
     pub recording: Recording,
     /// In a rehearsal: the part of `LD_PRELOAD` that loads the virtual GPU.
     pub preload: Option<OsString>,
+    /// All that the program writes will be discarded.
+    pub is_sandboxed: bool,
     /// Is set if whyoom's own process became the command, and so is not there to print the report.
     pub(super) command: Option<CommandProcess>,
 }
@@ -68,7 +70,7 @@ impl Request {
     /// `output` is the absolute name of the job's trace. `folder` is temporary, and the launch's own.
     pub(crate) fn new(output: &Path, folder: &Path, recording: Recording) -> Self {
         let (output, folder) = (output.into(), folder.into());
-        Request { output, folder, recording, preload: None, command: None }
+        Request { output, folder, recording, preload: None, is_sandboxed: false, command: None }
     }
 
     /// For a command that is about to replace this process.

@@ -29,14 +29,21 @@ pub struct VirtualGpu {
     pub capacity: Option<u64>,
     /// The bytes that CUDA takes outside PyTorch's allocator. The default is the model's.
     pub context: Option<u64>,
+    /// A card that would run out grows instead.
+    pub is_unlimited: bool,
 }
 
 impl VirtualGpu {
+    /// One such card, as it is sold.
+    pub fn of(model: Gpu) -> Self {
+        VirtualGpu { model, count: 1, capacity: None, context: None, is_unlimited: false }
+    }
+
     pub fn capacity(&self) -> u64 {
         self.capacity.unwrap_or(self.model.capacity)
     }
 
-    fn context(&self) -> u64 {
+    pub fn context(&self) -> u64 {
         self.context.unwrap_or(self.model.context)
     }
 
@@ -99,6 +106,7 @@ impl VirtualGpu {
             ("TORCH_NCCL_RANKS_PER_ROOT", number(1 << 30)),
         ];
         variables.remove(OsStr::new("CUDA_VISIBLE_DEVICES"));
+        variables.extend(self.is_unlimited.then(|| ("WHYOOM_GPU_UNLIMITED".into(), number(1))));
         variables.extend(ours.map(|(name, value)| (name.into(), value)));
     }
 }

@@ -9,7 +9,7 @@ use super::{
     facts,
     interception::Interceptor,
     listener::Listener,
-    probes,
+    probes, rehearsing,
     state::{begin, end, with_state},
     step_limit::StepLimit,
     stream::{self, Stream},
@@ -46,6 +46,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     ]
     .into_iter()
     .try_for_each(|function| module.add_function(function?))?;
+    rehearsing::register(module)?;
     facts::register(module)
 }
 

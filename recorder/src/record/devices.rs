@@ -40,6 +40,9 @@ impl HostSampler {
     pub fn sample(&mut self, now: bool) -> Option<()> {
         let may_have_workers = with_state(|state| state.schedule.has_seen_loader())?;
         let mut reading = self.host.read(may_have_workers, now)?;
+        let unwritten = with_state(|state| state.unwritten.take_most())?;
+        reading.resident += unwritten;
+        reading.used += unwritten;
         let figures = [reading.resident, reading.used, reading.shared + reading.used];
         let changes = self.host_bytes.iter_mut().zip(figures).map(|(last, now)| changed(last, now));
         (changes.filter(|&changed| changed).count() > 0).then(|| {

@@ -14,6 +14,7 @@ mod nodes;
 mod operands;
 mod probes;
 mod reads;
+mod rehearsing;
 mod schedule;
 mod searcher;
 mod settling;

@@ -80,6 +80,11 @@ impl Schedule {
         std::mem::take(&mut self.inputs_are_due)
     }
 
+    /// How often an outermost model has been called, and how many backward calls there have been.
+    pub fn calls_and_backwards(&self) -> (u64, u64) {
+        (self.calls, self.backwards)
+    }
+
     pub fn has_seen_model(&self) -> bool {
         self.calls > 0
     }

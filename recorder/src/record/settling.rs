@@ -26,6 +26,10 @@ pub struct Settling {
     peak: u64,
     peak_before_this_step: u64,
     repeats: u64,
+    /// The step in which a DataLoader last asked whether to end its epoch.
+    asked_in_step: Option<u64>,
+    /// That loader's batches differ in size. It will see to the largest, so steps need not repeat.
+    batches_vary: bool,
 }
 
 impl Settling {
@@ -36,21 +40,38 @@ impl Settling {
         self.peak = self.peak.max(total);
     }
 
+    fn is_settled(&self) -> bool {
+        self.repeats >= REPEATS && self.steps >= FEWEST_STEPS && self.steps_after_updates > 0
+    }
+
+    /// For a DataLoader, which ends its epoch once the steps have settled. For as long as one asks,
+    /// the program is left running, so that it reaches what follows the epoch.
+    pub fn may_end_epoch(&mut self, batches_vary: bool) -> bool {
+        self.asked_in_step = Some(self.steps);
+        self.batches_vary |= batches_vary;
+        self.is_settled()
+    }
+
     /// Call this as a backward pass begins, with the number of optimizer steps so far. If it returns
     /// a verdict, the current step is to be the last.
     pub fn step(&mut self, updates: u64) -> Option<RemarkKind> {
         let is_repeat = !self.earlier_sums.insert(std::mem::take(&mut self.requested));
         let is_level = self.peak - self.peak_before_this_step <= self.peak / LEVEL_WITHIN;
-        self.repeats = if is_repeat && is_level { self.repeats + 1 } else { 0 };
+        self.repeats =
+            if (is_repeat || self.batches_vary) && is_level { self.repeats + 1 } else { 0 };
         self.peak_before_this_step = self.peak;
         self.steps += 1;
         self.steps_after_updates += u64::from(updates >= FEWEST_UPDATES);
-        let is_settled = self.repeats >= REPEATS && self.steps >= FEWEST_STEPS;
-        match self.steps_after_updates {
-            1.. if is_settled => Some(RemarkKind::Settled),
-            MOST_STEPS_AFTER_UPDATES.. => Some(RemarkKind::Unsettled),
-            _ => (self.steps >= MOST_STEPS).then_some(RemarkKind::Unsettled),
+        // A framework may fetch all the batches of one update at its start.
+        let steps_per_update = self.steps.div_ceil(updates.max(1));
+        let has_loader =
+            self.asked_in_step.is_some_and(|at| self.steps - at <= steps_per_update + 1);
+        let is_overdue =
+            self.steps_after_updates >= MOST_STEPS_AFTER_UPDATES || self.steps >= MOST_STEPS;
+        if self.is_settled() && (is_overdue || !has_loader) {
+            return Some(RemarkKind::Settled);
         }
+        is_overdue.then_some(RemarkKind::Unsettled)
     }
 }
 
@@ -85,6 +106,19 @@ mod tests {
     #[test]
     fn varying_shapes_settle_once_they_recur() {
         assert_eq!(ending(1, |step| (GIB + step % 10, GIB)), Some((13, Settled)));
+    }
+
+    #[test]
+    fn a_loader_that_asks_keeps_the_program_running_and_its_batches_need_not_recur() {
+        let mut settling = Settling::default();
+        let mut step = |number: u64, asks: bool| {
+            let may_end = asks && settling.may_end_epoch(true);
+            settling.allocated(GIB + number, GIB);
+            (may_end, settling.step(number - 1))
+        };
+        (1..=6).for_each(|number| assert_eq!(step(number, true), (false, None)));
+        assert_eq!(step(7, true), (true, None));
+        assert_eq!((8..20).find(|&number| step(number, false).1 == Some(Settled)), Some(10));
     }
 
     #[test]

@@ -31,6 +31,25 @@ pub struct State {
     pub broadcasts: Broadcasts,
     pub collection: Collection,
     pub step_limit: StepLimit,
+    pub unwritten: Unwritten,
+}
+
+/// The host's memory that a rehearsal saves by not writing weights. Readings count it as used.
+#[derive(Default)]
+pub struct Unwritten {
+    now: u64,
+    most: u64,
+}
+
+impl Unwritten {
+    pub fn set(&mut self, bytes: u64) {
+        (self.now, self.most) = (bytes, self.most.max(bytes));
+    }
+
+    /// The most since the last call. A model may pass through the host between two readings.
+    pub fn take_most(&mut self) -> u64 {
+        std::mem::replace(&mut self.most, self.now)
+    }
 }
 
 #[derive(Default)]
@@ -121,6 +140,7 @@ pub fn begin(environment: &Environment, step_limit: StepLimit) {
         broadcasts,
         collection,
         step_limit,
+        unwritten: Unwritten::default(),
     });
     LISTENING.store(has_hooks, Relaxed);
     RECORDING.store(true, Relaxed);

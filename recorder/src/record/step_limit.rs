@@ -47,10 +47,19 @@ impl StepLimit {
         self.verdict
     }
 
+    /// How many steps the optimizer has taken. Of several, it is the one that has taken the fewest.
+    pub fn updates(&self) -> u64 {
+        let optimizers = self.counts.iter().filter(|((it, _), _)| *it == StepAction::Optimize);
+        optimizers.map(|(_, &count)| count).min().unwrap_or(0)
+    }
+
+    pub fn backwards(&self) -> u64 {
+        self.backwards
+    }
+
     /// Tells [`Settling`] of a new step. If that has seen enough, this step becomes the last.
     fn settle(&mut self) {
-        let optimizers = self.counts.iter().filter(|((it, _), _)| *it == StepAction::Optimize);
-        let updates = optimizers.map(|(_, &count)| count).min().unwrap_or(0);
+        let updates = self.updates();
         self.verdict = self.settling.as_mut().and_then(|settling| settling.step(updates));
         self.wanted = self.verdict.map(|_| self.backwards);
     }

@@ -1,7 +1,9 @@
-//! NVIDIA's common GPUs, as CUDA describes them. docs/rehearsing.md has the sources.
+//! NVIDIA's common GPUs, as CUDA describes them. `table.rs` has the sources.
 
+mod names;
 mod table;
 
+pub use names::{named, recorded_as};
 pub use table::GPUS;
 
 const MIB: u64 = 1 << 20;
@@ -40,9 +42,28 @@ pub struct Chip {
 }
 
 impl Gpu {
+    /// A card that the table lacks. It is taken to be of the RTX 30 series' generation, and of a
+    /// middling size.
+    pub fn unlisted(name: &'static str, capacity: u64) -> Self {
+        Gpu {
+            name,
+            model: name,
+            capacity,
+            capability: (8, 6),
+            multiprocessors: 64,
+            context: CONTEXT,
+        }
+    }
+
+    /// Whether one could move a program to it: it is no laptop's, and today's torch has kernels for it.
+    pub fn is_worth_suggesting(&self) -> bool {
+        self.capability >= (7, 5) && !self.name.contains("Laptop")
+    }
+
     pub fn chip(&self) -> Chip {
         let (threads, blocks, shared_kib, reserved_kib) = match self.capability {
-            (7, 0) => (2048, 32, 96, 0),
+            (6, 0) => (2048, 32, 64, 0),
+            (6, _) | (7, 0) => (2048, 32, 96, 0),
             (7, _) => (1024, 16, 64, 0),
             (8, 0) => (2048, 32, 164, 1),
             (8, 6) => (1536, 16, 100, 1),
@@ -50,58 +71,5 @@ impl Gpu {
             _ => (1536, 24, 100, 1),
         };
         Chip { threads, blocks, shared_kib, reserved_kib }
-    }
-}
-
-/// The part of a name that tells GPUs apart: `GeForce RTX4060Ti` gives `4060ti`.
-fn words(name: &str) -> String {
-    let bare = name.to_lowercase().replace([' ', '-', '_'], "");
-    ["nvidia", "geforce", "tesla", "rtx"].iter().fold(bare, |bare, word| bare.replace(word, ""))
-}
-
-/// Finds a GPU by name. Case, spaces, dashes and brand names do not matter. For a family such as
-/// `a100`, it takes the smallest member, since what fits that fits the others.
-pub fn named(name: &str) -> Option<Gpu> {
-    let wanted = words(name);
-    let is_it = |gpu: &Gpu| words(gpu.name) == wanted || words(gpu.model) == wanted;
-    let is_of_family = |gpu: &Gpu| {
-        gpu.name
-            .rsplit_once('-')
-            .is_some_and(|(family, _)| !wanted.is_empty() && words(family) == wanted)
-    };
-    let with_unit = |gpu: &Gpu| words(gpu.name) == format!("{wanted}gb");
-    let all = || GPUS.into_iter();
-    all()
-        .find(is_it)
-        .or(all().find(with_unit))
-        .or(all().filter(is_of_family).min_by_key(|gpu| gpu.capacity))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn names_are_forgiving() {
-        let cases = [
-            ("a100", "A100-40GB"),
-            ("A100 80", "A100-80GB"),
-            ("4090", "RTX-4090"),
-            ("NVIDIA GeForce RTX 3080 Ti", "RTX-3080-Ti"),
-            ("rtx3080", "RTX-3080"),
-            ("tesla t4", "T4"),
-            ("a10", "A10"),
-        ];
-        for (given, taken) in cases {
-            assert_eq!(named(given).map(|gpu| gpu.name), Some(taken), "{given}");
-        }
-        for unknown in ["", "rtx", "A1", "GTX-1080"] {
-            assert_eq!(named(unknown), None);
-        }
-    }
-
-    #[test]
-    fn each_gpu_is_found_by_its_own_name() {
-        assert!(GPUS.iter().all(|&gpu| named(gpu.name) == Some(gpu)));
     }
 }

@@ -9,7 +9,11 @@ use cudarc::cudnn::sys::{
     cudnnBackendDescriptorType_t::*, cudnnDataType_t::*,
 };
 
-use super::{NOT_SUPPORTED, destroy};
+use super::{
+    NOT_SUPPORTED,
+    convolution::{Convolution, Pass, Tensor},
+    destroy,
+};
 use crate::{
     exports::{OK, Status, Word, answer, answer_if_asked},
     machine::MILLISECONDS,
@@ -36,10 +40,27 @@ const ENGINE_NUMERICAL_NOTES: c_int = CUDNN_ATTR_ENGINE_NUMERICAL_NOTE as _;
 const ENGINE_BEHAVIOUR_NOTES: c_int = CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE as _;
 const DESCRIPTOR: c_int = CUDNN_TYPE_BACKEND_DESCRIPTOR as _;
 const INT32: c_int = CUDNN_TYPE_INT32 as _;
-const CONVOLUTIONS: [c_int; 3] = [
-    CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR as _,
-    CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR as _,
-    CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR as _,
+const FILTER_STRIDES: c_int = CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES as _;
+const PASSES: [(c_int, Pass); 3] = [
+    (CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR as _, Pass::Forward),
+    (CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR as _, Pass::InputGradient),
+    (CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR as _, Pass::FilterGradient),
+];
+// A convolution's three tensors, or their gradients, in each pass.
+const INPUTS: [c_int; 3] = [
+    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X as _,
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX as _,
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X as _,
+];
+const FILTERS: [c_int; 3] = [
+    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W as _,
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W as _,
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW as _,
+];
+const OUTPUTS: [c_int; 3] = [
+    CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y as _,
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY as _,
+    CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY as _,
 ];
 
 const HALVES: [c_int; 2] = [CUDNN_DATA_HALF as _, CUDNN_DATA_BFLOAT16 as _];
@@ -52,51 +73,50 @@ const FASTEST: i64 = 1;
 /// others, such as an operation from its tensors, and each gathers these facts from its parts.
 #[derive(Clone, Copy, Default)]
 struct Descriptor {
-    convolves: bool,
     engine: i64,
-    /// The sum of the elements of all its tensors.
-    elements: i64,
-    /// Each of these three is true if it is true of any of its tensors.
-    is_half: bool,
-    is_channels_first: bool,
-    has_one_channel: bool,
+    /// Only a tensor's own descriptor has this.
+    tensor: Tensor,
+    /// Only that of a convolution's settings has this.
+    is_strided: bool,
+    convolution: Option<Convolution>,
 }
 
 impl Descriptor {
-    fn add_part(&mut self, part: &Descriptor) {
-        self.convolves |= part.convolves;
+    /// `name` is the attribute that `part` is set as.
+    fn add_part(&mut self, name: c_int, part: &Descriptor) {
         self.engine = self.engine.max(part.engine);
-        self.elements += part.elements;
-        self.is_half |= part.is_half;
-        self.is_channels_first |= part.is_channels_first;
-        self.has_one_channel |= part.has_one_channel;
-    }
-
-    /// Tensor cores want the channels last, so cuDNN transposes the input, the filter and the output
-    /// into its workspace. A depthwise filter, which has one channel, does not use them.
-    fn transposed_bytes(self) -> i64 {
-        let is_transposed = self.is_half && self.is_channels_first && !self.has_one_channel;
-        if is_transposed { 2 * self.elements } else { 0 }
+        match &mut self.convolution {
+            None => self.convolution = part.convolution,
+            Some(own) if INPUTS.contains(&name) => own.input = part.tensor,
+            Some(own) if FILTERS.contains(&name) => own.filter = part.tensor,
+            Some(own) if OUTPUTS.contains(&name) => own.output = part.tensor,
+            Some(own) => own.is_strided |= part.is_strided,
+        }
     }
 
     fn workspace(self) -> i64 {
         remarks::estimated(WORKSPACES);
         let fastest = SETTINGS.fastest.filter(|_| self.engine == FASTEST);
-        let bytes = fastest.unwrap_or(SETTINGS.workspace) as i64 + self.transposed_bytes();
-        if self.convolves { bytes } else { 0 }
+        let further = fastest.unwrap_or(SETTINGS.workspace) as i64;
+        self.convolution.map_or(0, |it| further + it.workspace(SETTINGS.gpu.capability.0))
     }
 
     /// The engines on offer. Like cuDNN's heuristics, it lists the fastest first, whatever that
     /// needs.
     fn engines(self) -> &'static [i64] {
-        if self.convolves && SETTINGS.fastest.is_some() { &[FASTEST, USUAL] } else { &[USUAL] }
+        if self.convolution.is_some() && SETTINGS.fastest.is_some() {
+            &[FASTEST, USUAL]
+        } else {
+            &[USUAL]
+        }
     }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cudnnBackendCreateDescriptor(kind: c_int, out: &mut *mut Descriptor) -> Status {
-    let descriptor =
-        Descriptor { convolves: CONVOLUTIONS.contains(&kind), ..Descriptor::default() };
+    let pass = PASSES.into_iter().find(|&(its, _)| its == kind);
+    let convolution = pass.map(|(_, pass)| Convolution { pass, ..Convolution::default() });
+    let descriptor = Descriptor { convolution, ..Descriptor::default() };
     answer(out, Box::into_raw(Box::new(descriptor)))
 }
 
@@ -115,15 +135,17 @@ extern "C" fn cudnnBackendSetAttribute(
         let numbers = || std::slice::from_raw_parts(values, count as usize);
         match name {
             ENGINE_INDEX => descriptor.engine = *values,
-            TENSOR_DTYPE => descriptor.is_half = HALVES.contains(&*values.cast()),
-            TENSOR_STRIDES => descriptor.is_channels_first = numbers().get(1) != Some(&1),
+            TENSOR_DTYPE => descriptor.tensor.is_half = HALVES.contains(&*values.cast()),
+            TENSOR_STRIDES => descriptor.tensor.is_channels_first = numbers().get(1) != Some(&1),
             TENSOR_DIMS => {
-                descriptor.elements = numbers().iter().product();
-                descriptor.has_one_channel = numbers().get(1) == Some(&1);
+                let dim = |axis: usize| numbers().get(axis).copied().unwrap_or(1);
+                let (count, channels, sides) = (dim(0), dim(1), [2, 3, 4].map(dim));
+                descriptor.tensor = Tensor { count, channels, sides, ..descriptor.tensor };
             }
+            FILTER_STRIDES => descriptor.is_strided = numbers().iter().any(|&stride| stride > 1),
             _ if kind == DESCRIPTOR && count > 0 => {
                 let parts = numbers().iter().filter_map(|&at| (at as *const Descriptor).as_ref());
-                parts.for_each(|part| descriptor.add_part(part));
+                parts.for_each(|part| descriptor.add_part(name, part));
             }
             _ => {}
         }

@@ -1,5 +1,6 @@
 //! cuDNN: its handle, the descriptors of its older interface, and the small operators.
 
+mod convolution;
 mod graph;
 mod rnn;
 

@@ -19,6 +19,7 @@ const DOUBLE: c_int = cudnnDataType_t::CUDNN_DATA_DOUBLE as _;
 #[derive(Default)]
 struct Network {
     dtype: c_int,
+    cell: c_int,
     gates: usize,
     directions: usize,
     layers: usize,
@@ -97,7 +98,7 @@ extern "C" fn cudnnSetRNNDescriptor_v8(
     };
     let [input, hidden, output, layers] = [input, hidden, output, layers].map(|size| size as usize);
     let directions = 1 + is_bidirectional as usize;
-    answer(network, Network { dtype, gates, directions, layers, input, hidden, output })
+    answer(network, Network { dtype, cell, gates, directions, layers, input, hidden, output })
 }
 
 export!("cudnnSetRNNDataDescriptor", (batch: &mut Batch, _dtype: c_int, _layout: c_int, longest: u32, size: u32) {
@@ -134,8 +135,11 @@ extern "C" fn cudnnGetRNNWeightParams(
     )
 }
 
-/// An estimate, since cuDNN does not document its sizes. The backward pass needs every gate and two
-/// states kept for every token, and one layer's gates serve as the workspace.
+/// An estimate, since cuDNN does not document its sizes. One layer's gates serve as the workspace.
+///
+/// For the backward pass, each layer keeps some values for every token and hidden unit, and the last
+/// layer one fewer, as its output is the program's. A measurement from 2017, of four layers, fits six
+/// values for an LSTM and seven for a GRU. A plain RNN is taken to keep its gate and two states.
 #[unsafe(no_mangle)]
 extern "C" fn cudnnGetRNNTempSpaceSizes(
     _handle: Word,
@@ -147,7 +151,9 @@ extern "C" fn cudnnGetRNNTempSpaceSizes(
 ) -> Status {
     remarks::estimated("the memory of recurrent layers");
     let state = batch.tokens * network.hidden * network.element_bytes();
-    let kept = if mode == TRAINING { (network.gates + 2) * network.passes() * state } else { 0 };
+    let per_layer = if network.cell == GRU { 7 } else { network.gates + 2 };
+    let values = (per_layer * network.layers - 1) * network.directions;
+    let kept = if mode == TRAINING { values * state } else { 0 };
     *workspace = network.gates * network.directions * state;
     answer_if_asked(reserve, kept)
 }

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 use whyoom_semantics::Activity;
-use whyoom_trace::{Device, Phase, Position, Result, Text, records};
+use whyoom_trace::{Device, Phase, Position, RanOut, Result, Text, records};
 
 use super::{
     driver::{self, Reading},
@@ -75,6 +75,12 @@ records! {
         /// The step that rose highest, if it is far above the usual one.
         pub unusual: Option<Unusual>,
         pub oom: Option<Oom>,
+        /// Where a first rehearsal died, if this one had no limit.
+        pub ran_out_before: Option<RanOut>,
+        /// The peak of a second rehearsal with no limit, if this one died.
+        pub demand_elsewhere: Option<u64>,
+        /// In a rehearsal: the peak if float32 convolutions had large workspaces, as they may.
+        pub peak_with_workspaces: Option<u64>,
         pub growths: Vec<Growth>,
         /// Blocks alive at the worst moment that an earlier step made, by holder. Growth is left out.
         pub carried: Vec<Group>,
@@ -98,6 +104,11 @@ impl DeviceDigest {
     /// The moment of the last OOM, or else of the peak.
     pub fn worst(&self) -> &Moment {
         self.oom.as_ref().map_or(&self.peak, |oom| &oom.moment)
+    }
+
+    /// Whether the program met an out-of-memory error, in this run or in the rehearsal before it.
+    pub fn ran_out(&self) -> bool {
+        self.oom.is_some() || self.ran_out_before.is_some()
     }
 
     /// The memory outside PyTorch, by the last reading before `position`.
@@ -190,6 +201,13 @@ pub(super) fn find(
             .flatten(),
         usual,
         oom: oom::find(&worst, life),
+        ran_out_before: facts!(stages.catalog, RanOut).find(|it| it.device == device).cloned(),
+        demand_elsewhere: facts!(stages.catalog, Demand)
+            .find(|it| it.device == device)
+            .map(|it| it.bytes),
+        peak_with_workspaces: facts!(stages.catalog, PeakWithWorkspaces)
+            .find(|it| it.device == device)
+            .map(|it| it.bytes),
         growths: growths.map(|found| found.growth.clone()).collect(),
         carried: worst.live.by_holder(is_carried),
         loaded: copies_of_parameters(stages, &peak),

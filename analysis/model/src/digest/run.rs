@@ -2,8 +2,8 @@
 
 use whyoom_semantics::{Activity, Framework, Frameworks};
 use whyoom_trace::{
-    End, Ending, Environment, Fact, Mark, Membership, Name, Omission, Position, Remark, Result,
-    SafeEdit, Sandbox, Tick, records,
+    End, Ending, Environment, Fact, Mark, Membership, Name, Omission, Position, Remark, RemarkKind,
+    Result, SafeEdit, Sandbox, ShortLoop, Tick, records,
 };
 
 use super::{
@@ -22,6 +22,7 @@ use crate::{
 // Every list has a bound, so that a digest's size does not grow with the run.
 const MOST_MARKS: usize = 200;
 const MOST_REMARKS: usize = 400;
+const MOST_SHORT_LOOPS: usize = 16;
 const MOST_EDITS: usize = 32;
 const MOST_INPUTS: usize = 3;
 const MOST_OMISSIONS: usize = 8;
@@ -42,6 +43,7 @@ records! {
         pub omissions: Vec<Omission>,
         /// How a rehearsal differs from a real run. A real run has none.
         pub remarks: Vec<Remark>,
+        pub short_loops: Vec<ShortLoop>,
         pub sandbox: Option<Sandbox>,
         pub safe_edits: Vec<SafeEdit>,
         pub axes: Axes,
@@ -116,6 +118,20 @@ impl Digest {
         self.ending.as_ref().is_some_and(|end| end.ending == Ending::Finished)
     }
 
+    pub fn has_remark(&self, kind: RemarkKind) -> bool {
+        self.remarks.iter().any(|remark| remark.kind == kind)
+    }
+
+    /// The peak that the whole run would allocate on a device with no limit. `None` if the run
+    /// ended before it had shown that, or its peak was still rising.
+    pub fn whole_demand(&self, device: &DeviceDigest) -> Option<u64> {
+        let is_whole = self.ran_well()
+            && device.oom.is_none()
+            && !self.has_remark(RemarkKind::Unsettled)
+            && !self.has_remark(RemarkKind::FailedAfterShortLoop);
+        device.demand_elsewhere.or(is_whole.then(|| device.firm_peak()))
+    }
+
     /// Over how many GPUs `DataParallel` splits each batch. 1 without it.
     pub fn replicas(&self) -> u64 {
         let gpus = self.devices.iter().filter(|one| !one.device.is_host()).count().max(1);
@@ -155,6 +171,7 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
         membership: catalog.trace.membership().cloned(),
         omissions,
         remarks: facts!(catalog, Remark).take(MOST_REMARKS).cloned().collect(),
+        short_loops: facts!(catalog, ShortLoop).take(MOST_SHORT_LOOPS).cloned().collect(),
         sandbox: facts!(catalog, Sandbox).next_back().cloned(),
         safe_edits: facts!(catalog, SafeEdit).take(MOST_EDITS).cloned().collect(),
         axes,

@@ -17,7 +17,7 @@ pub fn tag(digest: &Digest, device: Option<&DeviceDigest>, report: &Report) -> S
     };
     let problem = report.main_problem();
     let kind = problem.map(|problem| words::kind(problem.kind));
-    let ran_out = device.is_some_and(|device| device.oom.is_some());
+    let ran_out = device.is_some_and(DeviceDigest::ran_out);
     let parts = [
         Some(verdict),
         kind.as_deref(),

@@ -1,7 +1,7 @@
 //! The words for the host's memory: how much was used, what grows in it, and how it ran out.
 
 use whyoom_model::digest::{Climb, Digest, HostGrowth};
-use whyoom_trace::Ending;
+use whyoom_trace::{Ending, RemarkKind};
 
 use crate::{
     finding::Finding,
@@ -45,6 +45,9 @@ pub fn usage(digest: &Digest) -> Option<String> {
         size(host.peak.used),
         of(host.peak.limit)
     );
+    if digest.has_remark(RemarkKind::Began) {
+        text += " That is with the weights that a real run would hold there.";
+    }
     if host.pinned > host.peak.used / NEGLIGIBLE_PINNED_DIVISOR {
         text += &format!(" {} pinned.", size(host.pinned));
     }

@@ -29,7 +29,7 @@ def before_torch(request: Request) -> None:
     if request.preload is not None:
         from whyoom._virtual import start
 
-        start.before_torch(request.preload)
+        start.before_torch(request.preload, request.is_sandboxed)
     if request.lists_results:
         from whyoom._launch import results
 

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from whyoom._virtual import remarks, values
 
+_C: Any = torch._C
+_NUMBERS = {bool, int, float, complex}
 _READS = {"_local_scalar_dense", "equal"}
 """Operators that return a tensor's value to Python. The first is behind `.item()` and `if
 tensor:`."""
@@ -30,6 +32,19 @@ _OVERWRITES = {"copy_", "fill_", "zero_"}
 _HOST_ERRORS = (RuntimeError, IndexError, ValueError, TypeError)
 """What an operator raises on the CPU if it has no kernel there, or refuses made-up values."""
 
+_CONSTRAINS = {
+    "_softmax",
+    "_log_softmax",
+    "div",
+    "clamp",
+    "masked_fill",
+    "where",
+    "_index_put_impl",
+    "scatter",
+}
+"""Operators that give even made-up scores a form which the program may rely on: they add up to 1,
+lie in a range, or rule some choices out."""
+
 Substitute = tuple[Callable[[], Any], Callable[[Any], None] | None]
 """What to call in place of the CUDA kernel, and what to call with its result."""
 
@@ -41,7 +56,9 @@ class Schema:
         arguments = op._schema.arguments
         self.name: str = op.overloadpacket.__name__
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
-        self.tensor_positions = [
+        self.reads_values = self.name in _READS | _SIZED_BY_VALUES
+        self.takes_numbers: bool = _C._should_allow_numbers_as_tensors(self.name)
+        self._tensor_positions = [
             at for at, one in enumerate(arguments) if str(one.type) == "Tensor"
         ]
         self.written = [
@@ -51,9 +68,18 @@ class Schema:
         ]
         """For each argument that it writes to: its position, its name, and whether the old values
         are ignored."""
+        self.constrains = self.name.removesuffix("_") in _CONSTRAINS
+        self.gives_floats = False
+        """Whether all results of its last call on floats were floats. `mul`'s are, and `argmax`'s
+        are not."""
+
+    def numbers_among(self, arguments: tuple[Any, ...]) -> list[int]:
+        """The positions at which a number stands for a tensor."""
+        given = (at for at in self._tensor_positions if at < len(arguments))
+        return [at for at in given if type(arguments[at]) in _NUMBERS]
 
 
-_schema = functools.cache(Schema)
+schema_of = functools.cache(Schema)
 
 
 def tensors(value: Any) -> Iterator[Tensor]:
@@ -62,6 +88,29 @@ def tensors(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from tensors(item)
+
+
+def gives_noise(schema: Schema, arguments: tuple[Any, ...]) -> bool:
+    """Whether computing the call could only turn made-up floats into other such floats.
+
+    Nearly every operator inside a model is like that, so this is asked first, and is quick. It is
+    not so if a tensor with real values has the same shape as the noise, since that may be a mask.
+    """
+    if not schema.gives_floats or schema.reads_values:
+        return False
+    given = list(tensors(arguments))
+    if schema.written:
+        (position, _, is_overwritten), *others = schema.written
+        if position != 0 or others or not values.is_valueless_float(given[0]):
+            return False
+        if isinstance(arguments[0], list):
+            return False
+        given = given[1:] if is_overwritten else given
+    noise = next(filter(values.is_noise, given), None)
+    if noise is None or not values.is_small(noise):
+        return noise is not None
+    masks = (one for one in given if one.shape == noise.shape and not values.is_made_up(one))
+    return not schema.constrains and next(masks, None) is None
 
 
 def _on_host(value: Any) -> Any:
@@ -90,7 +139,7 @@ def _own_randomness() -> Iterator[None]:
 class Call:
     def __init__(self, op: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self.op, self.arguments, self.keywords = op, arguments, keywords
-        self.schema = _schema(op)
+        self.schema = schema_of(op)
         self.name = self.schema.name
         self.written: list[Tensor] = []
         unread: set[int] = set()
@@ -154,6 +203,9 @@ class Call:
         cheap."""
         written = {id(tensor) for tensor in self.written}
         new = [tensor for tensor in tensors(result) if id(tensor) not in written]
+        if any(one.is_cuda and values.is_float(one) for one in self.inputs):
+            results = new + self.written
+            self.schema.gives_floats = bool(results) and all(map(values.is_float, results))
         if self.name == "copy_" and not self.arguments[0].is_cuda:
             self._note_read(self.arguments[1].dtype == torch.bool)
             if self.arguments[1].numel() <= values.MOST_INTEGERS:

@@ -10,14 +10,14 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from whyoom import _native
-from whyoom._virtual import collectives, patching, weights
-from whyoom._virtual.call import Call
+from whyoom._virtual import collectives, patching, weights, workspaces
+from whyoom._virtual.call import Call, Schema, gives_noise, schema_of
 
 _C: Any = torch._C
 _NAME = "CustomRNGKeyId"
@@ -43,43 +43,73 @@ _READS_INSIDE = {"index", "_index_put_impl_", "masked_select"}
 _registered: set[str] = set()
 """The operators that have a kernel at the spare key."""
 
+Result = TypeVar("Result")
 Interception = tuple[Callable[[], Any], Callable[[], Any] | None, Callable[[Any], None] | None]
 
 
 def _intercept(keys: Any, op: Any, /, *arguments: Any, **keywords: Any) -> Interception:
     """Tells `_native.Interceptor` what to call, under which guard, and what to call with the
     result."""
+    kernel, arguments = _kernel(keys, op, arguments, keywords)
+    schema = schema_of(op)
+    if schema.name in workspaces.CONVOLUTIONS:
+        return kernel, _skip_this_key, partial(workspaces.note, schema.name, arguments)
+    guard = None if schema.name in _READS_INSIDE else _skip_this_key
+    if gives_noise(schema, arguments):
+        return kernel, guard, None
     call = Call(op, arguments, keywords)
-    kernel = _kernel(keys, call)
     if op.namespace == "c10d":
-        return kernel, _skip_this_key, lambda _: collectives.complete(call)
+        return kernel, _skip_this_key, lambda _: on_host(collectives.complete, call)
     if not call.is_on_gpu:
-        return weights.shortcut(call) or kernel, _skip_this_key, None
+        instead, then = on_host(weights.shortcut, call) or (kernel, None)
+        return instead, _skip_this_key, then
+    compute = partial(on_host, call.compute)
     if weights.is_upload(call):
-        return partial(next, iter(call.written)), None, call.compute
+        weights.note_on_gpu(call.written[0])
+        return partial(next, iter(call.written)), None, compute
     if weights.is_download(call):
-        return kernel, _skip_this_key, lambda _: weights.clear(call.written[0])
-    if substitute := call.substitute():
-        return substitute[0], _skip_this_key, substitute[1]
-    return kernel, None if call.name in _READS_INSIDE else _skip_this_key, call.compute
+        is_plain = call.written[0].stride() == arguments[1].stride()  # Or else it allocates.
+        return (
+            partial(next, iter(call.written)) if is_plain else kernel,
+            _skip_this_key,
+            weights.clear,
+        )
+    if substitute := call.schema.reads_values and on_host(call.substitute):
+        return substitute[0], _skip_this_key, substitute[1] and partial(on_host, substitute[1])
+    return kernel, guard, compute
 
 
-def _kernel(keys: Any, call: Call) -> Callable[[], Any]:
-    """The call that passes the operator on to its real kernel.
+def on_host(work: Callable[..., Result], *arguments: Any) -> Result:
+    """Runs work whose operators are the rehearsal's own, so that nothing intercepts them."""
+    with _skip_this_key(), _C._DisableTorchDispatch(), _C._AutoDispatchBelowAutograd():
+        return work(*arguments)
 
-    `x * 2` arrives with a number where the schema has a tensor. Redispatching refuses that, so the
-    number is wrapped, or the operator is called anew.
+
+def _with_numbers_wrapped(schema: Schema, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`x * 2` arrives with a number where the schema has a tensor. Most operators refuse that."""
+    for index in schema.numbers_among(arguments):
+        other = next((one for one in arguments if isinstance(one, Tensor)), arguments[index])
+        wrapped = on_host(_wrap, arguments[index], other)
+        arguments = (*arguments[:index], wrapped, *arguments[index + 1 :])
+    return arguments
+
+
+def _wrap(number: Any, other: Any) -> Tensor:
+    return torch.scalar_tensor(number, dtype=torch.result_type(other, number), device="cpu")
+
+
+def _kernel(
+    keys: Any, op: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[Callable[[], Any], tuple[Any, ...]]:
+    """The call that passes the operator on to its real kernel, and the arguments that it gets.
+
+    Redispatching takes no number for a tensor, so an operator that does is called anew.
     """
-    op, arguments = call.op, list(call.arguments)
-    for index in call.schema.tensor_positions:
-        if index < len(arguments) and isinstance(arguments[index], int | float | complex):
-            if _C._should_allow_numbers_as_tensors(call.name):
-                return partial(op._op, *arguments, **call.keywords)
-            other = next((one for one in arguments if isinstance(one, Tensor)), arguments[index])
-            dtype = torch.result_type(other, arguments[index])
-            arguments[index] = torch.scalar_tensor(arguments[index], dtype=dtype, device="cpu")
-    call.arguments = tuple(arguments)
-    return partial(op._handle.redispatch_boxed, keys & _BELOW, *arguments, **call.keywords)
+    schema = schema_of(op)
+    if schema.takes_numbers and schema.numbers_among(arguments):
+        return partial(op._op, *arguments, **keywords), arguments
+    arguments = _with_numbers_wrapped(schema, arguments)
+    return partial(op._handle.redispatch_boxed, keys & _BELOW, *arguments, **keywords), arguments
 
 
 def _intercept_for(op: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> Interception:
@@ -87,15 +117,11 @@ def _intercept_for(op: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> I
 
 
 def _interceptor(intercept: Callable[..., Interception]) -> _native.Interceptor:
-    guards = [
-        _skip_this_key,
-        _C.DisableTorchFunction,
-        _C._DisableTorchDispatch,
-        _C._AutoDispatchBelowAutograd,
-    ]
-    return _native.Interceptor(intercept, guards, _C._dynamo.eval_frame.set_eval_frame)
+    set_compiler = _C._dynamo.eval_frame.set_eval_frame
+    return _native.Interceptor(intercept, [_C.DisableTorchFunction], set_compiler)
 
 
+@functools.cache
 def _overload(name: str) -> Any:
     namespace, _, rest = name.partition("::")
     base, _, overload = rest.partition(".")
@@ -128,8 +154,12 @@ def _pass_to_python_kernel(
 ) -> Interception:
     """The operators that such a kernel calls are intercepted in turn, and so give it values. What
     it writes in any other way is not seen."""
-    call = Call(_overload(name), arguments, keywords)
-    return _kernel(keys, call), None, lambda _: call.mark_written(is_made_up=True)
+    op = _overload(name)
+    kernel, arguments = _kernel(keys, op, arguments, keywords)
+    if not schema_of(op).written:
+        return kernel, None, None
+    call = Call(op, arguments, keywords)
+    return kernel, None, lambda _: call.mark_written(is_made_up=True)
 
 
 def _add_kernel(

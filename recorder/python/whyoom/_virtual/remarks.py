@@ -31,14 +31,19 @@ def tell(kind: str, subject: str = "") -> None:
 
 
 def tell_here(kind: str) -> None:
-    """Adds a remark about the user's innermost running line, or if there is none, a library's."""
+    if (line := line_here()) and is_new(kind, tuple(line.values())):
+        _add(kind=kind, line=line)
+
+
+def line_here() -> dict[str, object] | None:
+    """The user's innermost running line, or if there is none, a library's. It is the JSON of a
+    `whyoom_trace::SourceLine`."""
     places = _places(sys._getframe()) or _places(
         sys._current_frames().get(main_thread().ident or 0)
     )
     own = (place for place in places if not _native.is_library(place[0]))
-    if (place := next(own, None) or next(iter(places), None)) and is_new(kind, place):
-        file = place[0].encode(errors="replace").decode()
-        _add(kind=kind, line={"file": file, "line": place[1]})
+    place = next(own, None) or next(iter(places), None)
+    return place and {"file": place[0].encode(errors="replace").decode(), "line": place[1]}
 
 
 def is_initialising() -> bool:

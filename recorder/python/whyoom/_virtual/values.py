@@ -17,6 +17,9 @@ MOST_FLOATS = 1 << 16
 MOST_INTEGERS = 1 << 22
 """A storage with more elements than these gets no shadow. The limit is higher for integers and
 booleans, since indices and masks decide shapes."""
+NARROWEST_FEATURES = 64
+"""A last dimension of this size is taken for a layer's features. Boxes, losses and the scores of a
+few actions are narrower."""
 
 
 @dataclass
@@ -38,6 +41,17 @@ def is_float(tensor: Tensor) -> bool:
 def is_small(tensor: Tensor) -> bool:
     most = MOST_FLOATS if is_float(tensor) else MOST_INTEGERS
     return tensor.numel() <= most and storages.size(tensor) <= most * tensor.element_size()
+
+
+def is_valueless_float(tensor: Tensor) -> bool:
+    return tensor.is_cuda and is_float(tensor) and _shadows.get(tensor) is None
+
+
+def is_noise(tensor: Tensor) -> bool:
+    """Whether it is floats with no values, and either large or a layer's features."""
+    if not is_valueless_float(tensor) or tensor.numel() == 0:
+        return False
+    return tensor.numel() > MOST_FLOATS or tensor.shape[-1:] >= (NARROWEST_FEATURES,)
 
 
 def is_made_up(tensor: Tensor) -> bool:

@@ -13,15 +13,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whyoom._virtual import patching, storages, values
+from whyoom import _native
+from whyoom._import_hook import when_imported
+from whyoom._virtual import patching, remarks, storages, values
 from whyoom._virtual.call import Call
 
 _weights = storages.ByStorage[bool]()
-"""The storages on the host that are known to hold large weights."""
+"""The storages that are known to hold large weights."""
 _files = weakref.WeakSet[torch.UntypedStorage]()
 """Checkpoints that are mapped into memory. A tensor from one has a storage of its own inside it."""
 _parameters = weakref.WeakValueDictionary[int, Tensor]()
 _libc = ctypes.CDLL(None)
+_JOINS = {"cat", "stack"}
+
+
+class _Unwritten:
+    """Counts the bytes that a real run would have written, for the report's figure of the host."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[int, int] = {}
+        self._total = 0
+
+    def add(self, storage: torch.UntypedStorage) -> None:
+        if (key := storage._cdata) not in self._sizes:
+            self._sizes[key] = storage.nbytes()
+            self._change(storage.nbytes())
+            weakref.finalize(storage, lambda: self._change(-self._sizes.pop(key)))
+
+    def _change(self, size: int) -> None:
+        self._total += size
+        _native.set_unwritten_bytes(self._total)
+
+
+_unwritten = _Unwritten()
 
 
 def _is_large(tensor: Tensor) -> bool:
@@ -46,19 +70,28 @@ def _clear(storage: torch.UntypedStorage) -> None:
     _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), mmap.MADV_DONTNEED)
 
 
-def shortcut(call: Call) -> Callable[[], Tensor] | None:
-    """Skips an operator on the host that changes a large weight in place, or copies one.
+def shortcut(call: Call) -> tuple[Callable[[], Tensor], Callable[[Tensor], None]] | None:
+    """Skips an operator on the host that changes a large weight in place, copies one, or joins some.
 
-    Returns the call to make instead, or None for any other operator.
+    Returns the call to make instead and what to do with its result, or None for any other operator.
     """
+    if (
+        call.name in _JOINS
+        and not call.written
+        and call.inputs
+        and all(map(_is_weight, call.inputs))
+    ):
+        joined = call.op(
+            [one.to("meta") for one in call.inputs], *call.arguments[1:], **call.keywords
+        )
+        return partial(torch.empty_like, joined, device="cpu"), clear
     if not (
         call.name.endswith("_") and len(call.written) == 1 and _is_large(target := call.written[0])
     ):
         return None
     if not (_is_weight(target) or (call.name == "copy_" and any(map(_is_weight, call.inputs)))):
         return None
-    clear(target)
-    return partial(next, iter([target]))
+    return partial(next, iter([target])), clear
 
 
 def clear(weight: Tensor) -> None:
@@ -67,15 +100,21 @@ def clear(weight: Tensor) -> None:
     if storage.resizable() and not storage.is_shared():  # Not mapped from a file.
         _clear(storage)
     _weights.set(storage, True)
+    _unwritten.add(storage)
 
 
 def is_download(call: Call) -> bool:
-    """Whether the call copies a weight to the host, as saving does. The copy can be all zeros,
-    which take no room in memory or on disk."""
+    """Whether the call copies a weight to the host, as saving and offloading do. The copy can be all
+    zeros, which take no room in memory or on disk."""
     if call.name != "copy_" or not _is_large(target := call.written[0]):
         return False
+    source = call.arguments[1]
     fills_storage = target.numel() * target.element_size() == storages.size(target)
-    return fills_storage and storages.address(call.arguments[1]) in _on_gpu()
+    return fills_storage and (bool(_weights.get(source)) or storages.address(source) in _on_gpu())
+
+
+def note_on_gpu(weight: Tensor) -> None:
+    _weights.set(weight.untyped_storage(), True)
 
 
 def _on_gpu() -> set[int]:
@@ -105,6 +144,13 @@ def _map(original: Callable[..., Any], filename: str, *arguments: Any, **keyword
     return storage
 
 
+def _save(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    remarks.tell("Saved")
+    return original(*arguments, **keywords)
+
+
 def install() -> None:
+    patching.replace(torch.serialization, "_save", _save)
+    when_imported("safetensors.torch")(lambda module: patching.replace(module, "save_file", _save))
     torch.nn.modules.module.register_module_parameter_registration_hook(_register)
     patching.replace(torch.UntypedStorage, "from_file", _map)

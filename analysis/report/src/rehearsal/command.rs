@@ -1,0 +1,49 @@
+//! The command that rehearses a recorded program.
+
+use whyoom_model::digest::Digest;
+use whyoom_projection::gpus::{self, GPUS, Gpu};
+use whyoom_trace::{Device, RemarkKind};
+
+use crate::words::code;
+
+/// A card stands for a capacity that is within one part in this many of its own.
+const SAME_SIZE_WITHIN: u64 = 50;
+
+/// On `other`, or else on the recorded card with this much memory.
+pub fn command(digest: &Digest, other: Option<Gpu>, capacity: u64) -> String {
+    let device = digest.devices.first();
+    let recorded = device.and_then(|it| gpus::recorded_as(&it.gpu, it.capacity));
+    let likely = GPUS.into_iter().filter(Gpu::is_worth_suggesting);
+    let nearest = likely.min_by_key(|gpu| gpu.capacity.abs_diff(capacity));
+    let gpu = other.or(recorded).or(nearest).unwrap_or(GPUS[0]);
+    let is_its_size =
+        other.is_some() || gpu.capacity.abs_diff(capacity) < capacity / SAME_SIZE_WITHIN;
+    let context = device.and_then(|it| it.outside).map_or(0, |reading| reading.outside());
+    let capacity = match is_its_size {
+        true => String::new(),
+        false => format!(" --capacity {}MiB --context {}MiB", capacity >> 20, context >> 20),
+    };
+    // The trace may be a stranger's, and the arguments may be secret.
+    let is_plain = |name: &&str| {
+        name.starts_with(|it: char| it.is_alphanumeric() || it == '_')
+            && name.chars().all(|it| it.is_alphanumeric() || "._-".contains(it))
+    };
+    let script = digest.environment.script.rsplit(['/', '\\']).next().filter(is_plain);
+    let more = if digest.environment.arguments.is_empty() { "" } else { " YOUR-ARGUMENTS" };
+    format!(
+        "whyoom rehearse --gpu {}{capacity} {}{more}",
+        gpu.name,
+        script.unwrap_or("YOUR-SCRIPT")
+    )
+}
+
+/// For a real run that a GPU's memory has ended.
+pub fn to_learn_demand(digest: &Digest) -> Option<String> {
+    let device = digest.devices.first().filter(|it| matches!(it.device, Device::Cuda(_)))?;
+    let has_died = device.oom.as_ref()?.ended_the_work();
+    (has_died && !digest.has_remark(RemarkKind::Began)).then_some(())?;
+    Some(format!(
+        "The run died before it had shown all that it needs. This finds that out, with no GPU: {}",
+        code(&command(digest, None, device.capacity?))
+    ))
+}

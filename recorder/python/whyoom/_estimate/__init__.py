@@ -1,0 +1,1 @@
+"""The script that `whyoom estimate` rehearses, and its measuring of other sizes."""
