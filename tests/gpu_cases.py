@@ -22,19 +22,23 @@ def kinds(report):
     return [finding["kind"] for finding in problems(report)]
 
 
-def is_exact(_, gpu, counters):
-    return all(gpu[key] == counters[key] for key in ("peak_allocated", "peak_reserved"))
+def ends_exact(report, gpu, counters):
+    """A program that crashed prints its counters too, so it must also have finished."""
+    is_exact = all(gpu[key] == counters[key] for key in ("peak_allocated", "peak_reserved"))
+    return is_exact and report["ending"] == "finished"
 
 
 CASES = {
     "refused_workspace": Case(
         lambda report, gpu, counters: (
-            not kinds(report) and gpu["workspaces_refused"] == counters["num_ooms"]
+            report["ending"] == "finished"
+            and not kinds(report)
+            and gpu["workspaces_refused"] == counters["num_ooms"] > 0
         ),
         {"workspace_mb": 16, "fastest_mb": 9000},
     ),
     "benchmark": Case(
-        lambda report, *rest: not kinds(report) and is_exact(report, *rest),
+        lambda report, *rest: not kinds(report) and ends_exact(report, *rest),
         {"workspace_mb": 16, "fastest_mb": 3000},
     ),
     "full_before_cublas": Case(
@@ -65,10 +69,11 @@ CASES = {
         )
     ),
     "late_settings": Case(
-        lambda report, *_: "expandable_segments:True" in report["environment"]["allocator"]
+        lambda report, *_: (
+            report["ending"] == "finished"
+            and "expandable_segments:True" in (report["environment"]["allocator"] or "")
+        )
     ),
-    "side_stream": Case(is_exact, {"busy": 1}),
-    "graph_capture": Case(
-        lambda report, *rest: report["ending"] == "finished" and is_exact(report, *rest)
-    ),
+    "side_stream": Case(ends_exact, {"busy": 1}),
+    "graph_capture": Case(ends_exact),
 }

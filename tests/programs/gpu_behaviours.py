@@ -33,8 +33,14 @@ def convolutions(batch=16):
 
 
 def refused_workspace():
+    """The input and the output take 256 MiB each, which leaves 88 MiB. cuDNN's fast algorithms
+    transpose or transform both of them into a workspace, so it has to take a slower one."""
     torch.cuda.set_per_process_memory_fraction(600 * MIB / torch.cuda.mem_get_info()[1])
-    convolutions()
+    layer = nn.Conv2d(64, 64, 5, padding=2, device="cuda")
+    batch = torch.randn(16, 64, 256, 256, device="cuda")
+    with torch.no_grad():
+        for _ in range(8):
+            layer(batch).sum()
 
 
 def benchmark(batch=16):
@@ -118,7 +124,8 @@ def start_neighbour(leaving):
     hog = f"import torch; torch.ones(1).cuda(); free = torch.cuda.mem_get_info()[0] - {leaving}; x = torch.empty(free, dtype=torch.uint8, device='cuda'); print(flush=True); input()"
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     neighbour = subprocess.Popen(["env", "-u", "WHYOOM_RUN", sys.executable, "-c", hog], **pipes)
-    neighbour.stdout.readline()
+    if not neighbour.stdout.readline():
+        raise RuntimeError(f"the neighbour did not start:\n{neighbour.stderr.read().decode()}")
     return neighbour
 
 
