@@ -1,155 +1,149 @@
-"""Checks whyoom on a real GPU, within eight minutes: `python tests/gpu_check.py OUT [NAME...]`.
+"""Checks whyoom on a real GPU, and measures what the virtual GPU has to estimate.
 
-It needs torch and whyoom's wheel, and no Rust, network or pytest. For each check it saves the
-trace, the report and the program's output in OUT, with `figures.json` and a description of the
-machine. It exits 1 if a check fails. NAMEs choose the checks that start so.
+It needs torch and whyoom's wheel, and no Rust, network or pytest. It writes one archive, which
+gpu_errors.py reads. It exits 1 if a check fails or runs out of time.
 """
 
+import argparse
 import json
-import subprocess
+import os
+import signal
 import sys
+import tempfile
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from gpu_cases import CASES, PROGRAM, is_exact, kinds
-from harness import PROGRAMS, TESTS, WHYOOM, ask, call, device
+from calibration import archive, cases, checks, tables
+from calibration.checks import Job, Result
+from calibration.runner import PROGRAMS, OutOfTime, Runner
+from gpu_cases import CASES
+from harness import TESTS
 
-SECONDS = 460
-AT_ONCE = 6
-EXACTNESS = {
-    "default": ([], {}),
-    "expandable": (["empty_cache"], {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
-    "empty_cache": (["empty_cache"], {}),
-    "oom": (["oom"], {}),
+SECONDS = 450
+"""Leaves half a minute of the eight to end the programs and write the archive."""
+MOST_WAITING = 6
+"""How many programs do their imports at once, while one of them has the GPU."""
+USUAL_SHARE = 0.15
+SWEEPS = {
+    "context": (cases.context, 0.1),
+    "convolution": (cases.convolutions, 0.3),
+    "rnn": (cases.rnns, 0.08),
+    "attention": (cases.attentions, 0.12),
+    "fft": (cases.ffts, 0.06),
+    "solver": (cases.solvers, 0.1),
+    "benchmark": (cases.searched_convolutions, 0.08),
 }
-PROJECTIONS = {"unet3d": 1, "gpt": 8, "wgan_gp": 64}
-FACTOR = 8
-MACHINE = {
-    "doctor": [*WHYOOM, "doctor"],
-    "nvidia-smi": ["sh", "-c", "nvidia-smi -q"],
-    "torch": [sys.executable, "-m", "torch.utils.collect_env"],
-}
-started = time.monotonic()
+"""Each with the share of the time after which it is stopped, so that it cannot starve the rest."""
 
 
-def logged(stem, *command, env=None):
-    done = call(*command, env=env, timeout=max(SECONDS - (time.monotonic() - started), 0.01))
-    with open(f"{stem}.log", "a") as log:
-        print(*command, f"\nstatus {done.returncode}\n", done.stdout, done.stderr, file=log)
-    return done.stdout
+def all_checks():
+    """Each check's name, function and share of the time. The most valuable come first."""
+    for name in checks.EXACTNESS:
+        yield f"exactness-{name}", partial(checks.exactness, name), USUAL_SHARE
+    for name, (listed, share) in SWEEPS.items():
+        yield f"sweep-{name}", partial(checks.measurements, listed()), share
+    yield "doctor", checks.doctor, USUAL_SHARE
+    for model in checks.MODELS:
+        yield f"rehearsal-{model}", partial(checks.rehearsal, model), USUAL_SHARE
+    for name in CASES:
+        yield f"case-{name}", partial(checks.behaviour, name), USUAL_SHARE
+    for model in checks.MODELS:
+        yield f"projection-{model}", partial(checks.projection, model), USUAL_SHARE
+    for mode in ("default", "reduce-overhead"):
+        yield f"compile-{mode}", partial(checks.compiled, mode), USUAL_SHARE
+    for case in json.loads((TESTS / "exam/cases.json").read_text()):
+        yield f"exam-{case['name']}", partial(checks.exam, case), USUAL_SHARE
 
 
-def record(stem, *program, env=None):
-    """The report, and the last line that the program printed."""
-    printed = logged(stem, *WHYOOM, "run", "-o", f"{stem}.whyoom", *program, env=env)
-    report = ask("report", f"{stem}.whyoom")
-    Path(f"{stem}.json").write_text(json.dumps(report))
-    return report, printed.strip().rpartition("\n")[2]
-
-
-def exactness(arguments, env, stem):
-    report, printed = record(stem, PROGRAMS / "cuda_workload.py", *arguments, env=env)
-    theirs, ours = json.loads(printed), device(report, "cuda:0")
-    same = {key: ours[key] for key in theirs}
-    return {"passed": same == theirs, "torch": theirs, "whyoom": same, "outside": ours["outside"]}
-
-
-def projection(model, stem):
-    """On a real GPU, cuDNN's workspaces show here as the error."""
-    batch, script = PROJECTIONS[model], PROGRAMS / "models.py"
-    record(stem, script, model, batch)
-    projected = ask("whatif", f"{stem}.whyoom", "--batch-size", FACTOR * batch)
-    _, printed = record(f"{stem}-larger", script, model, FACTOR * batch)
-    real, (low, high) = (
-        json.loads(printed)["max_memory_allocated"],
-        projected["peak_allocated_range"],
-    )
-    return {
-        "passed": low <= real <= high,
-        "real": real,
-        "error": projected["peak_allocated"] / real - 1,
-    }
-
-
-def rehearsal(model, stem):
-    """The same program on the real card and on its virtual twin."""
-    program = PROGRAMS / "models.py", model, FACTOR * PROJECTIONS[model]
-    real = device(record(stem, *program)[0], "cuda:0")
-    twin = "--gpu", real["gpu"], "--capacity", real["capacity"], "--steps", "all"
-    logged(stem, *WHYOOM, "rehearse", *twin, "-o", f"{stem}-virtual.whyoom", *program)
-    virtual = device(ask("report", f"{stem}-virtual.whyoom"), "cuda:0")
-    low, high = virtual["real_peak_range"]
-    keys = "peak_allocated", "peak_reserved", "outside"
-    return {
-        "passed": low <= real["peak_allocated"] <= high,
-        "real": {key: real[key] for key in keys},
-        "virtual": {key: virtual[key] for key in keys},
-    }
-
-
-def behaviour(is_right, arguments, stem):
-    report, printed = record(stem, PROGRAM, *arguments)
-    counters = json.loads(printed)
-    passed = bool(is_right(report, report["devices"][0], counters))
-    return {"passed": passed, "torch": counters, "problems": kinds(report)}
-
-
-def exam(case, stem):
-    """The scripts are tiny, and their capacities were chosen for the CPU. So cuBLAS is given its
-    smallest workspace, and a capacity grows by what the CPU does not have."""
-    script, small = TESTS / "exam/scripts" / f"{case['name']}.py", ":16:8"
-    report, _ = record(stem, script, env={"CUBLAS_WORKSPACE_CONFIG": small})
-    if "capacity" in case:
-        gpu = ask("report", f"{stem}.whyoom", "--capacity", case["capacity"])["devices"][0]
-        more = (gpu["outside"] or 0) + gpu["peak_breakdown"]["workspaces"]
-        report = ask("report", f"{stem}.whyoom", "--capacity", gpu["capacity"] + more)
-    found = {finding["kind"] for finding in report["findings"]}
-    passed = bool(found & set(case["kinds"])) if case["kinds"] else not kinds(report)
-    return {"passed": passed, "problems": kinds(report), "findings": sorted(found)}
-
-
-def checks():
-    """Those that need the GPU to themselves, and those that can share it."""
-    alone = {f"exactness-{name}": partial(exactness, *how) for name, how in EXACTNESS.items()}
-    for name, case in CASES.items():
-        alone[f"case-{name}"] = partial(behaviour, case.is_right, [name, *case.on_gpu])
-    shared = {
-        f"compile-{mode}": partial(behaviour, is_exact, ["compiled", mode])
-        for mode in ("default", "reduce-overhead")
-    }
-    shared |= {f"projection-{model}": partial(projection, model) for model in PROJECTIONS}
-    shared |= {f"rehearsal-{model}": partial(rehearsal, model) for model in PROJECTIONS}
-    cases = json.loads((TESTS / "exam/cases.json").read_text())
-    return alone, shared | {f"exam-{case['name']}": partial(exam, case) for case in cases}
-
-
-def attempt(folder, name, check):
+def describe_machine(runner, log):
     try:
-        return check(folder / name)
-    except subprocess.TimeoutExpired:
-        return {"passed": False, "failure": "out of time"}
-    except Exception:
-        return {"passed": False, "failure": traceback.format_exc()}
+        ended = runner.run([sys.executable, PROGRAMS / "machine.py"], log, limit=SECONDS)
+    except OutOfTime:
+        sys.exit("gpu_check: stopped before torch had found a GPU")
+    if ended.status != 0:
+        sys.exit(f"gpu_check: cannot begin: {ended.last_words()}")
+    return json.loads(ended.stdout.splitlines()[-1])
 
 
-def main(folder, wanted):
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, command in MACHINE.items() if not wanted else ():
-        logged(folder / name, *command)
-    figures = {}
-    for group, at_once in zip(checks(), (1, AT_ONCE), strict=True):
-        names = [name for name in group if name.startswith(tuple(wanted) or "")]
-        with ThreadPoolExecutor(at_once) as pool:
-            results = pool.map(partial(attempt, folder), names, map(group.get, names))
-            for name, result in zip(names, results, strict=True):
-                figures[name] = result
-                (folder / "figures.json").write_text(json.dumps(figures, indent=1))
-                print(name, "passed" if result["passed"] else f"FAILED {result}", flush=True)
-    return bool(figures) and all(one["passed"] for one in figures.values())
+def attempt(check, job):
+    job.folder.mkdir()
+    try:
+        return check(job)
+    except OutOfTime:
+        return Result("out of time", "")
+    except Exception as error:
+        (job.folder / "error.log").write_text(traceback.format_exc(), encoding="utf-8")
+        return Result("failed", f"{type(error).__name__}: {error}".splitlines()[0])
+
+
+def evidence(folder):
+    """A check's logs, traces and reports, by their names in the archive."""
+    patterns = "*.log", "*.whyoom", "*.report.json"
+    return {f"{folder.name}/{it.name}": it for pattern in patterns for it in folder.glob(pattern)}
+
+
+def run_checks(chosen, seconds, output, scratch):
+    """Returns each check's result. The archive is written again after each, in case of a kill."""
+    began, runner = time.monotonic(), Runner(seconds)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: runner.stop())
+    files = {"machine.log": scratch / "machine.log"}
+    machine = describe_machine(runner, files["machine.log"])
+    results = {name: asdict(Result("out of time", "")) for name, _, _ in chosen}
+    sweeps = {}
+
+    def elapsed():
+        return round(time.monotonic() - began)
+
+    def save():
+        contents = {"machine": machine, "seconds": elapsed(), "checks": results, "sweeps": sweeps}
+        archive.write(output, contents, files)
+
+    with ThreadPoolExecutor(min(MOST_WAITING, (os.cpu_count() or 1) + 1)) as pool:
+        names = {
+            pool.submit(attempt, check, Job(runner, machine, scratch / name, share * seconds)): name
+            for name, check, share in chosen
+        }
+        for done in as_completed(names):
+            name, result = names[done], done.result()
+            if rows := result.figures.pop("rows", None):
+                sweeps[name] = rows
+            results[name] = asdict(result)
+            files |= evidence(scratch / name)
+            if runner.has_time():  # Otherwise all the others end at once, and one save will do.
+                save()
+            print(f"{elapsed():3} s  {name}: {result.outcome}  {result.note}".rstrip(), flush=True)
+    save()
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", metavar="OUT", type=Path, help=f"where {archive.NAME} goes")
+    parser.add_argument("names", metavar="NAME", nargs="*", help="only the checks that start so")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="default: %(default)s")
+    options = parser.parse_intermixed_args()
+    known = list(all_checks())
+    for wanted in options.names:
+        if not any(name.startswith(wanted) for name, _, _ in known):
+            kinds = dict.fromkeys(name.partition("-")[0] for name, _, _ in known)
+            parser.error(f"no check starts with {wanted}; try {', '.join(kinds)}")
+    chosen = [check for check in known if check[0].startswith(tuple(options.names) or "")]
+    try:
+        options.folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=options.folder).close()
+    except OSError as error:
+        parser.error(f"cannot write in {options.folder}: {error.strerror}")
+    output = options.folder / archive.NAME
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        results = run_checks(chosen, options.seconds, output, Path(scratch))
+    print(f"{tables.tally(results)}. Wrote {output} ({tables.mib(output.stat().st_size)} MiB).")
+    return all(result["outcome"] in ("passed", "skipped") for result in results.values())
 
 
 if __name__ == "__main__":
-    sys.exit(__doc__ if len(sys.argv) < 2 else not main(Path(sys.argv[1]), sys.argv[2:]))
+    sys.exit(not main())

@@ -1,11 +1,11 @@
 """The recorder against torch's own counters, and the run against itself without a recorder."""
 
 import json
-import sys
 
 import pytest
 import virtual_gpu
-from harness import CPU, PROGRAMS, TESTS, ask, call, device, run, whyoom
+from calibration.checks import EXACTNESS
+from harness import CPU, PROGRAMS, TESTS, ask, device, run, whyoom
 
 
 @pytest.mark.parametrize(
@@ -20,22 +20,14 @@ def test_cpu_totals_equal_the_profilers(name, trace):
 
 
 @pytest.mark.cuda
-def test_the_gpu_check_finds_cuda_totals_exact_on_the_virtual_gpu(tmp_path):
-    check = [
-        TESTS / "gpu_check.py",
-        tmp_path,
-        "exactness",
-        "projection-unet3d",
-        "exam-running_loss",
-    ]
-    done = call(sys.executable, *check, env=virtual_gpu.environment())
-    assert done.returncode == 0, done.stdout + done.stderr
-    figures = json.loads((tmp_path / "figures.json").read_text())
-    assert len(figures) == 6 and abs(figures["projection-unet3d"]["error"]) < 0.02
-    for name in ("default", "expandable", "empty_cache", "oom"):
-        assert figures[f"exactness-{name}"]["whyoom"] == figures[f"exactness-{name}"]["torch"]
-    oom = device(ask("report", tmp_path / "exactness-oom.whyoom"), "cuda:0")["oom"]
-    assert oom["fatal"] is False
+@pytest.mark.parametrize("name", EXACTNESS)
+def test_cuda_totals_equal_torchs_counters(name, trace):
+    arguments, variables = EXACTNESS[name]
+    allocator = variables.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    done = run(PROGRAMS / "cuda_workload.py", *arguments, trace=trace, cuda={}, allocator=allocator)
+    ours = device(done.report(), "cuda:0")
+    assert {key: ours[key] for key in done.printed()} == done.printed()
+    assert ours["oom"]["fatal"] is False if name == "oom" else ours["oom"] is None
 
 
 @pytest.mark.cuda
