@@ -77,17 +77,25 @@ def test_the_errors_are_the_differences_between_the_measured_gpu_and_its_twin(tm
     assert outcome == "failed" and note.startswith(error)
 
 
-@pytest.mark.cuda
-def test_an_interrupted_check_leaves_an_archive_of_what_it_has(tmp_path):
-    env = os.environ | virtual_gpu.environment()
-    command = [*CHECK, tmp_path, "sweep-context", "exam-ok"]
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_check_that_is_ended_leaves_an_archive_of_what_it_has(ending, tmp_path):
+    source = f"""
+import gpu_check
+gpu_check.describe_machine = lambda runner, log: log.touch() or {MACHINE}
+gpu_check.all_checks = lambda: [
+    ("quick", lambda job: gpu_check.Result("passed", ""), 1),
+    ("slow", lambda job: job.run("sleep", 5), 1),
+]
+gpu_check.main()
+"""
+    command = [sys.executable, script(tmp_path, source), tmp_path]
+    env = os.environ | {"PYTHONPATH": str(TESTS), "TMPDIR": str(tmp_path)}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as check:
-        first = re.search(r"(\S+): passed", check.stdout.readline())[1]
-        check.send_signal(signal.SIGTERM)
-        check.stdout.read()
+        assert "quick: passed" in check.stdout.readline()
+        check.send_signal(ending)
+        assert ("Wrote" in check.stdout.read()) == (ending == signal.SIGTERM)
     results = archive.read(tmp_path / archive.NAME)["checks"]
-    assert check.returncode == 1 and results[first]["outcome"] == "passed"
-    assert results["exam-ok_second_order_meta"]["outcome"] == "out of time"
+    assert [result["outcome"] for result in results.values()] == ["passed", "out of time"]
 
 
 def test_programs_start_together_and_take_turns(tmp_path):
