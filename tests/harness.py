@@ -35,6 +35,20 @@ def whyoom(*arguments, status=0, **options):
     return done
 
 
+def rehearse(trace, *words, gpu="H100", env=None, **options):
+    variables = CPU | {"USE_HUB_KERNELS": "0"} | (env or {})
+    return whyoom("rehearse", "--gpu", gpu, "-o", trace, *words, env=variables, **options)
+
+
+def printed(done):
+    """The last line of a program's output, which is JSON."""
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def unwrapped(text):
+    return " ".join(text.split())
+
+
 def ask(*arguments, **options):
     return json.loads(whyoom(*arguments, "--format", "json", **options).stdout)
 

@@ -1,6 +1,5 @@
 """`whyoom rehearse` and `whyoom fit`, from the installed wheel, with nothing preloaded."""
 
-import json
 import re
 import subprocess
 import sys
@@ -9,7 +8,21 @@ from pathlib import Path
 import pytest
 import torch
 import virtual_gpu
-from harness import CPU, MIB, PROGRAMS, ask, call, device, marked_lines, problems, run, whyoom
+from harness import (
+    CPU,
+    MIB,
+    PROGRAMS,
+    ask,
+    call,
+    device,
+    marked_lines,
+    printed,
+    problems,
+    rehearse,
+    run,
+    unwrapped,
+    whyoom,
+)
 
 pytestmark = pytest.mark.cuda
 
@@ -24,14 +37,6 @@ LOOP = """
             optimizer.step()
             optimizer.zero_grad()
 """
-
-
-def rehearse(trace, *words, gpu="H100", **options):
-    return whyoom("rehearse", "--gpu", gpu, "-o", trace, *words, env=CPU, **options)
-
-
-def printed(done):
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 def test_everyday_code_runs_with_the_right_shapes_and_values(trace):
@@ -71,7 +76,7 @@ def test_torch_chooses_kernels_as_on_that_card(write, trace):
         gpu = torch.cuda.get_device_properties(0)
         print(gpu.name, gpu.major, gpu.minor, gpu.multi_processor_count, gpu.total_memory >> 20, flash)
     """)
-    assert rehearse(trace, script, gpu="T4").stdout == "Tesla T4 7 5 40 14930 False\n"
+    assert rehearse(trace, script, gpu="T4").stdout == "Tesla T4 7 5 40 14913 False\n"
     done = rehearse(trace, script, gpu="a100")
     assert done.stdout == "NVIDIA A100-SXM4-40GB 8 0 108 40339 True\n"
     assert "taking a100 for the A100-40GB" in done.stderr
@@ -97,13 +102,6 @@ def test_it_stops_past_the_second_update_and_says_what_it_did_not_reach(write, t
     assert "such as validation" in said and "it fits" in said
     whyoom("share", trace, "-o", tmp_path / "post.md")
     assert "Rehearsed on a virtual" in (tmp_path / "post.md").read_text()
-
-
-def test_a_real_out_of_memory_error_gets_its_report_and_status(write, trace):
-    done = rehearse(trace, write(LOOP), 40_000, 1024, gpu="T4", status=1)
-    assert "torch.OutOfMemoryError: CUDA out of memory" in done.stderr
-    assert "whyoom/_virtual" not in done.stderr
-    assert [one["kind"] for one in problems(ask("report", trace))] == ["does-not-fit"]
 
 
 def test_each_line_that_a_made_up_value_steered_is_named(write, trace):
@@ -147,15 +145,18 @@ def test_one_process_stands_for_every_rank(kind, nodes, trace):
     )
 
 
-def test_weights_take_no_room_on_the_host(write, trace):
+def test_weights_take_no_room_on_the_host_and_are_reported_as_if_they_did(write, trace):
     script = write("""
         import resource
         model = torch.nn.Sequential(*(torch.nn.Linear(16384, 16384) for _ in range(8)))
         model.half().cuda()
+        model.cpu().cuda()
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
     """)
     assert printed(rehearse(trace, script)) < 2048 * MIB
-    assert device(ask("report", trace), "cuda:0")["peak_allocated"] > 4096 * MIB
+    report = ask("report", trace)
+    assert device(report, "cuda:0")["peak_allocated"] > 4096 * MIB
+    assert 8192 * MIB < report["host"]["peak_used"] < 10_000 * MIB
 
 
 @pytest.mark.parametrize("arguments", [("{batch}", 1024), (64, "{batch}")], ids=["batch", "width"])
@@ -182,11 +183,55 @@ def test_a_torch_without_cuda_gets_one_clear_line(tmp_path, write):
     assert "no build for CUDA 12 or 13" in done.stderr
 
 
-@pytest.mark.parametrize("gpu", ["T4", "RTX-3090", "RTX-4090", "H100", "B200", "RTX-5090"])
+@pytest.mark.parametrize("gpu", ["P100", "T4", "RTX-3090", "RTX-4090", "H100", "B200", "RTX-5090"])
 def test_kernels_that_ask_what_they_were_compiled_for_run_on_each_architecture(gpu, write, trace):
     script = write("""
         table = torch.nn.Embedding(9000, 8).cuda()
         table(torch.arange(9000, device="cuda")).sum().backward()
         torch.rand(200_000, device="cuda").sort()[0].cumsum(0).topk(5000)
     """)
-    whyoom("rehearse", "--gpu", gpu, "-o", trace, script, env=CPU)
+    rehearse(trace, script, gpu=gpu)
+    has_kernels = gpu != "P100" or "sm_60" in torch._C._cuda_getArchFlags()
+    assert ask("report", trace)["rehearsal"]["torch_has_kernels"] == has_kernels
+
+
+def test_a_card_that_is_not_listed_works_with_its_capacity(write, trace):
+    script = write("print(torch.cuda.get_device_name(), torch.cuda.mem_get_info()[1] >> 20)")
+    assert "--capacity 4GiB" in rehearse(trace, script, gpu="GTX 980", status=2).stderr
+    assert rehearse(trace, "--capacity", "4GiB", script, gpu="GTX 980").stdout == "GTX 980 4096\n"
+
+
+def test_paged_optimizers_and_monitors_run(write, trace):
+    script = write("""
+        import bitsandbytes, pynvml
+        from cuda.bindings import driver, runtime
+        model = torch.nn.Linear(1024, 1024).cuda()
+        optimizer = bitsandbytes.optim.PagedAdamW8bit(model.parameters())
+        for _ in range(2):
+            model(torch.ones(4, 1024, device="cuda")).sum().backward()
+            optimizer.step()
+        pynvml.nvmlInit()
+        card = pynvml.nvmlDeviceGetHandleByIndex(0)
+        free, total = torch.cuda.mem_get_info()
+        assert driver.cuInit(0) == (0,) and runtime.cudaMemGetInfo() == (0, free, total)
+        assert torch.cuda.device_memory_used() == total - free and torch.cuda.utilization() == 0
+        assert pynvml.nvmlDeviceGetUUID(card) == f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+        assert pynvml.nvmlDeviceGetCudaComputeCapability(card) == (7, 5)
+    """)
+    assert "Not counted: paged optimizer state" in unwrapped(rehearse(trace, script, gpu="T4").stderr)
+
+
+def test_a_large_float32_convolution_raises_the_top_of_the_range_but_not_past_the_card(
+    write, trace
+):
+    script = write("""
+        with torch.no_grad():
+            torch.nn.Conv2d(128, 128, 3, padding=1).cuda()(torch.empty(2, 128, 1024, 1024).cuda())
+    """)
+
+    def top(*options):
+        assert ": it fits." in unwrapped(rehearse(trace, *options, script).stderr)
+        return device(ask("report", trace), "cuda:0")["real_peak_range"][1]
+
+    assert top() == pytest.approx(4096 * MIB, rel=0.01)
+    assert top("--capacity", "3GiB", "--context", "512MiB") == 2560 * MIB

@@ -160,7 +160,7 @@ def a_scaler_lets_each_optimizer_step():
 
 @case
 def linear_algebra_and_fft():
-    for shape in ((300, 300), (40, 50, 50)):
+    for shape in ((300, 300), (40, 50, 50), (512, 16, 16)):
         matrix = randn(*shape)
         for name in ("qr", "svd", "eigh", "inv", "cholesky", "slogdet", "lu_factor", "pinv"):
             getattr(torch.linalg, name)(matrix)

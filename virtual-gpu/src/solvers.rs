@@ -38,7 +38,8 @@ macro_rules! sizes_workspaces {
 sizes_workspace!([cusolverDnS cusolverDnD cusolverDnC cusolverDnZ] * [gesvd_bufferSize] after _ _ _);
 sizes_workspace!([cusolverDnS cusolverDnD cusolverDnC cusolverDnZ] * [sytrf_bufferSize] after _ _ _ _);
 sizes_workspace!([cusolverDnS cusolverDnD cusolverDnC cusolverDnZ] * [geqrf_bufferSize getrf_bufferSize potrf_bufferSize] after _ _ _ _ _);
-sizes_workspace!([cusolverDnS cusolverDnD cusolverDnC cusolverDnZ] * [gesvdj_bufferSize gesvdjBatched_bufferSize] after _ _ _ _ _ _ _ _ _ _ _ _);
+sizes_workspace!([cusolverDnS cusolverDnD cusolverDnC cusolverDnZ] * [gesvdjBatched_bufferSize] after _ _ _ _ _ _ _ _ _ _ _);
+sizes_workspace!([cusolverDnS cusolverDnD cusolverDnC cusolverDnZ] * [gesvdj_bufferSize] after _ _ _ _ _ _ _ _ _ _ _ _);
 sizes_workspace!([cusolverDnS cusolverDnD cusolverDnC cusolverDnZ] * [gesvdaStridedBatched_bufferSize] after _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _);
 sizes_workspace!([cusolverDnS cusolverDnD] * [orgqr_bufferSize syevd_bufferSize syevj_bufferSize syevjBatched_bufferSize] after _ _ _ _ _ _ _);
 sizes_workspace!([cusolverDnC cusolverDnZ] * [ungqr_bufferSize heevd_bufferSize heevj_bufferSize heevjBatched_bufferSize] after _ _ _ _ _ _ _);

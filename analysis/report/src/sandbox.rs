@@ -34,8 +34,10 @@ pub(crate) fn changes(sandbox: &Sandbox) -> Option<String> {
                 .into(),
         );
     }
-    let written =
-        named(&sandbox.written, "file", LONGEST_NAME).map(|files| format!("wrote {files}"));
+    // The names in Hugging Face's cache would tell the reader nothing.
+    let own = sandbox.written.first.iter().filter(|name| !name.contains("/huggingface/"));
+    let written = Listing { first: own.cloned().collect(), ..sandbox.written };
+    let written = named(&written, "file", LONGEST_NAME).map(|files| format!("wrote {files}"));
     let removed =
         named(&sandbox.removed, "file", LONGEST_NAME).map(|files| format!("removed {files}"));
     let changes: Vec<String> = written.into_iter().chain(removed).collect();

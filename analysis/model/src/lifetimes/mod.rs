@@ -81,7 +81,7 @@ pub fn measure(
                 Change::Free { block, idle } => {
                     let fate = fates.free(&block, &clock);
                     devices.free(&block, &clock);
-                    uses.free(&block, fate, &clock);
+                    uses.free(&block, fate, &clock, catalog.tables());
                     reads.free(&block, idle, &clock, ledger);
                 }
                 Change::Note(note) => {

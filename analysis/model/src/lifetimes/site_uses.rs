@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use whyoom_semantics::Activity;
-use whyoom_trace::{Block, Device, Note, Phase, ShapeId, SiteId};
+use whyoom_trace::{Block, Device, Note, Phase, ShapeId, SiteId, Tables};
 
 use super::{
     clock::Clock,
@@ -39,6 +39,8 @@ pub struct SiteUse {
     makes_nodes: bool,
     /// The site may make a key-value cache: it is in a model, and in a cache's code or a `cat`.
     may_cache: bool,
+    /// If it may: its latest block.
+    newest: Option<Block>,
     /// The shapes of an earlier step's block, and of the larger one from this site that replaced
     /// it. That is how a key-value cache grows.
     pub extension: Option<[ShapeId; 2]>,
@@ -74,6 +76,17 @@ pub struct SiteUses {
     inputs_are_over: bool,
     /// The newest block, if it may be part of a key-value cache.
     new_cache: Option<Block>,
+}
+
+/// Whether `new` differs from `old` by one more entry along one axis, which is not the batch.
+fn is_one_token_longer(old: &Block, new: &Block, tables: &Tables) -> bool {
+    let [old, new] =
+        [old, new].map(|it| tables.shape(it.shape).dims.as_deref().unwrap_or_default());
+    let mut differing = old.iter().zip(new).filter(|(old, new)| old != new);
+    old.len() == new.len()
+        && old.first() == new.first()
+        && differing.next().is_some_and(|(old, new)| old.checked_add(1) == Some(*new))
+        && differing.next().is_none()
 }
 
 impl SiteUses {
@@ -126,12 +139,13 @@ impl SiteUses {
         site.in_this_step += 1;
         let inputs_are_over = inputs_were_over || site.in_model || (nodes > 0 && site.makes_nodes);
         site.after_inputs |= inputs_are_over;
-        self.new_cache = site.may_cache.then_some(*block);
+        site.newest = site.may_cache.then_some(*block);
+        self.new_cache = site.newest;
         self.inputs_are_over = inputs_are_over;
     }
 
     #[inline(always)]
-    pub(super) fn free(&mut self, block: &Block, fate: Fate, clock: &Clock) {
+    pub(super) fn free(&mut self, block: &Block, fate: Fate, clock: &Clock, tables: &Tables) {
         let site = self.touch(block.site);
         site.live = Level { blocks: site.live.blocks - 1, bytes: site.live.bytes - block.size };
         site.frees += 1;
@@ -140,15 +154,16 @@ impl SiteUses {
         if clock.is_collecting {
             site.collected_bytes = site.collected_bytes.saturating_add(block.size);
         }
-        if site.in_model
-            && block.id < clock.first_young
-            && let Some(new) = self.new_cache
-        {
-            self.replace_cache(block, &new);
+        if site.in_model && block.id < clock.first_young {
+            // A cache that the model returns, as a tuple, is freed only once the call has ended.
+            let returned = site.newest.filter(|new| is_one_token_longer(block, new, tables));
+            if let Some(new) = returned.or(self.new_cache) {
+                self.replace_cache(block, &new);
+            }
         }
     }
 
-    /// `old` was freed right after `new` was allocated. If `new` is no smaller, the cache was
+    /// `old` was freed after `new` was allocated. If `new` is no smaller, the cache was
     /// extended.
     #[cold]
     fn replace_cache(&mut self, old: &Block, new: &Block) {

@@ -1,6 +1,7 @@
 """Runs a model from the Hugging Face Hub or a folder in the usual way, for `whyoom estimate`."""
 
 import argparse
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -175,9 +176,11 @@ def image(options: argparse.Namespace) -> Work:
 def is_pipeline(model: str) -> bool:
     if os.path.isdir(model):
         return os.path.exists(os.path.join(model, "model_index.json"))
-    from huggingface_hub import HfApi
+    from huggingface_hub import hf_hub_download
 
-    return HfApi().file_exists(model, "model_index.json")
+    with contextlib.suppress(OSError, ValueError):  # Loading the model then says what is wrong.
+        return bool(hf_hub_download(model, "model_index.json"))
+    return False
 
 
 def prepare(options: argparse.Namespace) -> Work:

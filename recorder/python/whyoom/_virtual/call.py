@@ -1,7 +1,6 @@
 """One call of an operator on the virtual GPU, and how its values are found."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -10,107 +9,13 @@ import torch
 from torch import Tensor
 
 from whyoom._virtual import remarks, values
+from whyoom._virtual.schemas import READS, SIZED_BY_VALUES, schema_of, tensors
 
-_C: Any = torch._C
-_NUMBERS = {bool, int, float, complex}
-_READS = {"_local_scalar_dense", "equal"}
-"""Operators that return a tensor's value to Python. The first is behind `.item()` and `if
-tensor:`."""
-_SIZED_BY_VALUES = {
-    "nonzero",
-    "bincount",
-    "repeat_interleave",
-    "_unique",
-    "_unique2",
-    "unique_dim",
-    "unique_consecutive",
-    "unique_dim_consecutive",
-}
-"""Operators whose result's shape depends on the values of their input."""
-_OVERWRITES = {"copy_", "fill_", "zero_"}
-"""Operators that write to a tensor without reading what it held."""
 _HOST_ERRORS = (RuntimeError, IndexError, ValueError, TypeError)
 """What an operator raises on the CPU if it has no kernel there, or refuses made-up values."""
 
-_CONSTRAINS = {
-    "_softmax",
-    "_log_softmax",
-    "div",
-    "clamp",
-    "masked_fill",
-    "where",
-    "_index_put_impl",
-    "scatter",
-}
-"""Operators that give even made-up scores a form which the program may rely on: they add up to 1,
-lie in a range, or rule some choices out."""
-
 Substitute = tuple[Callable[[], Any], Callable[[Any], None] | None]
 """What to call in place of the CUDA kernel, and what to call with its result."""
-
-
-class Schema:
-    """What the rehearsal needs to know about an operator."""
-
-    def __init__(self, op: Any) -> None:
-        arguments = op._schema.arguments
-        self.name: str = op.overloadpacket.__name__
-        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
-        self.reads_values = self.name in _READS | _SIZED_BY_VALUES
-        self.takes_numbers: bool = _C._should_allow_numbers_as_tensors(self.name)
-        self._tensor_positions = [
-            at for at, one in enumerate(arguments) if str(one.type) == "Tensor"
-        ]
-        self.written = [
-            (at, one.name, one.is_out or self.name in _OVERWRITES or self.is_random)
-            for at, one in enumerate(arguments)
-            if one.alias_info and one.alias_info.is_write
-        ]
-        """For each argument that it writes to: its position, its name, and whether the old values
-        are ignored."""
-        self.constrains = self.name.removesuffix("_") in _CONSTRAINS
-        self.gives_floats = False
-        """Whether all results of its last call on floats were floats. `mul`'s are, and `argmax`'s
-        are not."""
-
-    def numbers_among(self, arguments: tuple[Any, ...]) -> list[int]:
-        """The positions at which a number stands for a tensor."""
-        given = (at for at in self._tensor_positions if at < len(arguments))
-        return [at for at in given if type(arguments[at]) in _NUMBERS]
-
-
-schema_of = functools.cache(Schema)
-
-
-def tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors(item)
-
-
-def gives_noise(schema: Schema, arguments: tuple[Any, ...]) -> bool:
-    """Whether computing the call could only turn made-up floats into other such floats.
-
-    Nearly every operator inside a model is like that, so this is asked first, and is quick. It is
-    not so if a tensor with real values has the same shape as the noise, since that may be a mask.
-    """
-    if not schema.gives_floats or schema.reads_values:
-        return False
-    given = list(tensors(arguments))
-    if schema.written:
-        (position, _, is_overwritten), *others = schema.written
-        if position != 0 or others or not values.is_valueless_float(given[0]):
-            return False
-        if isinstance(arguments[0], list):
-            return False
-        given = given[1:] if is_overwritten else given
-    noise = next(filter(values.is_noise, given), None)
-    if noise is None or not values.is_small(noise):
-        return noise is not None
-    masks = (one for one in given if one.shape == noise.shape and not values.is_made_up(one))
-    return not schema.constrains and next(masks, None) is None
 
 
 def _on_host(value: Any) -> Any:
@@ -172,14 +77,14 @@ class Call:
         The substitute is made of `partial` and built-in functions, so that it adds no Python frame
         to stacks and tracebacks. `partial(next, iter([x]))` simply returns `x`.
         """
-        if self.name in _READS and self._is_made_up() and remarks.is_initialising():
+        if self.name in READS and self._is_made_up() and remarks.is_initialising():
             # `trunc_normal_` draws again while any weight is out of range.
             return partial(next, iter([False])), None
-        if self.name in _READS:
+        if self.name in READS:
             result = self._run_on_host()
             self._note_read(isinstance(result, bool))
             return partial(next, iter([result])), None
-        if self.name not in _SIZED_BY_VALUES or self.written or self.keywords.get("output_size"):
+        if self.name not in SIZED_BY_VALUES or self.written or self.keywords.get("output_size"):
             return None
         is_made_up, source = self._is_made_up(), self.inputs[0]
         if is_made_up:

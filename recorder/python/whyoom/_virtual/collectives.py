@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from whyoom._virtual import remarks, values
-from whyoom._virtual.call import Call, tensors
+from whyoom._virtual.call import Call
+from whyoom._virtual.schemas import tensors
 
 _SUM = 0
 """The number of `ReduceOp.SUM`."""

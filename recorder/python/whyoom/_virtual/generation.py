@@ -1,7 +1,7 @@
 """Takes transformers' `generate` to its limit of tokens, and skips those in the middle.
 
 The first tokens are decoded as usual. The key-value cache, the ids and the masks then grow to
-nearly their final length, and the last tokens are decoded beside them, which sets the peak.
+nearly their final length, and the last token is decoded beside them, which sets the peak.
 """
 
 import sys
@@ -19,7 +19,7 @@ from whyoom._virtual.patching import replace
 
 FIRST_TOKENS = 6
 """The report needs five whole steps to tell a cache from a leak. Later calls decode only one."""
-LAST_TOKENS = 2
+LAST_TOKENS = 1
 FEWEST_SKIPPED = 8
 _GROWTH_DIVISOR = 32
 """The cache grows by this part of its length at a time, so that the allocator is left with much the

@@ -17,7 +17,9 @@ from torch import Tensor
 
 from whyoom import _native
 from whyoom._virtual import collectives, patching, weights, workspaces
-from whyoom._virtual.call import Call, Schema, gives_noise, schema_of
+from whyoom._virtual.call import Call
+from whyoom._virtual.noise import gives_noise
+from whyoom._virtual.schemas import schema_of
 
 _C: Any = torch._C
 _NAME = "CustomRNGKeyId"
@@ -47,7 +49,7 @@ Result = TypeVar("Result")
 Interception = tuple[Callable[[], Any], Callable[[], Any] | None, Callable[[Any], None] | None]
 
 
-def _intercept(keys: Any, op: Any, /, *arguments: Any, **keywords: Any) -> Interception:
+def _intercept(op: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> Interception:
     """Tells `_native.Interceptor` what to call, under which guard, and what to call with the
     result."""
     kernel, arguments = _kernel(keys, op, arguments, keywords)
@@ -59,11 +61,11 @@ def _intercept(keys: Any, op: Any, /, *arguments: Any, **keywords: Any) -> Inter
         return kernel, guard, None
     call = Call(op, arguments, keywords)
     if op.namespace == "c10d":
-        return kernel, _skip_this_key, lambda _: on_host(collectives.complete, call)
+        return kernel, _skip_this_key, lambda _: _on_host(collectives.complete, call)
     if not call.is_on_gpu:
-        instead, then = on_host(weights.shortcut, call) or (kernel, None)
+        instead, then = _on_host(weights.shortcut, call) or (kernel, None)
         return instead, _skip_this_key, then
-    compute = partial(on_host, call.compute)
+    compute = partial(_on_host, call.compute)
     if weights.is_upload(call):
         weights.note_on_gpu(call.written[0])
         return partial(next, iter(call.written)), None, compute
@@ -74,24 +76,15 @@ def _intercept(keys: Any, op: Any, /, *arguments: Any, **keywords: Any) -> Inter
             _skip_this_key,
             weights.clear,
         )
-    if substitute := call.schema.reads_values and on_host(call.substitute):
-        return substitute[0], _skip_this_key, substitute[1] and partial(on_host, substitute[1])
+    if substitute := call.schema.reads_values and _on_host(call.substitute):
+        return substitute[0], _skip_this_key, substitute[1] and partial(_on_host, substitute[1])
     return kernel, guard, compute
 
 
-def on_host(work: Callable[..., Result], *arguments: Any) -> Result:
+def _on_host(work: Callable[..., Result], *arguments: Any) -> Result:
     """Runs work whose operators are the rehearsal's own, so that nothing intercepts them."""
     with _skip_this_key(), _C._DisableTorchDispatch(), _C._AutoDispatchBelowAutograd():
         return work(*arguments)
-
-
-def _with_numbers_wrapped(schema: Schema, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """`x * 2` arrives with a number where the schema has a tensor. Most operators refuse that."""
-    for index in schema.numbers_among(arguments):
-        other = next((one for one in arguments if isinstance(one, Tensor)), arguments[index])
-        wrapped = on_host(_wrap, arguments[index], other)
-        arguments = (*arguments[:index], wrapped, *arguments[index + 1 :])
-    return arguments
 
 
 def _wrap(number: Any, other: Any) -> Tensor:
@@ -103,17 +96,22 @@ def _kernel(
 ) -> tuple[Callable[[], Any], tuple[Any, ...]]:
     """The call that passes the operator on to its real kernel, and the arguments that it gets.
 
-    Redispatching takes no number for a tensor, so an operator that does is called anew.
+    `x * 2` arrives with a number where the schema has a tensor. Redispatching refuses that, so the
+    number is wrapped, or the operator is called anew.
     """
     schema = schema_of(op)
-    if schema.takes_numbers and schema.numbers_among(arguments):
-        return partial(op._op, *arguments, **keywords), arguments
-    arguments = _with_numbers_wrapped(schema, arguments)
+    for index in schema.numbers_among(arguments):
+        if schema.takes_numbers:
+            return partial(op._op, *arguments, **keywords), arguments
+        other = next((one for one in arguments if isinstance(one, Tensor)), arguments[index])
+        wrapped = _on_host(_wrap, arguments[index], other)
+        arguments = (*arguments[:index], wrapped, *arguments[index + 1 :])
     return partial(op._handle.redispatch_boxed, keys & _BELOW, *arguments, **keywords), arguments
 
 
-def _intercept_for(op: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> Interception:
-    return _intercept(keys, op, *arguments, **keywords)
+def _intercept_any(keys: Any, op: Any, /, *arguments: Any, **keywords: Any) -> Interception:
+    """The fallback is told its operator."""
+    return _intercept(op, keys, *arguments, **keywords)
 
 
 def _interceptor(intercept: Callable[..., Interception]) -> _native.Interceptor:
@@ -144,7 +142,7 @@ def _register(library: Any, name: str) -> None:
     op = _overload(name)
     is_seen = has("CUDA") or name == "aten::copy_"
     if is_seen and not op.is_view and op.overloadpacket.__name__ not in _VALUELESS:
-        library.m.impl(name, _NAME, _interceptor(partial(_intercept_for, op)), True)
+        library.m.impl(name, _NAME, _interceptor(partial(_intercept, op)), True)
     else:
         library.m.impl(name, _NAME, torch.library.fallthrough_kernel, False)
 
@@ -197,7 +195,7 @@ def install() -> None:
         raise RuntimeError("a rehearsal needs torch 2.5 or later")
     for name in _C._dispatch_get_all_op_names():
         _register(_library(name.partition("::")[0]), name)
-    _library("_").m.fallback(_NAME, _interceptor(_intercept), True)
+    _library("_").m.fallback(_NAME, _interceptor(_intercept_any), True)
     patching.replace(torch.library.Library, "impl", _add_kernel)
     _switch(True)
     threading.setprofile(_enter_thread)

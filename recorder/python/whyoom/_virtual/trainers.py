@@ -17,10 +17,13 @@ def install(take_epoch_is_ending: Callable[[], bool]) -> None:
         control: Any,
         **more: Any,
     ) -> Any:
-        if take_epoch_is_ending() and not getattr(callback, "_whyoom_has_asked", False):
-            callback._whyoom_has_asked = True
-            control.should_evaluate |= args.eval_strategy == "steps"
-            control.should_save |= args.save_strategy == "steps"
+        if take_epoch_is_ending():
+            # A second epoch shows what validation has left behind. Any later one shows nothing new.
+            is_first = not getattr(callback, "_whyoom_has_had_an_epoch", False)
+            callback._whyoom_has_had_an_epoch = True
+            control.should_evaluate |= is_first and args.eval_strategy == "steps"
+            control.should_save |= is_first and args.save_strategy == "steps"
+            control.should_training_stop |= not is_first or args.eval_strategy == "no"
         return original(callback, args, state, control, **more)
 
     def should_validate(original: Callable[..., bool], loop: Any, *arguments: Any) -> bool:

@@ -17,9 +17,6 @@ MOST_FLOATS = 1 << 16
 MOST_INTEGERS = 1 << 22
 """A storage with more elements than these gets no shadow. The limit is higher for integers and
 booleans, since indices and masks decide shapes."""
-NARROWEST_FEATURES = 64
-"""A last dimension of this size is taken for a layer's features. Boxes, losses and the scores of a
-few actions are narrower."""
 
 
 @dataclass
@@ -43,15 +40,8 @@ def is_small(tensor: Tensor) -> bool:
     return tensor.numel() <= most and storages.size(tensor) <= most * tensor.element_size()
 
 
-def is_valueless_float(tensor: Tensor) -> bool:
-    return tensor.is_cuda and is_float(tensor) and _shadows.get(tensor) is None
-
-
-def is_noise(tensor: Tensor) -> bool:
-    """Whether it is floats with no values, and either large or a layer's features."""
-    if not is_valueless_float(tensor) or tensor.numel() == 0:
-        return False
-    return tensor.numel() > MOST_FLOATS or tensor.shape[-1:] >= (NARROWEST_FEATURES,)
+def has_shadow(tensor: Tensor) -> bool:
+    return _shadows.get(tensor) is not None
 
 
 def is_made_up(tensor: Tensor) -> bool:
@@ -94,7 +84,7 @@ def store(tensor: Tensor, values: Tensor, is_made_up: bool) -> None:
     if is_small(tensor) and values.shape == tensor.shape:
         view = on_host(tensor).copy_(values)
         if is_made_up and view.is_floating_point() and view.element_size() > 1:
-            view.nan_to_num_(nan=0.5, posinf=1, neginf=-1)
+            view.nan_to_num_(nan=0.5, posinf=1, neginf=-1e4)  # A mask still rules a score out.
         mark(tensor, is_made_up)
     else:
         mark(tensor, True)
