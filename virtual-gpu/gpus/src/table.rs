@@ -25,7 +25,7 @@ pub const GPUS: [Gpu; 97] = [
     gpu("P40", "Tesla P40", 22_905, (6, 1), 30, CONTEXT), // 'Tesla P40, compute capability 6.1, VMM: yes, VRAM: 22905 MiB'
     gpu("V100-16GB", "Tesla V100-SXM2-16GB", 16_130, (7, 0), 80, CONTEXT), // 'Tesla V100-SXM2-16GB, 16130.5MB'
     gpu("V100-32GB", "Tesla V100-PCIE-32GB", 32_510, (7, 0), 80, CONTEXT), // 'Tesla V100-PCIE-32GB, 32510.5MB'
-    gpu("A30", "NVIDIA A30", 24_164, (8, 0), 56, CONTEXT), // a public log that could not be found again; nvidia-smi prints 'NVIDIA A30, 24576 MiB'
+    gpu("A30", "NVIDIA A30", 24_164, (8, 0), 56, CONTEXT), // unconfirmed, but below the nominal size: nvidia-smi prints 'NVIDIA A30, 24576 MiB'
     gpu("A100-40GB", "NVIDIA A100-SXM4-40GB", 40_339, (8, 0), 108, CONTEXT), // bottlerocket-os/bottlerocket#3873 and ekondis/mixbench#47
     gpu("A100-80GB", "NVIDIA A100-SXM4-80GB", 81_051, (8, 0), 108, LARGE_CONTEXT), // bottlerocket-os/bottlerocket#3873 and ekondis/mixbench#47
     gpu("A10G", "NVIDIA A10G", 22_587, (8, 6), 80, CONTEXT), // 'NVIDIA A10G, major=8, minor=6, total_memory=22587MB, multi_processor_count=80'
