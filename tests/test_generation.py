@@ -23,7 +23,9 @@ def test_a_long_answer_is_a_cache_and_no_leak(trace):
     assert printed(done)["greedy"]["shape"] == [4, 30_020]
     report = ask("report", trace)
     assert not problems(report) and report["rehearsal"]["reached"] == ["generation"]
-    assert report["devices"][0]["kv_cache_per_token"] == pytest.approx(4 * 2 * 2 * 512 * 4, rel=0.01)
+    assert report["devices"][0]["kv_cache_per_token"] == pytest.approx(
+        4 * 2 * 2 * 512 * 4, rel=0.01
+    )
 
 
 def test_a_cache_that_the_model_returns_as_a_tuple_is_no_leak(write, trace):

@@ -218,7 +218,9 @@ def test_paged_optimizers_and_monitors_run(write, trace):
         assert pynvml.nvmlDeviceGetUUID(card) == f"GPU-{torch.cuda.get_device_properties(0).uuid}"
         assert pynvml.nvmlDeviceGetCudaComputeCapability(card) == (7, 5)
     """)
-    assert "Not counted: paged optimizer state" in unwrapped(rehearse(trace, script, gpu="T4").stderr)
+    assert "Not counted: paged optimizer state" in unwrapped(
+        rehearse(trace, script, gpu="T4").stderr
+    )
 
 
 def test_a_large_float32_convolution_raises_the_top_of_the_range_but_not_past_the_card(

@@ -28,7 +28,7 @@ class Cost:
     megabytes: int
 
 
-def cost(*command, rounds=3):
+def cost(*command, rounds=3, statuses=(0,)):
     """The median round of a whole process."""
 
     def once():
@@ -36,7 +36,7 @@ def cost(*command, rounds=3):
         process = subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = status
-        assert status == 0, command
+        assert os.waitstatus_to_exitcode(status) in statuses, command
         return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 // 10**6)
 
     return sorted(once() for _ in range(rounds))[rounds // 2]

@@ -5,6 +5,7 @@ import sys
 from bench import (
     held_out,
     importing,
+    large,
     moment,
     page,
     recorder,
@@ -30,6 +31,7 @@ ALL = {
         held_out,
         remedies,
         rehearsal,
+        large,
     )
 }
 
