@@ -65,11 +65,26 @@ def test_fragmentation_keeps_the_run_that_failed(write, trace):
         block(3000)
         pin = block(100)
         wanted = block(3100)
+        more = block(100)
     """)
     rehearse(trace, "--capacity", "4GiB", script, status=1)
     report = ask("report", trace)
     assert [one["kind"] for one in problems(report)] == ["fragmentation"]
-    assert device(report, "cuda:0")["demand"] == 3200 * MIB
+    assert device(report, "cuda:0")["demand"] == 3300 * MIB
+    answer = ask("whatif", trace)
+    assert (answer["peak_allocated"], answer["lower_bound"]) == (3300 * MIB, False)
+
+
+def test_the_card_grows_only_as_far_as_the_tensors_need(write, trace):
+    script = write("""
+        for megabytes in range(1000, 6001, 500):
+            torch.empty(megabytes << 20, dtype=torch.uint8, device="cuda")
+        with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
+            torch.empty(7000 << 20, dtype=torch.uint8, device="cuda")
+    """)
+    rehearse(trace, "--capacity", "4GiB", script, status=1)
+    gpu = device(ask("report", trace), "cuda:0")
+    assert gpu["demand"] == 7000 * MIB and gpu["peak_reserved"] <= 13_000 * MIB
 
 
 def test_a_leak_has_no_demand_and_no_second_rehearsal(write, trace):

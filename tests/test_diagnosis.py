@@ -160,6 +160,22 @@ def test_a_detached_copy_of_a_slice_is_no_unused_graph(write, trace):
     assert [finding["kind"] for finding in found] == ["tensors-accumulated"]
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(("has_grad", "expected"), [(False, []), (True, ["grad-in-eval"])])
+def test_the_weights_that_autocast_casts_are_no_unused_graph(has_grad, expected, write, trace):
+    script = write(f"""
+        model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(12))).cuda()
+        for step in range(6):
+            with torch.autocast("cuda"):
+                model(torch.randn(8, 4096, device="cuda")).sum().backward()
+        for step in range(6):
+            with torch.set_grad_enabled({has_grad}), torch.autocast("cuda"):
+                model(torch.randn(8, 4096, device="cuda"))
+    """)
+    found = run(script, trace=trace, cuda={}).report()["findings"]
+    assert [one["kind"] for one in found if one["kind"] == "grad-in-eval"] == expected
+
+
 def test_a_spike_does_not_hide_a_slow_leak(write, trace):
     script = write("""
         weight, kept = torch.ones(1 << 18, requires_grad=True), []

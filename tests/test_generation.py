@@ -28,6 +28,15 @@ def test_a_long_answer_is_a_cache_and_no_leak(trace):
     )
 
 
+def test_a_cache_that_outgrows_the_card_in_the_skipped_tokens_is_no_spike(trace):
+    options = "--capacity", "2GiB", PROGRAMS / "generating.py", 50_000, "greedy"
+    rehearse(trace, *options, status=1)
+    report = ask("report", trace)
+    assert [one["kind"] for one in problems(report)] == ["does-not-fit"]
+    cache = report["devices"][0]["peak_breakdown"]["kv_cache"]
+    assert cache == pytest.approx(50_020 * 4 * 2 * 2 * 512 * 4, rel=0.3)
+
+
 def test_a_cache_that_the_model_returns_as_a_tuple_is_no_leak(write, trace):
     script = write("""
         class Decoder(torch.nn.Linear):

@@ -105,6 +105,27 @@ def test_a_failure_that_the_short_epoch_may_have_caused_is_not_the_programs(writ
     assert device(ask("report", trace), "cuda:0")["demand"] is None
 
 
+def test_an_epoch_from_an_endless_iterator_ends_like_any_other(write, trace):
+    script = write(f"""{SET_UP}
+    class Repeating(DataLoader):
+        def __init__(self, rows):
+            super().__init__(rows, batch_sampler=iter(lambda: [0, 1], None))
+            self.endless = super().__iter__()
+        def __iter__(self):
+            for _ in range(1000):
+                yield next(self.endless)
+
+    batches, counts = Repeating([torch.ones(100, dtype=torch.long)] * 2), [0, 0]
+    for epoch in range(2):
+        for ids in batches:
+            loss(ids.cuda()).backward()
+            optimizer.step()
+            counts[epoch] += 1
+    print(counts)
+    """)
+    assert all(0 < count < 20 for count in printed(rehearse(trace, script)))
+
+
 def test_trainers_that_count_steps_validate_after_a_short_epoch(write, trace):
     script = write("""
         import lightning, transformers

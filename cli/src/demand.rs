@@ -12,7 +12,8 @@ use crate::{
 };
 
 /// Gives `tried`, which `trial` left, the second rehearsal's traces if they show that the tensors
-/// alone are too much. If they are not, the first trace shows why it failed, and gains only a figure.
+/// alone are too much. If they are not, the first trace shows why it failed. It then gains the second
+/// one's peak, and its workload for What if.
 ///
 /// Returns what the second rehearsal printed, if there was one.
 pub fn complete(host: &dyn Host, trial: &Trial, tried: &mut Tried) -> Result<Option<String>> {
@@ -41,7 +42,9 @@ pub fn complete(host: &dyn Host, trial: &Trial, tried: &mut Tried) -> Result<Opt
         run.digest.whole_demand(same).filter(|&bytes| bytes >= oom.moment.allocated + oom.requested)
     {
         let demand = Fact::Demand(OtherPeak { device: device.device, bytes });
-        tried.traces[first_index].1.facts.push(demand);
+        if let Some(workload) = whyoom_projection::pack(&run).into_iter().next() {
+            tried.traces[first_index].1.facts.extend([demand, workload]);
+        }
     }
     Ok(Some(second.output))
 }

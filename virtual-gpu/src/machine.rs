@@ -40,6 +40,10 @@ pub struct Machine {
     pub capture: Option<Capture>,
     /// The cards have grown to [`ENDLESS`].
     has_no_limit: bool,
+    /// For [`Machine::asks_to_free_first`]: the most that a device has been allowed to hold, and
+    /// whether the last request was refused.
+    most_allowed: u64,
+    has_just_refused: bool,
 }
 
 /// A CUDA graph that is being captured.
@@ -59,6 +63,8 @@ static MACHINE: Mutex<Machine> = Mutex::new(Machine {
     pending_events: BTreeSet::new(),
     capture: None,
     has_no_limit: false,
+    most_allowed: 0,
+    has_just_refused: false,
 });
 
 thread_local! {
@@ -103,6 +109,18 @@ impl Machine {
         self.has_context(device)
     }
 
+    /// Whether a card that may grow refuses this request once. PyTorch then frees its cache and asks
+    /// again, so the card grows only as far as it must. During a capture, it would not ask again.
+    pub fn asks_to_free_first(&mut self, device: c_int, bytes: u64) -> bool {
+        let wanted = self.held(device) + SETTINGS.others + bytes;
+        let must_grow = SETTINGS.unlimited && wanted > self.most_allowed.max(SETTINGS.capacity);
+        self.has_just_refused = must_grow && !self.has_just_refused && self.capture.is_none();
+        if !self.has_just_refused {
+            self.most_allowed = self.most_allowed.max(wanted);
+        }
+        self.has_just_refused
+    }
+
     /// Takes bytes of a device's memory, and returns whether there was room.
     pub fn take(&mut self, device: c_int, bytes: u64) -> bool {
         let has_context = self.make_context(device);
@@ -129,7 +147,8 @@ impl Machine {
 /// For `whyoom estimate`, which goes on to measure sizes that the card could not hold.
 #[unsafe(no_mangle)]
 extern "C" fn whyoom_lift_limit() {
-    machine().has_no_limit = true;
+    let mut machine = machine();
+    (machine.has_no_limit, machine.most_allowed) = (true, ENDLESS);
 }
 
 /// Reserves addresses with no memory behind them. As with a real GPU's, the host may not touch

@@ -20,7 +20,7 @@ const NO_DEVICE_ID: c_int = -2;
 #[unsafe(no_mangle)]
 extern "C" fn cudaMalloc(address: &mut Word, size: usize) -> Status {
     let (device, size, mut machine) = (DEVICE.get(), size.max(1).next_multiple_of(PAGE), machine());
-    if !machine.take(device, size as u64) {
+    if machine.asks_to_free_first(device, size as u64) || !machine.take(device, size as u64) {
         return fail(OUT_OF_MEMORY);
     }
     let allocation = Allocation { device: Some(device), size };

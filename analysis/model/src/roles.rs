@@ -186,8 +186,7 @@ fn site_role(inputs: Inputs, id: SiteId, feeds_a_model: bool) -> SiteRole {
         has_known_blocks: fixed != Some(Role::Communication)
             && (seen_as.is_some() || meaning.phase == Phase::Earlier),
         is_input: !context.in_model() && (precedes_model || (feeds_a_model && !makes_nodes)),
-        is_cache: used.extension.is_some()
-            || (context.in_model() && context.is_under(Activity::CachesKeysAndValues)),
+        is_cache: used.extension.is_some() || context.is_under(Activity::CachesKeysAndValues),
         in_graph: holdings.any(|one| one.held.through_graph)
             || (makes_nodes && used.frees == 0 && !inputs.is_detached(id)),
         usual_fate,

@@ -111,6 +111,11 @@ fn died_in_unusual_step(device: &DeviceDigest) -> bool {
     oom.zip(unusual).is_some_and(|(oom, unusual)| oom.moment.step == Some(unusual.step.index))
 }
 
+/// A trace that has the demand of a second rehearsal also stores that one's workload, which is whole.
+fn oom_that_ends_workload(device: &DeviceDigest) -> Option<&Oom> {
+    device.oom.as_ref().filter(|oom| oom.ended_the_work() && device.demand_elsewhere.is_none())
+}
+
 impl Baseline {
     /// Each run comes with its batch size, if the user gave one. The largest is projected from,
     /// and the others tell how each of its allocations scales.
@@ -146,8 +151,7 @@ impl Baseline {
         }
         inferred_calls::add_forward(&mut draft);
         shapes::pin_other_batches(&mut draft);
-        let oom = device.oom.as_ref().filter(|oom| oom.ended_the_work());
-        let has_added_state = oom.is_some_and(|oom| {
+        let has_added_state = oom_that_ends_workload(device).is_some_and(|oom| {
             unfinished::complete(&mut draft, &run.digest, oom, died_in_unusual_step(device))
         });
         extent.is_whole_run &= !has_added_state;
@@ -173,8 +177,8 @@ impl Baseline {
         &self.run.digest.devices[self.device]
     }
 
-    pub fn fatal_oom(&self) -> Option<&Oom> {
-        self.device().oom.as_ref().filter(|oom| oom.ended_the_work())
+    fn fatal_oom(&self) -> Option<&Oom> {
+        oom_that_ends_workload(self.device())
     }
 
     /// Whether the run died in an unusual step, or before the second step's end, by when a
@@ -221,8 +225,9 @@ impl Baseline {
 
     /// The batch size of the step that the run died in, if it had at least this much room.
     pub fn batch_that_failed(&self, room: u64) -> Option<u64> {
-        let last = self.workload.steps.last().filter(|step| !step.keeps_batch);
-        let failed = self.fatal_oom().is_some() && Some(room) <= self.room_had();
+        let last = self.fatal_oom().and(self.workload.steps.last()).filter(|it| !it.keeps_batch);
+        let has_died = self.device().oom.as_ref().is_some_and(Oom::ended_the_work);
+        let failed = has_died && Some(room) <= self.room_had();
         failed.then(|| last.map_or(self.workload.batch, |step| step.batch))
     }
 

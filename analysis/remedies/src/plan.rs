@@ -4,7 +4,10 @@
 //! dropped if it is not needed.
 
 use serde::{Deserialize, Serialize};
-use whyoom_projection::{Bound, Fit, Projection, gpus::GPUS};
+use whyoom_projection::{
+    Bound, Fit, Projection,
+    gpus::{GPUS, Gpu},
+};
 use whyoom_rules::{Case, Kind};
 
 use crate::{
@@ -94,7 +97,8 @@ impl Advisor {
     fn on_smallest_gpu(&self, capacity: u64, problems: &[Kind]) -> Option<Question> {
         let mut larger: Vec<_> = GPUS
             .into_iter()
-            .filter(|gpu| gpu.capacity > capacity && gpu.is_worth_suggesting())
+            .filter(|gpu| gpu.capacity > capacity && !gpu.has_size(capacity))
+            .filter(Gpu::is_worth_suggesting)
             .collect();
         larger.sort_by_key(|gpu| gpu.capacity);
         let on = |name: &str| Question { gpu: Some(name.into()), ..Question::default() };

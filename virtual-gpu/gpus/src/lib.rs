@@ -60,6 +60,11 @@ impl Gpu {
         self.capability >= (7, 5) && !self.name.contains("Laptop")
     }
 
+    /// Whether a card with this capacity is of the same size. Drivers differ by up to a fiftieth.
+    pub fn has_size(&self, capacity: u64) -> bool {
+        self.capacity.abs_diff(capacity) < capacity / 50
+    }
+
     pub fn chip(&self) -> Chip {
         let (threads, blocks, shared_kib, reserved_kib) = match self.capability {
             (6, 0) => (2048, 32, 64, 0),

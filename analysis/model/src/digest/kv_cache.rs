@@ -49,9 +49,11 @@ pub(super) fn find(Worst { stages, live, failed }: &Worst) -> Option<Cache> {
     });
     let axis = extended_axis.or(dims.len().checked_sub(2))?;
     // While decoding copies a layer's block into a longer one, both are alive, and only one is
-    // counted. A prefill has no older blocks.
-    let is_decoding =
-        blocks.clone().any(|block| block.id < stages.steps.first_young(live.position));
+    // counted. A prefill has no older blocks, and none that were made between the model's calls.
+    let is_decoding = blocks.clone().any(|block| {
+        block.id < stages.steps.first_young(live.position)
+            || !stages.sites[block.site].context.in_model()
+    });
     let newest = live.blocks.last().filter(|newest| newest.role == Role::KvCache && is_decoding);
     let present = blocks.clone().map(|block| block.size).sum::<u64>()
         - newest.map_or(0, |newest| newest.block.size);
@@ -62,8 +64,8 @@ pub(super) fn find(Worst { stages, live, failed }: &Worst) -> Option<Cache> {
         &mut stages.catalog.site_ids().filter(|site| uses[site.index()].extension.is_some()),
     );
     let reached = layers(&mut blocks.clone().map(|block| block.site));
-    let to_come =
-        (present / reached).saturating_mul(all_layers.saturating_sub(reached)).min(limits::SIZE);
+    let unreached = if is_decoding { 0 } else { all_layers.saturating_sub(reached) };
+    let to_come = (present / reached).saturating_mul(unreached).min(limits::SIZE);
     Some(Cache {
         bytes: present + to_come,
         to_come,

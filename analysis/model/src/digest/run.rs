@@ -70,7 +70,7 @@ records! {
         pub decode_steps: u64,
         pub epochs: u64,
         /// The average over all epochs but the last, which may be unfinished. Validation steps
-        /// count too.
+        /// count too. `None` if a rehearsal cut the epochs short.
         pub steps_per_epoch: Option<f64>,
         /// How often a new model was built between steps, as in a sweep.
         pub later_set_ups: u64,
@@ -196,7 +196,7 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
         prefill_steps: decoding.iter().filter(|&&(first, _)| first > 0).count() as u64,
         decode_steps: decoding.iter().map(|(first, last)| last.saturating_sub(*first) + 1).sum(),
         epochs: steps.epochs,
-        steps_per_epoch: (steps.epochs > 1)
+        steps_per_epoch: (steps.epochs > 1 && facts!(catalog, ShortLoop).next().is_none())
             .then(|| steps.last_epoch_start as f64 / (steps.epochs - 1) as f64),
         later_set_ups: steps.later_set_ups,
         optimizer_steps: tally.optimizer_steps,

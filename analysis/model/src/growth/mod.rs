@@ -74,7 +74,8 @@ impl<'a> Inputs<'a> {
         let backward_had_its_turn = self.lifetimes.sites.histories[site.index()].finished_a_step
             || self.catalog.ended(Ending::Finished)
             || died_evaluating();
-        nodes.made > 0 && nodes.used == 0 && backward_had_its_turn && !self.is_detached(site)
+        let makes_graph = nodes.made > 0 && !nodes.may_be_autocasts;
+        makes_graph && nodes.used == 0 && backward_had_its_turn && !self.is_detached(site)
     }
 
     /// Whether searches saw the site's tensors with no graph, and never inside one. Counting nodes

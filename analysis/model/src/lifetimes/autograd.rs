@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use whyoom_trace::{BackwardOptions, Note, Phase, SiteId};
+use rustc_hash::FxHashSet;
+use whyoom_semantics::Precision;
+use whyoom_trace::{BackwardOptions, Note, Phase, Site, SiteId};
 
 use super::clock::Tally;
 use crate::{catalog::Catalog, sites::Sites};
@@ -15,6 +17,9 @@ pub struct SiteNodes {
     pub made: u64,
     /// Of those made, the nodes that a backward call ran.
     pub used: u64,
+    /// Its nodes may be autocast's. Even under `no_grad`, that turns gradients on while it casts a
+    /// weight, so the same call has two sites, which differ only in that.
+    pub may_be_autocasts: bool,
     is_backward: bool,
     /// Whether the site can make nodes at all. A factory such as `randn` cannot, so new nodes that
     /// are counted there were made by something before it.
@@ -60,9 +65,14 @@ pub struct Autograd {
 
 impl Autograd {
     pub(super) fn new(catalog: &Catalog, sites: &Sites) -> Self {
+        let site = |id| *catalog.tables().site(id);
+        let without_grad: FxHashSet<Site> =
+            catalog.site_ids().map(site).filter(|it| !it.grad_enabled).collect();
         let sites = catalog.site_ids().map(|id| SiteNodes {
+            may_be_autocasts: sites[id].operator.autocast == Precision::Half
+                && without_grad.contains(&Site { grad_enabled: false, ..site(id) }),
             is_backward: sites[id].phase == Phase::Backward,
-            can_make: catalog.tables().site(id).grad_enabled
+            can_make: site(id).grad_enabled
                 && sites[id].phase != Phase::DataLoader
                 && !sites[id].operator.is_factory,
             ..SiteNodes::default()

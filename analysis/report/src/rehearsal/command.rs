@@ -6,9 +6,6 @@ use whyoom_trace::{Device, RemarkKind};
 
 use crate::words::code;
 
-/// A card stands for a capacity that is within one part in this many of its own.
-const SAME_SIZE_WITHIN: u64 = 50;
-
 /// On `other`, or else on the recorded card with this much memory.
 pub fn command(digest: &Digest, other: Option<Gpu>, capacity: u64) -> String {
     let device = digest.devices.first();
@@ -16,8 +13,7 @@ pub fn command(digest: &Digest, other: Option<Gpu>, capacity: u64) -> String {
     let likely = GPUS.into_iter().filter(Gpu::is_worth_suggesting);
     let nearest = likely.min_by_key(|gpu| gpu.capacity.abs_diff(capacity));
     let gpu = other.or(recorded).or(nearest).unwrap_or(GPUS[0]);
-    let is_its_size =
-        other.is_some() || gpu.capacity.abs_diff(capacity) < capacity / SAME_SIZE_WITHIN;
+    let is_its_size = other.is_some() || gpu.has_size(capacity);
     let context = device.and_then(|it| it.outside).map_or(0, |reading| reading.outside());
     let capacity = match is_its_size {
         true => String::new(),

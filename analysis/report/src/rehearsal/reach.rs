@@ -35,7 +35,12 @@ pub fn activities(digest: &Digest) -> Vec<&'static str> {
 }
 
 pub fn paragraphs(digest: &Digest) -> Vec<String> {
-    let mut all: Vec<String> = digest.short_loops.iter().take(MOST_LOOPS).map(short_loop).collect();
+    let mut all: Vec<String> = Vec::new();
+    for paragraph in digest.short_loops.iter().map(short_loop) {
+        if all.len() < MOST_LOOPS && !all.contains(&paragraph) {
+            all.push(paragraph);
+        }
+    }
     all.extend(lines(digest, SkippedTokens).map(|at| {
         format!(
             "Generation at {at} was taken to its limit of tokens, and those in the middle were skipped. A real answer may end sooner."
@@ -50,7 +55,7 @@ fn ending(digest: &Digest) -> Option<String> {
     let steps = count(digest.training_steps, "training step");
     let why = if let Some(exception) = subjects(digest, FailedAfterShortLoop) {
         format!(
-            "The program then failed with {exception}, perhaps because it expected all the rows."
+            "The program then failed with {exception}, perhaps only because a loop had been cut short."
         )
     } else if digest.has_remark(Settled) {
         format!("It stopped after {steps}, as the peak had settled.")

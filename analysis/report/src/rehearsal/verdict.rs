@@ -54,7 +54,10 @@ pub fn sentences(digest: &Digest, device: &DeviceDigest) -> Option<String> {
     let verdict = match &device.oom {
         Some(oom) if oom.fatal => {
             let demand = device.demand_elsewhere.map(|bytes| {
-                format!(" On a card with no limit, it allocates {} at most.", size(bytes))
+                format!(
+                    " Its tensors need {} at most, as a second rehearsal with no limit showed. The card has room for that, but not beside the gaps that the allocator leaves.",
+                    size(bytes)
+                )
             });
             return Some(format!("{opening}: it does not fit.{}", demand.unwrap_or_default()));
         }

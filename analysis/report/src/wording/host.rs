@@ -46,7 +46,7 @@ pub fn usage(digest: &Digest) -> Option<String> {
         of(host.peak.limit)
     );
     if digest.has_remark(RemarkKind::Began) {
-        text += " That is with the weights that a real run would hold there.";
+        text += " That counts any weights that a real run would hold there.";
     }
     if host.pinned > host.peak.used / NEGLIGIBLE_PINNED_DIVISOR {
         text += &format!(" {} pinned.", size(host.pinned));

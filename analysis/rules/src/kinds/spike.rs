@@ -1,6 +1,6 @@
 //! A rare step needs far more than the usual one.
 
-use whyoom_model::digest::{StepKind, ratio};
+use whyoom_model::digest::{Role, StepKind, ratio};
 use whyoom_trace::Phase;
 
 use crate::{
@@ -35,6 +35,7 @@ pub fn find(case: Case) -> Vec<Finding> {
     let is_routine = high.step.peak_phase == Phase::Optimizer
         || high.step.kind == StepKind::Prefill
         || (device.cache.is_some() && case.digest.training_steps == 0)
+        || high.changes.first().is_some_and(|change| change.now.role == Role::KvCache)
         || (high.step.index == 0 && high.inputs == usual.inputs);
     // Concatenating a growing tensor needs a second copy of it, and that growth is the finding.
     let joins_a_growth =

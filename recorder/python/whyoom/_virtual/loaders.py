@@ -7,6 +7,7 @@ keeps its length, so that schedules and intervals are those of a real run.
 from __future__ import annotations
 
 import contextlib
+import inspect
 import random
 import threading
 from collections import deque
@@ -69,6 +70,31 @@ def _shuffle_rest(loader: Any) -> None:
     last, others = rest[-2:], rest[:-2]
     random.Random(0).shuffle(others)
     loader._sampler_iter = chain(last, others, loader._sampler_iter)
+
+
+class ShortPassEnded(StopIteration):
+    """Its value is the loader's iterator."""
+
+
+def _end_with_pass(original: Callable[[Any], Iterator[Any]], loader: Any) -> Iterator[Any]:
+    """Wraps the `__iter__` of a loader that takes each epoch from one endless iterator.
+
+    YOLO and timm keep their workers so. Such a generator expects no end, and Python turns one into
+    a RuntimeError.
+    """
+    try:
+        yield from original(loader)
+    except RuntimeError as error:
+        if not isinstance(error.__cause__, ShortPassEnded):
+            raise
+        del error.__cause__.value._whyoom_pass
+
+
+def _note_subclass(original: Callable[..., None], loader: Any, *rest: Any, **more: Any) -> None:
+    """Wraps `DataLoader.__init__`. A wrapped `__iter__` is no generator function any more."""
+    if inspect.isgeneratorfunction(type(loader).__iter__):
+        replace(type(loader), "__iter__", _end_with_pass)
+    original(loader, *rest, **more)
 
 
 class Loops:
@@ -137,7 +163,7 @@ class Pass:
             self._batches.add(batch, is_run=True)
             return batch
         if not self._planned:
-            raise StopIteration
+            raise ShortPassEnded(loader)
         return self._planned.pop(0)
 
     def is_at_last_training_batch(self) -> bool:
@@ -223,6 +249,7 @@ class Pass:
 
 def install(end_program: Callable[[], None]) -> Loops:
     loops = Loops(end_program)
+    replace(dataloader.DataLoader, "__init__", _note_subclass)
     for kind in (
         dataloader._SingleProcessDataLoaderIter,
         dataloader._MultiProcessingDataLoaderIter,
