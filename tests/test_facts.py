@@ -185,7 +185,7 @@ def test_a_workspace_that_sets_the_peak_is_named(workspace, kinds, write, trace)
     """)
     report = run(script, trace=trace, cuda={"workspace_mb": workspace}).report()
     assert [finding["kind"] for finding in problems(report)] == kinds
-    assert device(report, "cuda:0")["peak_breakdown"]["workspaces"] == workspace * MIB
+    assert device(report, "cuda:0")["peak_breakdown"]["workspaces"] // MIB == workspace
 
 
 TWO_DEVICES = """

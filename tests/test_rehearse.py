@@ -237,3 +237,22 @@ def test_a_large_float32_convolution_raises_the_top_of_the_range_but_not_past_th
 
     assert top() == pytest.approx(4096 * MIB, rel=0.01)
     assert top("--capacity", "3GiB", "--context", "512MiB") == 2560 * MIB
+
+
+def test_the_mask_of_a_long_batch_keeps_its_values(write, trace):
+    script = write("""
+        mask = (torch.arange(400_000) < 1000 * torch.arange(16)[:, None]).int().cuda()
+        sums = mask.sum(-1), mask.cumsum(-1)[:, -1], torch.ones_like(mask).sum(-1)
+        print([one.tolist() for one in sums])
+    """)
+    assert printed(rehearse(trace, script)) == [*[list(range(0, 16_000, 1000))] * 2, [400_000] * 16]
+
+
+def test_a_convolution_runs_without_a_workspace_that_does_not_fit(write, trace):
+    script = write("""
+        images = torch.empty(64, 64, 256, 256, dtype=torch.half, device="cuda")
+        with torch.no_grad():
+            result = torch.nn.Conv2d(64, 64, 3, padding=1).cuda().half()(images)
+    """)
+    rehearse(trace, "--capacity", "2GiB", script)
+    assert device(ask("report", trace), "cuda:0")["workspaces_refused"] == 1

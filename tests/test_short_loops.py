@@ -105,6 +105,16 @@ def test_a_failure_that_the_short_epoch_may_have_caused_is_not_the_programs(writ
     assert device(ask("report", trace), "cuda:0")["demand"] is None
 
 
+def test_a_failure_at_the_largest_batch_is_the_programs(write, trace):
+    script = write(f"""{SET_UP}
+    for ids in loader([100] * 399 + [600]):
+        assert ids.shape[1] <= 512
+        loss(ids.cuda()).backward()
+        optimizer.step()
+    """)
+    assert "whether it fits is unknown" in unwrapped(rehearse(trace, script, status=1).stderr)
+
+
 def test_an_epoch_from_an_endless_iterator_ends_like_any_other(write, trace):
     script = write(f"""{SET_UP}
     class Repeating(DataLoader):

@@ -133,19 +133,16 @@ impl Trial {
 /// A program may fail only because the rehearsal cut a loop short, as when it expects a prediction
 /// for each row. So such a failure ends the rehearsal, and is not held against the program.
 fn excuse_failure_after_short_loop(trace: &mut Trace) -> bool {
-    let has_short_loop = trace.facts.iter().any(|fact| matches!(fact, Fact::ShortLoop(_)));
-    let lacks_function = trace
-        .facts
-        .iter()
-        .any(|it| matches!(it, Fact::Remark(it) if it.kind == RemarkKind::Refused));
+    let has_remark =
+        |kind| trace.facts.iter().any(|it| matches!(it, Fact::Remark(it) if it.kind == kind));
+    if !has_remark(RemarkKind::ShortLoopEnded) || has_remark(RemarkKind::Refused) {
+        return false;
+    }
     let end = trace.facts.iter_mut().rev().find_map(|fact| match fact {
         Fact::End(end) => Some(end),
         _ => None,
     });
     let Some(end) = end.filter(|end| end.ending == Ending::Exception) else { return false };
-    if !has_short_loop || lacks_function {
-        return false;
-    }
     let exception = std::mem::replace(end, Ending::Finished.into()).exception;
     let (kind, subject) = (RemarkKind::FailedAfterShortLoop, (&*exception).into());
     trace.facts.push(Fact::Remark(Remark { kind, subject, line: None }));

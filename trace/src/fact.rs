@@ -179,6 +179,8 @@ open_enum! {
         FailedAfterShortLoop,
         /// This build of torch has no kernels for the card.
         NoKernels,
+        /// A loop that was cut short has told the program that it has no more batches.
+        ShortLoopEnded,
     }
 }
 

@@ -1,6 +1,7 @@
 //! cuDNN's graph interface, through which torch convolves and attends.
 //!
-//! Every graph is supported by one engine, and with `WHYOOM_GPU_FASTEST`, by a faster one too.
+//! Every graph is supported by one engine. A convolution also has one that needs no workspace for its
+//! tensors, and with `WHYOOM_GPU_FASTEST`, a faster one.
 
 use std::ffi::c_int;
 
@@ -65,9 +66,10 @@ const OUTPUTS: [c_int; 3] = [
 
 const HALVES: [c_int; 2] = [CUDNN_DATA_HALF as _, CUDNN_DATA_BFLOAT16 as _];
 
-/// The indexes of the two engines.
+/// The indexes of the engines.
 const USUAL: i64 = 0;
 const FASTEST: i64 = 1;
+const FRUGAL: i64 = 2;
 
 /// What the estimate of a workspace needs to know of a descriptor. cuDNN builds descriptors from
 /// others, such as an operation from its tensors, and each gathers these facts from its parts.
@@ -98,16 +100,20 @@ impl Descriptor {
         remarks::estimated(WORKSPACES);
         let fastest = SETTINGS.fastest.filter(|_| self.engine == FASTEST);
         let further = fastest.unwrap_or(SETTINGS.workspace) as i64;
-        self.convolution.map_or(0, |it| further + it.workspace(SETTINGS.gpu.capability.0))
+        match self.convolution {
+            None => 0,
+            Some(_) if self.engine == FRUGAL => further,
+            Some(it) => further + it.workspace(SETTINGS.gpu.capability.0),
+        }
     }
 
     /// The engines on offer. Like cuDNN's heuristics, it lists the fastest first, whatever that
     /// needs.
     fn engines(self) -> &'static [i64] {
-        if self.convolution.is_some() && SETTINGS.fastest.is_some() {
-            &[FASTEST, USUAL]
-        } else {
-            &[USUAL]
+        match (self.convolution, SETTINGS.fastest) {
+            (None, _) => &[USUAL],
+            (Some(_), None) => &[USUAL, FRUGAL],
+            (Some(_), Some(_)) => &[FASTEST, USUAL, FRUGAL],
         }
     }
 }
@@ -197,10 +203,10 @@ extern "C" fn cudnnBackendGetAttribute(
     answer_if_asked(count, if room > 0 { all.min(room) } else { all })
 }
 
-// Under `cudnn.benchmark`, the engine that was listed as the fastest turns out to be the slower
-// one.
+// Under `cudnn.benchmark`, the engine that was listed as the fastest turns out to be slower
+// than the usual one.
 export!("cudnnBackendExecute", (_handle: Word, plan: &Descriptor) {
-    MILLISECONDS.set(if plan.engine == FASTEST { 2.0 } else { 1.0 });
+    MILLISECONDS.set(if plan.engine == USUAL { 1.0 } else { 2.0 });
     OK
 });
 no_result!(cudnnBackend[Finalize]);

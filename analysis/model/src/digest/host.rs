@@ -67,11 +67,15 @@ pub(super) fn find(stages: &Stages) -> Option<Host> {
     // A container's size is estimated from a sample, and may be wrong. Drop any growth that is over
     // twice what the system itself saw memory rise by.
     growths.retain(|growth| counted_bytes(stages, growth, &readings) / 2 <= peak.used - least);
+    // A rehearsal that looks through a loader loads many batches within one step. What that adds to
+    // the process or to its workers is no growth for each step.
+    let has_a_step_for_each_batch = facts!(stages.catalog, ShortLoop).next().is_none();
+    growths.retain(|growth| has_a_step_for_each_batch || growth.workers == 0);
     Some(Host {
         peak,
         shared_peak: **readings.iter().max_by_key(|one| one.shared)?,
         pinned: facts!(stages.catalog, HostSearch).filter_map(|one| one.pinned).max().unwrap_or(0),
-        climb: climb(stages, &readings),
+        climb: climb(stages, &readings).filter(|_| has_a_step_for_each_batch),
         growths,
     })
 }

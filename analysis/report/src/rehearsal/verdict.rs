@@ -98,9 +98,10 @@ fn needs(digest: &Digest, device: &DeviceDigest, first: &RanOut, expected: &str)
         None => format!("at least {}", size(device.firm_peak())),
     };
     Some(format!(
-        "It needs {needed}, and the card has {} for PyTorch. The peak is {}. {} So it was rehearsed again with no limit, and this report is of that run.",
+        "It needs {needed}, and the card has {} for PyTorch. The peak is {}. With the allocator's gaps, it takes {}. {} So it was rehearsed again with no limit, and this report is of that run.",
         size(room(device)?),
         words::when(digest, &device.peak),
+        size(device.peak_reserved),
         ran_out(first)
     ))
 }

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whyoom._virtual import remarks, values
+from whyoom._virtual import remarks, storages, values
 from whyoom._virtual.schemas import READS, SIZED_BY_VALUES, schema_of, tensors
 
 _HOST_ERRORS = (RuntimeError, IndexError, ValueError, TypeError)
 """What an operator raises on the CPU if it has no kernel there, or refuses made-up values."""
+_FILLS = {"fill_", "zero_"}
 
 Substitute = tuple[Callable[[], Any], Callable[[Any], None] | None]
 """What to call in place of the CUDA kernel, and what to call with its result."""
@@ -89,7 +90,7 @@ class Call:
         is_made_up, source = self._is_made_up(), self.inputs[0]
         if is_made_up:
             remarks.tell_here("Shape")
-        if self.name == "nonzero" and not values.is_small(source):
+        if self.name == "nonzero" and not (values.is_small(source) or values.has_shadow(source)):
             shape = source.numel(), source.dim()  # The most that it can be.
             return partial(torch.empty, shape, dtype=torch.int64, device=source.device), None
         results = self._run_on_host()
@@ -116,7 +117,7 @@ class Call:
             if self.arguments[1].numel() <= values.MOST_INTEGERS:
                 self._run_on_host()
             return
-        if self._is_cheap(new + self.written):
+        if self._is_cheap(new + self.written) or self._takes_batch_mask(new + self.written):
             with contextlib.suppress(*_HOST_ERRORS):
                 is_made_up, computed = self._is_made_up(), self._run_on_host()
                 for output, value in zip(tensors(result), tensors(computed), strict=False):
@@ -134,6 +135,25 @@ class Call:
     def mark_written(self, is_made_up: bool) -> None:
         for tensor in self.written:
             values.mark(tensor, is_made_up)
+
+    def _takes_batch_mask(self, outputs: list[Tensor]) -> bool:
+        """Whether the call uploads a large mask, fills one or works on one. If so, its outputs get
+        shadows."""
+
+        def is_known(one: Tensor) -> bool:
+            has_values = not values.is_made_up(one) if one.is_cuda else not storages.is_mapped(one)
+            return values.may_be_batch_mask(one) and has_values
+
+        large_inputs = [one for one in self.inputs if not values.is_small(one)]
+        large_outputs = [one for one in outputs if not values.is_small(one)]
+        if not (large_inputs or self.name in _FILLS) or not all(map(is_known, large_inputs)):
+            return False
+        if not all(one.is_cuda and values.may_be_batch_mask(one) for one in large_outputs):
+            return False
+        for one in large_outputs:
+            if not values.has_shadow(one):
+                values.add_shadow(one)
+        return True
 
     def _is_cheap(self, outputs: list[Tensor]) -> bool:
         """Whether the call is small enough to repeat on the CPU.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import random
 import threading
 from collections import deque
@@ -20,7 +21,7 @@ from torch.utils.data import IterableDataset, dataloader
 from whyoom import _native
 from whyoom._record.facts import add_fact
 from whyoom._virtual import remarks
-from whyoom._virtual.batches import Batches, unshared
+from whyoom._virtual.batches import MOST_KEPT, Batches, unshared
 from whyoom._virtual.patching import replace
 
 LOOK_SECONDS = 10
@@ -35,6 +36,8 @@ LATER_EPOCHS_SECONDS = 15
 """The epochs after the first short one may take this long in all."""
 _FEWEST_STEPS = 6
 """The report needs five whole steps to rule growth out."""
+_MOST_PLANNED = 3 * MOST_KEPT
+"""A pass that has no more batches left than this runs whole, or it could come out longer."""
 _FEW_SCALARS = 4096
 """A batch that leaves no more bytes behind than this has kept a loss or a count, and no rows."""
 _MOST_SHUFFLED = 200_000
@@ -64,9 +67,19 @@ def _unrecorded() -> Iterator[None]:
         _native.hide_host_work(False)
 
 
+_epoch_lengths: dict[int, int | None] = {}
+"""For a loader with an endless iterator: its own length, by the id of its dataset."""
+
+
+def _epoch_length(loader: Any) -> int | None:
+    return _length(loader) or _epoch_lengths.get(id(loader._dataset))
+
+
 def _shuffle_rest(loader: Any) -> None:
     """Sorted data has its longest rows at one end, so the last batch comes first."""
-    rest = list(islice(loader._sampler_iter, _MOST_SHUFFLED))
+    length = _epoch_length(loader) or _MOST_SHUFFLED
+    drawn = getattr(loader, "_send_idx", loader._num_yielded + 1)  # Workers are sent theirs early.
+    rest = list(islice(loader._sampler_iter, min(-drawn % length, _MOST_SHUFFLED)))
     last, others = rest[-2:], rest[:-2]
     random.Random(0).shuffle(others)
     loader._sampler_iter = chain(last, others, loader._sampler_iter)
@@ -82,6 +95,7 @@ def _end_with_pass(original: Callable[[Any], Iterator[Any]], loader: Any) -> Ite
     YOLO and timm keep their workers so. Such a generator expects no end, and Python turns one into
     a RuntimeError.
     """
+    _epoch_lengths[id(loader.dataset)] = _length(loader)
     try:
         yield from original(loader)
     except RuntimeError as error:
@@ -115,7 +129,7 @@ class Loops:
             loader._whyoom_pass = self._begin(loader)
         its_pass: Pass = loader._whyoom_pass
         batch = its_pass.next(self, loader, lambda: original(loader))
-        self._epoch_is_ending |= its_pass.is_at_last_training_batch()
+        self._epoch_is_ending |= its_pass.key in self.trained and its_pass.is_at_last_batch()
         return batch
 
     def _begin(self, loader: Any) -> Pass:
@@ -130,7 +144,7 @@ class Loops:
         return new
 
     def take_epoch_is_ending(self) -> bool:
-        """True once, after a short training epoch has given its last batch."""
+        """True once, after a training loop that has settled has given its epoch's last batch."""
         is_ending, self._epoch_is_ending = self._epoch_is_ending, False
         return is_ending
 
@@ -142,6 +156,7 @@ class Pass:
         self._line = remarks.line_here()
         self.key = (str(self._line), id(loader._dataset))
         self._batches = Batches()
+        self._length = _epoch_length(loader)
         self._started = _seconds()
         self._first: _native.Progress | None = None
         self._calls = self._steps = 0
@@ -154,22 +169,28 @@ class Pass:
 
     def next(self, loops: Loops, loader: Any, fetch: Fetch) -> Any:
         now = _native.progress(self._batches.sizes_vary)
-        if self._planned is None and now and self._has_run_enough(loader, now):
+        if self._planned is None and now and self._has_run_enough(now):
             if self._trains:
                 loops.trained.add(self.key)
-            self._planned = self._plan(loops, loader, fetch, now)
+            if self._batches_left() > _MOST_PLANNED:
+                self._planned = self._plan(loops, loader, fetch, now)
         if self._planned is None:
             batch = fetch()
             self._batches.add(batch, is_run=True)
             return batch
         if not self._planned:
+            remarks.tell("ShortLoopEnded")
             raise ShortPassEnded(loader)
         return self._planned.pop(0)
 
-    def is_at_last_training_batch(self) -> bool:
-        return self._trains and self._planned == []
+    def is_at_last_batch(self) -> bool:
+        return self._batches_left() == 0 if self._planned is None else not self._planned
 
-    def _has_run_enough(self, loader: Any, now: _native.Progress) -> bool:
+    def _batches_left(self) -> float:
+        """In this epoch. An endless iterator's one pass goes on through many."""
+        return -self._batches.count % self._length if self._length else math.inf
+
+    def _has_run_enough(self, now: _native.Progress) -> bool:
         """A loop that calls no model, as one that counts words, always runs whole."""
         if self._first is None:
             self._first, self._calls = now, now.calls
@@ -180,8 +201,8 @@ class Pass:
         self._trains = now.backwards > self._first.backwards
         if self._trains or self._steps < _FEWEST_STEPS:
             return self._trains and now.has_settled
-        seconds, length, done = _seconds() - self._started, _length(loader), self._batches.count
-        if length is not None and seconds / done * (length - done) < SHORT_REST_SECONDS:
+        seconds = _seconds() - self._started
+        if seconds / self._batches.count * self._batches_left() < SHORT_REST_SECONDS:
             return False
         return seconds > LOOP_SECONDS or (now.backwards > 0 and not self._kept_per_batch())
 
@@ -207,7 +228,7 @@ class Pass:
         with _unrecorded():
             if is_sampled:
                 _shuffle_rest(loader)
-            saw_all = self._look_through(fetch)
+            saw_all = self._look_through(fetch, is_endless=_length(loader) is None)
         largest = self._batches.take_largest()
         planned: list[Any] = []
         for one in largest:
@@ -222,7 +243,7 @@ class Pass:
             "trains": self._trains,
             "batches_run": done + len(planned),
             "batches_seen": self._batches.count,
-            "batches": _length(loader),
+            "batches": self._length,
             "batch_size": batch_size if isinstance(batch_size, int) else None,
             "rows": _length(loader._dataset),
             "saw_all": saw_all,
@@ -234,12 +255,14 @@ class Pass:
         add_fact("ShortLoop", found)
         return planned
 
-    def _look_through(self, fetch: Fetch) -> bool:
+    def _look_through(self, fetch: Fetch, is_endless: bool) -> bool:
         """Loads batches without running them, and returns whether it came to the end."""
         started = _seconds()
         while _seconds() - started < (
             LOOK_SECONDS if self._batches.sizes_vary else QUICK_LOOK_SECONDS
         ):
+            if is_endless and self._batches_left() == 0:
+                return True
             try:
                 self._batches.add(fetch(), is_run=False)
             except StopIteration:

@@ -41,3 +41,12 @@ class ByStorage(Generic[Value]):
     def set(self, storage: torch.UntypedStorage, value: Value) -> None:
         key, entries = storage._cdata, self._entries
         entries[key] = weakref.ref(storage, lambda _: entries.pop(key, None)), value
+
+
+mapped_files = weakref.WeakSet[torch.UntypedStorage]()
+"""Checkpoints that are mapped into memory. A tensor from one has a storage of its own inside it."""
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    at = tensor.data_ptr()
+    return any(0 <= at - file.data_ptr() < file.nbytes() for file in list(mapped_files))

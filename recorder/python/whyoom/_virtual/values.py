@@ -17,6 +17,9 @@ MOST_FLOATS = 1 << 16
 MOST_INTEGERS = 1 << 22
 """A storage with more elements than these gets no shadow. The limit is higher for integers and
 booleans, since indices and masks decide shapes."""
+MOST_IN_BATCH = 1 << 25
+"""The limit for a mask or indices that come from the host, as the mask of a batch of audio does."""
+_MASK_TYPES = torch.bool, torch.int32, torch.int64
 
 
 @dataclass
@@ -38,6 +41,18 @@ def is_float(tensor: Tensor) -> bool:
 def is_small(tensor: Tensor) -> bool:
     most = MOST_FLOATS if is_float(tensor) else MOST_INTEGERS
     return tensor.numel() <= most and storages.size(tensor) <= most * tensor.element_size()
+
+
+def may_be_batch_mask(tensor: Tensor) -> bool:
+    size = storages.size(tensor) // tensor.element_size()
+    return tensor.dtype in _MASK_TYPES and max(size, tensor.numel()) <= MOST_IN_BATCH
+
+
+def add_shadow(tensor: Tensor) -> Shadow:
+    elements = -(-storages.size(tensor) // tensor.element_size())
+    shadow = Shadow(_make_up(elements, tensor.dtype).untyped_storage(), elements > 0)
+    _shadows.set(tensor.untyped_storage(), shadow)
+    return shadow
 
 
 def has_shadow(tensor: Tensor) -> bool:
@@ -71,17 +86,14 @@ def on_host(tensor: Tensor) -> Tensor:
         if tensor.numel() > MOST_INTEGERS:
             return _make_up(1, tensor.dtype).expand(tensor.shape)
         return _make_up(tensor.numel(), tensor.dtype).view(tensor.shape)
-    if shadow is None:
-        elements = -(-storages.size(tensor) // tensor.element_size())
-        shadow = Shadow(_make_up(elements, tensor.dtype).untyped_storage(), elements > 0)
-        _shadows.set(tensor.untyped_storage(), shadow)
+    shadow = shadow or add_shadow(tensor)
     view = torch.empty(0, dtype=tensor.dtype, device="cpu")
     return view.set_(shadow.storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def store(tensor: Tensor, values: Tensor, is_made_up: bool) -> None:
     """Gives a tensor values, if it is small enough to have a shadow."""
-    if is_small(tensor) and values.shape == tensor.shape:
+    if (is_small(tensor) or has_shadow(tensor)) and values.shape == tensor.shape:
         view = on_host(tensor).copy_(values)
         if is_made_up and view.is_floating_point() and view.element_size() > 1:
             view.nan_to_num_(nan=0.5, posinf=1, neginf=-1e4)  # A mask still rules a score out.

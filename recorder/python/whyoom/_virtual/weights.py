@@ -20,8 +20,6 @@ from whyoom._virtual.call import Call
 
 _weights = storages.ByStorage[bool]()
 """The storages that are known to hold large weights."""
-_files = weakref.WeakSet[torch.UntypedStorage]()
-"""Checkpoints that are mapped into memory. A tensor from one has a storage of its own inside it."""
 _parameters = weakref.WeakValueDictionary[int, Tensor]()
 _libc = ctypes.CDLL(None)
 _JOINS = {"cat", "stack"}
@@ -53,12 +51,7 @@ def _is_large(tensor: Tensor) -> bool:
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    if not _is_large(tensor):
-        return False
-    at = tensor.data_ptr()
-    return bool(_weights.get(tensor)) or any(
-        0 <= at - file.data_ptr() < file.nbytes() for file in list(_files)
-    )
+    return _is_large(tensor) and (bool(_weights.get(tensor)) or storages.is_mapped(tensor))
 
 
 def _clear(storage: torch.UntypedStorage) -> None:
@@ -140,7 +133,7 @@ def _register(_module: object, _name: str, parameter: Tensor | None) -> None:
 def _map(original: Callable[..., Any], filename: str, *arguments: Any, **keywords: Any) -> Any:
     """Wraps `UntypedStorage.from_file`, which safetensors and `torch.load(mmap=True)` call."""
     storage = original(filename, *arguments, **keywords)
-    _files.add(storage)
+    storages.mapped_files.add(storage)
     return storage
 
 
