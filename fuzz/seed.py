@@ -12,7 +12,7 @@ import zipfile
 from pathlib import Path
 
 import trace_file
-from harness import TESTS, run, whyoom
+from harness import TESTS, rehearse, run, whyoom
 from zstandard import ZstdDecompressor
 
 CORPUS = Path(sys.argv[1]).absolute()
@@ -31,6 +31,14 @@ for step in range(7):
     kept.append(output.exp())
 torch.cuda.memory._dump_snapshot(sys.argv[1] + "/snapshot.pickle")
 torch.empty(1 << 40, device="cuda")
+"""
+REHEARSED = """
+import torch
+model = torch.nn.Conv1d(64, 64, 3).cuda()
+rows = [torch.ones(64, 1 << 21 if row == 30 else 9 + row) for row in range(40)]
+for batch in torch.utils.data.DataLoader(rows):
+    model(batch.cuda()).sum().backward()
+    torch.optim.SGD(model.parameters()).step()
 """
 
 
@@ -68,8 +76,12 @@ with tempfile.TemporaryDirectory() as name:
         archive.write("post.md")
     page = b'<script type="application/x-whyoom">%s</script>' % base64.b64encode(recorded)
 
+    Path("rehearsed.py").write_text(REHEARSED)
+    rehearse(Path("rehearsed.whyoom"), "--capacity", "2GiB", "rehearsed.py", status=1)
+    rehearsed = Path("rehearsed.whyoom").read_bytes()
+
     released = (TESTS / "fixtures/v1/recorded.whyoom").read_bytes()
-    seed("trace", recorded, sections(recorded), released, released_thinned)
+    seed("trace", recorded, sections(recorded), released, released_thinned, rehearsed)
     seed("digest", thinned[thinned.index(b'{"') : thinned.rindex(b"}") + 1])
     seed("projection", b"\0\x07\x01")
     seed("capsule", post, page, gzip.compress(recorded), Path("post.zip").read_bytes())

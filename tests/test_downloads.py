@@ -1,12 +1,14 @@
 """Under a rehearsal, the Hub's checkpoints are sparse files. `whyoom estimate` rests on that."""
 
 import json
+import random
 
 import hub
 import pytest
 import torch
 from harness import CPU, MIB, ask, device, printed, rehearse, unwrapped, whyoom
 from safetensors.torch import save_file
+from whyoom._virtual import downloads
 
 pytestmark = pytest.mark.cuda
 
@@ -82,6 +84,30 @@ def test_a_file_is_whole_without_ranges_or_where_it_would_be_kept(
         print(open(hf_hub_download("me/{name}", "model.safetensors"), "rb").read().count(63))
     """)
     assert printed(rehearse(trace, *options, script, env=server.variables)) == 4 << 20
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_damaged_checkpoint_is_fetched_right_or_left_to_the_client(
+    name, server, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(downloads, "SMALLEST_SPARSE", 0)
+    file, target = server.root / "net" / name, tmp_path / "target"
+    file.parent.mkdir(parents=True)
+    tensors = {"weight": torch.ones(20_000), "state": torch.ones(9)}
+    (torch.save if name.endswith("bin") else save_file)(tensors, file)
+    intact, chance, sparse = file.read_bytes(), random.Random(0), 0
+    url = f"{server.variables['HF_ENDPOINT']}/me/net/resolve/main/{name}"
+    for _ in range(100):
+        damaged = bytearray(intact)
+        for _ in range(chance.randrange(1, 4)):
+            damaged[chance.randrange(-400, 150)] = chance.choice(b'-.09"[{\0\xff')
+        file.write_bytes(damaged)
+        with target.open("wb") as opened:
+            downloads._get(lambda *_, **__: None, url, opened, expected_size=len(damaged))
+        if fetched := target.read_bytes():
+            sparse += 1
+            assert all(got in (0, real) for got, real in zip(fetched, damaged, strict=True))
+    assert 0 < sparse < 100
 
 
 def estimate(model, *options, status=0, env=None):

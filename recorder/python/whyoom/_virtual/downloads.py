@@ -114,9 +114,7 @@ def _get(original: Callable[..., None], url: str, temp_file: BinaryIO, **options
     is_safetensors = path.endswith(".safetensors")
     if not options.get("resume_size") and (is_safetensors or _PICKLED_WEIGHTS.search(path)):
         # After any fault, the Hub's own client tries, and gives its own error.
-        with contextlib.suppress(
-            OSError, ValueError, LookupError, TypeError, AttributeError, zipfile.BadZipFile
-        ):
+        with contextlib.suppress(Exception):
             # Older clients append to the file, which would ignore the offsets.
             with open(temp_file.name, "r+b") as target:
                 remote = _Remote(url, options.get("headers") or {}, size, target)
