@@ -128,3 +128,19 @@ def save_llama(folder, shards=1, **sizes):
     listing = {"metadata": {"total_size": total}, "weight_map": index}
     (folder / "model.safetensors.index.json").write_text(json.dumps(listing))
     return total
+
+
+def save_tokenizer(folder, **options):
+    import tokenizers
+    import transformers
+
+    words = {word: index for index, word in enumerate(["<unk>", "<s>", "</s>", "<pad>", "a"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token="</s>",
+        pad_token="<pad>",
+        model_input_names=["input_ids", "attention_mask"],
+        **options,
+    ).save_pretrained(folder)

@@ -53,6 +53,7 @@ def test_a_program_that_sizes_itself_by_the_card_sees_the_same_card_again(write,
     script = write("""
         size = torch.cuda.mem_get_info()[1] // 2
         kept = [torch.empty(size, dtype=torch.uint8, device="cuda") for _ in range(3)]
+        cache = torch.empty(torch.cuda.mem_get_info()[0] // 2, dtype=torch.uint8, device="cuda")
     """)
     rehearse(trace, "--capacity", "4GiB", script, status=1)
     assert device(ask("report", trace), "cuda:0")["demand"] == 6144 * MIB
@@ -85,6 +86,18 @@ def test_the_card_grows_only_as_far_as_the_tensors_need(write, trace):
     rehearse(trace, "--capacity", "4GiB", script, status=1)
     gpu = device(ask("report", trace), "cuda:0")
     assert gpu["demand"] == 7000 * MIB and gpu["peak_reserved"] <= 13_000 * MIB
+
+
+def test_threads_that_each_ran_out_get_a_second_rehearsal_but_only_in_a_sandbox(write, trace):
+    script = write("""
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(2) as pool:
+            parts = [pool.submit(torch.empty, 1 << 28, device="cuda") for _ in range(6)]
+        weights = [part.result() for part in parts]
+    """)
+    for options, demand in [([], 6144 * MIB), (["--no-sandbox"], None)]:
+        rehearse(trace, *options, "--capacity", "4GiB", script, status=1)
+        assert device(ask("report", trace), "cuda:0")["demand"] == demand
 
 
 def test_a_leak_has_no_demand_and_no_second_rehearsal(write, trace):

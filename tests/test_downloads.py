@@ -145,3 +145,43 @@ def test_a_models_own_code_runs_only_if_asked_for(tmp_path):
     said = estimate(tmp_path, "--gpu", "T4", status=2).stderr
     assert "add --trust-remote-code" in said and "code ran" not in said
     assert "code ran" in estimate(tmp_path, "--gpu", "T4", "--trust-remote-code", status=2).stderr
+
+
+def test_code_that_a_library_imports_without_asking_is_refused_too(write, tmp_path):
+    (tmp_path / "mine.py").write_text("print('its own code ran')")
+    script = write(f"""
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+        from whyoom._estimate.own_code import forbid_own_code
+        forbid_own_code()
+        get_class_from_dynamic_module("mine.generate", "{tmp_path}")
+    """)
+    said = rehearse(tmp_path / "run.whyoom", script, status=2).stdout
+    assert "add --trust-remote-code" in said and "code ran" not in said
+
+
+def test_an_image_pipeline_is_known_and_measured_in_pixels(tmp_path):
+    import diffusers
+    import transformers
+
+    hub.save_tokenizer(tmp_path / "words", model_max_length=8)
+    one_block = {"block_out_channels": [32], "sample_size": 64}
+    text = transformers.CLIPTextConfig(hidden_size=32, num_hidden_layers=1, num_attention_heads=1)
+    diffusers.StableDiffusionPipeline(
+        diffusers.AutoencoderKL(**one_block),
+        transformers.CLIPTextModel(text),
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "words"),
+        diffusers.UNet2DConditionModel(
+            down_block_types=["CrossAttnDownBlock2D"],
+            up_block_types=["CrossAttnUpBlock2D"],
+            cross_attention_dim=32,
+            **one_block,
+        ),
+        diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=None,
+        feature_extractor=None,
+    ).save_pretrained(tmp_path / "pipeline")
+    done = estimate(tmp_path / "pipeline", "--gpu", "T4", "--format", "json")
+    found = json.loads(done.stdout)["estimate"]
+    peaks = {(one["batch_size"], one["length"]): one["peak_allocated"] for one in found["table"]}
+    assert (found["task"], found["unit"]) == ("image", "pixels")
+    assert peaks[1, 64] < peaks[1, 128] < peaks[4, 128]

@@ -28,6 +28,15 @@ def test_a_long_answer_is_a_cache_and_no_leak(trace):
     )
 
 
+def test_a_full_sliding_window_does_not_grow(trace):
+    short, long = (
+        printed(rehearse(trace, PROGRAMS / "generating.py", tokens, "window"))["window"]["peak"]
+        for tokens in (100, 20_000)
+    )
+    ids_and_masks = 6 * 4 * 20_000 * 8
+    assert short <= long < short + ids_and_masks
+
+
 def test_a_cache_that_outgrows_the_card_in_the_skipped_tokens_is_no_spike(trace):
     options = "--capacity", "2GiB", PROGRAMS / "generating.py", 50_000, "greedy"
     rehearse(trace, *options, status=1)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import ask, device, printed, problems, rehearse, run, unwrapped
+from harness import ask, device, printed, problems, rehearse, run, unwrapped, whyoom
 from whyoom._virtual.batches import Batches
 
 pytestmark = pytest.mark.cuda
@@ -99,10 +99,14 @@ def test_a_failure_that_the_short_epoch_may_have_caused_is_not_the_programs(writ
         loss(ids.cuda()).backward()
         optimizer.step()
         steps += 1
-    assert steps == 100
+    if steps < 100:
+        raise type("AcmeError", (Exception,), {{}})
     """)
-    assert "then failed with AssertionError" in unwrapped(rehearse(trace, script).stderr)
-    assert device(ask("report", trace), "cuda:0")["demand"] is None
+    assert "then failed with `AcmeError`" in unwrapped(rehearse(trace, script).stderr)
+    report = ask("report", trace)
+    assert (report["verdict"], device(report, "cuda:0")["demand"]) == ("unknown", None)
+    whyoom("share", trace, "--anonymize", "-o", trace.with_suffix(".md"))
+    assert "Acme" not in trace.with_suffix(".md").read_text()
 
 
 def test_a_failure_at_the_largest_batch_is_the_programs(write, trace):

@@ -1,8 +1,10 @@
 //! After a rehearsal has run out of memory: a second one with no limit, which shows the whole demand.
 
+use std::time::Duration;
+
 use whyoom_model::digest::{DeviceDigest, Digest, Oom};
 use whyoom_rules::Case;
-use whyoom_trace::{Fact, OtherPeak, RanOut, SourceLine};
+use whyoom_trace::{Ending, Fact, OtherPeak, RanOut, Remark, RemarkKind, SourceLine, Trace};
 
 use crate::{
     host::Host,
@@ -10,6 +12,9 @@ use crate::{
     terminal::{Result, say},
     trial::{Trial, Tried},
 };
+
+/// A server would never end. So the second rehearsal gets this long, and three times the first's time.
+const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// Gives `tried`, which `trial` left, the second rehearsal's traces if they show that the tensors
 /// alone are too much. If they are not, the first trace shows why it failed. It then gains the second
@@ -23,7 +28,11 @@ pub fn complete(host: &dyn Host, trial: &Trial, tried: &mut Tried) -> Result<Opt
     let Some((first_index, first)) = tried.indexed_main_run()? else { return Ok(None) };
     let Some((device, oom)) = cut_short_by_limit(&first.digest) else { return Ok(None) };
     say("it ran out of memory. Rehearsing again with no limit, to see all that it needs.");
-    let mut second = without_limit(trial).run(host)?;
+    let time_limit = TIME_LIMIT + 3 * tried.duration;
+    let mut second = without_limit(trial, time_limit).run(host)?;
+    if second.duration >= time_limit {
+        second.traces.iter_mut().for_each(|(_, trace)| mark_out_of_time(trace));
+    }
     let main = second.indexed_main_run()?.filter(|_| second.interruption.is_none());
     let Some((index, run)) = main else { return Ok(None) };
     let same = run.digest.devices.iter().find(|it| it.device == device.device && it.oom.is_none());
@@ -55,18 +64,26 @@ pub fn complete(host: &dyn Host, trial: &Trial, tried: &mut Tried) -> Result<Opt
 /// path, as a search for the batch size does.
 fn cut_short_by_limit(digest: &Digest) -> Option<(&DeviceDigest, &Oom)> {
     let device = digest.devices.first().filter(|it| it.is_virtual)?;
-    let oom = device.oom.as_ref().filter(|oom| oom.ended_the_work() && oom.count == 1)?;
+    let oom = device.oom.as_ref().filter(|oom| oom.ended_the_work() && !oom.went_on_before)?;
     let findings = whyoom_rules::find(digest, None);
     let leaks = findings.iter().any(|it| it.kind().is_growth() && it.is_problem());
     (!leaks).then_some((device, oom))
 }
 
 /// With `--steps all` too, it leaves out what only repeats, since nothing else would end it.
-fn without_limit(trial: &Trial) -> Trial {
+fn without_limit(trial: &Trial, time_limit: Duration) -> Trial {
     let virtual_gpu = trial.virtual_gpu.map(|gpu| VirtualGpu { is_unlimited: true, ..gpu });
     let mut second = Trial { virtual_gpu, is_quiet: true, ..trial.clone() };
     second.recording.ends_when_settled = second.recording.steps.is_none();
+    second.rules.time_limit = Some(time_limit);
     second
+}
+
+/// The signal that ended the run was whyoom's, and is no news about the program.
+fn mark_out_of_time(trace: &mut Trace) {
+    trace.facts.retain(|fact| !matches!(fact, Fact::End(_)));
+    let remark = Remark { kind: RemarkKind::OutOfTime, ..Remark::default() };
+    trace.facts.extend([Fact::Remark(remark), Fact::End(Ending::Finished.into())]);
 }
 
 fn ran_out(device: &DeviceDigest, oom: &Oom) -> RanOut {

@@ -64,7 +64,10 @@ pub fn rehearse(host: &dyn Host, options: Rehearse) -> Result<i64> {
     let (kills, trial) = (kills_for_memory(), options.trial(gpu, command));
     let mut tried = trial.run(host)?;
     let kernel_killed_one = kills_for_memory() > kills;
-    demand::complete(host, &trial, &mut tried)?;
+    // With no sandbox, a second run would repeat the program's effects, and get to more of them.
+    if !options.isolation.no_sandbox {
+        demand::complete(host, &trial, &mut tried)?;
+    }
     let mut paths = Vec::new();
     if tried.traces.is_empty() {
         sandbox::obstacles(&tried.sandbox, tried.status != 0)

@@ -6,6 +6,7 @@ use std::{
     ffi::OsString,
     fs, io,
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
 use whyoom_model::run::Run;
@@ -50,6 +51,7 @@ pub struct Tried {
     pub status: i64,
     /// A signal that asked whyoom itself to end.
     pub interruption: Option<i64>,
+    pub duration: Duration,
     pub sandbox: Sandbox,
     /// Each with the part of its name that tells a job's traces apart, such as `.rank0`.
     pub traces: Vec<(String, Trace)>,
@@ -101,6 +103,7 @@ impl Trial {
                 logs: self.is_quiet.then(|| [OUTPUT, ERRORS].map(|name| outbox.join(name))),
             })
         };
+        let started = Instant::now();
         let finished = whyoom_sandbox::run(&self.rules, program).map_err(|error| match error {
             Error::Unavailable(why) => format!(
                 "nothing was run, since there is no sandbox here ({why}). With --no-sandbox, the program runs, and can change your files and use the network"
@@ -121,6 +124,7 @@ impl Trial {
         Ok(Tried {
             status: if is_excused { 0 } else { finished.status.into() },
             interruption: finished.interruption.map(Into::into),
+            duration: started.elapsed(),
             sandbox,
             traces,
             output: read(OUTPUT),
@@ -143,9 +147,9 @@ fn excuse_failure_after_short_loop(trace: &mut Trace) -> bool {
         _ => None,
     });
     let Some(end) = end.filter(|end| end.ending == Ending::Exception) else { return false };
-    let exception = std::mem::replace(end, Ending::Finished.into()).exception;
-    let (kind, subject) = (RemarkKind::FailedAfterShortLoop, (&*exception).into());
-    trace.facts.push(Fact::Remark(Remark { kind, subject, line: None }));
+    end.ending = Ending::Finished;
+    let remark = Remark { kind: RemarkKind::FailedAfterShortLoop, ..Remark::default() };
+    trace.facts.push(Fact::Remark(remark));
     true
 }
 

@@ -40,6 +40,8 @@ pub struct Rules {
     pub is_unconfined: bool,
     pub allows_network: bool,
     pub allows_gpus: bool,
+    /// The program gets SIGTERM after this long, and is killed if it does not end.
+    pub time_limit: Option<std::time::Duration>,
     /// Files that the program is to see with other contents, by absolute path.
     pub replaced_files: BTreeMap<PathBuf, Vec<u8>>,
 }

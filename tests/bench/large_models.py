@@ -17,21 +17,6 @@ FOLDER = Path(sys.argv[1])
 LLAMA, SDXL = FOLDER / "llama", FOLDER / "sdxl"
 
 
-def save_tokenizer(folder, **options):
-    import tokenizers
-
-    words = {word: index for index, word in enumerate(["<unk>", "<s>", "</s>", "<pad>", "a"])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        eos_token="</s>",
-        pad_token="<pad>",
-        model_input_names=["input_ids", "attention_mask"],
-        **options,
-    ).save_pretrained(folder)
-
-
 def sdxl_parts():
     import diffusers
 
@@ -82,14 +67,14 @@ def save():
         max_position_embeddings=1 << 17,
         pad_token_id=3,
     )
-    save_tokenizer(LLAMA)
+    hub.save_tokenizer(LLAMA)
     index = {
         "_class_name": "StableDiffusionXLPipeline",
         "scheduler": ["diffusers", "EulerDiscreteScheduler"],
     }
     diffusers.EulerDiscreteScheduler().save_pretrained(SDXL / "scheduler")
     for name in ("tokenizer", "tokenizer_2"):
-        save_tokenizer(SDXL / name, model_max_length=77)
+        hub.save_tokenizer(SDXL / name, model_max_length=77)
         index[name] = ["transformers", "PreTrainedTokenizerFast"]
     with torch.device("meta"):
         parts = sdxl_parts()

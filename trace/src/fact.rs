@@ -175,12 +175,14 @@ open_enum! {
         /// Some of the Hub's weights were left as holes, and some could not be.
         NotDownloaded,
         Downloaded,
-        /// The subject is the exception that the program died of, after a loop had been cut short.
+        /// The program died of the exception that its `End` names, after a loop had been cut short.
         FailedAfterShortLoop,
         /// This build of torch has no kernels for the card.
         NoKernels,
         /// A loop that was cut short has told the program that it has no more batches.
         ShortLoopEnded,
+        /// A second rehearsal was ended at its time limit.
+        OutOfTime,
     }
 }
 

@@ -92,7 +92,7 @@ extern "C" fn cuMemGetInfo_v2(free: &mut u64, total: &mut u64) -> Status {
         capture.is_invalid |= CAPTURE_MODE.get() != CAPTURE_MODE_RELAXED;
     }
     *free = machine.free_bytes(device);
-    answer(total, machine.capacity())
+    answer(total, machine.capacity(device))
 }
 
 export!("cuMemGetAllocationGranularity", (size: &mut usize) { answer(size, ALIGNMENT) });

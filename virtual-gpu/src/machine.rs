@@ -17,7 +17,7 @@ use crate::{
 pub const OUT_OF_MEMORY: Status = cudaError::cudaErrorMemoryAllocation as _;
 /// The driver's granularity, at which the caching allocator expects segments to start.
 pub const ALIGNMENT: usize = 2 << 20;
-/// The size of a card that has no limit: 8 TiB.
+/// How far a card with no limit can grow: 8 TiB.
 const ENDLESS: u64 = 1 << 43;
 
 #[derive(Clone, Copy)]
@@ -38,8 +38,8 @@ pub struct Machine {
     pub have_communicator: BTreeSet<c_int>,
     pub pending_events: BTreeSet<Word>,
     pub capture: Option<Capture>,
-    /// The cards have grown to [`ENDLESS`].
-    has_no_limit: bool,
+    /// By [`whyoom_lift_limit`].
+    is_limit_lifted: bool,
     /// For [`Machine::asks_to_free_first`]: the most that a device has been allowed to hold, and
     /// whether the last request was refused.
     most_allowed: u64,
@@ -62,7 +62,7 @@ static MACHINE: Mutex<Machine> = Mutex::new(Machine {
     have_communicator: BTreeSet::new(),
     pending_events: BTreeSet::new(),
     capture: None,
-    has_no_limit: false,
+    is_limit_lifted: false,
     most_allowed: 0,
     has_just_refused: false,
 });
@@ -94,12 +94,18 @@ impl Machine {
         self.held.get(&device).copied().unwrap_or(0)
     }
 
-    pub fn capacity(&self) -> u64 {
-        if self.has_no_limit { ENDLESS } else { SETTINGS.capacity }
+    fn grows(&self) -> bool {
+        SETTINGS.unlimited || self.is_limit_lifted
+    }
+
+    /// A card that has grown seems just full, so that no program sizes itself by endless room.
+    pub fn capacity(&self, device: c_int) -> u64 {
+        let in_use = self.held(device) + SETTINGS.others;
+        if self.grows() { SETTINGS.capacity.max(in_use) } else { SETTINGS.capacity }
     }
 
     pub fn free_bytes(&self, device: c_int) -> u64 {
-        self.capacity().saturating_sub(self.held(device) + SETTINGS.others)
+        self.capacity(device).saturating_sub(self.held(device) + SETTINGS.others)
     }
 
     pub fn make_context(&mut self, device: c_int) -> bool {
@@ -124,8 +130,8 @@ impl Machine {
     /// Takes bytes of a device's memory, and returns whether there was room.
     pub fn take(&mut self, device: c_int, bytes: u64) -> bool {
         let has_context = self.make_context(device);
-        self.has_no_limit |= SETTINGS.unlimited && bytes > self.free_bytes(device);
-        let fits = has_context && bytes <= self.free_bytes(device);
+        let is_endless = self.grows() && self.held(device).saturating_add(bytes) <= ENDLESS;
+        let fits = has_context && (is_endless || bytes <= self.free_bytes(device));
         if fits {
             self.held.insert(device, self.held(device) + bytes);
         }
@@ -148,7 +154,7 @@ impl Machine {
 #[unsafe(no_mangle)]
 extern "C" fn whyoom_lift_limit() {
     let mut machine = machine();
-    (machine.has_no_limit, machine.most_allowed) = (true, ENDLESS);
+    (machine.is_limit_lifted, machine.most_allowed) = (true, ENDLESS);
 }
 
 /// Reserves addresses with no memory behind them. As with a real GPU's, the host may not touch

@@ -70,7 +70,7 @@ extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
 
 fn total_free_and_used(device: Word) -> [u64; 3] {
     let machine = machine();
-    let (total, free) = (machine.capacity(), machine.free_bytes(ordinal(device)));
+    let (total, free) = (machine.capacity(ordinal(device)), machine.free_bytes(ordinal(device)));
     [total, free, total - free]
 }
 

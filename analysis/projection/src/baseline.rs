@@ -113,7 +113,7 @@ fn died_in_unusual_step(device: &DeviceDigest) -> bool {
 
 /// A trace that has the demand of a second rehearsal also stores that one's workload, which is whole.
 fn oom_that_ends_workload(device: &DeviceDigest) -> Option<&Oom> {
-    device.oom.as_ref().filter(|oom| oom.ended_the_work() && device.demand_elsewhere.is_none())
+    device.oom.as_ref().filter(|oom| oom.ended_the_work() && device.demand_without_limit.is_none())
 }
 
 impl Baseline {

@@ -61,6 +61,9 @@ impl Report {
                 let (verdict, explanation) = without_problem(digest, &findings);
                 let headline = match verdict {
                     Verdict::Healthy => "No memory problem found",
+                    _ if digest.failure_after_short_loop().is_some() => {
+                        "Unknown: the rehearsal ended with an error"
+                    }
                     _ if digest.is_moment => "What is alive now",
                     _ if host_climbs(&findings) => "Unknown: the host's memory was still climbing",
                     _ => "Unknown: there is too little to judge",
@@ -180,6 +183,9 @@ fn without_problem(digest: &Digest, findings: &[Finding]) -> (Verdict, String) {
                 "{alive} One moment cannot show growth or a peak: for those, record the program."
             ),
         );
+    }
+    if digest.failure_after_short_loop().is_some() {
+        return (Verdict::Unknown, "No memory problem was found before that.".into());
     }
     if host_climbs(findings) {
         return (Verdict::Unknown, "No tensors pile up, but the program was still taking more of the host's memory when the recording ended. A longer one would show whether that stops.".into());

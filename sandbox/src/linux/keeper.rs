@@ -41,6 +41,8 @@ const TICK_MILLISECONDS: u8 = 100;
 const DISK_RESERVE: u64 = 2 << 30;
 /// Processes that outlive the program get this long to end after SIGTERM.
 const GRACE: Duration = Duration::from_secs(2);
+/// After its time limit, the program has this long to finish its trace.
+const OVERTIME: Duration = Duration::from_secs(20);
 
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
@@ -127,13 +129,19 @@ impl Running<'_> {
         let folder = self.launch.folder.path();
         let reserve = DISK_RESERVE.min(free_bytes(folder) / 2);
         let (mut filled_disk, mut ended_at) = (false, None);
+        let mut deadline = self.launch.rules.time_limit.map(|limit| Instant::now() + limit);
+        let last_moment = deadline.map(|at| at + OVERTIME);
         while self.reap() {
+            if deadline.take_if(|at| Instant::now() > *at).is_some() {
+                processes::signal_all(Signal::SIGTERM);
+            }
             if self.status.is_some() && ended_at.is_none() {
                 ended_at = Some(Instant::now());
                 processes::signal_all(Signal::SIGTERM);
             }
             filled_disk |= self.supervisor.is_some() && free_bytes(folder) < reserve;
-            if filled_disk || ended_at.is_some_and(|at| at.elapsed() > GRACE) {
+            let is_overdue = last_moment.is_some_and(|at| Instant::now() > at);
+            if filled_disk || is_overdue || ended_at.is_some_and(|at| at.elapsed() > GRACE) {
                 processes::signal_all(Signal::SIGKILL);
             }
             let calls = self.supervisor.as_ref().map(Supervisor::calls);

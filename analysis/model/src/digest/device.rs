@@ -78,7 +78,7 @@ records! {
         /// Where a first rehearsal died, if this one had no limit.
         pub ran_out_before: Option<RanOut>,
         /// The peak of a second rehearsal with no limit, if this one died.
-        pub demand_elsewhere: Option<u64>,
+        pub demand_without_limit: Option<u64>,
         /// In a rehearsal: the peak if float32 convolutions had large workspaces, as they may.
         pub peak_with_workspaces: Option<u64>,
         pub growths: Vec<Growth>,
@@ -202,7 +202,7 @@ pub(super) fn find(
         usual,
         oom: oom::find(&worst, life),
         ran_out_before: facts!(stages.catalog, RanOut).find(|it| it.device == device).cloned(),
-        demand_elsewhere: facts!(stages.catalog, Demand)
+        demand_without_limit: facts!(stages.catalog, Demand)
             .find(|it| it.device == device)
             .map(|it| it.bytes),
         peak_with_workspaces: facts!(stages.catalog, PeakWithWorkspaces)

@@ -20,6 +20,9 @@ records! {
         pub fatal: bool,
         /// No step or backward call follows it.
         pub is_last: bool,
+        /// A step or a backward call follows an earlier one. Threads that load a model may each fail
+        /// with none between.
+        pub went_on_before: bool,
         /// The bytes asked for. 0 for a CUDA library's own request, whose size is not known.
         pub requested: u64,
         /// The shape of the tensor that was asked for.
@@ -87,6 +90,8 @@ pub(super) fn find(worst: &Worst, life: &DeviceLife) -> Option<Oom> {
         count: life.failures.count,
         fatal: stages.catalog.ended(Ending::OutOfMemory),
         is_last: stages.lifetimes.autograd.tally.last_work < failure.position,
+        went_on_before: stages.lifetimes.autograd.tally.last_work
+            > life.failures.listed[0].position,
         requested: failure.requested,
         device_free: failure.device_free,
         largest_free_block: main.max().unwrap_or(0),

@@ -122,14 +122,23 @@ impl Digest {
         self.remarks.iter().any(|remark| remark.kind == kind)
     }
 
+    /// The exception that ended a rehearsal after a loop had been cut short.
+    pub fn failure_after_short_loop(&self) -> Option<&str> {
+        let end =
+            self.ending.as_ref().filter(|_| self.has_remark(RemarkKind::FailedAfterShortLoop));
+        end.map(|end| &*end.exception)
+    }
+
     /// The peak that the whole run would allocate on a device with no limit. `None` if the run
     /// ended before it had shown that, or its peak was still rising.
     pub fn whole_demand(&self, device: &DeviceDigest) -> Option<u64> {
         let is_whole = self.ran_well()
             && device.oom.is_none()
             && !self.has_remark(RemarkKind::Unsettled)
-            && !self.has_remark(RemarkKind::FailedAfterShortLoop);
-        device.demand_elsewhere.or(is_whole.then(|| device.firm_peak()))
+            && !self.has_remark(RemarkKind::OutOfTime)
+            && !self.has_remark(RemarkKind::FailedAfterShortLoop)
+            && self.short_loops.iter().all(|it| it.kept_per_batch == 0);
+        device.demand_without_limit.or(is_whole.then(|| device.firm_peak()))
     }
 
     /// Over how many GPUs `DataParallel` splits each batch. 1 without it.

@@ -74,7 +74,7 @@ impl<'a> Inputs<'a> {
         let backward_had_its_turn = self.lifetimes.sites.histories[site.index()].finished_a_step
             || self.catalog.ended(Ending::Finished)
             || died_evaluating();
-        let makes_graph = nodes.made > 0 && !nodes.may_be_autocasts;
+        let makes_graph = nodes.made > 0 && !nodes.may_only_cast_weights;
         makes_graph && nodes.used == 0 && backward_had_its_turn && !self.is_detached(site)
     }
 

@@ -19,7 +19,7 @@ pub struct SiteNodes {
     pub used: u64,
     /// Its nodes may be autocast's. Even under `no_grad`, that turns gradients on while it casts a
     /// weight, so the same call has two sites, which differ only in that.
-    pub may_be_autocasts: bool,
+    pub may_only_cast_weights: bool,
     is_backward: bool,
     /// Whether the site can make nodes at all. A factory such as `randn` cannot, so new nodes that
     /// are counted there were made by something before it.
@@ -69,7 +69,7 @@ impl Autograd {
         let without_grad: FxHashSet<Site> =
             catalog.site_ids().map(site).filter(|it| !it.grad_enabled).collect();
         let sites = catalog.site_ids().map(|id| SiteNodes {
-            may_be_autocasts: sites[id].operator.autocast == Precision::Half
+            may_only_cast_weights: sites[id].operator.autocast == Precision::Half
                 && without_grad.contains(&Site { grad_enabled: false, ..site(id) }),
             is_backward: sites[id].phase == Phase::Backward,
             can_make: site(id).grad_enabled

@@ -92,7 +92,8 @@ pub(crate) fn json(digest: &Digest) -> Value {
         all.map(|at| json!({ "file": at.file, "line": at.line })).collect::<Value>()
     };
     let names = |kind| remarks(digest, kind).map(|remark| json!(remark.subject)).collect::<Value>();
-    let stops = [(Settled, "settled"), (Unsettled, "unsettled"), (Limited, "steps")];
+    let stops =
+        [(Settled, "settled"), (Unsettled, "unsettled"), (Limited, "steps"), (OutOfTime, "time")];
     let diverted = digest.sandbox.as_ref().map_or_else(
         || places(Diverted),
         |it| {
@@ -110,7 +111,7 @@ pub(crate) fn json(digest: &Digest) -> Value {
         "one_rank_for_all": digest.has_remark(StandsForAll), "ranks_differ": places(RanksDiffer),
         "compiled": digest.has_remark(Compiled),
         "reached": reach::activities(digest), "short_loops": digest.short_loops.iter().map(reach::json).collect::<Value>(),
-        "failed_after_short_loop": remarks(digest, FailedAfterShortLoop).next().map(|it| &it.subject),
+        "failed_after_short_loop": digest.failure_after_short_loop(),
         "skipped_tokens": places(SkippedTokens), "not_downloaded": digest.has_remark(NotDownloaded),
         "torch_has_kernels": !digest.has_remark(NoKernels),
     });

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use whyoom_model::digest::Digest;
 use whyoom_trace::{RemarkKind::*, ShortLoop};
 
-use super::remarks::{lines, place, subjects};
+use super::remarks::{lines, place};
 use crate::words::{code, count, list, number, size};
 
 /// The loops that the report describes. The JSON has more.
@@ -12,7 +12,7 @@ const MOST_LOOPS: usize = 4;
 
 /// Whether the program ran from its start to its end, with no step left out.
 pub fn is_whole(digest: &Digest) -> bool {
-    let was_ended = [Settled, Unsettled, Limited, FailedAfterShortLoop];
+    let was_ended = [Settled, Unsettled, Limited, OutOfTime, FailedAfterShortLoop];
     digest.ran_well()
         && digest.short_loops.is_empty()
         && !was_ended.into_iter().any(|kind| digest.has_remark(kind))
@@ -36,7 +36,7 @@ pub fn activities(digest: &Digest) -> Vec<&'static str> {
 
 pub fn paragraphs(digest: &Digest) -> Vec<String> {
     let mut all: Vec<String> = Vec::new();
-    for paragraph in digest.short_loops.iter().map(short_loop) {
+    for paragraph in digest.short_loops.iter().map(|it| short_loop(digest, it)) {
         if all.len() < MOST_LOOPS && !all.contains(&paragraph) {
             all.push(paragraph);
         }
@@ -53,10 +53,12 @@ pub fn paragraphs(digest: &Digest) -> Vec<String> {
 /// Why the rehearsal ended where it did, and what it may have missed.
 fn ending(digest: &Digest) -> Option<String> {
     let steps = count(digest.training_steps, "training step");
-    let why = if let Some(exception) = subjects(digest, FailedAfterShortLoop) {
+    let why = if let Some(exception) = digest.failure_after_short_loop().map(code) {
         format!(
             "The program then failed with {exception}, perhaps only because a loop had been cut short."
         )
+    } else if digest.has_remark(OutOfTime) {
+        "That run did not end, and was stopped at whyoom's time limit.".into()
     } else if digest.has_remark(Settled) {
         format!("It stopped after {steps}, as the peak had settled.")
     } else if digest.has_remark(Unsettled) {
@@ -102,7 +104,7 @@ fn seen(it: &ShortLoop) -> String {
     }
 }
 
-fn short_loop(it: &ShortLoop) -> String {
+fn short_loop(digest: &Digest, it: &ShortLoop) -> String {
     let name = if it.trains { "The training loop" } else { "The loop" };
     let at = it.line.as_ref().map(|line| format!(" at {}", place(line))).unwrap_or_default();
     let ran = match it.batches.filter(|&all| all > it.batches_run) {
@@ -116,6 +118,9 @@ fn short_loop(it: &ShortLoop) -> String {
             ", and ran the largest batch among them, {}.",
             code(&format!("{:?}", it.largest))
         ),
+        false if it.trains && digest.axes.length_varies => {
+            ", and their sizes do not vary. The model's inputs do, so a longer one may come.".into()
+        }
         false => ", and their sizes do not vary.".into(),
     };
     if it.sizes_vary && !it.saw_all {

@@ -53,7 +53,7 @@ pub fn sentences(digest: &Digest, device: &DeviceDigest) -> Option<String> {
     let firm_high = device.peak_allocated + error(digest, device);
     let verdict = match &device.oom {
         Some(oom) if oom.fatal => {
-            let demand = device.demand_elsewhere.map(|bytes| {
+            let demand = device.demand_without_limit.map(|bytes| {
                 format!(
                     " Its tensors need {} at most, as a second rehearsal with no limit showed. The card has room for that, but not beside the gaps that the allocator leaves.",
                     size(bytes)

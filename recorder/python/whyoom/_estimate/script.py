@@ -13,6 +13,7 @@ os.environ["USE_HUB_KERNELS"] = "0"  # Those are code from the Hub too.
 import torch
 
 from whyoom._estimate.measure import measure, refuse
+from whyoom._estimate.own_code import OWN_CODE, forbid_own_code
 
 USUAL_TOKENS = 2048
 NEW_TOKENS = 8
@@ -192,7 +193,7 @@ def prepare(options: argparse.Namespace) -> Work:
         refuse(f"{error}. Install that in this Python")
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
-            refuse("it comes with code of its own. If you trust that, add --trust-remote-code")
+            refuse(OWN_CODE)
         refuse(str(error))
 
 
@@ -204,6 +205,8 @@ def main() -> None:
     parser.add_argument("--seq-len", type=int)
     parser.add_argument("--trust-remote-code", action="store_true")
     options = parser.parse_args()
+    if not options.trust_remote_code:
+        forbid_own_code()
     work = prepare(options)
     for _ in range(work.steps):
         work.step(options.batch_size, work.length)

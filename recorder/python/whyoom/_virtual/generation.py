@@ -6,7 +6,6 @@ nearly their final length, and the last token is decoded beside them, which sets
 
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -76,11 +75,21 @@ def _grow_cache(layers: list[Any], length: int, tokens: int) -> None:
     while tokens > 0:
         step = min(max(length // _GROWTH_DIVISOR, FEWEST_SKIPPED), tokens)
         for layer in layers:
-            layer.update(*map(partial(_unwritten, tokens=step), (layer.keys, layer.values)))
+            _grow_layer(layer, step)
         length, tokens = length + step, tokens - step
 
 
-def _unwritten(like: Tensor, tokens: int) -> Tensor:
+def _grow_layer(layer: Any, tokens: int) -> None:
+    """A layer with a sliding window stops growing once that is full, and then only counts."""
+    stored = tokens
+    if window := getattr(layer, "sliding_window", None):
+        stored = min(tokens, max(window - layer.cumulative_length, 0))
+        layer.cumulative_length += tokens - stored
+    if stored:
+        layer.update(_blank_tokens(layer.keys, stored), _blank_tokens(layer.values, stored))
+
+
+def _blank_tokens(like: Tensor, tokens: int) -> Tensor:
     """One token's worth of memory, viewed as many."""
     *before, _, width = like.shape
     return like.new_empty(*before, 1, width).expand(*before, tokens, width)
@@ -141,7 +150,7 @@ def _skip(input_ids: Tensor, tokens: int) -> None:
     input_ids.set_(_lengthened(input_ids, tokens))
 
 
-def _note(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def _note_generation(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     remarks.tell("Generated")
     return original(*arguments, **keywords)
 
@@ -150,6 +159,6 @@ def install(skips_tokens: bool) -> None:
     @when_imported("transformers.generation.stopping_criteria")
     def _(module: Any) -> None:
         replace(module.EosTokenCriteria, "__call__", _never_ends)
-        replace(module.MaxLengthCriteria, "__init__", _note)
+        replace(module.MaxLengthCriteria, "__init__", _note_generation)
         if skips_tokens:
             replace(module.MaxLengthCriteria, "__call__", Skipper().check_length)

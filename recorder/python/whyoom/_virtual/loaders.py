@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset, dataloader
 
 from whyoom import _native
@@ -29,7 +30,7 @@ QUICK_LOOK_SECONDS = 2
 """How long to look through a loader. The second holds for as long as all batches are alike."""
 LOOP_SECONDS = 10
 """A loop that does not train runs for this long, if it keeps its results or if nothing has trained
-yet. What follows may depend on all its rows."""
+yet. What follows may depend on all its rows. One whose results may not fit is not cut."""
 SHORT_REST_SECONDS = 3
 """Any other loop that does not train runs to its end, if that is no further off than this."""
 LATER_EPOCHS_SECONDS = 15
@@ -40,8 +41,8 @@ _MOST_PLANNED = 3 * MOST_KEPT
 """A pass that has no more batches left than this runs whole, or it could come out longer."""
 _FEW_SCALARS = 4096
 """A batch that leaves no more bytes behind than this has kept a loss or a count, and no rows."""
-_MOST_SHUFFLED = 200_000
-"""This many of a sampler's batches are put in a random order. A sampler may be endless."""
+_MOST_SHUFFLED = 2_000_000
+"""This many of a sampler's rows are put in a random order. A sampler may be endless."""
 _MARKEDLY_MORE = 1.1
 """A loader is looked through again if this many times as much memory is in use as the last time."""
 
@@ -75,11 +76,23 @@ def _epoch_length(loader: Any) -> int | None:
     return _length(loader) or _epoch_lengths.get(id(loader._dataset))
 
 
+def _has_room_for(results: float) -> bool:
+    """Whether the GPU could hold results of this many bytes twice, as joining them takes."""
+    if not torch.cuda.is_initialized():
+        return True
+    room = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+    return torch.cuda.max_memory_allocated() + 2 * results < room
+
+
 def _shuffle_rest(loader: Any) -> None:
     """Sorted data has its longest rows at one end, so the last batch comes first."""
     length = _epoch_length(loader) or _MOST_SHUFFLED
     drawn = getattr(loader, "_send_idx", loader._num_yielded + 1)  # Workers are sent theirs early.
-    rest = list(islice(loader._sampler_iter, min(-drawn % length, _MOST_SHUFFLED)))
+    rest, rows = [], 0
+    for indices in islice(loader._sampler_iter, -drawn % length):
+        rest.append(indices)
+        if (rows := rows + (_length(indices) or 1)) > _MOST_SHUFFLED:
+            break
     last, others = rest[-2:], rest[:-2]
     random.Random(0).shuffle(others)
     loader._sampler_iter = chain(last, others, loader._sampler_iter)
@@ -204,7 +217,9 @@ class Pass:
         seconds = _seconds() - self._started
         if seconds / self._batches.count * self._batches_left() < SHORT_REST_SECONDS:
             return False
-        return seconds > LOOP_SECONDS or (now.backwards > 0 and not self._kept_per_batch())
+        if kept := self._kept_per_batch():
+            return seconds > LOOP_SECONDS and _has_room_for(kept * self._batches_left())
+        return seconds > LOOP_SECONDS or now.backwards > 0
 
     def _kept_per_batch(self) -> int:
         if self._trains or self._steps < _FEWEST_STEPS:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from whyoom._import_hook import when_imported
+from whyoom._virtual import remarks
 from whyoom._virtual.patching import replace
 
 
@@ -23,7 +24,9 @@ def install(take_epoch_is_ending: Callable[[], bool]) -> None:
             callback._whyoom_has_had_an_epoch = True
             control.should_evaluate |= is_first and args.eval_strategy == "steps"
             control.should_save |= is_first and args.save_strategy == "steps"
-            control.should_training_stop |= not is_first or args.eval_strategy == "no"
+            if not is_first or args.eval_strategy == "no":
+                remarks.tell("Settled")
+                control.should_training_stop = True
         return original(callback, args, state, control, **more)
 
     def should_validate(original: Callable[..., bool], loop: Any, *arguments: Any) -> bool:
