@@ -88,12 +88,14 @@ def test_the_card_grows_only_as_far_as_the_tensors_need(write, trace):
     assert gpu["demand"] == 7000 * MIB and gpu["peak_reserved"] <= 13_000 * MIB
 
 
-def test_threads_that_each_ran_out_get_a_second_rehearsal_but_only_in_a_sandbox(write, trace):
+def test_errors_with_no_work_between_get_a_second_rehearsal_but_only_in_a_sandbox(write, trace):
+    """The threads that load a model each run out."""
     script = write("""
-        from concurrent.futures import ThreadPoolExecutor
-        with ThreadPoolExecutor(2) as pool:
-            parts = [pool.submit(torch.empty, 1 << 28, device="cuda") for _ in range(6)]
-        weights = [part.result() for part in parts]
+        import threading
+        first = torch.empty(3 << 28, device="cuda")
+        other = threading.Thread(target=lambda: torch.empty(1 << 28, device="cuda"))
+        other.start(), other.join()
+        last = torch.empty(3 << 28, device="cuda")
     """)
     for options, demand in [([], 6144 * MIB), (["--no-sandbox"], None)]:
         rehearse(trace, *options, "--capacity", "4GiB", script, status=1)

@@ -13,9 +13,9 @@ def test_skipped_tokens_change_no_peak_and_no_length(trace):
     for name, truth in whole.items():
         assert skipped[name]["shape"] == truth["shape"], name
         assert skipped[name]["peak"] == pytest.approx(truth["peak"], rel=0.005), name
-        assert truth["calls"] >= 60
+        assert truth["calls"] >= 50
     decoded_whole = {name for name, one in skipped.items() if one["calls"] > 10}
-    assert decoded_whole == {"beams", "scores"}
+    assert decoded_whole == {"beams", "guided", "own_criterion", "scores"}
 
 
 def test_a_long_answer_is_a_cache_and_no_leak(trace):

@@ -1,5 +1,7 @@
 """A rehearsal cuts a DataLoader's epoch short, runs its largest batch, and reaches what follows."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 from harness import ask, device, printed, problems, rehearse, run, unwrapped, whyoom
@@ -119,6 +121,22 @@ def test_a_failure_at_the_largest_batch_is_the_programs(write, trace):
     assert "whether it fits is unknown" in unwrapped(rehearse(trace, script, status=1).stderr)
 
 
+def test_zipped_loaders_and_later_epochs_give_their_largest_batches_too(write, trace):
+    script = write(f"""{SET_UP}
+    lengths, longest = [50] * 400, []
+    for long_row in (300, 900):
+        lengths[333], seen = long_row, []
+        for step, (ids, more) in enumerate(zip(loader([50] * 400), loader(lengths)), 1):
+            (loss(ids.cuda()) + loss(more.cuda())).backward()
+            seen.append(more.shape[1])
+            if step % 2 == 0:
+                optimizer.step()
+        longest.append(max(seen))
+    print(longest)
+    """)
+    assert printed(rehearse(trace, script)) == [300, 900]
+
+
 def test_an_epoch_from_an_endless_iterator_ends_like_any_other(write, trace):
     script = write(f"""{SET_UP}
     class Repeating(DataLoader):
@@ -188,6 +206,18 @@ def test_each_field_has_its_own_largest_batch():
     ]
 
 
+def test_the_worst_batch_may_be_worst_only_in_its_square_or_under_its_padding():
+    _, largest = largest_of(*(torch.empty(one) for one in [(600, 64), (32, 1024), (1, 1100)]))
+    assert (32, 1024) in [one.shape for one in largest]
+
+    @dataclass(slots=True)
+    class Batch:
+        mask: torch.Tensor
+
+    _, largest = largest_of(*(Batch(torch.arange(99)[None] < length) for length in (5, 70, 6)))
+    assert 70 in [one.mask.sum() for one in largest]
+
+
 def test_images_count_as_padded_to_one_size():
     def batch(*sides):
         return [torch.empty(3, *one) for one in sides], [{"id": 1}] * len(sides)
@@ -200,7 +230,7 @@ def test_a_short_last_batch_is_no_variation_and_a_changed_batch_is_kept_as_it_wa
     assert not largest_of(torch.empty(8, 5), torch.empty(8, 5), torch.empty(3, 5))[0].sizes_vary
     batches, first = Batches(), {"ids": torch.empty(1, 9), "text": ["long"]}
     batches.add(first, is_run=True)
-    first.clear()
+    first.pop("ids").unsqueeze_(0)
     for _ in range(2):
         batches.add({"ids": torch.empty(1, 2), "text": ["a"]}, is_run=True)
-    assert [list(one.batch) for one in batches.take_largest()] == [["ids", "text"]]
+    assert [one.batch["ids"].shape for one in batches.take_largest()] == [(1, 9)]

@@ -37,6 +37,11 @@ WAYS = {
     "window": (mistral, {}),
     "encoded": (t5, {}),
     "beams": (llama, {"num_beams": 2}),
+    "guided": (
+        llama,
+        {"guidance_scale": 1.5, "negative_prompt_ids": torch.ones(4, 2).long().cuda()},
+    ),
+    "own_criterion": (llama, {"stopping_criteria": [lambda ids, *_, **__: ids.shape[-1] >= 70]}),
     "scores": (llama, {"return_dict_in_generate": True, "output_scores": True}),
 }
 

@@ -54,7 +54,14 @@ fn family(name: &str) -> impl Iterator<Item = Gpu> {
 
 /// Case, spaces, dashes and brands do not matter. If several cards go by the name, this is the
 /// smallest, since what fits that fits the others. A name from the table means its own row.
+/// Max-Q stands for the laptop's card, if there is one.
 pub fn named(name: &str) -> Option<Gpu> {
+    let laptop =
+        name.to_lowercase().replace("with max-q design", "max-q").replace("max-q", "laptop");
+    by_name(&laptop).or(by_name(name))
+}
+
+fn by_name(name: &str) -> Option<Gpu> {
     let is_called = |text: &str| words(text).concat() == words(name).concat();
     let called_so = GPUS.into_iter().filter(|gpu| is_called(gpu.name) || is_called(gpu.model));
     (GPUS.into_iter().find(|gpu| gpu.name.eq_ignore_ascii_case(name)))
@@ -88,6 +95,7 @@ mod tests {
             ("rtx4060ti 16 GB", "RTX-4060-Ti-16GB"),
             ("RTX 3060 12GB", "RTX-3060"),
             ("4060 laptop", "RTX-4060-Laptop"),
+            ("RTX 4090 Max-Q", "RTX-4090-Laptop"),
             ("tesla t4", "T4"),
             ("a10", "A10"),
         ]);

@@ -69,7 +69,7 @@ pub(crate) fn caveats(digest: &Digest) -> Vec<String> {
             "This build of torch has no kernels for that card, so a real run needs another, such as one for CUDA 12.6.".into()
         }),
         digest.has_remark(NotDownloaded).then(|| {
-            "Weights from the Hub were not downloaded, only their names and shapes.".into()
+            "Weights from the Hub were not downloaded, only their names and shapes, so they give no real results on the CPU either.".into()
         }),
         digest.has_remark(Downloaded).then(|| {
             "Some weights had to be downloaded whole. To keep them, run `hf download` first.".into()

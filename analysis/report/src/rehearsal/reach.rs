@@ -60,7 +60,7 @@ fn ending(digest: &Digest) -> Option<String> {
     } else if digest.has_remark(OutOfTime) {
         "That run did not end, and was stopped at whyoom's time limit.".into()
     } else if digest.has_remark(Settled) {
-        format!("It stopped after {steps}, as the peak had settled.")
+        format!("It stopped after {steps}, as they had begun to repeat.")
     } else if digest.has_remark(Unsettled) {
         format!("It stopped after {steps}, and the peak had not settled.")
     } else if digest.has_remark(Limited) {
@@ -69,12 +69,13 @@ fn ending(digest: &Digest) -> Option<String> {
         return None;
     } else {
         return Some(
-            "The program then ran to its end. What it does only at a later step, such as every thousandth, was not reached: `--steps all` leaves nothing out.".into(),
+            "The program then ran to its end. What it does only at a later step, such as every thousandth, was not reached, and what it makes of all a loop's results was smaller. `--steps all` leaves nothing out.".into(),
         );
     };
     let has_seen_all_rows = digest.short_loops.iter().any(|it| it.trains && it.saw_all);
     let missed = [
-        (digest.training_steps > 0 && digest.optimizer_steps < 2, "an optimizer's second step"),
+        (digest.training_steps > 0 && digest.optimizer_steps == 0, "an optimizer's state"),
+        (digest.optimizer_steps == 1, "an optimizer's second step"),
         (digest.training_steps == digest.steps, "validation"),
         (digest.axes.length_varies && !has_seen_all_rows, "a longer batch"),
     ];

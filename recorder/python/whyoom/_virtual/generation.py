@@ -5,6 +5,7 @@ nearly their final length, and the last token is decoded beside them, which sets
 """
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +14,11 @@ from torch import Tensor
 
 from whyoom._import_hook import when_imported
 from whyoom._search import stack_frames
-from whyoom._virtual import remarks, values
+from whyoom._virtual import remarks, storages, values
 from whyoom._virtual.patching import replace
 
 FIRST_TOKENS = 6
-"""The report needs five whole steps to tell a cache from a leak. Later calls decode only one."""
+"""The report needs five whole steps to tell a cache from a leak. A line's later calls decode one."""
 LAST_TOKENS = 1
 FEWEST_SKIPPED = 8
 _GROWTH_DIVISOR = 32
@@ -31,12 +32,8 @@ _GROWING_LAYERS = {
 }
 _FIXED_LAYERS = {"LinearAttentionLayer", "DummyLayer"}
 """With any other kind of layer, such as a static or a quantised one, every token is decoded."""
-_KEPT_FOR_EACH_TOKEN = (
-    "output_scores",
-    "output_logits",
-    "output_attentions",
-    "output_hidden_states",
-)
+_IDS_AND_MASKS = 64
+"""Beside the cache, a sequence may gain this many bytes with each token."""
 
 
 def _never_ends(
@@ -113,40 +110,71 @@ def _grow_masks(model: Any, outputs: Any, settings: dict[str, Any], tokens: int)
             settings[name] = _lengthened(settings[name], length + tokens - settings[name].shape[-1])
 
 
-class Skipper:
-    def __init__(self) -> None:
-        self._decoded = 0
+def _bytes_beside(layers: list[Any]) -> int:
+    """What the GPUs hold beside the cache."""
+    stats = map(torch.cuda.memory_stats, range(torch.cuda.device_count()))
+    held: int = sum(one.get("requested_bytes.all.current", 0) for one in stats)
+    return held - sum(storages.size(layer.keys) + storages.size(layer.values) for layer in layers)
 
-    def check_length(
-        self,
-        original: Callable[..., Any],
-        criterion: Any,
-        input_ids: Tensor,
-        *rest: Any,
-        **more: Any,
-    ) -> Any:
-        """Wraps the criterion that `generate` asks after each token whether the limit is reached."""
-        self._decoded += 1
-        tokens = criterion.max_length - input_ids.shape[-1] - LAST_TOKENS
-        is_worth_it = self._decoded >= FIRST_TOKENS and tokens >= FEWEST_SKIPPED
-        if is_worth_it and input_ids.is_cuda and values.is_made_up(input_ids):
-            _skip(input_ids, tokens)
-        return original(criterion, input_ids, *rest, **more)
+
+def _is_understood(loop: dict[str, Any]) -> bool:
+    """A model may lengthen masks of its own, and a program's own criterion may end the loop sooner."""
+    updater = type(loop["self"])._update_model_kwargs_for_generation
+    return updater.__module__ == "transformers.generation.utils" and all(
+        type(one).__module__.startswith("transformers.") for one in loop["stopping_criteria"]
+    )
+
+
+class Line:
+    """What the calls of `generate` on one line, with the same options, have shown."""
+
+    def __init__(self) -> None:
+        self._length = 0
+        self._held: list[int] = []
+        """The bytes beside the cache, after each token of the latest call."""
+        self.may_skip: bool | None = None
+
+    def watch(self, input_ids: Tensor, layers: list[Any]) -> None:
+        """Tokens may be skipped if only the cache grows. Hooks, scores and guidance keep more."""
+        sequences, length = input_ids.shape[0], input_ids.shape[-1]
+        earlier = self._held if length == self._length + 1 else []
+        self._length, self._held = length, [*earlier, _bytes_beside(layers)]
+        if len(self._held) == FIRST_TOKENS:
+            self.may_skip = self._held[-1] - self._held[-2] <= _IDS_AND_MASKS * sequences
+
+
+_lines: defaultdict[str, Line] = defaultdict(Line)
+
+
+def _check_length(
+    original: Callable[..., Any], criterion: Any, input_ids: Tensor, *rest: Any, **more: Any
+) -> Any:
+    """Wraps the criterion that `generate` asks after each token whether the limit is reached."""
+    tokens = criterion.max_length - input_ids.shape[-1] - LAST_TOKENS
+    if tokens >= FEWEST_SKIPPED and input_ids.is_cuda and values.is_made_up(input_ids):
+        _skip(input_ids, tokens)
+    return original(criterion, input_ids, *rest, **more)
 
 
 def _skip(input_ids: Tensor, tokens: int) -> None:
     loop = _loop_variables()
-    if loop.get("input_ids") is not input_ids or "outputs" not in loop:
+    if loop.get("input_ids") is not input_ids or "outputs" not in loop or not _is_understood(loop):
         return
     model, settings = loop["self"], loop["model_kwargs"]
-    keeps_tokens = loop["return_dict_in_generate"] and any(map(loop.get, _KEPT_FOR_EACH_TOKEN))
-    updater = type(model)._update_model_kwargs_for_generation
-    has_own_masks = updater.__module__ != "transformers.generation.utils"
-    if keeps_tokens or has_own_masks or (layers := _growing_layers(settings)) is None:
+    processors = [type(one) for one in loop["logits_processor"]]
+    line = _lines[str((remarks.line_here(), processors, loop["return_dict_in_generate"]))]
+    if (layers := _growing_layers(settings)) is None:
+        return
+    if line.may_skip is None:
+        line.watch(input_ids, layers)
+    if not line.may_skip:
         return
     remarks.tell_here("SkippedTokens")
     _grow_cache(layers, input_ids.shape[-1], tokens)
     _grow_masks(model, loop["outputs"], settings, tokens)
+    if (streamer := loop.get("streamer")) is not None:
+        for token in [input_ids[:, -1].cpu()] * tokens:
+            streamer.put(token)
     input_ids.set_(_lengthened(input_ids, tokens))
 
 
@@ -161,4 +189,4 @@ def install(skips_tokens: bool) -> None:
         replace(module.EosTokenCriteria, "__call__", _never_ends)
         replace(module.MaxLengthCriteria, "__init__", _note_generation)
         if skips_tokens:
-            replace(module.MaxLengthCriteria, "__call__", Skipper().check_length)
+            replace(module.MaxLengthCriteria, "__call__", _check_length)

@@ -11,6 +11,7 @@ import inspect
 import math
 import random
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -44,7 +45,9 @@ _FEW_SCALARS = 4096
 _MOST_SHUFFLED = 2_000_000
 """This many of a sampler's rows are put in a random order. A sampler may be endless."""
 _MARKEDLY_MORE = 1.1
-"""A loader is looked through again if this many times as much memory is in use as the last time."""
+_CHEAP_LOOK_SECONDS = 1
+"""A loader is looked through again if this many times as much memory is in use as the last time, or if
+that took no longer than this. Its rows may grow from epoch to epoch."""
 
 Fetch = Callable[[], Any]
 
@@ -101,6 +104,9 @@ def _shuffle_rest(loader: Any) -> None:
 class ShortPassEnded(StopIteration):
     """Its value is the loader's iterator."""
 
+    def __str__(self) -> str:
+        return "whyoom has cut this loop short. With `--steps all`, it runs whole."
+
 
 def _end_with_pass(original: Callable[[Any], Iterator[Any]], loader: Any) -> Iterator[Any]:
     """Wraps the `__iter__` of a loader that takes each epoch from one endless iterator.
@@ -130,9 +136,12 @@ class Loops:
     def __init__(self, end_program: Callable[[], None]) -> None:
         self._end_program = end_program
         self.looked_at: dict[object, int] = {}
-        """For each loop that was looked through, the bytes that were in use then."""
+        """For each loop that took long to look through, the bytes that were in use then."""
         self.trained: set[object] = set()
         """The loops that have trained until their steps settled."""
+        self.unfinished = weakref.WeakSet[Pass]()
+        """The passes that were cut short, and have batches left to give."""
+        self.told: set[object] = set()
         self._later_epochs_began: float | None = None
         self._epoch_is_ending = False
 
@@ -177,6 +186,8 @@ class Pass:
         self._late = deque[int](maxlen=3)
         """The bytes in use as the first three steps, and the latest three, had ended."""
         self._trains = False
+        self._usual: Any = None
+        self._waited = 0
         self._planned: list[Any] | None = None
         """Once the pass is cut short: the batches that it has yet to give."""
 
@@ -189,12 +200,24 @@ class Pass:
                 self._planned = self._plan(loops, loader, fetch, now)
         if self._planned is None:
             batch = fetch()
-            self._batches.add(batch, is_run=True)
+            with _unrecorded():
+                self._batches.add(batch, is_run=True)
             return batch
+        if not self._planned and self._waits_for_another(loops):
+            return unshared(self._usual)
         if not self._planned:
+            self._usual = None
             remarks.tell("ShortLoopEnded")
             raise ShortPassEnded(loader)
-        return self._planned.pop(0)
+        batch = self._planned.pop(0)
+        (loops.unfinished.add if self._planned else loops.unfinished.discard)(self)
+        return batch
+
+    def _waits_for_another(self, loops: Loops) -> bool:
+        """Loaders that are zipped end together, so each goes on until all have given their largest."""
+        self._waited += 1
+        is_zipped = any(other._line == self._line for other in loops.unfinished)
+        return is_zipped and self._usual is not None and self._waited <= _MOST_PLANNED
 
     def is_at_last_batch(self) -> bool:
         return self._batches_left() == 0 if self._planned is None else not self._planned
@@ -234,16 +257,17 @@ class Pass:
         usual batch takes that place.
         """
         done, in_use = self._batches.count, min(self._late, default=now.allocated)
-        usual = fetch()
+        self._usual = unshared(usual := fetch())
         if in_use <= loops.looked_at.get(self.key, -1) * _MARKEDLY_MORE:
             return [usual]
-        loops.looked_at[self.key] = in_use
-        self._batches.add(usual, is_run=False)
-        is_sampled = not isinstance(loader._dataset, IterableDataset)
+        is_sampled, started = not isinstance(loader._dataset, IterableDataset), _seconds()
         with _unrecorded():
+            self._batches.add(usual, is_run=False)
             if is_sampled:
                 _shuffle_rest(loader)
             saw_all = self._look_through(fetch, is_endless=_length(loader) is None)
+        if _seconds() - started > _CHEAP_LOOK_SECONDS:
+            loops.looked_at[self.key] = in_use
         largest = self._batches.take_largest()
         planned: list[Any] = []
         for one in largest:
@@ -267,7 +291,9 @@ class Pass:
             "largest": largest[0].shape if largest else (),
             "kept_per_batch": self._kept_per_batch(),
         }
-        add_fact("ShortLoop", found)
+        if (news := (self.key, found["largest"])) not in loops.told:
+            loops.told.add(news)
+            add_fact("ShortLoop", found)
         return planned
 
     def _look_through(self, fetch: Fetch, is_endless: bool) -> bool:

@@ -19,7 +19,7 @@ MOST_INTEGERS = 1 << 22
 booleans, since indices and masks decide shapes."""
 MOST_IN_BATCH = 1 << 25
 """The limit for a mask or indices that come from the host, as the mask of a batch of audio does."""
-_MASK_TYPES = torch.bool, torch.int32, torch.int64
+MASK_TYPES = torch.bool, torch.int32, torch.int64
 
 
 @dataclass
@@ -45,7 +45,7 @@ def is_small(tensor: Tensor) -> bool:
 
 def may_be_batch_mask(tensor: Tensor) -> bool:
     size = storages.size(tensor) // tensor.element_size()
-    return tensor.dtype in _MASK_TYPES and max(size, tensor.numel()) <= MOST_IN_BATCH
+    return tensor.dtype in MASK_TYPES and max(size, tensor.numel()) <= MOST_IN_BATCH
 
 
 def add_shadow(tensor: Tensor) -> Shadow:
