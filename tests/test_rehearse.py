@@ -239,9 +239,10 @@ def test_a_large_float32_convolution_raises_the_top_of_the_range_but_not_past_th
     assert top("--capacity", "3GiB", "--context", "512MiB") == 2560 * MIB
 
 
-def test_the_mask_of_a_long_batch_keeps_its_values(write, trace):
+def test_large_masks_keep_their_values(write, trace):
     script = write("""
         mask = (torch.arange(400_000) < 1000 * torch.arange(16)[:, None]).int().cuda()
+        assert torch.isin(torch.arange(50_000).cuda(), torch.arange(90).cuda() * 7).sum() == 90
         sums = mask.sum(-1), mask.cumsum(-1)[:, -1], torch.ones_like(mask).sum(-1)
         print([one.tolist() for one in sums])
     """)

@@ -49,7 +49,9 @@ fn family(name: &str) -> impl Iterator<Item = Gpu> {
     let has_size = move |gpu: &Gpu| {
         size.is_none_or(|size| (size * GIB / 8 * 7..=size * GIB).contains(&gpu.capacity))
     };
-    GPUS.into_iter().filter(move |gpu| family_and_size(gpu.name).0 == wanted).filter(has_size)
+    let is_socketed = name.to_lowercase().contains("sxm");
+    let all = GPUS.into_iter().filter(move |gpu| !(is_socketed && gpu.name.ends_with("PCIe")));
+    all.filter(move |gpu| family_and_size(gpu.name).0 == wanted).filter(has_size)
 }
 
 /// Case, spaces, dashes and brands do not matter. If several cards go by the name, this is the
@@ -96,6 +98,7 @@ mod tests {
             ("RTX 3060 12GB", "RTX-3060"),
             ("4060 laptop", "RTX-4060-Laptop"),
             ("RTX 4090 Max-Q", "RTX-4090-Laptop"),
+            ("H100 SXM", "H100"),
             ("tesla t4", "T4"),
             ("a10", "A10"),
         ]);

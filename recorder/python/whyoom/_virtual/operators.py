@@ -39,8 +39,8 @@ _VALUELESS = {
     "is_set_to",
 }
 """Operators that neither read nor compute values, and so are not intercepted."""
-_READS_INSIDE = {"index", "_index_put_impl_", "masked_select"}
-"""The kernels of these call `nonzero`, which must be intercepted too."""
+_READS_INSIDE = {"index", "_index_put_impl_", "masked_select", "isin"}
+"""The kernels of these call `nonzero` or `unique`, which must be intercepted too."""
 
 _registered: set[str] = set()
 """The operators that have a kernel at the spare key."""
