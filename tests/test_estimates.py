@@ -138,7 +138,9 @@ def test_the_plan_fits_when_it_is_rehearsed(mb, trace, tmp_path):
     card = "rehearse", "--gpu", "RTX-4090", "--capacity", f"{mb}MiB", "--steps", "all", "-o"
     assert "A plan" in whyoom(*card, trace, *program, env=CPU, status=1).stderr
     plan = ask("report", trace)["plan"]
-    changes = [f"--{change['lever']}" for change in plan["changes"]]
+    levers = [change["lever"] for change in plan["changes"]]
+    changes = [f"--{lever}" for lever in levers if not lever.startswith("allocator=")]
+    settings = [lever.partition("=")[2] for lever in levers if lever.startswith("allocator=")]
     assert any(change["changes_results"] for change in plan["changes"]) == (mb == 2500)
     whyoom(
         *card,
@@ -147,7 +149,7 @@ def test_the_plan_fits_when_it_is_rehearsed(mb, trace, tmp_path):
         *changes,
         "--batch-size",
         plan["batch_size"],
-        env=CPU,
+        env=CPU | {"PYTORCH_CUDA_ALLOC_CONF": ",".join(settings)},
     )
 
 

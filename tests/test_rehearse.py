@@ -218,7 +218,7 @@ def test_paged_optimizers_and_monitors_run(write, trace):
         assert pynvml.nvmlDeviceGetUUID(card) == f"GPU-{torch.cuda.get_device_properties(0).uuid}"
         assert pynvml.nvmlDeviceGetCudaComputeCapability(card) == (7, 5)
     """)
-    assert "Not counted: managed memory, such as a paged" in unwrapped(
+    assert "Not counted: managed memory such as that of paged" in unwrapped(
         rehearse(trace, script, gpu="T4").stderr
     )
 

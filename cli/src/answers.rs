@@ -73,6 +73,7 @@ pub fn report(
 }
 
 pub fn what_if(options: WhatIf) -> Result<String> {
+    let gpu = options.gpu.map(|name| arguments::gpu(Some(&name), options.capacity)).transpose()?;
     let (runs, recorded) =
         (files::map_traces(&options.files, files::analyze)?, options.recorded_batch_size);
     if !recorded.is_empty() && recorded.len() != runs.len() {
@@ -88,7 +89,6 @@ pub fn what_if(options: WhatIf) -> Result<String> {
         .map(|(index, (_, run))| (Rc::new(run), recorded.get(index).copied()))
         .collect();
     let advisor = Advisor::new(Baseline::new(&runs, options.device).map_err(whatif::refusal)?);
-    let gpu = options.gpu.map(|name| arguments::gpu(Some(&name), options.capacity)).transpose()?;
     let question = Question {
         batch_size: options.batch_size,
         capacity: options.capacity.map(|size| size.0),

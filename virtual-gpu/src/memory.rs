@@ -35,7 +35,7 @@ extern "C" fn cudaMalloc(address: &mut Word, size: usize) -> Status {
 /// The driver moves managed memory to the host when the GPU is full, so it is not charged to a device.
 #[unsafe(no_mangle)]
 extern "C" fn cudaMallocManaged(address: &mut Word, size: usize) -> Status {
-    remarks::left_out("managed memory, such as a paged optimizer's state");
+    remarks::left_out("managed memory such as that of paged optimizers");
     let size = size.max(1).next_multiple_of(PAGE);
     let Some(start) = shared_address_space(size) else { return fail(OUT_OF_MEMORY) };
     machine().allocations.insert(start, Allocation { device: None, size });

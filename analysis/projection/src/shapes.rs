@@ -140,6 +140,15 @@ impl Shapes {
         batch > 2 * MOST_LEFT_OUT && dims.len() <= 3 && is_twice
     }
 
+    /// cuDNN sums a filter's gradient in a workspace of its size, which is allocated right after it.
+    fn sums_filter_gradient(&self, block: &Block, previous: &Block) -> bool {
+        let is_filter = |dims: &[u64]| self.parameters.contains(&canonical(dims));
+        block.role == Role::Workspaces
+            && block.origin.phase == Phase::Backward
+            && block.bytes == previous.bytes
+            && previous.dims.as_deref().is_some_and(is_filter)
+    }
+
     /// For scratch memory, and for imports, which have no shapes at all.
     fn shapeless(
         &self,
@@ -204,6 +213,9 @@ pub fn set_scalings(draft: &mut Draft, digest: &Digest) {
             block.role == Role::SetUp || (block.origin.step.is_none() && !draft.steps.is_empty());
         let scaling = match dims {
             _ if is_state || phase == Phase::Optimizer => Scaling::CONSTANT,
+            _ if id > 0 && shapes.sums_filter_gradient(block, &draft.blocks[id - 1]) => {
+                Scaling::CONSTANT
+            }
             // It was there before the recording began, and may be anything.
             _ if block.role == Role::Unknown && phase == Phase::Earlier => {
                 Scaling::between(0, 0, 1)

@@ -20,6 +20,7 @@ pub fn all(digest: &Digest, capacity: Option<u64>) -> Vec<(String, String)> {
     let has_history = !digest.is_moment;
     let answers = [
         ("When", case.map(when).filter(|_| has_history)),
+        ("Whole need", rehearsal::to_learn_demand(digest)),
         ("Steps", has_history.then(|| steps(digest))),
         ("Batch", case.and_then(batch).filter(|_| has_history)),
         ("Batch size 1", case.and_then(batch_of_one).filter(|_| has_history)),

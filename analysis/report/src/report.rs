@@ -280,7 +280,6 @@ fn caveats(digest: &Digest) -> Vec<String> {
     });
     rehearsal::caveats(digest)
         .into_iter()
-        .chain(rehearsal::to_learn_demand(digest))
         .chain(ending::by_signal(digest))
         .chain(origin.map(String::from))
         .chain(digest.omissions.iter().copied().map(omission))

@@ -33,11 +33,12 @@ pub fn command(digest: &Digest, other: Option<Gpu>, capacity: u64) -> String {
     )
 }
 
-/// For a real run that a GPU's memory has ended.
+/// For a real run that a GPU's memory has ended. A leak has no whole demand.
 pub fn to_learn_demand(digest: &Digest) -> Option<String> {
     let device = digest.devices.first().filter(|it| matches!(it.device, Device::Cuda(_)))?;
     let has_died = device.oom.as_ref()?.ended_the_work();
-    (has_died && !digest.has_remark(RemarkKind::Began)).then_some(())?;
+    let leaks = device.growths.iter().any(|growth| device.leaks(growth));
+    (has_died && !leaks && !digest.has_remark(RemarkKind::Began)).then_some(())?;
     Some(format!(
         "The run died before it had shown all that it needs. This finds that out, with no GPU: {}",
         code(&command(digest, None, device.capacity?))
