@@ -35,7 +35,7 @@ torch.empty(1 << 40, device="cuda")
 REHEARSED = """
 import torch
 model = torch.nn.Conv1d(64, 64, 3).cuda()
-rows = [torch.ones(64, 1 << 21 if row == 30 else 9 + row) for row in range(40)]
+rows = [torch.ones(64, 1 << 22 if row == 30 else 9 + row % 3) for row in range(40)]
 for batch in torch.utils.data.DataLoader(rows):
     model(batch.cuda()).sum().backward()
     torch.optim.SGD(model.parameters()).step()
