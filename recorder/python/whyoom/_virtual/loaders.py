@@ -141,7 +141,6 @@ class Loops:
         """The loops that have trained until their steps settled."""
         self.unfinished = weakref.WeakSet[Pass]()
         """The passes that were cut short, and have batches left to give."""
-        self.told: set[object] = set()
         self._later_epochs_began: float | None = None
         self._epoch_is_ending = False
 
@@ -291,8 +290,7 @@ class Pass:
             "largest": largest[0].shape if largest else (),
             "kept_per_batch": self._kept_per_batch(),
         }
-        if (news := (self.key, found["largest"])) not in loops.told:
-            loops.told.add(news)
+        if remarks.is_new("ShortLoop", (self.key, found["largest"])):
             add_fact("ShortLoop", found)
         return planned
 
