@@ -22,6 +22,7 @@ use crate::{
     arguments::{self, WhatIf},
     edits, files,
     host::Host,
+    recorded_command,
     terminal::{Result, say},
 };
 
@@ -29,19 +30,25 @@ pub struct Reported {
     pub text: String,
     /// One of the runs has a problem, crashed or was killed.
     pub fails_gate: bool,
+    /// For a run that has run out of a GPU's memory: how to have `whyoom solve` look at it.
+    pub next_step: Option<String>,
 }
 
 /// For a recording that this process has made. `format` is as `--format` takes it.
 pub fn report_as(host: &dyn Host, path: PathBuf, format: &str) -> Result<String> {
     let format = arguments::Format::from_str(format, true)
         .map_err(|_| "the format is text, markdown or json")?;
-    report_on_recording(host, &[path], format.into())
+    report_on_recording(host, &[path], format.into()).map(|report| report.text)
 }
 
 /// For traces that have just been recorded here. Their safe edits are added to them.
-pub fn report_on_recording(host: &dyn Host, traces: &[PathBuf], format: Format) -> Result<String> {
+pub fn report_on_recording(
+    host: &dyn Host,
+    traces: &[PathBuf],
+    format: Format,
+) -> Result<Reported> {
     let add_edits = |path: &Path, run: &mut Run| edits::add_safe_ones(host, path, run);
-    report(traces, None, format, add_edits).map(|report| report.text)
+    report(traces, None, format, add_edits)
 }
 
 /// `prepare` is called with each run, and the path of its file, before it is reported on.
@@ -51,11 +58,14 @@ pub fn report(
     format: Format,
     prepare: impl Fn(&Path, &mut Run),
 ) -> Result<Reported> {
-    let mut runs = Vec::new();
+    let (mut runs, mut solvable) = (Vec::new(), None);
     for path in paths {
         runs.extend(files::map_traces(std::slice::from_ref(path), |trace| {
             let mut run = files::analyze(trace)?;
             prepare(path, &mut run);
+            if recorded_command::is_worth_solving(&run) {
+                solvable.get_or_insert(path);
+            }
             let run = Rc::new(run);
             Ok((run.digest.clone(), whyoom_report::find_plan(&run, capacity)))
         })?);
@@ -69,7 +79,11 @@ pub fn report(
     let fails_gate =
         named.iter().any(|(_, digest)| Report::new(digest, capacity).fails_gate(digest));
     let text = whyoom_report::render(&named, capacity, format, |shown| runs[shown].1.1.clone());
-    Ok(Reported { text, fails_gate })
+    let next_step = solvable.filter(|path| path.is_file()).and_then(|path| {
+        let name = shlex::try_quote(files::relative(path).to_str()?).ok()?;
+        Some(whyoom_report::solution::invitation(&name))
+    });
+    Ok(Reported { text, fails_gate, next_step })
 }
 
 pub fn what_if(options: WhatIf) -> Result<String> {

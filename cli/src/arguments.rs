@@ -5,6 +5,7 @@ use std::{ffi::OsString, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use whyoom_projection::gpus::{self, Gpu};
+use whyoom_remedies::With;
 use whyoom_report as report;
 use whyoom_trace::{Bytes, Device};
 
@@ -16,6 +17,7 @@ use crate::{choices::Choices, terminal::say};
     name = "whyoom",
     version,
     after_help = "Examples:
+  whyoom solve --gpu T4 train.py     find a command with which it fits, with no GPU
   whyoom run train.py --epochs 1     record a script, and print the report
   whyoom rehearse --gpu T4 train.py  the same with no GPU: will it fit?
   whyoom view train.whyoom           see it in the browser
@@ -35,6 +37,7 @@ pub enum Command {
     /// Run a script or any command, and record the memory of each Python under it
     #[command(after_help = "Examples:
   whyoom run train.py --batch-size 32
+  whyoom run --with offload posters.py
   whyoom run --steps 20 bash train.sh
   whyoom run -o job.whyoom torchrun --nproc-per-node 2 train.py
   srun whyoom run -o job.whyoom train.py")]
@@ -44,6 +47,11 @@ pub enum Command {
   whyoom rehearse --gpu T4 train.py --batch-size 32
   whyoom rehearse --gpu H100 --gpus 8 torchrun --nproc-per-node 8 finetune.py")]
     Rehearse(Rehearse),
+    /// Find a way to make a program fit a GPU, and prove it by rehearsals
+    #[command(after_help = "Examples:
+  whyoom solve --gpu RTX-3070 posters.py --size 1024
+  whyoom solve train.whyoom          the command and the card of a recorded run")]
+    Solve(Solve),
     /// Find the largest batch size, or other number, that fits. Write {batch} for it in COMMAND
     #[command(after_help = "Example:\n  whyoom fit --gpu RTX-4090 train.py --batch-size {batch}")]
     Fit(Fit),
@@ -148,6 +156,8 @@ pub struct Run {
     /// End the program once this many steps are complete
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub steps: Option<u64>,
+    #[command(flatten)]
+    pub remedies: Remedies,
     /// A script, -m MODULE or a command, then its own arguments
     #[arg(
         required = true,
@@ -158,10 +168,17 @@ pub struct Run {
     pub program: Vec<OsString>,
 }
 
+#[derive(Args, Clone, Default)]
+pub struct Remedies {
+    /// Apply a remedy to the unedited program, such as offload or checkpoint. May be repeated
+    #[arg(long, value_name = "REMEDY[=VALUE]")]
+    pub with: Vec<With>,
+}
+
 #[derive(Args, Clone)]
 pub struct Card {
     /// The GPU to imitate, such as T4, RTX-4090 or a name that nvidia-smi prints; see `whyoom gpus`
-    #[arg(long, value_name = "NAME", required_unless_present = "capacity")]
+    #[arg(long, value_name = "NAME")]
     pub gpu: Option<String>,
     /// The memory of each GPU [default: that of the real card]
     #[arg(long, value_name = "SIZE", value_parser = capacity)]
@@ -209,6 +226,8 @@ pub struct Rehearse {
     #[arg(long, value_name = "N|all", value_parser = steps)]
     pub steps: Option<Steps>,
     #[command(flatten)]
+    pub remedies: Remedies,
+    #[command(flatten)]
     pub isolation: Isolation,
     /// The trace to write [default: named after the script, overwriting nothing]
     #[arg(short, long, value_name = "FILE")]
@@ -250,6 +269,23 @@ pub struct Fit {
     /// How much of the GPU's memory to leave free, in percent
     #[arg(long, value_name = "PERCENT", default_value_t = 5, value_parser = clap::value_parser!(u64).range(..100))]
     pub margin: u64,
+    #[command(flatten)]
+    pub rehearsal: Rehearse,
+}
+
+#[derive(Args)]
+pub struct Solve {
+    /// Also try what changes the results: lower precision, LoRA, smaller batches and inputs
+    #[arg(long)]
+    pub lossy: bool,
+    /// How much of the GPU's memory to leave free, in percent
+    #[arg(long, value_name = "PERCENT", default_value_t = 5, value_parser = clap::value_parser!(u64).range(..100))]
+    pub margin: u64,
+    /// Rehearse a trace's command without asking first. Use this only with a trace of your own
+    #[arg(long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub answer: Output,
     #[command(flatten)]
     pub rehearsal: Rehearse,
 }

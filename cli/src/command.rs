@@ -14,7 +14,7 @@ use crate::{
     arguments::{Arguments, Command},
     edits, estimate, files, fit, fix,
     host::Host,
-    pages, rehearse, run,
+    pages, rehearse, run, solve,
     terminal::{Result, print, say},
     trial,
 };
@@ -54,6 +54,7 @@ fn execute(host: &dyn Host, command: Command) -> Result<i64> {
     match command {
         Command::Run(options) => return run::run(host, options),
         Command::Rehearse(options) => return rehearse::rehearse(host, options),
+        Command::Solve(options) => return solve::solve(host, options),
         Command::Fit(options) => return fit::fit(host, options),
         Command::Estimate(options) => return estimate::estimate(host, options),
         Command::Fix(options) => return fix::fix(host, options),
@@ -67,6 +68,9 @@ fn execute(host: &dyn Host, command: Command) -> Result<i64> {
             let find_edits = |_: &Path, run: &mut _| _ = edits::find_safe_ones(host, run);
             let report = report(&files, capacity, output.format(), find_edits)?;
             print(&report.text)?;
+            if output.format() != whyoom_report::Format::Json {
+                report.next_step.iter().try_for_each(|line| print(&format!("\n{line}\n")))?;
+            }
             if report.fails_gate && fail_on.is_some() {
                 return Ok(FAILED_CHECK);
             }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use whyoom_model::digest::{DeviceDigest, Digest, Oom};
 use whyoom_rules::Case;
-use whyoom_trace::{Ending, Fact, OtherPeak, RanOut, Remark, RemarkKind, SourceLine, Trace};
+use whyoom_trace::{Fact, OtherPeak, RanOut, SourceLine};
 
 use crate::{
     host::Host,
@@ -30,9 +30,6 @@ pub fn complete(host: &dyn Host, trial: &Trial, tried: &mut Tried) -> Result<Opt
     say("it ran out of memory. Rehearsing again with no limit, to see all that it needs.");
     let time_limit = TIME_LIMIT + 3 * tried.duration;
     let mut second = without_limit(trial, time_limit).run(host)?;
-    if second.duration >= time_limit {
-        second.traces.iter_mut().for_each(|(_, trace)| mark_out_of_time(trace));
-    }
     let main = second.indexed_main_run()?.filter(|_| second.interruption.is_none());
     let Some((index, run)) = main else { return Ok(None) };
     let same = run.digest.devices.iter().find(|it| it.device == device.device && it.oom.is_none());
@@ -41,11 +38,6 @@ pub fn complete(host: &dyn Host, trial: &Trial, tried: &mut Tried) -> Result<Opt
     if Some(same.firm_peak()) > room {
         let facts = &mut second.traces[index].1.facts;
         facts.push(Fact::RanOut(ran_out(device, oom)));
-        for fact in second.traces.iter_mut().flat_map(|(_, trace)| &mut trace.facts) {
-            if let Fact::Gpu(gpu) = fact {
-                gpu.capacity = device.capacity.unwrap_or(gpu.capacity);
-            }
-        }
         tried.traces = second.traces;
     } else if let Some(bytes) =
         run.digest.whole_demand(same).filter(|&bytes| bytes >= oom.moment.allocated + oom.requested)
@@ -77,13 +69,6 @@ fn without_limit(trial: &Trial, time_limit: Duration) -> Trial {
     second.recording.ends_when_settled = second.recording.steps.is_none();
     second.rules.time_limit = Some(time_limit);
     second
-}
-
-/// The signal that ended the run was whyoom's, and is no news about the program.
-fn mark_out_of_time(trace: &mut Trace) {
-    trace.facts.retain(|fact| !matches!(fact, Fact::End(_)));
-    let remark = Remark { kind: RemarkKind::OutOfTime, ..Remark::default() };
-    trace.facts.extend([Fact::Remark(remark), Fact::End(Ending::Finished.into())]);
 }
 
 fn ran_out(device: &DeviceDigest, oom: &Oom) -> RanOut {

@@ -125,6 +125,11 @@ pub fn temporary_folder() -> Result<PathBuf> {
     folder.map_err(|error| io_problem(&std::env::temp_dir(), &error))
 }
 
+/// The path from the working folder, if it is under that.
+pub fn relative(path: &Path) -> &Path {
+    path.strip_prefix(fs::canonicalize(".").unwrap_or_default()).unwrap_or(path)
+}
+
 fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

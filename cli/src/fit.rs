@@ -11,6 +11,7 @@ use crate::{
     host::Host,
     launch::VirtualGpu,
     program::Program,
+    rounds::{self, Round, Searcher},
     terminal::{Result, print, print_to_stderr, say},
     trial::{Tried, ran_out},
 };
@@ -40,37 +41,12 @@ pub fn fit(host: &dyn Host, Fit { from, multiple_of, margin, rehearsal }: Fit) -
     let gpu = VirtualGpu { capacity: Some(capacity), ..gpu };
     gpu.check(host)?;
     rehearsal.output.iter().try_for_each(|path| files::refuse_other_kind(path, "whyoom", &[]))?;
-    let mut search = Search::new(capacity, from.unwrap_or(FIRST), multiple_of);
-    while let Some(trial) = search.next_trial() {
-        let count = search.runs() + 1;
-        print_to_stderr(&format!(
-            "whyoom: run {count} of at most {MOST_RUNS}, with {}: ",
-            trial.number
-        ));
-        let tried = rehearse(host, &rehearsal, gpu, trial)?;
-        if let Some(signal) = tried.interruption {
-            return Ok(-signal);
-        }
-        let Some(run) = tried.main_run()?.filter(|run| tried.status == 0 || ran_out(run)) else {
-            print_to_stderr(&format!("\n{}", tried.last_words()));
-            return Err(format!(
-                "with {}, the program failed, and not for memory. --from and --multiple-of choose other numbers",
-                trial.number
-            ));
-        };
-        let peak = run
-            .digest
-            .devices
-            .iter()
-            .filter(|one| !one.device.is_host())
-            .map(|one| one.peak_reserved)
-            .max();
-        let peak = Bytes(peak.ok_or("the program put nothing on the GPU")?);
-        print_to_stderr(&match search.add(trial, Rc::new(run)) {
-            Outcome::Fits => format!("it fits, and reserves {peak}.\n"),
-            Outcome::RanOut => "it runs out of memory.\n".into(),
-            Outcome::Measured => format!("it would reserve {peak}.\n"),
-        });
+    let search = Search::new(capacity, from.unwrap_or(FIRST), multiple_of);
+    let mut fitter = Fitter { host, rehearsal: &rehearsal, gpu, search };
+    let interruption = rounds::run(host, &mut fitter)?;
+    let search = fitter.search;
+    if let Some(signal) = interruption.filter(|_| search.best().is_none()) {
+        return Ok(-signal);
     }
     let Some((number, run)) = search.best() else {
         let smallest = search.smallest_failure().unwrap_or(multiple_of);
@@ -97,10 +73,44 @@ pub fn fit(host: &dyn Host, Fit { from, multiple_of, margin, rehearsal }: Fit) -
     Ok(0)
 }
 
-fn rehearse(host: &dyn Host, options: &Rehearse, gpu: VirtualGpu, trial: Trial) -> Result<Tried> {
-    let capacity = if trial.only_measures { Some(UNLIMITED) } else { gpu.capacity };
-    let program = Program::find(host, &with_number(&options.program, trial.number))?;
-    let mut trial = options.trial(VirtualGpu { capacity, ..gpu }, program.command);
-    trial.is_quiet = true;
-    trial.run(host)
+struct Fitter<'a> {
+    host: &'a dyn Host,
+    rehearsal: &'a Rehearse,
+    gpu: VirtualGpu,
+    search: Search,
+}
+
+impl Searcher for Fitter<'_> {
+    type Proposal = Trial;
+    const MOST_ROUNDS: usize = MOST_RUNS;
+
+    fn propose(&mut self) -> Result<Option<Round<Trial>>> {
+        let Some(proposal) = self.search.next_trial() else { return Ok(None) };
+        let capacity = if proposal.only_measures { Some(UNLIMITED) } else { self.gpu.capacity };
+        let program =
+            Program::find(self.host, &with_number(&self.rehearsal.program, proposal.number))?;
+        let trial = self.rehearsal.trial(VirtualGpu { capacity, ..self.gpu }, program.command);
+        Ok(Some(Round { proposal, what: format!("with {}", proposal.number), trial }))
+    }
+
+    fn read(&mut self, trial: Trial, tried: Tried) -> Result<String> {
+        let Some(run) = tried.main_run()?.filter(|run| tried.status == 0 || ran_out(run)) else {
+            if self.search.refuse(trial.number) {
+                return Ok("the program refuses that number".into());
+            }
+            print_to_stderr(&format!("\n{}", tried.last_words()));
+            return Err(format!(
+                "with {}, the program failed, and not for memory. --from and --multiple-of choose other numbers",
+                trial.number
+            ));
+        };
+        let gpus = run.digest.devices.iter().filter(|one| !one.device.is_host());
+        let peak = gpus.map(|one| one.peak_reserved).max();
+        let peak = Bytes(peak.ok_or("the program put nothing on the GPU")?);
+        Ok(match self.search.add(trial, Rc::new(run)) {
+            Outcome::Fits => format!("it fits, and reserves {peak}"),
+            Outcome::RanOut => "it runs out of memory".into(),
+            Outcome::Measured => format!("it would reserve {peak}"),
+        })
+    }
 }

@@ -14,9 +14,12 @@ mod host;
 mod launch;
 mod pages;
 mod program;
+mod recorded_command;
 mod rehearse;
+mod rounds;
 mod run;
 mod run_report;
+mod solve;
 mod terminal;
 mod trial;
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use whyoom_report::sandbox;
-use whyoom_trace::Bytes;
+use whyoom_trace::{Bytes, Trace};
 
 use crate::{
     arguments::{self, Card, Rehearse, Steps},
@@ -23,6 +23,9 @@ use crate::{
 impl Card {
     /// Fails, with the reason, if a rehearsal on this card is not possible here.
     pub fn virtual_gpu(&self, host: &dyn Host) -> Result<VirtualGpu> {
+        if self.gpu.is_none() && self.capacity.is_none() {
+            return Err("name the card, as in --gpu T4; `whyoom gpus` lists them".into());
+        }
         let gpu = VirtualGpu {
             capacity: self.capacity.map(|size| size.0),
             context: self.context.map(|size| size.0),
@@ -38,6 +41,7 @@ impl Rehearse {
         let recording = Recording {
             steps: if let Some(Steps::Count(count)) = self.steps { Some(count) } else { None },
             ends_when_settled: self.steps.is_none(),
+            remedies: self.remedies.with.clone(),
             ..Recording::default()
         };
         let virtual_gpu = Some(VirtualGpu { count: self.gpus, ..gpu });
@@ -74,16 +78,24 @@ pub fn rehearse(host: &dyn Host, options: Rehearse) -> Result<i64> {
             .iter()
             .for_each(|obstacle| say(obstacle));
     } else {
-        let job = job_name(&output, options.output.is_some())
-            .map_err(|error| files::io_problem(&output, &error))?;
-        for (suffix, trace) in &tried.traces {
-            let path = trace_names::with_suffix(&job, suffix);
-            files::write(&path, &trace.to_bytes(), &[])?;
-            paths.push(path);
-        }
+        paths = write_job(&tried.traces, &output, options.output.is_some())?;
     }
     RunReport::new(host, paths, kernel_killed_one).print();
     Ok(tried.status)
+}
+
+/// Saves a rehearsal's traces, and returns their paths.
+pub fn write_job(
+    traces: &[(String, Trace)],
+    wanted: &Path,
+    overwrite: bool,
+) -> Result<Vec<PathBuf>> {
+    let job = job_name(wanted, overwrite).map_err(|error| files::io_problem(wanted, &error))?;
+    let write = |(suffix, trace): &(String, Trace)| {
+        let path = trace_names::with_suffix(&job, suffix);
+        files::write(&path, &trace.to_bytes(), &[]).map(|()| path)
+    };
+    traces.iter().map(write).collect()
 }
 
 /// The name to save the rehearsal's traces under. With `overwrite`, it is `wanted`, and an earlier

@@ -29,7 +29,12 @@ fn record(host: &dyn Host, run: Run, must_return: bool) -> Result<Launched> {
     let output = run.output.unwrap_or_else(|| format!("{name}.whyoom").into());
     files::refuse_other_kind(&output, "whyoom", &[run.program[0].clone().into()])?;
     let capacity = run.capacity.map(|size| size.0);
-    let recording = Recording { capacity, steps: run.steps, ..Recording::default() };
+    let recording = Recording {
+        capacity,
+        steps: run.steps,
+        remedies: run.remedies.with,
+        ..Recording::default()
+    };
     Launch { command, output, overwrite, recording, must_return }.run(host)
 }
 
@@ -41,11 +46,14 @@ pub fn demo(host: &dyn Host, folder: Option<PathBuf>) -> Result<i64> {
     say("recording a small script that leaks, and judging it against a GPU of 8 GiB.");
     let program = vec![OsString::from(&script)];
     let (output, capacity) = (Some(folder.join("demo.whyoom")), Some(whyoom_trace::Bytes(8 << 30)));
-    let Launched { status, traces } =
-        record(host, Run { output, capacity, steps: None, program }, true)?;
+    let Launched { status, traces } = record(
+        host,
+        Run { output, capacity, steps: None, remedies: Default::default(), program },
+        true,
+    )?;
     if status != 0 || traces.is_empty() {
         return Err("the demo script failed; `whyoom doctor` checks this installation".into());
     }
-    print(&format!("\n{}\n", report_on_recording(host, &traces, Format::Text)?))?;
+    print(&format!("\n{}\n", report_on_recording(host, &traces, Format::Text)?.text))?;
     pages::view(host, &traces, Some(folder.join("demo.html")))
 }

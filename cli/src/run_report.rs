@@ -7,7 +7,7 @@ use whyoom_report::Format;
 use whyoom_trace::{End, Ending, Fact, Trace, text::printable};
 
 use crate::{
-    answers::{report, report_on_recording},
+    answers::{Reported, report, report_on_recording},
     files,
     host::Host,
     terminal::{Result, print_to_stderr, say},
@@ -19,6 +19,7 @@ const MOST_NAMED: usize = 4;
 pub struct RunReport {
     traces: Vec<PathBuf>,
     text: String,
+    next_step: Option<String>,
 }
 
 impl RunReport {
@@ -28,14 +29,15 @@ impl RunReport {
         if kernel_killed_one {
             end_as_killed(&traces);
         }
-        let text = text_of(&traces, || report_on_recording(host, &traces, Format::Text));
-        RunReport { traces, text }
+        let (text, next_step) =
+            text_of(&traces, || report_on_recording(host, &traces, Format::Text));
+        RunReport { traces, text, next_step }
     }
 
     /// Makes the text anew, after [`note_exit_status`] has changed a trace.
     pub fn read_again(&mut self) {
-        let read = || report(&self.traces, None, Format::Text, |_, _| {}).map(|it| it.text);
-        self.text = text_of(&self.traces, read);
+        let read = || report(&self.traces, None, Format::Text, |_, _| {});
+        (self.text, self.next_step) = text_of(&self.traces, read);
     }
 
     pub fn print(&self) {
@@ -58,16 +60,20 @@ impl RunReport {
             }
             _ => format!("wrote {0}. See it with `whyoom view {0}`.", names.join(" ")),
         });
+        self.next_step.iter().for_each(|line| print_to_stderr(&format!("{line}\n")));
     }
 }
 
-fn text_of(traces: &[PathBuf], report: impl FnOnce() -> Result<String>) -> String {
+fn text_of(
+    traces: &[PathBuf],
+    report: impl FnOnce() -> Result<Reported>,
+) -> (String, Option<String>) {
     if traces.is_empty() {
-        return String::new();
+        return Default::default();
     }
     match report() {
-        Ok(text) => format!("\n{text}\n"),
-        Err(problem) => format!("whyoom: {}\n", printable(&problem)),
+        Ok(report) => (format!("\n{}\n", report.text), report.next_step),
+        Err(problem) => (format!("whyoom: {}\n", printable(&problem)), None),
     }
 }
 

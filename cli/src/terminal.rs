@@ -22,6 +22,14 @@ pub fn print_to_stderr(text: &str) {
     let _ = std::io::stderr().write_all(text.as_bytes());
 }
 
+/// Asks a question on the terminal. Anything but a yes is an error.
+pub fn confirm(question: &str) -> Result<()> {
+    say(&format!("{question} [y/N]"));
+    let answer = std::io::stdin().lines().next().and_then(|line| line.ok()).unwrap_or_default();
+    let is_yes = ["y", "yes"].contains(&&*answer.trim().to_lowercase());
+    if is_yes { Ok(()) } else { Err("nothing was run".into()) }
+}
+
 pub fn say(message: &str) {
     print_to_stderr(&format!("whyoom: {}\n", text::printable(message)));
 }

@@ -1,4 +1,4 @@
-//! One recorded run in the sandbox. `rehearse`, `fit` and `fix --verify` are made of these.
+//! One recorded run in the sandbox. `rehearse`, `solve`, `fit` and `fix --verify` are made of these.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -28,7 +28,7 @@ const TRACES: &str = "recorded";
 const STEM: &str = "trial";
 const OUTPUT: &str = "output";
 const ERRORS: &str = "errors";
-/// `whyoom._launch.results` writes this one.
+/// `whyoom._launch.results` or `whyoom._survey` writes this one.
 const OBSERVATIONS: &str = "observations";
 /// This many of a failed program's last lines are shown, which is enough for most tracebacks.
 const LAST_LINES: usize = 20;
@@ -58,7 +58,7 @@ pub struct Tried {
     /// The standard output and standard error of a quiet trial.
     pub output: String,
     pub errors: String,
-    /// The program's results, if [`Recording::lists_results`] was set.
+    /// The program's results or its survey, if the [`Recording`] asked for one.
     pub observations: String,
 }
 
@@ -84,7 +84,7 @@ impl Trial {
         let mut variables = request.environment(host).map_err(io::Error::other)?;
         // Compiled modules would be discarded, and would crowd the report's list of written files.
         variables.insert("PYTHONDONTWRITEBYTECODE".into(), "1".into());
-        if self.recording.lists_results {
+        if self.recording.lists_results || self.recording.surveys {
             // The order of a set of strings must be the same in the runs that are compared.
             variables.entry("PYTHONHASHSEED".into()).or_insert("0".into());
         }
@@ -116,13 +116,18 @@ impl Trial {
             text::decode(&fs::read(outbox.join(name)).unwrap_or_default()).replace(&copy, "")
         };
         let mut traces = read_traces(&outbox.join(TRACES));
+        let is_out_of_time = self.rules.time_limit.is_some_and(|limit| started.elapsed() >= limit);
         for (_, trace) in &mut traces {
+            if is_out_of_time {
+                mark_out_of_time(trace);
+            }
+            self.virtual_gpu.iter().for_each(|gpu| restore_capacity(trace, gpu));
             trace.remove_from_paths(&copy);
             trace.facts.push(Fact::Sandbox(sandbox.clone()));
         }
         let is_excused = traces.iter_mut().any(|(_, trace)| excuse_failure_after_short_loop(trace));
         Ok(Tried {
-            status: if is_excused { 0 } else { finished.status.into() },
+            status: if is_excused || is_out_of_time { 0 } else { finished.status.into() },
             interruption: finished.interruption.map(Into::into),
             duration: started.elapsed(),
             sandbox,
@@ -151,6 +156,22 @@ fn excuse_failure_after_short_loop(trace: &mut Trace) -> bool {
     let remark = Remark { kind: RemarkKind::FailedAfterShortLoop, ..Remark::default() };
     trace.facts.push(Fact::Remark(remark));
     true
+}
+
+/// The signal that ended the run was whyoom's, and is no news about the program.
+fn mark_out_of_time(trace: &mut Trace) {
+    trace.facts.retain(|fact| !matches!(fact, Fact::End(_)));
+    let remark = Remark { kind: RemarkKind::OutOfTime, ..Remark::default() };
+    trace.facts.extend([Fact::Remark(remark), Fact::End(Ending::Finished.into())]);
+}
+
+/// A card with no limit may have grown by the time that it was recorded.
+fn restore_capacity(trace: &mut Trace, gpu: &VirtualGpu) {
+    for fact in trace.facts.iter_mut().filter(|_| gpu.is_unlimited) {
+        if let Fact::Gpu(recorded) = fact {
+            recorded.capacity = gpu.capacity();
+        }
+    }
 }
 
 pub fn ran_out(run: &Run) -> bool {

@@ -59,6 +59,16 @@ impl Request {
     }
 
     #[getter]
+    fn surveys(&self) -> bool {
+        self.0.recording.surveys
+    }
+
+    #[getter]
+    fn remedies(&self) -> Vec<(&str, &str)> {
+        self.0.recording.remedies.iter().map(|it| (it.id(), it.value())).collect()
+    }
+
+    #[getter]
     fn preload(&self) -> Option<OsString> {
         self.0.preload.clone()
     }

@@ -42,6 +42,8 @@ pub enum Activity {
     CollectsPredictions = 19,
     /// `nn.MultiheadAttention`, which allocates the attention matrices if `need_weights` is true.
     AttendsWithWeights = 20,
+    /// `--with offload` or `--with stream` brings a weight back to the GPU.
+    FetchesWeights = 21,
 }
 
 use Activity::*;
@@ -83,6 +85,9 @@ const LIBRARY_FRAMES: &[(&str, &str, Activity)] = &[
     ("transformers/trainer_pt_utils.py", "nested_concat", CollectsPredictions),
     ("torch/nn/functional.py", "multi_head_attention_forward", AttendsWithWeights),
     ("torch/utils/checkpoint.py", ANY, Checkpoints),
+    ("whyoom/_remedies/checkpoint.py", "run", Checkpoints),
+    ("whyoom/_remedies/checkpoint.py", "repeat", Checkpoints),
+    ("whyoom/_remedies/paging.py", "upload", FetchesWeights),
     ("deepspeed/runtime/activation_checkpointing/", ANY, Checkpoints),
     ("transformers/modeling_utils.py", "from_pretrained", MovesModel),
     ("transformers/core_model_loading.py", ANY, MovesModel),
@@ -168,7 +173,7 @@ mod tests {
 
     #[test]
     fn every_activity_comes_back_from_its_number() {
-        assert!((0..=20).all(|number| Activity::from_number(number) as u8 == number));
+        assert!((0..=21).all(|number| Activity::from_number(number) as u8 == number));
         assert_eq!(Activity::from_number(200), Other);
     }
 }

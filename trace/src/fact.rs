@@ -6,10 +6,10 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    BlockId, BlockIds, Censor, Code, Coverage, Dataflow, Device, Dtype, Environment, File, Held,
-    HostReading, HostSearch, Label, Membership, ModuleId, Name, OperatorName, OtherPeak, Path,
-    Position, RanOut, Redact, Sandbox, Search, Secret, ShapeId, ShortLoop, SiteId, SourceLine,
-    Tables, TensorKind, Text, TextId, open_enum, records,
+    Applied, Attempt, BlockId, BlockIds, Censor, Code, Coverage, Dataflow, Device, Dtype,
+    Environment, File, Held, HostReading, HostSearch, Label, Membership, ModuleId, Name,
+    OperatorName, OtherPeak, Path, Position, RanOut, Redact, Sandbox, Search, Secret, ShapeId,
+    ShortLoop, SiteId, SourceLine, Tables, TensorKind, Text, TextId, open_enum, records,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -82,11 +82,13 @@ pub enum Fact {
     Demand(OtherPeak),
     /// The peak there would be if cuDNN gave float32 convolutions room to transpose their tensors.
     PeakWithWorkspaces(OtherPeak),
+    Applied(Applied),
+    Attempt(Attempt),
 }
 
 impl Fact {
     /// The number of variants. A reader skips a section with a higher tag.
-    pub const KNOWN: u32 = 47;
+    pub const KNOWN: u32 = 49;
 }
 
 open_enum! {
@@ -429,6 +431,8 @@ impl Redact for Fact {
             Fact::Dataflow(record) => record.redact(censor),
             Fact::Feature(record) => record.redact(censor),
             Fact::ShortLoop(record) => record.redact(censor),
+            Fact::Applied(record) => record.redact(censor),
+            Fact::Attempt(record) => record.redact(censor),
             Fact::RanOut(record) => record.redact(censor),
             Fact::Demand(record) | Fact::PeakWithWorkspaces(record) => record.redact(censor),
             // Tables and digests have text too, which their own types know how to treat.

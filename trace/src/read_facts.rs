@@ -59,6 +59,8 @@ pub(crate) fn entries(fact: &Fact) -> usize {
         Fact::Graph(graph) => graph.groups.len() + graph.inputs_requiring_grad.len(),
         Fact::Tensor(tensor) => tensor.dims.len(),
         Fact::ShortLoop(it) => it.largest.len(),
+        Fact::Applied(it) => it.declined.len(),
+        Fact::Attempt(it) => it.remedies.len() + it.flags.len(),
         Fact::Call(call) => call.inputs.iter().map(|input| 1 + input.dims.len()).sum(),
         Fact::Coverage(it) => it.sites.len() + it.blocks.len(),
         Fact::Broadcast(it) => it.operands.len(),

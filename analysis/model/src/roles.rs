@@ -157,6 +157,7 @@ fn site_role(inputs: Inputs, id: SiteId, feeds_a_model: bool) -> SiteRole {
         _ if context.is_under(Activity::Communicates) && seen_as != Some(Role::Gradients) => {
             Some(Role::Communication)
         }
+        _ if context.is_under(Activity::FetchesWeights) => Some(Role::Parameters),
         Phase::Earlier if context.builds_model() => Some(Role::Parameters),
         Phase::Earlier if context.is_under(Activity::Optimizes) => Some(Role::OptimizerState),
         Phase::Earlier if context.is_under(Activity::CachesKeysAndValues) => Some(Role::KvCache),

@@ -40,6 +40,8 @@ pub struct Search {
     first: u64,
     multiple_of: u64,
     tried: Vec<(u64, Outcome, Rc<Run>)>,
+    /// The numbers that were too small for the program, as 1 is for batch normalisation.
+    refused: Vec<u64>,
 }
 
 fn gpu(run: &Run) -> Option<&DeviceDigest> {
@@ -58,11 +60,20 @@ impl Search {
             first: first.next_multiple_of(multiple_of),
             multiple_of,
             tried: Vec::new(),
+            refused: Vec::new(),
         }
     }
 
-    pub fn runs(&self) -> usize {
-        self.tried.len()
+    fn runs(&self) -> usize {
+        self.tried.len() + self.refused.len()
+    }
+
+    /// For a run that failed, and not for memory. Returns whether the number may only be too small:
+    /// it is 1, or below all that the program has taken.
+    pub fn refuse(&mut self, number: u64) -> bool {
+        let smallest = self.tried.iter().map(|it| it.0).min().unwrap_or(2);
+        self.refused.extend((number < smallest).then_some(number));
+        number < smallest
     }
 
     /// A program that caught an OOM has skipped some work, and does not count as fitting.
@@ -95,8 +106,10 @@ impl Search {
     }
 
     pub fn next_trial(&self) -> Option<Trial> {
+        let refused = self.refused.iter().copied().max().unwrap_or(0);
+        let lowest = (refused + 1).next_multiple_of(self.multiple_of);
         if self.tried.is_empty() {
-            return Some(Trial { number: self.first, only_measures: false });
+            return Some(Trial { number: self.first.max(lowest), only_measures: false });
         }
         let is_last = self.runs() + 1 == MOST_RUNS;
         let parts = if is_last { RETREAT / 2 } else { RETREAT };
@@ -104,11 +117,11 @@ impl Search {
             self.smallest_failure().map_or(LARGEST_BATCH, |failed| failed - failed.div_ceil(parts));
         // The last run has no second chance, so it aims a little low.
         let estimate = self.estimate() - if is_last { self.estimate() / SMALLEST_GAIN } else { 0 };
-        let number = estimate.max(self.multiple_of).min(highest);
+        let number = estimate.max(lowest).min(highest);
         let number = number - number % self.multiple_of;
         let best = self.best().map_or(0, |(number, _)| number);
         let only_measures = best > 0 && self.projected().is_none() && !is_last;
-        (self.runs() < MOST_RUNS && number > best + best / SMALLEST_GAIN)
+        (self.runs() < MOST_RUNS && number >= lowest && number > best + best / SMALLEST_GAIN)
             .then_some(Trial { number, only_measures })
     }
 

@@ -11,6 +11,7 @@ mod lengths;
 mod plan;
 mod precision;
 mod remedy;
+mod run_time;
 mod state;
 
 pub use advisor::{Advice, Advisor, Change, Contexts, Offer, Question};
@@ -19,3 +20,4 @@ pub use each::REMEDIES;
 pub use facts::{Condition, Facts};
 pub use plan::{Plan, Target};
 pub use remedy::{Remedy, Results};
+pub use run_time::With;

@@ -4,7 +4,11 @@ use whyoom_model::digest::Role;
 use whyoom_projection::{Draft, Workload};
 use whyoom_rules::Kind;
 
-use crate::facts::{Condition, Facts};
+use crate::{
+    each::REMEDIES,
+    facts::{Condition, Facts},
+    run_time::RunTime,
+};
 
 pub struct Remedy {
     /// Stable: it is the flag of `whyoom whatif`, and the name in JSON and links.
@@ -30,6 +34,8 @@ pub struct Remedy {
     /// What to do, given the value, in the words of the framework that ran.
     pub words: fn(&Facts, &str) -> String,
     pub estimate: Option<Estimate>,
+    /// How `--with` applies it, if it can.
+    pub run_time: Option<RunTime>,
 }
 
 pub struct Value {
@@ -100,7 +106,12 @@ impl Remedy {
         plan: None,
         words: |_, _| String::new(),
         estimate: None,
+        run_time: None,
     };
+
+    pub fn called(id: &str) -> Option<&'static Remedy> {
+        REMEDIES.into_iter().find(|remedy| remedy.id == id)
+    }
 
     /// Whether What if can be asked about it.
     pub fn has_flag(&self) -> bool {

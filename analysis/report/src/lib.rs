@@ -19,6 +19,7 @@ mod render;
 mod report;
 pub mod sandbox;
 pub mod share;
+pub mod solution;
 pub mod views;
 pub mod whatif;
 mod wording;

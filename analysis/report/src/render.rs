@@ -11,6 +11,7 @@ use crate::{
     document::{Document, Format},
     json, plan, ranks,
     report::Report,
+    solution,
 };
 
 /// What would fit, for a run that does not.
@@ -43,6 +44,8 @@ pub fn render(
     format.render(document, || {
         let mut all = json::report(runs, &reports, comparison.as_ref());
         all["plan"] = plan.as_ref().map(|plan| plan::json(digest, plan)).into();
+        all["with"] = solution::applied_json(digest);
+        all["attempts"] = solution::attempts_json(&digest.attempts);
         all
     })
 }

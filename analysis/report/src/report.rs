@@ -11,7 +11,7 @@ use crate::{
     document::Document,
     ending::{self, Event},
     finding::Finding,
-    memory, now, plan, rehearsal, wording,
+    memory, now, plan, rehearsal, solution, wording,
     words::{self, code, count, number, size},
 };
 
@@ -143,6 +143,7 @@ impl Report {
             true => digest.devices.iter().for_each(|device| now::write(device, out)),
             false => shown.for_each(|(_, device)| memory::write(digest, device, out)),
         }
+        out.0.extend(solution::attempts(digest).0);
         out.heading("What a helper will ask");
         out.labelled(
             self.answers.iter().map(|(question, answer)| (question.as_str(), answer.clone())),
@@ -280,6 +281,7 @@ fn caveats(digest: &Digest) -> Vec<String> {
     });
     rehearsal::caveats(digest)
         .into_iter()
+        .chain(solution::applied(digest))
         .chain(ending::by_signal(digest))
         .chain(origin.map(String::from))
         .chain(digest.omissions.iter().copied().map(omission))

@@ -3,7 +3,7 @@
 mod compare;
 mod verify;
 
-use std::{fs, path::Path};
+use std::fs;
 
 use whyoom_report::{Report, words};
 use whyoom_rules::Kind;
@@ -101,10 +101,6 @@ fn apply(file: &EditedFile) -> Result<()> {
     let permissions = fs::metadata(path).map_err(problem)?.permissions();
     files::write(path, &file.edited, &[])?;
     fs::set_permissions(path, permissions).map_err(problem)?;
-    say(&format!("wrote {}.", relative(path).display()));
+    say(&format!("wrote {}.", files::relative(path).display()));
     Ok(())
-}
-
-fn relative(path: &Path) -> &Path {
-    path.strip_prefix(fs::canonicalize(".").unwrap_or_default()).unwrap_or(path)
 }

@@ -11,13 +11,13 @@ use whyoom_trace::{Bytes, RemarkKind};
 use super::{
     Offer, combine,
     compare::{Results, Unedited},
-    relative,
 };
 use crate::{
     arguments::Fix,
     host::Host,
     launch::{Recording, VirtualGpu},
-    terminal::{Result, print_to_stderr, say},
+    recorded_command,
+    terminal::{Result, confirm, print_to_stderr, say},
     trial::{Trial, Tried, ran_out},
 };
 
@@ -92,22 +92,12 @@ fn confirmed_trial(
     let gpu = options
         .gpu
         .or(rehearsed.map(|it| gpus::recorded_as(&it.gpu, it.capacity).unwrap_or(gpus::GPUS[0])));
-    let script = Path::new(".").join(relative(script)).to_string_lossy().into_owned();
-    let words: Vec<&str> =
-        [&*script].into_iter().chain(environment.arguments.iter().map(|it| &**it)).collect();
-    say(&format!(
-        "the trace's command is: python {}",
-        shlex::try_join(words.clone()).map_err(|it| it.to_string())?
-    ));
+    let words = recorded_command::show(recorded, script)?;
     if !options.yes {
         let place =
             gpu.map_or("on this machine".into(), |gpu| format!("on a virtual {}", gpu.name));
         let sandbox = if options.isolation.no_sandbox { "with no sandbox" } else { "in a sandbox" };
-        say(&format!("run it a few times {place}, {sandbox}, for up to {steps} steps? [y/N]"));
-        let answer = std::io::stdin().lines().next().and_then(|line| line.ok()).unwrap_or_default();
-        if !["y", "yes"].contains(&&*answer.trim().to_lowercase()) {
-            return Err("nothing was run".into());
-        }
+        confirm(&format!("run it a few times {place}, {sandbox}, for up to {steps} steps?"))?;
     }
     let command: Vec<OsString> =
         [host.python()?.into()].into_iter().chain(words.iter().map(Into::into)).collect();

@@ -10,6 +10,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use whyoom_remedies::With;
+
 use super::{folder::SharedFolder, rank, trace_names};
 use crate::{host::Host, terminal::Result};
 
@@ -35,6 +37,10 @@ pub struct Recording {
     pub ends_when_settled: bool,
     /// Seed the program, and list its losses and weights for `whyoom fix --verify`.
     pub lists_results: bool,
+    /// Seed the program, and survey its flags and its work for `whyoom solve`.
+    pub surveys: bool,
+    /// From `--with`. Of two with the same id, the later one counts.
+    pub remedies: Vec<With>,
 }
 
 /// Paths are kept as `OsString`, because serde refuses a `PathBuf` that is not UTF-8.
@@ -64,6 +70,15 @@ pub fn stderr_identity() -> Option<(u64, u64)> {
     return same_file::Handle::stderr().ok().map(|stderr| (stderr.dev(), stderr.ino()));
     #[cfg(not(unix))]
     None
+}
+
+/// PyTorch reads only the first of these variables that is set, and a later setting in it wins.
+fn add_allocator_settings(variables: &mut BTreeMap<OsString, OsString>, settings: &str) {
+    let names = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"].map(OsString::from);
+    let users = names.iter().find_map(|name| variables.get(name).filter(|it| !it.is_empty()));
+    let mut all = users.cloned().unwrap_or_default();
+    all.extend([if all.is_empty() { "" } else { "," }, settings].map(OsString::from));
+    variables.insert(names[0].clone(), all);
 }
 
 impl Request {
@@ -97,7 +112,11 @@ impl Request {
         variables.insert(REQUEST.into(), json.into());
         variables.insert(HOOK_FOLDER.into(), hook);
         variables.insert("PYTHONPATH".into(), python_path);
-        if self.preload.is_some() || self.recording.lists_results {
+        let Recording { lists_results, remedies, .. } = &self.recording;
+        for settings in remedies.iter().filter(|it| it.id() == "allocator").map(With::value) {
+            add_allocator_settings(&mut variables, settings);
+        }
+        if self.preload.is_some() || *lists_results || !remedies.is_empty() {
             variables.insert(SET_UP_EARLY.into(), "1".into());
         }
         Ok(variables)

@@ -35,6 +35,8 @@ class Request:
     steps: int | None
     ends_when_settled: bool
     lists_results: bool
+    surveys: bool
+    remedies: list[tuple[str, str]]
     preload: str | None
     is_sandboxed: bool
     folder: Path

@@ -1,7 +1,7 @@
 //! Every finding with its evidence, and the answers to helpers' usual questions.
 
 use leptos::prelude::*;
-use whyoom_report::{Finding, plan, words};
+use whyoom_report::{Finding, plan, solution, words};
 use whyoom_rules::Severity;
 use whyoom_trace::text::printable;
 
@@ -67,6 +67,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         <div class="columns">
             <div>
                 {plan(&shown)}
+                {attempts(&shown)}
                 {report.findings.iter().enumerate().map(one).collect_view()}
                 {report.findings.is_empty().then(|| note("There are no findings. The Moment view shows what fills the peak."))}
                 {shown.device().filter(|_| is_moment).map(|device| view! {
@@ -87,6 +88,14 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         </div>
     }
     .into_any()
+}
+
+/// What `whyoom solve` tried. Nothing, for a run that it did not make.
+fn attempts(shown: &Shown) -> AnyView {
+    let attempts = Some(solution::attempts(&shown.run.digest)).filter(|it| !it.0.is_empty());
+    attempts
+        .map(|it| view! { <article class="finding" id="attempts">{document(&it)}</article> })
+        .into_any()
 }
 
 /// The changes that would make the run fit. Nothing, for a run that fits.

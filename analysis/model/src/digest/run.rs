@@ -2,8 +2,8 @@
 
 use whyoom_semantics::{Activity, Framework, Frameworks};
 use whyoom_trace::{
-    End, Ending, Environment, Fact, Mark, Membership, Name, Omission, Position, Remark, RemarkKind,
-    Result, SafeEdit, Sandbox, ShortLoop, Tick, records,
+    Applied, Attempt, End, Ending, Environment, Fact, Mark, Membership, Name, Omission, Position,
+    Remark, RemarkKind, Result, SafeEdit, Sandbox, ShortLoop, Tick, records,
 };
 
 use super::{
@@ -24,6 +24,8 @@ const MOST_MARKS: usize = 200;
 const MOST_REMARKS: usize = 400;
 const MOST_SHORT_LOOPS: usize = 16;
 const MOST_EDITS: usize = 32;
+const MOST_REMEDIES: usize = 32;
+const MOST_ATTEMPTS: usize = 16;
 const MOST_INPUTS: usize = 3;
 const MOST_OMISSIONS: usize = 8;
 const MOST_OPTIMIZERS: usize = 4;
@@ -46,6 +48,10 @@ records! {
         pub short_loops: Vec<ShortLoop>,
         pub sandbox: Option<Sandbox>,
         pub safe_edits: Vec<SafeEdit>,
+        /// The remedies that `--with` applied.
+        pub applied: Vec<Applied>,
+        /// What `whyoom solve` tried, if it made this run.
+        pub attempts: Vec<Attempt>,
         pub axes: Axes,
         /// The dimensions of a few sampled inputs of the model.
         pub input_dims: Vec<Vec<u64>>,
@@ -183,6 +189,8 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
         short_loops: facts!(catalog, ShortLoop).take(MOST_SHORT_LOOPS).cloned().collect(),
         sandbox: facts!(catalog, Sandbox).next_back().cloned(),
         safe_edits: facts!(catalog, SafeEdit).take(MOST_EDITS).cloned().collect(),
+        applied: facts!(catalog, Applied).take(MOST_REMEDIES).cloned().collect(),
+        attempts: facts!(catalog, Attempt).take(MOST_ATTEMPTS).cloned().collect(),
         axes,
         input_dims,
         optimizers: facts!(catalog, Optimizer).take(MOST_OPTIMIZERS).cloned().collect(),

@@ -2,6 +2,8 @@ use rustc_hash::FxHashSet;
 
 use super::{batch_size::if_batch_is_guessed, prelude::*};
 
+pub const SEES_SMALLER_BATCHES: &str = "Batch normalisation will see the smaller batches.";
+
 pub const REMEDY: Remedy = Remedy {
     id: "accumulate",
     label: "a smaller batch with gradient accumulation",
@@ -21,12 +23,25 @@ pub const REMEDY: Remedy = Remedy {
     ],
     results: Results::ChangedIf(
         "samples depend on each other, as under batch normalisation or a contrastive loss",
-        how_results_change,
+        |workload, _| how_results_change(workload),
     ),
     shrinks: &[Role::Activations, Role::Inputs, Role::Temporaries],
     plan: Some((Cost::SmallerBatch, &[""])),
     words,
     estimate: by_blocks(0.02, apply),
+    run_time: Some(RunTime {
+        value: "N",
+        parse: |text| whole_number(text, 2, 1 << 20),
+        does: "The Trainer, TRL and Lightning divide their batch by N, and accumulate N times as many",
+        edit: Some(|facts, times| match facts.uses(Lightning) {
+            true => format!(
+                "Divide the DataLoader's `batch_size` by {times}, and multiply the Trainer's `accumulate_grad_batches` by {times}."
+            ),
+            false => format!(
+                "Divide `per_device_train_batch_size` by {times}, and multiply `gradient_accumulation_steps` by {times}."
+            ),
+        }),
+    }),
     ..Remedy::DEFAULT
 };
 
@@ -74,7 +89,7 @@ pub fn normalizes_batch(workload: &Workload) -> bool {
 }
 
 /// Accumulation gives the same gradients only if the loss is a mean of each sample's own.
-fn how_results_change(workload: &Workload, _: &Facts) -> Option<&'static str> {
+pub fn how_results_change(workload: &Workload) -> Option<&'static str> {
     // Values that trained weights led to, and those of them that are sums over the batch.
     let (mut learnt, mut summed) = (FxHashSet::default(), FxHashSet::default());
     let (mut is_mean, mut compares) = (true, false);
@@ -107,7 +122,7 @@ fn how_results_change(workload: &Workload, _: &Facts) -> Option<&'static str> {
         }
     }
     if normalizes_batch(workload) {
-        Some("Batch normalisation will see the smaller batches.")
+        Some(SEES_SMALLER_BATCHES)
     } else if compares {
         Some(
             "The program seems to compare a batch's samples with each other, as a contrastive or ranking loss does, so each will meet fewer others.",

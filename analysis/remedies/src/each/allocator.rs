@@ -26,5 +26,11 @@ pub const REMEDY: Remedy = Remedy {
         draft.allocator = draft.allocator.take().map(|old| Settings::parse(value, old.tie_break));
         Ok(())
     }),
+    run_time: Some(RunTime {
+        value: "SETTINGS",
+        parse: |text| Settings::check(text).map(|()| text.into()),
+        does: "Adds these to `PYTORCH_CUDA_ALLOC_CONF`",
+        edit: None,
+    }),
     ..Remedy::DEFAULT
 };

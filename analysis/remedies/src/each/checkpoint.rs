@@ -37,6 +37,18 @@ pub const REMEDY: Remedy = Remedy {
         facts.pick(if has_switch(facts) { &words } else { &[] }, plain)
     },
     estimate: by_dataflow(0.04, apply),
+    run_time: Some(RunTime {
+        value: "[MODULE,…]",
+        parse: |names| Ok(names.into()),
+        does: "Each block, or each module of these names or classes, keeps only its inputs and is computed again in backward. The Trainer uses its own switch",
+        edit: Some(|facts, _| match facts.uses(Diffusers) {
+            true => "Call `enable_gradient_checkpointing()` on the model that is trained.".into(),
+            false => {
+                (REMEDY.words)(facts, "")
+                    + " Unlike `--with`, that updates any batch normalisation's statistics twice."
+            }
+        }),
+    }),
     ..Remedy::DEFAULT
 };
 

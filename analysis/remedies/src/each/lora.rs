@@ -29,6 +29,12 @@ pub const REMEDY: Remedy = Remedy {
         )
     },
     estimate: by_dataflow(0.05, apply),
+    run_time: Some(RunTime {
+        value: "RANK",
+        parse: |text| whole_number(text, 1, 1 << 16),
+        does: "The Trainer trains only adapters of this rank, through peft",
+        edit: None,
+    }),
     ..Remedy::DEFAULT
 };
 

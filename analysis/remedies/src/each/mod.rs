@@ -22,7 +22,9 @@ pub mod lora;
 pub mod mixed_precision;
 pub mod no_cache;
 pub mod no_layer_outputs;
+pub mod offload;
 pub mod optimizer;
+pub mod pieces;
 pub mod scoped;
 pub mod smaller_cache;
 pub mod smaller_units;
@@ -30,7 +32,7 @@ pub mod weights;
 
 /// Estimates are applied in this order, which is the order in which a program's changes act on each
 /// other: the input, the model's operators, their types, what is saved, and last the training state.
-pub const REMEDIES: [&Remedy; 28] = [
+pub const REMEDIES: [&Remedy; 34] = [
     &input_size::SCALE,
     &input_size::SEQUENCE,
     &input_size::IMAGE,
@@ -60,6 +62,12 @@ pub const REMEDIES: [&Remedy; 28] = [
     &compute_less::REMEDY,
     &no_cache::REMEDY,
     &no_layer_outputs::REMEDY,
+    &offload::MODELS,
+    &offload::BLOCKS,
+    &offload::ACTIVATIONS,
+    &pieces::SPLIT,
+    &pieces::SLICING,
+    &pieces::TILING,
 ];
 
 /// What most remedies' files use.
@@ -70,7 +78,7 @@ mod prelude {
     pub(super) use whyoom_semantics::Framework::*;
     pub(super) use whyoom_trace::{Dtype, Feature, Phase};
 
-    pub(super) use crate::{facts::*, remedy::*};
+    pub(super) use crate::{facts::*, remedy::*, run_time::*};
 
     /// Of an estimate: `Err` says why there is none.
     pub(super) type Applied = Result<(), String>;

@@ -38,6 +38,12 @@ pub const REMEDY: Remedy = Remedy {
         state::replace(draft, name);
         Ok(())
     }),
+    run_time: Some(RunTime {
+        value: "adam8bit",
+        parse: |text| one_of(text, &[&["adam8bit", "adamw8bit"]]),
+        does: "The Trainer uses the 8-bit AdamW of bitsandbytes",
+        edit: None,
+    }),
     ..Remedy::DEFAULT
 };
 

@@ -55,6 +55,12 @@ pub const REMEDY: Remedy = Remedy {
     plan: Some((Cost::Quality, &["bf16", "int8", "nf4"])),
     words,
     estimate: by_dataflow(0.08, apply),
+    run_time: Some(RunTime {
+        value: "TYPE",
+        parse: |text| one_of(text, NAMES),
+        does: "`from_pretrained` loads weights in 16 bits (`bf16`), or quantises them (`int8`, `nf4`)",
+        edit: None,
+    }),
     ..Remedy::DEFAULT
 };
 

@@ -16,6 +16,7 @@ pub use self::cards::gpus;
 use self::remarks::{lines, remarks, subjects};
 pub(crate) use self::{
     command::{command, to_learn_demand},
+    reach::in_brief as reach_in_brief,
     verdict::{ran_out, range},
 };
 use crate::{

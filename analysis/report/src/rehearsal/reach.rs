@@ -34,6 +34,17 @@ pub fn activities(digest: &Digest) -> Vec<&'static str> {
     all.into_iter().filter(|(is_seen, _)| *is_seen).map(|(_, name)| name).collect()
 }
 
+/// The sentences that limit a "fits", each followed by a space. Empty if nothing does.
+pub fn in_brief(digest: &Digest) -> String {
+    let reached = list(activities(digest).into_iter().map(String::from));
+    let sentences = [
+        (!is_whole(digest) && !reached.is_empty()).then(|| format!("The rehearsal covered {reached}, and not every step. ")),
+        digest.failure_after_short_loop().map(|it| format!("It ended with {}, with and without the changes, perhaps only because a loop was cut short. ", code(it))),
+        lines(digest, Shape).map(|at| format!("Made-up values decided a shape at {at}, so a real run may need more. ")),
+    ];
+    sentences.into_iter().flatten().collect()
+}
+
 pub fn paragraphs(digest: &Digest) -> Vec<String> {
     let mut all: Vec<String> = Vec::new();
     for paragraph in digest.short_loops.iter().map(|it| short_loop(digest, it)) {

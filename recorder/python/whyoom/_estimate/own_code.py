@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from whyoom._estimate.measure import refuse
-from whyoom._virtual.patching import replace
+from whyoom._patching import replace
 
 OWN_CODE = "it comes with code of its own. If you trust that, add --trust-remote-code"
 _FOLDERS = ("transformers_modules", "diffusers_modules", "models--", "kernels--")

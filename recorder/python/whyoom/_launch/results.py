@@ -16,14 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from whyoom._import_hook import when_imported
-from whyoom._virtual import patching
+from whyoom._patching import replace
 
 _SAMPLED_VALUES = 32
 """A tensor is compared by about this many of its values, and by its mean."""
 _numbers = itertools.count(1)
 
 
-def before_torch() -> None:
+def seed() -> None:
+    """Runs that are compared must draw the same data."""
     random.seed(0)
     when_imported("numpy.random")(lambda module: module.seed(0))
 
@@ -31,15 +32,14 @@ def before_torch() -> None:
 def after_torch(folder: Path, is_virtual: bool) -> None:
     import torch
 
-    torch.manual_seed(0)
     observer = _Observer(folder / "observations", is_virtual)
-    patching.replace(torch.autograd, "backward", observer.backward)
-    patching.replace(torch, "save", observer.save)
-    patching.replace(torch.Tensor, "numpy", observer.export)
-    patching.replace(logging.Logger, "callHandlers", observer.log)
+    replace(torch.autograd, "backward", observer.backward)
+    replace(torch, "save", observer.save)
+    replace(torch.Tensor, "numpy", observer.export)
+    replace(logging.Logger, "callHandlers", observer.log)
     # A copy of a module, such as a moving average, is made without `__init__`.
     for method in ("__init__", "__setstate__"):
-        patching.replace(torch.nn.Module, method, observer.make_module)
+        replace(torch.nn.Module, method, observer.make_module)
 
 
 class _Observer:

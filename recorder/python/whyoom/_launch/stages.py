@@ -25,15 +25,19 @@ otherwise seem to be ranks themselves."""
 
 
 def before_torch(request: Request) -> None:
-    """The first half of setting up a rehearsal, or a rerun for `whyoom fix --verify`."""
+    """The first half of setting up a rehearsal, remedies, or a rerun that is to be compared."""
     if request.preload is not None:
         from whyoom._virtual import start
 
         start.before_torch(request.preload, request.is_sandboxed)
-    if request.lists_results:
+    if request.lists_results or request.surveys:
         from whyoom._launch import results
 
-        results.before_torch()
+        results.seed()
+    if request.surveys:
+        from whyoom._survey import options
+
+        options.install()
 
 
 def after_torch(request: Request) -> None:
@@ -42,10 +46,31 @@ def after_torch(request: Request) -> None:
         from whyoom._virtual import start
 
         start.after_torch(request.ends_when_settled)
+    if request.lists_results or request.surveys:
+        sys.modules["torch"].manual_seed(0)
     if request.lists_results:
         from whyoom._launch import results
 
         results.after_torch(request.folder, is_virtual=request.preload is not None)
+    if request.surveys:
+        from whyoom._survey import start as survey
+
+        survey.install(request.folder)
+    if request.remedies:
+        _apply_remedies(dict(request.remedies), is_virtual=request.preload is not None)
+
+
+def _apply_remedies(remedies: dict[str, str], is_virtual: bool) -> None:
+    from whyoom._record.session import Session
+    from whyoom._remedies import moving, notes, start
+
+    start.install(remedies, has_values=not is_virtual)
+    if is_virtual:
+        from whyoom._virtual import weights
+
+        moving.before_download.append(weights.note_on_gpu)
+    if session := Session.current:
+        session.before_stopping.append(lambda _: notes.tell(remedies))
 
 
 def start_recording(request: Request) -> None:

@@ -42,8 +42,8 @@ class Session:
             )
         self.path: Path = path
         self._capacity, self._steps, self._ends_when_settled = capacity, steps, ends_when_settled
-        self.before_stopping: Callable[[bool], None] = lambda is_early: None
-        """A rehearsal sets this. It is told whether whyoom itself is ending the program."""
+        self.before_stopping: list[Callable[[bool], None]] = []
+        """Each is told whether whyoom itself is ending the program."""
         self._is_worker = self._is_ready = self._sees_cuda = False
         try:
             self._start(from_the_start)
@@ -112,7 +112,8 @@ class Session:
         if Session.current is not self:
             return
         try:
-            self.before_stopping(is_early)
+            for callback in self.before_stopping:
+                callback(is_early)
             self._backend.finish()
         finally:
             self.probe.error = error

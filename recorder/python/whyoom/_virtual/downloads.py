@@ -19,7 +19,7 @@ from urllib.request import Request, urlopen
 
 from whyoom._import_hook import when_imported
 from whyoom._virtual import remarks
-from whyoom._virtual.patching import replace
+from whyoom._patching import replace
 
 SMALLEST_SPARSE = 8 << 20
 """A smaller file is downloaded whole."""

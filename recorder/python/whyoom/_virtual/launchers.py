@@ -7,7 +7,7 @@ from typing import Any
 
 from whyoom import _native
 from whyoom._import_hook import when_imported
-from whyoom._virtual.patching import changing, replace
+from whyoom._patching import changing, replace
 
 
 def leave_unless_first() -> None:

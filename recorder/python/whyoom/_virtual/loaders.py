@@ -24,7 +24,7 @@ from whyoom import _native
 from whyoom._record.facts import add_fact
 from whyoom._virtual import remarks
 from whyoom._virtual.batches import MOST_KEPT, Batches, unshared
-from whyoom._virtual.patching import replace
+from whyoom._patching import replace
 
 LOOK_SECONDS = 10
 QUICK_LOOK_SECONDS = 2

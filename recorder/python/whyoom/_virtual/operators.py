@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 
 from whyoom import _native
-from whyoom._virtual import collectives, patching, weights, workspaces
+from whyoom._patching import replace
+from whyoom._virtual import collectives, weights, workspaces
 from whyoom._virtual.call import Call
 from whyoom._virtual.noise import gives_noise
-from whyoom._virtual.schemas import schema_of
+from whyoom._virtual.schemas import Schema, schema_of
 
 _C: Any = torch._C
 _NAME = "CustomRNGKeyId"
@@ -45,6 +46,9 @@ _READS_INSIDE = {"index", "_index_put_impl_", "masked_select", "isin"}
 _registered: set[str] = set()
 """The operators that have a kernel at the spare key."""
 
+watchers: list[Callable[[Schema, tuple[Any, ...]], None]] = []
+"""Each sees every intercepted operator, with its arguments, before it runs."""
+
 Result = TypeVar("Result")
 Interception = tuple[Callable[[], Any], Callable[[], Any] | None, Callable[[Any], None] | None]
 
@@ -54,6 +58,8 @@ def _intercept(op: Any, keys: Any, /, *arguments: Any, **keywords: Any) -> Inter
     result."""
     kernel, arguments = _kernel(keys, op, arguments, keywords)
     schema = schema_of(op)
+    for watcher in watchers:
+        _on_host(watcher, schema, arguments)
     if schema.name in workspaces.CONVOLUTIONS:
         return kernel, _skip_this_key, partial(workspaces.note, schema.name, arguments)
     guard = None if schema.name in _READS_INSIDE else _skip_this_key
@@ -196,7 +202,7 @@ def install() -> None:
     for name in _C._dispatch_get_all_op_names():
         _register(_library(name.partition("::")[0]), name)
     _library("_").m.fallback(_NAME, _interceptor(_intercept_any), True)
-    patching.replace(torch.library.Library, "impl", _add_kernel)
+    replace(torch.library.Library, "impl", _add_kernel)
     _switch(True)
     threading.setprofile(_enter_thread)
     os.register_at_fork(after_in_child=partial(_switch, False))

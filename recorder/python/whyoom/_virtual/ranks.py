@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlparse
 import torch
 
 from whyoom._virtual import remarks
-from whyoom._virtual.patching import changing, replace
+from whyoom._patching import changing, replace
 
 
 def _without_gloo(backend: Any) -> Any:

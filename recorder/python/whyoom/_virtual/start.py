@@ -54,7 +54,7 @@ def after_torch(ends_when_settled: bool) -> None:
             remarks.tell("Limited")
 
     if session := Session.current:  # A launcher such as torchrun is not recorded.
-        session.before_stopping = before_stopping
+        session.before_stopping.append(before_stopping)
         remarks.tell("Began")
         operators.install()
         weights.install()

@@ -8,7 +8,7 @@ from urllib.parse import urlparse
 
 from whyoom._import_hook import when_imported
 from whyoom._virtual import remarks
-from whyoom._virtual.patching import changing, replace
+from whyoom._patching import changing, replace
 
 _SWITCHES = {
     "WANDB_MODE": "disabled",

@@ -6,7 +6,7 @@ from typing import Any
 
 from whyoom._import_hook import when_imported
 from whyoom._virtual import remarks
-from whyoom._virtual.patching import replace
+from whyoom._patching import replace
 
 
 def install(take_epoch_is_ending: Callable[[], bool]) -> None:

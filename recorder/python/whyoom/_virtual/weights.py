@@ -15,7 +15,8 @@ from torch import Tensor
 
 from whyoom import _native
 from whyoom._import_hook import when_imported
-from whyoom._virtual import patching, remarks, storages, values
+from whyoom._patching import replace
+from whyoom._virtual import remarks, storages, values
 from whyoom._virtual.call import Call
 
 _weights = storages.ByStorage[bool]()
@@ -143,7 +144,7 @@ def _save(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any
 
 
 def install() -> None:
-    patching.replace(torch.serialization, "_save", _save)
-    when_imported("safetensors.torch")(lambda module: patching.replace(module, "save_file", _save))
+    replace(torch.serialization, "_save", _save)
+    when_imported("safetensors.torch")(lambda module: replace(module, "save_file", _save))
     torch.nn.modules.module.register_module_parameter_registration_hook(_register)
-    patching.replace(torch.UntypedStorage, "from_file", _map)
+    replace(torch.UntypedStorage, "from_file", _map)

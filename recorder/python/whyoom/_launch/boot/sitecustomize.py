@@ -43,7 +43,7 @@ def _run_stage(name: str) -> None:
 
 
 def _set_up_trial(stage: str) -> None:
-    """A rehearsal or a rerun that is only half set up would give a wrong answer, so it exits."""
+    """A rehearsal, a rerun or a remedy that is half set up would give a wrong answer, so it exits."""
     try:
         _run_stage(stage)
     except Exception as error:

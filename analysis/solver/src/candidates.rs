@@ -1,0 +1,415 @@
+//! The changes that suit a rehearsed program, the cheapest first, each with a rough estimate.
+//!
+//! The estimates err on the hopeful side. One that is too hopeful costs a rehearsal, and one that is
+//! too gloomy would have a costlier remedy chosen.
+
+use whyoom_remedies::{With, each::allocator};
+use whyoom_semantics::Framework::{Diffusers, Peft, Trainer, Transformers};
+
+use crate::{
+    change::{Change, Effect, Effect::*, Way},
+    comparison::FEWER_SAMPLES,
+    flags::{Form, Hint, ProgramOption, Setting, Value},
+    peak::Peak,
+    seen::Seen,
+};
+
+const OTHER_RANDOM_NUMBERS: &str =
+    "Samples get other random numbers, as they would with another seed.";
+const OTHER_AVERAGE: &str =
+    "An evaluation's loss that is averaged batch by batch may differ slightly.";
+const STATISTICS_TWICE: &str =
+    "Batch normalisation will update its running statistics twice in each step.";
+const LOWER_PRECISION: &str = "It computes with less precision.";
+const COARSER_WEIGHTS: &str = "The weights have less precision.";
+const COARSER_STATE: &str = "The optimizer's state has less precision.";
+const ADAPTERS_ONLY: &str = "Only adapters are trained, and saved.";
+const TILES: &str = "The image is made in tiles, whose colours may differ slightly.";
+const SMALLER_INPUT: &str = "The input is smaller.";
+
+const BATCH: Hint = Hint {
+    name: r"batch|(^|_)(bs|bsz|mbs)($|_)|chunk_size",
+    help: Some(r"batch[ -]size"),
+    unless: r"accum|total|global|effective|batches|norm",
+};
+const ACCUMULATION: Hint = Hint {
+    name: r"accum|(^|_)(gas|acc_steps|grad_acc|update_freq|iter_size)($|_)",
+    help: Some("accumulat"),
+    unless: r"eval|batch_size",
+};
+const EVALUATION: &str = r"(^|_)(eval|val|valid|validation|test)";
+const INPUT_SIZE: Hint = Hint {
+    name: r"resolution|imgsz|(img|image|input|crop|block|tile)_?size|^size$|height|width|seq_?len|max_length|ctx|context|frames",
+    help: None,
+    unless: "batch|hidden|model",
+};
+/// For a switch: the remedy that it may stand for, and how its name or help would say so.
+const SWITCHES: [(&str, &str, Option<&str>); 10] = [
+    ("fused-attention", "flash|sdpa|xformers|efficient_att", None),
+    ("slicing", "slicing", None),
+    ("offload", "offload|low_?vram|med_?vram|save_memory|low_?mem$", None),
+    (
+        "checkpoint",
+        "(grad|act).*(checkpoint|ckpt)|checkpointing|recompute",
+        Some("(gradient|activation) checkpointing"),
+    ),
+    ("save-on-host", "activation.*offload|offload.*activation", None),
+    ("tiling", "tiling|tiled", None),
+    ("mixed-precision", "(^|_)(amp|half|fp16|bf16|mixed_precision)$", None),
+    ("optimizer", "8bit_adam|adam_?8bit", None),
+    ("lora", "use_(peft|lora)", None),
+    ("weights", "(load_in|use)_[48]bit$", None),
+];
+/// No piece of a prompt is shorter than this, since each is one more call of the model.
+const SHORTEST_PREFILL: u64 = 256;
+const MOST_PIECES: u64 = 64;
+
+pub struct Candidate {
+    pub change: Change,
+    pub estimate: Box<dyn Fn(Peak) -> Peak>,
+}
+
+struct Lister<'a> {
+    seen: &'a Seen,
+    /// Those that are applied already.
+    changes: &'a [Change],
+    /// The peak that would fit.
+    target: u64,
+    found: Vec<Candidate>,
+}
+
+/// Among those with the same effect on results, the program's own flags come first.
+pub fn list(seen: &Seen, changes: &[Change], target: u64) -> Vec<Candidate> {
+    let mut lister = Lister { seen, changes, target, found: Vec::new() };
+    lister.add_settings();
+    lister.add_smaller_batches();
+    lister.add_pieces();
+    lister.add_slower_ones();
+    lister.add_lossy_ones();
+    let mut found = lister.found;
+    found.sort_by_key(|it| (rank(it.change.effect), it.change.settings().is_empty()));
+    found
+}
+
+fn rank(effect: Effect) -> u8 {
+    u8::from(effect != Same) + u8::from(effect.is_lossy())
+}
+
+/// For a run whose tensors would fit.
+pub fn for_fragmentation(seen: &Seen) -> Option<Change> {
+    let way = Way::With(With::new("allocator", allocator::EXPANDABLE).ok()?);
+    (!seen.traits.expands_segments).then_some(Change { remedy: "allocator", way, effect: Same })
+}
+
+impl Lister<'_> {
+    fn add(
+        &mut self,
+        remedy: &'static str,
+        way: Way,
+        effect: Effect,
+        estimate: impl Fn(Peak) -> Peak + 'static,
+    ) {
+        let change = Change { remedy, way, effect };
+        if !self.changes.iter().any(|it| it.way == change.way) {
+            self.found.push(Candidate { change, estimate: Box::new(estimate) });
+        }
+    }
+
+    fn add_with(
+        &mut self,
+        remedy: &'static str,
+        value: impl ToString,
+        effect: Effect,
+        estimate: impl Fn(Peak) -> Peak + 'static,
+    ) {
+        if let Ok(with) = With::new(remedy, &value.to_string()) {
+            self.add(remedy, Way::With(with), effect, estimate);
+        }
+    }
+
+    /// The program's own switches that may stand for a remedy.
+    fn add_switches(
+        &mut self,
+        remedy: &'static str,
+        effect: Effect,
+        estimate: impl Fn(Peak) -> Peak + Copy + 'static,
+    ) {
+        let Some(&(_, name, help)) = SWITCHES.iter().find(|it| it.0 == remedy) else { return };
+        let unless = match (remedy, self.seen.traits.has_bfloat16) {
+            ("offload", _) => "(^|_)(no|disable)_|activation|optimizer",
+            (_, true) => "(^|_)(no|disable)_|save|resume|eval",
+            (_, false) => "(^|_)(no|disable)_|save|resume|eval|bf16",
+        };
+        let half = if self.seen.traits.has_bfloat16 { "bf16" } else { "fp16" };
+        for option in (Hint { name, help, unless }).find(&self.seen.survey.options) {
+            let is_unset = option.value.is_none() || option.value == Some(Value::Text("no".into()));
+            let as_dtype =
+                (is_unset && option.name_matches("^mixed_precision$")).then(|| option.set_to(half));
+            if let Some(setting) = option.switched_on().or(as_dtype) {
+                self.add(remedy, Way::Flags(vec![setting]), effect, estimate);
+            }
+        }
+    }
+
+    fn add_both(
+        &mut self,
+        remedy: &'static str,
+        effect: Effect,
+        estimate: impl Fn(Peak) -> Peak + Copy + 'static,
+    ) {
+        self.add_switches(remedy, effect, estimate);
+        self.add_with(remedy, "", effect, estimate);
+    }
+
+    /// The number that a remedy has been given already.
+    fn number_of(&self, remedy: &str) -> Option<u64> {
+        self.changes
+            .iter()
+            .filter(|it| it.remedy == remedy)
+            .find_map(|it| it.with()?.value().parse().ok())
+    }
+
+    /// The first of the factors with which the estimate fits, or else the last.
+    fn factor(
+        &self,
+        factors: impl Iterator<Item = u64>,
+        estimate: impl Fn(Peak, u64) -> Peak,
+    ) -> Option<u64> {
+        let factors: Vec<u64> = factors.collect();
+        let fits = |&&factor: &&u64| estimate(self.seen.peak, factor).total() <= self.target;
+        factors.iter().find(fits).or(factors.last()).copied()
+    }
+
+    fn add_settings(&mut self) {
+        /// Attention has about this many matrices at once, and a model saves those of as many layers.
+        const MATRICES: u64 = 3;
+        const LAYERS: u64 = 24;
+        let scores = self.seen.survey.scores;
+        if scores > 0 {
+            self.add_both("fused-attention", Same, move |peak| {
+                peak.without((LAYERS * scores).min(peak.activations / 4 * 3), MATRICES * scores)
+            });
+        }
+    }
+
+    /// Those whose value shows in the shape of a model's input.
+    fn batch_flags(&self, is_for_evaluation: bool) -> Vec<(ProgramOption, u64)> {
+        let (survey, trains) = (&self.seen.survey, self.seen.traits.trains);
+        let flags = BATCH.find(&survey.options).into_iter();
+        let flags = flags.filter(|it| !trains || it.name_matches(EVALUATION) == is_for_evaluation);
+        let mut found: Vec<_> = flags
+            .filter_map(|it| Some((it.clone(), it.number().filter(|&size| size > 1)?)))
+            .collect();
+        found.retain(|(_, batch)| {
+            survey.input_sizes.iter().any(|&size| size > 0 && size % batch == 0)
+        });
+        found.sort_by_key(|(it, batch)| {
+            (!survey.input_sizes.contains(batch), !it.name_matches("micro|device"))
+        });
+        found
+    }
+
+    fn add_smaller_batches(&mut self) {
+        let (survey, traits) = (&self.seen.survey, &self.seen.traits);
+        let effect = match traits.mixes_samples.filter(|_| traits.trains || survey.normalizes_batch)
+        {
+            Some(how) => Changed(how),
+            None if survey.draws => Equivalent(OTHER_RANDOM_NUMBERS),
+            None => Same,
+        };
+        let divisors = |batch: u64| (2..=batch.min(1 << 16)).filter(move |it| batch % it == 0);
+        if !traits.trains || traits.is_worst_in_evaluation {
+            let (remedy, effect) = if traits.trains {
+                ("evaluation-batch", Equivalent(OTHER_AVERAGE))
+            } else {
+                ("batch-size", effect)
+            };
+            for (flag, batch) in
+                self.batch_flags(true).into_iter().filter(|it| it.0.form != Form::Guessed)
+            {
+                let Some(by) = self.factor(divisors(batch), Peak::with_batch_divided) else {
+                    continue;
+                };
+                self.add(remedy, Way::Flags(vec![flag.set_to(batch / by)]), effect, move |it| {
+                    it.with_batch_divided(by)
+                });
+            }
+            let batch = if traits.trains { survey.evaluation_batch } else { 0 };
+            if let Some(by) = self.factor(divisors(batch), Peak::with_batch_divided) {
+                self.add_with(remedy, batch / by, effect, move |it| it.with_batch_divided(by));
+            }
+        }
+        if !traits.trains {
+            return;
+        }
+        // The gradients are there through all but the first of the smaller batches.
+        let gradients = self.seen.trained_bytes();
+        let accumulated = move |it: Peak, by| Peak {
+            gradients: it.gradients.max(gradients),
+            ..it.with_batch_divided(by)
+        };
+        let counts = ACCUMULATION.find(&survey.options);
+        let count = counts
+            .into_iter()
+            .find(|it| it.number().is_some() || (it.value.is_none() && it.form != Form::Switch));
+        for (flag, batch) in self.batch_flags(false) {
+            let Some(by) = self.factor(divisors(batch), accumulated) else { continue };
+            let smaller = flag.set_to(batch / by);
+            let more =
+                count.map(|it| it.set_to(it.number().unwrap_or(1).max(1).saturating_mul(by)));
+            // With no flag for accumulation, the program may work that out from a total.
+            let has_total =
+                survey.options.iter().any(|it| it.name_matches("(total|global|effective).*batch"));
+            if more.is_some() || has_total {
+                let settings: Vec<Setting> = [smaller.clone()].into_iter().chain(more).collect();
+                self.add("accumulate", Way::Flags(settings), effect, move |it| accumulated(it, by));
+            } else if flag.form != Form::Guessed {
+                self.add(
+                    "batch-size",
+                    Way::Flags(vec![smaller]),
+                    Changed(FEWER_SAMPLES),
+                    move |it| it.with_batch_divided(by),
+                );
+            }
+        }
+        let (earlier, batch) = (self.number_of("accumulate").unwrap_or(1), survey.trainer_batch);
+        if let Some(by) = self.factor(divisors(batch), accumulated) {
+            self.add_with("accumulate", earlier * by, effect, move |it| accumulated(it, by));
+        }
+    }
+
+    fn add_pieces(&mut self) {
+        let (seen, survey) = (self.seen, &self.seen.survey);
+        let doubling =
+            |most: u64| (1..u64::BITS).map(|power| 1 << power).take_while(move |&it| it <= most);
+        // Pieces cost little, and their results must be kept, so twice as many as would just do.
+        let halved = |it: Peak, by: u64| it.with_temporaries_divided(by / 2);
+        if survey.logits > 0 {
+            let logits = survey.logits;
+            self.add_with("chunked-loss", "", Same, move |it| it.without(logits, 2 * logits));
+        }
+        if seen.peak.temporaries <= seen.peak.activations {
+            return;
+        }
+        if survey.autoencoder_rows > 1 {
+            let rows = survey.autoencoder_rows;
+            self.add_both("slicing", Same, move |it| it.with_temporaries_divided(rows));
+        }
+        let tokens = self.number_of("chunked-prefill").unwrap_or(survey.prompt_tokens);
+        if let Some(by) = self.factor(doubling(tokens / SHORTEST_PREFILL), halved) {
+            let size = 1 << (tokens / by).ilog2();
+            self.add_with("chunked-prefill", size, Same, move |it: Peak| {
+                it.with_temporaries_divided(by)
+            });
+        }
+        // A forward pass without gradients has made the temporaries only if there is such a pass.
+        let has_such_calls = !seen.traits.trains || survey.has_calls_without_gradients;
+        let earlier = self.number_of("split").unwrap_or(1);
+        if let Some(by) =
+            self.factor(doubling(MOST_PIECES / earlier), halved).filter(|_| has_such_calls)
+        {
+            let has_one_image = survey.autoencoder_rows == 1 && survey.pipeline_calls > 0;
+            self.add_with("split", earlier * by, Same, move |it: Peak| {
+                it.with_temporaries_divided(if has_one_image { 1 } else { by })
+            });
+        }
+    }
+
+    /// Those that cost time in each step.
+    fn add_slower_ones(&mut self) {
+        let (seen, survey, traits) = (self.seen, &self.seen.survey, &self.seen.traits);
+        let (logits, trained) = (survey.logits, seen.trained_bytes());
+        // At the peak, the largest model may be idle. It needs its room at another time.
+        let largest = survey.models.iter().map(|it| it.bytes).max().unwrap_or(0);
+        if seen.peak.weights > largest + largest / 16 {
+            let running = if seen.peak.activations > 0 { largest } else { trained };
+            self.add_both("offload", Same, move |it| Peak {
+                weights: running,
+                floor: largest + it.rest,
+                ..it
+            });
+        }
+        if survey.activation > 0 {
+            let largest = survey.activation;
+            self.add_with("in-place", "", Same, move |it: Peak| it.without(0, largest / 2));
+        }
+        if traits.trains && !traits.checkpoints {
+            let estimate = move |it: Peak| it.with_activations_divided(6, logits);
+            let by_program = if survey.normalizes_batch { Changed(STATISTICS_TWICE) } else { Same };
+            self.add_switches("checkpoint", by_program, estimate);
+            self.add_with("checkpoint", "", Same, estimate);
+        }
+        if survey.prompts > 0 {
+            self.add_with("smaller-cache", "", Same, |it: Peak| Peak { cache: it.cache / 8, ..it });
+        }
+        if traits.trains {
+            self.add_both("save-on-host", Same, move |it: Peak| {
+                it.with_activations_divided(16, logits)
+            });
+        }
+        // A weight that backward needs stays, unless its block is computed again.
+        if (!traits.trains || traits.checkpoints) && !traits.is_quantised {
+            let staying = trained + survey.largest_layer;
+            self.add_with("stream", "", Same, move |it: Peak| Peak {
+                weights: it.weights.min(staying),
+                floor: 0,
+                ..it
+            });
+        }
+    }
+
+    fn add_lossy_ones(&mut self) {
+        let (survey, traits) = (&self.seen.survey, &self.seen.traits);
+        let uses = |framework| traits.frameworks.contains(framework);
+        let (is_pretrained, in_trainer) = (uses(Transformers) || uses(Diffusers), uses(Trainer));
+        if survey.autoencoder_rows > 0 {
+            self.add_both("tiling", Changed(TILES), |it| it.with_temporaries_divided(4));
+        }
+        if traits.has_float32_weights && !traits.trains && is_pretrained {
+            self.add_with("weights", "bf16", Changed(COARSER_WEIGHTS), |it: Peak| Peak {
+                weights: it.weights / 2,
+                floor: it.floor / 2,
+                ..it.with_batch_divided(2)
+            });
+        }
+        if traits.has_float32_weights && !traits.autocasts {
+            let estimate = |it: Peak| it.with_batch_divided(2);
+            self.add_switches("mixed-precision", Changed(LOWER_PRECISION), estimate);
+            if traits.has_bfloat16 || in_trainer || !traits.trains {
+                self.add_with("mixed-precision", "", Changed(LOWER_PRECISION), estimate);
+            }
+        }
+        if traits.trains {
+            let smaller_state = |it: Peak| Peak { optimizer: it.optimizer / 4, ..it };
+            let no_state = |it: Peak| Peak { optimizer: 0, gradients: 0, ..it };
+            self.add_switches("optimizer", Changed(COARSER_STATE), smaller_state);
+            self.add_switches("lora", Changed(ADAPTERS_ONLY), no_state);
+            if in_trainer && !uses(Peft) {
+                self.add_with("optimizer", "adam8bit", Changed(COARSER_STATE), smaller_state);
+                self.add_with("lora", 16, Changed(ADAPTERS_ONLY), no_state);
+            }
+        }
+        if !traits.is_quantised && (!traits.trains || uses(Peft)) {
+            let estimate = |it: Peak| Peak { weights: it.weights / 3, floor: 0, ..it };
+            self.add_switches("weights", Changed(COARSER_WEIGHTS), estimate);
+            if uses(Transformers) && !uses(Diffusers) {
+                self.add_with("weights", "nf4", Changed(COARSER_WEIGHTS), estimate);
+            }
+        }
+        for flag in
+            INPUT_SIZE.find(&survey.options).into_iter().filter(|it| it.form != Form::Guessed)
+        {
+            let shows = |size: &u64| {
+                *size > 1 && survey.input_sizes.iter().any(|&it| it > 4 && size % it == 0)
+            };
+            if let Some(size) = flag.number().filter(shows) {
+                self.add(
+                    "input-scale",
+                    Way::Flags(vec![flag.set_to(size / 2)]),
+                    Changed(SMALLER_INPUT),
+                    |it: Peak| it.with_batch_divided(2),
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! The search of `whyoom solve`. It runs nothing: it proposes a rehearsal, and is told the result.
+//!
+//! ```text
+//! rehearsal → Seen → candidates → Solver::propose → the command rehearses → Solver::read → …
+//! ```
+//!
+//! Rough estimates order the candidates, and only a rehearsal says that one fits.
+
+mod candidates;
+mod change;
+mod comparison;
+mod flags;
+mod peak;
+mod search;
+mod seen;
+mod survey;
+
+pub use change::{Change, Effect, Way};
+pub use flags::{Form, ProgramOption, Setting, Value};
+pub use peak::Peak;
+pub use search::{Attempt, Goal, MOST_REHEARSALS, Proposal, Solver};
+pub use seen::{Progress, Seen, Traits};
+pub use survey::{LossWeight, Model, Survey, Update, Work};

@@ -1,0 +1,152 @@
+//! One rehearsal, reduced to what the search asks of it.
+
+use std::rc::Rc;
+
+use whyoom_model::{
+    digest::{DeviceDigest, Digest, Role},
+    run::Run,
+};
+use whyoom_projection::Baseline;
+use whyoom_remedies::{Facts, each::accumulate};
+use whyoom_rules::Case;
+use whyoom_semantics::Frameworks;
+use whyoom_trace::RemarkKind;
+
+use crate::{peak::Peak, survey::Survey};
+
+/// Sizes are those of the GPU that is shortest of memory.
+#[derive(Clone, Debug, Default)]
+pub struct Seen {
+    /// The most that it allocated.
+    pub allocated: u64,
+    /// The same by parts, without a convolution's workspace, which cuDNN takes only if it is free.
+    pub peak: Peak,
+    /// What the card has for PyTorch.
+    pub room: u64,
+    /// On some GPU, the allocator took more than the card has, or ran out.
+    pub overflowed: bool,
+    pub progress: Progress,
+    /// The most of the host's memory that it used, and what the machine has.
+    pub host: u64,
+    pub host_limit: Option<u64>,
+    pub traits: Traits,
+    pub survey: Survey,
+}
+
+/// How far a rehearsal got.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Progress {
+    /// It left nothing out.
+    #[default]
+    Whole,
+    /// It left out what only repeats. The list has the rows of each DataLoader that was cut short.
+    Shortened(Vec<Option<u64>>),
+    /// It was ended while its memory still grew.
+    Leaking,
+    OutOfTime,
+    /// It ran out of memory, on a card with a limit.
+    RanOut,
+    /// It ended with an error after a loop had been cut short, which may be the rehearsal's fault.
+    FailedAfterShortLoop,
+}
+
+/// What decides the remedies that suit the program.
+#[derive(Clone, Debug, Default)]
+pub struct Traits {
+    pub frameworks: Frameworks,
+    pub trains: bool,
+    pub is_worst_in_evaluation: bool,
+    pub checkpoints: bool,
+    pub has_float32_weights: bool,
+    pub autocasts: bool,
+    pub is_quantised: bool,
+    pub has_bfloat16: bool,
+    pub expands_segments: bool,
+    /// How smaller batches would change its results, if they would.
+    pub mixes_samples: Option<&'static str>,
+}
+
+fn firm_peak(device: &DeviceDigest) -> u64 {
+    let workspaces = device
+        .peak
+        .sites
+        .iter()
+        .filter(|it| it.role == Role::Workspaces && it.place.op.contains("conv"));
+    device
+        .firm_peak()
+        .min(device.peak_allocated.saturating_sub(workspaces.map(|it| it.bytes).sum()))
+}
+
+fn progress(digest: &Digest) -> Progress {
+    use RemarkKind::*;
+    let is_cut =
+        [Settled, Unsettled, Limited, SkippedTokens].into_iter().any(|it| digest.has_remark(it));
+    let stops_early =
+        [Settled, Unsettled, Limited, OutOfTime].into_iter().any(|it| digest.has_remark(it));
+    let findings = whyoom_rules::find(digest, None);
+    let leaks = findings.iter().any(|it| it.kind().is_growth() && it.is_problem());
+    match () {
+        () if digest.devices.iter().any(|it| it.oom.is_some()) => Progress::RanOut,
+        () if leaks && (stops_early || !digest.short_loops.is_empty()) => Progress::Leaking,
+        () if digest.has_remark(OutOfTime) => Progress::OutOfTime,
+        () if digest.has_remark(FailedAfterShortLoop) => Progress::FailedAfterShortLoop,
+        () if is_cut || !digest.short_loops.is_empty() => {
+            Progress::Shortened(digest.short_loops.iter().map(|it| it.rows).collect())
+        }
+        () => Progress::Whole,
+    }
+}
+
+impl Seen {
+    /// `None` if the program put nothing on a GPU.
+    pub fn new(run: &Rc<Run>, survey: Survey) -> Option<Self> {
+        let digest = &run.digest;
+        let room = |device| Case::new(digest, device, None).room().unwrap_or(0);
+        let gpus = || digest.devices.iter().filter(|it| !it.device.is_host());
+        let device = gpus().max_by_key(|it| i128::from(firm_peak(it)) - i128::from(room(it)))?;
+        let facts = Facts::of(digest, device);
+        let workload = || {
+            Baseline::new(&[(run.clone(), None)], Some(device.device)).ok().map(|it| it.workload)
+        };
+        let mixes_samples = match survey.normalizes_batch {
+            true => Some(accumulate::SEES_SMALLER_BATCHES),
+            false => workload().and_then(|it| accumulate::how_results_change(&it)),
+        };
+        Some(Seen {
+            allocated: device.firm_peak(),
+            peak: Peak::of(&device.peak, firm_peak(device)),
+            room: room(device),
+            overflowed: gpus().any(|it| it.oom.is_some() || it.peak_reserved > room(it)),
+            progress: progress(digest),
+            host: digest.host.as_ref().map_or(0, |it| it.peak.used),
+            host_limit: digest.host.as_ref().and_then(|it| it.peak.limit),
+            traits: Traits {
+                frameworks: digest.frameworks,
+                trains: facts.trains(),
+                is_worst_in_evaluation: facts.is_worst_in_evaluation(),
+                checkpoints: digest.program.checkpoints,
+                has_float32_weights: facts.has_float32_weights(),
+                autocasts: digest.program.autocasts,
+                is_quantised: device.peak.parameters.quantised > 0,
+                has_bfloat16: facts.has_bfloat16() == Some(true),
+                expands_segments: digest
+                    .environment
+                    .allocator_settings
+                    .contains("expandable_segments:True"),
+                mixes_samples,
+            },
+            survey,
+        })
+    }
+
+    /// The bytes that its tensors need at once.
+    pub fn need(&self) -> u64 {
+        self.peak.total()
+    }
+
+    /// The bytes of the weights that are trained, which are also those of their gradients.
+    pub(crate) fn trained_bytes(&self) -> u64 {
+        const FLOAT32: u64 = 4;
+        (FLOAT32 * self.survey.updates.first().map_or(0, |it| it.trained)).min(self.peak.weights)
+    }
+}

@@ -1,0 +1,49 @@
+//! The command that a trace records. The trace may be a stranger's, so it is shown before it is run.
+
+use std::path::Path;
+
+use whyoom_model::{facts, run::Run};
+use whyoom_trace::{Device, Origin};
+
+use crate::{
+    files,
+    terminal::{Result, say},
+};
+
+/// Whether the trace has its script and all its arguments. Sharing takes those out.
+pub fn is_known(run: &Run) -> bool {
+    let environment = &run.digest.environment;
+    let is_recorded = matches!(environment.origin, Origin::Hooks | Origin::History);
+    let is_shared = facts!(run.stages.catalog, Activities).next().is_some();
+    let is_file = !environment.script.is_empty() && !environment.script.starts_with('-');
+    is_recorded && !is_shared && is_file && !environment.script.contains("ipykernel")
+}
+
+/// Whether `whyoom solve FILE` has anything to do for this run.
+pub fn is_worth_solving(run: &Run) -> bool {
+    let mut gpus = run.digest.devices.iter().filter(|it| matches!(it.device, Device::Cuda(_)));
+    let is_alone = run.digest.membership.as_ref().is_none_or(|it| it.world_size <= Some(1));
+    is_known(run) && is_alone && run.digest.attempts.is_empty() && gpus.any(|it| it.ran_out())
+}
+
+/// Prints the command, and returns its words after `python`. `script` is the recorded one, here.
+pub fn show(run: &Run, script: &Path) -> Result<Vec<String>> {
+    let script = Path::new(".").join(files::relative(script)).to_string_lossy().into_owned();
+    let arguments = run.digest.environment.arguments.iter().map(|it| it.to_string());
+    let words: Vec<String> = [script].into_iter().chain(arguments).collect();
+    say(&format!("the trace's command is: python {}", quoted(&words)?));
+    Ok(words)
+}
+
+/// As a shell takes them. `name=value` needs no quotes after a command's first word.
+pub fn quoted(words: &[String]) -> Result<String> {
+    let is_plain = |word: &str| {
+        !word.is_empty()
+            && word.chars().all(|it| it.is_ascii_alphanumeric() || "=,:+._/-".contains(it))
+    };
+    let quote = |(index, word): (usize, &String)| match index > 0 && is_plain(word) {
+        true => Ok(word.clone()),
+        false => shlex::try_quote(word).map(Into::into).map_err(|error| error.to_string()),
+    };
+    Ok(words.iter().enumerate().map(quote).collect::<Result<Vec<_>>>()?.join(" "))
+}

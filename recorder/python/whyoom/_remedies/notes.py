@@ -1,0 +1,34 @@
+"""Counts what each remedy did, and why it declined, for the trace."""
+
+from collections import Counter, defaultdict
+
+from whyoom._record.facts import add_fact
+
+_times = Counter[str]()
+_reasons = defaultdict[str, Counter[str]](Counter)
+
+
+class Unsupported(RuntimeError):
+    """The program has done something after which a remedy could only give a wrong result."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(f"whyoom: {message}")
+
+
+class Declined(Exception):
+    """A remedy leaves this call as it is. The text is the reason, and has no name from the program,
+    since it is stored in the trace."""
+
+
+def acted(remedy: str) -> None:
+    _times[remedy] += 1
+
+
+def declined(remedy: str, reason: object) -> None:
+    _reasons[remedy][str(reason)] += 1
+
+
+def tell(remedies: dict[str, str]) -> None:
+    for remedy in remedies:
+        reasons = [reason for reason, _ in _reasons[remedy].most_common(3)]
+        add_fact("Applied", {"remedy": remedy, "times": _times[remedy], "declined": reasons})

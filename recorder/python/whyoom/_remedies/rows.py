@@ -1,0 +1,220 @@
+"""Proves that a call treats each row of its input by itself, so that it can be made in pieces.
+
+The call is traced twice on fake tensors, with two numbers of rows. A dimension whose size differs
+between the traces holds rows. Each operator must then be of a kind that is known not to mix them.
+A "row" is an entry along any one axis: a sample, a frame or a token.
+"""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from whyoom._remedies.notes import Declined
+
+_RESHAPES = {"view", "unsqueeze", "squeeze", "squeeze_", "unsqueeze_"}
+_COPIES = {
+    *("_to_copy", "copy_", "detach", "alias", "t", "transpose", "permute", "expand", "fill_"),
+    *("zero_", "zeros_like", "ones_like", "full_like", "empty_like", "masked_fill", "masked_fill_"),
+    *("gelu", "gelu_", "_prelu_kernel", "hardswish", "hardswish_", "leaky_relu_", "lift_fresh"),
+}
+"""These treat each element by itself, but lack the tag that says so."""
+_FILLS = {"zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty"}
+_ALONG_DIM = {
+    *("_softmax", "_safe_softmax", "_log_softmax", "sum", "mean", "amax", "amin", "max", "min"),
+    *("argmax", "argmin", "var", "std", "var_mean", "logsumexp", "linalg_vector_norm", "cumsum"),
+    *("cat", "slice", "select", "split", "split_with_sizes", "unbind", "flip", "roll", "glu"),
+    *("sort", "topk", "any", "all", "index_select"),
+}
+"""These work along the dimensions that their `dim` names, and keep the others apart."""
+_BY_FIRST_DIM = (
+    *("convolution", "native_group_norm", "upsample_", "_upsample_", "pixel_", "im2col", "col2im"),
+    *("max_pool", "avg_pool", "_adaptive_", "adaptive_", "grid_sampler", "cudnn_grid_sampler"),
+    *("reflection_pad", "replication_pad", "_scaled_dot_product"),
+)
+"""How the names start of those that keep the entries of their first dimension apart."""
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_legit_no_training"}
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+_SIZES = {"size", "stride", "N"}
+"""Arguments that may depend on the number of rows."""
+_MIXES = "it may mix its rows"
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A tensor in a trace."""
+
+    identity: int
+    shape: tuple[int, ...]
+
+
+@dataclass
+class Step:
+    operator: Any
+    name: str
+    arguments: dict[str, Any]
+    results: Any
+
+
+class Trace(TorchDispatchMode):
+    """Lists the operators that run under it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self._identities: dict[int, tuple[Tensor, int]] = {}
+
+    def seen(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        _, identity = self._identities.setdefault(id(value), (value, len(self._identities)))
+        return Seen(identity, tuple(value.shape))
+
+    def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords, name = keywords or {}, op.overloadpacket.__name__
+        if op.namespace == "prim":
+            return op(*arguments, **keywords)
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
+            with self:  # Under inference mode, such an operator arrives whole.
+                return op.decompose(*arguments, **keywords)
+        parameters = op._schema.arguments
+        given = {one.name: one.default_value for one in parameters}
+        given |= {one.name: value for one, value in zip(parameters, arguments, strict=False)}
+        given = tree_map(self.seen, given | keywords)
+        result = op(*arguments, **keywords)
+        if name == "clone":  # Whether a reshape copies may depend on the sizes.
+            self._identities[id(result)] = result, given["self"].identity
+        else:
+            name = "view" if name in ("_unsafe_view", "_reshape_alias") else name
+            self.steps.append(Step(op, name, given, tree_map(self.seen, result)))
+        return result
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Where a tensor has its rows. `[rows * 77, 768]` has them on axis 0, `inner` 77 apart."""
+
+    axis: int
+    inner: int
+
+
+class Proof:
+    def __init__(self, counts: tuple[int, int], inputs: list[Seen], axis: int) -> None:
+        self._counts = counts
+        self.rows = {one.identity: Rows(axis, 1) for one in inputs}
+        self._made: set[int] = set()
+
+    def check(self, first: Trace, second: Trace) -> None:
+        """Raises `Declined` unless the rows stay apart."""
+        if [step.name for step in first.steps] != [step.name for step in second.steps]:
+            raise Declined("what it does depends on the number of rows")
+        for one, other in zip(first.steps, second.steps, strict=True):
+            self._check_step(one, other)
+
+    def _axis(self, one: Seen, other: Seen) -> int | None:
+        if len(one.shape) != len(other.shape):
+            raise Declined(_MIXES)
+        axes = [axis for axis, size in enumerate(one.shape) if size != other.shape[axis]]
+        few, many = self._counts
+        if len(axes) > 1 or any(one.shape[at] * many != other.shape[at] * few for at in axes):
+            raise Declined(_MIXES)
+        return axes[0] if axes else None
+
+    def _check_step(self, step: Step, other: Step) -> None:
+        if torch.Tag.nondeterministic_seeded in step.operator.tags and _draws(step):
+            raise Declined("it draws random numbers")
+        inputs = self._inputs_with_rows(step, other)
+        pairs = zip(tree_leaves(step.results), tree_leaves(other.results), strict=True)
+        results = [(a, self._axis(a, b)) for a, b in pairs if isinstance(a, Seen)]
+        with_rows = [(one, axis) for one, axis in results if axis is not None]
+        self._check_writes(step, [one for one, _ in results])
+        if not with_rows:
+            if inputs and step.name not in _FILLS:
+                raise Declined(_MIXES)
+            return
+        # Kernels return their statistics and workspaces after the main result.
+        if results[0][1] is None or not _keeps_rows_apart(step, inputs):
+            raise Declined(_MIXES)
+        for one, axis in with_rows:
+            self.rows[one.identity] = Rows(axis, self._inner(step, inputs, one, axis))
+
+    def _inputs_with_rows(self, step: Step, other: Step) -> list[tuple[str, Seen, Rows]]:
+        found = []
+        for name, value in step.arguments.items():
+            leaves, others = tree_leaves(value), tree_leaves(other.arguments[name])
+            if len(leaves) != len(others):
+                raise Declined(_MIXES)
+            for one, counterpart in zip(leaves, others, strict=True):
+                if isinstance(one, Seen) and self._axis(one, counterpart) is not None:
+                    if one.identity not in self.rows:
+                        raise Declined(_MIXES)
+                    found.append((name, one, self.rows[one.identity]))
+                elif not isinstance(one, Seen) and one != counterpart and name not in _SIZES:
+                    raise Declined("it computes with the number of rows")
+        return found
+
+    def _check_writes(self, step: Step, results: list[Seen]) -> None:
+        """Each piece would repeat a write to a tensor that was there before the call."""
+        for one in step.operator._schema.arguments:
+            targets = tree_leaves(step.arguments[one.name])
+            is_written = one.alias_info is not None and one.alias_info.is_write
+            if is_written and any(target.identity not in self._made for target in targets):
+                raise Declined("it changes a tensor in place")
+        if not step.operator.is_view or step.arguments["self"].identity in self._made:
+            self._made.update(one.identity for one in results)
+
+    def _inner(self, step: Step, inputs: list[tuple[str, Seen, Rows]], result: Seen, axis: int) -> int:  # fmt: skip
+        size = result.shape[axis] // self._counts[0]
+        if not inputs or step.name in _FILLS:
+            return size
+        inners = {rows.inner for _, _, rows in inputs}
+        if step.name in _RESHAPES:
+            _, source, rows = inputs[0]
+            distance = rows.inner * prod(source.shape[rows.axis + 1 :])
+            inner, rest = divmod(distance, prod(result.shape[axis + 1 :]) or 1)
+            inners = set() if rest or not inner or size % inner else {inner}
+        if len(inners) != 1:
+            raise Declined(_MIXES)
+        return inners.pop()
+
+
+def _draws(step: Step) -> bool:
+    """Attention is tagged as random for its dropout."""
+    return step.arguments.get("dropout_p", 1) != 0
+
+
+def _keeps_rows_apart(step: Step, inputs: list[tuple[str, Seen, Rows]]) -> bool:
+    name, arguments = step.name, step.arguments
+    if name in _FILLS or name == "expand":
+        return True
+    if name in _RESHAPES or name in _COPIES or torch.Tag.pointwise in step.operator.tags:
+        return bool(inputs)
+    axes = {(argument, rows.axis, len(one.shape)) for argument, one, rows in inputs}
+    if not axes:
+        return False
+    if name in _ALONG_DIM:
+        dims = tree_leaves(arguments.get("dim", arguments.get("dims")))
+        if name == "slice" and arguments["start"] in (0, None) and (arguments["end"] or 0) >= 2**62:
+            return arguments["step"] == 1 or all(axis != dims[0] % n for _, axis, n in axes)
+        is_named = bool(dims) and None not in dims and "index" not in {it[0] for it in axes}
+        return is_named and all(axis != dim % rank for _, axis, rank in axes for dim in dims)
+    if name in _BATCH_NORMS:
+        return not arguments.get("training") and all(it[:2] == ("input", 0) for it in axes)
+    if name.startswith(_BY_FIRST_DIM):
+        return all(axis == 0 and argument not in ("weight", "bias") for argument, axis, _ in axes)
+    if name in ("native_layer_norm", "_fused_rms_norm"):
+        return True  # Its `normalized_shape` would differ if it had the rows.
+    if name == "constant_pad_nd":
+        return all(not any(arguments["pad"][2 * (n - 1 - axis) :][:2]) for _, axis, n in axes)
+    if name == "embedding":
+        return all(argument == "indices" for argument, _, _ in axes)
+    if name in _PRODUCTS:
+        left, right = ("batch1", "batch2") if name == "baddbmm" else ("mat1", "mat2")
+        left = "self" if name in ("mm", "bmm") else left
+        summed = {left: 1, right: 2}
+        return all(axis != rank - summed.get(argument, 0) for argument, axis, rank in axes)
+    return False
