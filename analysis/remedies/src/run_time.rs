@@ -20,11 +20,11 @@ pub struct RunTime {
 }
 
 /// For a remedy that takes no value.
-pub(crate) const fn switch(does: &'static str) -> Option<RunTime> {
+pub(crate) const fn switch(does: &'static str) -> RunTime {
     let parse = |text: &str| {
         if text.is_empty() { Ok(String::new()) } else { Err("give it no value".into()) }
     };
-    Some(RunTime { value: "", parse, does, edit: None })
+    RunTime { value: "", parse, does, edit: None }
 }
 
 /// A remedy's id, and its value.

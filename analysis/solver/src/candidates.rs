@@ -3,7 +3,10 @@
 //! The estimates err on the hopeful side. One that is too hopeful costs a rehearsal, and one that is
 //! too gloomy would have a costlier remedy chosen.
 
-use whyoom_remedies::{With, each::allocator};
+use whyoom_remedies::{
+    With,
+    each::{accumulate::SEES_SMALLER_BATCHES, allocator},
+};
 use whyoom_semantics::Framework::{Diffusers, Peft, Trainer, Transformers};
 
 use crate::{
@@ -12,12 +15,14 @@ use crate::{
     flags::{Form, Hint, ProgramOption, Setting, Value},
     peak::Peak,
     seen::Seen,
+    survey::Survey,
 };
 
 const OTHER_RANDOM_NUMBERS: &str =
     "Samples get other random numbers, as they would with another seed.";
 const OTHER_AVERAGE: &str =
     "An evaluation's loss that is averaged batch by batch may differ slightly.";
+const FLOAT16: &str = "It computes in float16, since it fails in bfloat16, which this card lacks.";
 const STATISTICS_TWICE: &str =
     "Batch normalisation will update its running statistics twice in each step.";
 const LOWER_PRECISION: &str = "It computes with less precision.";
@@ -101,6 +106,13 @@ pub fn for_fragmentation(seen: &Seen) -> Option<Change> {
     (!seen.traits.expands_segments).then_some(Change { remedy: "allocator", way, effect: Same })
 }
 
+/// For a program that has failed because its card has no bfloat16.
+pub fn without_bfloat16(survey: &Survey) -> Option<Change> {
+    let switches = Hint { name: "^fp16$", help: None, unless: "^$" }.find(&survey.options);
+    let way = Way::Flags(vec![switches.first()?.switched_on()?]);
+    Some(Change { remedy: "mixed-precision", way, effect: Equivalent(FLOAT16) })
+}
+
 impl Lister<'_> {
     fn add(
         &mut self,
@@ -158,7 +170,9 @@ impl Lister<'_> {
         estimate: impl Fn(Peak) -> Peak + Copy + 'static,
     ) {
         self.add_switches(remedy, effect, estimate);
-        self.add_with(remedy, "", effect, estimate);
+        if !self.changes.iter().any(|it| it.remedy == remedy) {
+            self.add_with(remedy, "", effect, estimate);
+        }
     }
 
     /// The number that a remedy has been given already.
@@ -169,14 +183,16 @@ impl Lister<'_> {
             .find_map(|it| it.with()?.value().parse().ok())
     }
 
-    /// The first of the factors with which the estimate fits, or else the last.
+    /// The first of the factors with which the estimate fits, or else the last. A larger factor
+    /// costs little, so this leaves an eighth of the room for the allocator's gaps.
     fn factor(
         &self,
         factors: impl Iterator<Item = u64>,
         estimate: impl Fn(Peak, u64) -> Peak,
     ) -> Option<u64> {
         let factors: Vec<u64> = factors.collect();
-        let fits = |&&factor: &&u64| estimate(self.seen.peak, factor).total() <= self.target;
+        let fits =
+            |&&factor: &&u64| estimate(self.seen.peak, factor).total() <= self.target / 8 * 7;
         factors.iter().find(fits).or(factors.last()).copied()
     }
 
@@ -211,11 +227,10 @@ impl Lister<'_> {
 
     fn add_smaller_batches(&mut self) {
         let (survey, traits) = (&self.seen.survey, &self.seen.traits);
-        let effect = match traits.mixes_samples.filter(|_| traits.trains || survey.normalizes_batch)
-        {
-            Some(how) => Changed(how),
-            None if survey.draws => Equivalent(OTHER_RANDOM_NUMBERS),
-            None => Same,
+        let effect = match () {
+            () if survey.normalizes_batch => Changed(SEES_SMALLER_BATCHES),
+            () if survey.draws => Equivalent(OTHER_RANDOM_NUMBERS),
+            () => Same,
         };
         let divisors = |batch: u64| (2..=batch.min(1 << 16)).filter(move |it| batch % it == 0);
         if !traits.trains || traits.is_worst_in_evaluation {
@@ -328,10 +343,6 @@ impl Lister<'_> {
                 floor: largest + it.rest,
                 ..it
             });
-        }
-        if survey.activation > 0 {
-            let largest = survey.activation;
-            self.add_with("in-place", "", Same, move |it: Peak| it.without(0, largest / 2));
         }
         if traits.trains && !traits.checkpoints {
             let estimate = move |it: Peak| it.with_activations_divided(6, logits);

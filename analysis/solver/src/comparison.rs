@@ -5,6 +5,7 @@
 
 use crate::{
     change::{Change, Effect},
+    mixing::mixes_samples,
     seen::{Progress, Seen},
     survey::{LossWeight, Update, Work},
 };
@@ -18,6 +19,9 @@ const SAME_NUMBER: f64 = 1.0 / 256.0;
 pub const FEWER_SAMPLES: &str = "Each step of the optimizer sees fewer samples.";
 const OTHER_RATE: &str = "The program then chooses another learning rate.";
 const OTHER_WEIGHTS: &str = "The smaller batches add up to another gradient, since the loss weights their samples or tokens differently.";
+const MIXES_SAMPLES: &str =
+    "The loss relates a batch's samples to each other, and each now meets fewer others.";
+const COMPILED: &str = "The gradients are the same if the loss is a plain mean over the samples, which torch.compile hides.";
 const OTHER_PRECISION: &str = "The weights then have another precision.";
 
 fn is_near(one: f64, other: f64, share: f64) -> bool {
@@ -96,7 +100,8 @@ fn of_switch(before: &Seen, after: &Seen) -> Option<Effect> {
 fn of_training_batch(before: &Seen, after: &Seen) -> Option<Effect> {
     let (one, other) = (&before.survey, &after.survey);
     let (first, second) = (one.updates.first()?, other.updates.first()?);
-    (first.trained == second.trained && second.nodes >= first.nodes).then_some(())?;
+    // A graph that is cut loses half of its nodes or more. With one sample, it may lack a few copies.
+    (first.trained == second.trained && second.nodes >= first.nodes / 4 * 3).then_some(())?;
     if !has_same_samples(&first.work, &second.work) {
         return Some(Effect::Changed(FEWER_SAMPLES));
     }
@@ -113,10 +118,21 @@ fn of_training_batch(before: &Seen, after: &Seen) -> Option<Effect> {
     };
     // A loss's scale depends on the values of the gradients after the first step.
     let is_unknown = |it: &Update| it.weights.contains(&LossWeight::FromValues);
+    let factor = second.backwards / first.backwards.max(1);
+    let is_compiled = one.graph.iter().any(|it| it.result.0.starts_with("CompiledFunction"));
     Some(match () {
+        () if factor > 1 && mixes_samples(&one.graph, &other.graph, factor) => {
+            Effect::Changed(MIXES_SAMPLES)
+        }
         () if !pairs.clone().all(same_rates) => Effect::Changed(OTHER_RATE),
         () if is_unknown(first) || is_unknown(second) => Effect::Changed(OTHER_WEIGHTS),
-        () if pairs.all(|(a, b)| is_unknown(a) || has_same_weights(a, b)) => Effect::Same,
+        () if pairs.all(|(a, b)| is_unknown(a) || has_same_weights(a, b)) => {
+            if is_compiled {
+                Effect::Equivalent(COMPILED)
+            } else {
+                Effect::Same
+            }
+        }
         () => Effect::Changed(OTHER_WEIGHTS),
     })
 }

@@ -10,14 +10,16 @@ mod candidates;
 mod change;
 mod comparison;
 mod flags;
+mod mixing;
 mod peak;
 mod search;
 mod seen;
 mod survey;
 
+pub use candidates::without_bfloat16;
 pub use change::{Change, Effect, Way};
 pub use flags::{Form, ProgramOption, Setting, Value};
 pub use peak::Peak;
 pub use search::{Attempt, Goal, MOST_REHEARSALS, Proposal, Solver};
 pub use seen::{Progress, Seen, Traits};
-pub use survey::{LossWeight, Model, Survey, Update, Work};
+pub use survey::{LossWeight, Model, Node, Survey, Update, Work};

@@ -56,6 +56,8 @@ pub struct Solver {
     current: usize,
     /// The first rehearsal showed a problem that a safe edit of the source mends.
     pub has_safe_edits: bool,
+    /// The first rehearsal failed, and this may let the program run at all.
+    pub first_aid: Option<Change>,
     /// Changes that failed, or did not help.
     rejected: Vec<Change>,
 }
@@ -88,8 +90,14 @@ impl Solver {
             attempts: Vec::new(),
             current: 0,
             has_safe_edits: false,
+            first_aid: None,
             rejected: Vec::new(),
         }
+    }
+
+    /// The first attempt that ran, against which the others are measured.
+    pub fn first(&self) -> Option<&Attempt> {
+        self.attempts.iter().find(|it| it.seen.is_some())
     }
 
     /// The attempt that is the answer so far, if one fits the card that was asked about.
@@ -120,6 +128,9 @@ impl Solver {
     pub fn propose(&self) -> Option<Proposal> {
         let Some(last) = self.attempts.last() else { return Some(Proposal::default()) };
         let count = self.attempts.len();
+        if let Some(change) = self.first_aid.clone().filter(|_| count == 1) {
+            return Some(Proposal { changes: vec![change], ..Proposal::default() });
+        }
         if last.outcome == Outcome::NeedsLimit && count < MOST_REHEARSALS {
             return Some(Proposal { has_limit: true, ..last.proposal.clone() });
         }
@@ -150,7 +161,11 @@ impl Solver {
     }
 
     fn is_open(&self, change: &Change) -> bool {
+        // The Trainer's own flags and `--with accumulate` would change the results alike.
+        let changed = self.attempts.iter().filter(|it| it.outcome == Outcome::ChangesResults);
+        let mut changed = changed.filter_map(|it| it.proposal.changes.last());
         !self.rejected.iter().any(|it| it.is_like(change))
+            && !changed.any(|it| it.remedy == change.remedy && change.with().is_some())
     }
 
     /// The candidates that would save enough to be worth a rehearsal, one for each remedy.
@@ -177,16 +192,16 @@ impl Solver {
         if current.outcome == Outcome::Leaks {
             return None;
         }
-        let for_gaps =
-            candidates::for_fragmentation(seen).filter(|_| current.outcome == Outcome::Fragmented);
-        if let Some(change) = for_gaps.filter(|it| self.is_open(it)) {
-            return Some(change);
+        let for_gaps = candidates::for_fragmentation(seen)
+            .filter(|it| current.outcome == Outcome::Fragmented && self.is_open(it));
+        if for_gaps.is_some() && seen.need() <= self.target(seen) {
+            return for_gaps;
         }
         // Gaps that no setting closes need their room too.
         let target = self.target(seen).min(seen.need() - seen.need() / 16);
         let chosen = mildest(self.candidates(seen, self.goal.is_lossy), seen.peak, target);
         let rank = |it: &Candidate| (it.change.effect.is_lossy(), (it.estimate)(seen.peak).total());
-        chosen.into_iter().min_by_key(rank).map(|it| it.change)
+        chosen.into_iter().min_by_key(rank).map(|it| it.change).or(for_gaps)
     }
 
     /// For an answer: cheaper forms of it that may fit too.
@@ -208,7 +223,7 @@ impl Solver {
         // Streamed weights may stay in what room is left, less some for the allocator's gaps.
         let streams_all =
             proposal.remedies().any(|it| it.id() == "stream" && it.value().is_empty());
-        let kept = format!("{}MiB", slack / 8 * 7 / MIB);
+        let kept = format!("{}MiB", slack / 4 * 3 / MIB);
         if let Ok(with) = With::new("stream", &kept)
             && streams_all
             && slack > seen.room / 8
@@ -293,7 +308,8 @@ impl Solver {
                     || (before.overflowed && !after.overflowed)
             });
         let is_better = match (current.outcome, attempt.outcome) {
-            (_, Fits) | (Leaks, OnlyJustFits | TooLarge | Fragmented) => true,
+            (_, Fits) | (Leaks | Failed, OnlyJustFits | TooLarge | Fragmented) => true,
+            (Failed, Leaks) => true,
             (Fits, _) => false,
             (_, OnlyJustFits | TooLarge | Fragmented | Leaks) => has_gained,
             _ => false,
@@ -305,7 +321,7 @@ impl Solver {
     }
 
     fn judge(&self, proposal: &mut Proposal, seen: &Seen) -> Outcome {
-        let first = self.attempts.first().and_then(|it| it.seen.as_ref()).unwrap_or(seen);
+        let first = self.first().and_then(|it| it.seen.as_ref()).unwrap_or(seen);
         let has_stopped_early =
             matches!(seen.progress, Progress::OutOfTime | Progress::FailedAfterShortLoop);
         if has_stopped_early && seen.progress != first.progress {
@@ -332,7 +348,7 @@ impl Solver {
             () if seen.progress == Progress::Leaking => Outcome::Leaks,
             () if !seen.overflowed && seen.need() + margin <= seen.room => Outcome::Fits,
             () if !seen.overflowed => Outcome::OnlyJustFits,
-            () if seen.need() + margin > seen.room => Outcome::TooLarge,
+            () if seen.need() > seen.room => Outcome::TooLarge,
             () if seen.need() < seen.allocated && !proposal.has_limit => Outcome::NeedsLimit,
             () => Outcome::Fragmented,
         }

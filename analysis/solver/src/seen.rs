@@ -1,13 +1,7 @@
 //! One rehearsal, reduced to what the search asks of it.
 
-use std::rc::Rc;
-
-use whyoom_model::{
-    digest::{DeviceDigest, Digest, Role},
-    run::Run,
-};
-use whyoom_projection::Baseline;
-use whyoom_remedies::{Facts, each::accumulate};
+use whyoom_model::digest::{DeviceDigest, Digest, Role};
+use whyoom_remedies::Facts;
 use whyoom_rules::Case;
 use whyoom_semantics::Frameworks;
 use whyoom_trace::RemarkKind;
@@ -62,8 +56,6 @@ pub struct Traits {
     pub is_quantised: bool,
     pub has_bfloat16: bool,
     pub expands_segments: bool,
-    /// How smaller batches would change its results, if they would.
-    pub mixes_samples: Option<&'static str>,
 }
 
 fn firm_peak(device: &DeviceDigest) -> u64 {
@@ -99,19 +91,11 @@ fn progress(digest: &Digest) -> Progress {
 
 impl Seen {
     /// `None` if the program put nothing on a GPU.
-    pub fn new(run: &Rc<Run>, survey: Survey) -> Option<Self> {
-        let digest = &run.digest;
+    pub fn new(digest: &Digest, survey: Survey) -> Option<Self> {
         let room = |device| Case::new(digest, device, None).room().unwrap_or(0);
         let gpus = || digest.devices.iter().filter(|it| !it.device.is_host());
         let device = gpus().max_by_key(|it| i128::from(firm_peak(it)) - i128::from(room(it)))?;
         let facts = Facts::of(digest, device);
-        let workload = || {
-            Baseline::new(&[(run.clone(), None)], Some(device.device)).ok().map(|it| it.workload)
-        };
-        let mixes_samples = match survey.normalizes_batch {
-            true => Some(accumulate::SEES_SMALLER_BATCHES),
-            false => workload().and_then(|it| accumulate::how_results_change(&it)),
-        };
         Some(Seen {
             allocated: device.firm_peak(),
             peak: Peak::of(&device.peak, firm_peak(device)),
@@ -133,7 +117,6 @@ impl Seen {
                     .environment
                     .allocator_settings
                     .contains("expandable_segments:True"),
-                mixes_samples,
             },
             survey,
         })

@@ -13,6 +13,8 @@ pub struct Survey {
     /// The first few steps of the optimizer, and the number of all.
     pub updates: Vec<Update>,
     pub update_count: u64,
+    /// The distinct nodes of the first graph that backward ran.
+    pub graph: Vec<Node>,
     /// Each module that the program called from outside any other.
     pub models: Vec<Model>,
     /// The bytes of the largest weight.
@@ -22,8 +24,6 @@ pub struct Survey {
     /// The bytes of the largest input of a cross entropy, and of the largest matrix of attention.
     pub logits: u64,
     pub scores: u64,
-    /// The bytes of the largest input of a ReLU or its like, in a call without gradients.
-    pub activation: u64,
     pub has_calls_without_gradients: bool,
     /// It drew random numbers on the GPU after a model's first call.
     pub draws: bool,
@@ -43,7 +43,7 @@ pub struct Survey {
 #[serde(default)]
 pub struct Work {
     /// Calls of a model, and the rows and elements of their first inputs. In an [`Update`], only
-    /// those with gradients count.
+    /// the last call before each backward pass counts.
     pub calls: u64,
     pub rows: u64,
     pub elements: u64,
@@ -72,6 +72,19 @@ pub struct Update {
 pub struct Model {
     pub elements: u64,
     pub bytes: u64,
+}
+
+/// A node's name, and the shape of a tensor that it made.
+pub type NodeResult = (String, Vec<u64>);
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Node {
+    pub result: NodeResult,
+    pub inputs: Vec<NodeResult>,
+    /// Along which it relates entries, as a sort or a softmax does.
+    pub axis: Option<usize>,
+    /// It is one of the last sums and means that make the loss.
+    pub sums_loss: bool,
 }
 
 /// How much one term of a loss counts in the gradient.

@@ -33,6 +33,7 @@ use crate::{
 };
 
 const NOTHING_FITS: i64 = 1;
+const FIRST_WITH_BFLOAT16: (i32, i32) = (8, 0);
 /// A server would never end, so the first rehearsal is stopped after this long.
 const FIRST_TIME_LIMIT: Duration = Duration::from_secs(600);
 /// A later one gets this long, and four times the first one's time, since remedies add work.
@@ -76,7 +77,7 @@ pub fn solve(host: &dyn Host, options: Solve) -> Result<i64> {
         edited: Vec::new(),
     };
     let interruption = rounds::run(host, &mut search)?;
-    if let Some(signal) = interruption.filter(|_| search.rehearsed.is_empty()) {
+    if let Some(signal) = interruption.filter(|_| search.solver.first().is_none()) {
         return Ok(-signal);
     }
     let answer = search.answer(&name, &output, interruption.is_some())?;
@@ -104,7 +105,10 @@ impl Searcher for Search<'_> {
         trial.recording.surveys = true;
         trial.recording.remedies.extend(proposal.remedies().cloned());
         trial.rules.time_limit = Some(
-            self.rehearsed.first().map_or(FIRST_TIME_LIMIT, |it| TIME_LIMIT + 4 * it.duration),
+            self.rehearsed
+                .iter()
+                .find(|it| it.run.is_some())
+                .map_or(FIRST_TIME_LIMIT, |it| TIME_LIMIT + 4 * it.duration),
         );
         let edited = self.edited.iter().filter(|_| proposal.has_edits());
         trial.rules.replaced_files =
@@ -114,28 +118,44 @@ impl Searcher for Search<'_> {
 
     fn read(&mut self, proposal: Proposal, tried: Tried) -> Result<String> {
         let run = tried.main_run()?.filter(|run| tried.status == 0 || ran_out(run)).map(Rc::new);
-        let seen = run.as_ref().and_then(|run| Seen::new(run, survey(&tried)));
-        if self.rehearsed.is_empty() {
-            let Some(run) = run.as_ref().filter(|_| seen.is_some()) else {
-                print_to_stderr(&format!("\n{}", tried.last_words()));
-                return Err(match tried.status {
-                    0 => "the program put nothing on the GPU, so there is nothing to solve".into(),
-                    _ => "the program fails as it is, and not for memory; its last lines are above"
-                        .into(),
-                });
-            };
-            self.edited = safe_edits(self.host, run)
-                .filter(|_| !self.options.isolation.no_sandbox)
-                .unwrap_or_default();
-            self.solver.has_safe_edits = !self.edited.is_empty();
+        let survey = survey(&tried);
+        let lacks_bfloat16 = tried.errors.to_lowercase().contains("bfloat16")
+            && self.task.gpu.model.capability < FIRST_WITH_BFLOAT16;
+        if self.rehearsed.is_empty() && run.is_none() && lacks_bfloat16 {
+            self.solver.first_aid = whyoom_solver::without_bfloat16(&survey);
         }
-        let last_line =
-            tried.errors.lines().rfind(|line| !line.trim().is_empty()).map(String::from);
+        let seen = run.as_ref().and_then(|run| Seen::new(&run.digest, survey));
+        let can_go_on = self.rehearsed.is_empty() && self.solver.first_aid.is_some();
+        match (self.solver.first(), &run, &seen) {
+            (None, Some(run), Some(_)) => {
+                // With no sandbox, a rehearsal cannot be given other sources.
+                let edited =
+                    safe_edits(self.host, run).filter(|_| !self.options.isolation.no_sandbox);
+                self.edited = edited.unwrap_or_default();
+                self.solver.has_safe_edits = !self.edited.is_empty();
+            }
+            (None, ..) if !can_go_on => return Err(cannot_start(&tried)),
+            _ => {}
+        }
+        let last_error = tried
+            .errors
+            .lines()
+            .rfind(|line| line.contains("Error") || line.starts_with("whyoom:"));
+        let last_line = last_error.map(String::from);
         self.rehearsed.push(Rehearsed { traces: tried.traces, run, duration: tried.duration });
         let attempt = self.solver.read(proposal, seen);
         let error = last_line
             .filter(|_| attempt.outcome == AttemptOutcome::Failed && attempt.seen.is_none());
         Ok(solution::progress(attempt, error.as_deref()))
+    }
+}
+
+/// Prints the program's last lines, and returns the error.
+fn cannot_start(tried: &Tried) -> String {
+    print_to_stderr(&format!("\n{}", tried.last_words()));
+    match tried.status {
+        0 => "the program put nothing on the GPU, so there is nothing to solve".into(),
+        _ => "the program fails as it is, and not for memory; its last lines are above".into(),
     }
 }
 
@@ -203,8 +223,9 @@ impl Search<'_> {
 
     /// Writes the first rehearsal's trace, from which `whyoom fix` makes the same edits.
     fn patch(&self, name: &str) -> Result<Patch> {
+        let first = self.rehearsed.iter().find(|it| it.run.is_some()).ok_or("no rehearsal ran")?;
         let wanted = format!("{name}.virtual.whyoom");
-        let trace = first_name(write_job(&self.rehearsed[0].traces, wanted.as_ref(), false)?)?;
+        let trace = first_name(write_job(&first.traces, wanted.as_ref(), false)?)?;
         let diff = self.edited.iter().map(|file| whyoom_trace::text::decode(&file.patch)).collect();
         Ok(Patch { diff, command: format!("whyoom fix {trace} --apply") })
     }

@@ -23,7 +23,7 @@ pub const REMEDY: Remedy = Remedy {
     ],
     results: Results::ChangedIf(
         "samples depend on each other, as under batch normalisation or a contrastive loss",
-        |workload, _| how_results_change(workload),
+        how_results_change,
     ),
     shrinks: &[Role::Activations, Role::Inputs, Role::Temporaries],
     plan: Some((Cost::SmallerBatch, &[""])),
@@ -89,7 +89,7 @@ pub fn normalizes_batch(workload: &Workload) -> bool {
 }
 
 /// Accumulation gives the same gradients only if the loss is a mean of each sample's own.
-pub fn how_results_change(workload: &Workload) -> Option<&'static str> {
+fn how_results_change(workload: &Workload, _: &Facts) -> Option<&'static str> {
     // Values that trained weights led to, and those of them that are sums over the batch.
     let (mut learnt, mut summed) = (FxHashSet::default(), FxHashSet::default());
     let (mut is_mean, mut compares) = (true, false);

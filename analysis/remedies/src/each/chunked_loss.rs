@@ -16,9 +16,9 @@ pub const REMEDY: Remedy = Remedy {
         )
     },
     estimate: by_dataflow(0.04, apply),
-    run_time: switch(
+    run_time: Some(switch(
         "A wide last layer and its `cross_entropy` take an eighth of the tokens at a time",
-    ),
+    )),
     ..Remedy::DEFAULT
 };
 

@@ -26,7 +26,12 @@ pub const REMEDY: Remedy = Remedy {
         .into()
     },
     estimate: by_dataflow(0.06, apply),
-    run_time: Some(RunTime { edit: Some(|_, _| String::new()), ..switch("Attention that would fall back to matrices gets a form or a dtype that a fused kernel takes. A model of transformers is switched from `eager` to `sdpa`").unwrap() }),
+    run_time: Some(RunTime {
+        edit: Some(|_, _| String::new()),
+        ..switch(
+            "Attention that would fall back to matrices gets a form or a dtype that a fused kernel takes. A model of transformers is switched from `eager` to `sdpa`",
+        )
+    }),
     ..Remedy::DEFAULT
 };
 

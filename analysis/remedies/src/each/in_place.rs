@@ -10,7 +10,6 @@ pub const REMEDY: Remedy = Remedy {
         "Give each ReLU, LeakyReLU or ELU `inplace=True`, unless its input is used again.".into()
     },
     estimate: by_dataflow(0.02, apply),
-    run_time: Some(RunTime { edit: Some(|_, _| String::new()), ..switch("Without gradients, an activation overwrites its input where the program does not read that again").unwrap() }),
     ..Remedy::DEFAULT
 };
 

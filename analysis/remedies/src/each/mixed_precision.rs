@@ -28,7 +28,7 @@ pub const REMEDY: Remedy = Remedy {
         precision::propagate(workload, draft, true, false);
         Ok(())
     }),
-    run_time: switch("Models are called under autocast. The Trainer uses its own switch"),
+    run_time: Some(switch("Models are called under autocast. The Trainer uses its own switch")),
     ..Remedy::DEFAULT
 };
 

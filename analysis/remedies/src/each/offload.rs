@@ -14,9 +14,9 @@ pub const MODELS: Remedy = Remedy {
         let plain = "Move each model to the GPU just before its turn, and back with `model.cpu()` after it.";
         facts.pick(if facts.trains() { &[] } else { &words }, plain)
     },
-    run_time: switch(
+    run_time: Some(switch(
         "A model's weights come to the GPU when it is called, and those of the others leave",
-    ),
+    )),
     ..Remedy::DEFAULT
 };
 
@@ -46,11 +46,7 @@ pub const BLOCKS: Remedy = Remedy {
     run_time: Some(RunTime {
         value: "[SIZE]",
         parse: |text| {
-            if text.is_empty() {
-                Ok(String::new())
-            } else {
-                text.parse::<Bytes>().map(|_| text.into())
-            }
+            if text.is_empty() { Ok(String::new()) } else { size(text) }
         },
         does: "Each block's weights come to the GPU for its turn. The first SIZE of the running model stays there",
         edit: None,
@@ -63,6 +59,13 @@ pub const ACTIVATIONS: Remedy = Remedy {
     label: "saved tensors on the host",
     summary: "Keep what backward needs in the host's memory",
     words: |_, _| "Call the model inside `with torch.autograd.graph.save_on_cpu():`.".into(),
-    run_time: switch("What a model saves for backward waits on the host"),
+    run_time: Some(switch("What a model saves for backward waits on the host")),
     ..Remedy::DEFAULT
 };
+
+fn size(text: &str) -> Result<String, String> {
+    match text.parse()? {
+        Bytes(..0x10_0000) => Err("write a size of at least 1MiB, with its unit".into()),
+        _ => Ok(text.into()),
+    }
+}

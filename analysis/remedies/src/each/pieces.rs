@@ -20,7 +20,7 @@ pub const SLICING: Remedy = Remedy {
     words: |_, _| {
         "Call `vae.enable_slicing()`, or for a pipeline, `pipe.vae.enable_slicing()`.".into()
     },
-    run_time: switch("Calls `enable_slicing()` on each autoencoder of diffusers"),
+    run_time: Some(switch("Calls `enable_slicing()` on each autoencoder of diffusers")),
     ..Remedy::DEFAULT
 };
 
@@ -32,6 +32,6 @@ pub const TILING: Remedy = Remedy {
     words: |_, _| {
         "Call `vae.enable_tiling()`, or for a pipeline, `pipe.vae.enable_tiling()`.".into()
     },
-    run_time: switch("Calls `enable_tiling()` on each autoencoder of diffusers"),
+    run_time: Some(switch("Calls `enable_tiling()` on each autoencoder of diffusers")),
     ..Remedy::DEFAULT
 };

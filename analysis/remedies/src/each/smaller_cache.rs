@@ -13,6 +13,6 @@ pub const REMEDY: Remedy = Remedy {
         )];
         facts.pick(&words, "Keep the caches of the layers that are not running on the CPU.")
     },
-    run_time: switch("`generate` keeps its key-value cache on the host"),
+    run_time: Some(switch("`generate` keeps its key-value cache on the host")),
     ..Remedy::DEFAULT
 };

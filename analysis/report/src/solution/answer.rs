@@ -59,7 +59,7 @@ impl Answer<'_> {
 
     /// The first rehearsal and the best one.
     fn seen(&self) -> Option<(&Seen, &Seen)> {
-        self.solver.attempts.first()?.seen.as_ref().zip(self.best().seen.as_ref())
+        self.solver.first()?.seen.as_ref().zip(self.best().seen.as_ref())
     }
 
     fn document(&self) -> Document {
@@ -69,7 +69,7 @@ impl Answer<'_> {
             Some(_) if self.best().proposal.changes.is_empty() => {
                 out.text(format!(
                     "It fits as it is: it needs {}, and the card has {}.",
-                    size(best.need()),
+                    size(best.allocated),
                     size(best.room)
                 ));
             }
@@ -78,6 +78,9 @@ impl Answer<'_> {
         }
         if self.best().outcome == Outcome::OnlyJustFits {
             out.text("That leaves little to spare, so a real card may still run out.");
+        }
+        if self.best().outcome != Outcome::Fits {
+            self.write_offers(&mut out);
         }
         if self.was_interrupted {
             out.text("The search was interrupted, so there may be a better answer.");
@@ -95,13 +98,14 @@ impl Answer<'_> {
     }
 
     fn need(&self, first: &Seen) -> String {
-        let (need, room) = (size(first.need()), size(first.room));
-        match self.solver.attempts[0].outcome {
+        let (need, room) = (size(first.allocated), size(first.room));
+        match self.solver.first().map_or(Outcome::Unknown, |it| it.outcome) {
+            Outcome::Fits => "It fails as it is.".into(),
             Outcome::Leaks => format!("It leaks, and so would fill the card's {room}."),
             Outcome::Fragmented | Outcome::NeedsLimit => format!(
                 "It needs {need}, and the allocator's gaps take the rest of the card's {room}."
             ),
-            _ if first.need() <= first.room => {
+            _ if first.allocated <= first.room => {
                 format!("It needs {need}, which is too near the card's {room}.")
             }
             _ => format!("It needs {need}, and the card has {room}."),
@@ -118,7 +122,7 @@ impl Answer<'_> {
         out.text(format!(
             "{} This was rehearsed, and fits in {}. {results}:",
             self.need(first),
-            size(best.need())
+            size(best.allocated)
         ));
         let edit = self.patch.iter().map(|it| it.command.as_str());
         out.0.push(Part::Code(edit.chain([self.line.as_str()]).collect::<Vec<_>>().join("\n")));
@@ -171,7 +175,7 @@ impl Answer<'_> {
             || self.best().outcome == Outcome::Leaks
         {
             true => String::new(),
-            false => format!(" The nearest needs {}.", size(best.need())),
+            false => format!(" The nearest needs {}.", size(best.allocated)),
         };
         out.text(format!("{} {kinds} fits.{nearest}", self.need(first)));
         attempts::table(&attempts::records(self.solver), out);
@@ -190,12 +194,15 @@ impl Answer<'_> {
             ));
             out.0.push(Part::Code(self.line.clone()));
         }
+    }
+
+    fn write_offers(&self, out: &mut Document) {
         let offer =
             |it: &Change| format!("{}. {}", as_flags(it), it.effect.sentence().unwrap_or_default());
         let offers: Vec<String> =
             self.solver.lossy_changes().iter().take(MOST_OFFERS).map(offer).collect();
         if !offers.is_empty() {
-            out.text("Next, run this again with `--lossy` after `solve`. It then tries changes like these:");
+            out.text("To save more, run this again with `--lossy` after `solve`. It then tries changes like these:");
             out.bullets(offers);
         }
     }
@@ -227,8 +234,8 @@ impl Answer<'_> {
             "with": self.with, "command": self.command,
             "patch": self.patch.as_ref().map(|it| &it.diff),
             "changes": changes(&self.best().proposal.changes),
-            "demand": seen.map(|it| it.0.need()), "room": seen.map(|it| it.0.room),
-            "peak_allocated": seen.map(|it| it.1.need()),
+            "demand": seen.map(|it| it.0.allocated), "room": seen.map(|it| it.0.room),
+            "peak_allocated": seen.map(|it| it.1.allocated),
             "costs": seen.map(|(first, best)| Costs::new(first, best).json()),
             "rehearsals": self.solver.attempts.len(),
             "attempts": attempts::json(&attempts::records(self.solver)),

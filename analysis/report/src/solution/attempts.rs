@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use whyoom_model::digest::Digest;
 use whyoom_solver::{Progress, Proposal, Solver, Way};
-use whyoom_trace::{Attempt, AttemptOutcome as Outcome, text::printable};
+use whyoom_trace::{Attempt, AttemptOutcome as Outcome, Text, text::printable};
 
 use crate::{
     document::Document,
@@ -43,7 +43,7 @@ fn record(proposal: &Proposal) -> Attempt {
 }
 
 fn peak(attempt: &whyoom_solver::Attempt) -> Option<u64> {
-    attempt.seen.as_ref().filter(|it| it.progress != Progress::RanOut).map(|it| it.need())
+    attempt.seen.as_ref().filter(|it| it.progress != Progress::RanOut).map(|it| it.allocated)
 }
 
 /// The facts that the best rehearsal's trace gets.
@@ -59,12 +59,11 @@ pub fn records(solver: &Solver) -> Vec<Attempt> {
 
 /// Such as "with `offload`, `--batch 4` on the T4".
 fn changes(attempt: &Attempt) -> String {
-    let remedies = attempt
-        .remedies
-        .iter()
-        .map(|it| if &**it == "fix" { "the safe edits".into() } else { code(it) });
+    let name = |it: &Text| if &**it == "fix" { "the safe edits".into() } else { code(it) };
+    let flags: Vec<&str> = attempt.flags.iter().take(MOST_CHANGES).map(|it| &**it).collect();
+    let flags = (!flags.is_empty()).then(|| code(&flags.join(" ")));
     let all: Vec<String> =
-        remedies.chain(attempt.flags.iter().map(|it| code(it))).take(MOST_CHANGES).collect();
+        attempt.remedies.iter().take(MOST_CHANGES).map(name).chain(flags).collect();
     let card = if attempt.gpu.is_empty() {
         String::new()
     } else {
@@ -100,9 +99,9 @@ pub fn progress(attempt: &whyoom_solver::Attempt, error: Option<&str>) -> String
 
 pub(super) fn table(attempts: &[Attempt], out: &mut Document) {
     let row = |it: &Attempt| {
-        [changes(it), it.peak.map_or(String::new(), size), outcome(it.outcome).1.into()]
+        [it.peak.map_or(String::new(), size), outcome(it.outcome).1.into(), changes(it)]
     };
-    out.table(["Rehearsed", "Needs", "Result"], attempts.iter().map(row));
+    out.table(["Needs", "Result", "Rehearsed"], attempts.iter().map(row));
 }
 
 /// For the report and the page. It is empty unless `whyoom solve` made the run.

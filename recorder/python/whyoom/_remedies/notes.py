@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 
 from whyoom._record.facts import add_fact
 
-_times = Counter[str]()
-_reasons = defaultdict[str, Counter[str]](Counter)
+times = Counter[str]()
+reasons = defaultdict[str, Counter[str]](Counter)
 
 
 class Unsupported(RuntimeError):
@@ -21,14 +21,14 @@ class Declined(Exception):
 
 
 def acted(remedy: str) -> None:
-    _times[remedy] += 1
+    times[remedy] += 1
 
 
 def declined(remedy: str, reason: object) -> None:
-    _reasons[remedy][str(reason)] += 1
+    reasons[remedy][str(reason)] += 1
 
 
 def tell(remedies: dict[str, str]) -> None:
     for remedy in remedies:
-        reasons = [reason for reason, _ in _reasons[remedy].most_common(3)]
-        add_fact("Applied", {"remedy": remedy, "times": _times[remedy], "declined": reasons})
+        commonest = [reason for reason, _ in reasons[remedy].most_common(3)]
+        add_fact("Applied", {"remedy": remedy, "times": times[remedy], "declined": commonest})

@@ -61,8 +61,8 @@ def _unobserved(parameter: Tensor) -> Iterator[None]:
 
 
 @functools.cache
-def _placeholder(dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
+def _placeholder(dtype: torch.dtype, device: torch.device, is_inference: bool) -> Tensor:
+    with torch.inference_mode(is_inference):
         one = torch.empty((), dtype=dtype, device=device)
     _C._set_storage_data_ptr_access_error_msg(one.untyped_storage()._cdata, _READ_DIRECTLY)
     return one
@@ -119,7 +119,8 @@ def _channels_last(sample: Tensor) -> torch.memory_format:
 
 
 def _leave(parameter: Tensor, host: Tensor, device: torch.device) -> None:
-    _DATA.__set__(parameter, _placeholder(host.dtype, device).expand(host.shape))
+    placeholder = _placeholder(host.dtype, device, parameter.is_inference())
+    _DATA.__set__(parameter, placeholder.expand(host.shape))
     parameter.__class__ = Absent
     _present.pop(parameter, None)
 

@@ -205,7 +205,13 @@ def _keeps_rows_apart(step: Step, inputs: list[tuple[str, Seen, Rows]]) -> bool:
     if name in _BATCH_NORMS:
         return not arguments.get("training") and all(it[:2] == ("input", 0) for it in axes)
     if name.startswith(_BY_FIRST_DIM):
-        return all(axis == 0 and argument not in ("weight", "bias") for argument, axis, _ in axes)
+        least_rank = 4 if name.startswith("pixel_") else 3  # With fewer, it has no samples.
+        return all(it != "weight" and axis == 0 and rank >= least_rank for it, axis, rank in axes)
+    if name in ("_native_multi_head_attention", "_transformer_encoder_layer_fwd"):
+        return all(it in ("query", "key", "value", "src", "mask") and not at for it, at, _ in axes)
+    if name in ("index", "_unsafe_index"):
+        indexed = [at for at, index in enumerate(arguments["indices"]) if index is not None]
+        return all(argument == "self" and axis not in indexed for argument, axis, _ in axes)
     if name in ("native_layer_norm", "_fused_rms_norm"):
         return True  # Its `normalized_shape` would differ if it had the rows.
     if name == "constant_pad_nd":

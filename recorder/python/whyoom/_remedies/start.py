@@ -11,7 +11,6 @@ from whyoom._remedies import (
     checkpoint,
     chunked_loss,
     generation,
-    in_place,
     lossy,
     notes,
     residence,
@@ -36,14 +35,13 @@ def install(remedies: dict[str, str], has_values: bool) -> None:
     # A later remedy's wrappers go around an earlier one's.
     installers: dict[str, Callable[[str], None]] = {
         "chunked-loss": lambda _: chunked_loss.install(),
-        "in-place": lambda _: in_place.install(),
         "split": lambda pieces: split.install(int(pieces)),
         "checkpoint": install_checkpoint,
         "save-on-host": lambda _: save_on_host.install(),
         "fused-attention": lambda _: attention.install(),
         "mixed-precision": lambda _: lossy.install_mixed_precision(),
         "offload": install_offload,
-        "stream": lambda kept: residence.install("stream", _native.parse_size(kept or "0GiB")),
+        "stream": lambda kept: residence.install("stream", _native.parse_size(kept) if kept else 0),
         "accumulate": lambda times: trainers.install_accumulate(int(times)),
         "evaluation-batch": lambda size: trainers.install_evaluation_batch(int(size)),
         "chunked-prefill": lambda tokens: generation.install_chunked_prefill(int(tokens)),

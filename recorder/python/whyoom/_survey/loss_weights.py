@@ -4,12 +4,12 @@ A mean over 16 samples gives each 1/16. So do four means over four samples, if e
 If the weights are the same, accumulation adds up to the same gradient.
 """
 
-from collections.abc import Callable, Iterator
-from math import prod
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from whyoom._survey import graph
 from whyoom._virtual import values
 
 _MEAN = 1
@@ -39,28 +39,10 @@ def of_likelihood(arguments: tuple[Any, ...]) -> Weight | None:
     return _weight("OfElement", gradient, count)
 
 
-def _elements(edge: tuple[Any, int]) -> int:
-    node, index = edge
-    return int(prod(node._input_metadata[index].shape))
-
-
-def nodes(root: Any, goes_past: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
-    pending, seen = [root], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            yield node
-            pending += [child for child, _ in node.next_functions if goes_past(node)]
-
-
-def _input_elements(node: Any) -> int:
-    return max((_elements(edge) for edge in node.next_functions if edge[0] is not None), default=1)
-
-
 def watch(loss: Tensor, note: Callable[[Weight], None]) -> None:
     """As backward runs, `note` gets the weight of each sum or mean that the loss is made of."""
-    for node in nodes(loss.grad_fn, lambda node: _input_elements(node) == 1):
-        name, elements = node.name(), _input_elements(node)
+    for node in graph.walk(loss.grad_fn, lambda node: graph.input_elements(node) == 1):
+        name, elements = node.name(), graph.input_elements(node)
         if elements == 1 or name.startswith("NllLoss"):
             continue
         reduction = getattr(node, "_saved_reduction", None)

@@ -12,13 +12,12 @@ from torch.utils._pytree import tree_leaves
 
 from whyoom._remedies import attention, calls
 from whyoom._search import stack_frames
-from whyoom._survey import arithmetic, loss_weights
+from whyoom._survey import arithmetic, graph, loss_weights
 from whyoom._virtual.schemas import Schema
 
 MOST_UPDATES = 8
 MOST_WEIGHTS = 4096
 MOST_SIZES = 4096
-_ACTIVATIONS = {"relu", "leaky_relu", "elu", "silu", "mish", "hardswish"}
 _BATCH_NORMS = {"native_batch_norm": 5, "cudnn_batch_norm": 5}
 """With the position of the argument `training`."""
 
@@ -30,6 +29,11 @@ class Work:
     elements: int = 0
     multiplications: int = 0
     moved: int = 0
+
+    def add_call(self, shape: torch.Size) -> None:
+        self.calls += 1
+        self.rows += shape[0]
+        self.elements += shape.numel()
 
 
 @dataclass
@@ -53,12 +57,12 @@ class Measurements:
     work: Work = field(default_factory=Work)
     updates: list[Update] = field(default_factory=list)
     update_count: int = 0
+    graph: list[dict[str, Any]] = field(default_factory=list)
     models: list[Model] = field(default_factory=list)
     largest_layer: int = 0
     input_sizes: list[int] = field(default_factory=list)
     logits: int = 0
     scores: int = 0
-    activation: int = 0
     has_calls_without_gradients: bool = False
     draws: bool = False
     normalizes_batch: bool = False
@@ -87,6 +91,7 @@ class Meter:
         self._update = Update()
         self._called = weakref.WeakSet[nn.Module]()
         self._has_eager_attention = False
+        self._latest_input = torch.Size([0])
 
     def operator(self, schema: Schema, arguments: tuple[Any, ...]) -> None:
         name, found = schema.name, self.found
@@ -102,8 +107,6 @@ class Meter:
             found.logits = max(found.logits, arguments[0].nbytes)
         elif name == "_safe_softmax" or (name == "_softmax" and self._has_eager_attention):
             found.scores = max(found.scores, arguments[0].nbytes)
-        elif name in _ACTIVATIONS and not torch.is_grad_enabled():
-            found.activation = max(found.activation, arguments[0].nbytes)
         elif name in ("nll_loss_backward", "nll_loss2d_backward"):
             self._note_weight(loss_weights.of_likelihood(arguments))
         elif name in _BATCH_NORMS:
@@ -126,11 +129,11 @@ class Meter:
             (one.shape for one in tensors if not one.is_nested and one.dim()), torch.Size([0])
         )
         found.input_sizes = sorted({*found.input_sizes, *shape})[:MOST_SIZES]
-        found.has_calls_without_gradients |= not torch.is_grad_enabled()
-        for work in (found.work, self._update.work)[: 1 + torch.is_grad_enabled()]:
-            work.calls += 1
-            work.rows += shape[0]
-            work.elements += shape.numel()
+        # Inside a custom function, both kinds of gradient are off.
+        is_off = not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled()
+        found.has_calls_without_gradients |= is_off or torch.is_inference_mode_enabled()
+        found.work.add_call(shape)
+        self._latest_input = shape
 
     def _note_weight(self, weight: loss_weights.Weight | None) -> None:
         if weight is not None and len(self._update.weights) < MOST_WEIGHTS:
@@ -139,8 +142,10 @@ class Meter:
     def backward(self, original: Callable[..., None], roots: Any, *rest: Any, **more: Any) -> None:
         if len(self.found.updates) < MOST_UPDATES and not calls.in_backward():
             self._update.backwards += 1
+            self._update.work.add_call(self._latest_input)
             for root in filter(torch.is_tensor, tree_leaves(roots)):
-                nodes = sum(1 for _ in loss_weights.nodes(root.grad_fn))
+                nodes = sum(1 for _ in graph.walk(root.grad_fn))
+                self.found.graph = self.found.graph or graph.describe(root.grad_fn)
                 self._update.nodes = max(self._update.nodes, nodes)
                 if root.numel() == 1:
                     loss_weights.watch(root, self._note_weight)

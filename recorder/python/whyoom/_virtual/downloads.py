@@ -18,8 +18,8 @@ from urllib.parse import urlparse
 from urllib.request import Request, urlopen
 
 from whyoom._import_hook import when_imported
-from whyoom._virtual import remarks
 from whyoom._patching import replace
+from whyoom._virtual import remarks
 
 SMALLEST_SPARSE = 8 << 20
 """A smaller file is downloaded whole."""

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from whyoom._import_hook import when_imported
+from whyoom._patching import replace
 from whyoom._search import stack_frames
 from whyoom._virtual import remarks, storages, values
-from whyoom._patching import replace
 
 FIRST_TOKENS = 6
 """The report needs five whole steps to tell a cache from a leak. A line's later calls decode one."""

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from whyoom._import_hook import when_imported
-from whyoom._virtual import remarks
 from whyoom._patching import replace
+from whyoom._virtual import remarks
 
 
 def _compile(*_: Any, **__: Any) -> SimpleNamespace:

@@ -21,10 +21,10 @@ import torch
 from torch.utils.data import IterableDataset, dataloader
 
 from whyoom import _native
+from whyoom._patching import replace
 from whyoom._record.facts import add_fact
 from whyoom._virtual import remarks
 from whyoom._virtual.batches import MOST_KEPT, Batches, unshared
-from whyoom._patching import replace
 
 LOOK_SECONDS = 10
 QUICK_LOOK_SECONDS = 2

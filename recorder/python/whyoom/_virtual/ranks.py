@@ -9,8 +9,8 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch
 
-from whyoom._virtual import remarks
 from whyoom._patching import changing, replace
+from whyoom._virtual import remarks
 
 
 def _without_gloo(backend: Any) -> Any:

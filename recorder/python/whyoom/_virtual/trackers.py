@@ -7,8 +7,8 @@ from typing import Any
 from urllib.parse import urlparse
 
 from whyoom._import_hook import when_imported
-from whyoom._virtual import remarks
 from whyoom._patching import changing, replace
+from whyoom._virtual import remarks
 
 _SWITCHES = {
     "WANDB_MODE": "disabled",

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from whyoom._import_hook import when_imported
-from whyoom._virtual import remarks
 from whyoom._patching import replace
+from whyoom._virtual import remarks
 
 
 def install(take_epoch_is_ending: Callable[[], bool]) -> None:
