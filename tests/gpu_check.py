@@ -49,6 +49,11 @@ def all_checks():
     yield "doctor", checks.doctor, USUAL_SHARE
     for model in checks.MODELS:
         yield f"rehearsal-{model}", partial(checks.rehearsal, model), USUAL_SHARE
+    for module in checks.EQUALITY_NEEDS:
+        yield f"remedies-{module}", partial(checks.remedies, module), 2 * USUAL_SHARE
+    for remedy, model in checks.REMEDIED.items():
+        rehearsal = partial(checks.rehearsal, model, options=["--with", remedy])
+        yield f"remedies-{remedy}-peak", rehearsal, USUAL_SHARE
     for name in CASES:
         yield f"case-{name}", partial(checks.behaviour, name), USUAL_SHARE
     for model in checks.MODELS:

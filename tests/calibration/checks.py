@@ -1,7 +1,9 @@
 """The checks. Each takes a `Job`, and returns a `Result`."""
 
 import json
+import os
 import re
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -34,6 +36,15 @@ MODELS = {
     "wgan_gp": ("models.py wgan_gp", 512),
 }
 """A command that lacks only its batch size, and a batch size that fits a card of 8 GB."""
+REMEDIED = {"checkpoint": "gpt", "save-on-host": "unet3d"}
+"""For each remedy, one of the models."""
+EQUALITY_NEEDS = {
+    "weights": [],
+    "activations": [],
+    "pieces": [],
+    "libraries": ["transformers", "accelerate", "peft", "diffusers", "lightning"],
+}
+"""The modules of `equality`, each with the libraries that it imports."""
 PROJECTION_FACTOR = 8
 """A projection starts from a batch that is this many times smaller."""
 EXAM_NEEDS_VALUES = {"console_rerun_traceback"}
@@ -67,10 +78,11 @@ class Job:
     def run(self, *command, env=None):
         return self.runner.run(command, self.folder / "output.log", self.limit, env)
 
-    def record(self, *program, name="trace", env=None):
+    def record(self, *program, name="trace", env=None, options=()):
         """Records a program. Returns its report, and the last line that it printed."""
         trace = self.folder / f"{name}.whyoom"
-        ended = self.run(*WHYOOM, "run", "-o", trace, PROGRAMS / "in_turn.py", *program, env=env)
+        command = "run", "-o", trace, *options, PROGRAMS / "in_turn.py", *program
+        ended = self.run(*WHYOOM, *command, env=env)
         report = self.ask("report", name=name)
         trace.with_suffix(".report.json").write_text(json.dumps(report))
         return report, ended.stdout.strip().rpartition("\n")[2]
@@ -126,6 +138,20 @@ def compiled(mode, job):
     return _judge_behaviour(ends_exact, job.record(PROGRAM, "compiled", mode))
 
 
+def remedies(module, job):
+    """Small programs compute the same with run-time remedies as without."""
+    if job.machine["is_virtual"]:
+        return Result("skipped", "its tensors need values, and so a real GPU")
+    if missing := [it for it in EQUALITY_NEEDS[module] if find_spec(it) is None]:
+        return Result("skipped", f"needs {', '.join(missing)}")
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    env = default_environment() | {"PYTHONPATH": path}
+    ended = job.run(sys.executable, "-m", "equality", module, env=env)
+    verdicts = json.loads(ended.stdout.splitlines()[-1])
+    wrong = {name: verdict for name, verdict in verdicts.items() if verdict != "right"}
+    return judged(not wrong, f"{len(wrong)} of {len(verdicts)} cases differ", wrong=wrong)
+
+
 def _judge_behaviour(is_right, recorded):
     report, counters = recorded[0], json.loads(recorded[1])
     note = f"{_summary(report)}; refused requests: {counters['num_ooms']}"
@@ -143,8 +169,8 @@ def model_program(model, smaller_by=1):
     return [harness.PROGRAMS / script, *arguments, batch // smaller_by]
 
 
-def _train(job, program, name):
-    report, _ = job.record(*program, name=name)
+def _train(job, program, name, options=()):
+    report, _ = job.record(*program, name=name, options=options)
     if report["ending"] != "finished":
         raise RuntimeError(f"the {name} run did not finish: {_summary(report)}")
     return device(report, "cuda:0")
@@ -164,11 +190,11 @@ def projection(model, job):
     return _judge_estimate(real, projected["peak_allocated"], projected["peak_allocated_range"])
 
 
-def rehearsal(model, job):
+def rehearsal(model, job, options=()):
     """A real run's peak lies in the range that a rehearsal on the card's twin gives."""
     program = model_program(model)
-    real = _train(job, program, "real")["peak_allocated"]
-    virtual = Twin.of(job.machine).rehearse(program, job.runner, job.folder, job.limit)
+    real = _train(job, program, "real", options)["peak_allocated"]
+    virtual = Twin.of(job.machine).rehearse([*options, *program], job.runner, job.folder, job.limit)
     estimate, expected_range = virtual["peak_allocated"], virtual["real_peak_range"]
     return _judge_estimate(real, estimate, expected_range, program=MODELS[model])
 

@@ -2,10 +2,10 @@
 
 import tempfile
 
+import diffusers.models.modeling_utils
 import lightning
 import peft
 import torch
-from diffusers import AutoencoderKL
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
@@ -39,6 +39,11 @@ def generation_after_loading_with_a_device_map():
         first = generate(model)
         model.save_pretrained(folder + "/again")
         return first, LlamaForCausalLM.from_pretrained(folder + "/again").state_dict()
+
+
+@case("smaller-cache", expected="acts" if torch.cuda.device_count() else "declines")
+def generation():
+    return generate(llama().to(device()))
 
 
 @case("split=4")
@@ -116,6 +121,7 @@ def an_autoencoder():
         "down_block_types": ["DownEncoderBlock2D"] * 2,
         "up_block_types": ["UpDecoderBlock2D"] * 2,
     }
-    model = AutoencoderKL(block_out_channels=(32, 32), **kinds).to(device()).eval()
+    # diffusers imports this class only now, after the remedy has been installed.
+    model = diffusers.AutoencoderKL(block_out_channels=(32, 32), **kinds).to(device()).eval()
     with torch.no_grad():
         return model.decode(rows(70, 4, 12, 12)).sample

@@ -38,7 +38,8 @@ open_enum! {
         TooLarge,
         /// Its tensors would fit, but not beside the gaps that the allocator leaves.
         Fragmented,
-        /// It fits only if cuDNN does without a workspace, which a card with a limit will show.
+        /// Its tensors would fit, and only a card with a limit can show whether cuDNN then does without
+        /// its workspaces.
         NeedsLimit,
         /// It was ended early, and would go on growing.
         Leaks,

@@ -130,6 +130,27 @@ fn each_remedy_has_its_snapshot() {
 }
 
 #[test]
+fn the_table_of_run_time_remedies_is_made_from_them() {
+    let mut table = String::new();
+    for (remedy, it) in REMEDIES.iter().filter_map(|it| Some((it, it.run_time.as_ref()?))) {
+        let value = match it.value.strip_prefix('[') {
+            Some(optional) => format!("[={optional}"),
+            None if it.value.is_empty() => String::new(),
+            None => format!("={}", it.value),
+        };
+        let is_lossy = matches!(remedy.results, Results::Changed);
+        let mark = if is_lossy { ". **It changes the results**" } else { "" };
+        writeln!(table, "| `{}{value}` | {}{mark} |", remedy.id, it.does).unwrap();
+    }
+    let header = "| `--with` | Does |\n|---|---|\n";
+    let (before, rest) =
+        include_str!("../../../docs/run-time-remedies.md").split_once(header).unwrap();
+    let (_, after) = rest.split_once("\n\n").unwrap();
+    expect_file!["../../../docs/run-time-remedies.md"]
+        .assert_eq(&format!("{before}{header}{table}\n{after}"));
+}
+
+#[test]
 fn the_manuals_table_is_made_from_the_remedies() {
     let texts = |all: &[Condition]| all.iter().map(|it| it.text).collect::<Vec<_>>().join("; ");
     let mut table = String::new();

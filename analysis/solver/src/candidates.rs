@@ -48,6 +48,9 @@ const INPUT_SIZE: Hint = Hint {
     help: None,
     unless: "batch|hidden|model",
 };
+const TILE: Hint = Hint { name: "^tile(_size)?$", help: None, unless: "^$" };
+/// The side of a tile in pixels, for a program that has had none.
+const FIRST_TILE: u64 = 512;
 /// For a switch: the remedy that it may stand for, and how its name or help would say so.
 const SWITCHES: [(&str, &str, Option<&str>); 10] = [
     ("fused-attention", "flash|sdpa|xformers|efficient_att", None),
@@ -318,7 +321,7 @@ impl Lister<'_> {
             });
         }
         // A forward pass without gradients has made the temporaries only if there is such a pass.
-        let has_such_calls = !seen.traits.trains || survey.has_calls_without_gradients;
+        let has_such_calls = survey.has_calls_without_gradients;
         let earlier = self.number_of("split").unwrap_or(1);
         if let Some(by) =
             self.factor(doubling(MOST_PIECES / earlier), halved).filter(|_| has_such_calls)
@@ -376,6 +379,16 @@ impl Lister<'_> {
         if survey.autoencoder_rows > 0 {
             self.add_both("tiling", Changed(TILES), |it| it.with_temporaries_divided(4));
         }
+        for flag in TILE
+            .find(&survey.options)
+            .into_iter()
+            .filter(|it| !traits.trains && it.form != Form::Switch)
+        {
+            let side = flag.number().filter(|&it| it > 0).map_or(FIRST_TILE, |it| it / 2);
+            self.add("tiling", Way::Flags(vec![flag.set_to(side)]), Changed(TILES), |it| {
+                it.with_temporaries_divided(4)
+            });
+        }
         if traits.has_float32_weights && !traits.trains && is_pretrained {
             self.add_with("weights", "bf16", Changed(COARSER_WEIGHTS), |it: Peak| Peak {
                 weights: it.weights / 2,
@@ -383,7 +396,7 @@ impl Lister<'_> {
                 ..it.with_batch_divided(2)
             });
         }
-        if traits.has_float32_weights && !traits.autocasts {
+        if traits.has_float32_weights && !traits.autocasts && survey.work.calls > 0 {
             let estimate = |it: Peak| it.with_batch_divided(2);
             self.add_switches("mixed-precision", Changed(LOWER_PRECISION), estimate);
             if traits.has_bfloat16 || in_trainer || !traits.trains {

@@ -92,11 +92,16 @@ impl ProgramOption {
         Setting { spellings: self.spellings.clone(), form: self.form, value: value.to_string() }
     }
 
-    /// `None` unless it is a boolean that is off.
+    /// `None` unless it is a boolean that is off, or a number that stands for one.
     pub fn switched_on(&self) -> Option<Setting> {
-        let is_off = self.value == Some(Value::Bool(false))
-            || (self.form == Form::Switch && self.value.is_none());
-        is_off.then(|| self.set_to("True"))
+        match self.value {
+            Some(Value::Bool(false)) => Some(self.set_to("True")),
+            None if self.form == Form::Switch => Some(self.set_to("True")),
+            Some(Value::Number(0)) if !self.name_matches("size|num|layers|blocks|steps") => {
+                Some(self.set_to(1))
+            }
+            _ => None,
+        }
     }
 }
 

@@ -152,12 +152,14 @@ impl Solver {
     }
 
     fn adding(&self, change: Change) -> Proposal {
+        // Only a limit shows what a setting of the allocator's does.
+        let has_limit = change.remedy == "allocator";
         let mut changes = self.attempts[self.current].proposal.changes.clone();
         let earlier = changes.iter().filter(|it| change.is_like(it)).map(|it| it.effect).max();
         changes.retain(|it| !change.replaces(it));
         changes
             .push(Change { effect: earlier.unwrap_or(Effect::Same).max(change.effect), ..change });
-        Proposal { changes, parent: Some(self.current), ..Proposal::default() }
+        Proposal { changes, has_limit, parent: Some(self.current), ..Proposal::default() }
     }
 
     fn is_open(&self, change: &Change) -> bool {
@@ -250,9 +252,9 @@ impl Solver {
     fn on_larger_card(&self, seen: &Seen) -> Option<Proposal> {
         let current = &self.attempts[self.current];
         (self.answer().is_none() && current.outcome != Outcome::Leaks).then_some(())?;
-        // Twice the margin, since the allocator's gaps need room too.
-        let has_room =
-            |gpu: &Gpu| seen.need() + gpu.context + 2 * self.margin(gpu.capacity) <= gpu.capacity;
+        let has_room = |gpu: &Gpu| {
+            seen.reserved.max(seen.need() + self.margin(gpu.capacity)) + gpu.context <= gpu.capacity
+        };
         let larger = GPUS
             .into_iter()
             .filter(|it| it.is_worth_suggesting() && it.capacity > self.goal.capacity);
@@ -285,8 +287,9 @@ impl Solver {
     pub fn read(&mut self, mut proposal: Proposal, seen: Option<Seen>) -> &Attempt {
         let outcome = seen.as_ref().map_or(Outcome::Failed, |seen| self.judge(&mut proposal, seen));
         let (index, is_on_this_card) = (self.attempts.len(), proposal.gpu.is_none());
-        let is_refused =
-            proposal.has_limit && !matches!(outcome, Outcome::Fits | Outcome::OnlyJustFits);
+        let is_repeat = self.attempts.last().is_some_and(|it| it.outcome == Outcome::NeedsLimit)
+            && proposal.has_limit;
+        let is_refused = is_repeat && !matches!(outcome, Outcome::Fits | Outcome::OnlyJustFits);
         self.attempts.push(Attempt { proposal, outcome, seen });
         if is_on_this_card && is_refused {
             // The rehearsal before this one had the same changes and no limit, and so shows more.
@@ -304,8 +307,9 @@ impl Solver {
         let (attempt, current) = (&self.attempts[index], &self.attempts[self.current]);
         let has_gained =
             current.seen.as_ref().zip(attempt.seen.as_ref()).is_some_and(|(before, after)| {
-                after.need() < before.need() - before.need() / LEAST_GAIN
-                    || (before.overflowed && !after.overflowed)
+                let needs_less = after.need() < before.need() - before.need() / LEAST_GAIN;
+                after.progress != Progress::RanOut
+                    && (needs_less || (before.overflowed && !after.overflowed))
             });
         let is_better = match (current.outcome, attempt.outcome) {
             (_, Fits) | (Leaks | Failed, OnlyJustFits | TooLarge | Fragmented) => true,
@@ -315,7 +319,11 @@ impl Solver {
             _ => false,
         };
         match is_better {
-            true => self.current = index,
+            true => {
+                self.current = index;
+                // With less to place, the allocator's setting may be enough after all.
+                self.rejected.retain(|it| it.remedy != "allocator");
+            }
             false => self.rejected.extend(attempt.proposal.changes.last().cloned()),
         }
     }
@@ -349,7 +357,7 @@ impl Solver {
             () if !seen.overflowed && seen.need() + margin <= seen.room => Outcome::Fits,
             () if !seen.overflowed => Outcome::OnlyJustFits,
             () if seen.need() > seen.room => Outcome::TooLarge,
-            () if seen.need() < seen.allocated && !proposal.has_limit => Outcome::NeedsLimit,
+            () if seen.survey.convolves && !proposal.has_limit => Outcome::NeedsLimit,
             () => Outcome::Fragmented,
         }
     }

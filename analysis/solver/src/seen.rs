@@ -15,6 +15,8 @@ pub struct Seen {
     pub allocated: u64,
     /// The same by parts, without a convolution's workspace, which cuDNN takes only if it is free.
     pub peak: Peak,
+    /// The most that the allocator took.
+    pub reserved: u64,
     /// What the card has for PyTorch.
     pub room: u64,
     /// On some GPU, the allocator took more than the card has, or ran out.
@@ -99,6 +101,7 @@ impl Seen {
         Some(Seen {
             allocated: device.firm_peak(),
             peak: Peak::of(&device.peak, firm_peak(device)),
+            reserved: device.peak_reserved,
             room: room(device),
             overflowed: gpus().any(|it| it.oom.is_some() || it.peak_reserved > room(it)),
             progress: progress(digest),

@@ -27,6 +27,8 @@ pub struct Survey {
     pub has_calls_without_gradients: bool,
     /// It drew random numbers on the GPU after a model's first call.
     pub draws: bool,
+    /// cuDNN takes any workspace on a card with no limit, and on a full one does without.
+    pub convolves: bool,
     pub normalizes_batch: bool,
     /// The batch sizes of the Trainer or of Lightning, or 0.
     pub trainer_batch: u64,

@@ -29,7 +29,7 @@ use crate::{
     rehearse::write_job,
     rounds::{self, Round, Searcher},
     terminal::{Result, print, print_to_stderr, say},
-    trial::{Tried, ran_out},
+    trial::Tried,
 };
 
 const NOTHING_FITS: i64 = 1;
@@ -117,7 +117,7 @@ impl Searcher for Search<'_> {
     }
 
     fn read(&mut self, proposal: Proposal, tried: Tried) -> Result<String> {
-        let run = tried.main_run()?.filter(|run| tried.status == 0 || ran_out(run)).map(Rc::new);
+        let run = tried.main_run()?.filter(|run| tried.status == 0 || met_limit(run)).map(Rc::new);
         let survey = survey(&tried);
         let lacks_bfloat16 = tried.errors.to_lowercase().contains("bfloat16")
             && self.task.gpu.model.capability < FIRST_WITH_BFLOAT16;
@@ -148,6 +148,11 @@ impl Searcher for Search<'_> {
             .filter(|_| attempt.outcome == AttemptOutcome::Failed && attempt.seen.is_none());
         Ok(solution::progress(attempt, error.as_deref()))
     }
+}
+
+/// A program that catches an out-of-memory error may then fail with another.
+fn met_limit(run: &Run) -> bool {
+    run.digest.devices.iter().any(|it| !it.device.is_host() && it.oom.is_some())
 }
 
 /// Prints the program's last lines, and returns the error.

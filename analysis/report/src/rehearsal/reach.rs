@@ -40,6 +40,7 @@ pub fn in_brief(digest: &Digest) -> String {
     let sentences = [
         (!is_whole(digest) && !reached.is_empty()).then(|| format!("The rehearsal covered {reached}, and not every step. ")),
         digest.failure_after_short_loop().map(|it| format!("It ended with {}, with and without the changes, perhaps only because a loop was cut short. ", code(it))),
+        (digest.has_remark(Unsettled) || digest.has_remark(OutOfTime)).then(|| ending(digest)).flatten().map(|it| it + " "),
         lines(digest, Shape).map(|at| format!("Made-up values decided a shape at {at}, so a real run may need more. ")),
     ];
     sentences.into_iter().flatten().collect()

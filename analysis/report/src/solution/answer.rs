@@ -159,6 +159,9 @@ impl Answer<'_> {
             return String::new();
         };
         let facts = Facts::of(self.digest, device);
+        if !facts.has_own_code() && remedy.id != "allocator" {
+            return String::new();
+        }
         match remedy.run_time.as_ref().and_then(|it| it.edit) {
             Some(edit) => edit(&facts, with.value()),
             None => (remedy.words)(&facts, with.value()),
@@ -166,18 +169,13 @@ impl Answer<'_> {
     }
 
     fn write_failure(&self, first: &Seen, best: &Seen, out: &mut Document) {
-        let kinds = if self.solver.lossy_changes().is_empty() {
-            "Nothing that was tried"
-        } else {
-            "Nothing that keeps the results"
-        };
         let nearest = match self.best().proposal.changes.is_empty()
             || self.best().outcome == Outcome::Leaks
         {
             true => String::new(),
             false => format!(" The nearest needs {}.", size(best.allocated)),
         };
-        out.text(format!("{} {kinds} fits.{nearest}", self.need(first)));
+        out.text(format!("{} Nothing that was tried fits.{nearest}", self.need(first)));
         attempts::table(&attempts::records(self.solver), out);
         if self.best().outcome == Outcome::Leaks
             && let Some(leak) =

@@ -18,7 +18,7 @@ fn outcome(outcome: Outcome) -> (&'static str, &'static str) {
         Outcome::OnlyJustFits => ("only-just-fits", "it only just fits"),
         Outcome::TooLarge => ("too-large", "it does not fit"),
         Outcome::Fragmented => ("fragmented", "the allocator's gaps leave too little room"),
-        Outcome::NeedsLimit => ("needs-limit", "a convolution's workspace is too much"),
+        Outcome::NeedsLimit => ("needs-limit", "too close to tell without a limit"),
         Outcome::Leaks => ("leaks", "it leaks"),
         Outcome::Failed => ("failed", "the program fails"),
         Outcome::HostTooSmall => ("host-too-small", "this machine has too little memory for it"),

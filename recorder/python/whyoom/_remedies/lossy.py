@@ -66,7 +66,7 @@ def install_weights(kind: str) -> None:
         keywords.pop("torch_dtype", None)
         keywords["dtype"] = _half()
         if kind != "bf16" and not keywords.get("quantization_config"):
-            keywords["quantization_config"] = transformers.BitsAndBytesConfig(
+            keywords["quantization_config"] = transformers.BitsAndBytesConfig(  # type: ignore[no-untyped-call]
                 load_in_8bit=kind == "int8",
                 load_in_4bit=kind == "nf4",
                 bnb_4bit_quant_type="nf4",

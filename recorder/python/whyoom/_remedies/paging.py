@@ -55,9 +55,14 @@ class Weight:
 
 @contextlib.contextmanager
 def _unobserved(parameter: Tensor) -> Iterator[None]:
-    with lock, _C.DisableTorchFunction(), _C._DisableTorchDispatch():
-        with torch.inference_mode(parameter.is_inference()), torch.no_grad():
-            yield
+    with (
+        lock,
+        _C.DisableTorchFunction(),
+        _C._DisableTorchDispatch(),
+        torch.inference_mode(parameter.is_inference()),
+        torch.no_grad(),
+    ):
+        yield
 
 
 @functools.cache
@@ -212,10 +217,10 @@ class Present(nn.Parameter):
         return nn.Parameter(*arguments, **keywords)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        adopt(copy := super().__deepcopy__(memo))
+        adopt(copy := super().__deepcopy__(memo))  # type: ignore[no-untyped-call]
         return copy
 
-    @property  # type: ignore[misc]
+    @property
     def data(self) -> Any:
         with lock:
             fetch([self])
@@ -257,7 +262,7 @@ def _torch_function(
 
 
 class Absent(Present):
-    __torch_function__ = classmethod(_torch_function)  # type: ignore[assignment]
+    __torch_function__: Any = classmethod(_torch_function)
 
 
 class AbsentAlias(Tensor):
@@ -265,7 +270,7 @@ class AbsentAlias(Tensor):
     first use, it becomes an ordinary alias of the weight."""
 
     whyoom_weight: Tensor
-    __torch_function__ = classmethod(_torch_function)  # type: ignore[assignment]
+    __torch_function__: Any = classmethod(_torch_function)
 
 
 def _alias_of(parameter: Tensor) -> Tensor:
@@ -282,4 +287,4 @@ def fetch_arguments(values: list[Any]) -> None:
     for alias in aliases:
         with _unobserved(alias):
             _DATA.__set__(alias, _DATA.__get__(vars(alias).pop("whyoom_weight")))
-        alias.__class__ = Tensor
+        alias.__class__ = Tensor  # type: ignore[assignment]

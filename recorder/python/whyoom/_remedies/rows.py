@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -42,6 +43,7 @@ _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 _SIZES = {"size", "stride", "N"}
 """Arguments that may depend on the number of rows."""
 _MIXES = "it may mix its rows"
+_WRITES = "it changes a tensor in place"
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,17 @@ class Step:
     results: Any
 
 
+def _written(operator: Any, arguments: dict[str, Any]) -> list[Any]:
+    parameters = (one for one in operator._schema.arguments if one.alias_info)
+    written = [arguments[one.name] for one in parameters if one.alias_info.is_write]
+    return [one for one in tree_leaves(written) if one is not None]
+
+
 class Trace(TorchDispatchMode):
     """Lists the operators that run under it."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self._identities: dict[int, tuple[Tensor, int]] = {}
 
@@ -84,7 +92,10 @@ class Trace(TorchDispatchMode):
         parameters = op._schema.arguments
         given = {one.name: one.default_value for one in parameters}
         given |= {one.name: value for one, value in zip(parameters, arguments, strict=False)}
-        given = tree_map(self.seen, given | keywords)
+        given |= keywords
+        if any(type(one) is not FakeTensor for one in _written(op, given)):
+            raise Declined(_WRITES)  # The write would be real.
+        given = tree_map(self.seen, given)
         result = op(*arguments, **keywords)
         if name == "clone":  # Whether a reshape copies may depend on the sizes.
             self._identities[id(result)] = result, given["self"].identity
@@ -159,11 +170,8 @@ class Proof:
 
     def _check_writes(self, step: Step, results: list[Seen]) -> None:
         """Each piece would repeat a write to a tensor that was there before the call."""
-        for one in step.operator._schema.arguments:
-            targets = tree_leaves(step.arguments[one.name])
-            is_written = one.alias_info is not None and one.alias_info.is_write
-            if is_written and any(target.identity not in self._made for target in targets):
-                raise Declined("it changes a tensor in place")
+        if any(one.identity not in self._made for one in _written(step.operator, step.arguments)):
+            raise Declined(_WRITES)
         if not step.operator.is_view or step.arguments["self"].identity in self._made:
             self._made.update(one.identity for one in results)
 
@@ -184,7 +192,7 @@ class Proof:
 
 def _draws(step: Step) -> bool:
     """Attention is tagged as random for its dropout."""
-    return step.arguments.get("dropout_p", 1) != 0
+    return bool(step.arguments.get("dropout_p", 1) != 0)
 
 
 def _keeps_rows_apart(step: Step, inputs: list[tuple[str, Seen, Rows]]) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from whyoom._remedies import calls, notes, rows
@@ -51,8 +52,6 @@ class _Call:
         return list(changed.values()), self._structure.unflatten(leaves)
 
     def _trace(self, count: int) -> tuple[rows.Trace, list[rows.Seen], list[Any]]:
-        from torch._subclasses import FakeTensorMode
-
         def fake(one: Tensor) -> Tensor:
             shape = (*one.shape[: self._axis], count, *one.shape[self._axis + 1 :])
             return torch.empty(shape, dtype=one.dtype, device=one.device)
@@ -78,6 +77,8 @@ class _Call:
                 warnings.simplefilter("ignore")
                 whole, inputs, results = self._trace(counts[0])
                 part, _, part_results = self._trace(counts[1])
+        except Declined:
+            raise
         except Exception:
             raise Declined("it cannot be followed without its values") from None
         finally:
@@ -102,7 +103,7 @@ class _Call:
         found = proof.rows.get(result.identity)
         if found and result.shape[found.axis] != self.count * found.inner:
             raise Declined("its result interleaves the rows")
-        return found and found.axis
+        return found.axis if found else None
 
     def run(self, piece: int, axes: list[int | None]) -> Any:
         joined: list[Any] = []

@@ -221,7 +221,7 @@ def _text(generator_state: Any) -> str:
 
 def _holds_state(value: Any) -> bool:
     """Other libraries' objects, such as loggers, may be at work on threads of their own."""
-    kind = type(value)
+    kind: type = type(value)
     is_known = isinstance(value, nn.Module | types.SimpleNamespace | argparse.Namespace)
     is_cache = kind.__module__ == "transformers.cache_utils"
     return (is_known or is_cache or _is_programs(kind)) and hasattr(value, "__dict__")

@@ -64,6 +64,7 @@ class Measurements:
     logits: int = 0
     scores: int = 0
     has_calls_without_gradients: bool = False
+    convolves: bool = False
     draws: bool = False
     normalizes_batch: bool = False
 
@@ -98,6 +99,7 @@ class Meter:
         if count := arithmetic.multiplications(name, arguments):
             if not calls.in_backward() and (variables := _new_outermost_call()):
                 self._note_call(variables["self"], (variables["args"], variables["kwargs"]))
+            found.convolves |= "conv" in name
             found.work.multiplications += count
             self._update.work.multiplications += count
         elif name == "copy_" and arguments[0].is_cuda != arguments[1].is_cuda:
