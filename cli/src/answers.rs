@@ -80,7 +80,7 @@ pub fn report(
         named.iter().any(|(_, digest)| Report::new(digest, capacity).fails_gate(digest));
     let text = whyoom_report::render(&named, capacity, format, |shown| runs[shown].1.1.clone());
     let next_step = solvable.filter(|path| path.is_file()).and_then(|path| {
-        let name = shlex::try_quote(files::relative(path).to_str()?).ok()?;
+        let name = recorded_command::quoted(&[files::relative(path).to_str()?.into()]).ok()?;
         Some(whyoom_report::solution::invitation(&name))
     });
     Ok(Reported { text, fails_gate, next_step })

@@ -16,6 +16,7 @@ use whyoom_model::{
     run::Run,
 };
 use whyoom_report::{EditKind, Finding, Report, words};
+use whyoom_rules::Severity;
 use whyoom_trace::{Fact, Part, SafeEdit, SourceLine};
 
 use crate::{files, host::Host, terminal::Result};
@@ -211,4 +212,19 @@ pub fn add_safe_ones(host: &dyn Host, trace: &Path, run: &mut Run) {
         let facts: Vec<Fact> = run.digest.safe_edits.iter().cloned().map(Fact::SafeEdit).collect();
         files::append_facts(trace, &facts);
     }
+}
+
+/// The files as `whyoom fix --apply` would leave them, if that mends a problem.
+pub fn safe_ones_for_problems(host: &dyn Host, run: &Run) -> Option<Vec<EditedFile>> {
+    let findings = Report::new(&run.digest, None).findings;
+    let proposed = propose(host, run, &findings, false).ok()?.edits;
+    let (mut chosen, mut mends_problem) = (Vec::new(), false);
+    for (finding, edit) in findings.iter().zip(&proposed) {
+        let Some(edit) = edit.as_ref().filter(|it| it.risk.is_empty()) else { continue };
+        if combine(host, &[&chosen[..], &[edit]].concat()).ok()?.is_some() {
+            chosen.push(edit);
+            mends_problem |= finding.severity == Severity::Problem;
+        }
+    }
+    combine(host, &chosen).ok()?.filter(|_| mends_problem)
 }

@@ -70,6 +70,9 @@ pub fn fit(host: &dyn Host, Fit { from, multiple_of, margin, rehearsal }: Fit) -
         Bytes(whole - capacity),
         &command.join(" "),
     ))?;
+    if interruption.is_some() {
+        say("the search was interrupted, so a larger number may fit.");
+    }
     Ok(0)
 }
 

@@ -10,6 +10,9 @@ use crate::{
     terminal::{Result, say},
 };
 
+/// The function of Python's that is on every stack under `python -m`.
+const RUNS_MODULE: &str = "_run_module_as_main";
+
 /// Whether the trace has its script and all its arguments. Sharing takes those out.
 pub fn is_known(run: &Run) -> bool {
     let environment = &run.digest.environment;
@@ -28,9 +31,17 @@ pub fn is_worth_solving(run: &Run) -> bool {
 
 /// Prints the command, and returns its words after `python`. `script` is the recorded one, here.
 pub fn show(run: &Run, script: &Path) -> Result<Vec<String>> {
-    let script = Path::new(".").join(files::relative(script)).to_string_lossy().into_owned();
+    let script = files::relative(script);
+    let program =
+        match run.trace().tables.texts.iter().any(|it| it == RUNS_MODULE) && script.is_relative() {
+            true => {
+                let module = script.with_extension("").to_string_lossy().replace(['/', '\\'], ".");
+                vec!["-m".into(), module.trim_end_matches(".__main__").into()]
+            }
+            false => vec![Path::new(".").join(script).to_string_lossy().into_owned()],
+        };
     let arguments = run.digest.environment.arguments.iter().map(|it| it.to_string());
-    let words: Vec<String> = [script].into_iter().chain(arguments).collect();
+    let words: Vec<String> = program.into_iter().chain(arguments).collect();
     say(&format!("the trace's command is: python {}", quoted(&words)?));
     Ok(words)
 }

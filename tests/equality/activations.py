@@ -151,6 +151,51 @@ def with_state_that_cannot_be_seen():
     return train(blocks(lambda block, x: block.usual(x * next(numbers) / 10)))
 
 
+@case("checkpoint", expected="declines")
+def changing_a_large_buffer_through_its_data():
+    def work(block, x):
+        block.codebook.data.mul_(0.999)
+        return block.usual(x + block.codebook[0].clone())
+
+    model = blocks(work)
+    for block in model[1:]:
+        block.register_buffer("codebook", torch.ones(1000, WIDTH))
+    return train(model)
+
+
+@case("checkpoint")
+def with_a_counter_an_array_and_a_lazy_layer():
+    counter, array = collections.Counter(), numpy.zeros(2)
+
+    def work(block, x):
+        counter["calls"] += 1
+        array[0] += 1
+        return block.usual(x)
+
+    model = blocks(work)
+    model[1].up = nn.LazyLinear(WIDTH)
+    return train(model), counter["calls"], array
+
+
+@case("checkpoint")
+def frozen_for_its_call_and_thawed_before_backward():
+    model, inputs = blocks().to(device()).requires_grad_(False), rows().requires_grad_()
+    result = model(inputs)
+    model.requires_grad_(True)
+    result.square().mean().backward()
+    return inputs.grad
+
+
+@case(*BOTH, expected="declines")
+def in_a_jacobian():
+    return torch.func.jacrev(blocks().to(device()))(rows(1, WIDTH))
+
+
+@case("save-on-host")
+def with_gates_that_share_their_memory():
+    return train(nn.GRUCell(WIDTH, WIDTH), many_rows)
+
+
 class LanguageModel(nn.Module):
     def __init__(self):
         super().__init__()
@@ -218,7 +263,7 @@ def with_class_weights_or_part_of_the_vocabulary():
     return language(loss)
 
 
-@case("chunked-loss", expected="raises")
+@case("chunked-loss")
 def logits_read_after_the_update():
     kept = collections.deque()
     language(
@@ -226,4 +271,19 @@ def logits_read_after_the_update():
             kept.append(it) or functional.cross_entropy(it.view(-1, 300), labels.view(-1))
         )
     )
-    return kept[0].argmax(-1)
+    return kept[0] + 0
+
+
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(_, given):
+        return given / 2
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient / 2
+
+
+@case("chunked-loss", expected="declines")
+def logits_in_a_custom_function():
+    return language(lambda logits, _: Halved.apply(logits).logsumexp(-1).mean())

@@ -63,6 +63,20 @@ def eager_attention_whose_weights_are_asked_for_later():
     return generate(model), model(tokens(2, 9), output_attentions=True).attentions
 
 
+@case("fused-attention", expected="declines")
+def eager_attention_with_labels_after_padding():
+    ids, mask = tokens(2, 9), (torch.arange(9) >= torch.tensor([[0], [4]])).to(device())
+    model = llama(attn_implementation="eager").to(device())
+    return model(ids, attention_mask=mask, labels=ids.masked_fill(~mask, -100)).loss
+
+
+@case("split=4")
+def hidden_states_of_every_layer():
+    model = llama(intermediate_size=4096).to(device()).eval()
+    with torch.no_grad():
+        return model(tokens(8, 64), output_hidden_states=True, use_cache=False).hidden_states
+
+
 class WithLabels(nn.Module):
     def __init__(self, model):
         super().__init__()

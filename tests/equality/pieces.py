@@ -1,8 +1,12 @@
 """`split` and `fused-attention`: calls that may be cut or reshaped, and calls that only seem so."""
 
+import functools
+import queue
+
 import torch
 from torch import nn
 from torch.nn import functional
+from whyoom._remedies import notes
 
 from equality.cases import case, device, rows
 
@@ -19,9 +23,14 @@ class Call(nn.Module):
         return self.work(self, *inputs)
 
 
+def new_call(work):
+    """Of a class of its own, or an earlier case's verdict would stand for it."""
+    return type("Call", (Call,), {})(work).to(device())
+
+
 def infer(work, *inputs):
     with torch.no_grad():
-        return Call(work).to(device())(*inputs or [rows(COUNT, COUNT)])
+        return new_call(work)(*inputs or [rows(COUNT, COUNT)])
 
 
 def convolutions():
@@ -62,6 +71,38 @@ def batch_norm_that_trains():
     with torch.no_grad():
         model = convolutions()
         return model(rows(10, 3, 64, 64)), model.state_dict()
+
+
+@case("split=3")
+def with_a_cached_constant_and_a_repeated_token():
+    table = functools.cache(lambda: torch.arange(COUNT, device=device()).sin())
+
+    def work(it, x):
+        return torch.cat([it.layer.bias[None].repeat(len(x), 1), x * table()], 1)
+
+    return infer(work), table()
+
+
+@case("split=8", expected="declines")
+def squeezed_to_another_shape_for_one_row():
+    return infer(lambda it, x: it.layer(x).mean(1).squeeze(), rows(8, 200, COUNT))
+
+
+@case("split=3", expected="declines")
+def with_a_hook_that_is_switched_on_later():
+    model, wanted, found = new_call(lambda it, x: it.layer(x)), [], []
+    model.layer.register_forward_hook(lambda *given: found.extend(given[2:] * len(wanted)))
+    with torch.no_grad():
+        model(rows(COUNT, COUNT))
+        notes.times.clear()
+        wanted.append(True)
+        return model(rows(COUNT, COUNT)), found
+
+
+@case("split=3", expected="raises")
+def keeping_its_input_where_that_cannot_be_seen():
+    kept = queue.SimpleQueue()
+    return infer(lambda it, x: kept.put(x) or it.layer(x))
 
 
 MIXERS = {
@@ -122,6 +163,11 @@ def attention_in_five_with_shared_keys_and_a_mask():
     mask = (torch.rand(2, 1, 1, 20, 30) > 0.3).to(device())
     shapes = (2, 3, 4, 20, 12), (2, 3, 2, 30, 12), (2, 3, 2, 30, 12)
     return attend(*shapes, attn_mask=mask, enable_gqa=True, scale=0.3)
+
+
+@case("fused-attention", expected="declines")
+def attention_with_one_query_for_all():
+    return attend((1, 4, 32), (8, 50, 32), (8, 50, 32))
 
 
 @case("fused-attention", expected="declines")

@@ -185,3 +185,21 @@ def read_by_compiled_code():
     in_turn(one, other)
     with torch._C.DisableTorchFunction():
         return one.up.weight.sum()
+
+
+@case(*BOTH)
+def restored_from_a_backup_after_new_data():
+    one, other = two_models()
+    in_turn(one, other)
+    backup = one.state_dict()
+    for weight in one.parameters():
+        weight.data = torch.zeros(weight.shape, device=device())
+    one.load_state_dict(backup)
+    return in_turn(one, other)
+
+
+@case(*BOTH)
+def under_a_function_transform():
+    one, other = two_models()
+    in_turn(one, other)
+    return torch.func.jvp(one, (rows(),), (rows(),))

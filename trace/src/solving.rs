@@ -49,7 +49,12 @@ open_enum! {
         HostTooSmall,
         /// A flag made it do less, or shrank the model.
         DoesLess,
-        /// It changes the results, and `--lossy` was not given.
+        /// It changes the results, which was not foreseen.
         ChangesResults,
+        /// What a flag did to the program's work could not be checked.
+        Unchecked,
+        /// It failed after a loop had been cut short, and is to be rehearsed with every step.
+        CutShort,
+        OutOfTime,
     }
 }

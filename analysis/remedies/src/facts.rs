@@ -9,9 +9,6 @@ use whyoom_rules::Case;
 use whyoom_semantics::{Framework, Frameworks};
 use whyoom_trace::{Capability, Dtype, Feature};
 
-/// Ampere. An earlier card emulates bfloat16, and attention then loses its fused kernels.
-const FIRST_WITH_BFLOAT16: u32 = 8;
-
 #[derive(Clone)]
 pub struct Facts<'a> {
     pub digest: &'a Digest,
@@ -150,7 +147,7 @@ impl<'a> Facts<'a> {
     pub fn has_bfloat16(&self) -> Option<bool> {
         let by_name = |name: &str| gpus::named(name).map(|gpu| gpu.capability.0 as u32);
         let recorded = || self.device.generation.or_else(|| by_name(&self.device.gpu));
-        self.gpu.map_or_else(recorded, by_name).map(|major| major >= FIRST_WITH_BFLOAT16)
+        self.gpu.map_or_else(recorded, by_name).map(|major| major >= gpus::FIRST_WITH_BFLOAT16)
     }
 
     /// The 16-bit type for this card. float16 works on every one.

@@ -12,7 +12,8 @@ use whyoom_semantics::Framework::{Diffusers, Peft, Trainer, Transformers};
 use crate::{
     change::{Change, Effect, Effect::*, Way},
     comparison::FEWER_SAMPLES,
-    flags::{Form, Hint, ProgramOption, Setting, Value},
+    flags::{Form, ProgramOption, Setting, Value},
+    hints::{ACCUMULATION, BATCH, EVALUATION, Hint, INPUT_SIZE, SWITCHES, TILE},
     peak::Peak,
     seen::Seen,
     survey::Survey,
@@ -32,42 +33,12 @@ const ADAPTERS_ONLY: &str = "Only adapters are trained, and saved.";
 const TILES: &str = "The image is made in tiles, whose colours may differ slightly.";
 const SMALLER_INPUT: &str = "The input is smaller.";
 
-const BATCH: Hint = Hint {
-    name: r"batch|(^|_)(bs|bsz|mbs)($|_)|chunk_size",
-    help: Some(r"batch[ -]size"),
-    unless: r"accum|total|global|effective|batches|norm",
-};
-const ACCUMULATION: Hint = Hint {
-    name: r"accum|(^|_)(gas|acc_steps|grad_acc|update_freq|iter_size)($|_)",
-    help: Some("accumulat"),
-    unless: r"eval|batch_size",
-};
-const EVALUATION: &str = r"(^|_)(eval|val|valid|validation|test)";
-const INPUT_SIZE: Hint = Hint {
-    name: r"resolution|imgsz|(img|image|input|crop|block|tile)_?size|^size$|height|width|seq_?len|max_length|ctx|context|frames",
-    help: None,
-    unless: "batch|hidden|model",
-};
-const TILE: Hint = Hint { name: "^tile(_size)?$", help: None, unless: "^$" };
 /// The side of a tile in pixels, for a program that has had none.
 const FIRST_TILE: u64 = 512;
-/// For a switch: the remedy that it may stand for, and how its name or help would say so.
-const SWITCHES: [(&str, &str, Option<&str>); 10] = [
-    ("fused-attention", "flash|sdpa|xformers|efficient_att", None),
-    ("slicing", "slicing", None),
-    ("offload", "offload|low_?vram|med_?vram|save_memory|low_?mem$", None),
-    (
-        "checkpoint",
-        "(grad|act).*(checkpoint|ckpt)|checkpointing|recompute",
-        Some("(gradient|activation) checkpointing"),
-    ),
-    ("save-on-host", "activation.*offload|offload.*activation", None),
-    ("tiling", "tiling|tiled", None),
-    ("mixed-precision", "(^|_)(amp|half|fp16|bf16|mixed_precision)$", None),
-    ("optimizer", "8bit_adam|adam_?8bit", None),
-    ("lora", "use_(peft|lora)", None),
-    ("weights", "(load_in|use)_[48]bit$", None),
-];
+/// By how much activations are expected to shrink: to a block's input and one whole block, or to the
+/// few that are on their way back from the host.
+const BY_CHECKPOINTING: u64 = 6;
+const BY_SAVING_ON_HOST: u64 = 16;
 /// No piece of a prompt is shorter than this, since each is one more call of the model.
 const SHORTEST_PREFILL: u64 = 256;
 const MOST_PIECES: u64 = 64;
@@ -86,7 +57,6 @@ struct Lister<'a> {
     found: Vec<Candidate>,
 }
 
-/// Among those with the same effect on results, the program's own flags come first.
 pub fn list(seen: &Seen, changes: &[Change], target: u64) -> Vec<Candidate> {
     let mut lister = Lister { seen, changes, target, found: Vec::new() };
     lister.add_settings();
@@ -94,25 +64,24 @@ pub fn list(seen: &Seen, changes: &[Change], target: u64) -> Vec<Candidate> {
     lister.add_pieces();
     lister.add_slower_ones();
     lister.add_lossy_ones();
-    let mut found = lister.found;
-    found.sort_by_key(|it| (rank(it.change.effect), it.change.settings().is_empty()));
-    found
-}
-
-fn rank(effect: Effect) -> u8 {
-    u8::from(effect != Same) + u8::from(effect.is_lossy())
+    lister.found
 }
 
 /// For a run whose tensors would fit.
 pub fn for_fragmentation(seen: &Seen) -> Option<Change> {
     let way = Way::With(With::new("allocator", allocator::EXPANDABLE).ok()?);
-    (!seen.traits.expands_segments).then_some(Change { remedy: "allocator", way, effect: Same })
+    (!seen.program.expands_segments).then_some(Change { remedy: "allocator", way, effect: Same })
 }
 
 /// For a program that has failed because its card has no bfloat16.
 pub fn without_bfloat16(survey: &Survey) -> Option<Change> {
     let switches = Hint { name: "^fp16$", help: None, unless: "^$" }.find(&survey.options);
-    let way = Way::Flags(vec![switches.first()?.switched_on()?]);
+    let off = survey
+        .options
+        .iter()
+        .filter(|it| it.name_matches("^bf16$"))
+        .filter_map(ProgramOption::switched_off);
+    let way = Way::Flags(off.chain([switches.first()?.switched_on()?]).collect());
     Some(Change { remedy: "mixed-precision", way, effect: Equivalent(FLOAT16) })
 }
 
@@ -150,12 +119,12 @@ impl Lister<'_> {
         estimate: impl Fn(Peak) -> Peak + Copy + 'static,
     ) {
         let Some(&(_, name, help)) = SWITCHES.iter().find(|it| it.0 == remedy) else { return };
-        let unless = match (remedy, self.seen.traits.has_bfloat16) {
+        let unless = match (remedy, self.seen.program.has_bfloat16) {
             ("offload", _) => "(^|_)(no|disable)_|activation|optimizer",
             (_, true) => "(^|_)(no|disable)_|save|resume|eval",
             (_, false) => "(^|_)(no|disable)_|save|resume|eval|bf16",
         };
-        let half = if self.seen.traits.has_bfloat16 { "bf16" } else { "fp16" };
+        let half = if self.seen.program.has_bfloat16 { "bf16" } else { "fp16" };
         for option in (Hint { name, help, unless }).find(&self.seen.survey.options) {
             let is_unset = option.value.is_none() || option.value == Some(Value::Text("no".into()));
             let as_dtype =
@@ -166,7 +135,7 @@ impl Lister<'_> {
         }
     }
 
-    fn add_both(
+    fn add_switches_and_with(
         &mut self,
         remedy: &'static str,
         effect: Effect,
@@ -205,7 +174,7 @@ impl Lister<'_> {
         const LAYERS: u64 = 24;
         let scores = self.seen.survey.scores;
         if scores > 0 {
-            self.add_both("fused-attention", Same, move |peak| {
+            self.add_switches_and_with("fused-attention", Same, move |peak| {
                 peak.without((LAYERS * scores).min(peak.activations / 4 * 3), MATRICES * scores)
             });
         }
@@ -213,7 +182,7 @@ impl Lister<'_> {
 
     /// Those whose value shows in the shape of a model's input.
     fn batch_flags(&self, is_for_evaluation: bool) -> Vec<(ProgramOption, u64)> {
-        let (survey, trains) = (&self.seen.survey, self.seen.traits.trains);
+        let (survey, trains) = (&self.seen.survey, self.seen.program.trains);
         let flags = BATCH.find(&survey.options).into_iter();
         let flags = flags.filter(|it| !trains || it.name_matches(EVALUATION) == is_for_evaluation);
         let mut found: Vec<_> = flags
@@ -229,15 +198,15 @@ impl Lister<'_> {
     }
 
     fn add_smaller_batches(&mut self) {
-        let (survey, traits) = (&self.seen.survey, &self.seen.traits);
+        let (survey, program) = (&self.seen.survey, &self.seen.program);
         let effect = match () {
             () if survey.normalizes_batch => Changed(SEES_SMALLER_BATCHES),
             () if survey.draws => Equivalent(OTHER_RANDOM_NUMBERS),
             () => Same,
         };
         let divisors = |batch: u64| (2..=batch.min(1 << 16)).filter(move |it| batch % it == 0);
-        if !traits.trains || traits.is_worst_in_evaluation {
-            let (remedy, effect) = if traits.trains {
+        if !program.trains || program.is_worst_in_evaluation {
+            let (remedy, effect) = if program.trains {
                 ("evaluation-batch", Equivalent(OTHER_AVERAGE))
             } else {
                 ("batch-size", effect)
@@ -252,12 +221,12 @@ impl Lister<'_> {
                     it.with_batch_divided(by)
                 });
             }
-            let batch = if traits.trains { survey.evaluation_batch } else { 0 };
+            let batch = if program.trains { survey.evaluation_batch } else { 0 };
             if let Some(by) = self.factor(divisors(batch), Peak::with_batch_divided) {
                 self.add_with(remedy, batch / by, effect, move |it| it.with_batch_divided(by));
             }
         }
-        if !traits.trains {
+        if !program.trains {
             return;
         }
         // The gradients are there through all but the first of the smaller batches.
@@ -311,7 +280,9 @@ impl Lister<'_> {
         }
         if survey.autoencoder_rows > 1 {
             let rows = survey.autoencoder_rows;
-            self.add_both("slicing", Same, move |it| it.with_temporaries_divided(rows));
+            self.add_switches_and_with("slicing", Same, move |it| {
+                it.with_temporaries_divided(rows)
+            });
         }
         let tokens = self.number_of("chunked-prefill").unwrap_or(survey.prompt_tokens);
         if let Some(by) = self.factor(doubling(tokens / SHORTEST_PREFILL), halved) {
@@ -320,7 +291,7 @@ impl Lister<'_> {
                 it.with_temporaries_divided(by)
             });
         }
-        // A forward pass without gradients has made the temporaries only if there is such a pass.
+        // `split` cuts only calls without gradients, and nothing of a single image.
         let has_such_calls = survey.has_calls_without_gradients;
         let earlier = self.number_of("split").unwrap_or(1);
         if let Some(by) =
@@ -335,20 +306,20 @@ impl Lister<'_> {
 
     /// Those that cost time in each step.
     fn add_slower_ones(&mut self) {
-        let (seen, survey, traits) = (self.seen, &self.seen.survey, &self.seen.traits);
+        let (seen, survey, program) = (self.seen, &self.seen.survey, &self.seen.program);
         let (logits, trained) = (survey.logits, seen.trained_bytes());
-        // At the peak, the largest model may be idle. It needs its room at another time.
+        // The other models must be worth moving. At the peak, the largest model may be idle. It needs its room at another time.
         let largest = survey.models.iter().map(|it| it.bytes).max().unwrap_or(0);
         if seen.peak.weights > largest + largest / 16 {
             let running = if seen.peak.activations > 0 { largest } else { trained };
-            self.add_both("offload", Same, move |it| Peak {
+            self.add_switches_and_with("offload", Same, move |it| Peak {
                 weights: running,
                 floor: largest + it.rest,
                 ..it
             });
         }
-        if traits.trains && !traits.checkpoints {
-            let estimate = move |it: Peak| it.with_activations_divided(6, logits);
+        if program.trains && !program.checkpoints {
+            let estimate = move |it: Peak| it.with_activations_divided(BY_CHECKPOINTING, logits);
             let by_program = if survey.normalizes_batch { Changed(STATISTICS_TWICE) } else { Same };
             self.add_switches("checkpoint", by_program, estimate);
             self.add_with("checkpoint", "", Same, estimate);
@@ -356,13 +327,13 @@ impl Lister<'_> {
         if survey.prompts > 0 {
             self.add_with("smaller-cache", "", Same, |it: Peak| Peak { cache: it.cache / 8, ..it });
         }
-        if traits.trains {
-            self.add_both("save-on-host", Same, move |it: Peak| {
-                it.with_activations_divided(16, logits)
+        if program.trains {
+            self.add_switches_and_with("save-on-host", Same, move |it: Peak| {
+                it.with_activations_divided(BY_SAVING_ON_HOST, logits)
             });
         }
         // A weight that backward needs stays, unless its block is computed again.
-        if (!traits.trains || traits.checkpoints) && !traits.is_quantised {
+        if (!program.trains || program.checkpoints) && !program.is_quantised {
             let staying = trained + survey.largest_layer;
             self.add_with("stream", "", Same, move |it: Peak| Peak {
                 weights: it.weights.min(staying),
@@ -373,37 +344,39 @@ impl Lister<'_> {
     }
 
     fn add_lossy_ones(&mut self) {
-        let (survey, traits) = (&self.seen.survey, &self.seen.traits);
-        let uses = |framework| traits.frameworks.contains(framework);
+        let (survey, program) = (&self.seen.survey, &self.seen.program);
+        let uses = |framework| program.frameworks.contains(framework);
         let (is_pretrained, in_trainer) = (uses(Transformers) || uses(Diffusers), uses(Trainer));
         if survey.autoencoder_rows > 0 {
-            self.add_both("tiling", Changed(TILES), |it| it.with_temporaries_divided(4));
+            self.add_switches_and_with("tiling", Changed(TILES), |it| {
+                it.with_temporaries_divided(4)
+            });
         }
         for flag in TILE
             .find(&survey.options)
             .into_iter()
-            .filter(|it| !traits.trains && it.form != Form::Switch)
+            .filter(|it| !program.trains && it.form != Form::Switch)
         {
             let side = flag.number().filter(|&it| it > 0).map_or(FIRST_TILE, |it| it / 2);
             self.add("tiling", Way::Flags(vec![flag.set_to(side)]), Changed(TILES), |it| {
                 it.with_temporaries_divided(4)
             });
         }
-        if traits.has_float32_weights && !traits.trains && is_pretrained {
+        if program.has_float32_weights && !program.trains && is_pretrained {
             self.add_with("weights", "bf16", Changed(COARSER_WEIGHTS), |it: Peak| Peak {
                 weights: it.weights / 2,
                 floor: it.floor / 2,
                 ..it.with_batch_divided(2)
             });
         }
-        if traits.has_float32_weights && !traits.autocasts && survey.work.calls > 0 {
+        if program.has_float32_weights && !program.autocasts && survey.work.calls > 0 {
             let estimate = |it: Peak| it.with_batch_divided(2);
             self.add_switches("mixed-precision", Changed(LOWER_PRECISION), estimate);
-            if traits.has_bfloat16 || in_trainer || !traits.trains {
+            if program.has_bfloat16 || in_trainer || !program.trains {
                 self.add_with("mixed-precision", "", Changed(LOWER_PRECISION), estimate);
             }
         }
-        if traits.trains {
+        if program.trains {
             let smaller_state = |it: Peak| Peak { optimizer: it.optimizer / 4, ..it };
             let no_state = |it: Peak| Peak { optimizer: 0, gradients: 0, ..it };
             self.add_switches("optimizer", Changed(COARSER_STATE), smaller_state);
@@ -413,7 +386,7 @@ impl Lister<'_> {
                 self.add_with("lora", 16, Changed(ADAPTERS_ONLY), no_state);
             }
         }
-        if !traits.is_quantised && (!traits.trains || uses(Peft)) {
+        if !program.is_quantised && (!program.trains || uses(Peft)) {
             let estimate = |it: Peak| Peak { weights: it.weights / 3, floor: 0, ..it };
             self.add_switches("weights", Changed(COARSER_WEIGHTS), estimate);
             if uses(Transformers) && !uses(Diffusers) {

@@ -1,6 +1,6 @@
 //! One thing that the search may change, and what that does to the program's results.
 
-use whyoom_remedies::With;
+use whyoom_remedies::{Remedy, Results, With};
 
 use crate::flags::Setting;
 
@@ -36,6 +36,11 @@ impl Effect {
         matches!(self, Effect::Changed(_))
     }
 
+    /// 0 for the same results, 1 for equivalent ones, and 2 for changed ones.
+    pub(crate) fn rank(self) -> u8 {
+        u8::from(self != Effect::Same) + u8::from(self.is_lossy())
+    }
+
     pub fn sentence(self) -> Option<&'static str> {
         match self {
             Effect::Same => None,
@@ -45,6 +50,19 @@ impl Effect {
 }
 
 impl Change {
+    /// For a remedy that the user has given, and that every rehearsal gets.
+    pub fn given(with: &With) -> Option<Change> {
+        let remedy = Remedy::called(with.id())?;
+        let effect = match (&remedy.results, remedy.id) {
+            (Results::Changed, _) => Effect::Changed("A remedy that you gave changes them."),
+            (_, "accumulate" | "evaluation-batch") => Effect::Equivalent(
+                "What the smaller batch that you gave does to the results was not checked.",
+            ),
+            _ => Effect::Same,
+        };
+        Some(Change { remedy: remedy.id, way: Way::With(with.clone()), effect })
+    }
+
     pub fn with(&self) -> Option<&With> {
         if let Way::With(with) = &self.way { Some(with) } else { None }
     }

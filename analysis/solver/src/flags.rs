@@ -1,6 +1,4 @@
-//! The program's own options: what each may be for, and how to set one on its command line.
-//!
-//! A name only suggests what to try. `comparison.rs` judges what the flag then did.
+//! The program's own options, and how to set one on its command line.
 
 use regex_lite::Regex;
 use serde::Deserialize;
@@ -36,6 +34,8 @@ pub enum Value {
     Text(String),
 }
 
+const OFF: &str = "False";
+
 /// A new value for an option.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Setting {
@@ -44,44 +44,15 @@ pub struct Setting {
     pub value: String,
 }
 
-/// What suggests that an option has some purpose. The patterns are matched against its name, in
-/// lower case and with `_` between words, and against its help.
-pub struct Hint {
-    pub name: &'static str,
-    pub help: Option<&'static str>,
-    /// A name that matches this is for something else.
-    pub unless: &'static str,
-}
-
-fn matches(pattern: &str, text: &str) -> bool {
-    Regex::new(pattern).expect("a fixed pattern").is_match(text)
-}
-
-impl Hint {
-    /// The options that it suggests, those with a telling name first.
-    pub fn find<'a>(&self, options: &'a [ProgramOption]) -> Vec<&'a ProgramOption> {
-        let [name, unless] =
-            [self.name, self.unless].map(|it| Regex::new(it).expect("a fixed pattern"));
-        let help = self.help.map(|it| Regex::new(it).expect("a fixed pattern"));
-        let allowed = options.iter().filter(|it| !unless.is_match(&it.name()));
-        let (mut named, others): (Vec<_>, Vec<_>) =
-            allowed.partition(|it| name.is_match(&it.name()));
-        let is_described = |it: &&ProgramOption| {
-            help.as_ref().is_some_and(|help| help.is_match(&it.help.to_lowercase()))
-        };
-        named.extend(others.into_iter().filter(is_described));
-        named
-    }
-}
-
 impl ProgramOption {
-    fn name(&self) -> String {
+    /// In lower case, and with `_` between words.
+    pub(crate) fn name(&self) -> String {
         let longest = self.spellings.first().map_or("", |it| it.trim_start_matches(['-', '+']));
         longest.to_lowercase().replace(['-', '.'], "_")
     }
 
     pub fn name_matches(&self, pattern: &str) -> bool {
-        matches(pattern, &self.name())
+        Regex::new(pattern).expect("a fixed pattern").is_match(&self.name())
     }
 
     pub fn number(&self) -> Option<u64> {
@@ -90,6 +61,12 @@ impl ProgramOption {
 
     pub fn set_to(&self, value: impl ToString) -> Setting {
         Setting { spellings: self.spellings.clone(), form: self.form, value: value.to_string() }
+    }
+
+    /// `None` unless it is a switch that is on. The setting takes it out of the command.
+    pub fn switched_off(&self) -> Option<Setting> {
+        (self.form == Form::Switch && self.value == Some(Value::Bool(true)))
+            .then(|| self.set_to(OFF))
     }
 
     /// `None` unless it is a boolean that is off, or a number that stands for one.
@@ -111,6 +88,7 @@ impl Setting {
         let (flag, value) =
             (self.spellings.first().cloned().unwrap_or_default(), self.value.clone());
         match self.form {
+            Form::Switch if self.value == OFF => Vec::new(),
             Form::Switch => vec![flag],
             Form::Separate => vec![flag, value],
             Form::Joined | Form::Guessed => vec![format!("{flag}={value}")],
@@ -126,6 +104,16 @@ impl Setting {
                 .any(|it| it.trim_start_matches('+') == word.trim_start_matches('+'))
         };
         let end = (first..command.len()).find(|&at| command[at] == "--").unwrap_or(command.len());
+        if self.form == Form::Switch && self.value == OFF {
+            if let Some(at) =
+                (first..end).find(|&at| is_flag(command[at].split('=').next().unwrap_or_default()))
+            {
+                let has_value =
+                    command.get(at + 1).is_some_and(|it| it.eq_ignore_ascii_case("true"));
+                command.drain(at..=at + usize::from(has_value));
+            }
+            return;
+        }
         for at in (first..end).rev().filter(|_| self.form != Form::Switch) {
             if let Some((flag, _)) = command[at].split_once('=').filter(|(flag, _)| is_flag(flag)) {
                 command[at] = format!("{flag}={}", self.value);
@@ -159,6 +147,17 @@ mod tests {
         assert_eq!(set("a.py --batch=8 -b 16", &batch, Separate), "a.py --batch=8 -b 4");
         assert_eq!(set("a.py +data.batch=8 x", &["data.batch"], Joined), "a.py +data.batch=4 x");
         assert_eq!(set("a.py batch out", &["batch"], Joined), "a.py batch out batch=4");
+    }
+
+    #[test]
+    fn a_switch_is_taken_out_with_its_value() {
+        for given in ["--bf16", "--bf16 True", "--bf16=true"] {
+            let mut words: Vec<String> =
+                format!("a.py {given} x").split(' ').map(Into::into).collect();
+            Setting { spellings: vec!["--bf16".into()], form: Switch, value: OFF.into() }
+                .apply(&mut words, 1);
+            assert_eq!(words, ["a.py", "x"]);
+        }
     }
 
     #[test]

@@ -6,9 +6,9 @@ use whyoom_remedies::With;
 use whyoom_trace::AttemptOutcome as Outcome;
 
 use crate::{
+    attempt::{Attempt, Proposal, judge},
     candidates::{self, Candidate},
     change::{Change, Effect, Way},
-    comparison,
     peak::Peak,
     seen::{Progress, Seen},
 };
@@ -18,6 +18,8 @@ pub const MOST_REHEARSALS: usize = 12;
 const USUAL_REHEARSALS: usize = 8;
 /// A change must save one part in this many of the peak, to be tried and to be kept.
 const LEAST_GAIN: u64 = 100;
+/// Where gaps that no setting closes are in the way, the search saves one part in this many more.
+const ROOM_FOR_GAPS: u64 = 16;
 const MIB: u64 = 1 << 20;
 
 #[derive(Clone, Copy)]
@@ -29,26 +31,6 @@ pub struct Goal {
     pub is_lossy: bool,
 }
 
-/// A rehearsal to run.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Proposal {
-    pub changes: Vec<Change>,
-    /// In place of the card that was asked about.
-    pub gpu: Option<Gpu>,
-    /// Otherwise the card grows where it would run out, so that the whole need shows.
-    pub has_limit: bool,
-    /// The attempt that it is to improve on.
-    parent: Option<usize>,
-}
-
-pub struct Attempt {
-    /// Its changes have the effects that were measured.
-    pub proposal: Proposal,
-    pub outcome: Outcome,
-    /// `None` if it failed.
-    pub seen: Option<Seen>,
-}
-
 pub struct Solver {
     goal: Goal,
     pub attempts: Vec<Attempt>,
@@ -56,41 +38,23 @@ pub struct Solver {
     current: usize,
     /// The first rehearsal showed a problem that a safe edit of the source mends.
     pub has_safe_edits: bool,
+    /// The user's own `--with`.
+    given: Vec<Change>,
     /// The first rehearsal failed, and this may let the program run at all.
-    pub first_aid: Option<Change>,
+    pub to_run_at_all: Option<Change>,
     /// Changes that failed, or did not help.
     rejected: Vec<Change>,
 }
 
-impl Proposal {
-    pub fn effect(&self) -> Effect {
-        self.changes.iter().map(|it| it.effect).max().unwrap_or(Effect::Same)
-    }
-
-    /// The command with the program's flags changed. Its own arguments start at `first`.
-    pub fn command(&self, command: &[String], first: usize) -> Vec<String> {
-        let mut command = command.to_vec();
-        self.changes.iter().flat_map(Change::settings).for_each(|it| it.apply(&mut command, first));
-        command
-    }
-
-    pub fn remedies(&self) -> impl Iterator<Item = &With> {
-        self.changes.iter().filter_map(Change::with)
-    }
-
-    pub fn has_edits(&self) -> bool {
-        self.changes.iter().any(|it| it.way == Way::Edits)
-    }
-}
-
 impl Solver {
-    pub fn new(goal: Goal) -> Self {
+    pub fn new(goal: Goal, given: &[With]) -> Self {
         Solver {
             goal,
             attempts: Vec::new(),
             current: 0,
             has_safe_edits: false,
-            first_aid: None,
+            given: given.iter().filter_map(Change::given).collect(),
+            to_run_at_all: None,
             rejected: Vec::new(),
         }
     }
@@ -126,13 +90,20 @@ impl Solver {
     }
 
     pub fn propose(&self) -> Option<Proposal> {
-        let Some(last) = self.attempts.last() else { return Some(Proposal::default()) };
+        let as_given = Proposal { changes: self.given.clone(), ..Proposal::default() };
+        let Some(last) = self.attempts.last() else { return Some(as_given) };
         let count = self.attempts.len();
-        if let Some(change) = self.first_aid.clone().filter(|_| count == 1) {
-            return Some(Proposal { changes: vec![change], ..Proposal::default() });
+        if let Some(change) = self.to_run_at_all.clone().filter(|_| count == 1) {
+            return Some(Proposal {
+                changes: [as_given.changes, vec![change]].concat(),
+                ..as_given
+            });
         }
         if last.outcome == Outcome::NeedsLimit && count < MOST_REHEARSALS {
             return Some(Proposal { has_limit: true, ..last.proposal.clone() });
+        }
+        if last.outcome == Outcome::CutShort && count < MOST_REHEARSALS {
+            return Some(Proposal { runs_whole: true, ..last.proposal.clone() });
         }
         let current = &self.attempts[self.current];
         let seen = current.seen.as_ref().filter(|_| last.proposal.gpu.is_none())?;
@@ -159,26 +130,44 @@ impl Solver {
         changes.retain(|it| !change.replaces(it));
         changes
             .push(Change { effect: earlier.unwrap_or(Effect::Same).max(change.effect), ..change });
-        Proposal { changes, has_limit, parent: Some(self.current), ..Proposal::default() }
+        Proposal {
+            changes,
+            has_limit,
+            parent: Some(self.current),
+            ..self.attempts[self.current].proposal.clone()
+        }
     }
 
-    fn is_open(&self, change: &Change) -> bool {
-        // The Trainer's own flags and `--with accumulate` would change the results alike.
+    fn is_rejected(&self, change: &Change) -> bool {
+        self.rejected.iter().any(|it| it.is_like(change))
+    }
+
+    /// What a rehearsal has shown such a change to do, if that was worse than foreseen. The Trainer's
+    /// own flags and `--with accumulate` are the same setting.
+    fn learnt_effect(&self, change: &Change) -> Option<Effect> {
         let changed = self.attempts.iter().filter(|it| it.outcome == Outcome::ChangesResults);
-        let mut changed = changed.filter_map(|it| it.proposal.changes.last());
-        !self.rejected.iter().any(|it| it.is_like(change))
-            && !changed.any(|it| it.remedy == change.remedy && change.with().is_some())
+        let is_same = |it: &&Change| {
+            it.is_like(change)
+                || [it.remedy, change.remedy] == ["accumulate"; 2] && change.with().is_some()
+        };
+        changed.filter_map(|it| it.proposal.changes.last()).find(is_same).map(|it| it.effect)
     }
 
-    /// The candidates that would save enough to be worth a rehearsal, one for each remedy.
+    /// The candidates that would save enough to be worth a rehearsal, one for each remedy. Among
+    /// those with the same effect on results, the program's own flags come first.
     fn candidates(&self, seen: &Seen, is_lossy: bool) -> Vec<Candidate> {
         let changes = &self.attempts[self.current].proposal.changes;
+        let mut all = candidates::list(seen, changes, self.target(seen));
+        for one in &mut all {
+            one.change.effect = self.learnt_effect(&one.change).unwrap_or(one.change.effect);
+        }
+        all.sort_by_key(|it| (it.change.effect.rank(), it.change.settings().is_empty()));
         let mut found: Vec<Candidate> = Vec::new();
-        for one in candidates::list(seen, changes, self.target(seen)) {
+        for one in all {
             let saves = (one.estimate)(seen.peak).total() < seen.need() - seen.need() / LEAST_GAIN;
             let is_allowed = is_lossy || !one.change.effect.is_lossy();
             let is_first = found.iter().all(|it| it.change.remedy != one.change.remedy);
-            if saves && is_allowed && is_first && self.is_open(&one.change) {
+            if saves && is_allowed && is_first && !self.is_rejected(&one.change) {
                 found.push(one);
             }
         }
@@ -188,19 +177,18 @@ impl Solver {
     fn next_change(&self, seen: &Seen) -> Option<Change> {
         let current = &self.attempts[self.current];
         let edits = Change { remedy: "fix", way: Way::Edits, effect: Effect::Same };
-        if self.has_safe_edits && !current.proposal.has_edits() && self.is_open(&edits) {
+        if self.has_safe_edits && !current.proposal.has_edits() && !self.is_rejected(&edits) {
             return Some(edits);
         }
         if current.outcome == Outcome::Leaks {
             return None;
         }
         let for_gaps = candidates::for_fragmentation(seen)
-            .filter(|it| current.outcome == Outcome::Fragmented && self.is_open(it));
+            .filter(|it| current.outcome == Outcome::Fragmented && !self.is_rejected(it));
         if for_gaps.is_some() && seen.need() <= self.target(seen) {
             return for_gaps;
         }
-        // Gaps that no setting closes need their room too.
-        let target = self.target(seen).min(seen.need() - seen.need() / 16);
+        let target = self.target(seen).min(seen.need() - seen.need() / ROOM_FOR_GAPS);
         let chosen = mildest(self.candidates(seen, self.goal.is_lossy), seen.peak, target);
         let rank = |it: &Candidate| (it.change.effect.is_lossy(), (it.estimate)(seen.peak).total());
         chosen.into_iter().min_by_key(rank).map(|it| it.change).or(for_gaps)
@@ -219,10 +207,11 @@ impl Solver {
             {
                 let mut changes = proposal.changes.clone();
                 changes.remove(index);
-                found.push(Proposal { changes, ..Proposal::default() });
+                found.push(Proposal { changes, parent: None, ..proposal.clone() });
             }
         }
-        // Streamed weights may stay in what room is left, less some for the allocator's gaps.
+        // Streamed weights may stay in what room is left, less a quarter for the allocator's gaps.
+        // Under an eighth of the card is not worth a rehearsal.
         let streams_all =
             proposal.remedies().any(|it| it.id() == "stream" && it.value().is_empty());
         let kept = format!("{}MiB", slack / 4 * 3 / MIB);
@@ -259,12 +248,7 @@ impl Solver {
             .into_iter()
             .filter(|it| it.is_worth_suggesting() && it.capacity > self.goal.capacity);
         let gpu = larger.filter(has_room).min_by_key(|it| it.capacity)?;
-        Some(Proposal {
-            changes: current.proposal.changes.clone(),
-            gpu: Some(gpu),
-            has_limit: true,
-            parent: None,
-        })
+        Some(Proposal { gpu: Some(gpu), has_limit: true, parent: None, ..current.proposal.clone() })
     }
 
     /// What `--lossy` would try next, if nothing fits without it.
@@ -277,15 +261,18 @@ impl Solver {
         else {
             return Vec::new();
         };
-        let tried = self.attempts.iter().filter(|it| it.outcome == Outcome::ChangesResults);
-        let tried = tried.filter_map(|it| it.proposal.changes.last().cloned());
-        let untried = self.candidates(seen, true).into_iter().map(|it| it.change);
-        tried.chain(untried.filter(|it| it.effect.is_lossy())).collect()
+        let all = self.candidates(seen, true).into_iter().map(|it| it.change);
+        all.filter(|it| it.effect.is_lossy()).collect()
     }
 
     /// Takes in the rehearsal of a proposal. `seen` is `None` if it failed, and not for memory.
     pub fn read(&mut self, mut proposal: Proposal, seen: Option<Seen>) -> &Attempt {
-        let outcome = seen.as_ref().map_or(Outcome::Failed, |seen| self.judge(&mut proposal, seen));
+        let outcome = seen.as_ref().map_or(Outcome::Failed, |seen| {
+            let first = self.first().and_then(|it| it.seen.as_ref()).unwrap_or(seen);
+            let before = proposal.parent.and_then(|it| self.attempts[it].seen.as_ref());
+            let margin = self.margin(proposal.gpu.map_or(self.goal.capacity, |it| it.capacity));
+            judge(&mut proposal, seen, first, before, margin)
+        });
         let (index, is_on_this_card) = (self.attempts.len(), proposal.gpu.is_none());
         let is_repeat = self.attempts.last().is_some_and(|it| it.outcome == Outcome::NeedsLimit)
             && proposal.has_limit;
@@ -295,7 +282,7 @@ impl Solver {
             // The rehearsal before this one had the same changes and no limit, and so shows more.
             self.attempts[index - 1].outcome = Outcome::Fragmented;
             self.keep_or_reject(index - 1);
-        } else if is_on_this_card && outcome != Outcome::NeedsLimit {
+        } else if is_on_this_card && !matches!(outcome, Outcome::NeedsLimit | Outcome::CutShort) {
             self.keep_or_reject(index);
         }
         &self.attempts[index]
@@ -324,41 +311,10 @@ impl Solver {
                 // With less to place, the allocator's setting may be enough after all.
                 self.rejected.retain(|it| it.remedy != "allocator");
             }
+            // It comes again among the lossy candidates.
+            false if attempt.outcome == ChangesResults => {}
+            false if index == 0 => {}
             false => self.rejected.extend(attempt.proposal.changes.last().cloned()),
-        }
-    }
-
-    fn judge(&self, proposal: &mut Proposal, seen: &Seen) -> Outcome {
-        let first = self.first().and_then(|it| it.seen.as_ref()).unwrap_or(seen);
-        let has_stopped_early =
-            matches!(seen.progress, Progress::OutOfTime | Progress::FailedAfterShortLoop);
-        if has_stopped_early && seen.progress != first.progress {
-            return Outcome::Failed;
-        }
-        if seen.progress == Progress::RanOut {
-            return Outcome::TooLarge;
-        }
-        let before = proposal.parent.and_then(|it| self.attempts[it].seen.as_ref());
-        if let Some((change, before)) = proposal.changes.last_mut().zip(before) {
-            let Some(effect) = comparison::effect(change, before, seen) else {
-                return Outcome::DoesLess;
-            };
-            change.effect = effect;
-        }
-        let margin = self.margin(proposal.gpu.map_or(self.goal.capacity, |it| it.capacity));
-        match () {
-            () if proposal.effect().is_lossy() && !self.goal.is_lossy => Outcome::ChangesResults,
-            () if seen.host > first.host
-                && seen.host_limit.is_some_and(|limit| seen.host > limit) =>
-            {
-                Outcome::HostTooSmall
-            }
-            () if seen.progress == Progress::Leaking => Outcome::Leaks,
-            () if !seen.overflowed && seen.need() + margin <= seen.room => Outcome::Fits,
-            () if !seen.overflowed => Outcome::OnlyJustFits,
-            () if seen.need() > seen.room => Outcome::TooLarge,
-            () if seen.survey.convolves && !proposal.has_limit => Outcome::NeedsLimit,
-            () => Outcome::Fragmented,
         }
     }
 }

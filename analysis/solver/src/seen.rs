@@ -2,7 +2,6 @@
 
 use whyoom_model::digest::{DeviceDigest, Digest, Role};
 use whyoom_remedies::Facts;
-use whyoom_rules::Case;
 use whyoom_semantics::Frameworks;
 use whyoom_trace::RemarkKind;
 
@@ -25,7 +24,7 @@ pub struct Seen {
     /// The most of the host's memory that it used, and what the machine has.
     pub host: u64,
     pub host_limit: Option<u64>,
-    pub traits: Traits,
+    pub program: Program,
     pub survey: Survey,
 }
 
@@ -48,7 +47,7 @@ pub enum Progress {
 
 /// What decides the remedies that suit the program.
 #[derive(Clone, Debug, Default)]
-pub struct Traits {
+pub struct Program {
     pub frameworks: Frameworks,
     pub trains: bool,
     pub is_worst_in_evaluation: bool,
@@ -69,6 +68,15 @@ fn firm_peak(device: &DeviceDigest) -> u64 {
     device
         .firm_peak()
         .min(device.peak_allocated.saturating_sub(workspaces.map(|it| it.bytes).sum()))
+}
+
+/// A single reading of the memory outside PyTorch may fall between two allocations, so this takes
+/// the median.
+fn room(device: &DeviceDigest, capacity: u64) -> u64 {
+    let mut outside: Vec<u64> = device.readings.iter().map(|it| it.outside()).collect();
+    outside.sort();
+    let room = capacity.saturating_sub(outside.get(outside.len() / 2).copied().unwrap_or(0));
+    room.min(device.allowance.unwrap_or(room))
 }
 
 fn progress(digest: &Digest) -> Progress {
@@ -92,9 +100,9 @@ fn progress(digest: &Digest) -> Progress {
 }
 
 impl Seen {
-    /// `None` if the program put nothing on a GPU.
-    pub fn new(digest: &Digest, survey: Survey) -> Option<Self> {
-        let room = |device| Case::new(digest, device, None).room().unwrap_or(0);
+    /// `capacity` is the card's. `None` if the program put nothing on a GPU.
+    pub fn new(digest: &Digest, survey: Survey, capacity: u64) -> Option<Self> {
+        let room = |device| room(device, capacity);
         let gpus = || digest.devices.iter().filter(|it| !it.device.is_host());
         let device = gpus().max_by_key(|it| i128::from(firm_peak(it)) - i128::from(room(it)))?;
         let facts = Facts::of(digest, device);
@@ -107,7 +115,7 @@ impl Seen {
             progress: progress(digest),
             host: digest.host.as_ref().map_or(0, |it| it.peak.used),
             host_limit: digest.host.as_ref().and_then(|it| it.peak.limit),
-            traits: Traits {
+            program: Program {
                 frameworks: digest.frameworks,
                 trains: facts.trains(),
                 is_worst_in_evaluation: facts.is_worst_in_evaluation(),

@@ -27,6 +27,8 @@ pub struct Survey {
     pub has_calls_without_gradients: bool,
     /// It drew random numbers on the GPU after a model's first call.
     pub draws: bool,
+    /// The dtypes of its matrix products and convolutions.
+    pub product_types: Vec<String>,
     /// cuDNN takes any workspace on a card with no limit, and on a full one does without.
     pub convolves: bool,
     pub normalizes_batch: bool,
@@ -39,6 +41,8 @@ pub struct Survey {
     pub prompt_tokens: u64,
     pub prompts: u64,
     pub pipeline_calls: u64,
+    /// The type and the place of the exception that ended it, if one did.
+    pub error: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
@@ -63,9 +67,13 @@ pub struct Update {
     pub backwards: u64,
     /// The nodes of the largest graph that one backward call ran.
     pub nodes: u64,
+    /// The elements that were changed in place outside any model, as by the optimizer or by clipping.
+    pub written: u64,
+    /// The gradients were cleared between two of its backward calls.
+    pub drops_gradients: bool,
     /// The elements of the weights that got a gradient.
     pub trained: u64,
-    /// The learning rates.
+    /// The learning rates, and how many steps their schedules have taken.
     pub rates: Vec<f64>,
     pub weights: Vec<LossWeight>,
 }

@@ -27,14 +27,14 @@ fn has(proposal: &Proposal, word: &str) -> bool {
     words(proposal).split([' ', '=']).any(|it| it == word)
 }
 
-fn seen(peak: Peak, traits: Traits, survey: Survey) -> Seen {
+fn seen(peak: Peak, program: Program, survey: Survey) -> Seen {
     let allocated = peak.total();
     Seen {
         allocated,
         peak,
         room: ROOM,
         overflowed: allocated > ROOM,
-        traits,
+        program,
         survey,
         ..Seen::default()
     }
@@ -54,6 +54,7 @@ fn training(proposal: &Proposal) -> Seen {
         trained: GIB / 4,
         rates: vec![0.1],
         weights: vec![LossWeight::OfElement(1.0 / (batch * accum) as f64); accum as usize],
+        ..Update::default()
     };
     let survey = Survey {
         options: vec![
@@ -66,7 +67,7 @@ fn training(proposal: &Proposal) -> Seen {
         ..Survey::default()
     };
     let peak = Peak { weights: GIB, gradients: GIB, activations, ..Peak::default() };
-    seen(peak, Traits { trains: true, checkpoints, ..Traits::default() }, survey)
+    seen(peak, Program { trains: true, checkpoints, ..Program::default() }, survey)
 }
 
 /// It calls one model of 12 GiB, without gradients.
@@ -76,7 +77,7 @@ fn inference(proposal: &Proposal) -> Seen {
     let weights = stream.map_or(12 * GIB, |it| GIB + kept(it.value()));
     let survey =
         Survey { models: vec![Model { elements: 3 * GIB, bytes: 12 * GIB }], ..Survey::default() };
-    seen(Peak { weights, ..Peak::default() }, Traits::default(), survey)
+    seen(Peak { weights, ..Peak::default() }, Program::default(), survey)
 }
 
 fn goal(is_lossy: bool) -> Goal {
@@ -100,7 +101,7 @@ fn finish(mut solver: Solver, program: impl Fn(&Proposal) -> Option<Seen>) -> So
 
 /// Solves `training`, after `alter` has changed what each rehearsal shows.
 fn solve(is_lossy: bool, alter: impl Fn(&Proposal, &mut Seen)) -> Solver {
-    finish(Solver::new(goal(is_lossy)), |proposal| {
+    finish(Solver::new(goal(is_lossy), &[]), |proposal| {
         let mut seen = training(proposal);
         alter(proposal, &mut seen);
         Some(seen)
@@ -127,9 +128,11 @@ fn the_programs_own_flags_are_preferred() {
 #[test]
 fn flags_that_do_less_or_change_the_gradient_are_no_answer() {
     type Cheat = fn(&mut Survey);
-    let cheats: [(Cheat, Outcome); 7] = [
+    let cheats: [(Cheat, Outcome); 9] = [
         (|it| it.updates[0].trained /= 2, Outcome::DoesLess),
         (|it| it.updates[0].nodes /= 2, Outcome::DoesLess),
+        (|it| it.updates[0].drops_gradients = true, Outcome::ChangesResults),
+        (|it| it.updates[0].written += it.updates[0].trained, Outcome::ChangesResults),
         (|it| it.update_count += 1, Outcome::DoesLess),
         (
             |it| (it.updates[0].work.rows, it.updates[0].work.elements) = (4, 4),
@@ -140,7 +143,7 @@ fn flags_that_do_less_or_change_the_gradient_are_no_answer() {
         (|it| it.updates[0].weights[0] = LossWeight::FromValues, Outcome::ChangesResults),
     ];
     for (cheat, outcome) in cheats {
-        let solver = solve(false, |proposal, it| {
+        let solver = solve(true, |proposal, it| {
             if has(proposal, "--batch") {
                 cheat(&mut it.survey);
             }
@@ -202,14 +205,14 @@ fn a_remedy_that_fails_or_overfills_the_host_is_passed_over() {
         seen.host = if has(proposal, "save-on-host") { 16 * GIB } else { GIB };
         (!has(proposal, "checkpoint")).then_some(seen)
     };
-    let solver = finish(Solver::new(goal(false)), without_flags);
+    let solver = finish(Solver::new(goal(false), &[]), without_flags);
     assert_eq!(outcomes(&solver)[1..3], [Outcome::Failed, Outcome::HostTooSmall]);
     assert_eq!(answer(&solver), "none");
 }
 
 #[test]
 fn streamed_weights_stay_in_the_room_that_is_left() {
-    let solver = finish(Solver::new(goal(false)), |it| Some(inference(it)));
+    let solver = finish(Solver::new(goal(false), &[]), |it| Some(inference(it)));
     assert_eq!((&*answer(&solver), solver.attempts.len()), ("stream=5068MiB", 3));
 }
 
@@ -236,8 +239,46 @@ fn a_leak_is_mended_first_and_no_remedy_hides_it() {
         let progress = if proposal.has_edits() { Progress::Whole } else { Progress::Leaking };
         Some(Seen { progress, ..training(proposal) })
     };
-    assert_eq!(outcomes(&finish(Solver::new(goal(true)), leaking)), [Outcome::Leaks]);
-    let mut solver = Solver::new(goal(false));
+    assert_eq!(outcomes(&finish(Solver::new(goal(true), &[]), leaking)), [Outcome::Leaks]);
+    let mut solver = Solver::new(goal(false), &[]);
     solver.has_safe_edits = true;
     assert_eq!(answer(&finish(solver, leaking)), "edits --batch 4 --accum 4");
+}
+
+#[test]
+fn a_switch_that_lowers_the_precision_gives_way_to_the_remedy_itself() {
+    let solver = solve(false, |proposal, it| {
+        it.survey.options = vec![option("--grad_ckpt", Value::Bool(false))];
+        it.survey.product_types = vec![has(proposal, "--grad_ckpt").to_string()];
+    });
+    assert_eq!((outcomes(&solver)[1], &*answer(&solver)), (Outcome::ChangesResults, "checkpoint"));
+}
+
+#[test]
+fn only_the_programs_own_error_is_excused_after_a_short_loop() {
+    let fail = |it: &mut Seen, error: &str| {
+        (it.progress, it.survey.error) = (Progress::FailedAfterShortLoop, error.into())
+    };
+    let other_error = solve(false, |proposal, it| {
+        fail(it, if has(proposal, "--batch") { "TypeError" } else { "AssertionError" })
+    });
+    assert_eq!(
+        (outcomes(&other_error)[1], &*answer(&other_error)),
+        (Outcome::Failed, "checkpoint")
+    );
+    let only_when_cut = solve(false, |proposal, it| {
+        if has(proposal, "--batch") && !proposal.runs_whole {
+            fail(it, "AssertionError");
+        }
+    });
+    assert_eq!(outcomes(&only_when_cut)[1..], [Outcome::CutShort, Outcome::Fits]);
+}
+
+#[test]
+fn a_remedy_that_the_user_gave_is_part_of_the_answer() {
+    let given = ["checkpoint".parse().unwrap()];
+    assert_eq!(
+        answer(&finish(Solver::new(goal(false), &given), |it| Some(training(it)))),
+        "checkpoint"
+    );
 }

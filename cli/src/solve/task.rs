@@ -15,7 +15,7 @@ use crate::{
     host::Host,
     launch::VirtualGpu,
     recorded_command,
-    terminal::{Result, confirm},
+    terminal::{Result, confirm, say},
 };
 
 pub struct Task {
@@ -72,7 +72,11 @@ fn from_trace(host: &dyn Host, options: &Solve, file: &Path) -> Result<Task> {
         script(host, &run)?.ok_or_else(|| by_hand("its script is not under this folder"))?;
     let gpu = gpu(host, options, &run)?.ok_or_else(|| by_hand("this run had no NVIDIA GPU"))?;
     let words = recorded_command::show(&run, &script)?;
-    if !options.yes {
+    if !run.digest.applied.is_empty() {
+        say("its `--with` is left out, and the search starts afresh.");
+    }
+    // A trace can name any installed command, so `--yes` does not cover one.
+    if !options.yes || files::relative(&script).is_absolute() {
         let sandbox =
             if options.rehearsal.isolation.no_sandbox { "with no sandbox" } else { "in a sandbox" };
         confirm(&format!(

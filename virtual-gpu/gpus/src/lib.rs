@@ -17,6 +17,9 @@ pub const LARGE_CONTEXT: u64 = 750 * MIB;
 /// contexts.
 pub const NCCL_IN_CONTEXTS: u64 = 3;
 
+/// Ampere. An earlier card emulates bfloat16, and attention then loses its fused kernels.
+pub const FIRST_WITH_BFLOAT16: u32 = 8;
+
 /// A model of GPU. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gpu {
@@ -58,6 +61,10 @@ impl Gpu {
     /// Whether one could move a program to it: it is no laptop's, and today's torch has kernels for it.
     pub fn is_worth_suggesting(&self) -> bool {
         self.capability >= (7, 5) && !self.name.contains("Laptop")
+    }
+
+    pub fn has_bfloat16(&self) -> bool {
+        self.capability.0 as u32 >= FIRST_WITH_BFLOAT16
     }
 
     /// Whether a card with this capacity is of the same size. Drivers differ by up to a fiftieth.

@@ -100,7 +100,8 @@ impl Answer<'_> {
     fn need(&self, first: &Seen) -> String {
         let (need, room) = (size(first.allocated), size(first.room));
         match self.solver.first().map_or(Outcome::Unknown, |it| it.outcome) {
-            Outcome::Fits => "It fails as it is.".into(),
+            _ if self.solver.attempts[0].outcome == Outcome::Failed => "It fails as it is.".into(),
+            Outcome::Fits => format!("The card has {room}."),
             Outcome::Leaks => format!("It leaks, and so would fill the card's {room}."),
             Outcome::Fragmented | Outcome::NeedsLimit => format!(
                 "It needs {need}, and the allocator's gaps take the rest of the card's {room}."
@@ -115,8 +116,11 @@ impl Answer<'_> {
     fn write_solution(&self, first: &Seen, best: &Seen, out: &mut Document) {
         let proposal = &self.best().proposal;
         let results = match proposal.effect() {
+            Effect::Same if self.may_count_batches() => {
+                "Each step keeps its results, but for rounding"
+            }
             Effect::Same => "It keeps the results, but for rounding",
-            Effect::Equivalent(_) => "It keeps the method",
+            Effect::Equivalent(_) => "It keeps the results, but for what is noted below",
             Effect::Changed(_) => "It changes the results",
         };
         out.text(format!(
@@ -124,32 +128,57 @@ impl Answer<'_> {
             self.need(first),
             size(best.allocated)
         ));
+        self.write_commands(out);
+        let notes = [self.notes(), Costs::new(first, best).sentences()].concat();
+        if !notes.is_empty() {
+            out.text(notes.join(" "));
+        }
+        let edits: Vec<(&With, String)> =
+            proposal.remedies().map(|it| (it, self.without_whyoom(it))).collect();
+        if edits.iter().any(|it| !it.1.is_empty()) {
+            out.text("To make it permanent, edit the program as follows, and rehearse that:");
+            let keep = |with| {
+                format!(
+                    "No simple edit does what {} does, so keep that.",
+                    code(&format!("--with {with}"))
+                )
+            };
+            out.bullets(
+                edits
+                    .into_iter()
+                    .map(|(with, edit)| if edit.is_empty() { keep(with) } else { edit })
+                    .collect(),
+            );
+        }
+    }
+
+    fn write_commands(&self, out: &mut Document) {
         let edit = self.patch.iter().map(|it| it.command.as_str());
         out.0.push(Part::Code(edit.chain([self.line.as_str()]).collect::<Vec<_>>().join("\n")));
         if let Some(patch) = &self.patch {
             out.text("The first command makes these edits:");
             out.0.push(Part::Code(patch.diff.clone()));
         }
-        let mut notes: Vec<String> =
-            proposal.changes.iter().filter_map(|it| it.effect.sentence()).map(Into::into).collect();
-        notes.dedup();
-        notes.extend(Costs::new(first, best).sentences());
-        let accumulates_by_flags =
-            proposal.changes.iter().any(|it| it.remedy == "accumulate" && it.with().is_none());
-        if accumulates_by_flags
-            && best.progress != Progress::Whole
+    }
+
+    /// Whether a flag has made the batches smaller, and the rehearsal did not see how many there are.
+    fn may_count_batches(&self) -> bool {
+        let is_batch_flag =
+            |it: &Change| matches!(it.remedy, "accumulate" | "batch-size") && it.with().is_none();
+        let is_cut = self.best().seen.as_ref().is_some_and(|it| it.progress != Progress::Whole);
+        is_cut
+            && self.best().proposal.changes.iter().any(is_batch_flag)
             && !self.digest.uses(Framework::Trainer)
-        {
-            notes.push("If the program counts its length in batches, and not in epochs or steps of the optimizer, raise that number too.".into());
-        }
-        if !notes.is_empty() {
-            out.text(notes.join(" "));
-        }
-        let lasting: Vec<String> = proposal.remedies().map(|it| self.without_whyoom(it)).collect();
-        if !lasting.is_empty() && lasting.iter().all(|it| !it.is_empty()) {
-            out.text("To make it permanent, edit the program as follows, and rehearse that:");
-            out.bullets(lasting);
-        }
+    }
+
+    /// The limits of "it keeps the results".
+    fn notes(&self) -> Vec<String> {
+        let effects = self.best().proposal.changes.iter().filter_map(|it| it.effect.sentence());
+        let length = "If the program counts its length in batches, and not in epochs or steps of the optimizer, raise that number too.";
+        let mut notes: Vec<String> =
+            effects.chain(self.may_count_batches().then_some(length)).map(Into::into).collect();
+        notes.dedup();
+        notes
     }
 
     /// The edit that does about the same as a remedy. Empty if there is no simple one.
@@ -182,7 +211,7 @@ impl Answer<'_> {
                 Report::new(self.digest, None).findings.iter().find(|it| it.kind.is_growth())
         {
             out.text(format!(
-                "No remedy outlasts a leak, and no edit for this one is known to be safe. {}. {}",
+                "No remedy outlasts a leak, so mend that first. {}. {}",
                 leak.title, leak.fix
             ));
         }
@@ -190,7 +219,7 @@ impl Answer<'_> {
             out.text(format!(
                 "The smallest card that was seen to do is the {gpu}, with this command:"
             ));
-            out.0.push(Part::Code(self.line.clone()));
+            self.write_commands(out);
         }
     }
 
@@ -239,6 +268,7 @@ impl Answer<'_> {
             "attempts": attempts::json(&attempts::records(self.solver)),
             "smallest_gpu": self.smallest_gpu(),
             "lossy_changes": changes(&if fits { Vec::new() } else { self.solver.lossy_changes() }),
+            "notes": self.notes(),
             "interrupted": self.was_interrupted,
         })
     }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use whyoom_model::digest::Digest;
 use whyoom_solver::{Progress, Proposal, Solver, Way};
-use whyoom_trace::{Attempt, AttemptOutcome as Outcome, Text, text::printable};
+use whyoom_trace::{Attempt, AttemptOutcome as Outcome, Name, Text, text::printable};
 
 use crate::{
     document::Document,
@@ -18,11 +18,14 @@ fn outcome(outcome: Outcome) -> (&'static str, &'static str) {
         Outcome::OnlyJustFits => ("only-just-fits", "it only just fits"),
         Outcome::TooLarge => ("too-large", "it does not fit"),
         Outcome::Fragmented => ("fragmented", "the allocator's gaps leave too little room"),
-        Outcome::NeedsLimit => ("needs-limit", "too close to tell without a limit"),
+        Outcome::NeedsLimit => ("needs-limit", "it may fit a card that does not grow"),
         Outcome::Leaks => ("leaks", "it leaks"),
         Outcome::Failed => ("failed", "the program fails"),
         Outcome::HostTooSmall => ("host-too-small", "this machine has too little memory for it"),
         Outcome::DoesLess => ("does-less", "the program then does less"),
+        Outcome::Unchecked => ("unchecked", "it may do less, which could not be checked"),
+        Outcome::CutShort => ("cut-short", "it fails, perhaps as a loop was cut short"),
+        Outcome::OutOfTime => ("out-of-time", "the rehearsal took too long"),
         Outcome::ChangesResults => ("changes-results", "it changes the results"),
     }
 }
@@ -36,7 +39,11 @@ fn record(proposal: &Proposal) -> Attempt {
     let settings = proposal.changes.iter().flat_map(|it| it.settings());
     Attempt {
         remedies: proposal.changes.iter().filter_map(|it| remedy(&it.way)).collect(),
-        flags: settings.map(|it| it.words().join(" ").as_str().into()).collect(),
+        flags: settings
+            .map(|it| it.words().join(" "))
+            .filter(|it| !it.is_empty())
+            .map(Name)
+            .collect(),
         gpu: proposal.gpu.map_or("", |it| it.name).into(),
         ..Attempt::default()
     }

@@ -36,9 +36,9 @@ fn work(seen: &Seen) -> (Work, u64, &'static str) {
 impl Costs {
     pub fn new(before: &Seen, after: &Seen) -> Self {
         let ((old, _, _), (new, units, unit)) = (work(before), work(after));
-        let is_comparable = after.traits.trains && old.multiplications > 0.0;
+        let is_comparable = after.program.trains && old.multiplications > 0.0;
         // Without remedies, the weights are copied once, whatever the number of calls.
-        let once = if after.traits.trains {
+        let moved_anyway = if after.program.trains {
             old.moved
         } else {
             old.moved.saturating_sub(before.peak.weights)
@@ -50,7 +50,7 @@ impl Costs {
             } else {
                 0.0
             },
-            moved: if moves_more { (new.moved - once) / units } else { 0 },
+            moved: if moves_more { (new.moved - moved_anyway) / units } else { 0 },
             unit,
             host: after.host,
             host_before: before.host,

@@ -15,7 +15,6 @@ from whyoom._patching import replace
 from whyoom._remedies import calls, notes
 
 _HEAD_MULTIPLE = 8
-_FIRST_WITH_BFLOAT16 = 8
 
 
 def falls_back(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **more: Any) -> bool:
@@ -74,6 +73,10 @@ def _attend(
     return original(*given, **options, enable_gqa=enable_gqa)
 
 
+def _is_within(shape: torch.Size, other: torch.Size) -> bool:
+    return len(shape) == len(other) and all(map(int.__le__, shape, other))
+
+
 def _attend_fused(
     original: Callable[..., Tensor],
     query: Tensor,
@@ -84,14 +87,12 @@ def _attend_fused(
     scale: float | None,
 ) -> Tensor | None:
     kind, leading = query.device.type, query.shape[:-2] or torch.Size([1])
-    if any(one.dim() != query.dim() or one.shape[:-3] > query.shape[:-3] for one in (key, value)):
+    if not all(_is_within(one.shape[:-2], query.shape[:-2]) for one in (key, value)):
         return None
     is_cast = torch.is_autocast_enabled(kind) and query.dtype != torch.float64
     dtype = inner = torch.get_autocast_dtype(kind) if is_cast else query.dtype
-    if dtype == torch.bfloat16 and query.is_cuda:
-        # The fallback computes in float32 too.
-        has_bfloat16 = torch.cuda.get_device_capability(query.device)[0] >= _FIRST_WITH_BFLOAT16
-        inner = dtype if has_bfloat16 else torch.float32
+    if dtype == torch.bfloat16 and query.is_cuda and calls.lacks_bfloat16(query.device):
+        inner = torch.float32  # The fallback computes in that too.
     inputs = [_in_kernel_form(one.to(dtype), leading, inner) for one in (query, key, value)]
     if mask is not None:
         mask = mask.to(dtype).to(inner) if mask.is_floating_point() else mask
@@ -107,7 +108,18 @@ def _attend_fused(
     return result[..., : value.shape[-1]].reshape(*query.shape[:-1], -1).to(dtype)
 
 
-def obstacle_to_switching(model: Any, keywords: dict[str, Any]) -> str | None:
+def _hides_first_tokens(mask: Any) -> bool:
+    """A token that may attend to nothing gets other results from a fused kernel."""
+    is_plain = isinstance(mask, Tensor) and mask.dim() == 2
+    return mask is not None and not (is_plain and mask[:, 0].all())
+
+
+def _has_programs_hooks(model: nn.Module) -> bool:
+    hooks = (hook for one in model.modules() for hook in one._forward_hooks.values())
+    return any(not str(getattr(it, "__module__", "")).startswith("transformers.") for it in hooks)
+
+
+def _obstacle_to_switching(model: Any, arguments: Any, keywords: dict[str, Any]) -> str | None:
     """Why a model of transformers has to keep its eager attention for this call."""
     configs = [model.config, model.config.get_text_config()]
     settings = {name: value for config in configs for name, value in vars(config).items()}
@@ -117,6 +129,11 @@ def obstacle_to_switching(model: Any, keywords: dict[str, Any]) -> str | None:
         return "the program asks for the attention's weights"
     if keywords.get("head_mask") is not None or settings.get("attn_logit_softcapping"):
         return "the model changes its scores in a way that no fused kernel does"
+    if _has_programs_hooks(model):
+        return "the program's hooks may read the attention's weights"
+    mask = keywords.get("attention_mask", arguments[1] if len(arguments) > 1 else None)
+    if keywords.get("logits_to_keep") != 1 and _hides_first_tokens(mask):
+        return "a batch is padded on the left"
     dropouts = (value for name, value in settings.items() if "att" in name and "drop" in name)
     if model.training and any(dropouts):
         return "another kernel would drop other scores out"
@@ -132,7 +149,7 @@ def _call(original: Any, module: Any, /, *arguments: Any, **keywords: Any) -> An
     """Uses transformers' own switch. A model that has been switched is looked at in each call."""
     is_switched = vars(module).get("_whyoom_was_eager", False)
     if is_switched or is_eager_model(module):
-        obstacle = obstacle_to_switching(module, keywords)
+        obstacle = _obstacle_to_switching(module, arguments, keywords)
         notes.declined("fused-attention", obstacle) if obstacle else notes.acted("fused-attention")
         if is_switched == bool(obstacle):
             module.set_attn_implementation("eager" if obstacle else "sdpa")

@@ -60,6 +60,16 @@ def is_outermost() -> bool:
     return len(_thread.running) == 1 and not in_backward()
 
 
+def in_transform() -> bool:
+    """Under `torch.func`, which takes no hooks for saved tensors."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def lacks_bfloat16(device: Any = None) -> bool:
+    """Before Ampere, a card only emulates it, and has no fused attention for it."""
+    return has_gpu() and torch.cuda.get_device_capability(device) < (8, 0)
+
+
 def is_sharded(module: nn.Module) -> bool:
     """By FSDP or DeepSpeed, whose weights are whole only at moments of their choosing."""
     by_fsdp = any(vars(one).get("_is_fsdp_managed_module") for one in module.modules())

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_flatten, tree_leaves
 
-from whyoom._remedies import calls, notes
+from whyoom._remedies import calls, notes, writes
 from whyoom._remedies.blocks import Blocks
 from whyoom._remedies.notes import Declined, Unsupported
 from whyoom._remedies.state import State
@@ -84,10 +84,10 @@ class _Call:
 
     def run(self, forward: Callable[[], Any], is_checked: bool) -> Any:
         inputs = list({id(one): one for one in self._leaves if isinstance(one, Tensor)}.values())
-        versions = [one._version for one in inputs]
+        self._input_watch = writes.Watch(inputs)
         with _inside_block(), saved_tensors_hooks(self._pack, _Saved.unpack):
             result = forward()
-        if versions != [one._version for one in inputs]:
+        if self._input_watch.have_changed():
             notes.declined("checkpoint", "a block changes its input in place")
         elif self._state.large_tensors_changed():
             notes.declined("checkpoint", "a block changes a large tensor of its own")
@@ -113,9 +113,9 @@ class _Call:
             saved.tensor = None
 
     def repeat(self) -> None:
-        if self._state.large_tensors_changed():
+        if self._state.large_tensors_changed() or self._input_watch.have_changed():
             raise Unsupported(
-                "`--with checkpoint` cannot repeat a block whose weights have changed"
+                "`--with checkpoint` cannot repeat a block whose input or weights changed"
             )
         kept = self._inputs.grad_fn.saved_tensors
         inputs = [one.detach().requires_grad_(one.requires_grad) for one in kept]
@@ -195,6 +195,8 @@ def _needs_gradients(module: nn.Module, given: list[Any]) -> bool:
 def _check_repeatable(module: nn.Module, given: list[Any]) -> None:
     if calls.is_checkpointed_by_program():
         raise Declined("the program checkpoints a block itself")
+    if calls.in_transform():
+        raise Declined("a block is called in a function transform")
     if calls.is_sharded(module):
         raise Declined("the weights are sharded, so use the library's own checkpointing")
     if any(isinstance(one, Tensor) and one.is_inference() for one in given):

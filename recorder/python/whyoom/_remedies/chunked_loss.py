@@ -17,9 +17,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from whyoom._remedies import calls, notes
+from whyoom._remedies import calls, notes, writes
 
 _C: Any = torch._C
+_APPLY: Any = vars(torch.autograd.Function)["apply"]
 CHUNKS = 8
 LEAST_WIDENING = 8
 """A layer with this many outputs for each input, or more, is taken for a head. A feed-forward
@@ -39,19 +40,20 @@ class _Head:
 
     def __init__(self, layer: nn.Linear, features: Tensor) -> None:
         self.weights = [one for one in (layer.weight, layer.bias) if one is not None]
-        self._features, self._kind = features, features.device.type
+        self._kind = features.device.type
         self._autocast = torch.get_autocast_dtype(self._kind), torch.is_autocast_enabled(self._kind)
-        self._versions = self._versions_now()
+        # The program may read the logits after the update, as for an accuracy.
+        self._old = [one.detach().clone() if one.requires_grad else one for one in self.weights]
+        self._updates, self._trained = _Head.updates, writes.Watch(self.weights)
+        self._fixed = writes.Watch([features, *self._old])
         self.pending: list[weakref.ref[Deferred]] = []
 
-    def _versions_now(self) -> list[int]:
-        return [_Head.updates, *(one._version for one in (self._features, *self.weights))]
-
     def logits(self, features: Tensor) -> Tensor:
-        if self._versions != self._versions_now():
-            raise notes.Unsupported("`--with chunked-loss` cannot give logits after an update")
+        if self._fixed.have_changed():
+            raise notes.Unsupported("`--with chunked-loss`: the last layer's input has changed")
+        is_updated = self._updates != _Head.updates or self._trained.have_changed()
         with torch.autocast(self._kind, *self._autocast):
-            return functional.linear(features, *self.weights)
+            return functional.linear(features, *(self._old if is_updated else self.weights))
 
     def compute_all(self) -> None:
         """In the program's order, since it may now change one of them in place."""
@@ -182,10 +184,17 @@ def _call(original: Any, layer: Any, /, *arguments: Any, **keywords: Any) -> Any
     return _defer(head, like, features, lambda: head.logits(features))
 
 
+def _compute_arguments(cls: type, /, *arguments: Any, **keywords: Any) -> Any:
+    """A custom function's arguments pass no `__torch_function__`."""
+    computed = [_compute(one) if type(one) is Deferred else one for one in arguments]
+    return _APPLY.__get__(None, cls)(*computed, **keywords)
+
+
 def _count_update(*_: Any) -> None:
     _Head.updates += 1
 
 
 def install() -> None:
     register_optimizer_step_post_hook(_count_update)
+    torch.autograd.Function.apply = classmethod(_compute_arguments)
     calls.wrap(_call)

@@ -13,13 +13,10 @@ from whyoom._patching import replace
 from whyoom._remedies import calls, notes, trainers
 from whyoom._remedies.notes import Declined
 
-_FIRST_WITH_BFLOAT16 = 8
-
 
 def _half() -> torch.dtype:
     """The 16-bit type that suits the card."""
-    is_old = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < _FIRST_WITH_BFLOAT16  # fmt: skip
-    return torch.float16 if is_old else torch.bfloat16
+    return torch.float16 if calls.lacks_bfloat16() else torch.bfloat16
 
 
 def _autocast(original: Any, module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:

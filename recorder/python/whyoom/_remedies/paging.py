@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from whyoom._remedies import calls, moving
+from whyoom._remedies import calls, moving, writes
 
 _C: Any = torch._C
 _DATA: Any = _C.TensorBase.data
@@ -49,6 +49,8 @@ class Weight:
     def __init__(self, host: Tensor | None) -> None:
         self.host = host
         """`None` if the values on the GPU may be newer."""
+        self.aliases: Any = WeakIdKeyDictionary()
+        """Those that `detach()` has given while the values were away."""
         self.version = -1
         """The parameter's count of changes when it was last fetched."""
 
@@ -59,6 +61,7 @@ def _unobserved(parameter: Tensor) -> Iterator[None]:
         lock,
         _C.DisableTorchFunction(),
         _C._DisableTorchDispatch(),
+        _C._DisableFuncTorch(),
         torch.inference_mode(parameter.is_inference()),
         torch.no_grad(),
     ):
@@ -97,6 +100,7 @@ def move(parameter: Tensor, convert: Callable[[Tensor], Tensor]) -> None:
 
     `convert` may change only the device, the dtype and the memory format.
     """
+    _resolve_aliases(parameter)
     evict([parameter])
     if type(parameter) is Present:
         return release(parameter)
@@ -227,15 +231,16 @@ class Present(nn.Parameter):
             if weight := _weights.get(self):
                 weight.host = None  # A write through `.data` is not counted as a change.
             with _C.DisableTorchFunctionSubclass():
-                return _DATA.__get__(self)
+                return writes.get_data(self)
 
     @data.setter
     def data(self, values: Tensor) -> None:
         if values is not self:
             with lock:
                 fetch_arguments([values])
+                _resolve_aliases(self)
                 release(self)
-                _DATA.__set__(self, values)
+                writes.set_data(self, values)
 
     data_ptr = _gives_address("data_ptr")
     untyped_storage = _gives_address("untyped_storage")
@@ -277,7 +282,14 @@ def _alias_of(parameter: Tensor) -> Tensor:
     with _C.DisableTorchFunctionSubclass():
         alias: Any = parameter.detach()
     alias.__class__, alias.whyoom_weight = AbsentAlias, parameter
+    _weights[parameter].aliases[alias] = True
     return alias  # type: ignore[no-any-return]
+
+
+def _resolve_aliases(parameter: Tensor) -> None:
+    """Call this before a weight gets other data, since its aliases must keep the old."""
+    if weight := _weights.get(parameter):
+        fetch_arguments([one for one in weight.aliases if type(one) is AbsentAlias])
 
 
 def fetch_arguments(values: list[Any]) -> None:

@@ -1,6 +1,6 @@
 """Proves that a call treats each row of its input by itself, so that it can be made in pieces.
 
-The call is traced twice on fake tensors, with two numbers of rows. A dimension whose size differs
+The call is traced twice on fake inputs, with two numbers of rows. A dimension whose size differs
 between the traces holds rows. Each operator must then be of a kind that is known not to mix them.
 A "row" is an entry along any one axis: a sample, a frame or a token.
 """
@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -40,10 +39,9 @@ _BY_FIRST_DIM = (
 """How the names start of those that keep the entries of their first dimension apart."""
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_legit_no_training"}
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
-_SIZES = {"size", "stride", "N"}
+_SIZES = {"size", "stride", "N", "repeats"}
 """Arguments that may depend on the number of rows."""
 _MIXES = "it may mix its rows"
-_WRITES = "it changes a tensor in place"
 
 
 @dataclass(frozen=True)
@@ -74,6 +72,8 @@ class Trace(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
+        self._made: set[int] = set()
+        """The ids of the tensors whose memory is the call's own."""
         self._identities: dict[int, tuple[Tensor, int]] = {}
 
     def seen(self, value: Any) -> Any:
@@ -81,6 +81,9 @@ class Trace(TorchDispatchMode):
             return value
         _, identity = self._identities.setdefault(id(value), (value, len(self._identities)))
         return Seen(identity, tuple(value.shape))
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._identities.values()]
 
     def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords, name = keywords or {}, op.overloadpacket.__name__
@@ -93,15 +96,20 @@ class Trace(TorchDispatchMode):
         given = {one.name: one.default_value for one in parameters}
         given |= {one.name: value for one, value in zip(parameters, arguments, strict=False)}
         given |= keywords
-        if any(type(one) is not FakeTensor for one in _written(op, given)):
-            raise Declined(_WRITES)  # The write would be real.
-        given = tree_map(self.seen, given)
+        given, written = tree_map(self.seen, given), _written(op, given)
+        # An operator with no fake input really runs, so these two are refused before that.
+        if torch.Tag.nondeterministic_seeded in op.tags and given.get("dropout_p") != 0:
+            raise Declined("it draws random numbers")
+        if not all(id(one) in self._made for one in written):
+            raise Declined("it changes a tensor in place")
         result = op(*arguments, **keywords)
         if name == "clone":  # Whether a reshape copies may depend on the sizes.
             self._identities[id(result)] = result, given["self"].identity
         else:
             name = "view" if name in ("_unsafe_view", "_reshape_alias") else name
             self.steps.append(Step(op, name, given, tree_map(self.seen, result)))
+        if not op.is_view or name == "lift_fresh" or id(arguments[0]) in self._made:
+            self._made.update(id(one) for one in tree_leaves(result) if isinstance(one, Tensor))
         return result
 
 
@@ -117,13 +125,12 @@ class Proof:
     def __init__(self, counts: tuple[int, int], inputs: list[Seen], axis: int) -> None:
         self._counts = counts
         self.rows = {one.identity: Rows(axis, 1) for one in inputs}
-        self._made: set[int] = set()
 
-    def check(self, first: Trace, second: Trace) -> None:
+    def check(self, first: list[Step], second: list[Step]) -> None:
         """Raises `Declined` unless the rows stay apart."""
-        if [step.name for step in first.steps] != [step.name for step in second.steps]:
+        if [step.name for step in first] != [step.name for step in second]:
             raise Declined("what it does depends on the number of rows")
-        for one, other in zip(first.steps, second.steps, strict=True):
+        for one, other in zip(first, second, strict=True):
             self._check_step(one, other)
 
     def _axis(self, one: Seen, other: Seen) -> int | None:
@@ -136,13 +143,10 @@ class Proof:
         return axes[0] if axes else None
 
     def _check_step(self, step: Step, other: Step) -> None:
-        if torch.Tag.nondeterministic_seeded in step.operator.tags and _draws(step):
-            raise Declined("it draws random numbers")
         inputs = self._inputs_with_rows(step, other)
         pairs = zip(tree_leaves(step.results), tree_leaves(other.results), strict=True)
         results = [(a, self._axis(a, b)) for a, b in pairs if isinstance(a, Seen)]
         with_rows = [(one, axis) for one, axis in results if axis is not None]
-        self._check_writes(step, [one for one, _ in results])
         if not with_rows:
             if inputs and step.name not in _FILLS:
                 raise Declined(_MIXES)
@@ -168,13 +172,6 @@ class Proof:
                     raise Declined("it computes with the number of rows")
         return found
 
-    def _check_writes(self, step: Step, results: list[Seen]) -> None:
-        """Each piece would repeat a write to a tensor that was there before the call."""
-        if any(one.identity not in self._made for one in _written(step.operator, step.arguments)):
-            raise Declined(_WRITES)
-        if not step.operator.is_view or step.arguments["self"].identity in self._made:
-            self._made.update(one.identity for one in results)
-
     def _inner(self, step: Step, inputs: list[tuple[str, Seen, Rows]], result: Seen, axis: int) -> int:  # fmt: skip
         size = result.shape[axis] // self._counts[0]
         if not inputs or step.name in _FILLS:
@@ -190,14 +187,9 @@ class Proof:
         return inners.pop()
 
 
-def _draws(step: Step) -> bool:
-    """Attention is tagged as random for its dropout."""
-    return bool(step.arguments.get("dropout_p", 1) != 0)
-
-
 def _keeps_rows_apart(step: Step, inputs: list[tuple[str, Seen, Rows]]) -> bool:
     name, arguments = step.name, step.arguments
-    if name in _FILLS or name == "expand":
+    if name in _FILLS or name in ("expand", "repeat"):
         return True
     if name in _RESHAPES or name in _COPIES or torch.Tag.pointwise in step.operator.tags:
         return bool(inputs)

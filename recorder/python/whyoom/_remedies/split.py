@@ -4,15 +4,17 @@ The outermost call that `rows.py` can prove it for is split. In a language model
 layer's feed-forward part, along the tokens, since attention relates them.
 """
 
+import gc
 import logging
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from whyoom._remedies import calls, notes, rows
@@ -22,6 +24,12 @@ from whyoom._remedies.state import State
 SMALLEST_RESULT = 1 << 20
 """A call whose operators all make fewer elements than this is left whole."""
 _PLAIN = type(None), bool, int, float, str, torch.dtype, torch.device
+_CHANGES_STATE = "it changes the program's variables"
+
+Part = tuple[tuple[int, ...], int] | None
+"""A tensor of a result: its whole shape, and the axis of its rows. `None` for what has no rows."""
+Traced = tuple[list[rows.Step], list[rows.Seen], list[Any]]
+"""A call's operators, its inputs that have rows, and the parts of its result."""
 
 
 class _Thread(threading.local):
@@ -51,41 +59,61 @@ class _Call:
         leaves = [changed.get(id(one), one) for one, _ in pairs]
         return list(changed.values()), self._structure.unflatten(leaves)
 
-    def _trace(self, count: int) -> tuple[rows.Trace, list[rows.Seen], list[Any]]:
+    def _trace(self, count: int, fakes: list[Any]) -> Traced:
+        """Only what depends on the rows is fake, so that a cache of constants gets real ones.
+        `fakes` gets a weak reference to each fake tensor."""
+
         def fake(one: Tensor) -> Tensor:
             shape = (*one.shape[: self._axis], count, *one.shape[self._axis + 1 :])
             return torch.empty(shape, dtype=one.dtype, device=one.device)
 
         with FakeTensorMode(allow_non_fake_inputs=True):
             inputs, (arguments, keywords) = self._with(fake)
-            trace = rows.Trace()
-            seen = [trace.seen(one) for one in inputs]
+        trace = rows.Trace()
+        seen = [trace.seen(one) for one in inputs]
+        try:
             with trace:
                 result = self._forward(*arguments, **keywords)
-        return trace, seen, [trace.seen(one) for one in tree_leaves(result)]
+            results = [trace.seen(one) for one in tree_leaves(result)]
+        finally:
+            fakes += [weakref.ref(one) for one in trace.tensors() if type(one) is FakeTensor]
+        if not all(isinstance(one, (rows.Seen, *_PLAIN)) for one in results):
+            raise Declined("it returns an object that cannot be joined")
+        return trace.steps, seen, results
 
-    def prove(self, module: nn.Module, piece: int) -> list[int | None] | None:
-        """For each part of the result, the axis of its rows. `None` if the call is too small."""
-        if not all(isinstance(one, _PLAIN) or type(one) is Tensor for one in self._leaves):
-            raise Declined("it takes an object that cannot be cut")
-        # With one row, a reshape may take another way.
-        counts = self.count, max(piece, 2) + (self.count == 2)
-        state = State(module, [])
+    def _trace_both(self, module: nn.Module, counts: tuple[int, int]) -> list[Traced]:
+        """Leaves the program as it was, or else raises `Unsupported`."""
+        state, fakes, reason = State(module, []), list[Any](), None
         logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                whole, inputs, results = self._trace(counts[0])
-                part, _, part_results = self._trace(counts[1])
-        except Declined:
-            raise
-        except Exception:
-            raise Declined("it cannot be followed without its values") from None
-        finally:
-            has_changed = state.undo_changes()
-        if has_changed:
-            raise Declined("it changes the program's variables")
-        made = (one for step in whole.steps for one in tree_leaves(step.results))
+                traced = [self._trace(count, fakes) for count in counts]
+                if len(traced[0][0]) > len(traced[1][0]):  # The first may have filled a cache.
+                    traced[0] = self._trace(counts[0], fakes)
+        except Exception as error:
+            is_known = isinstance(error, Declined)
+            reason = str(error) if is_known else "it cannot be followed without its values"
+        if state.undo_changes():
+            reason = _CHANGES_STATE
+        if any(fake() is not None for fake in fakes):
+            gc.collect()
+        if any(fake() is not None for fake in fakes):
+            raise Unsupported(
+                "the program keeps a tensor that `--with split` made for a trial call"
+            )
+        if reason:
+            raise Declined(reason)
+        return traced
+
+    def prove(self, module: nn.Module, piece: int) -> list[Part] | None:
+        """Describes each part of the result. `None` if the call is too small."""
+        if not all(isinstance(one, _PLAIN) or type(one) is Tensor for one in self._leaves):
+            raise Declined("it takes an object that cannot be cut")
+        # With one row, a reshape may take another way.
+        counts = self.count, max(piece, 2) + (self.count == 2)
+        (whole, inputs, results), (part, _, part_results) = self._trace_both(module, counts)
+        made = (one for step in whole for one in tree_leaves(step.results))
         sizes = (torch.Size(one.shape).numel() for one in made if isinstance(one, rows.Seen))
         if max(sizes, default=0) < SMALLEST_RESULT:
             return None
@@ -93,45 +121,50 @@ class _Call:
         proof.check(whole, part)
         if len(results) != len(part_results):
             raise Declined("its result has a part for each row")
-        return [self._axis_of(a, b, proof) for a, b in zip(results, part_results, strict=True)]
+        return [self._part(a, b, proof) for a, b in zip(results, part_results, strict=True)]
 
-    def _axis_of(self, result: Any, other: Any, proof: rows.Proof) -> int | None:
+    def _part(self, result: Any, other: Any, proof: rows.Proof) -> Part:
         if not isinstance(result, rows.Seen):
-            if not isinstance(result, _PLAIN) or result != other:
-                raise Declined("it returns an object that cannot be joined")
+            if result != other:
+                raise Declined("it computes with the number of rows")
             return None
         found = proof.rows.get(result.identity)
         if found and result.shape[found.axis] != self.count * found.inner:
             raise Declined("its result interleaves the rows")
-        return found.axis if found else None
+        return (result.shape, found.axis) if found else None
 
-    def run(self, piece: int, axes: list[int | None]) -> Any:
-        joined: list[Any] = []
+    def _piece(self, start: int, size: int) -> Any:
+        _, (arguments, keywords) = self._with(lambda one: one.narrow(self._axis, start, size))
+        return self._forward(*arguments, **keywords)
+
+    def run(self, module: nn.Module, piece: int, parts: list[Part]) -> Any:
+        """Raises `Declined`, and leaves no change, if the call turns out unlike its trace."""
+        state, joined = State(module, []), list[Any]()
         for start in range(0, self.count, piece):
             size = min(piece, self.count - start)
-            _, (arguments, keywords) = self._with(lambda one: one.narrow(self._axis, start, size))  # noqa: B023
-            parts, structure = tree_flatten(self._forward(*arguments, **keywords))
-            if not joined:
-                joined = [self._whole(*pair, size) for pair in zip(parts, axes, strict=True)]
-            for whole, part, axis in zip(joined, parts, axes, strict=True):
-                if axis is not None:
-                    inner = whole.shape[axis] // self.count
-                    _put(whole.narrow(axis, start * inner, size * inner), part)
-            del parts
+            results, structure = tree_flatten(self._piece(start, size))
+            if start == 0 and state.undo_changes():
+                raise Declined(_CHANGES_STATE)
+            pairs = list(zip(results, parts, strict=True))
+            if not all(self._has_shape(one, part, size) for one, part in pairs if part):
+                raise Declined("its result has another shape for one row")
+            joined = joined or [_empty(one, part[0]) if part else one for one, part in pairs]
+            for whole, (result, part) in zip(joined, pairs, strict=True):
+                if part:
+                    inner = whole.shape[part[1]] // self.count
+                    whole.narrow(part[1], start * inner, size * inner).copy_(result)
+            del results, pairs, result
         return structure.unflatten(joined)
 
-    def _whole(self, part: Any, axis: int | None, size: int) -> Any:
-        if axis is None:
-            return part
-        shape = list(part.shape)
-        shape[axis] = shape[axis] // size * self.count
-        return part.new_empty(shape)
+    def _has_shape(self, result: Tensor, part: tuple[tuple[int, ...], int], size: int) -> bool:
+        shape, axis = list(part[0]), part[1]
+        shape[axis] = shape[axis] // self.count * size
+        return list(result.shape) == shape
 
 
-def _put(place: Tensor, part: Tensor) -> None:
-    if place.shape != part.shape:
-        raise Unsupported("a piece of a call that `--with split` cut has an unexpected shape")
-    place.copy_(part)
+def _empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """With the same memory format."""
+    return torch.empty_permuted(shape, like.dim_order(), dtype=like.dtype, device=like.device)
 
 
 def _axes(first: Tensor) -> list[int]:
@@ -143,9 +176,9 @@ def _axes(first: Tensor) -> list[int]:
 class Splitter:
     def __init__(self, pieces: int) -> None:
         self._pieces = pieces
-        self._proofs: dict[object, list[int | None] | None] = {}
-        self._declined: set[tuple[type, int]] = set()
-        """A class that has declined along an axis is not traced again."""
+        self._proofs: dict[object, list[Part] | None] = {}
+        self._declined: set[object] = set()
+        """A module is not traced along an axis if one of the same make has been declined."""
 
     def call(self, original: Any, module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
         def forward(*arguments: Any, **keywords: Any) -> Any:
@@ -159,28 +192,25 @@ class Splitter:
         _thread.is_splitting = True
         try:
             for axis in _axes(first) if first is not None and not first.is_nested else ():
+                kind = tuple((type(one), one.training) for one in module.modules()), axis
+                if kind in self._declined:
+                    continue
                 call = _Call(forward, arguments, keywords, axis)
                 piece = -(-call.count // self._pieces)
-                if axes := self._proof(module, call, given, axis, piece):
-                    notes.acted("split")
-                    return call.run(piece, axes)
+                key = id(module), axis, tuple(map(_describe, given)), _settings(module)
+                try:
+                    if key not in self._proofs:
+                        self._proofs[key] = call.prove(module, piece)
+                    if parts := self._proofs[key]:
+                        result = call.run(module, piece, parts)
+                        notes.acted("split")
+                        return result
+                except Declined as reason:
+                    notes.declined("split", reason)
+                    self._declined.add(kind)
         finally:
             _thread.is_splitting = False
         return forward(*arguments, **keywords)
-
-    def _proof(
-        self, module: nn.Module, call: _Call, given: list[Any], axis: int, piece: int
-    ) -> list[int | None] | None:
-        if (type(module), axis) in self._declined:
-            return None
-        key = id(module), axis, tuple(map(_describe, given)), _settings(module)
-        if key not in self._proofs:
-            try:
-                self._proofs[key] = call.prove(module, piece)
-            except Declined as reason:
-                notes.declined("split", reason)
-                self._declined.add((type(module), axis))
-        return self._proofs.get(key)
 
 
 def _describe(value: Any) -> object:

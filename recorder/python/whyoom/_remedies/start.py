@@ -17,6 +17,7 @@ from whyoom._remedies import (
     save_on_host,
     split,
     trainers,
+    writes,
 )
 
 
@@ -55,6 +56,9 @@ def install(remedies: dict[str, str], has_values: bool) -> None:
     }
     for remedy in sorted(remedies, key=list(installers).index):
         installers[remedy](remedies[remedy])
-    if calls.are_wrapped():
+    if remedies.keys() & {"checkpoint", "stream"}:
         blocks.install()
+    if remedies.keys() & {"checkpoint", "save-on-host", "chunked-loss"}:
+        writes.install()
+    if calls.are_wrapped():
         calls.track()

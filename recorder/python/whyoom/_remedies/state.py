@@ -1,11 +1,12 @@
 """A snapshot of the state that a module's call can read and change, beside its input tensors.
 
 It covers the attributes of modules and of the program's own objects, the containers in them, the
-variables that the program's functions and hooks name, small tensors, and random generators.
+variables that the program's functions and hooks name, small tensors and arrays, and random generators.
 """
 
 import argparse
 import contextlib
+import contextvars
 import functools
 import random
 import sys
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from whyoom import _native
+from whyoom._remedies import writes
 from whyoom._remedies.notes import Declined
 
 MOST_OBJECTS = 50_000
@@ -43,7 +45,8 @@ class Slot:
 def _write_dict(target: dict[Any, Any], items: dict[Any, Any]) -> None:
     for key in target.keys() - items.keys():
         del target[key]
-    target.update(items)
+    for key, value in items.items():  # A Counter's `update` would add.
+        target[key] = value
 
 
 def _write_collection(target: Any, items: list[Any]) -> None:
@@ -90,15 +93,21 @@ def _generator_slot(value: Any) -> Slot | None:
     return None
 
 
+def _is_small_array(value: Any) -> bool:
+    is_array = type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
+    return is_array and value.size <= MOST_ELEMENTS and value.flags.writeable
+
+
 class State:
     def __init__(self, module: nn.Module, given: list[Any]) -> None:
         """`given` has the call's arguments that are no tensors. Raises `Declined`."""
         self._variables: list[Slot] = []
         self._generators: list[Slot] = []
         self._values: list[Slot] = []
-        self._large: list[tuple[Tensor, int]] = []
+        self._large: list[Tensor] = []
         self._seen: dict[int, Any] = {}
         self._pending = deque[Any]([module, random, sys.modules.get("numpy.random")])
+        self._pending += contextvars.copy_context().values()  # transformers collects outputs there.
         for value in given:  # An argument is there to be used, whichever library it is from.
             self._pending.append(value)
             if type(value) not in _ATOMS and not callable(value) and hasattr(value, "__dict__"):
@@ -111,6 +120,7 @@ class State:
             if len(self._seen) + len(self._pending) > MOST_OBJECTS:
                 raise Declined("it can reach too many of the program's objects")
         self._seen.clear()
+        self._watch = writes.Watch(self._large)
         for slot in self._generators:
             slot.saved = slot.read()
 
@@ -136,12 +146,18 @@ class State:
             self._visit_function(value)
         elif isinstance(value, type):
             self._visit_class(value)
+        elif _is_small_array(value):
+            self._values.append(Slot(value.copy, partial(value.__setitem__, ...)))
         elif slot := _generator_slot(value):
             self._generators.append(slot)
         elif _holds_state(value):
             pending += [vars(value), type(value)]
 
     def _visit_tensor(self, tensor: Tensor) -> None:
+        if nn.parameter.is_lazy(tensor):
+            raise Declined("a lazy layer has yet to make its weights")
+        if isinstance(tensor, nn.Parameter):  # A GAN's loop freezes and thaws them.
+            self._add(partial(getattr, tensor, "requires_grad"), tensor.requires_grad_)
         is_small = tensor.numel() <= MOST_ELEMENTS and not tensor.requires_grad
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         if tensor.is_inference():
@@ -149,7 +165,7 @@ class State:
         if is_small and is_plain and tensor.is_contiguous():
             self._values.append(Slot(tensor.clone, partial(_write_values, tensor)))
         else:
-            self._large.append((tensor, tensor._version))
+            self._large.append(tensor)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         self._pending.append(getattr(function, "__wrapped__", None))
@@ -178,7 +194,7 @@ class State:
             slot.saved = slot.read()
 
     def large_tensors_changed(self) -> bool:
-        return any(tensor._version != version for tensor, version in self._large)
+        return self._watch.have_changed()
 
     def undo_changes(self) -> bool:
         """Of variables and generators. Returns whether there were any."""
@@ -202,13 +218,13 @@ class State:
 
 def _write_all(slots: list[Slot], contents: list[Any]) -> None:
     for slot, content in zip(slots, contents, strict=True):
-        if isinstance(content, Tensor) or not _are_same(slot.read(), content):
+        if not _are_same(slot.read(), content):
             slot.write(content)
 
 
 def _write_values(tensor: Tensor, values: Tensor) -> None:
     if tensor.shape == values.shape:
-        tensor.data.copy_(values)  # Through `.data`, so that autograd counts no change.
+        writes.write_unseen(tensor, values)
 
 
 def _text(generator_state: Any) -> str:

@@ -1,7 +1,7 @@
 """Changes the settings of Hugging Face's Trainer, and so TRL's, and of Lightning's."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 from torch import nn
@@ -12,6 +12,7 @@ from whyoom._patching import replace
 from whyoom._remedies import notes
 from whyoom._remedies.notes import Declined
 
+_KEEPS_MORE_ROWS = "smaller batches would leave fewer of the last rows out"
 _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 
 
@@ -65,6 +66,9 @@ def _accumulate_in_trainer(given: dict[str, Any], times: int) -> None:
         return
     if settings.per_device_train_batch_size % times:
         raise Declined("the batch size is no multiple of that number")
+    rows, batch = given.get("train_dataset"), settings.per_device_train_batch_size
+    if settings.dataloader_drop_last and (not isinstance(rows, Sized) or len(rows) % batch):
+        raise Declined(_KEEPS_MORE_ROWS)
     settings.per_device_train_batch_size //= times
     settings.gradient_accumulation_steps *= times
     if getattr(settings, "steps_per_generation", None):  # TRL's GRPO counts this in batches.
@@ -80,7 +84,7 @@ def lightning_batch(trainer: Any, loader: Any) -> int:
     if any(type(one).__name__ == "GradientAccumulationScheduler" for one in trainer.callbacks):
         raise Declined("a callback sets the accumulation")
     if loader.drop_last and len(loader.sampler) % loader.batch_sampler.batch_size:  # type: ignore[arg-type]
-        raise Declined("smaller batches would leave fewer of the last rows out")
+        raise Declined(_KEEPS_MORE_ROWS)
     return loader.batch_sampler.batch_size
 
 

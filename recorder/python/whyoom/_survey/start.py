@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import json
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from whyoom._import_hook import when_imported
 from whyoom._patching import replace
@@ -58,17 +59,27 @@ def _watch_libraries(found: dict[str, Any]) -> None:
     )
 
 
+def _describe(error: BaseException | None) -> str:
+    """Its type, and where it was raised."""
+    if error is None:
+        return ""
+    places = [f"{one.filename}:{one.lineno}" for one in traceback.extract_tb(error.__traceback__)]
+    return " at ".join([type(error).__name__, *places[-1:]])
+
+
 def install(folder: Path) -> None:
     if (session := Session.current) is None:
         return
     meter, libraries, arguments = Meter(), dict[str, Any](), sys.argv[1:]
     operators.watchers.append(meter.operator)
     replace(torch.autograd, "backward", meter.backward)
-    register_optimizer_step_pre_hook(meter.before_update)
+    register_optimizer_step_post_hook(meter.after_update)
+    replace(torch.optim.lr_scheduler.LRScheduler, "__init__", meter.new_schedule)
     _watch_libraries(libraries)
 
     def write(_is_early: bool) -> None:
         survey = dataclasses.asdict(meter.found) | libraries | {"options": options.found(arguments)}
+        survey["error"] = _describe(session.fatal_error())
         with (folder / "observations").open("a") as file:
             file.write(json.dumps(survey) + "\n")
 

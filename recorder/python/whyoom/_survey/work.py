@@ -2,7 +2,6 @@
 
 import sys
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +13,7 @@ from whyoom._remedies import attention, calls
 from whyoom._search import stack_frames
 from whyoom._survey import arithmetic, graph, loss_weights
 from whyoom._virtual.schemas import Schema
+from whyoom._virtual.schemas import tensors as tensors_of
 
 MOST_UPDATES = 8
 MOST_WEIGHTS = 4096
@@ -41,6 +41,8 @@ class Update:
     work: Work = field(default_factory=Work)
     backwards: int = 0
     nodes: int = 0
+    written: int = 0
+    drops_gradients: bool = False
     trained: int = 0
     rates: list[float] = field(default_factory=list)
     weights: list[loss_weights.Weight] = field(default_factory=list)
@@ -64,26 +66,31 @@ class Measurements:
     logits: int = 0
     scores: int = 0
     has_calls_without_gradients: bool = False
+    product_types: list[str] = field(default_factory=list)
     convolves: bool = False
     draws: bool = False
     normalizes_batch: bool = False
 
 
-def _new_outermost_call() -> dict[str, Any] | None:
-    """The variables of the outermost module call that is running, the first time that it is asked.
-
-    Wrapping the calls instead would change what torch.compile makes of them.
-    """
+def _outermost_call() -> Any:
+    """The frame of the outermost call of a module that is running, or `None`. Wrapping the calls
+    instead would change what torch.compile makes of them."""
     frame: Any = sys._getframe()
     outermost = None
     while frame:
         if frame.f_code.co_name == "_wrapped_call_impl":
             outermost = frame
         frame = frame.f_back
-    if outermost is None or not outermost.f_trace_lines:
+    return outermost
+
+
+def _new_outermost_call() -> dict[str, Any] | None:
+    """Its variables, the first time that they are asked for."""
+    frame = _outermost_call()
+    if frame is None or not frame.f_trace_lines:
         return None
-    outermost.f_trace_lines = False  # Only a debugger reads this, so it serves as a mark.
-    return dict(stack_frames.variables(outermost))
+    frame.f_trace_lines = False  # Only a debugger reads this, so it serves as a mark.
+    return dict(stack_frames.variables(frame))
 
 
 class Meter:
@@ -92,13 +99,19 @@ class Meter:
         self._update = Update()
         self._called = weakref.WeakSet[nn.Module]()
         self._has_eager_attention = False
+        self._schedules = weakref.WeakSet[Any]()
+        self._summed: Any = None
+        """A weak reference to a weight that the latest backward pass gave a gradient."""
         self._latest_input = torch.Size([0])
 
     def operator(self, schema: Schema, arguments: tuple[Any, ...]) -> None:
         name, found = schema.name, self.found
+        if schema.written and not calls.in_backward() and _outermost_call() is None:
+            self._update.written += sum(one.numel() for one in tensors_of(arguments[:1]))
         if count := arithmetic.multiplications(name, arguments):
             if not calls.in_backward() and (variables := _new_outermost_call()):
                 self._note_call(variables["self"], (variables["args"], variables["kwargs"]))
+            found.product_types = sorted({*found.product_types, str(arguments[1].dtype)})
             found.convolves |= "conv" in name
             found.work.multiplications += count
             self._update.work.multiplications += count
@@ -141,21 +154,33 @@ class Meter:
         if weight is not None and len(self._update.weights) < MOST_WEIGHTS:
             self._update.weights.append(weight)
 
-    def backward(self, original: Callable[..., None], roots: Any, *rest: Any, **more: Any) -> None:
-        if len(self.found.updates) < MOST_UPDATES and not calls.in_backward():
-            self._update.backwards += 1
-            self._update.work.add_call(self._latest_input)
-            for root in filter(torch.is_tensor, tree_leaves(roots)):
-                nodes = sum(1 for _ in graph.walk(root.grad_fn))
-                self.found.graph = self.found.graph or graph.describe(root.grad_fn)
-                self._update.nodes = max(self._update.nodes, nodes)
-                if root.numel() == 1:
-                    loss_weights.watch(root, self._note_weight)
-                else:
-                    self._note_weight("FromValues")
-        original(roots, *rest, **more)
+    def backward(self, original: Any, tensors: Any, *rest: Any, **more: Any) -> None:
+        if len(self.found.updates) >= MOST_UPDATES or calls.in_backward():
+            return original(tensors, *rest, **more)  # type: ignore[no-any-return]
+        update, weights = self._update, []
+        if update.backwards and (weight := self._summed and self._summed()) is not None:
+            update.drops_gradients |= weight.grad is None
+        update.backwards += 1
+        update.work.add_call(self._latest_input)
+        for root in filter(torch.is_tensor, tree_leaves(tensors)):
+            nodes = list(graph.walk(root.grad_fn))
+            weights += [node.variable for node in nodes if hasattr(node, "variable")]
+            self.found.graph = self.found.graph or graph.describe(root.grad_fn)
+            update.nodes = max(update.nodes, len(nodes))
+            del nodes
+            if root.numel() == 1:
+                loss_weights.watch(root, self._note_weight)
+            else:
+                self._note_weight("FromValues")
+        original(tensors, *rest, **more)
+        summed = (one for one in weights if isinstance(one, nn.Parameter) and one.grad is not None)
+        self._summed = next(map(weakref.ref, summed), None)
 
-    def before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def new_schedule(self, original: Any, schedule: Any, /, *rest: Any, **more: Any) -> None:
+        self._schedules.add(schedule)
+        original(schedule, *rest, **more)
+
+    def after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """A second optimizer that steps right after the first belongs to the same update."""
         if self._update.backwards or len(self.found.updates) >= MOST_UPDATES:
             self.found.update_count += self._update.work.multiplications > 0
@@ -163,6 +188,7 @@ class Meter:
             self._update = Update()
         if 0 < self.found.update_count <= MOST_UPDATES:
             update = self.found.updates[-1]
+            update.rates.append(sum(getattr(one, "last_epoch", 0) for one in self._schedules))
             for group in optimizer.param_groups:
                 update.trained += sum(it.numel() for it in group["params"] if it.grad is not None)
-                update.rates += [group["lr"]] if type(group.get("lr")) is float else []
+                update.rates.append(float(group.get("lr") or 0))
