@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import CPU, MIB, WHYOOM, ask, call, printed, unwrapped, whyoom
+from harness import CPU, MIB, WHYOOM, ask, call, printed, rehearse, unwrapped, whyoom
 
 pytestmark = pytest.mark.cuda
 CARD = "--gpu", "T4", "--capacity", "200MiB", "--context", 0
@@ -72,21 +72,40 @@ def test_the_answer_is_in_the_programs_own_flags_and_gives_its_results(write):
     ]
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        "result.square().mean()",
-        "(result @ result.T).logsumexp(1).mean() / options.accumulate",
-    ],
-    ids=["not divided", "contrastive"],
-)
-def test_flags_that_change_the_gradient_give_way_to_an_exact_remedy(loss, write):
+def test_flags_that_change_the_gradient_give_way_to_an_exact_remedy(write):
+    loss = "(result @ result.T).logsumexp(1).mean() / options.accumulate"
     script = write(TRAINING.replace("LOSS", loss))
     answer = json.loads(solve(script, "-b", 16, options=["--format", "json"]).stdout)
     assert [it["outcome"] for it in answer["attempts"]] == ["too-large", "changes-results", "fits"]
     assert (answer["with"], answer["command"]) == (["checkpoint"], ["train.py", "-b", "16"])
     assert 0.1 < answer["costs"]["more_arithmetic"] < 0.34
     assert answer["peak_allocated"] < 190 * MIB < answer["demand"]
+
+
+def test_the_survey_sees_what_accumulation_would_change(write, trace, tmp_path):
+    script = write("""
+        import pathlib, numpy
+        from whyoom._survey import start
+        start.install(pathlib.Path("."))
+        from whyoom._record.session import Session
+        model = torch.nn.Linear(256, 256).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), lr=numpy.float64(0.5))
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1000)
+        labels = torch.tensor([1, 2, -100, 3]).cuda()
+        loss = lambda: torch.nn.functional.cross_entropy(model(torch.ones(4, 256).cuda()), labels)
+        for _ in range(2):
+            optimizer.zero_grad()
+            torch.autograd.backward(tensors=loss() / 2)
+        optimizer.step()
+        schedule.step()
+        optimizer.step(lambda: loss().sqrt().backward())
+        Session.current.before_stopping[-1](False)
+        print(open("observations").read(), end="")
+    """)
+    first, second = printed(rehearse(trace, script, cwd=tmp_path))["updates"]
+    assert first["weights"] == [{"OfElement": pytest.approx(1 / 6)}] * 2
+    assert (first["drops_gradients"], first["rates"], first["work"]["rows"]) == (True, [0, 0.5], 8)
+    assert (second["weights"], second["rates"]) == (["FromValues"], [1, 0.5])
 
 
 def test_a_recorded_oom_leads_to_solve_which_asks_and_then_mends_the_leak(write):

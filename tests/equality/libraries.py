@@ -8,7 +8,14 @@ import peft
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import (
+    BertConfig,
+    BertForSequenceClassification,
+    LlamaConfig,
+    LlamaForCausalLM,
+    Trainer,
+    TrainingArguments,
+)
 
 from equality.cases import case, device, rows, train
 
@@ -106,6 +113,19 @@ def the_trainer_with_masked_labels():
         trainer = Trainer(model, settings, train_dataset=data)
         loss = trainer.train().training_loss
         return loss, model.state_dict(), trainer.predict(data[:6]).predictions[0][0]
+
+
+@case("accumulate=2")
+def the_trainer_with_a_model_that_takes_its_batchs_mean():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = BertConfig(hidden_dropout_prob=0, attention_probs_dropout_prob=0, **sizes)
+    model = BertForSequenceClassification(config)
+    data = [{"input_ids": torch.randint(99, (6,)), "labels": index % 2} for index in range(20)]
+    with tempfile.TemporaryDirectory() as folder:
+        settings = TrainingArguments(folder, learning_rate=0.1, save_strategy="no", optim="sgd")
+        return Trainer(
+            model, settings, train_dataset=data
+        ).train().training_loss, model.state_dict()
 
 
 class Regression(lightning.LightningModule):

@@ -200,7 +200,11 @@ impl Solver {
         let slack = self.target(seen).saturating_sub(seen.need());
         let mut found = Vec::new();
         for (index, change) in proposal.changes.iter().enumerate().rev().skip(1) {
+            // Beside `save-on-host`, checkpointing saves more in transfers than it costs.
+            let saves_transfers = change.remedy == "checkpoint"
+                && proposal.changes.iter().any(|it| it.remedy == "save-on-host");
             if change.way != Way::Edits
+                && !saves_transfers
                 && self
                     .share_left_by(change)
                     .is_some_and(|left| seen.need() as f64 / left <= self.target(seen) as f64)

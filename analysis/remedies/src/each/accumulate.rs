@@ -32,7 +32,7 @@ pub const REMEDY: Remedy = Remedy {
     run_time: Some(RunTime {
         value: "N",
         parse: |text| whole_number(text, 2, 1 << 20),
-        does: "The Trainer, TRL and Lightning divide their batch by N, and accumulate N times as many",
+        does: "The Trainer, TRL and Lightning divide their batch by N, and accumulate N times as many. **It may change the results**",
         edit: Some(|facts, times| match facts.uses(Lightning) {
             true => format!(
                 "Divide the DataLoader's `batch_size` by {times}, and multiply the Trainer's `accumulate_grad_batches` by {times}."

@@ -43,6 +43,7 @@ pub const REMEDY: Remedy = Remedy {
         does: "Each block, or each module of these names or classes, keeps only its inputs and is computed again in backward. The Trainer uses its own switch",
         edit: Some(|facts, _| match facts.uses(Diffusers) {
             true => "Call `enable_gradient_checkpointing()` on the model that is trained.".into(),
+            false if has_switch(facts) => (REMEDY.words)(facts, ""),
             false => {
                 (REMEDY.words)(facts, "")
                     + " Unlike `--with`, that updates any batch normalisation's statistics twice."

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from whyoom import _native
 from whyoom._remedies import (
+    accumulate,
     attention,
     autoencoders,
     blocks,
@@ -43,7 +44,7 @@ def install(remedies: dict[str, str], has_values: bool) -> None:
         "mixed-precision": lambda _: lossy.install_mixed_precision(),
         "offload": install_offload,
         "stream": lambda kept: residence.install("stream", _native.parse_size(kept) if kept else 0),
-        "accumulate": lambda times: trainers.install_accumulate(int(times)),
+        "accumulate": lambda times: accumulate.install(int(times)),
         "evaluation-batch": lambda size: trainers.install_evaluation_batch(int(size)),
         "chunked-prefill": lambda tokens: generation.install_chunked_prefill(int(tokens)),
         "smaller-cache": lambda _: generation.install_smaller_cache(),

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from whyoom._import_hook import when_imported
 from whyoom._patching import replace
 from whyoom._record.session import Session
-from whyoom._remedies import autoencoders, notes, trainers
+from whyoom._remedies import accumulate, autoencoders, notes, trainers
 from whyoom._survey import options
 from whyoom._survey.work import Meter
 from whyoom._virtual import operators
@@ -33,7 +33,7 @@ def _watch_libraries(found: dict[str, Any]) -> None:
 
     def in_lightning(trainer: Any, loader: Any) -> None:
         with contextlib.suppress(notes.Declined, TypeError):
-            found["trainer_batch"] = trainers.lightning_batch(trainer, loader)
+            found["trainer_batch"] = accumulate.lightning_batch(trainer, loader)
 
     def in_autoencoder(_: Any, *given: Any) -> None:
         most("autoencoder_rows", next((len(one) for one in given if torch.is_tensor(one)), 0))
