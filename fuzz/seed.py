@@ -12,7 +12,7 @@ import zipfile
 from pathlib import Path
 
 import trace_file
-from harness import TESTS, rehearse, run, whyoom
+from harness import TESTS, WHYOOM, call, rehearse, run, whyoom
 from zstandard import ZstdDecompressor
 
 CORPUS = Path(sys.argv[1]).absolute()
@@ -79,9 +79,11 @@ with tempfile.TemporaryDirectory() as name:
     Path("rehearsed.py").write_text(REHEARSED)
     rehearse(Path("rehearsed.whyoom"), "--capacity", "2GiB", "rehearsed.py", status=1)
     rehearsed = Path("rehearsed.whyoom").read_bytes()
+    call(*WHYOOM, "solve", "--capacity", "2GiB", "--with", "checkpoint", "rehearsed.py")
+    solved = Path("rehearsed.solved.whyoom").read_bytes()
 
     released = (TESTS / "fixtures/v1/recorded.whyoom").read_bytes()
-    seed("trace", recorded, sections(recorded), released, released_thinned, rehearsed)
+    seed("trace", recorded, sections(recorded), released, released_thinned, rehearsed, solved)
     seed("digest", thinned[thinned.index(b'{"') : thinned.rindex(b"}") + 1])
     seed("projection", b"\0\x07\x01")
     seed("capsule", post, page, gzip.compress(recorded), Path("post.zip").read_bytes())

@@ -3,7 +3,7 @@
 mod exercise;
 
 use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
-use whyoom_trace::{Ending, Fact, Journal, MAGIC, Writer};
+use whyoom_trace::{Applied, Attempt, Ending, Fact, Journal, MAGIC, Writer};
 
 const RECORDED: &[u8] = include_bytes!("../../../tests/fixtures/v1/recorded.whyoom");
 const THINNED: &[u8] = include_bytes!("../../../tests/fixtures/v1/thinned.whyoom");
@@ -83,4 +83,33 @@ fn a_long_run_with_spans_dropped_from_its_middle_answers_every_question() {
         }
     });
     exercise::everything(&program.finish().trace().to_bytes()).unwrap();
+}
+
+#[test]
+fn the_text_of_remedies_and_attempts_stays_text() {
+    const FORGED: &str = "x` <img src=y> [link](http://z) \x1b[2J";
+    let mut trace = whyoom_trace::open(RECORDED.to_vec()).unwrap();
+    let applied = Applied { remedy: FORGED.into(), times: 0, declined: vec![FORGED.into()] };
+    let (remedies, flags) = (vec![FORGED.into()], vec![FORGED.into()]);
+    let attempt = Attempt {
+        remedies,
+        flags,
+        gpu: FORGED.into(),
+        peak: Some(u64::MAX),
+        is_this_run: true,
+        ..Attempt::default()
+    };
+    trace.facts.extend([Fact::Applied(applied), Fact::Attempt(attempt)]);
+    exercise::everything(&trace.to_bytes()).unwrap();
+    let run = whyoom_model::run::Run::new(trace, &mut |_| {}).unwrap();
+    let post = whyoom_report::render(
+        &[("run", &run.digest)],
+        None,
+        whyoom_report::Format::Markdown,
+        |_| None,
+    );
+    let with_forgery: Vec<&str> = post.lines().filter(|line| line.contains("img")).collect();
+    assert_eq!(with_forgery.len(), 3);
+    let mut outside_code = with_forgery.iter().flat_map(|line| line.split('`').step_by(2));
+    assert!(!outside_code.any(|text| text.contains(['<', '[', '/'])));
 }

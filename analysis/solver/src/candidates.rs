@@ -204,7 +204,8 @@ impl Lister<'_> {
             () if survey.draws => Equivalent(OTHER_RANDOM_NUMBERS),
             () => Same,
         };
-        let divisors = |batch: u64| (2..=batch.min(1 << 16)).filter(move |it| batch % it == 0);
+        let divisors =
+            |batch: u64| (2..=batch.min(1 << 16)).filter(move |it| batch.is_multiple_of(*it));
         if !program.trains || program.is_worst_in_evaluation {
             let (remedy, effect) = if program.trains {
                 ("evaluation-batch", Equivalent(OTHER_AVERAGE))
@@ -397,7 +398,7 @@ impl Lister<'_> {
             INPUT_SIZE.find(&survey.options).into_iter().filter(|it| it.form != Form::Guessed)
         {
             let shows = |size: &u64| {
-                *size > 1 && survey.input_sizes.iter().any(|&it| it > 4 && size % it == 0)
+                *size > 1 && survey.input_sizes.iter().any(|&it| it > 4 && size.is_multiple_of(it))
             };
             if let Some(size) = flag.number().filter(shows) {
                 self.add(
