@@ -76,7 +76,11 @@ impl Answer<'_> {
             Some(_) => self.write_solution(first, best, &mut out),
             None => self.write_failure(first, best, &mut out),
         }
-        if self.best().outcome == Outcome::OnlyJustFits {
+        // The report's range is wider than the margin if made-up values decided something.
+        let tops = self.digest.devices.iter().filter_map(|it| rehearsal::range(self.digest, it));
+        let is_within_error = tops.map(|[_, high]| high).max() > Some(best.room);
+        let outcome = self.best().outcome;
+        if outcome == Outcome::OnlyJustFits || (outcome == Outcome::Fits && is_within_error) {
             out.text("That leaves little to spare, so a real card may still run out.");
         }
         if self.best().outcome != Outcome::Fits {
