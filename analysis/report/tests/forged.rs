@@ -100,7 +100,7 @@ fn the_text_of_remedies_and_attempts_stays_text() {
         ..Attempt::default()
     };
     trace.facts.extend([Fact::Applied(applied), Fact::Attempt(attempt)]);
-    exercise::everything(&trace.to_bytes()).unwrap();
+    let trace = whyoom_trace::open(trace.to_bytes()).unwrap();
     let run = whyoom_model::run::Run::new(trace, &mut |_| {}).unwrap();
     let post = whyoom_report::render(
         &[("run", &run.digest)],
@@ -109,7 +109,7 @@ fn the_text_of_remedies_and_attempts_stays_text() {
         |_| None,
     );
     let with_forgery: Vec<&str> = post.lines().filter(|line| line.contains("img")).collect();
-    assert_eq!(with_forgery.len(), 3);
+    assert_eq!((with_forgery.len(), post.contains('\x1b')), (3, false));
     let mut outside_code = with_forgery.iter().flat_map(|line| line.split('`').step_by(2));
     assert!(!outside_code.any(|text| text.contains(['<', '[', '/'])));
 }
