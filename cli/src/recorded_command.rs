@@ -17,7 +17,7 @@ const RUNS_MODULE: &str = "_run_module_as_main";
 pub fn is_known(run: &Run) -> bool {
     let environment = &run.digest.environment;
     let is_recorded = matches!(environment.origin, Origin::Hooks | Origin::History);
-    let is_shared = facts!(run.stages.catalog, Activities).next().is_some();
+    let is_shared = run.is_thinned || facts!(run.stages.catalog, Activities).next().is_some();
     let is_file = !environment.script.is_empty() && !environment.script.starts_with('-');
     is_recorded && !is_shared && is_file && !environment.script.contains("ipykernel")
 }
