@@ -4,11 +4,7 @@ use whyoom_model::digest::Role;
 use whyoom_projection::{Draft, Workload};
 use whyoom_rules::Kind;
 
-use crate::{
-    each::REMEDIES,
-    facts::{Condition, Facts},
-    run_time::RunTime,
-};
+use crate::facts::{Condition, Facts};
 
 pub struct Remedy {
     /// Stable: it is the flag of `whyoom whatif`, and the name in JSON and links.
@@ -45,6 +41,26 @@ pub struct Value {
     pub parse: fn(&str) -> Result<String, String>,
     /// Those that What if lists.
     pub offered: &'static [&'static str],
+}
+
+pub struct RunTime {
+    /// As the manual shows it, with brackets if it is optional. Empty if there is none.
+    pub value: &'static str,
+    /// Gives the value in its one spelling, or says what to write.
+    pub parse: fn(&str) -> Result<String, String>,
+    /// One sentence, for the manual.
+    pub does: &'static str,
+    /// The edit that does about the same, given the value, if the remedy's own words do not say it.
+    /// Empty if there is no simple one.
+    pub edit: Option<fn(&Facts, &str) -> String>,
+}
+
+/// For a remedy that takes no value.
+pub(crate) const fn switch(does: &'static str) -> RunTime {
+    let parse = |text: &str| {
+        if text.is_empty() { Ok(String::new()) } else { Err("give it no value".into()) }
+    };
+    RunTime { value: "", parse, does, edit: None }
 }
 
 /// Edits a draft of the workload, given the value. An `Err` says why there is no estimate.
@@ -108,10 +124,6 @@ impl Remedy {
         estimate: None,
         run_time: None,
     };
-
-    pub fn called(id: &str) -> Option<&'static Remedy> {
-        REMEDIES.into_iter().find(|remedy| remedy.id == id)
-    }
 
     /// Whether What if can be asked about it.
     pub fn has_flag(&self) -> bool {

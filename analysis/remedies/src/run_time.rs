@@ -5,27 +5,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{each::REMEDIES, facts::Facts, remedy::Remedy};
-
-pub struct RunTime {
-    /// As the manual shows it, with brackets if it is optional. Empty if there is none.
-    pub value: &'static str,
-    /// Gives the value in its one spelling, or says what to write.
-    pub parse: fn(&str) -> Result<String, String>,
-    /// One sentence, for the manual.
-    pub does: &'static str,
-    /// The edit that does about the same, given the value, if the remedy's own words do not say it.
-    /// Empty if there is no simple one.
-    pub edit: Option<fn(&Facts, &str) -> String>,
-}
-
-/// For a remedy that takes no value.
-pub(crate) const fn switch(does: &'static str) -> RunTime {
-    let parse = |text: &str| {
-        if text.is_empty() { Ok(String::new()) } else { Err("give it no value".into()) }
-    };
-    RunTime { value: "", parse, does, edit: None }
-}
+use crate::{each::REMEDIES, remedy::Remedy};
 
 /// A remedy's id, and its value.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

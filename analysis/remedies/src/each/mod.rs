@@ -70,6 +70,12 @@ pub const REMEDIES: [&Remedy; 34] = [
     &pieces::TILING,
 ];
 
+impl Remedy {
+    pub fn called(id: &str) -> Option<&'static Remedy> {
+        REMEDIES.into_iter().find(|remedy| remedy.id == id)
+    }
+}
+
 /// What most remedies' files use.
 mod prelude {
     pub(super) use whyoom_model::digest::Role;
@@ -78,7 +84,7 @@ mod prelude {
     pub(super) use whyoom_semantics::Framework::*;
     pub(super) use whyoom_trace::{Dtype, Feature, Phase};
 
-    pub(super) use crate::{facts::*, remedy::*, run_time::*};
+    pub(super) use crate::{facts::*, remedy::*};
 
     /// Of an estimate: `Err` says why there is none.
     pub(super) type Applied = Result<(), String>;

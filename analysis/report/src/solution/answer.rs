@@ -10,8 +10,7 @@ use whyoom_trace::AttemptOutcome as Outcome;
 use super::{attempts, costs::Costs};
 use crate::{
     document::{Document, Format, Part},
-    rehearsal,
-    report::Report,
+    rehearsal, wording,
     words::{code, size},
 };
 
@@ -211,8 +210,10 @@ impl Answer<'_> {
         out.text(format!("{} Nothing that was tried fits.{nearest}", self.need(first)));
         attempts::table(&attempts::records(self.solver), out);
         if self.best().outcome == Outcome::Leaks
-            && let Some(leak) =
-                Report::new(self.digest, None).findings.iter().find(|it| it.kind.is_growth())
+            && let Some(leak) = whyoom_rules::find(self.digest, None)
+                .iter()
+                .map(wording::describe)
+                .find(|it| it.kind.is_growth())
         {
             out.text(format!(
                 "No remedy outlasts a leak, so mend that first. {}. {}",
