@@ -88,11 +88,11 @@ def test_the_survey_sees_what_accumulation_would_change(write, trace, tmp_path):
         from whyoom._survey import start
         start.install(pathlib.Path("."))
         from whyoom._record.session import Session
-        model = torch.nn.Linear(256, 256).cuda()
+        model = torch.nn.Linear(512, 512).cuda()
         optimizer = torch.optim.SGD(model.parameters(), lr=numpy.float64(0.5))
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1000)
         labels = torch.tensor([1, 2, -100, 3]).cuda()
-        loss = lambda: torch.nn.functional.cross_entropy(model(torch.ones(4, 256).cuda()), labels)
+        loss = lambda: torch.nn.functional.cross_entropy(model(torch.ones(4, 512).cuda()), labels)
         for _ in range(2):
             optimizer.zero_grad()
             torch.autograd.backward(tensors=loss() / 2)
