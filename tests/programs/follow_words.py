@@ -4,9 +4,11 @@ import functools
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import accelerate
 import bitsandbytes
+import diffusers
 import lightning
 import peft
 import torch
@@ -179,6 +181,19 @@ def with_torchmetrics():
     assert hasattr(torch.Tensor, *WORDS["fewer-predictions"]["plain"])
 
 
+def on_the_host_and_in_pieces():
+    model, given = nn.Linear(4, 4).cuda(), torch.ones(4, device="cuda", requires_grad=True)
+    (context,) = pieces("save-on-host", "plain")
+    result = execute(f"{context} result = given.sin()", given=given)["result"]
+    assert result.grad_fn._raw_saved_self.unpack_hook is not None
+    assert value(*pieces("offload", "plain"), model=model).weight.is_cpu
+    for switch in ("slicing", "tiling"):
+        for code in pieces(switch, "plain"):
+            vae = diffusers.AutoencoderKL()
+            execute(code, vae=vae, pipe=SimpleNamespace(vae=vae))
+            assert getattr(vae, f"use_{switch}")
+
+
 def sharded():
     dist.init_process_group("nccl", rank=0, world_size=8)
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)).cuda()
@@ -193,5 +208,6 @@ def sharded():
 for follow in (with_transformers, with_trainer, with_lightning, with_accelerate, with_torchmetrics):
     follow()
 sharded()
+on_the_host_and_in_pieces()
 plain()
 print("\n" + json.dumps(sorted(RAN)))
