@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use whyoom_model::{facts, run::Run};
+use whyoom_model::run::Run;
 use whyoom_trace::{Device, Origin};
 
 use crate::{
@@ -17,7 +17,8 @@ const RUNS_MODULE: &str = "_run_module_as_main";
 pub fn is_known(run: &Run) -> bool {
     let environment = &run.digest.environment;
     let is_recorded = matches!(environment.origin, Origin::Hooks | Origin::History);
-    let is_shared = run.is_thinned || facts!(run.stages.catalog, Activities).next().is_some();
+    // Every recording lists its user's and its host's names, and sharing empties that list too.
+    let is_shared = run.is_thinned || run.stages.catalog.environment.private.is_empty();
     let is_file = !environment.script.is_empty() && !environment.script.starts_with('-');
     is_recorded && !is_shared && is_file && !environment.script.contains("ipykernel")
 }
