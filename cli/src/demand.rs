@@ -28,8 +28,7 @@ pub fn complete(host: &dyn Host, trial: &Trial, tried: &mut Tried) -> Result<Opt
     let Some((first_index, first)) = tried.indexed_main_run()? else { return Ok(None) };
     let Some((device, oom)) = cut_short_by_limit(&first.digest) else { return Ok(None) };
     say("it ran out of memory. Rehearsing again with no limit, to see all that it needs.");
-    let time_limit = TIME_LIMIT + 3 * tried.duration;
-    let mut second = without_limit(trial, time_limit).run(host)?;
+    let mut second = without_limit(trial, TIME_LIMIT + 3 * tried.duration).run(host)?;
     let main = second.indexed_main_run()?.filter(|_| second.interruption.is_none());
     let Some((index, run)) = main else { return Ok(None) };
     let same = run.digest.devices.iter().find(|it| it.device == device.device && it.oom.is_none());

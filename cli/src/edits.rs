@@ -175,6 +175,25 @@ pub fn combine(host: &dyn Host, edits: &[&Edit]) -> Result<Option<Vec<EditedFile
     ask(host, "combine", &edits)
 }
 
+/// The edits to make, by their indices in `proposed`: each that overlaps no earlier one.
+pub fn choose<'a>(
+    host: &dyn Host,
+    proposed: &'a [Option<Edit>],
+    with_unsafe: bool,
+) -> Result<BTreeMap<usize, &'a Edit>> {
+    let mut chosen = BTreeMap::new();
+    for (index, edit) in proposed.iter().enumerate() {
+        let Some(edit) = edit.as_ref().filter(|it| with_unsafe || it.risk.is_empty()) else {
+            continue;
+        };
+        let together: Vec<&Edit> = chosen.values().copied().chain([edit]).collect();
+        if combine(host, &together)?.is_some() {
+            chosen.insert(index, edit);
+        }
+    }
+    Ok(chosen)
+}
+
 /// Finds the safe edits that a run's report shows, if the trace has none yet and the source is on
 /// this machine. Returns whether it added any to `run`.
 pub fn find_safe_ones(host: &dyn Host, run: &mut Run) -> bool {
@@ -218,13 +237,7 @@ pub fn add_safe_ones(host: &dyn Host, trace: &Path, run: &mut Run) {
 pub fn safe_ones_for_problems(host: &dyn Host, run: &Run) -> Option<Vec<EditedFile>> {
     let findings = Report::new(&run.digest, None).findings;
     let proposed = propose(host, run, &findings, false).ok()?.edits;
-    let (mut chosen, mut mends_problem) = (Vec::new(), false);
-    for (finding, edit) in findings.iter().zip(&proposed) {
-        let Some(edit) = edit.as_ref().filter(|it| it.risk.is_empty()) else { continue };
-        if combine(host, &[&chosen[..], &[edit]].concat()).ok()?.is_some() {
-            chosen.push(edit);
-            mends_problem |= finding.severity == Severity::Problem;
-        }
-    }
-    combine(host, &chosen).ok()?.filter(|_| mends_problem)
+    let chosen = choose(host, &proposed, false).ok()?;
+    let mends_problem = chosen.keys().any(|&index| findings[index].severity == Severity::Problem);
+    combine(host, &Vec::from_iter(chosen.into_values())).ok()?.filter(|_| mends_problem)
 }

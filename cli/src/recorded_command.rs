@@ -23,11 +23,18 @@ pub fn is_known(run: &Run) -> bool {
     is_recorded && !is_shared && is_file && !environment.script.contains("ipykernel")
 }
 
+/// Such a trace does not have its launcher's command.
+pub fn is_one_of_several_ranks(run: &Run) -> bool {
+    run.digest.membership.as_ref().is_some_and(|it| it.world_size > Some(1))
+}
+
 /// Whether `whyoom solve FILE` has anything to do for this run.
 pub fn is_worth_solving(run: &Run) -> bool {
     let mut gpus = run.digest.devices.iter().filter(|it| matches!(it.device, Device::Cuda(_)));
-    let is_alone = run.digest.membership.as_ref().is_none_or(|it| it.world_size <= Some(1));
-    is_known(run) && is_alone && run.digest.attempts.is_empty() && gpus.any(|it| it.ran_out())
+    is_known(run)
+        && !is_one_of_several_ranks(run)
+        && run.digest.attempts.is_empty()
+        && gpus.any(|it| it.ran_out())
 }
 
 /// Prints the command, and returns its words after `python`. `script` is the recorded one, here.

@@ -1,7 +1,7 @@
 //! One rehearsal, reduced to what the search asks of it.
 
 use whyoom_model::digest::{DeviceDigest, Digest, Role};
-use whyoom_remedies::Facts;
+use whyoom_remedies::{Facts, each::allocator};
 use whyoom_semantics::Frameworks;
 use whyoom_trace::RemarkKind;
 
@@ -127,7 +127,7 @@ impl Seen {
                 expands_segments: digest
                     .environment
                     .allocator_settings
-                    .contains("expandable_segments:True"),
+                    .contains(allocator::EXPANDABLE),
             },
             survey,
         })

@@ -43,18 +43,19 @@ pub fn fix(host: &dyn Host, options: Fix) -> Result<i64> {
     let findings = Report::new(&run.digest, None).findings;
     let proposals = edits::propose(host, &run, &findings, false)?;
     let (mut offers, has_any) = (Vec::<Offer>::new(), proposals.edits.iter().any(Option::is_some));
-    for (finding, edit) in findings.iter().zip(proposals.edits) {
+    let chosen = edits::choose(host, &proposals.edits, options.with_unsafe)?;
+    for (index, (finding, edit)) in findings.iter().zip(&proposals.edits).enumerate() {
         let Some(edit) = edit else {
             say(&format!("{}: no edit; the report says what to do.", words::kind(finding.kind)));
             continue;
         };
-        let offer = Offer { kind: finding.kind, edit };
+        let offer = Offer { kind: finding.kind, edit: edit.clone() };
         let (what, risk) = (offer.describe(), offer.edit.risk.clone());
         if !risk.is_empty() && !options.with_unsafe {
             say(&format!(
                 "{what}. Left out as unsafe, since {risk}. `--unsafe --verify` tries it."
             ));
-        } else if combine(host, &[&offers[..], std::slice::from_ref(&offer)].concat())?.is_none() {
+        } else if !chosen.contains_key(&index) {
             say(&format!("{what}. Left out, since an edit above changes the same place."));
         } else {
             say(&if risk.is_empty() {

@@ -65,7 +65,7 @@ fn from_trace(host: &dyn Host, options: &Solve, file: &Path) -> Result<Task> {
     if !recorded_command::is_known(&run) {
         return Err(by_hand("this does not hold the program's command"));
     }
-    if run.digest.membership.as_ref().is_some_and(|it| it.world_size > Some(1)) {
+    if recorded_command::is_one_of_several_ranks(&run) {
         return Err(by_hand("this is one rank of a job, and does not hold its launcher's command"));
     }
     let script =

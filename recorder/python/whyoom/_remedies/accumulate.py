@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from whyoom._patching import replace
 from whyoom._remedies import notes
 from whyoom._remedies.notes import Declined
-from whyoom._remedies.trainers import after_lightning_loader, attempt, change_trainer
+from whyoom._remedies.trainers import after_lightning_loader, change_trainer
 
 _KEEPS_MORE_ROWS = "smaller batches would leave fewer of the last rows out"
 _MARK = "_whyoom_accumulates"
@@ -110,7 +110,7 @@ def _accumulate_in_lightning(trainer: Any, loader: Any, times: int) -> None:
 def install(times: int) -> None:
     change_trainer("accumulate", lambda given: _accumulate_in_trainer(given, times))
     after_lightning_loader(
-        lambda trainer, loader: attempt(
+        lambda trainer, loader: notes.attempt(
             "accumulate", _accumulate_in_lightning, trainer, loader, times
         )
     )

@@ -89,8 +89,7 @@ def _attend_fused(
     kind, leading = query.device.type, query.shape[:-2] or torch.Size([1])
     if not all(_is_within(one.shape[:-2], query.shape[:-2]) for one in (key, value)):
         return None
-    is_cast = torch.is_autocast_enabled(kind) and query.dtype != torch.float64
-    dtype = inner = torch.get_autocast_dtype(kind) if is_cast else query.dtype
+    dtype = inner = calls.product_dtype(query)
     if dtype == torch.bfloat16 and query.is_cuda and calls.lacks_bfloat16(query.device):
         inner = torch.float32  # The fallback computes in that too.
     inputs = [_in_kernel_form(one.to(dtype), leading, inner) for one in (query, key, value)]

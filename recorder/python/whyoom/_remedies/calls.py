@@ -14,8 +14,8 @@ from whyoom._patching import replace
 
 
 class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.running: list[nn.Module] = []
+    depth = 0
+    """How many calls of modules are running."""
 
 
 _thread = _Thread()
@@ -38,11 +38,11 @@ def track() -> None:
 
 
 def _track(original: Callable[..., Any], module: nn.Module, /, *rest: Any, **more: Any) -> Any:
-    _thread.running.append(module)
+    _thread.depth += 1
     try:
         return original(module, *rest, **more)
     finally:
-        _thread.running.pop()
+        _thread.depth -= 1
 
 
 @functools.cache
@@ -57,12 +57,19 @@ def in_backward() -> bool:
 
 def is_outermost() -> bool:
     """For a wrapper: whether the program itself makes this call, and no module or backward pass."""
-    return len(_thread.running) == 1 and not in_backward()
+    return _thread.depth == 1 and not in_backward()
 
 
 def in_transform() -> bool:
     """Under `torch.func`, which takes no hooks for saved tensors."""
     return bool(torch._C._are_functorch_transforms_active())
+
+
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would now take it. Autocast leaves float64 alone."""
+    kind = tensor.device.type
+    is_cast = torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
 
 
 def lacks_bfloat16(device: Any = None) -> bool:

@@ -177,9 +177,7 @@ def _call(original: Any, layer: Any, /, *arguments: Any, **keywords: Any) -> Any
     if not torch.is_grad_enabled() or not _is_head(layer, arguments):
         return original(layer, *arguments, **keywords)
     features = arguments[0]
-    head, kind = _Head(layer, features), features.device.type
-    is_cast = torch.is_autocast_enabled(kind) and features.dtype != torch.float64
-    dtype = torch.get_autocast_dtype(kind) if is_cast else features.dtype
+    head, dtype = _Head(layer, features), calls.product_dtype(features)
     like = torch.empty(*features.shape[:-1], layer.out_features, dtype=dtype, device="meta")
     return _defer(head, like, features, lambda: head.logits(features))
 

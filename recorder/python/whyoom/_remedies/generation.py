@@ -50,14 +50,10 @@ def _offload_cache(model: Any, config: Any, inputs: dict[str, Any]) -> None:
     config.cache_implementation = "offloaded"
 
 
-def _install(remedy: str, change: Callable[[Any, Any, dict[str, Any]], None]) -> None:
+def _install(remedy: str, change: Callable[..., None], *settings: int) -> None:
     def prepare(original: Callable[..., Any], model: Any, *rest: Any, **more: Any) -> Any:
         config, inputs = original(model, *rest, **more)
-        try:
-            change(model, config, inputs)
-            notes.acted(remedy)
-        except Declined as reason:
-            notes.declined(remedy, reason)
+        notes.attempt(remedy, change, model, config, inputs, *settings)
         return config, inputs
 
     when_imported("transformers.generation.utils")(
@@ -66,7 +62,7 @@ def _install(remedy: str, change: Callable[[Any, Any, dict[str, Any]], None]) ->
 
 
 def install_chunked_prefill(tokens: int) -> None:
-    _install("chunked-prefill", lambda *given: _chunk_prefill(*given, tokens))  # type: ignore[call-arg]
+    _install("chunked-prefill", _chunk_prefill, tokens)
 
 
 def install_smaller_cache() -> None:

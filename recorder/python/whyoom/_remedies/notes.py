@@ -1,6 +1,8 @@
 """Counts what each remedy did, and why it declined, for the trace."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
 
 from whyoom._record.facts import add_fact
 
@@ -26,6 +28,14 @@ def acted(remedy: str) -> None:
 
 def declined(remedy: str, reason: object) -> None:
     reasons[remedy][str(reason)] += 1
+
+
+def attempt(remedy: str, change: Callable[..., None], *given: Any) -> None:
+    try:
+        change(*given)
+        acted(remedy)
+    except Declined as reason:
+        declined(remedy, reason)
 
 
 def tell(remedies: dict[str, str]) -> None:

@@ -9,7 +9,6 @@ from torch import nn
 from whyoom._import_hook import when_imported
 from whyoom._patching import replace
 from whyoom._remedies import notes
-from whyoom._remedies.notes import Declined
 
 _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 
@@ -27,15 +26,7 @@ def before_trainer(callback: Callable[[dict[str, Any]], None]) -> None:
 
 
 def change_trainer(remedy: str, change: Callable[[dict[str, Any]], None]) -> None:
-    before_trainer(lambda given: attempt(remedy, change, given))
-
-
-def attempt(remedy: str, change: Callable[..., None], *given: Any) -> None:
-    try:
-        change(*given)
-        notes.acted(remedy)
-    except Declined as reason:
-        notes.declined(remedy, reason)
+    before_trainer(lambda given: notes.attempt(remedy, change, given))
 
 
 def after_lightning_loader(callback: Callable[[Any, Any], None]) -> None:
