@@ -7,6 +7,7 @@ use whyoom_trace::{Device, Path, Position};
 
 use crate::{
     document::{Document, Part},
+    edit::{Edit, EditKind},
     words::{self, code, line, size},
 };
 
@@ -44,28 +45,6 @@ pub struct Finding {
     pub forecast: Option<Forecast>,
     /// Where on the timeline to look.
     pub position: Position,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Edit {
-    /// Such as `train.py:12`.
-    pub at: String,
-    pub before: String,
-    pub after: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum EditKind {
-    /// Of what is stored in the holder.
-    Detach,
-    Clone,
-    MoveToHost,
-    /// Of the holder's variable, after its last use.
-    Delete,
-    Freeze,
-    NoGrad,
-    NoRetainedGraph,
-    NoAttentionWeights,
 }
 
 impl Finding {

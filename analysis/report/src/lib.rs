@@ -5,6 +5,7 @@
 mod answers;
 pub mod diff;
 mod document;
+mod edit;
 mod ending;
 pub mod explain;
 mod finding;
@@ -26,7 +27,8 @@ mod wording;
 pub mod words;
 
 pub use document::{Document, Format, Part};
-pub use finding::{Edit, EditKind, Finding};
+pub use edit::{Edit, EditKind};
+pub use finding::Finding;
 pub use memory::{Portion, dead_table, needed_peak, portions};
 pub use now::table as kept_table;
 pub use render::{find_plan, render, side_by_side};

@@ -11,60 +11,9 @@ pub mod message;
 mod spike;
 mod waste;
 
-use whyoom_model::digest::{AttentionSource, Frame};
-use whyoom_rules::{Accumulation, Cause, Leftover};
-use whyoom_trace::Code;
+use whyoom_rules::Cause;
 
-use crate::{
-    finding::{Edit, EditKind, Finding},
-    now, words,
-};
-
-fn edit_kind(found: &whyoom_rules::Finding) -> Option<EditKind> {
-    Some(match found.cause {
-        Cause::Growth(growth, Accumulation::Graphs)
-            if growth.has_unused_graph() && found.holder.is_none() =>
-        {
-            EditKind::NoGrad
-        }
-        Cause::Growth(_, Accumulation::Graphs) => EditKind::Detach,
-        Cause::Growth(_, Accumulation::PinningViews) => EditKind::Clone,
-        Cause::Growth(_, Accumulation::Tensors) if !found.device().is_host() => {
-            EditKind::MoveToHost
-        }
-        Cause::Growth(_, Accumulation::Garbage) => EditKind::Delete,
-        Cause::GradInEval(_) => EditKind::NoGrad,
-        Cause::CarryOver(Leftover::RetainedGraph(_), _) => EditKind::NoRetainedGraph,
-        Cause::CarryOver(Leftover::Traceback | Leftover::Gradients, _) => return None,
-        Cause::CarryOver(..) => EditKind::Delete,
-        Cause::FrozenModelGrad(_) => EditKind::Freeze,
-        Cause::EagerAttention(attention) if attention.source == AttentionSource::Weights => {
-            EditKind::NoAttentionWeights
-        }
-        _ => return None,
-    })
-}
-
-fn callers(found: &whyoom_rules::Finding) -> Vec<Frame> {
-    let group = match found.cause {
-        Cause::Growth(growth, _) => growth.sites.first(),
-        Cause::GradInEval(unused) => Some(&unused.group),
-        _ => None,
-    };
-    group.map(|group| group.place.frames.clone()).unwrap_or_default()
-}
-
-fn safe_edit(found: &whyoom_rules::Finding) -> Option<Edit> {
-    let (first, kind) = (found.locations.first()?, words::kind(found.kind()));
-    let mut all = found.case.digest.safe_edits.iter();
-    let edit =
-        all.find(|it| *it.kind == *kind && first.is_same_line(&Frame::from(&it.finding_at)))?;
-    let text = |lines: &[Code]| lines.iter().map(|line| &**line).collect::<Vec<_>>().join("\n");
-    let (at, before, after) =
-        (Frame::from(&edit.at).label(), text(&edit.before), text(&edit.after));
-    // A shared trace may have no source.
-    (!after.trim().is_empty() && before != after).then_some(Edit { at, before, after })
-}
+use crate::{edit, finding::Finding, now, words};
 
 pub fn describe(found: &whyoom_rules::Finding) -> Finding {
     let figures = Finding {
@@ -75,10 +24,10 @@ pub fn describe(found: &whyoom_rules::Finding) -> Finding {
         bytes: found.bytes,
         bytes_per_step: found.bytes_per_step(),
         holder: found.holder.map(|holder| words::path(&holder.path)),
-        edit_kind: edit_kind(found),
-        edit: safe_edit(found),
+        edit_kind: edit::kind_for(found),
+        edit: edit::recorded(found),
         is_held_through_graph: found.holder.is_some_and(|holder| holder.through_graph),
-        callers: callers(found),
+        callers: edit::callers(found),
         path: found.holder.map(|holder| holder.path.clone()).unwrap_or_default(),
         locations: found.locations.clone(),
         saves: found.saves,
