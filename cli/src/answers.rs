@@ -11,7 +11,7 @@ use whyoom_model::run::Run;
 use whyoom_projection::Baseline;
 use whyoom_remedies::{Advisor, Question};
 use whyoom_report::{
-    Format, Report,
+    Format, Report, TraceFile,
     diff::{Diff, Side},
     explain::Explanation,
     whatif,
@@ -78,11 +78,16 @@ pub fn report(
         names.iter().zip(&runs).map(|(name, (_, (digest, _)))| (&**name, digest)).collect();
     let fails_gate =
         named.iter().any(|(_, digest)| Report::new(digest, capacity).fails_gate(digest));
-    let text = whyoom_report::render(&named, capacity, format, |shown| runs[shown].1.1.clone());
-    let next_step = solvable.filter(|path| path.is_file()).and_then(|path| {
-        let name = recorded_command::quoted(&[files::relative(path).to_str()?.into()]).ok()?;
-        Some(whyoom_report::solution::invitation(&name))
-    });
+    let only = paths.first().filter(|_| paths.len() == 1);
+    let name = solvable
+        .or(only)
+        .filter(|path| path.is_file())
+        .and_then(|path| recorded_command::quoted(&[files::relative(path).to_str()?.into()]).ok());
+    let file = name.as_deref().map(|name| TraceFile { name, is_solvable: solvable.is_some() });
+    let text =
+        whyoom_report::render(&named, capacity, format, file, |shown| runs[shown].1.1.clone());
+    let next_step =
+        file.filter(|it| it.is_solvable).map(|it| whyoom_report::solution::invitation(it.name));
     Ok(Reported { text, fails_gate, next_step })
 }
 

@@ -44,6 +44,8 @@ pub enum Activity {
     AttendsWithWeights = 20,
     /// `--with offload` or `--with stream` brings a weight back to the GPU.
     FetchesWeights = 21,
+    /// An autoencoder of diffusers turns images into latents, or back.
+    Autoencodes = 22,
 }
 
 use Activity::*;
@@ -81,6 +83,8 @@ const LIBRARY_FRAMES: &[(&str, &str, Activity)] = &[
     ("torch/nn/parallel/distributed.py", "_pre_forward", Communicates),
     ("torch/nn/parallel/distributed.py", "_distributed_broadcast_coalesced", Communicates),
     ("torch/distributed/utils.py", "_sync_params_and_buffers", Communicates),
+    ("diffusers/models/autoencoders/", "decode", Autoencodes),
+    ("diffusers/models/autoencoders/", "encode", Autoencodes),
     ("transformers/cache_utils.py", ANY, CachesKeysAndValues),
     ("transformers/trainer_pt_utils.py", "nested_concat", CollectsPredictions),
     ("torch/nn/functional.py", "multi_head_attention_forward", AttendsWithWeights),
@@ -173,7 +177,7 @@ mod tests {
 
     #[test]
     fn every_activity_comes_back_from_its_number() {
-        assert!((0..=21).all(|number| Activity::from_number(number) as u8 == number));
+        assert!((0..=22).all(|number| Activity::from_number(number) as u8 == number));
         assert_eq!(Activity::from_number(200), Other);
     }
 }

@@ -23,6 +23,8 @@ pub enum Framework {
     /// A pipeline or a model of diffusers.
     Diffusers = 8,
     Ultralytics = 9,
+    /// A web framework calls the program's code, once for each request.
+    Server = 10,
 }
 
 /// A set of frameworks. It is stored as a number with one bit for each. Bits that a later release
@@ -33,7 +35,7 @@ use Framework::*;
 
 /// Files that run only if the program uses a framework, and not if it only imports it or its
 /// tokenizers. A file matches a row if its path contains both parts. The first match counts.
-const FILES: [(&str, &str, Framework); 12] = [
+const FILES: [(&str, &str, Framework); 17] = [
     ("/torchmetrics/", "/metric.py", Torchmetrics),
     ("/transformers/", "/trainer.py", Trainer),
     ("lightning/", "/trainer/trainer.py", Lightning),
@@ -46,6 +48,12 @@ const FILES: [(&str, &str, Framework); 12] = [
     ("/transformers/", "/modeling_", Transformers),
     ("/accelerate/", "/accelerator.py", Accelerate),
     ("/torch/", "/nn/parallel/parallel_apply.py", DataParallel),
+    ("/starlette/", "/routing.py", Server),
+    // FastAPI and Gradio run a plain function in one of anyio's threads.
+    ("/anyio/", "/_backends/", Server),
+    ("/flask/", "/app.py", Server),
+    ("/django/", "/handlers/", Server),
+    ("/http/", "/server.py", Server),
 ];
 
 impl Framework {

@@ -172,6 +172,11 @@ pub struct Operator {
     pub can_run_in_place: bool,
     /// Its backward needs its result, so that nothing can take the result's place.
     pub saves_result: bool,
+    /// It only compares, picks or converts, so a wider type of input gives it nothing.
+    pub is_exact: bool,
+    /// It picks some rows of its first argument.
+    pub gathers: bool,
+    pub writes_in_place: bool,
     pub autocast: Precision,
     /// Where its results have the batch, if they have three dimensions or more.
     pub batch_axis: Option<u8>,
@@ -213,6 +218,30 @@ impl Operator {
             is_fused_attention: is(&["scaled_dot_product_attention"]),
             can_run_in_place: is(&["relu", "leaky_relu", "elu", "selu", "celu"]),
             saves_result: has(&["relu", "softmax"]),
+            is_exact: is(&[
+                "argmax",
+                "argmin",
+                "max",
+                "min",
+                "amax",
+                "amin",
+                "topk",
+                "sort",
+                "argsort",
+                "eq",
+                "ne",
+                "gt",
+                "ge",
+                "lt",
+                "le",
+                "any",
+                "all",
+                "nonzero",
+                "count_nonzero",
+                "to",
+            ]),
+            gathers: is(&["index", "index_select", "embedding", "take", "gather"]),
+            writes_in_place: name.ends_with('_'),
             autocast: match () {
                 () if convolves || is_recurrent || is(&AUTOCAST_HALF) => Precision::Half,
                 () if is(&AUTOCAST_FULL) || starts(&["upsample_"]) => Precision::Full,

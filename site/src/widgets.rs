@@ -77,7 +77,7 @@ pub fn document(document: &Document) -> AnyView {
         Part::Table(rows) => {
             table(&rows[0][0], cells(&rows[0]), rows[1..].iter().map(cells).collect())
         }
-        Part::Code(code) => view! { <pre>{code.clone()}</pre> }.into_any(),
+        Part::Code(code) | Part::Python(code) => view! { <pre>{code.clone()}</pre> }.into_any(),
     };
     document.0.iter().map(part).collect_view().into_any()
 }

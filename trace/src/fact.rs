@@ -9,7 +9,8 @@ use crate::{
     Applied, Attempt, BlockId, BlockIds, Censor, Code, Coverage, Dataflow, Device, Dtype,
     Environment, File, Held, HostReading, HostSearch, Label, Membership, ModuleId, Name,
     OperatorName, OtherPeak, Path, Position, RanOut, Redact, Sandbox, Search, Secret, ShapeId,
-    ShortLoop, SiteId, SourceLine, Tables, TensorKind, Text, TextId, open_enum, records,
+    ShortLoop, SiteId, SourceLine, Tables, TensorKind, Text, TextId, WorkerMemory, open_enum,
+    records,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,11 +85,16 @@ pub enum Fact {
     PeakWithWorkspaces(OtherPeak),
     Applied(Applied),
     Attempt(Attempt),
+    BatchSetting(BatchSetting),
+    SyncSwitches(SyncSwitches),
+    /// What only reference cycles keep in the host's memory. A `length` counts the cycles.
+    HostGarbage(HostSearch),
+    WorkerMemory(WorkerMemory),
 }
 
 impl Fact {
     /// The number of variants. A reader skips a section with a higher tag.
-    pub const KNOWN: u32 = 49;
+    pub const KNOWN: u32 = 53;
 }
 
 open_enum! {
@@ -129,6 +135,16 @@ open_enum! {
         /// Lightning steps the module's optimizers, or the module does so itself.
         AutomaticOptimization,
         ManualOptimization,
+        /// An autoencoder of diffusers that honours `enable_slicing()`.
+        CanSlice,
+    }
+
+    /// What a [`BatchSetting`] counts, as far as its name and its place show.
+    pub enum BatchOf {
+        Any,
+        Training,
+        /// The images or videos that a pipeline of diffusers makes in one call.
+        Images,
     }
 
     /// What was left out to keep a file within a limit.
@@ -141,6 +157,8 @@ open_enum! {
         /// By the reader: all that is past the limit for a file, or for facts.
         RestOfFile,
         RestOfFacts,
+        /// By PyTorch: a snapshot's history lacks its allocations or its frees, so it was not read.
+        History,
     }
 
     /// How a rehearsal differs from a real run.
@@ -329,6 +347,19 @@ records! {
         pub modules: Vec<ModuleId>,
     }
 
+    /// A whole number that the program keeps under a name such as `batch_size`.
+    pub struct BatchSetting {
+        /// A number for the name, which may be data. A counter has many sizes under one name.
+        pub name: u32,
+        pub of: BatchOf,
+        pub size: u64,
+    }
+
+    /// The lines that can switch the reduction of gradients off, such as `with model.no_sync():`.
+    pub struct SyncSwitches {
+        pub lines: Vec<SourceLine>,
+    }
+
     /// A notebook's cell, and the file that its frames name.
     pub struct Cell {
         pub file: File,
@@ -416,7 +447,10 @@ impl Redact for Fact {
             Fact::Unoptimized(record) => record.redact(censor),
             Fact::Checkpointing(record) => record.redact(censor),
             Fact::Host(record) => record.redact(censor),
-            Fact::HostSearch(record) => record.redact(censor),
+            Fact::HostSearch(record) | Fact::HostGarbage(record) => record.redact(censor),
+            Fact::WorkerMemory(record) => record.redact(censor),
+            Fact::BatchSetting(record) => record.redact(censor),
+            Fact::SyncSwitches(record) => record.redact(censor),
             Fact::Cell(record) => record.redact(censor),
             Fact::Omitted(record) => record.redact(censor),
             Fact::AllocatorSettings(record) => record.redact(censor),

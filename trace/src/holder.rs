@@ -57,6 +57,8 @@ open_enum! {
         Raised,
         /// A notebook's stored result, at the start: `Out[x]`
         Output,
+        /// A function that only autograd refers to, at the start: `hook(x)`
+        Hook,
     }
 }
 
@@ -123,8 +125,8 @@ records! {
         pub writes: Vec<SourceLine>,
         /// In the source code, its value flows into a backward call.
         pub feeds_backward: bool,
-        /// Other variables that keep some of the same blocks. Only [`Occasion::Now`] looks for
-        /// them.
+        /// Other variables that keep some of the same blocks. [`Occasion::Now`] looks for
+        /// all of them, and other searches only for the other names of a model or an optimizer.
         pub others: Vec<Path>,
     }
 

@@ -36,6 +36,16 @@ records! {
         pub holders: Vec<HostHolder>,
     }
 
+    /// The memory that a DataLoader's first worker shares with no other process.
+    #[derive(Copy)]
+    pub struct WorkerMemory {
+        /// These three are as in the [`HostSearch`] that the worker made at the same time.
+        pub millis: u64,
+        pub worker: u32,
+        pub workers: u32,
+        pub private: u64,
+    }
+
     pub struct HostHolder {
         pub path: Path,
         pub writes: Vec<SourceLine>,

@@ -26,7 +26,9 @@ impl Keys {
             match fact {
                 Fact::Source(line) => lines.push(line),
                 Fact::Search(it) => lines.extend(it.holders.iter().flat_map(|one| &one.writes)),
-                Fact::HostSearch(it) => lines.extend(it.holders.iter().flat_map(|one| &one.writes)),
+                Fact::HostSearch(it) | Fact::HostGarbage(it) => {
+                    lines.extend(it.holders.iter().flat_map(|one| &one.writes))
+                }
                 Fact::Key(key) => keys.push(key.to_string()),
                 _ => {}
             }

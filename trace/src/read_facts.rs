@@ -72,7 +72,8 @@ pub(crate) fn entries(fact: &Fact) -> usize {
         Fact::Sandbox(it) => it.listings().iter().map(|listing| listing.first.len()).sum(),
         Fact::Unoptimized(it) => it.path.parts.len() + it.writes.len(),
         Fact::Checkpointing(it) => it.path.parts.len() + it.lines.len() + it.modules.len(),
-        Fact::HostSearch(search) => {
+        Fact::SyncSwitches(it) => it.lines.len(),
+        Fact::HostSearch(search) | Fact::HostGarbage(search) => {
             search.holders.iter().map(|one| 1 + one.path.parts.len() + one.writes.len()).sum()
         }
         _ => 0,
@@ -143,7 +144,8 @@ pub(crate) fn is_sound(fact: &Fact, sizes: TableSizes) -> bool {
             let limits = [it.limit, it.shared_limit].map(Option::unwrap_or_default);
             within([it.resident, it.used, it.by_workers, it.shared]) && within(limits)
         }
-        Fact::HostSearch(it) => {
+        Fact::WorkerMemory(it) => within([it.private]),
+        Fact::HostSearch(it) | Fact::HostGarbage(it) => {
             it.holders.iter().all(|one| is_short(&one.path))
                 && within(it.holders.iter().map(|one| one.bytes).chain(it.pinned))
         }

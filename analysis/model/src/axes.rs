@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashSet;
-use whyoom_trace::{Dtype, Phase, Result, SiteId, records};
+use whyoom_trace::{Dtype, Origin, Phase, Result, SiteId, records};
 
 use crate::{
+    batch_size::{LARGEST_BATCH, has_in_front, images, stated_size},
     evidence::Evidence,
     facts,
     ledger::{self, Change},
@@ -14,8 +15,6 @@ use crate::{
     steps::StepKind,
 };
 
-/// A larger number in a trace is no batch size.
-const LARGEST_BATCH: u64 = u32::MAX as u64;
 /// Only this many of a step's allocations are looked at, which bounds the work on any trace.
 const MOST_SHAPES: usize = 1 << 16;
 
@@ -23,11 +22,14 @@ records! {
     /// What the dimensions of the model's input mean.
     pub struct Axes {
         pub batch_size: Option<u64>,
-        /// Inferred if nothing states the batch size, and the first dimension was taken for it.
+        /// The batch is the images that a pipeline makes in one call.
+        pub counts_images: bool,
+        /// Inferred if nothing states the batch size, and a dimension was taken for it.
         pub evidence: Evidence,
         /// The dimensions of the largest input that was sampled.
         pub input: Vec<u64>,
-        /// An index into `input`, as are the `length_axes`.
+        /// An index into `input`, as are the `length_axes`. That dimension may be a multiple of the
+        /// batch size, as with pairs of answers, beams or guidance.
         pub batch_axis: Option<usize>,
         /// One axis for a sequence, and two or three for an image or a volume.
         pub length_axes: Vec<usize>,
@@ -43,44 +45,45 @@ impl Axes {
     }
 }
 
-/// The first input of one sampled call of a model.
+/// An input of one sampled call of a model.
+#[derive(Clone, Copy)]
 struct Sample<'a> {
     dims: &'a [u64],
     dtype: Dtype,
 }
 
-/// The batch is the dimension that has a DataLoader's size, or else the one that a convolution,
-/// attention or a recurrent layer treats as its batch, or else the first.
+/// The batch size is the one that the program states, in a DataLoader or a setting. Failing that it
+/// is a guess: the dimension that a convolution, attention or a recurrent layer treats as its batch,
+/// or else the first.
 pub fn find(stages: &Stages) -> Result<Axes> {
-    let samples = samples(stages);
-    let steps = stages.lifetimes.devices.first().map(|device| &device.steps);
-    let usual = steps.and_then(|steps| steps.main_samples().quantile(0.5));
-    let shapes = usual.map(|step| forward_shapes(stages, &step)).transpose()?.unwrap_or_default();
-    let is_in_input =
-        |size: &u64| samples.is_empty() || samples.iter().any(|one| one.dims.contains(size));
-    let by_operator = shapes.iter().filter(|(_, dims)| dims.len() >= 3 && !samples.is_empty());
-    let by_operator = by_operator.filter_map(|&(site, dims)| {
-        dims.get(usize::from(stages.sites[site].operator.batch_axis?)).copied()
+    let calls = sampled_calls(stages);
+    let stated = stated_size(stages, &calls.iter().flatten().map(|it| it.dims).collect::<Vec<_>>());
+    // A detector's first input may be a list of boxes, whose length is no multiple of the batch.
+    let has_batch = |one: &&Sample| {
+        stated.is_none_or(|size| one.dims[0].is_multiple_of(size) || one.dims.get(1) == Some(&size))
+    };
+    let is_exact = |one: &&Sample| Some(one.dims[0]) == stated && one.dims.len() > 1;
+    let main_inputs = calls.iter().filter_map(|inputs| {
+        let first = inputs.first().filter(|one| one.dims.len() > 1 && has_batch(one));
+        first.or(inputs.iter().find(is_exact)).or(inputs.iter().find(has_batch)).copied()
     });
-    // The batch is the first dimension of an input, or the second in a time-major layout.
-    let is_in_front =
-        |size: &u64| samples.iter().any(|one| one.dims.iter().take(2).any(|dim| dim == size));
-    let stated = facts!(stages.catalog, BatchSize)
-        .copied()
-        .find(is_in_input)
-        .or(by_operator.into_iter().find(is_in_front));
-    let first =
-        || samples.first().map(|one| one.dims[0]).or_else(|| commonest_first_dimension(&shapes));
-    let batch_size = stated.or_else(first).filter(|size| (1..=LARGEST_BATCH).contains(size));
+    let samples: Vec<Sample> = main_inputs.collect();
+    let batch_size = match stated {
+        Some(size) => Some(size),
+        None => guessed_size(stages, &samples)?.filter(|size| (1..=LARGEST_BATCH).contains(size)),
+    };
     let evidence = match (stated, batch_size) {
         (_, None) => Evidence::Unknown,
-        (None, _) => Evidence::Inferred,
-        _ => Evidence::Measured,
+        // A profile's importer states the first dimension of a convolution's input.
+        (Some(_), _) if stages.catalog.environment.origin != Origin::Profiler => Evidence::Measured,
+        _ => Evidence::Inferred,
     };
-    let axis_of = |one: &Sample| one.dims.iter().position(|&dim| Some(dim) == batch_size);
-    let Some((first_input, batch_axis)) = samples.iter().find_map(|one| Some((one, axis_of(one)?)))
-    else {
-        return Ok(Axes { batch_size, evidence, ..Axes::default() });
+    let counts_images = stated.is_some() && stated == images(stages);
+    let axis_of = |one: &Sample| one.dims.iter().take(2).position(|&dim| Some(dim) == batch_size);
+    let exact = samples.iter().find_map(|one| Some((one, axis_of(one)?)));
+    let multiple = samples.first().filter(|_| stated.is_some()).map(|one| (one, 0));
+    let Some((first_input, batch_axis)) = exact.or(multiple) else {
+        return Ok(Axes { batch_size, evidence, counts_images, ..Axes::default() });
     };
     let alike: Vec<&Sample> = samples
         .iter()
@@ -100,6 +103,7 @@ pub fn find(stages: &Stages) -> Result<Axes> {
     Ok(Axes {
         batch_size,
         evidence,
+        counts_images,
         input: largest.map_or(first_input.dims, |one| one.dims).to_vec(),
         batch_axis: Some(batch_axis),
         length_varies: !varying.is_empty(),
@@ -111,28 +115,38 @@ pub fn find(stages: &Stages) -> Result<Axes> {
     })
 }
 
-/// The sampled calls in training steps, or if there are none, all sampled calls. Version 1 has no
-/// calls, only tensors that are marked as inputs.
-fn samples(stages: &Stages) -> Vec<Sample<'_>> {
-    let of_calls = |chosen: &dyn Fn(Option<StepKind>) -> bool| -> Vec<Sample> {
+fn guessed_size(stages: &Stages, samples: &[Sample]) -> Result<Option<u64>> {
+    let steps = stages.lifetimes.devices.first().map(|device| &device.steps);
+    let usual = steps.and_then(|steps| steps.main_samples().quantile(0.5));
+    let shapes = usual.map(|step| forward_shapes(stages, &step)).transpose()?.unwrap_or_default();
+    let mut by_operator =
+        shapes.iter().filter(|(_, dims)| dims.len() >= 3).filter_map(|&(site, dims)| {
+            dims.get(usize::from(stages.sites[site].operator.batch_axis?)).copied()
+        });
+    let by_operator =
+        by_operator.find(|&size| samples.iter().any(|one| has_in_front(one.dims, size)));
+    let first = samples.first().map(|one| one.dims[0]);
+    Ok(by_operator.or(first).or_else(|| commonest_first_dimension(&shapes)))
+}
+
+/// The inputs of the sampled calls in training steps, or if there are none, of all sampled calls.
+/// Version 1 has no calls, only tensors that are marked as inputs.
+fn sampled_calls(stages: &Stages) -> Vec<Vec<Sample<'_>>> {
+    let of_calls = |chosen: &dyn Fn(Option<StepKind>) -> bool| -> Vec<Vec<Sample>> {
         let calls = facts!(stages.catalog, Call)
             .filter(|call| chosen(stages.steps.at(call.position).and_then(|step| step.kind)));
-        let inputs =
-            calls.filter_map(|call| call.inputs.iter().find(|input| !input.dims.is_empty()));
         // A tensor that a model made is not the batch, though a loss module is called with it.
         let is_data = |site: SiteId| !stages.sites[site].context.in_model();
-        inputs
-            .filter(|input| input.site.is_none_or(is_data))
-            .map(|input| Sample { dims: &input.dims, dtype: input.dtype })
-            .collect()
+        let data = calls.filter_map(|call| {
+            let inputs = call.inputs.iter().filter(|input| !input.dims.is_empty());
+            inputs.clone().next().filter(|first| first.site.is_none_or(is_data))?;
+            Some(inputs.map(|input| Sample { dims: &input.dims, dtype: input.dtype }).collect())
+        });
+        data.collect()
     };
     let named = || {
-        stages
-            .catalog
-            .input_dims()
-            .map(|dims| Sample { dims, dtype: Dtype::UNKNOWN })
-            .take(1)
-            .collect()
+        let inputs = stages.catalog.input_dims().take(1);
+        inputs.map(|dims| vec![Sample { dims, dtype: Dtype::UNKNOWN }]).collect()
     };
     let all = [of_calls(&|kind| kind == Some(StepKind::Training)), of_calls(&|_| true)];
     all.into_iter().find(|samples| !samples.is_empty()).unwrap_or_else(named)

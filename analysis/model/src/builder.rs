@@ -235,6 +235,18 @@ impl Program {
         weight
     }
 
+    /// Builds a model in the variable `name`, which the program's calls do not read.
+    pub fn build_other_model(&mut self, name: &str, line: u32, bytes: u64) -> Tensor {
+        let weight = self
+            .line(line)
+            .inside("nn/modules/linear.py", "__init__", 1)
+            .alloc("aten::empty", bytes);
+        let holder = self.hold(name, line, weight, false);
+        holder.path = Path::new([(Link::Root, name), (Link::Call, "parameters")]);
+        holder.kind = TensorKind::FrozenParameter;
+        weight
+    }
+
     /// Enters a call of the model, which reads its weights.
     pub fn call(&mut self, line: u32, grad_enabled: bool) -> &mut Self {
         self.line(line).inside("nn/modules/module.py", "_call_impl", 1).note(Note::ModelCall);

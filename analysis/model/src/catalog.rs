@@ -194,7 +194,10 @@ fn name_cells(trace: &mut Trace) {
         let lines: Vec<&mut SourceLine> = match fact {
             Fact::Source(line) => vec![line],
             Fact::Search(it) => it.holders.iter_mut().flat_map(|one| &mut one.writes).collect(),
-            Fact::HostSearch(it) => it.holders.iter_mut().flat_map(|one| &mut one.writes).collect(),
+            Fact::SyncSwitches(it) => it.lines.iter_mut().collect(),
+            Fact::HostSearch(it) | Fact::HostGarbage(it) => {
+                it.holders.iter_mut().flat_map(|one| &mut one.writes).collect()
+            }
             Fact::Unoptimized(it) => it.writes.iter_mut().collect(),
             Fact::Checkpointing(it) => it.lines.iter_mut().collect(),
             _ => Vec::new(),

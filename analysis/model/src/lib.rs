@@ -13,6 +13,7 @@
 //! ```
 
 pub mod axes;
+mod batch_size;
 mod breakdown;
 pub mod builder;
 pub mod catalog;

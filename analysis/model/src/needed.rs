@@ -135,11 +135,7 @@ pub(crate) fn is_dead(stages: &Stages, idle: &Idle) -> bool {
         return false;
     }
     if role.is_state() {
-        let until_end = stages.steps.up_to(idle.until);
-        let unread = until_end.get(stages.steps.up_to(idle.since).len()..).unwrap_or_default();
-        // The last of these steps was not over yet, and could still have read the block.
-        let mut whole_steps = unread.iter().rev().skip(1).take(MOST_STEPS_SEARCHED);
-        return !idle.is_open && whole_steps.any(|step| step.kind == Some(StepKind::Training));
+        return !idle.is_open && spans_training_step(stages, idle);
     }
     let is_in_use = |found: &crate::growth::FoundGrowth| {
         matches!(found.growth.usage, Usage::Repeated | Usage::InEvaluation)
@@ -151,6 +147,15 @@ pub(crate) fn is_dead(stages: &Stages, idle: &Idle) -> bool {
         && stages.lifetimes.reads.sites[idle.block.site.index()].read > 0;
     let grows = stages.roles.sites[idle.block.site.index()].grows;
     !(waits || (grows && stages.growths.iter().any(is_in_use)))
+}
+
+/// Whether a whole training step passed while the block went unread.
+pub(crate) fn spans_training_step(stages: &Stages, idle: &Idle) -> bool {
+    let until_end = stages.steps.up_to(idle.until);
+    let unread = until_end.get(stages.steps.up_to(idle.since).len()..).unwrap_or_default();
+    // The last of these steps was not over yet, and could still have read the block.
+    let mut whole_steps = unread.iter().rev().skip(1).take(MOST_STEPS_SEARCHED);
+    whole_steps.any(|step| step.kind == Some(StepKind::Training))
 }
 
 /// Whether a block is left from an earlier step, and no watched block of its site was ever read

@@ -146,7 +146,7 @@ fn is_workspace(inputs: Inputs, block: &Block) -> bool {
 }
 
 fn site_role(inputs: Inputs, id: SiteId, feeds_a_model: bool) -> SiteRole {
-    let Inputs { catalog, sites, steps, lifetimes, holders } = inputs;
+    let Inputs { catalog, sites, steps, lifetimes, holders, .. } = inputs;
     let (meaning, context, used) =
         (&sites[id], &sites[id].context, &lifetimes.sites.uses[id.index()]);
     let mut holdings = holders.of_site(catalog, id);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use rustc_hash::FxHashSet;
 use whyoom_trace::{Block, BlockId, Device, Result, SiteId, records};
 
 use crate::{
@@ -29,6 +30,7 @@ pub struct Stages {
     pub steps: Steps,
     pub lifetimes: Lifetimes,
     pub holders: Holders,
+    cache_sites: FxHashSet<SiteId>,
     pub growths: Vec<FoundGrowth>,
     pub roles: Roles,
 }
@@ -54,12 +56,14 @@ impl Stages {
             progress(FIRST_PASS + (1.0 - FIRST_PASS) * done as f64 / end)
         })?;
         let holders = Holders::new(&catalog);
+        let cache_sites = growth::hand_written_cache::sites(&catalog, &steps, &lifetimes.flow);
         let inputs = Inputs {
             catalog: &catalog,
             sites: &sites,
             steps: &steps,
             lifetimes: &lifetimes,
             holders: &holders,
+            cache_sites: &cache_sites,
         };
         let growths = growth::find(inputs);
         let growing = growths.iter().flat_map(|found| {
@@ -69,14 +73,18 @@ impl Stages {
             inputs,
             &excerpts.map_or_else(|| growing.collect(), |known| known.growing_sites.clone()),
         )?;
-        Ok(Stages { catalog, sites, steps, lifetimes, holders, growths, roles })
+        Ok(Stages { catalog, sites, steps, lifetimes, holders, cache_sites, growths, roles })
     }
 
     /// A block's role during the step whose first block is `first_young`.
     #[inline]
     pub fn role(&self, block: &Block, first_young: BlockId) -> Role {
-        let Stages { catalog, sites, steps, lifetimes, holders, .. } = self;
-        self.roles.of(Inputs { catalog, sites, steps, lifetimes, holders }, block, first_young)
+        let Stages { catalog, sites, steps, lifetimes, holders, cache_sites, .. } = self;
+        self.roles.of(
+            Inputs { catalog, sites, steps, lifetimes, holders, cache_sites },
+            block,
+            first_young,
+        )
     }
 
     /// A block's role during the step that made it.

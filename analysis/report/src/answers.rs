@@ -19,9 +19,9 @@ pub fn all(digest: &Digest, capacity: Option<u64>) -> Vec<(String, String)> {
     let case = case.as_ref();
     let has_history = !digest.is_moment;
     let answers = [
-        ("When", case.map(when).filter(|_| has_history)),
+        ("When", case.and_then(when).filter(|_| has_history)),
         ("Whole need", rehearsal::to_learn_demand(digest)),
-        ("Steps", has_history.then(|| steps(digest))),
+        ("Steps", (has_history && digest.steps > 0).then(|| steps(digest))),
         ("Batch", case.and_then(batch).filter(|_| has_history)),
         ("Batch size 1", case.and_then(batch_of_one).filter(|_| has_history)),
         (
@@ -37,14 +37,12 @@ pub fn all(digest: &Digest, capacity: Option<u64>) -> Vec<(String, String)> {
     answers.into_iter().filter_map(|(question, answer)| Some((question.into(), answer?))).collect()
 }
 
-fn when(case: &Case) -> String {
+fn when(case: &Case) -> Option<String> {
     if let Some(first) = &case.device.ran_out_before {
-        return rehearsal::ran_out(first);
+        return Some(rehearsal::ran_out(first));
     }
     let Some(oom) = &case.device.oom else {
-        return host::ending(case.digest)
-            .unwrap_or("It did not run out of memory in this recording.")
-            .into();
+        return host::ending(case.digest).map(String::from);
     };
     let times = if oom.count > 1 {
         format!(" It ran out {} in all.", count(oom.count, "time"))
@@ -55,11 +53,12 @@ fn when(case: &Case) -> String {
         0 => "inside CUDA or one of its libraries,".into(),
         bytes => format!("asking for {}", size(bytes)),
     };
-    format!(
-        "It ran out of memory {}, {request} at {}.{times}",
+    Some(format!(
+        "It ran out of memory on {}, {}, {request} at {}.{times}",
+        case.device.device,
         words::when(case.digest, &oom.moment),
         code(&words::place(&oom.place))
-    )
+    ))
 }
 
 fn steps(digest: &Digest) -> String {
@@ -70,6 +69,13 @@ fn steps(digest: &Digest) -> String {
             count(others, "step"),
             count(digest.prefill_steps, "prefill"),
             count(digest.decode_steps, "decoding step")
+        ),
+        (0, _) if words::step_noun(digest) == "request" => count(others, "request"),
+        (0, _) if digest.denoising_steps == others => count(others, "denoising step"),
+        (0, _) if digest.denoising_steps > 0 => format!(
+            "{}, among {}",
+            count(digest.denoising_steps, "denoising step"),
+            count(others, "step")
         ),
         (0, _) if digest.steps_evidence != Evidence::Measured => format!(
             "{}, taken from the busiest loop, since no model or backward call was seen",
@@ -108,11 +114,15 @@ fn steps(digest: &Digest) -> String {
 fn batch(case: &Case) -> Option<String> {
     let (axes, usual) =
         (&case.digest.axes, case.device.usual.as_ref().filter(|usual| !usual.inputs.is_empty()));
-    let mut text = format!("Size {}", number(axes.batch_size?));
-    text += match (axes.evidence, axes.batch_axis) {
-        (Evidence::Inferred, _) => ", taking the first dimension for the batch.",
-        (_, Some(1)) => ", the second dimension.",
-        _ => ".",
+    let size = axes.batch_size?;
+    let mut text =
+        if axes.counts_images { count(size, "image") } else { format!("Size {}", number(size)) };
+    let rows = axes.batch_axis.and_then(|axis| axes.input.get(axis)).filter(|&&rows| rows != size);
+    text += &match (axes.evidence, axes.batch_axis, rows) {
+        (Evidence::Inferred, ..) => ", which is a guess from the tensors' shapes: no DataLoader or setting was seen to state it.".into(),
+        (.., Some(&rows)) => format!(", which the model gets as {}.", count(rows, "row")),
+        (_, Some(1), _) => ", the second dimension.".into(),
+        _ => ".".to_owned(),
     };
     let lengths = axes.lengths().into_iter().map(number).collect::<Vec<_>>();
     if !lengths.is_empty() {
@@ -152,12 +162,12 @@ fn batch_of_one(case: &Case) -> Option<String> {
         _ if case.floor() > case.room() && case.room().is_some() => {
             "It would not fit either.".into()
         }
-        _ if batch == 1 => "That is what was recorded.".into(),
+        _ if batch == 1 => return None,
         _ if moment.breakdown[Role::Leaked] > moment.allocated / DECISIVE_DIVISOR => {
             "It would not cure this, since memory piles up from step to step.".into()
         }
         _ if moment.breakdown[Role::Unknown] > moment.allocated / DECISIVE_DIVISOR => {
-            "Unknown, since much of the memory's purpose is.".into()
+            return None;
         }
         _ if case.device.oom.is_some() => {
             format!("It would have needed about {} up to the point of the OOM.", size(needs))
@@ -171,9 +181,10 @@ fn batch_of_one(case: &Case) -> Option<String> {
 
 /// Why `nvidia-smi` shows more than PyTorch does.
 fn driver(case: &Case) -> Option<String> {
-    let device = Some(case.device).filter(|device| !device.device.is_host())?;
+    let device = Some(case.device).filter(|device| device.peak_reserved > 0)?;
     let ours = format!(
-        "PyTorch's own peaks are {} allocated and {} reserved.",
+        "PyTorch's own peaks on {} are {} allocated and {} reserved.",
+        device.device,
         size(device.peak_allocated),
         size(device.peak_reserved)
     );
@@ -184,7 +195,7 @@ fn driver(case: &Case) -> Option<String> {
                 .filter(|&bytes| bytes > 0)
                 .map(|bytes| format!(", {} of it other processes'", size(bytes)));
             format!(
-                "{ours} nvidia-smi shows reserved plus {} outside PyTorch{}.",
+                "{ours} nvidia-smi shows reserved plus up to {} outside PyTorch{}.",
                 size(reading.outside()),
                 others.unwrap_or_default()
             )

@@ -39,7 +39,10 @@ pub enum Part {
     Labelled(Vec<(String, String)>),
     /// The first row is the header.
     Table(Vec<Vec<String>>),
+    /// A diff.
     Code(String),
+    /// Code to paste, so its text form is not indented.
+    Python(String),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -51,7 +54,7 @@ impl Document {
     }
 
     pub fn text(&mut self, text: impl Into<String>) {
-        self.0.push(Part::Text(text.into()));
+        self.0.extend(Some(text.into()).filter(|text| !text.is_empty()).map(Part::Text));
     }
 
     pub fn bullets(&mut self, items: Vec<String>) {
@@ -97,7 +100,13 @@ impl Document {
                 }))
             }
             Part::Code(code) => lines(code.lines().map(|line| format!("    {}", printable(line)))),
+            Part::Python(code) => lines(code.lines().map(printable)),
         })
+    }
+
+    /// How many lines its text takes in a terminal that is just wide enough for wrapped prose.
+    pub fn height(&self) -> usize {
+        self.to_text().lines().map(|line| line.chars().count().div_ceil(WIDTH).max(1)).sum()
     }
 
     pub fn to_markdown(&self) -> String {
@@ -122,16 +131,19 @@ impl Document {
                 let rule = format!("|{}", "---|".repeat(rows[0].len()));
                 lines([row(&rows[0]), rule].into_iter().chain(rows[1..].iter().map(row)))
             }
-            Part::Code(code) => format!(
-                "```diff\n{}\n```",
-                lines(code.lines().map(|line| printable(line).replace("```", "'''")))
-            ),
+            Part::Code(code) => fenced("diff", code),
+            Part::Python(code) => fenced("python", code),
         })
     }
 
     fn render(&self, part: impl Fn(&Part) -> String) -> String {
         self.0.iter().map(part).collect::<Vec<_>>().join("\n\n") + "\n"
     }
+}
+
+fn fenced(language: &str, code: &str) -> String {
+    let code = lines(code.lines().map(|line| printable(line).replace("```", "'''")));
+    format!("```{language}\n{code}\n```")
 }
 
 fn lines(all: impl Iterator<Item = String>) -> String {

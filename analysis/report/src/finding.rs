@@ -43,6 +43,8 @@ pub struct Finding {
     pub saves: Option<u64>,
     pub evidence: Vec<String>,
     pub forecast: Option<Forecast>,
+    /// The forecast, as a sentence.
+    pub outlook: Option<String>,
     /// Where on the timeline to look.
     pub position: Position,
 }
@@ -65,14 +67,15 @@ impl Finding {
     pub fn particulars(&self) -> Vec<(&'static str, String)> {
         let mut lines = Vec::new();
         lines.extend(self.locations.first().map(|first| ("Line", line(first))));
-        lines.extend(self.holder.as_ref().map(|holder| ("Holder", code(holder))));
-        lines.push(("Fix", self.fix.clone()));
-        lines.extend(
-            self.saves
-                .filter(|&saves| saves >= SMALLEST_SAVING)
-                .map(|saves| ("Saves", format!("about {}", size(saves)))),
-        );
+        lines.extend(self.holder.as_ref().map(|holder| ("Held by", code(holder))));
+        lines.push(("What to do", self.fix.clone()));
         lines
+            .extend(self.notable_saving().map(|saves| ("Saves", format!("about {}", size(saves)))));
+        lines
+    }
+
+    pub(crate) fn notable_saving(&self) -> Option<u64> {
+        self.saves.filter(|&saves| saves >= SMALLEST_SAVING)
     }
 
     /// Whether its edit is at another line than its first, so that the diff must name the place.
@@ -88,28 +91,26 @@ impl Finding {
         self.evidence.iter().cloned().chain(related).collect()
     }
 
-    pub(crate) fn write(&self, out: &mut Document) {
-        out.heading(format!(
-            "{}: {} ({}, {})",
-            self.weight(),
-            self.title,
-            words::kind(self.kind),
-            self.device
-        ));
-        out.text(&self.summary);
+    /// With `names_device`, for a run that has several.
+    pub(crate) fn heading(&self, names_device: bool) -> String {
+        let device = if names_device { format!(", {}", self.device) } else { String::new() };
+        format!("{}: {} ({}{device})", self.weight(), self.title, words::kind(self.kind))
+    }
+
+    /// Its edit, as a diff.
+    pub(crate) fn patch(&self) -> Option<Part> {
+        let edit = self.edit.as_ref()?;
+        let place =
+            if self.is_edited_elsewhere() { format!("@@ {} @@\n", edit.at) } else { String::new() };
+        let (before, after) = (edit.before.replace('\n', "\n- "), edit.after.replace('\n', "\n+ "));
+        Some(Part::Code(format!("{place}- {before}\n+ {after}")))
+    }
+
+    pub(crate) fn write(&self, names_device: bool, out: &mut Document) {
+        out.heading(self.heading(names_device));
+        out.text(words::sentences([Some(self.summary.clone()), self.outlook.clone()]));
         out.labelled(self.particulars());
-        if let Some(edit) = &self.edit {
-            out.0.push(Part::Code(format!(
-                "{}- {}\n+ {}",
-                if self.is_edited_elsewhere() {
-                    format!("@@ {} @@\n", edit.at)
-                } else {
-                    String::new()
-                },
-                edit.before.replace('\n', "\n- "),
-                edit.after.replace('\n', "\n+ ")
-            )));
-        }
+        out.0.extend(self.patch());
         out.bullets(self.details());
     }
 }

@@ -38,6 +38,7 @@ fn run(digest: &Digest, report: &Report) -> Value {
         "complete": digest.is_complete(),
         "events": digest.events,
         "verdict": report.verdict,
+        "happened": report.happened,
         "rank": digest.rank,
         "steps": digest.steps,
         "training_steps": digest.training_steps,
@@ -47,6 +48,7 @@ fn run(digest: &Digest, report: &Report) -> Value {
         "prefill_steps": digest.prefill_steps,
         "decode_steps": digest.decode_steps,
         "batch_size": digest.axes.batch_size,
+        "batch_size_evidence_level": evidence(digest.axes.evidence),
         "axes": { "input": digest.axes.input, "batch": digest.axes.batch_axis, "length": digest.axes.length_axes, "length_varies": digest.axes.length_varies },
         "unfinished_searches": digest.unfinished_searches,
         "peak_resident": digest.peak_resident,
@@ -138,7 +140,7 @@ fn dead(Dead { group, since, .. }: &Dead) -> Value {
 }
 
 fn device(digest: &Digest, device: &DeviceDigest, capacity: Option<u64>) -> Value {
-    let (caches, needed) = (!device.device.is_host(), device.needed.as_ref());
+    let (caches, needed) = (device.peak_reserved > 0, device.needed.as_ref());
     let mut breakdown = breakdown(&device.peak.breakdown);
     breakdown["cached"] = device.peak.reserved.saturating_sub(device.peak.allocated).into();
     breakdown["outside_pytorch"] = device.outside_at(device.peak.position).into();
@@ -204,7 +206,7 @@ fn finding(finding: &Finding) -> Value {
         "fix": finding.fix,
         "edit": finding.edit,
         "saves": finding.saves,
-        "evidence": finding.evidence,
+        "evidence": finding.evidence.iter().chain(&finding.outlook).collect::<Vec<_>>(),
         "full_at": finding.forecast,
     })
 }

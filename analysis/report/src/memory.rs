@@ -47,6 +47,13 @@ pub fn portions(device: &DeviceDigest, moment: &Moment) -> Vec<Portion> {
     moment.breakdown.parts().map(Portion::from).into_iter().chain(others).collect()
 }
 
+fn has_dead_memory(device: &DeviceDigest) -> bool {
+    device
+        .needed
+        .as_ref()
+        .is_some_and(|it| it.dead_bytes > device.peak_allocated / NEGLIGIBLE_DEAD_DIVISOR)
+}
+
 /// The needed peak beside the real one, or why it is unknown.
 pub fn needed_peak(digest: &Digest, device: &DeviceDigest) -> String {
     let Some(needed) = &device.needed else {
@@ -61,19 +68,19 @@ pub fn needed_peak(digest: &Digest, device: &DeviceDigest) -> String {
     };
     let about = if needed.evidence == Evidence::Measured { "" } else { "about " };
     let dead = match needed.dead_bytes {
-        bytes if bytes <= device.peak_allocated / NEGLIGIBLE_DEAD_DIVISOR => {
-            "Next to nothing was dead at the real peak.".into()
+        _ if !has_dead_memory(device) => {
+            return "Next to nothing at the peak could have been freed earlier.".into();
         }
         bytes => format!(
-            "At the real peak, {about}{} ({}) was dead: alive, and never read again.",
+            "At the peak of {}, {about}{} ({}) was dead: still held, and never read again.",
+            size(device.peak_allocated),
             size(bytes),
             percent(bytes, device.peak_allocated)
         ),
     };
     format!(
-        "The needed peak is {about}{}, of a real {}: that is the peak had each tensor been freed at its last read. {dead}",
-        size(needed.bytes),
-        size(device.peak_allocated)
+        "{dead} Had each tensor been freed at its last read, the peak would be {about}{}. That is the needed peak.",
+        size(needed.bytes)
     )
 }
 
@@ -162,6 +169,8 @@ pub fn write(digest: &Digest, device: &DeviceDigest, out: &mut Document) {
             moment.sites.iter().take(MOST_ROWS + 1).map(row),
         );
     }
-    out.text(needed_peak(digest, device));
+    if has_dead_memory(device) {
+        out.text(needed_peak(digest, device));
+    }
     out.0.extend(dead_table(device).0);
 }

@@ -1,10 +1,13 @@
 //! The report of one moment: what each variable keeps, and the line that would free it.
 
-use whyoom_model::digest::{DeviceDigest, Kept, KeptAs};
+use std::collections::BTreeSet;
+
+use whyoom_model::digest::{DeviceDigest, Digest, Kept, KeptAs};
+use whyoom_rules::Cause;
 use whyoom_trace::{Link, Path};
 
 use crate::{
-    document::Document,
+    document::{Document, Part},
     finding::Finding,
     words::{self, code, count, size},
 };
@@ -12,9 +15,8 @@ use crate::{
 /// The table has no row for a variable that keeps less than the whole divided by this.
 const SMALLEST_ROW_DIVISOR: u64 = 200;
 const MOST_ROWS: usize = 12;
-/// Python and notebooks keep only the last exception. Raising a new, empty one frees the old one's
-/// variables.
-const REPLACE_TRACEBACK: &str = "raise Exception";
+/// It frees the last error's variables, cells' results, garbage and PyTorch's cache.
+const RELEASE: &str = "whyoom.release()";
 
 pub fn what(kept: &Kept) -> &'static str {
     match kept.what {
@@ -44,24 +46,68 @@ fn expression(path: &Path) -> String {
     }
 }
 
-/// The Python statement that would free what is kept.
-pub fn freeing(kept: &Kept) -> String {
+/// The variables that must go to free what is kept, as `del` takes them.
+fn names(kept: &Kept) -> Vec<String> {
     let is_named = |path: &&Path| {
         !path.has(Link::Output) && path.parts.first().is_some_and(|root| &*root.name != "sys")
     };
-    let names: Vec<String> =
-        [&kept.variable].into_iter().chain(&kept.others).filter(is_named).map(expression).collect();
-    let mut lines = Vec::new();
-    match kept.what {
-        KeptAs::Garbage => return "gc.collect()".into(),
-        KeptAs::Gradients => return format!("{}.zero_grad()", expression(&kept.variable)),
-        _ if is_last_traceback(kept) => return REPLACE_TRACEBACK.into(),
-        _ => lines.extend((!names.is_empty()).then(|| format!("del {}", names.join(", ")))),
+    let all = [&kept.variable].into_iter().chain(&kept.others);
+    all.filter(|_| kept.what != KeptAs::Garbage).filter(is_named).map(expression).collect()
+}
+
+/// The Python statement that would free what is kept.
+pub fn freeing(kept: &Kept) -> String {
+    if kept.what == KeptAs::Gradients {
+        return format!("{}.zero_grad()", expression(&kept.variable));
     }
-    if [&kept.variable].into_iter().chain(&kept.others).any(|path| path.has(Link::Output)) {
-        lines.push("get_ipython().run_line_magic('reset', '-f out')".into());
+    let names = names(kept);
+    let needs_release = names.len() <= kept.others.len() || kept.what == KeptAs::Traceback;
+    let deleting = (!names.is_empty()).then(|| format!("del {}", names.join(", ")));
+    deleting.into_iter().chain(needs_release.then(|| RELEASE.into())).collect::<Vec<_>>().join("; ")
+}
+
+/// For a trace of one moment: one cell that frees all that its findings are about. Only variables
+/// that a cell can reach are in it.
+pub fn cell(digest: &Digest) -> Document {
+    let found = if digest.is_moment { whyoom_rules::find(digest, None) } else { Vec::new() };
+    let stale = found.iter().filter_map(|one| match one.cause {
+        Cause::Kept(kept) => Some(kept),
+        _ => None,
+    });
+    let stale: Vec<&Kept> = stale.filter(|kept| is_within_reach(kept)).collect();
+    let mut out = Document::default();
+    if stale.is_empty() {
+        return out;
     }
-    lines.join("; ")
+    let all: BTreeSet<String> = stale.iter().flat_map(|kept| names(kept)).collect();
+    // Deleting `run` takes `run.history` with it.
+    let is_part = |name: &String| {
+        all.iter()
+            .any(|other| name.strip_prefix(other).is_some_and(|rest| rest.starts_with(['.', '['])))
+    };
+    let deletions = all.iter().filter(|name| !is_part(name)).map(|name| format!("del {name}\n"));
+    let warning =
+        if all.is_empty() { "" } else { " Leave out the line of a variable that you still need." };
+    out.heading("A cell that frees it");
+    out.text(format!(
+        "This frees about {}, and drops the last error's variables and the cells' stored results.{}",
+        size(stale.iter().map(|kept| kept.group.bytes).sum()),
+        warning
+    ));
+    out.0.push(Part::Python(format!("import whyoom\n{}{RELEASE}", deletions.collect::<String>())));
+    out
+}
+
+/// Whether each name is a global or its attribute. The trace may be forged, so it must look like one.
+fn is_within_reach(kept: &Kept) -> bool {
+    let is_identifier =
+        |name: &str| !name.is_empty() && name.chars().all(|it| it.is_alphanumeric() || it == '_');
+    let is_global = |path: &Path| {
+        let is_plain =
+            |link| matches!(link, Link::Root | Link::Attribute | Link::Key | Link::Output);
+        path.parts.iter().all(|part| is_plain(part.link) && is_identifier(&part.name))
+    };
+    kept.what == KeptAs::Garbage || [&kept.variable].into_iter().chain(&kept.others).all(is_global)
 }
 
 pub fn describe(found: Finding, kept: &Kept) -> Finding {
@@ -72,10 +118,10 @@ pub fn describe(found: Finding, kept: &Kept) -> Finding {
             "A stored traceback keeps a failed call's variables",
             format!("{name} keeps the variables of the calls that an exception ended: {bytes}."),
             match is_last_traceback(kept) {
-                true => format!(
-                    "Run a cell that fails, such as {line}, which replaces the traceback. Then run `gc.collect()`."
-                ),
-                false => format!("Run {line}, and then `gc.collect()`."),
+                true => {
+                    format!("Python keeps the last error's variables. Run {line} to drop them.")
+                }
+                false => format!("Run {line}."),
             },
         ),
         KeptAs::Output => (

@@ -28,6 +28,8 @@ pub struct Comparison {
     /// The runs in groups that behave alike, with the worst group first.
     pub groups: Vec<Vec<usize>>,
     pub document: Document,
+    /// Says which of the runs the report is about.
+    pub opening: String,
 }
 
 fn peak(digest: &Digest) -> u64 {
@@ -96,12 +98,14 @@ pub fn compare(runs: &[(&str, &Digest)], reports: &[Report]) -> Option<Compariso
     let unlisted = (unlisted > 0).then(|| {
         format!("The JSON report also lists the other {}.", count(unlisted as u64, "trace"))
     });
-    let following = format!("What follows is the report of {}.", name(runs, &[worst]));
-    let sentences: Vec<String> =
-        unlisted.into_iter().chain(membership_warning(runs)).chain([following]).collect();
-    document.text(sentences.join(" "));
+    document.text(words::sentences([unlisted, membership_warning(runs)]));
+    let opening = format!(
+        "Of {}, this is the report of {}.",
+        count(runs.len() as u64, "trace"),
+        name(runs, &[worst])
+    );
     let differing = odd.map(|odd| if odd.contains(&worst) { worst } else { odd[0] });
-    Some(Comparison { differing, shown: worst, order, groups, document })
+    Some(Comparison { differing, shown: worst, order, groups, document, opening })
 }
 
 /// A sentence, if the traces are not exactly the ranks of one launch.

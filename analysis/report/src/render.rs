@@ -9,6 +9,7 @@ use whyoom_rules::Case;
 
 use crate::{
     document::{Document, Format},
+    first_screen::TraceFile,
     json, plan, ranks,
     report::Report,
     solution,
@@ -26,6 +27,7 @@ pub fn render(
     runs: &[(&str, &Digest)],
     capacity: Option<u64>,
     format: Format,
+    file: Option<TraceFile>,
     plan_of: impl FnOnce(usize) -> Option<Plan>,
 ) -> String {
     let mut reports: Vec<Report> =
@@ -33,14 +35,13 @@ pub fn render(
     let comparison = ranks::compare(runs, &reports);
     let shown = comparison.as_ref().map_or(0, |comparison| comparison.shown);
     reports[shown].add_plan(plan_of(shown));
+    let ranks = comparison.as_ref().map(|comparison| &comparison.document);
+    if let Some(comparison) = comparison.as_ref().filter(|_| format != Format::Json) {
+        reports[shown].happened =
+            format!("{} {}", comparison.opening, reports[shown].happened).trim().into();
+    }
     let (digest, plan) = (runs[shown].1, &reports[shown].plan);
-    let document = || {
-        let mut out =
-            comparison.as_ref().map(|comparison| comparison.document.clone()).unwrap_or_default();
-        reports[shown].write(digest, &mut out);
-        out.0.extend(plan.iter().flat_map(|plan| plan::document(digest, plan).0));
-        out
-    };
+    let document = || reports[shown].document(digest, ranks, file);
     format.render(document, || {
         let mut all = json::report(runs, &reports, comparison.as_ref());
         all["plan"] = plan.as_ref().map(|plan| plan::json(digest, plan)).into();
@@ -54,5 +55,7 @@ pub fn render(
 pub fn side_by_side(runs: &[(&str, &Digest)], capacity: Option<u64>) -> (usize, Document) {
     let reports: Vec<Report> =
         runs.iter().map(|(_, digest)| Report::new(digest, capacity)).collect();
-    ranks::compare(runs, &reports).map(|it| (it.shown, it.document)).unwrap_or_default()
+    let Some(mut comparison) = ranks::compare(runs, &reports) else { return Default::default() };
+    comparison.document.text(comparison.opening);
+    (comparison.shown, comparison.document)
 }

@@ -11,7 +11,8 @@ use crate::{
     document::Document,
     ending::{self, Event},
     finding::Finding,
-    memory, now, plan, rehearsal, solution, wording,
+    first_screen::{self, TraceFile},
+    happened, memory, now, plan, rehearsal, solution, wording,
     words::{self, code, count, number, size},
 };
 
@@ -33,6 +34,8 @@ pub enum Verdict {
 pub struct Report {
     pub verdict: Verdict,
     pub headline: String,
+    /// What happened to the run, with the figures. Without a problem, only a rehearsal's verdict.
+    pub happened: String,
     /// Where no finding is a problem: what happened, why it is healthy, or what to record next.
     pub explanation: String,
     /// What limits this trace.
@@ -47,8 +50,8 @@ pub struct Report {
 
 impl Report {
     pub fn new(digest: &Digest, capacity: Option<u64>) -> Self {
-        let findings: Vec<Finding> =
-            whyoom_rules::find(digest, capacity).iter().map(wording::describe).collect();
+        let found = whyoom_rules::find(digest, capacity);
+        let findings: Vec<Finding> = found.iter().map(wording::describe).collect();
         let problem = findings.first().filter(|first| first.severity == Severity::Problem);
         let (verdict, event) = match (problem, ending::failure(digest), ending::recovery(digest)) {
             (Some(problem), ..) => (
@@ -58,7 +61,7 @@ impl Report {
             (None, Some(failure), _) => (Verdict::Unknown, with_limit(failure, digest)),
             (None, None, Some(recovery)) => (Verdict::Problem, recovery),
             (None, None, None) => {
-                let (verdict, explanation) = without_problem(digest, &findings);
+                let (verdict, explanation) = without_problem(digest, capacity, &findings);
                 let headline = match verdict {
                     Verdict::Healthy => "No memory problem found",
                     _ if digest.failure_after_short_loop().is_some() => {
@@ -71,19 +74,21 @@ impl Report {
                 (verdict, Event { headline: headline.into(), explanation })
             }
         };
-        // Where a finding has the headline, the first caveat says what happened to the run.
-        let recovery =
-            || ending::recovery(digest).map(|it| format!("{}. {}", it.headline, it.explanation));
-        let went_on = digest.devices.iter().flat_map(|it| &it.oom).all(|oom| !oom.ended_the_work());
-        let news = ending::failure(digest)
-            .map(|it| it.explanation)
-            .or_else(|| recovery().filter(|_| went_on));
-        let news = news.filter(|it| problem.is_some() && !it.is_empty());
+        let case_of = |device| Case::new(digest, device, capacity);
+        let about =
+            problem.and_then(|it| digest.devices.iter().find(|one| one.device == it.device));
+        let is_about_host = found.first().is_some_and(|first| first.is_about_host());
+        let about = about.filter(|_| !is_about_host).or(digest.devices.first());
+        let happened = match about.map(case_of) {
+            Some(case) if problem.is_some() => happened::with_problem(case, is_about_host),
+            case => case.and_then(rehearsal::verdict).unwrap_or_default(),
+        };
         Report {
             verdict,
             headline: event.headline,
             explanation: event.explanation,
-            caveats: news.into_iter().chain(caveats(digest)).collect(),
+            caveats: caveats(digest, &findings),
+            happened,
             findings,
             answers: answers::all(digest, capacity),
             capacities: digest
@@ -111,7 +116,7 @@ impl Report {
             if let Some(fix) = plan::fix_line(plan).filter(|_| finding.follows_plan) {
                 finding.fix = fix;
             } else if needs_more {
-                finding.fix += " That alone may not be enough: see the end of this report.";
+                finding.fix += " That alone may not be enough: see the plan below.";
             }
         }
         self.plan = plan;
@@ -127,27 +132,49 @@ impl Report {
         self.verdict == Verdict::Problem || digest.has_failed()
     }
 
-    pub(crate) fn write(&self, digest: &Digest, out: &mut Document) {
-        if self.main_problem().is_none() {
-            out.heading(&self.headline);
-            out.text(&self.explanation);
+    /// `ranks` is the comparison of several traces, of which this is the worst.
+    pub(crate) fn document(
+        &self,
+        digest: &Digest,
+        ranks: Option<&Document>,
+        file: Option<TraceFile>,
+    ) -> Document {
+        let shown = digest.devices.iter().enumerate();
+        let shown: Vec<_> = shown
+            .filter(|(index, one)| *index == 0 || !one.device.is_host())
+            .map(|it| it.1)
+            .collect();
+        let names_device = |finding: &Finding| {
+            shown.len() > 1 || shown.iter().any(|it| it.device != finding.device)
+        };
+        let problem = self.main_problem();
+        let (mut out, overflow) =
+            first_screen::write(self, problem.is_some_and(names_device), file);
+        let details = problem.map(Finding::details).unwrap_or_default();
+        if !details.is_empty() || !overflow.0.is_empty() {
+            out.heading("The evidence");
+            out.0.extend(overflow.0);
+            out.bullets(details);
         }
-        self.caveats.iter().for_each(|caveat| out.text(caveat));
-        self.findings.iter().for_each(|finding| finding.write(out));
-        let shown = digest
-            .devices
-            .iter()
-            .enumerate()
-            .filter(|(index, one)| *index == 0 || !one.device.is_host());
+        out.0.extend(ranks.into_iter().flat_map(|ranks| ranks.0.clone()));
+        let others = self.findings.iter().skip(usize::from(problem.is_some()));
+        others.for_each(|finding| finding.write(names_device(finding), &mut out));
+        out.0.extend(self.plan.iter().flat_map(|plan| plan::document(digest, plan).0));
+        if !self.caveats.is_empty() {
+            out.heading("About this recording");
+            self.caveats.iter().for_each(|caveat| out.text(caveat));
+        }
         match digest.is_moment {
-            true => digest.devices.iter().for_each(|device| now::write(device, out)),
-            false => shown.for_each(|(_, device)| memory::write(digest, device, out)),
+            true => digest.devices.iter().for_each(|device| now::write(device, &mut out)),
+            false => shown.iter().for_each(|device| memory::write(digest, device, &mut out)),
         }
         out.0.extend(solution::attempts(digest).0);
         out.heading("What a helper will ask");
         out.labelled(
             self.answers.iter().map(|(question, answer)| (question.as_str(), answer.clone())),
         );
+        out.0.extend(now::cell(digest).0);
+        out
     }
 }
 
@@ -171,7 +198,11 @@ fn host_climbs(findings: &[Finding]) -> bool {
     findings.iter().any(|finding| finding.kind == Kind::HostLeak)
 }
 
-fn without_problem(digest: &Digest, findings: &[Finding]) -> (Verdict, String) {
+fn without_problem(
+    digest: &Digest,
+    capacity: Option<u64>,
+    findings: &[Finding],
+) -> (Verdict, String) {
     if digest.is_moment {
         let alive = if digest.devices.is_empty() {
             "No tensor is alive."
@@ -201,13 +232,8 @@ fn without_problem(digest: &Digest, findings: &[Finding]) -> (Verdict, String) {
                 .into(),
         );
     };
-    let peak = format!(
-        "The peak is {} on {}, {}.",
-        size(device.peak_allocated),
-        device.device,
-        words::when(digest, &device.peak)
-    );
-    let steps = count(digest.steps, "step");
+    let peak = happened::peak(Case::new(digest, device, capacity));
+    let steps = count(digest.steps, words::step_noun(digest));
     if digest.steps >= STEPS_TO_JUDGE {
         return (
             Verdict::Healthy,
@@ -225,6 +251,12 @@ fn without_problem(digest: &Digest, findings: &[Finding]) -> (Verdict, String) {
                 size(bytes)
             ),
         ),
+        None if digest.steps == 0 => (
+            Verdict::Unknown,
+            format!(
+                "{peak} No loop was seen, so growth cannot be judged. Record at least ten steps of one."
+            ),
+        ),
         None => (
             Verdict::Unknown,
             format!(
@@ -236,6 +268,9 @@ fn without_problem(digest: &Digest, findings: &[Finding]) -> (Verdict, String) {
 
 fn growth(device: &DeviceDigest) -> Option<String> {
     let growth = device.growths.iter().find(|growth| growth.bytes > device.peak_allocated / 100)?;
+    if growth.is_cache {
+        return Some(format!("The key-value cache grows by {}, as it should.", size(growth.bytes)));
+    }
     let name = growth
         .holder
         .as_ref()
@@ -252,7 +287,7 @@ fn growth(device: &DeviceDigest) -> Option<String> {
     Some(format!("{name} grows by {}, {why}.", size(growth.bytes)))
 }
 
-fn caveats(digest: &Digest) -> Vec<String> {
+fn caveats(digest: &Digest, findings: &[Finding]) -> Vec<String> {
     let origin = match digest.environment.origin {
         Origin::Hooks => None,
         Origin::History => Some(
@@ -265,13 +300,16 @@ fn caveats(digest: &Digest) -> Vec<String> {
             "A profiler trace has sizes and operators, so what the memory is for is inferred. Recording with `whyoom run` would add who holds it, your lines and graphs.",
         ),
     };
-    let searches = (digest.unfinished_searches > 0).then(|| {
-        format!(
-            "{} of {} for holders ran out of time, so some holders may be missing.",
-            number(digest.unfinished_searches),
-            count(digest.searches, "search")
-        )
-    });
+    let lacks_holder =
+        |it: &Finding| it.holder.is_none() && (it.kind.is_growth() || it.kind == Kind::CarryOver);
+    let searches =
+        (digest.unfinished_searches > 0 && findings.iter().any(lacks_holder)).then(|| {
+            format!(
+                "{} of {} for holders ran out of time, which may be why a finding names none.",
+                number(digest.unfinished_searches),
+                count(digest.searches, "search")
+            )
+        });
     let is_on_cpu = digest.devices.first().is_some_and(|main| main.device.is_host());
     let unseen = (is_on_cpu && digest.unseen_weights > 0).then(|| {
         format!(
@@ -296,6 +334,7 @@ fn omission(omission: Omission) -> String {
         Omission::Unknown => "Something was left out to keep the file within a limit.".into(),
         Omission::Facts => "The run had more marks, searches or readings than a trace may hold, so the recorder kept a sample of them.".into(),
         Omission::Events => format!("To keep the file under {file}, the recorder left out stretches from the middle of the run. Later step numbers are estimates, other counts are too low, and the peak may be up to 2% higher."),
+        Omission::History => "This snapshot's history lacks its allocations or its frees, as `skip_actions` can make it. So only its last moment was read, and the peak may have been higher.".into(),
         Omission::Tables => "The run had more distinct shapes or call sites than a trace may hold. Later ones have rounded shapes or no lines. Allocated bytes are still exact.".into(),
         Omission::RestOfFile => format!("The file is past the limit of {file}, so only its start was read."),
         Omission::RestOfFacts => format!(

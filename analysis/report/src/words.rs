@@ -2,6 +2,7 @@
 
 use whyoom_model::digest::{Digest, Frame, Group, Moment, Place, Role, Usage, ratio};
 use whyoom_rules::{Forecast, Kind};
+use whyoom_semantics::Framework;
 use whyoom_trace::{Bytes, Link, Path, Phase, Redaction, text::printable};
 
 /// Text from the trace, as inline code. Renderers rely on all such text going through here.
@@ -45,12 +46,20 @@ pub fn percent(part: u64, whole: u64) -> String {
     format!("{:.0}%", 100.0 * ratio(part, whole))
 }
 
+/// What the run's steps are to its user. A server's are requests, unless each takes many steps.
+pub fn step_noun(digest: &Digest) -> &'static str {
+    let has_inner_loop = digest.decode_steps > 0 || digest.uses(Framework::Diffusers);
+    let serves = digest.uses(Framework::Server) && digest.training_steps == 0;
+    if serves && !has_inner_loop { "request" } else { "step" }
+}
+
 /// `1.00 MiB a step over 9 steps, 9.00 MiB in all`.
-pub fn rate(bytes: u64, steps: u64) -> String {
+pub fn rate(digest: &Digest, bytes: u64, steps: u64) -> String {
+    let noun = step_noun(digest);
     format!(
-        "{} a step over {}, {} in all",
+        "{} a {noun} over {}, {} in all",
         size(bytes / steps.max(1)),
-        count(steps, "step"),
+        count(steps, noun),
         size(bytes)
     )
 }
@@ -69,6 +78,11 @@ pub fn list(items: impl IntoIterator<Item = String>) -> String {
     let mut items: Vec<String> = items.into_iter().collect();
     let last = items.pop().unwrap_or_default();
     if items.is_empty() { last } else { format!("{} and {last}", items.join(", ")) }
+}
+
+/// Those that there are, as one paragraph.
+pub fn sentences(all: impl IntoIterator<Item = Option<String>>) -> String {
+    all.into_iter().flatten().filter(|it| !it.is_empty()).collect::<Vec<_>>().join(" ")
 }
 
 pub fn phase(phase: Phase) -> &'static str {
@@ -91,7 +105,11 @@ pub fn when(digest: &Digest, moment: &Moment) -> String {
     match moment.step {
         None if digest.later_set_ups > 0 => "while a model is set up".into(),
         None if digest.steps > 0 => "before the first step".into(),
-        None => format!("at event {}", number(moment.position)),
+        None if moment.position == 0 => "when the recording began".into(),
+        None => "outside any loop".into(),
+        Some(index) if step_noun(digest) == "request" => {
+            format!("in request {}", number(index.saturating_add(1)))
+        }
         Some(index) if digest.epochs > 1 => format!(
             "in {} of {} (epoch {})",
             phase(moment.phase),
@@ -167,11 +185,21 @@ pub fn path(path: &Path) -> String {
             Link::Closure => format!(" closure: {name}"),
             Link::Frame | Link::Raised => format!(" → {name}()"),
             Link::Output => format!("Out[{name}]"),
+            Link::Hook => format!("hook({name})"),
             Link::Default => format!("(): {name}"),
             Link::Cycle => format!(" (cycle: {name})"),
         }
     });
     parts.collect()
+}
+
+/// What `del` can be given to drop a path, where its variable is in scope: `run.history` for
+/// `train(): run.history[*].loss`, and `model` for `model.parameters()`.
+pub fn deletable(whole: &Path) -> String {
+    let start = usize::from(whole.parts.get(1).is_some_and(|second| second.link == Link::Local));
+    let Some((variable, rest)) = whole.parts[start..].split_first() else { return String::new() };
+    let attributes = rest.iter().take_while(|part| part.link == Link::Attribute).cloned();
+    variable.name.to_string() + &path(&Path { parts: attributes.collect() })
 }
 
 /// Such as `train.py:12 model.fc linear`.
@@ -218,10 +246,11 @@ pub fn usage(usage: Usage) -> Option<&'static str> {
     }
 }
 
-pub fn forecast(forecast: Forecast, capacity: u64) -> String {
+pub fn forecast(digest: &Digest, forecast: Forecast, capacity: u64) -> String {
     let epoch =
         forecast.epoch.map_or(String::new(), |epoch| format!(", in epoch {}", number(epoch)));
-    format!("At this rate, {} is full at step {}{epoch}.", size(capacity), number(forecast.step))
+    let (noun, at) = (step_noun(digest), number(forecast.step));
+    format!("At this rate, {} is full at {noun} {at}{epoch}.", size(capacity))
 }
 
 /// What leaves the machine, and what does not.

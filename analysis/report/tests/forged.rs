@@ -106,6 +106,7 @@ fn the_text_of_remedies_and_attempts_stays_text() {
         &[("run", &run.digest)],
         None,
         whyoom_report::Format::Markdown,
+        None,
         |_| None,
     );
     let with_forgery: Vec<&str> = post.lines().filter(|line| line.contains("img")).collect();

@@ -21,7 +21,13 @@ fn rank(rank: u32, world_size: u32, activations: u64) -> Program {
 
 fn report(ranks: impl Iterator<Item = Program>, format: Format) -> String {
     let digests: Vec<Digest> = ranks.map(|program| program.finish().digest).collect();
-    render(&Vec::from_iter(digests.iter().map(|digest| ("job", digest))), None, format, |_| None)
+    render(
+        &Vec::from_iter(digests.iter().map(|digest| ("job", digest))),
+        None,
+        format,
+        None,
+        |_| None,
+    )
 }
 
 #[test]

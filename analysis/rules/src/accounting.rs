@@ -14,7 +14,7 @@ use crate::{
 
 /// The rules that run for each device. `host_leak` runs once for the whole run, and `kept_now`
 /// replaces all of these in a trace of one moment.
-const RULES: [fn(Case) -> Vec<Finding>; 17] = [
+const RULES: [fn(Case) -> Vec<Finding>; 21] = [
     graph_retained::find,
     reference_cycle::find,
     tensors_accumulated::find,
@@ -32,6 +32,10 @@ const RULES: [fn(Case) -> Vec<Finding>; 17] = [
     eager_attention::find,
     accidental_broadcast::find,
     dataset_on_device::find,
+    idle_model::find,
+    all_at_once::find,
+    needless_precision::find,
+    unsharded_gradients::find,
 ];
 
 /// The findings of a run, most important first.
@@ -42,9 +46,7 @@ pub fn find(digest: &Digest, capacity: Option<u64>) -> Vec<Finding<'_>> {
         let mut found = if digest.is_moment { kept_now::find(case) } else { on_device(case) };
         if index > 0 && device.device.is_host() && device.oom.is_none() {
             // In a run on a GPU, the CPU's tensors matter only if they leak.
-            found.retain(|one| {
-                one.kind().is_growth() && one.bytes >= PROBLEM_BYTES && one.is_problem()
-            });
+            found.retain(|one| one.is_leak() && one.bytes >= PROBLEM_BYTES);
         }
         all.extend(found);
     }
@@ -78,13 +80,29 @@ fn covers(cause: &Finding, other: &Finding) -> bool {
     use Kind::*;
     match (cause.kind(), &other.cause) {
         (
-            UnusedOutput | EagerAttention | AccidentalBroadcast,
+            UnusedOutput | EagerAttention | AccidentalBroadcast | AllAtOnce,
             Cause::CarryOver(Leftover::ThisStep, _),
         ) => true,
         (Workspace, Cause::Spike { high, .. }) => high.moment.position == cause.position,
-        (DatasetOnDevice, Cause::CarryOver(Leftover::Finished, _)) => cause.holder == other.holder,
+        (DatasetOnDevice | IdleModel, Cause::CarryOver(Leftover::Finished, _))
+        | (DatasetOnDevice, Cause::NeedlessPrecision(_)) => cause.holder == other.holder,
+        (
+            UnusedOutput | EagerAttention | AccidentalBroadcast | NeedlessPrecision,
+            Cause::AllAtOnce(_),
+        ) => 2 * cause.bytes > other.bytes,
+        (UnusedOutput, Cause::NeedlessPrecision(_)) => cause.bytes >= other.bytes,
+        (AllAtOnce, Cause::Spike { .. }) => is_phase_of_its_own(other),
+        (Spike, Cause::AllAtOnce(_)) => cause.is_problem() && !is_phase_of_its_own(cause),
         _ => false,
     }
+}
+
+/// Whether a spike is what the run falls short in, and comes from lines that usual steps do not run.
+/// A video's decoding is such a phase, and a scene with many more objects than usual is not.
+fn is_phase_of_its_own(spike: &Finding) -> bool {
+    let Cause::Spike { high, .. } = spike.cause else { return false };
+    spike.case.falls_short()
+        && high.changes.first().is_some_and(|change| change.usually.blocks == 0)
 }
 
 /// Whether fixing `cause` would make `symptom` go away.
@@ -109,7 +127,7 @@ fn explains(cause: &Finding, symptom: &Finding) -> bool {
         }
         // Keeping unused graphs is the leak, and making them is part of it. In a run that also
         // validates, making them there is a second fault.
-        (Kind::GraphRetained, Cause::GradInEval(_)) => {
+        (Kind::GraphRetained | Kind::ReferenceCycle, Cause::GradInEval(_)) => {
             let validates = 0 < digest.training_steps && digest.training_steps < digest.steps;
             let [ours, its] = [cause, symptom].map(|one| one.holder.map(|holder| &holder.path));
             !validates && (ours == its || device.growths.iter().any(Growth::has_unused_graph))

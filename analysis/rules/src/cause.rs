@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 use whyoom_model::digest::{
-    Attention, BackwardCall, Broadcast, Checkpointing, Climb, EmptyCache, Float64, Group, Growth,
-    HostGrowth, Kept, KeptAs, Oom, PartlyRead, Reading, Role, Unoptimized, UnusedGraph, Unusual,
-    Usual,
+    AllAtOnce, Attention, BackwardCall, Broadcast, Checkpointing, Climb, EmptyCache, Float64,
+    Group, Growth, HostGrowth, IdleModel, Kept, KeptAs, Oom, PartlyRead, Reading, Role,
+    Unoptimized, UnusedGraph, Unusual, Usual, Widened,
 };
 use whyoom_trace::Ending;
 
@@ -46,6 +46,10 @@ pub enum Kind {
     DatasetOnDevice,
     HostLeak,
     PrivatePools,
+    IdleModel,
+    AllAtOnce,
+    NeedlessPrecision,
+    UnshardedGradients,
 }
 
 #[derive(Clone)]
@@ -81,6 +85,15 @@ pub enum Cause<'a> {
     DatasetOnDevice(&'a PartlyRead),
     /// With `None`, the process's memory climbs and no container was found that grows.
     HostLeak(Option<&'a HostGrowth>, Climb),
+    /// DataLoader workers copy this list by reading it.
+    CopiedByWorkers(&'a HostGrowth),
+    /// Reference cycles keep bytes or arrays in the host's memory.
+    HostGarbage(&'a HostGrowth),
+    /// The largest comes first.
+    IdleModels(Vec<&'a IdleModel>),
+    AllAtOnce(&'a AllAtOnce),
+    NeedlessPrecision(&'a Widened),
+    UnshardedGradients,
     /// The host ran out of memory, and no growth explains it.
     HostFull(Ending),
     /// What a variable keeps, in a trace of one moment.
@@ -107,6 +120,8 @@ pub enum Accumulation {
     /// `backward(create_graph=True)` leaves a graph in `.grad` that points back at its own tensor.
     GraphsInGradients,
     Garbage,
+    /// A hook on a graph refers to what holds that graph. The collector cannot see such a cycle.
+    HookCycle,
     Tensors,
     /// The trace shows neither holders nor graphs, so it may be either graphs or tensors.
     Unattributed,
@@ -170,7 +185,8 @@ impl Cause<'_> {
                 _,
                 Accumulation::Graphs | Accumulation::GraphsInUse | Accumulation::GraphsInGradients,
             ) => Kind::GraphRetained,
-            Cause::Growth(_, Accumulation::Garbage) => Kind::ReferenceCycle,
+            Cause::Growth(_, Accumulation::Garbage | Accumulation::HookCycle)
+            | Cause::HostGarbage(_) => Kind::ReferenceCycle,
             Cause::Growth(..) => Kind::TensorsAccumulated,
             Cause::GradInEval(_) => Kind::GradInEval,
             Cause::Spike { .. } => Kind::Spike,
@@ -182,7 +198,11 @@ impl Cause<'_> {
             Cause::EagerAttention(_) => Kind::EagerAttention,
             Cause::AccidentalBroadcast(_) => Kind::AccidentalBroadcast,
             Cause::DatasetOnDevice(_) => Kind::DatasetOnDevice,
-            Cause::HostLeak(..) => Kind::HostLeak,
+            Cause::HostLeak(..) | Cause::CopiedByWorkers(_) => Kind::HostLeak,
+            Cause::IdleModels(_) => Kind::IdleModel,
+            Cause::AllAtOnce(_) => Kind::AllAtOnce,
+            Cause::NeedlessPrecision(_) => Kind::NeedlessPrecision,
+            Cause::UnshardedGradients => Kind::UnshardedGradients,
             Cause::Kept(Kept { what: KeptAs::Graphs, .. }) => Kind::GraphRetained,
             Cause::Kept(Kept { what: KeptAs::Garbage, .. }) => Kind::ReferenceCycle,
             Cause::Kept(_) => Kind::CarryOver,

@@ -95,11 +95,14 @@ impl<'a> Finding<'a> {
         Some(Finding { severity: Severity::Advice, ..found })
     }
 
+    /// Whether it is about the host's memory as a whole, and not about a device's tensors.
+    pub fn is_about_host(&self) -> bool {
+        use Cause::*;
+        matches!(self.cause, HostLeak(..) | HostFull(_) | CopiedByWorkers(_) | HostGarbage(_))
+    }
+
     pub fn device(&self) -> Device {
-        match self.cause {
-            Cause::HostLeak(..) | Cause::HostFull(_) => Device::Cpu,
-            _ => self.case.device.device,
-        }
+        if self.is_about_host() { Device::Cpu } else { self.case.device.device }
     }
 
     pub fn kind(&self) -> Kind {
@@ -108,6 +111,11 @@ impl<'a> Finding<'a> {
 
     pub fn is_problem(&self) -> bool {
         self.severity == Severity::Problem
+    }
+
+    /// Whether it is tensors that pile up until any device is full.
+    pub fn is_leak(&self) -> bool {
+        matches!(self.cause, Cause::Growth(..)) && self.is_problem()
     }
 
     pub fn bytes_per_step(&self) -> Option<u64> {

@@ -2,12 +2,12 @@
 
 use std::cmp::Reverse;
 
-use whyoom_model::digest::{Evidence, Role, ratio};
+use whyoom_model::digest::{Breakdown, Evidence, Role, ratio};
 use whyoom_trace::Phase;
 
 use crate::{
     case::Case,
-    cause::{Cause, Kind, Shortfall},
+    cause::{Cause, Kind, Leftover, Shortfall},
     finding::{Finding, PROBLEM_SHARE, Severity, locations},
 };
 
@@ -32,10 +32,11 @@ pub fn account<'a>(case: Case<'a>, found: &mut Vec<Finding<'a>>) {
         | Kind::OutsidePytorch
         | Kind::Spike
         | Kind::Workspace => one.is_problem(),
+        Kind::CarryOver if fitted_without(one) => true,
         _ => ratio(saving(one), case.demand()) >= PROBLEM_SHARE,
     };
     if !fits_after_fixes || !found.iter().any(explains) {
-        let has_leak = found.iter().any(|one| one.kind().is_growth() && one.is_problem());
+        let has_leak = found.iter().any(|one| one.is_leak());
         let large_fixes =
             found.iter_mut().filter(|one| ratio(saving(one), case.demand()) >= PROBLEM_SHARE);
         large_fixes.for_each(|fix| fix.severity = Severity::Problem);
@@ -50,6 +51,31 @@ pub fn account<'a>(case: Case<'a>, found: &mut Vec<Finding<'a>>) {
         }
         still_short = still_short.saturating_sub(saving(fix));
     }
+}
+
+/// Whether the finding is what the step before has left, and the first step, which had no such
+/// leftover, would fit even beside the state that came after it. The leftover is then the cause of
+/// an OOM, however small it is.
+fn fitted_without(finding: &Finding) -> bool {
+    let Case { device, .. } = finding.case;
+    let is_leftover = matches!(
+        finding.cause,
+        Cause::CarryOver(Leftover::PreviousStep | Leftover::RetainedGraph(_), _)
+    );
+    let fits = |first: &Breakdown| {
+        let state = device.worst().breakdown[Role::OptimizerState]
+            .saturating_sub(first[Role::OptimizerState]);
+        finding.case.room().is_some_and(|room| first.total() + state <= room)
+    };
+    let is_like_the_first = !finding.case.digest.axes.length_varies
+        && device
+            .steps
+            .iter()
+            .all(|step| step.trains() == (finding.case.digest.training_steps > 0));
+    is_leftover
+        && saving(finding) > 0
+        && is_like_the_first
+        && device.first_step_peak.as_ref().is_some_and(fits)
 }
 
 /// Only a measured saving is counted on.
@@ -86,7 +112,7 @@ fn does_not_fit(case: Case, fixes_save: u64, has_leak: bool, floor: Option<u64>)
     let largest =
         moment.holders.iter().find(|group| group.role == main_role && lone_request.is_none());
     Finding {
-        holder: largest.and_then(|group| group.holder.as_ref()),
+        holder: largest.and_then(|group| group.holder.as_ref()).filter(|holder| holder.is_users()),
         locations: locations(
             places
                 .take(2)

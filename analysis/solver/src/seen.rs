@@ -86,7 +86,7 @@ fn progress(digest: &Digest) -> Progress {
     let stops_early =
         [Settled, Unsettled, Limited, OutOfTime].into_iter().any(|it| digest.has_remark(it));
     let findings = whyoom_rules::find(digest, None);
-    let leaks = findings.iter().any(|it| it.kind().is_growth() && it.is_problem());
+    let leaks = findings.iter().any(|it| it.is_leak());
     match () {
         () if digest.devices.iter().any(|it| it.oom.is_some()) => Progress::RanOut,
         () if leaks && (stops_early || !digest.short_loops.is_empty()) => Progress::Leaking,

@@ -4,7 +4,8 @@
         train()
     recording.report()
 
-After an OOM, with nothing recorded, `whyoom.now().report()` says what is alive.
+After an OOM, with nothing recorded, `whyoom.now().report()` says what is alive, and
+`whyoom.release()` frees what the error has left behind.
 In a notebook, `import whyoom` also adds the magics `%%whyoom` and `%whyoom`.
 """
 
@@ -13,6 +14,7 @@ import sys
 from whyoom._native import VERSION as __version__  # noqa: N811
 from whyoom._record.api import Recording, mark, now, record, start, stop
 from whyoom._record.notebook import load_ipython_extension
+from whyoom._record.release import release
 
 __all__ = [
     "Recording",
@@ -21,6 +23,7 @@ __all__ = [
     "mark",
     "now",
     "record",
+    "release",
     "start",
     "stop",
 ]

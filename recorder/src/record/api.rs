@@ -36,6 +36,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         wrap_pyfunction!(is_library, module),
         wrap_pyfunction!(garbage, module),
         wrap_pyfunction!(unowned_lists, module),
+        wrap_pyfunction!(held_from_outside, module),
         wrap_pyfunction!(instances, module),
         wrap_pyfunction!(referents, module),
         wrap_pyfunction!(millis, module),
@@ -94,6 +95,11 @@ fn garbage<'py>(
 #[pyfunction]
 fn unowned_lists(py: Python<'_>, most: usize) -> Vec<Bound<'_, PyAny>> {
     heap::unowned_lists(py, most)
+}
+
+#[pyfunction]
+fn held_from_outside<'py>(wanted: &Bound<'py, PyType>, most: usize) -> Vec<Bound<'py, PyAny>> {
+    heap::held_from_outside(wanted, most)
 }
 
 #[pyfunction]

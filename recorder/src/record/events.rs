@@ -67,7 +67,11 @@ pub fn alloc(address: u64, request: Request, layout: Layout) {
             if thread.runs_backward.get() {
                 state.nodes.autograd_has_made(made);
             } else if nodes > 0 {
-                state.nodes.made_at(made, site);
+                thread.leads.set(thread.leads.get() || state.nodes.is_empty());
+                match thread.leads.get() {
+                    true => state.nodes.made_at(made, site),
+                    false => state.nodes.helper_made_at(made, site),
+                }
             }
             let shape = state.sites.shape(&mut state.journal, requested, layout);
             let block = state.journal.alloc(device, address, NewBlock { site, shape, size, nodes });
@@ -216,6 +220,8 @@ pub fn collection_ends() {
 /// A call of the autograd engine. Dropping it ends the call.
 pub struct Backward {
     nodes_made: u64,
+    /// Other threads have made some of the nodes, so that their numbers do not tell their ages.
+    has_helpers_nodes: bool,
     pub sampled: bool,
 }
 
@@ -231,12 +237,17 @@ impl Backward {
                     return None;
                 }
                 let (nodes_made, nodes) = count_nodes(thread);
-                state.nodes.backward_starts(nodes_made);
+                thread.leads.set(true);
+                let has_helpers_nodes = state.nodes.backward_starts(nodes_made);
                 state.reads.count_step();
                 state.reads.dataflow.pass_begins(&mut state.journal);
                 state.journal.note(Note::BackwardStart { site, nodes, options });
                 let new_site = state.sites.enter_backward(&mut state.journal, place, site);
-                Some(Backward { nodes_made, sampled: state.schedule.wants_graph(new_site) })
+                Some(Backward {
+                    nodes_made,
+                    has_helpers_nodes,
+                    sampled: state.schedule.wants_graph(new_site),
+                })
             })??;
             TALLY.reset(root);
             thread.set_node(b"");
@@ -251,7 +262,9 @@ impl Drop for Backward {
         THREAD.with(|thread| thread.calls_backward.set(false));
         let (nodes_run, numbers) = TALLY.read();
         let age = |number: u64| self.nodes_made.saturating_sub(number + 1);
-        let ages = numbers.map(|(newest, oldest)| (age(newest), age(oldest)));
+        let ages = numbers
+            .filter(|_| !self.has_helpers_nodes)
+            .map(|(newest, oldest)| (age(newest), age(oldest)));
         on_event(|state| state.journal.note(Note::BackwardEnd { nodes_run, ages }));
     }
 }

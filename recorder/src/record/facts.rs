@@ -41,6 +41,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         wrap_pyfunction!(was_used_in, module),
         wrap_pyfunction!(module_ids, module),
         wrap_pyfunction!(position, module),
+        wrap_pyfunction!(first_own_node_number, module),
         wrap_pyfunction!(counts, module),
         wrap_pyfunction!(add_library_failure, module),
     ]
@@ -227,6 +228,12 @@ fn module_ids(modules: Vec<(usize, usize)>) -> Vec<u32> {
         modules.iter().filter_map(|&module| Some(state.sites.module_id(module)?.0)).collect()
     };
     with_state(ids).unwrap_or_default()
+}
+
+/// Several threads may have given a lower number to a node, so that it does not tell the node's age.
+#[pyfunction]
+fn first_own_node_number() -> u64 {
+    with_state(|state| state.nodes.first_own_number()).unwrap_or(0)
 }
 
 #[pyfunction]

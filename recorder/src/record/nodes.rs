@@ -9,10 +9,18 @@ use whyoom_trace::SiteId;
 
 /// Recent history, by autograd's sequence numbers. A node carries only its number, and this finds
 /// where and when it was made.
+///
+/// Each thread counts from 0. The thread that calls backward leads, and any other that runs a
+/// forward pass is a helper, as `nn.DataParallel` starts one for each GPU in each step.
 #[derive(Default)]
 pub struct Nodes {
     /// The first allocation after each run of new nodes, with the count of nodes by then.
     sites: VecDeque<(u64, SiteId)>,
+    /// The same for the helpers' latest pass. Those that run at the same time do the same work.
+    helpers_sites: VecDeque<(u64, SiteId)>,
+    /// Below this, a number may be a helper's.
+    most_made_by_a_helper: u64,
+    helpers_made_since_backward: bool,
     /// How many nodes had been made at the start of each backward call.
     backwards: VecDeque<Counts>,
     made_by_autograd: u64,
@@ -33,9 +41,30 @@ impl Nodes {
         push_bounded(&mut self.sites, Self::SITES, (made, site));
     }
 
-    pub fn backward_starts(&mut self, made: u64) {
+    pub fn helper_made_at(&mut self, made: u64, site: SiteId) {
+        if !std::mem::replace(&mut self.helpers_made_since_backward, true) {
+            self.helpers_sites.clear();
+        }
+        if self.helpers_sites.back().is_none_or(|&(last, _)| last < made) {
+            push_bounded(&mut self.helpers_sites, Self::SITES, (made, site));
+        }
+        self.most_made_by_a_helper = self.most_made_by_a_helper.max(made);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sites.is_empty()
+    }
+
+    /// The lowest number that only the leading thread has given to a node.
+    pub fn first_own_number(&self) -> u64 {
+        self.most_made_by_a_helper
+    }
+
+    /// Returns whether helpers have made nodes since the last backward call.
+    pub fn backward_starts(&mut self, made: u64) -> bool {
         let counts = Counts { by_caller: made, by_autograd: self.made_by_autograd };
         push_bounded(&mut self.backwards, Self::BACKWARDS, counts);
+        std::mem::take(&mut self.helpers_made_since_backward)
     }
 
     #[inline]
@@ -45,9 +74,11 @@ impl Nodes {
 
     /// The forward site that made a node.
     pub fn site_of(&self, number: u64) -> SiteId {
-        match self.sites.partition_point(|&(made, _)| made <= number) {
-            0 if self.sites.len() == Self::SITES => SiteId::NONE,
-            at => self.sites.get(at).map_or(SiteId::NONE, |&(_, site)| site),
+        let is_helpers = self.helpers_sites.back().is_some_and(|&(made, _)| number < made);
+        let sites = if is_helpers { &self.helpers_sites } else { &self.sites };
+        match sites.partition_point(|&(made, _)| made <= number) {
+            0 if sites.len() == Self::SITES => SiteId::NONE,
+            at => sites.get(at).map_or(SiteId::NONE, |&(_, site)| site),
         }
     }
 

@@ -55,6 +55,8 @@ pub struct Thread {
     pub runs_backward: Cell<bool>,
     /// The thread's count of nodes at its last event.
     pub nodes_seen: Cell<Option<u64>>,
+    /// It made the run's first node, or has called backward. See `Nodes`.
+    pub leads: Cell<bool>,
     /// Its last failed request was for a convolution's workspace, which cuDNN can do without.
     pub lacks_workspace: Cell<bool>,
     /// This is whyoom's search thread, whose operators are not recorded.
@@ -82,6 +84,7 @@ thread_local! {
             calls_backward: Cell::new(false),
             runs_backward: Cell::new(false),
             nodes_seen: Cell::new(None),
+            leads: Cell::new(false),
             lacks_workspace: Cell::new(false),
             is_ours: Cell::new(false),
             is_rehearsals: Cell::new(false),

@@ -218,3 +218,17 @@ pub fn unowned_lists(py: Python<'_>, most: usize) -> Vec<Bound<'_, PyAny>> {
             .collect()
     }
 }
+
+/// The instances of `wanted` among the `most` newest objects to which something else refers than
+/// those objects, as C++ code may.
+pub fn held_from_outside<'py>(wanted: &Bound<'py, PyType>, most: usize) -> Vec<Bound<'py, PyAny>> {
+    // SAFETY: the GIL is held throughout, and no Python code runs.
+    unsafe {
+        let Census { objects, outside } = Census::take(wanted.py(), 2, most);
+        objects
+            .into_iter()
+            .filter(|&object| outside[&object] > 0 && is_instance(object, wanted))
+            .map(|object| Bound::from_borrowed_ptr(wanted.py(), object))
+            .collect()
+    }
+}

@@ -19,7 +19,7 @@ pub fn essentials(finding: &Finding) -> AnyView {
             .join("\n")
     };
     view! {
-        <p>{prose(&finding.summary)}</p>
+        <p>{prose(&words::sentences([Some(finding.summary.clone()), finding.outlook.clone()]))}</p>
         {labelled(finding.particulars())}
         {finding.edit.as_ref().map(|edit| view! {
             <div class="patch">

@@ -26,6 +26,7 @@ pub fn view(shown: &Shown) -> AnyView {
             <div>
                 <div class="tag">{verdict::tag(digest, device, report)}</div>
                 <h2>{report.headline.clone()}</h2>
+                {(!report.happened.is_empty()).then(|| view! { <p>{prose(&report.happened)}</p> })}
                 {body}
                 {report.caveats.iter().map(|caveat| note(caveat)).collect_view()}
             </div>

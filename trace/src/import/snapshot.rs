@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_semantics::{Activity, Scope, is_python_file};
 
 use super::{
@@ -13,12 +13,15 @@ use super::{
     pickle::{Pickle, Value},
 };
 use crate::{
-    Device, Ending, Environment, Error, Fact, FrameId, Gpu, Journal, NewBlock, Note, Origin, Phase,
-    Pool, Result, Segment, Segments, Shape, Site, SiteId, StackId, Trace, limits,
+    Device, Ending, Environment, Error, Fact, FrameId, Gpu, Journal, NewBlock, Note, Omission,
+    Origin, Phase, Pool, Result, Segment, Segments, Shape, Site, SiteId, StackId, Trace, limits,
 };
 
 /// CUDA's caching allocator rounds every request up to a multiple of this.
 const BLOCK_MULTIPLE: u64 = 512;
+
+/// The allocated bytes fall at the first. The second follows at once, unless another stream waits.
+const FREES: [&str; 2] = ["free_requested", "free_completed"];
 
 pub fn import(bytes: &[u8]) -> Result<Trace> {
     let pickle = Pickle::parse(bytes)?;
@@ -140,7 +143,13 @@ impl<'a> SnapshotReader<'a> {
             let device = Device::Cuda(ordinal);
             let history = histories.get(ordinal as usize).map_or(&[][..], |&all| pickle.items(all));
             let history = self.within_budget(history)?;
-            let actions = self.rewind(history, device, &mut state)?;
+            let actions = match self.free_action(history) {
+                Some(free) => self.rewind(history, free, device, &mut state)?,
+                None => {
+                    journal.fact(Fact::Omitted(Omission::History));
+                    Vec::new()
+                }
+            };
             self.bring_journal_to(device, &state, journal);
             // The devices' histories are merged by time. Times are made to rise within each, so
             // that its order is kept even if its clock jumps back.
@@ -222,10 +231,32 @@ impl<'a> SnapshotReader<'a> {
         Ok(())
     }
 
+    /// The action that marks a free. `skip_actions` may have taken either out of the history, and
+    /// then the other stands for it. `None` if there are allocations whose frees are all missing, or
+    /// the reverse, so that only the end state can be trusted.
+    fn free_action(&self, history: &[Value]) -> Option<&'static str> {
+        let of = |action: &'static str| {
+            let entries =
+                history.iter().filter(move |&&it| self.pickle.text(it, "action") == action);
+            entries.map(|&entry| self.pickle.number(entry, "addr"))
+        };
+        let free = FREES.into_iter().find(|&action| of(action).next().is_some());
+        // An address that comes twice has been both freed and allocated between the two.
+        let repeats = |action| {
+            let mut seen = FxHashSet::default();
+            !of(action).all(|address| seen.insert(address))
+        };
+        match free {
+            Some(free) => (of("alloc").next().is_some() || !repeats(free)).then_some(free),
+            None => (!repeats("alloc")).then_some(FREES[0]),
+        }
+    }
+
     /// Takes `state` back to the start of `history`, and returns the actions with their times.
     fn rewind(
         &self,
         history: &[Value],
+        free: &str,
         device: Device,
         state: &mut State,
     ) -> Result<Vec<(Action, u64)>> {
@@ -257,7 +288,7 @@ impl<'a> SnapshotReader<'a> {
                     let size = state.blocks.remove(&address).map_or(new.size, |later| later.size);
                     Action::Alloc(address, Allocation { size: size.max(new.requested), ..new })
                 }
-                "free_requested" => {
+                _ if name == free => {
                     state
                         .blocks
                         .insert(address, Allocation { frames: Value::None, ..allocation()? });

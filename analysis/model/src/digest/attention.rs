@@ -3,11 +3,16 @@
 use whyoom_semantics::Activity;
 use whyoom_trace::{Phase, Result, Shape, ShapeId, SiteId, open_enum, records};
 
-use super::worst::Worst;
+use super::{
+    fallback::{self, Fallback},
+    worst::Worst,
+};
 use crate::{
     group::Group,
     ledger::{self, Change},
+    lifetimes::Call,
     live_set::Alive,
+    stages::Stages,
 };
 
 open_enum! {
@@ -26,6 +31,7 @@ records! {
     pub struct Attention {
         pub matrices: Group,
         pub source: AttentionSource,
+        pub fallback: Fallback,
     }
 }
 
@@ -43,7 +49,26 @@ pub(super) fn find(worst: &Worst) -> Result<Option<Attention>> {
     } else {
         AttentionSource::Written
     };
-    Ok(Some(Attention { matrices: worst.all_like(site, shape, &shapes), source }))
+    let call = fused_calls(stages).rfind(|call| is_matrix_of(stages, call, shape));
+    let fallback = call.map(|call| fallback::reason(stages, call)).unwrap_or_default();
+    Ok(Some(Attention { matrices: worst.all_like(site, shape, &shapes), source, fallback }))
+}
+
+fn fused_calls(stages: &Stages) -> impl DoubleEndedIterator<Item = &Call> {
+    stages.lifetimes.flow.calls.iter().filter(|call| call.operator.is_fused_attention)
+}
+
+/// A call's numbers of queries and of keys, unless its result has those dimensions too.
+fn matrix_sides(stages: &Stages, call: &Call) -> Option<[u64; 2]> {
+    let dims =
+        |input: usize| stages.catalog.tables().shape(call.inputs.get(input)?.1).dims.as_deref();
+    let ([.., queries, head_size], [.., keys, _]) = (dims(0)?, dims(1)?) else { return None };
+    let is_like_an_input = keys == head_size || dims(2)?.last() == Some(keys);
+    (!is_like_an_input).then_some([*queries, *keys])
+}
+
+fn is_matrix_of(stages: &Stages, call: &Call, shape: &Shape) -> bool {
+    matrix_sides(stages, call).is_some_and(|sides| shape.dims.iter().any(|it| it.ends_with(&sides)))
 }
 
 /// The site and shape of the first attention matrix of each shape, in the worst moment's step. An
@@ -60,6 +85,21 @@ fn attention_matrices(worst: &Worst) -> Result<Vec<(SiteId, ShapeId)>> {
     let Worst { stages, live, .. } = worst;
     let tables = stages.catalog.tables();
     let (mut found, mut product_elements, mut softmax_result) = (Vec::new(), 0, None);
+    // A fused kernel copies or pads a mask, which has these sides too, and four dimensions. The
+    // fallback's product has three.
+    let multiplies = |call: &&Call| {
+        call.made.iter().any(|made| {
+            let shape = tables.shape(made.shape);
+            shape.dims.as_ref().is_some_and(|dims| dims.len() == 3)
+                && is_matrix_of(stages, call, shape)
+        })
+    };
+    let mut sides: Vec<_> = fused_calls(stages)
+        .filter(multiplies)
+        .filter_map(|call| matrix_sides(stages, call))
+        .collect();
+    sides.dedup();
+    sides.truncate(MOST_SHAPES);
     let mut visit = |site: SiteId, id: ShapeId| {
         let (meaning, shape) = (&stages.sites[site], tables.shape(id));
         let is_batched = shape.dims.as_ref().is_some_and(|dims| dims.len() >= 3);
@@ -73,8 +113,10 @@ fn attention_matrices(worst: &Worst) -> Result<Vec<(SiteId, ShapeId)>> {
             softmax_result = Some((site, id));
         } else if meaning.operator.is_fused_attention && !tables.site(site).device.is_host() {
             // Only on a GPU: on the CPU, dropout alone rules the fused kernel out.
-            matrix = Some((site, id))
-                .filter(|_| is_square(shape) && is_fallback_matrix(worst, site, shape));
+            let is_noted = sides.iter().any(|it| shape.dims.iter().any(|dims| dims.ends_with(it)));
+            matrix = Some((site, id)).filter(|_| {
+                is_noted || (is_square(shape) && is_fallback_matrix(worst, site, shape))
+            });
         }
         found.extend(matrix.filter(|new| {
             found.len() < MOST_SHAPES && found.iter().all(|old: &(_, _)| old.1 != new.1)

@@ -13,13 +13,14 @@ use super::{
     unused_graph::{self, UnusedGraph},
     unusual::{self, Unusual, Usual},
     waste::{self, Waste},
-    worst::Worst,
+    worst::{MOST_EVENTS, Worst},
 };
 use crate::{
     breakdown::{Breakdown, Role},
     facts,
     group::Group,
     growth::{Growth, LeakScale},
+    ledger::{self, Change},
     lifetimes::{DeviceLife, Step},
     live_set::{Alive, LiveSet, Moment},
     needed::{self, Needed},
@@ -43,7 +44,10 @@ records! {
         pub allowance: Option<u64>,
         pub peak_allocated: u64,
         pub peak_requested: u64,
+        /// 0 where the trace does not show it.
         pub peak_reserved: u64,
+        /// That much was reserved before the recording began, for a peak that was not seen.
+        pub was_reserved_earlier: bool,
         /// The most bytes that were freed and could not be reused yet, because another stream had
         /// them.
         pub peak_awaiting: u64,
@@ -183,6 +187,7 @@ pub(super) fn find(
         peak_allocated: life.peak.bytes,
         peak_requested: life.peak_requested,
         peak_reserved: life.peak_reserved,
+        was_reserved_earlier: was_reserved_earlier(stages, life)?,
         allocated_at_end: life.end.allocated,
         reserved_at_end: life.end.reserved,
         outside: at_failure.or(readings.iter().max_by_key(|one| one.outside())).copied(),
@@ -214,7 +219,7 @@ pub(super) fn find(
         unused_graph: unused_graph::find(stages, life, &peak)?,
         float64: habits::float64(stages, life),
         empty_cache: habits::empty_cache(stages, device),
-        waste: waste::find(&worst)?,
+        waste: waste::find(&worst, life)?,
         cache: kv_cache::find(&worst),
         kept: if stages.catalog.is_moment() { kept::by_variable(&worst) } else { Vec::new() },
         overview: None,
@@ -239,6 +244,27 @@ fn left_by_steps(stages: &Stages, life: &DeviceLife) -> Result<Option<u64>> {
         }
     }
     Ok(most)
+}
+
+fn was_reserved_earlier(stages: &Stages, life: &DeviceLife) -> Result<bool> {
+    let catalog = &stages.catalog;
+    if catalog.site_ids().all(|site| stages.sites[site].phase != Phase::Earlier) {
+        return Ok(false);
+    }
+    let (mut reserved, mut has_begun) = (0, false);
+    ledger::replay(
+        &catalog.trace,
+        0..catalog.trace.end().min(MOST_EVENTS),
+        |_, change, ledger| {
+            if let Change::Alloc { block, .. } = change
+                && ledger.device(&block) == life.device
+            {
+                has_begun |= stages.sites[block.site].phase != Phase::Earlier;
+                reserved = if has_begun { reserved } else { ledger.totals(life.device).reserved };
+            }
+        },
+    )?;
+    Ok(reserved >= life.peak_reserved)
 }
 
 fn with_inference_kind(step: Step, decoding: &[(u64, u64)]) -> Step {

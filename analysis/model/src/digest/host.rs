@@ -1,24 +1,15 @@
-//! The host's memory: its peak, whether it climbs, and which containers grow.
+//! The host's memory: its peak, and whether it climbs.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use whyoom_trace::{Device, HostReading, Position, WorkerMemory, records};
 
-use whyoom_trace::{Device, HostHolder, HostReading, HostSearch, Path, Position, Tick, records};
-
-use crate::{facts, holders::Holder, numbers::ratio, stages::Stages};
+use super::host_growth::{self, Climb, HostGrowth, MOST_WORKERS};
+use crate::{facts, numbers::ratio, stages::Stages};
 
 /// A smaller rise of the whole process is noise: caches, arenas and late imports add a few dozen
 /// MiB to any.
 const SMALLEST_CLIMB: u64 = 64 << 20;
-/// One container's size has no such noise, so less of its growth is enough.
-const SMALLEST_GROWTH: u64 = 16 << 20;
-const MOST_GROWTHS: usize = 4;
-/// A bound on a trace's number of DataLoader workers, so that no product overflows.
-const MOST_WORKERS: u32 = 1 << 10;
 /// A climb is steady if each quarter adds at least the whole climb divided by this.
 const LEAST_QUARTER_DIVISOR: u64 = 8;
-/// A container's bytes are estimated from a sample. At the same length, they must rise by more than
-/// their size divided by this.
-const SAMPLING_NOISE_DIVISOR: u64 = 16;
 
 records! {
     pub struct Host {
@@ -31,39 +22,21 @@ records! {
         pub climb: Option<Climb>,
         /// The containers that grow, largest first.
         pub growths: Vec<HostGrowth>,
+        /// A list in the dataset that does not grow, and that each worker copies by reading it.
+        pub copied: Option<HostGrowth>,
+        /// A reference cycle that is made again and again. Its `length` counts the cycles.
+        pub garbage: Option<HostGrowth>,
     }
 
-    /// A rise of `bytes` over a number of `steps`.
-    #[derive(Copy)]
-    pub struct Climb {
-        pub bytes: u64,
-        pub first_step: u64,
-        pub steps: u64,
-    }
-
-    /// A container or an array that was still growing when it was last seen.
-    pub struct HostGrowth {
-        pub holder: Holder,
-        /// For a container in DataLoader workers, the sum over all the workers.
-        pub climb: Climb,
-        /// The number of DataLoader workers, or 0 for a container in the main process.
-        pub workers: u32,
-        pub length: Option<u64>,
-        pub max_length: Option<u64>,
-    }
-}
-
-impl Climb {
-    pub fn bytes_per_step(&self) -> u64 {
-        self.bytes / self.steps.max(1)
-    }
 }
 
 pub(super) fn find(stages: &Stages) -> Option<Host> {
     let readings: Vec<&HostReading> = facts!(stages.catalog, Host).collect();
     let least = readings.iter().map(|one| one.used).min()?;
     let peak = **readings.iter().max_by_key(|one| one.used)?;
-    let mut growths = growths(stages);
+    let peak =
+        with_workers_at_most(stages, &readings).filter(|it| it.used > peak.used).unwrap_or(peak);
+    let mut growths = host_growth::growths(stages);
     // A container's size is estimated from a sample, and may be wrong. Drop any growth that is over
     // twice what the system itself saw memory rise by.
     growths.retain(|growth| counted_bytes(stages, growth, &readings) / 2 <= peak.used - least);
@@ -76,7 +49,29 @@ pub(super) fn find(stages: &Stages) -> Option<Host> {
         shared_peak: **readings.iter().max_by_key(|one| one.shared)?,
         pinned: facts!(stages.catalog, HostSearch).filter_map(|one| one.pinned).max().unwrap_or(0),
         climb: climb(stages, &readings).filter(|_| has_a_step_for_each_batch),
+        copied: host_growth::copied_by_workers(stages)
+            .filter(|_| growths.iter().all(|growth| growth.workers == 0)),
+        garbage: host_growth::garbage(stages),
         growths,
+    })
+}
+
+/// Workers' memory is slow to read from outside, so readings miss the end of an epoch, when it is
+/// highest. This adds what the first worker has gained since the last reading, for each worker.
+fn with_workers_at_most(stages: &Stages, readings: &[&HostReading]) -> Option<HostReading> {
+    let position = |it: &WorkerMemory| host_growth::position(it.millis, &stages.lifetimes.ticks);
+    let most = facts!(stages.catalog, WorkerMemory).max_by_key(|it| it.private)?;
+    let reading = readings.iter().rfind(|it| it.position <= position(most))?;
+    let own = facts!(stages.catalog, WorkerMemory).filter(|it| it.worker == most.worker);
+    // The first sighting since the reading errs on the low side.
+    let since = own.filter(|it| position(it) >= reading.position).map(|it| it.private).min()?;
+    let counted = if reading.by_workers > 0 { since } else { 0 };
+    let gained = (most.private - counted) * u64::from(most.workers.min(MOST_WORKERS));
+    let gained = gained.min(whyoom_trace::limits::SIZE);
+    Some(HostReading {
+        used: reading.used + gained,
+        by_workers: reading.by_workers + gained,
+        ..**reading
     })
 }
 
@@ -109,84 +104,4 @@ fn climb(stages: &Stages, readings: &[&HostReading]) -> Option<Climb> {
     let (first_step, steps) =
         (quarters[0].index, quarters[3].index.saturating_sub(quarters[0].index));
     (is_steady && bytes >= SMALLEST_CLIMB).then_some(Climb { bytes, first_step, steps })
-}
-
-/// One search's sight of a container.
-struct Sighting<'a> {
-    step: u64,
-    workers: u32,
-    holder: &'a HostHolder,
-}
-
-fn growths(stages: &Stages) -> Vec<HostGrowth> {
-    let mut series: BTreeMap<(&Path, Option<u32>), Vec<Sighting>> = BTreeMap::new();
-    for search in facts!(stages.catalog, HostSearch) {
-        let Some(step) = stages.steps.index_at(position(search, &stages.lifetimes.ticks)) else {
-            continue;
-        };
-        for holder in &search.holders {
-            let seen = Sighting { step, workers: search.workers.min(MOST_WORKERS), holder };
-            series.entry((&holder.path, search.worker)).or_default().push(seen);
-        }
-    }
-    let mut found: Vec<HostGrowth> = series.into_values().filter_map(growth).collect();
-    found.sort_by_key(|one| Reverse(one.climb.bytes));
-    // The same container is seen again in each epoch's new workers, and under several names.
-    let mut distinct: Vec<HostGrowth> = Vec::new();
-    for one in found {
-        let is_same = |known: &HostGrowth| {
-            known.holder.path == one.holder.path
-                || known
-                    .holder
-                    .writes
-                    .first()
-                    .is_some_and(|at| one.holder.writes.first() == Some(at))
-        };
-        if distinct.len() < MOST_GROWTHS && !distinct.iter().any(is_same) {
-            distinct.push(one);
-        }
-    }
-    distinct
-}
-
-/// The growth of one container: its unbroken rise up to its last sighting, if that is long and
-/// large enough.
-fn growth(mut all: Vec<Sighting>) -> Option<HostGrowth> {
-    const FEWEST_SIGHTINGS: usize = 3;
-    all.sort_by_key(|seen| seen.step);
-    all.dedup_by_key(|seen| seen.step);
-    let size = |seen: &Sighting| (seen.holder.length, seen.holder.bytes);
-    let rises = |earlier: &Sighting, later: &Sighting| match size(earlier).0 == size(later).0 {
-        true => {
-            later.holder.bytes
-                > earlier.holder.bytes + earlier.holder.bytes / SAMPLING_NOISE_DIVISOR
-        }
-        false => size(later) > size(earlier),
-    };
-    let rise = all.chunk_by(rises).next_back().filter(|rise| rise.len() >= FEWEST_SIGHTINGS)?;
-    let (first, last) = (rise.first()?, rise.last()?);
-    let bytes =
-        last.holder.bytes.saturating_sub(first.holder.bytes) * u64::from(last.workers.max(1));
-    (bytes >= SMALLEST_GROWTH).then(|| HostGrowth {
-        holder: Holder::written_at(&last.holder.path, &last.holder.writes),
-        climb: Climb { bytes, first_step: first.step, steps: last.step - first.step },
-        workers: last.workers,
-        length: last.holder.length,
-        max_length: last.holder.max_length,
-    })
-}
-
-/// Where in the trace a search falls. A worker's search has only a time, so its position is
-/// interpolated between the two ticks around that time.
-fn position(search: &HostSearch, ticks: &[Tick]) -> Position {
-    search.position.unwrap_or_else(|| {
-        let next = ticks.partition_point(|tick| tick.millis < search.millis);
-        let before = next.checked_sub(1).map_or(Tick::default(), |at| ticks[at]);
-        let Some(after) = ticks.get(next) else { return before.position };
-        let share = search.millis.saturating_sub(before.millis) as f64
-            / after.millis.saturating_sub(before.millis).max(1) as f64;
-        before
-            .position
-            .saturating_add((share * after.position.saturating_sub(before.position) as f64) as u64)
-    })
 }

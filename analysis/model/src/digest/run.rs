@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     axes::{self, Axes},
+    batch_size,
     evidence::Evidence,
     facts,
     stages::{Excerpts, Stages},
@@ -74,6 +75,8 @@ records! {
         pub training_steps: u64,
         pub prefill_steps: u64,
         pub decode_steps: u64,
+        /// In a pipeline of diffusers: the steps that call its busiest model.
+        pub denoising_steps: u64,
         pub epochs: u64,
         /// The average over all epochs but the last, which may be unfinished. Validation steps
         /// count too. `None` if a rehearsal cut the epochs short.
@@ -212,6 +215,7 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
         training_steps: steps.training,
         prefill_steps: decoding.iter().filter(|&&(first, _)| first > 0).count() as u64,
         decode_steps: decoding.iter().map(|(first, last)| last.saturating_sub(*first) + 1).sum(),
+        denoising_steps: denoising_steps(stages),
         epochs: steps.epochs,
         steps_per_epoch: (steps.epochs > 1 && facts!(catalog, ShortLoop).next().is_none())
             .then(|| steps.last_epoch_start as f64 / (steps.epochs - 1) as f64),
@@ -231,4 +235,11 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
             .collect::<Result<_>>()?,
         excerpts: None,
     })
+}
+
+fn denoising_steps(stages: &Stages) -> u64 {
+    let is_pipeline = batch_size::images(stages).is_some();
+    let sites =
+        stages.catalog.site_ids().filter(|&id| is_pipeline && stages.sites[id].context.in_model());
+    sites.map(|id| stages.lifetimes.sites.histories[id.index()].steps).max().unwrap_or(0)
 }

@@ -1,6 +1,6 @@
 //! A device's worst moment: its last OOM, or else its peak.
 
-use whyoom_trace::{Block, BlockId, Result, Shape, ShapeId, SiteId};
+use whyoom_trace::{Block, BlockId, Note, Result, Shape, ShapeId, SiteId};
 
 use crate::{
     facts,
@@ -10,6 +10,9 @@ use crate::{
     live_set::LiveSet,
     stages::Stages,
 };
+
+/// No replay for one moment is longer than this, which bounds the time if a step is endless.
+pub(super) const MOST_EVENTS: u64 = 1 << 20;
 
 pub struct Worst<'a> {
     pub stages: &'a Stages,
@@ -48,6 +51,29 @@ impl<'a> Worst<'a> {
             }
         })?;
         Ok(next)
+    }
+
+    /// The failed request, or else the newest live block.
+    pub(super) fn last_block(&self) -> Option<Block> {
+        self.failed.or(self.live.blocks.last().map(|alive| alive.block))
+    }
+
+    /// What the outermost model has allocated since it was called. Empty if none is running.
+    pub(super) fn blocks_of_model_call(&self) -> Result<Vec<Block>> {
+        let Worst { stages, live, .. } = self;
+        let mut blocks = Vec::new();
+        if self.last_block().is_some_and(|last| stages.sites[last.site].context.in_model()) {
+            let start = stages.steps.at(live.position).map_or(0, |step| step.time.position);
+            let events = start.max(live.position.saturating_sub(MOST_EVENTS))..live.position;
+            ledger::replay(&stages.catalog.trace, events, |_, change, _| match change {
+                Change::Note(Note::ModelCall) => blocks.clear(),
+                Change::Alloc { block, .. } if stages.sites[block.site].context.in_model() => {
+                    blocks.push(block)
+                }
+                _ => {}
+            })?;
+        }
+        Ok(blocks)
     }
 
     /// One group of the step's live blocks, and the failed request, that are like any of `shapes`.

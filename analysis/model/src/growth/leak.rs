@@ -1,6 +1,6 @@
 //! What survives step after step, and whether that is a leak.
 
-use whyoom_trace::{open_enum, records};
+use whyoom_trace::{Link, open_enum, records};
 
 use crate::{evidence::Evidence, group::Group, holders::Holder, numbers::ratio};
 
@@ -93,6 +93,11 @@ impl Growth {
 
     pub fn has_unused_graph(&self) -> bool {
         self.has_graph && self.graph_is_unused && !self.graph_is_used_later
+    }
+
+    /// Whether only a hook on the graphs leads to the tensors that keep those graphs alive.
+    pub fn is_hook_cycle(&self) -> bool {
+        self.has_graph && self.holder.as_ref().is_some_and(|holder| holder.path.has(Link::Hook))
     }
 
     /// Whether it is small views that keep much larger tensors alive.

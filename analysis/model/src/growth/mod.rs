@@ -1,10 +1,12 @@
 //! The fifth stage: the sites whose blocks survive step after step, by the variable that holds them.
 
 mod describe;
+pub(crate) mod hand_written_cache;
 mod leak;
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
+use rustc_hash::FxHashSet;
 use whyoom_trace::{Device, Ending, Occasion, Phase, SiteId, TensorKind};
 
 pub use self::leak::{Growth, LeakScale, Usage};
@@ -51,6 +53,8 @@ pub struct Inputs<'a> {
     pub steps: &'a Steps,
     pub lifetimes: &'a Lifetimes,
     pub holders: &'a Holders,
+    /// See [`hand_written_cache::sites`].
+    pub cache_sites: &'a FxHashSet<SiteId>,
 }
 
 /// The growths of every device, with each device's largest first.

@@ -8,6 +8,7 @@ mod clock;
 mod devices;
 mod failures;
 mod fates;
+mod flow;
 mod highs;
 mod reads;
 mod site_uses;
@@ -20,12 +21,15 @@ pub use self::{
     autograd::Autograd,
     devices::DeviceLife,
     fates::{Fate, Fates},
+    flow::{Call, Flow},
     reads::{Idle, Reads},
     site_uses::SiteUses,
     step_log::{Step, merge_steps},
     trend::{Rise, Trend},
 };
-use self::{clock::Clock, devices::Devices, fates::FateWatcher, reads::ReadWatcher};
+use self::{
+    clock::Clock, devices::Devices, fates::FateWatcher, flow::FlowWatcher, reads::ReadWatcher,
+};
 use crate::{
     catalog::Catalog,
     ledger::{self, Change},
@@ -45,6 +49,7 @@ pub struct Lifetimes {
     pub autograd: Autograd,
     pub fates: Fates,
     pub reads: Reads,
+    pub flow: Flow,
     pub ticks: Vec<Tick>,
 }
 
@@ -59,6 +64,7 @@ pub fn measure(
         (Clock::new(catalog, sites, steps), Devices::new(catalog, sites));
     let (mut uses, mut autograd) = (SiteUses::new(catalog, sites), Autograd::new(catalog, sites));
     let (mut fates, mut reads) = (FateWatcher::new(sites), ReadWatcher::new(catalog, steps));
+    let mut flow = FlowWatcher::new(catalog);
     let end = catalog.trace.end();
     let replayed = ledger::replay(
         &catalog.trace,
@@ -77,6 +83,7 @@ pub fn measure(
                     autograd.count_nodes(block.site, nodes);
                     uses.alloc(&block, nodes);
                     reads.alloc(&block, is_peak, ledger);
+                    flow.alloc(&block);
                 }
                 Change::Free { block, idle } => {
                     let fate = fates.free(&block, &clock);
@@ -109,6 +116,7 @@ pub fn measure(
         fates: fates.finish(&clock),
         autograd: autograd.finish(clock.tally),
         reads: reads.finish(),
+        flow: flow.finish(),
         ticks: thin_evenly(&replayed.ticks, MOST_TICKS),
     })
 }

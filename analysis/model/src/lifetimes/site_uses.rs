@@ -53,6 +53,8 @@ pub struct SiteHistory {
     concatenates: bool,
     /// The most blocks that it has allocated in one step.
     pub most_per_step: u64,
+    /// In how many steps it has allocated.
+    pub steps: u64,
     /// It has allocated in a step that came to its end.
     pub finished_a_step: bool,
     /// In how many steps memory went back to the driver from here, as by `empty_cache()`.
@@ -192,6 +194,9 @@ impl SiteUses {
     }
 
     pub(super) fn finish(mut self) -> Self {
+        for (site, history) in self.uses.iter().zip(&mut self.histories) {
+            history.steps += u64::from(site.in_this_step > 0 && self.step.is_some());
+        }
         for ids in &self.joining {
             let largest =
                 ids.iter().max_by_key(|id| self.uses[id.index()].largest).unwrap_or(&ids[0]);
@@ -226,7 +231,7 @@ impl SiteUses {
             }
             if finished.is_some() && allocations > 0 {
                 history.most_per_step = history.most_per_step.max(allocations);
-                history.finished_a_step = true;
+                (history.steps, history.finished_a_step) = (history.steps + 1, true);
             }
         }
     }

@@ -88,6 +88,15 @@ pub fn normalizes_batch(workload: &Workload) -> bool {
     workload.blocks.iter().any(|block| block.is(Trait::NormalizesBatch))
 }
 
+/// Whether a result has an entry for each pair of samples. A length or a width that is a multiple of
+/// the batch size looks the same, so the result must also have the form of a table of pairs.
+fn pairs_samples(call: &Call, result: &Block) -> bool {
+    let dims = result.dims();
+    let is_table = matches!(dims, [rows, columns, ..] if rows == columns)
+        || (dims.len() == 2 && call.is(Trait::MultipliesMatrices));
+    result.scaling.least > 1 || (result.scaling.most > 1 && is_table)
+}
+
 /// Accumulation gives the same gradients only if the loss is a mean of each sample's own.
 fn how_results_change(workload: &Workload, _: &Facts) -> Option<&'static str> {
     // Values that trained weights led to, and those of them that are sums over the batch.
@@ -113,7 +122,7 @@ fn how_results_change(workload: &Workload, _: &Facts) -> Option<&'static str> {
             summed.extend(
                 (has_samples && workload.blocks[result].scaling.most == 0).then_some(result),
             );
-            compares |= workload.blocks[result].scaling.most > 1;
+            compares |= pairs_samples(call, &workload.blocks[result]);
             // As when a loss keeps the hardest samples, or ranks them.
             let readers = call.made.iter().flat_map(|&it| workload.readers(it));
             compares |= call.is(Trait::RelatesEntries)

@@ -20,6 +20,7 @@ pub mod in_place;
 pub mod input_size;
 pub mod lora;
 pub mod mixed_precision;
+pub mod narrow_type;
 pub mod no_cache;
 pub mod no_layer_outputs;
 pub mod offload;
@@ -28,11 +29,12 @@ pub mod pieces;
 pub mod scoped;
 pub mod smaller_cache;
 pub mod smaller_units;
+pub mod sync_gradients;
 pub mod weights;
 
 /// Estimates are applied in this order, which is the order in which a program's changes act on each
 /// other: the input, the model's operators, their types, what is saved, and last the training state.
-pub const REMEDIES: [&Remedy; 34] = [
+pub const REMEDIES: [&Remedy; 36] = [
     &input_size::SCALE,
     &input_size::SEQUENCE,
     &input_size::IMAGE,
@@ -62,6 +64,8 @@ pub const REMEDIES: [&Remedy; 34] = [
     &compute_less::REMEDY,
     &no_cache::REMEDY,
     &no_layer_outputs::REMEDY,
+    &narrow_type::REMEDY,
+    &sync_gradients::REMEDY,
     &offload::MODELS,
     &offload::BLOCKS,
     &offload::ACTIVATIONS,

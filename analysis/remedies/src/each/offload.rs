@@ -6,6 +6,7 @@ pub const MODELS: Remedy = Remedy {
     id: "offload",
     label: "idle models on the host",
     summary: "Keep only the model that is running on the GPU",
+    cures: |kind, _| kind == Kind::IdleModel,
     words: |facts, _| {
         let words = [(
             Diffusers,

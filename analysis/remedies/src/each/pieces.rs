@@ -4,6 +4,10 @@ pub const SPLIT: Remedy = Remedy {
     id: "split",
     label: "calls in pieces",
     summary: "Make a call that needs no gradients on a few samples, frames or tokens at a time",
+    cures: |kind, _| kind == Kind::AllAtOnce,
+    words: |_, _| {
+        "Do this line's work on a few at a time, and join the results, as in `torch.cat([f(part) for part in x.chunk(8)])`.".into()
+    },
     run_time: Some(RunTime {
         value: "N",
         parse: |text| whole_number(text, 2, 1 << 20),
@@ -17,6 +21,7 @@ pub const SLICING: Remedy = Remedy {
     id: "slicing",
     label: "one image at a time",
     summary: "Have an autoencoder of diffusers take one image at a time",
+    cures: |kind, _| kind == Kind::AllAtOnce,
     words: |_, _| {
         "Call `vae.enable_slicing()`, or for a pipeline, `pipe.vae.enable_slicing()`.".into()
     },

@@ -17,16 +17,16 @@ use self::remarks::{lines, remarks, subjects};
 pub(crate) use self::{
     command::{command, to_learn_demand},
     reach::in_brief as reach_in_brief,
-    verdict::{ran_out, range},
+    verdict::{ran_out, range, verdict},
 };
 use crate::{
     document::Document,
     sandbox,
-    words::{code, count, number},
+    words::{code, count, number, sentences},
 };
 
-/// The paragraphs that open a rehearsal's report. The first, one for each device, say whether it
-/// fits.
+/// The paragraphs on what was not real in a rehearsal. The first, one for each device, give
+/// the figures behind its verdict.
 pub(crate) fn caveats(digest: &Digest) -> Vec<String> {
     use RemarkKind::*;
     if !digest.has_remark(Began) {
@@ -35,15 +35,13 @@ pub(crate) fn caveats(digest: &Digest) -> Vec<String> {
         return is_virtual.then(|| caveat.into()).into_iter().collect();
     }
     let mut all: Vec<String> =
-        digest.devices.iter().filter_map(|device| verdict::sentences(digest, device)).collect();
-    if all.is_empty() {
+        digest.devices.iter().filter_map(|device| verdict::figures(digest, device)).collect();
+    if digest.devices.iter().all(|device| !device.is_virtual) {
         all.push("This was a rehearsal, but the program put nothing on the virtual GPU.".into());
     }
     let world = digest.membership.as_ref().and_then(|place| place.world_size).unwrap_or(1);
-    let paragraph = |sentences: &[Option<String>]| {
-        Some(sentences.iter().flatten().cloned().collect::<Vec<_>>().join(" "))
-            .filter(|text| !text.is_empty())
-    };
+    let paragraph =
+        |all: &[Option<String>]| Some(sentences(all.to_vec())).filter(|text| !text.is_empty());
     let values = paragraph(&[
         lines(digest, Shape)
             .map(|at| format!("Made-up values decided a shape at {at}, so the range is wide.")),

@@ -1,6 +1,7 @@
 //! Whether a rehearsed program fits, and how far a real GPU's peak may differ.
 
 use whyoom_model::digest::{DeviceDigest, Digest, Role};
+use whyoom_rules::Case;
 use whyoom_trace::{Position, RanOut, RemarkKind};
 
 use super::{reach, remarks::place};
@@ -42,25 +43,13 @@ pub fn range(digest: &Digest, device: &DeviceDigest) -> Option<[u64; 2]> {
     is_rehearsed.then_some([peak - error, (peak + error).max(with_workspaces)])
 }
 
-pub fn sentences(digest: &Digest, device: &DeviceDigest) -> Option<String> {
-    let ([low, high], capacity) = (range(digest, device)?, device.capacity?);
-    let opening = format!("Rehearsed on a virtual {} ({})", plain(&device.gpu), size(capacity));
-    let expected = format!("expect {} to {} on a real one", size(low), size(high));
-    if let Some(first) = &device.ran_out_before {
-        let needs = needs(digest, device, first, &expected)?;
-        return Some(format!("{opening}: it does not fit. {needs}"));
-    }
+/// One sentence on whether it fits. `None` unless the run is a rehearsal.
+pub fn verdict(Case { digest, device, .. }: Case) -> Option<String> {
+    let (_, capacity) = (range(digest, device)?, device.capacity?);
     let firm_high = device.peak_allocated + error(digest, device);
     let verdict = match &device.oom {
-        Some(oom) if oom.fatal => {
-            let demand = device.demand_without_limit.map(|bytes| {
-                format!(
-                    " Its tensors need {} at most, as a second rehearsal with no limit showed. The card has room for that, but not beside the gaps that the allocator leaves.",
-                    size(bytes)
-                )
-            });
-            return Some(format!("{opening}: it does not fit.{}", demand.unwrap_or_default()));
-        }
+        _ if device.ran_out_before.is_some() => "it does not fit".into(),
+        Some(oom) if oom.fatal => "it does not fit".into(),
         Some(_) => "it ran out of memory, and went on".into(),
         // Only a trace of several GPUs gets here: the limit was lifted when another one ran out.
         None if device.peak_allocated > room(device)? => "it does not fit".into(),
@@ -77,33 +66,49 @@ pub fn sentences(digest: &Digest, device: &DeviceDigest) -> Option<String> {
             }
         },
     };
-    let workspaces = match high > firm_high {
-        true => {
-            " The top of that range allows for the workspace of a large float32 convolution, which cuDNN takes only if it is free."
-        }
-        false => "",
-    };
+    let which =
+        if has_several_gpus(digest) { format!(" as {}", device.device) } else { String::new() };
     Some(format!(
-        "{opening}: {verdict}. It allocates {} at most ({expected}) and reserves {}, beside {} outside PyTorch.{workspaces}",
-        size(device.peak_allocated),
-        size(device.peak_reserved),
-        size(device.outside_at(Position::MAX))
+        "Rehearsed on a virtual {} ({}){which}: {verdict}.",
+        plain(&device.gpu),
+        size(capacity)
     ))
 }
 
-/// For the second rehearsal of a program that ran out in the `first`.
-fn needs(digest: &Digest, device: &DeviceDigest, first: &RanOut, expected: &str) -> Option<String> {
-    let needed = match digest.whole_demand(device) {
-        Some(bytes) => format!("{} ({expected})", size(bytes)),
-        None => format!("at least {}", size(device.firm_peak())),
+fn has_several_gpus(digest: &Digest) -> bool {
+    digest.devices.iter().filter(|it| it.is_virtual).count() > 1
+}
+
+/// The figures behind the verdict. With several GPUs, each one's verdict comes with them.
+pub fn figures(digest: &Digest, device: &DeviceDigest) -> Option<String> {
+    let ([low, high], on) = (range(digest, device)?, device.device);
+    let expected = format!("expect {} to {} on a real one", size(low), size(high));
+    let workspaces = (high > device.peak_allocated + error(digest, device)).then(|| {
+        "The top of that range allows for the workspace of a large float32 convolution, which cuDNN takes only if it is free.".into()
+    });
+    let figures = match (&device.ran_out_before, &device.oom) {
+        (Some(first), _) => Some(format!(
+            "{} So it was rehearsed again with no limit, and this report is of that run. It allocates {} on {on} ({expected}), and with the gaps between tensors it takes {}.",
+            ran_out(first),
+            size(device.firm_peak()),
+            size(device.peak_reserved)
+        )),
+        (_, Some(oom)) if oom.fatal => device.demand_without_limit.map(|bytes| {
+            format!(
+                "Its tensors need {} at most on {on}, as a second rehearsal with no limit showed. The card has room for that, but not beside the gaps that the allocator leaves.",
+                size(bytes)
+            )
+        }),
+        _ => Some(format!(
+            "It allocates {} at most on {on} ({expected}) and reserves {}, beside up to {} outside PyTorch.",
+            size(device.peak_allocated),
+            size(device.peak_reserved),
+            size(device.outside_at(Position::MAX))
+        )),
     };
-    Some(format!(
-        "It needs {needed}, and the card has {} for PyTorch. The peak is {}. With the allocator's gaps, it takes {}. {} So it was rehearsed again with no limit, and this report is of that run.",
-        size(room(device)?),
-        words::when(digest, &device.peak),
-        size(device.peak_reserved),
-        ran_out(first)
-    ))
+    let verdict = verdict(Case::new(digest, device, None)).filter(|_| has_several_gpus(digest));
+    let workspaces = workspaces.filter(|_| device.oom.is_none());
+    Some(words::sentences([verdict, figures, workspaces])).filter(|text| !text.is_empty())
 }
 
 pub fn ran_out(first: &RanOut) -> String {

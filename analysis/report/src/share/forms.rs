@@ -110,7 +110,9 @@ impl Post {
             "\n<details><summary>Trace: to explore it, paste this whole post into {page}, or save it and run whyoom view on the file</summary>\n\n```text\n"
         );
         let (report, closing) = (
-            render::render(&named, None, Format::Markdown, |_| render::find_plan(&worst.0, None)),
+            render::render(&named, None, Format::Markdown, None, |_| {
+                render::find_plan(&worst.0, None)
+            }),
             "\n```\n\n</details>\n",
         );
         let most = max_size

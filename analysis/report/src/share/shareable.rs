@@ -98,6 +98,8 @@ impl Shareable {
                     | Fact::Coverage(_)
                     | Fact::Host(_)
                     | Fact::HostSearch(_)
+                    | Fact::HostGarbage(_)
+                    | Fact::WorkerMemory(_)
             )
         });
         thinned.facts.extend(best);

@@ -18,7 +18,7 @@ pub fn when_full(
         return Some(format!("The device filled {}.", words::when(digest, &oom.moment)));
     }
     let forecast = report.findings.iter().find_map(|finding| finding.forecast)?;
-    Some(words::forecast(forecast, capacity?))
+    Some(words::forecast(digest, forecast, capacity?))
 }
 
 /// A growth's rate, steps, reads and graphs, each with its label.

@@ -37,7 +37,7 @@ pub fn glance(
     let known = |text: &str| Some(plain(text)).filter(|text| !text.is_empty());
     let needed = device
         .map(|device| device.needed.as_ref().map_or("unknown".into(), |needed| size(needed.bytes)));
-    let gpu = device.filter(|device| !device.device.is_host());
+    let gpu = device.filter(|device| device.peak_reserved > 0);
     let host = digest.host.as_ref().map(|host| match host.peak.limit {
         Some(limit) => format!("{} of {}", size(host.peak.used), size(limit)),
         None => size(host.peak.used),

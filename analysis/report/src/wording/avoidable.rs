@@ -1,11 +1,9 @@
 //! Memory that the program reads, or may, and could do without.
 
-use whyoom_model::digest::{
-    Attention, AttentionSource, Broadcast, Checkpointing, Group, PartlyRead, Unoptimized,
-};
+use whyoom_model::digest::{Broadcast, Checkpointing, Group, PartlyRead, Unoptimized};
 use whyoom_remedies::{
     Facts,
-    each::{compute_less, fused_attention, no_cache, no_layer_outputs},
+    each::{compute_less, no_cache, no_layer_outputs},
 };
 use whyoom_rules::Case;
 use whyoom_rules::Unused;
@@ -15,7 +13,7 @@ use crate::{
     words::{self, code, count, list, number, size},
 };
 
-fn made(group: &Group) -> String {
+pub(super) fn made(group: &Group) -> String {
     format!("{} makes {}.", code(&words::place(&group.place)), code(&group.shape.to_string()))
 }
 
@@ -102,34 +100,6 @@ pub fn checkpointing_inactive(found: Finding, layers: &Checkpointing) -> Finding
         evidence: vec![
             "None of these layers ran under `checkpoint`, or ran again in backward.".into(),
         ],
-        ..found
-    }
-}
-
-pub fn eager_attention(
-    found: Finding,
-    case: Case,
-    Attention { matrices, source }: &Attention,
-) -> Finding {
-    let fix = match source {
-        AttentionSource::Written => {
-            &fused_attention::REMEDY.text(&Facts::at(case, &matrices.place))
-        }
-        AttentionSource::Weights => {
-            "Call `nn.MultiheadAttention` with `need_weights=False`, unless you use the weights that it returns."
-        }
-        AttentionSource::Fallback => {
-            "No fused kernel took these arguments. Run it under `torch.nn.attention.sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION)`, and PyTorch says why."
-        }
-    };
-    Finding {
-        title: "Attention makes whole matrices".into(),
-        summary: format!(
-            "Attention matrices take {}, and grow with the square of the length. A fused kernel gives the same result without them.",
-            size(matrices.bytes)
-        ),
-        fix: fix.into(),
-        evidence: vec![made(matrices)],
         ..found
     }
 }

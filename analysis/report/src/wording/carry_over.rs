@@ -29,6 +29,7 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
     }
     let is_users =
         groups.first().and_then(|group| group.holder.as_ref()).is_some_and(Holder::is_users);
+    let deleting = deleting(&found);
     let (title, summary, fix) = match what {
         Leftover::Traceback => (
             "A stored traceback keeps a failed call's variables",
@@ -38,12 +39,12 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
                 size(found.bytes)
             ),
             "Retry after the `except` block and not inside it, and keep an error's message and not the error. \
-             In a notebook, run a cell that fails, which replaces the stored traceback.",
+             In a notebook or a console, Python keeps the last error: run `whyoom.release()` before you try again.",
         ),
         Leftover::ThisStep => (
             "A variable outlives its last use",
             format!("{name} holds {largest} at the peak, and is not read again."),
-            "`del` it after its last use, or do not give the result a name.",
+            &*format!("Add {deleting} after its last use, or do not give the result a name."),
         ),
         Leftover::Checkpoint => {
             evidence = vec![
@@ -56,7 +57,9 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
                 format!(
                     "{name} still holds the loaded checkpoint during training: {largest}, a second copy of the weights."
                 ),
-                "Delete the variable after `load_state_dict()`, or load with `map_location=\"cpu\"`.",
+                &*format!(
+                    "Add {deleting} after `load_state_dict()`, or load with `map_location=\"cpu\"`."
+                ),
             )
         }
         Leftover::RetainedGraph(_) => (
@@ -70,8 +73,10 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
         ),
         Leftover::PreviousStep => (
             "The previous step's memory is still alive in the next",
-            format!("{name} keeps {largest} from an earlier step alive through the peak."),
-            "`del` it once the step has used it, or move the step into a function, so that its variables end with it.",
+            format!(
+                "{name} still holds {largest} from an earlier step while the next step runs, and nothing reads it any more."
+            ),
+            &*format!("Add {deleting} at the end of the loop's body, once the step has used it."),
         ),
         Leftover::Gradients => (
             "The previous step's gradients are still alive at the peak",
@@ -86,7 +91,9 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
             format!(
                 "{name} holds {largest} that nothing read from before the peak until the recording ended."
             ),
-            "If the program has finished with it, `del` it. If it is needed later, keep it on the CPU until then.",
+            &*format!(
+                "If the program has finished with it, add {deleting}. If it is needed later, keep it on the CPU until then."
+            ),
         ),
     };
     let fix = match what {
@@ -95,12 +102,30 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
         }
         Leftover::Traceback | Leftover::RetainedGraph(_) | Leftover::Gradients => fix,
         _ if is_users => fix,
+        _ if found.holder.is_some() => {
+            "No line of yours was seen to set this variable, so it is probably a library's. Return \
+             less from the code that the library calls, or look for a setting that makes it keep less."
+        }
         _ => {
             "No variable of yours was seen to hold it. Look at what keeps this line's result: a \
              hook, a callback or a library's setting."
         }
     };
     Finding { title: title.into(), summary, fix: fix.into(), evidence, ..found }
+}
+
+/// The statement that drops the holder. `outputs['logits']` goes with `outputs` if its line sets that
+/// variable. A table that lives longer than its entries must stay.
+fn deleting(found: &Finding) -> String {
+    let name = words::deletable(&found.path);
+    let variable = name.split('.').next().unwrap_or_default();
+    let targets = found.locations.first().and_then(|line| line.source.split_once('='));
+    let is_set =
+        targets.is_some_and(|(targets, _)| targets.split(',').any(|it| it.trim() == variable));
+    match found.path.variable().is_some() || is_set {
+        true => code(&format!("del {variable}")),
+        false => "a line that sets it to `None`, or empties it,".into(),
+    }
 }
 
 fn name(group: &Group) -> String {

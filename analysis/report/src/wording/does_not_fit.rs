@@ -14,25 +14,12 @@ use crate::{
 
 pub fn describe(found: Finding, case: Case, shortfall: Shortfall) -> Finding {
     let moment = case.device.worst();
-    let leaks = if shortfall.has_leak { "No leak explains this." } else { "No leak was found." };
-    let at_least = if case.device.oom.is_some() { "at least " } else { "" };
-    let room =
-        case.capacity.map_or("more than the device had".into(), |capacity| match case.outside() {
-            _ if case.allowance().is_some() => format!(
-                "and `set_per_process_memory_fraction` allows it {} of the device's {}",
-                size(case.room().unwrap_or(0)),
-                size(capacity)
-            ),
-            0 => format!("and there is {}", size(capacity)),
-            outside => {
-                format!("and there is {}, less {} outside PyTorch", size(capacity), size(outside))
-            }
-        });
-    let mut summary = format!(
-        "{leaks} The program needs {at_least}{} {}, {room}.",
-        size(case.demand()),
-        words::when(case.digest, moment)
-    );
+    let leaks = if shortfall.has_leak {
+        "The leak is too small to explain this."
+    } else {
+        "No leak was found."
+    };
+    let mut summary = leaks.to_owned();
     summary.extend(still_to_come(case, shortfall));
     let rest = case.demand().saturating_sub(shortfall.fixes_save);
     if shortfall.fixes_save > case.demand() / 100 && case.room().is_some_and(|room| rest > room) {
@@ -52,10 +39,8 @@ pub fn describe(found: Finding, case: Case, shortfall: Shortfall) -> Finding {
             .iter()
             .take(3)
             .map(|&(role, bytes)| format!("{} ({})", words::role(role), size(bytes)));
-        summary += &format!(" Most of what it holds is {}.", list(parts));
-    }
-    if shortfall.was_caught {
-        summary += " It caught the error and went on.";
+        summary += &format!(" Most of the memory is {}.", list(parts));
+        summary.extend(largest.first().and_then(|&(role, _)| what_it_is(role)));
     }
     Finding {
         title: "One step needs more memory than there is".into(),
@@ -65,6 +50,25 @@ pub fn describe(found: Finding, case: Case, shortfall: Shortfall) -> Finding {
         follows_plan: special_fix(case, shortfall).is_none(),
         evidence: evidence(case),
         ..found
+    }
+}
+
+/// For a reader who does not know the word.
+fn what_it_is(role: Role) -> Option<&'static str> {
+    match role {
+        Role::Activations => Some(
+            " Saved activations are what the forward pass keeps for backward, and they grow with the batch and the input's size.",
+        ),
+        Role::Temporaries => Some(
+            " Temporaries are the layers' intermediate results, and they grow with the batch and the input's size.",
+        ),
+        Role::Parameters => {
+            Some(" Parameters are the model's weights, which no smaller batch shrinks.")
+        }
+        Role::OptimizerState => {
+            Some(" The optimizer's state grows with the model, and no smaller batch shrinks it.")
+        }
+        _ => None,
     }
 }
 
@@ -176,6 +180,7 @@ fn evidence(case: Case) -> Vec<String> {
         )
     }));
     evidence.extend(moment.holders.first().and_then(|group| {
+        group.holder.as_ref().filter(|holder| holder.is_users())?;
         Some(format!(
             "The largest holder is {}, with {}.",
             code(&words::path(&group.holder.as_ref()?.path)),

@@ -7,6 +7,8 @@ use whyoom_remedies::{
 };
 use whyoom_rules::{Accumulation, Case};
 
+use whyoom_trace::{Link, Path};
+
 use crate::{
     finding::Finding,
     words::{self, code, count, number, size},
@@ -23,7 +25,7 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
     let rate = match growth.steps {
         // A thinned trace of version 1 does not have them.
         0 => format!("{} a step, {} in all", size(growth.bytes_per_step), size(growth.bytes)),
-        steps => words::rate(growth.bytes, steps),
+        steps => words::rate(case.digest, growth.bytes, steps),
     };
     let plain = Facts { frameworks: Default::default(), ..Facts::of(case.digest, case.device) };
     let frameworks = growth.sites.first().map(|site| site.place.frameworks).unwrap_or_default();
@@ -56,9 +58,13 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
                  happens to run: {rate}. The collector counts objects and not bytes, so it comes too late.",
                 found.holder.as_ref().map_or(String::new(), |_| format!(", {holder},"))
             ),
-            "Break the cycle: move a nested function that calls itself to module level, use `weakref` for a \
-             link back to a parent, or keep an exception's message and not the exception. \
-             `gc.collect()` after each step also works, slowly.",
+            &*breaking_cycle(&found.path),
+        ),
+        Accumulation::HookCycle => (
+            format!(
+                "A hook on a graph refers to the object that keeps that graph, in {holder}. Python's garbage collector cannot see this cycle, so it is never freed: {rate}."
+            ),
+            "Give the hook a weak reference to its owner, with `weakref.proxy(owner)`, or call `.remove()` on the handle that `register_hook` returns.",
         ),
         Accumulation::Tensors => (
             format!("{holder} keeps tensors from every step: {rate}."),
@@ -98,10 +104,37 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
     Finding {
         title: title(how).into(),
         evidence: evidence(&found, case, growth),
+        outlook: found
+            .forecast
+            .zip(case.capacity)
+            .map(|(it, capacity)| words::forecast(case.digest, it, capacity)),
         summary,
         fix: fix.into(),
         ..found
     }
+}
+
+/// The fix for the cycle that the path starts with.
+pub(super) fn breaking_cycle(path: &Path) -> String {
+    let how = match &path.parts[..] {
+        [class, cycle, ..] if cycle.link == Link::Cycle => {
+            let attribute = cycle.name.split('.').next().unwrap_or_default();
+            format!(
+                "When you have finished with each {}, set its {} to `None`, which breaks the cycle. A `weakref` for the link back also does.",
+                code(&class.name),
+                code(attribute)
+            )
+        }
+        [function, ..] if function.link == Link::Call => format!(
+            "Move the nested function {} to module level, and pass it what it needs, so that it no longer refers to itself.",
+            code(&function.name)
+        ),
+        [root, ..] if &*root.name == "traceback" => {
+            "Keep an exception's message, as `str(error)`, and not the exception, whose traceback refers back to your variables.".into()
+        }
+        _ => "Break the cycle: move a nested function that calls itself to module level, use `weakref` for a link back to a parent, or keep an exception's message and not the exception.".into(),
+    };
+    how + " `gc.collect()` after each step also works, slowly."
 }
 
 fn title(how: Accumulation) -> &'static str {
@@ -109,7 +142,9 @@ fn title(how: Accumulation) -> &'static str {
         Accumulation::Graphs | Accumulation::GraphsInUse | Accumulation::GraphsInGradients => {
             "Autograd graphs are kept alive across steps"
         }
-        Accumulation::Garbage => "A reference cycle keeps dead tensors alive",
+        Accumulation::Garbage | Accumulation::HookCycle => {
+            "A reference cycle keeps dead tensors alive"
+        }
         Accumulation::Bounded(_) => "A bounded buffer is still growing",
         Accumulation::InUse => "A buffer that is in use is still growing",
         _ => "Tensors pile up, step after step",
@@ -119,7 +154,7 @@ fn title(how: Accumulation) -> &'static str {
 fn graphs(growth: &Growth, holder: &str, rate: &str) -> String {
     if growth.bytes_per_step > SCALARS_PER_STEP {
         return format!(
-            "{holder} keeps each step's autograd graph alive, with the tensors that it saved for backward: {rate}."
+            "{holder} keeps each step's autograd graph alive, which is the record that backward needs, with all its tensors: {rate}."
         );
     }
     format!(
@@ -132,7 +167,7 @@ fn graphs(growth: &Growth, holder: &str, rate: &str) -> String {
 fn detach(growth: &Growth) -> &'static str {
     match growth.holder {
         Some(_) => {
-            "Store the value without its graph: `.detach()` for a tensor, or `.item()` for a number. \
+            "On this line, store the value without its graph: add `.detach()` to a tensor, or `.item()` to get a number. \
              Do so only if no later backward call is to pass through it."
         }
         None => {
@@ -145,10 +180,7 @@ fn evidence(found: &Finding, case: Case, growth: &Growth) -> Vec<String> {
     let mut evidence = Vec::new();
     if growth.bytes > 0 {
         let (first, last) = (words::step(growth.first_step), words::step(growth.last_step));
-        evidence.push(format!(
-            "From {first} to {last}, {} more stayed alive at each step's start.",
-            size(growth.bytes)
-        ));
+        evidence.push(format!("It grew from {first} to {last}."));
     }
     evidence.extend(words::usage(growth.usage).filter(|_| growth.bytes > 0).map(String::from));
     if growth.nodes > 0 {
@@ -176,12 +208,6 @@ fn evidence(found: &Finding, case: Case, growth: &Growth) -> Vec<String> {
             code(what.trim_end())
         ));
     }
-    evidence.extend(
-        found
-            .forecast
-            .zip(case.capacity)
-            .map(|(forecast, capacity)| words::forecast(forecast, capacity)),
-    );
     if growth.is_garbage {
         evidence.push(format!(
             "{} freed tensors.",

@@ -62,7 +62,7 @@ pub fn usage(digest: &Digest) -> Option<String> {
 }
 
 pub fn leak(found: Finding, digest: &Digest, growth: Option<&HostGrowth>, climb: Climb) -> Finding {
-    let rate = words::rate(climb.bytes, climb.steps);
+    let rate = words::rate(digest, climb.bytes, climb.steps);
     let mut evidence = vec![format!("It was measured from {} on.", words::step(climb.first_step))];
     evidence.extend(growth.and_then(|growth| growth.length).map(|length| {
         format!(
@@ -71,9 +71,8 @@ pub fn leak(found: Finding, digest: &Digest, growth: Option<&HostGrowth>, climb:
         )
     }));
     let limit = digest.host.as_ref().and_then(|host| host.peak.limit);
-    evidence.extend(
-        found.forecast.zip(limit).map(|(forecast, limit)| words::forecast(forecast, limit)),
-    );
+    let outlook =
+        found.forecast.zip(limit).map(|(forecast, limit)| words::forecast(digest, forecast, limit));
     let name = found.holder.as_deref().map_or(String::new(), code);
     let (summary, fix) = match growth {
         None => (
@@ -105,9 +104,45 @@ pub fn leak(found: Finding, digest: &Digest, growth: Option<&HostGrowth>, climb:
     };
     Finding {
         title: "The host's memory grows, step after step".into(),
-        summary: ending(digest).map_or(summary.clone(), |ending| format!("{ending} {summary}")),
+        summary,
+        outlook,
         fix: fix.into(),
         evidence,
+        ..found
+    }
+}
+
+pub fn copied(found: Finding, list: &HostGrowth) -> Finding {
+    let name = found.holder.as_deref().map_or(String::new(), code);
+    Finding {
+        title: "Each DataLoader worker slowly copies the dataset".into(),
+        summary: format!(
+            "{name} holds {}. Python writes to every object that it reads, so the {} each get a copy of what they have read: {} of the host's memory so far.",
+            count(list.length.unwrap_or(0), "Python object"),
+            count(list.workers.into(), "worker"),
+            size(found.bytes)
+        ),
+        fix: "Store the items in one NumPy array, tensor or Arrow table, with no Python object for each. `np.array(strings)` does so for a list of strings. Fewer workers also help.".into(),
+        evidence: vec![format!(
+            "The first worker's own memory rose steadily from {} on, while no container in it grew. The others are taken to be like it.",
+            words::step(list.climb.first_step)
+        )],
+        ..found
+    }
+}
+
+pub fn garbage(found: Finding, cycle: &HostGrowth) -> Finding {
+    Finding {
+        title: "A reference cycle keeps finished work in the host's memory".into(),
+        summary: format!(
+            "The program has dropped these objects, but they refer to each other, so they keep {} until Python's garbage collector happens to run. It counts objects and not bytes, so it comes too late.",
+            size(found.bytes)
+        ),
+        fix: super::growth::breaking_cycle(&cycle.holder.path),
+        evidence: vec![format!(
+            "One search found {} that no variable leads to.",
+            count(cycle.length.unwrap_or(0), "such cycle")
+        )],
         ..found
     }
 }
@@ -127,10 +162,9 @@ pub fn full(found: Finding, digest: &Digest, how: Ending) -> Finding {
     };
     Finding {
         title: title.into(),
-        summary: format!(
-            "{} Nothing was seen to grow step after step.",
-            ending(digest).unwrap_or_default()
-        ),
+        summary:
+            "Nothing was seen to grow step after step, so the program needs this much at once."
+                .into(),
         fix: fix.into(),
         evidence: Vec::from_iter(usage(digest)),
         ..found

@@ -1,13 +1,16 @@
 //! The words for each cause.
 
 mod allocator;
+mod attention;
 mod avoidable;
 mod carry_over;
 mod does_not_fit;
 mod growth;
 pub mod host;
+mod idle_model;
 pub mod inference;
 pub mod message;
+mod oversized;
 mod spike;
 mod waste;
 
@@ -53,7 +56,13 @@ pub fn describe(found: &whyoom_rules::Finding) -> Finding {
         Cause::UnusedOutput(what, group) => avoidable::unused_output(figures, case, what, group),
         Cause::FrozenModelGrad(weights) => avoidable::frozen_model_grad(figures, weights),
         Cause::CheckpointingInactive(layers) => avoidable::checkpointing_inactive(figures, layers),
-        Cause::EagerAttention(attention) => avoidable::eager_attention(figures, case, attention),
+        Cause::EagerAttention(attention) => attention::describe(figures, case, attention),
+        Cause::IdleModels(ref models) => idle_model::describe(figures, case, models),
+        Cause::AllAtOnce(work) => oversized::all_at_once(figures, case, work),
+        Cause::NeedlessPrecision(widened) => oversized::needless_precision(figures, case, widened),
+        Cause::UnshardedGradients => oversized::unsharded_gradients(figures, case),
+        Cause::CopiedByWorkers(list) => host::copied(figures, list),
+        Cause::HostGarbage(cycle) => host::garbage(figures, cycle),
         Cause::AccidentalBroadcast(pair) => avoidable::accidental_broadcast(figures, pair),
         Cause::DatasetOnDevice(data) => avoidable::dataset_on_device(figures, data),
         Cause::HostLeak(growth, climb) => host::leak(figures, case.digest, growth, climb),

@@ -21,7 +21,7 @@ pub fn everything(file: &[u8]) -> Result<()> {
     let run = Rc::new(Run::new(whyoom_trace::open(file.to_vec())?, &mut |_| {})?);
     let digest = &run.digest;
     for format in [Format::Text, Format::Markdown, Format::Json] {
-        let text = whyoom_report::render(&[("run", digest)], Some(1 << 30), format, |_| {
+        let text = whyoom_report::render(&[("run", digest)], Some(1 << 30), format, None, |_| {
             whyoom_report::find_plan(&run, Some(1 << 30))
         });
         assert!(!text.contains('\x1b'));

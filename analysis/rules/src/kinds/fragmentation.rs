@@ -28,9 +28,8 @@ pub fn find(case: Case) -> Vec<Finding> {
     let Some(oom) = &device.oom else {
         let cached = device.peak_reserved.saturating_sub(device.peak_allocated);
         let advice = Finding::new(case, Cause::Fragmentation(None), Severity::Advice, cached);
-        return Vec::from_iter(
-            (cached >= NOTABLE_CACHE.max(device.peak_allocated / 2)).then_some(advice),
-        );
+        let is_notable = cached >= NOTABLE_CACHE.max(device.peak_allocated / 2);
+        return Vec::from_iter((is_notable && !device.was_reserved_earlier).then_some(advice));
     };
     let cached =
         oom.moment.reserved.saturating_sub(oom.moment.allocated + oom.free_in_private_pools);

@@ -11,7 +11,8 @@ use crate::{
 };
 
 pub fn find(case: Case) -> Vec<Finding> {
-    let graphs = growth::leaks(case).filter(|one| one.has_graph && !one.is_garbage);
+    let graphs =
+        growth::leaks(case).filter(|one| one.has_graph && !one.is_garbage && !one.is_hook_cycle());
     graphs.map(|one| finding(case, one)).collect()
 }
 

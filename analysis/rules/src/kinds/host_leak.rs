@@ -1,6 +1,8 @@
 //! The host's memory grows outside tensors, or in a DataLoader's worker, or has run out.
 
-use whyoom_model::digest::{Climb, Host};
+use std::cmp::Reverse;
+
+use whyoom_model::digest::{Climb, Host, HostGrowth};
 use whyoom_trace::Ending;
 
 use crate::{
@@ -58,8 +60,33 @@ fn growing<'a>(case: Case<'a>, host: &'a Host, ran_out: bool) -> Vec<Finding<'a>
             ..found
         }
     });
-    let unnamed = host.climb.filter(|_| host.growths.is_empty());
-    named.chain(unnamed.map(|climb| finding(None, climb, ran_out))).collect()
+    let mut found: Vec<Finding> = named.collect();
+    found.extend(
+        host.copied.iter().map(|it| bounded(case, Cause::CopiedByWorkers(it), it, ran_out)),
+    );
+    found.extend(host.garbage.iter().map(|it| bounded(case, Cause::HostGarbage(it), it, ran_out)));
+    let unnamed = host.climb.filter(|_| found.is_empty());
+    found.extend(unnamed.map(|climb| finding(None, climb, ran_out)));
+    found.sort_by_key(|one| Reverse(one.bytes));
+    found
+}
+
+/// A finding about memory that the end of an epoch or a collection frees, so that it has no forecast.
+fn bounded<'a>(
+    case: Case<'a>,
+    cause: Cause<'a>,
+    growth: &'a HostGrowth,
+    ran_out: bool,
+) -> Finding<'a> {
+    let bytes = growth.climb.bytes;
+    let severity =
+        if ran_out || bytes >= PROBLEM_GROWTH { Severity::Problem } else { Severity::Advice };
+    Finding {
+        holder: Some(&growth.holder),
+        locations: locations(&growth.holder.writes),
+        saves: Some(bytes),
+        ..Finding::new(case, cause, severity, bytes)
+    }
 }
 
 fn forecast(case: Case, host: &Host, climb: Climb) -> Option<Forecast> {

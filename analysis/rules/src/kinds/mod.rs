@@ -1,6 +1,7 @@
 //! One file for each kind of finding, but for does-not-fit, which the accounting pass reports.
 
 pub mod accidental_broadcast;
+pub mod all_at_once;
 pub mod carry_over;
 pub mod checkpointing_inactive;
 pub mod dataset_on_device;
@@ -11,12 +12,15 @@ pub mod grad_in_eval;
 pub mod graph_retained;
 mod growth;
 pub mod host_leak;
+pub mod idle_model;
 pub mod kept_now;
+pub mod needless_precision;
 pub mod outside_pytorch;
 pub mod private_pools;
 pub mod reference_cycle;
 pub mod spike;
 pub mod tensors_accumulated;
+pub mod unsharded_gradients;
 pub mod unused_output;
 pub mod wasteful;
 pub mod workspace;

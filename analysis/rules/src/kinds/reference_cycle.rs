@@ -1,4 +1,4 @@
-//! Memory is freed only when the garbage collector runs.
+//! Memory is freed only when the garbage collector runs, or never if the cycle passes through a hook.
 
 use super::growth;
 use crate::{
@@ -8,10 +8,12 @@ use crate::{
 };
 
 pub fn find(case: Case) -> Vec<Finding> {
-    let garbage = growth::leaks(case).filter(|one| one.is_garbage);
-    garbage
-        .map(|one| growth::finding(case, one, Accumulation::Garbage, Severity::Problem))
-        .collect()
+    let cycles = growth::leaks(case).filter(|one| one.is_garbage || one.is_hook_cycle());
+    let found = cycles.map(|one| {
+        let how = if one.is_garbage { Accumulation::Garbage } else { Accumulation::HookCycle };
+        growth::finding(case, one, how, Severity::Problem)
+    });
+    found.collect()
 }
 
 #[cfg(test)]

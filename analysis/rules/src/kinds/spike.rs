@@ -52,7 +52,7 @@ pub fn find(case: Case) -> Vec<Finding> {
         .iter()
         .find(|group| group.role.is_per_step() && group.bytes >= extra / 2);
     vec![Finding {
-        holder: largest.and_then(|group| group.holder.as_ref()),
+        holder: largest.and_then(|group| group.holder.as_ref()).filter(|holder| holder.is_users()),
         locations: locations(
             place
                 .into_iter()

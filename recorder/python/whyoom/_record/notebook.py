@@ -27,5 +27,5 @@ def load_ipython_extension(shell: Any) -> None:
 def _whyoom_now(line: str) -> None:
     """Say what is alive now, and what would free it. Usage: %whyoom [FILE]"""
     recording = now(line.strip() or None)
+    print(f"To share this report, run `!whyoom share {recording.path.name} -o post.md`.\n")
     recording.report()
-    print(f"Share it with `!whyoom share {recording.path.name} -o post.md`.")

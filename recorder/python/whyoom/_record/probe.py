@@ -20,11 +20,20 @@ from torch import distributed
 
 from whyoom import _native
 from whyoom._record import cuda_allocator, endings, host_memory, model_setup, samples
-from whyoom._record.facts import add_fact
+from whyoom._record.facts import add_fact, of_lines
+from whyoom._record.host_garbage import HostGarbage
 from whyoom._record.workers import Workers
-from whyoom._search import attribution, garbage, roots, stack_frames, tensor_info
+from whyoom._search import (
+    attribution,
+    batch_settings,
+    garbage,
+    hooks,
+    roots,
+    stack_frames,
+    tensor_info,
+)
 from whyoom._search.paths import Holding
-from whyoom._search.search import Search
+from whyoom._search.search import MOST_OTHERS, Search
 from whyoom._source.index import SourceIndex, checksum, source_line
 from whyoom._text import printable
 
@@ -46,8 +55,6 @@ MOMENT_SEARCH = 0.5
 """Seconds for each of the three parts of `whyoom.now()`: variables, garbage and graphs."""
 THOROUGH_OOMS = 3
 """A batch-size finder may catch hundreds of OOMs. Later ones get a usual search."""
-MOST_OTHERS = 8
-"""`whyoom.now()` lists at most this many other variables that share a holder's memory."""
 MOST_FACTS = 50_000
 """Facts that are recorded only once each, such as names, stop at this many."""
 WIDEN_AGAIN_AT = 4
@@ -85,8 +92,10 @@ class Probe:
         self._widened_at = 0
         self._sources = SourceIndex()
         self._told: set[object] = set()
+        self._setting_names: dict[str, int] = {}
         self._survived = id(getattr(sys, "last_traceback", None))
         self._job, self._place = _native.job_id(), _native.rank_and_world_size()
+        self._host_garbage = HostGarbage(self._sources)
         self.workers = Workers(self._started, self._sources)
 
     def has_died(self) -> bool:
@@ -145,6 +154,8 @@ class Probe:
             self._spent *= self._has_called_model
             self._has_called_model = True
             samples.report_inputs()
+            if images := batch_settings.of_pipeline(stack_frames.running()):
+                self._tell_setting(images)
             return
         failed = getattr(sys, "last_traceback", None) if self.has_died() else None
         for error in filter(None, map(endings.library_ran_out, [self.error, *roots.handled()])):
@@ -162,7 +173,7 @@ class Probe:
         seconds = THOROUGH_SEARCH if thorough else USUAL_SEARCH
         if occasion == "Collection":
             search = garbage.search(detail, self._until)
-            self._report(occasion, search, *attribution.fill([search], seconds))
+            self._report(occasion, search, *attribution.fill([search], self._sources, seconds))
             return
         if thorough:
             cuda_allocator.record_settings()
@@ -171,11 +182,14 @@ class Probe:
         self._sources.read_files(self._deadline(seconds), thorough)
         search = Search(self._deadline(seconds), self._until)
         roots.search_all(search, self._sources, failed)
-        found = self._widen(occasion, search, seconds, thorough)
         self._sources.read_files(self._deadline(seconds), thorough)
+        found = self._widen(occasion, search, seconds, thorough)
+        search.name_aliases()
         self._report(occasion, search, *found)
         self._tell_names(search)
         self._tell_host(search)
+        if self._has_called_model and self._left(seconds) and (kept := self._host_garbage.look()):
+            add_fact("HostGarbage", kept)
         if occasion in ("Backward", "OutOfMemory"):
             self._tell_models(search, thread_time() + seconds)
 
@@ -188,8 +202,8 @@ class Probe:
         search.sharing = {}
         roots.search_all(search, self._sources, None)
         in_garbage = garbage.search(2, thread_time() + MOMENT_SEARCH, garbage.THOROUGH)
-        holdings, finished = attribution.fill([search, in_garbage], MOMENT_SEARCH)
         self._sources.read_files(thread_time() + MOMENT_SEARCH, thorough=True)
+        holdings, finished = attribution.fill([search, in_garbage], self._sources, MOMENT_SEARCH)
         for holding in holdings:
             holding.others = list(search.sharing.get(holding.variable(), ()))[:MOST_OTHERS]
         self._report("Now", search, holdings, finished)
@@ -200,9 +214,9 @@ class Probe:
         self, occasion: str, search: Search, seconds: float, thorough: bool
     ) -> tuple[list[Holding], bool]:
         """Works out what the search's paths hold, and searches further while much memory has no
-        holder: in new garbage, which is quick, and if `thorough`, in older garbage and every
-        library's globals."""
-        holdings, finished = attribution.fill([search], seconds)
+        holder: in new garbage, which is quick, and if `thorough`, in older garbage, every
+        library's globals, and autograd's hooks."""
+        holdings, finished = attribution.fill([search], self._sources, seconds)
         if occasion != "OutOfMemory" and _is_building_model():
             return holdings, finished  # The layers so far are in no variable yet, which is no leak.
         is_wanted = not tensor_info.may_read_saved() or attribution.unexplained(holdings)
@@ -212,19 +226,23 @@ class Probe:
                 search.add_variable(unowned, *search.being_built)
             search.deadline = self._deadline(seconds)
             search.run()
-            holdings, finished = attribution.fill([search], seconds)
+            holdings, finished = attribution.fill([search], self._sources, seconds)
         if finished and self._left(seconds) == seconds and attribution.unexplained(holdings):
             in_garbage = garbage.search(1, self._deadline(seconds))
             if in_garbage.tensors:
-                holdings, finished = attribution.fill([search, in_garbage], seconds)
-        unexplained = attribution.unexplained(holdings) if finished and thorough else 0
+                holdings, finished = attribution.fill([search, in_garbage], self._sources, seconds)
+        share = attribution.THOROUGHLY_UNEXPLAINED_SHARE
+        unexplained = attribution.unexplained(holdings, share) if finished and thorough else 0
         if unexplained > WIDEN_AGAIN_AT * self._widened_at:
             self._widened_at = unexplained
             in_garbage = garbage.search(2, self._deadline(seconds), garbage.THOROUGH)
             search.deadline = self._deadline(seconds)
             search.add_every_module()
             search.run()
-            holdings, finished = attribution.fill([search, in_garbage], seconds)
+            search.deadline = self._deadline(seconds)
+            hooks.add_all(search, garbage.THOROUGH[0])
+            search.run()
+            holdings, finished = attribution.fill([search, in_garbage], self._sources, seconds)
         return holdings, finished
 
     def _report(
@@ -264,11 +282,18 @@ class Probe:
         for fact in [*facts, *keys, *(("Optimizer", name) for name in search.optimizers)]:
             if self._is_new(fact):
                 add_fact(*fact)
+        for setting in search.batch_settings:
+            self._tell_setting(setting)
         if (place := self._membership()) and self._is_new(("Membership", *place.values())):
             add_fact("Membership", place | {"started": self._started})
         for file, number in roots.cells().items():
             if self._is_new(("Cell", file)):
                 add_fact("Cell", {"file": file, "number": number})
+
+    def _tell_setting(self, setting: batch_settings.BatchSetting) -> None:
+        if self._is_new(setting):
+            number = self._setting_names.setdefault(setting.name, len(self._setting_names))
+            add_fact("BatchSetting", setting._asdict() | {"name": number})
 
     def _membership(self) -> dict[str, object]:
         """This process's place in a distributed job. torch's process group wins over the
@@ -290,14 +315,18 @@ class Probe:
             "HostSearch", {"position": _native.position(), "pinned": pinned, "holders": holders}
         )
         for found in self.workers.searches():
-            if found["holders"] and self._is_new((found["worker"], found["millis"])):
-                add_fact("HostSearch", found)
+            if self._is_new((found["worker"], found["millis"])):
+                add_fact("WorkerMemory", found)
+                if found["holders"]:
+                    add_fact("HostSearch", found)
 
     def _tell_models(self, search: Search, deadline: float) -> None:
         if unoptimized := model_setup.unoptimized(search, self._sources, deadline):
             add_fact("Unoptimized", unoptimized)
         if (found := model_setup.checkpointing(search, self._sources)) and self._is_new(str(found)):
             add_fact("Checkpointing", found)
+        if (lines := self._sources.switching_sync_off()) and self._is_new(tuple(lines)):
+            add_fact("SyncSwitches", {"lines": of_lines(lines)})
 
     def _tell_checksum(self, file: str) -> None:
         is_wanted = self._is_new(("Checksum", file)) and not _native.is_library(file)

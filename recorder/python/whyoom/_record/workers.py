@@ -6,10 +6,13 @@ parent's recorder copies it into the trace.
 
 import contextlib
 import mmap
+import multiprocessing.util
 import os
+import re
 import threading
 from collections.abc import Iterator
 from json import dumps, loads
+from pathlib import Path
 from time import sleep, thread_time
 from typing import Any
 
@@ -47,9 +50,11 @@ class Workers:
     def __init__(self, started: int, sources: SourceIndex) -> None:
         self._started, self._sources = started, sources
         self._shared = mmap.mmap(-1, SLOTS * SLOT_BYTES)
+        self._found: list[dict[str, object]] = []
 
     def searches(self) -> Iterator[dict[str, Any]]:
-        """The latest searches of each worker, as the JSON of `whyoom_trace::HostSearch`."""
+        """The latest searches of each worker, as the JSON of `whyoom_trace::HostSearch`, with the
+        `private` bytes of a `whyoom_trace::WorkerMemory`."""
         for start in range(0, len(self._shared), SLOT_BYTES):
             with contextlib.suppress(ValueError):  # It is empty, or being written.
                 yield from loads(self._shared[start : self._shared.find(b"\0", start)])
@@ -61,18 +66,30 @@ class Workers:
 
     def _watch(self) -> None:
         """Searches again and again. A loader's workers are alike, so only the first does this."""
-        wait, found = FIRST_WAIT, list[dict[str, object]]()
+        wait, last_search = FIRST_WAIT, None
         while (worker := torch.utils.data.get_worker_info()) is None or worker.id == 0:
+            if worker is not None and last_search is None:
+                # The waits get long, so without this the end of an epoch would not be seen.
+                last_search = multiprocessing.util.Finalize(None, self._report, exitpriority=0)
             sleep(wait)
             start = thread_time()
-            # The dataset changes under the search, and nothing here may harm the worker.
-            with contextlib.suppress(Exception), torch._C.DisableTorchFunction():
-                found = [*found[-KEPT_SEARCHES:], self._search(worker)]
-                text = dumps(found).encode()[: SLOT_BYTES - 1] + b"\0"
-                at = os.getpid() % SLOTS * SLOT_BYTES
-                self._shared[at : at + len(text)] = text
+            self._report()
             rest = WAIT_PER_SEARCH_TIME * (thread_time() - start) if start > FIRST_SEARCHES else 0
             wait = min(max(WAIT_GROWTH * wait, rest), LONGEST_WAIT)
+
+    def _report(self) -> None:
+        # The dataset changes under the search, and nothing here may harm the worker.
+        with contextlib.suppress(Exception), torch._C.DisableTorchFunction():
+            if (worker := torch.utils.data.get_worker_info()) is not None and worker.id == 0:
+                # The first result stays, since growth is measured from it.
+                self._found = [
+                    *self._found[:1],
+                    *self._found[1:][-KEPT_SEARCHES:],
+                    self._search(worker),
+                ]
+                text = dumps(self._found).encode()[: SLOT_BYTES - 1] + b"\0"
+                at = os.getpid() % SLOTS * SLOT_BYTES
+                self._shared[at : at + len(text)] = text
 
     def _search(self, worker: Any) -> dict[str, object]:
         search = Search(thread_time() + SEARCH_SECONDS)
@@ -85,5 +102,14 @@ class Workers:
             "millis": max(_native.millis() - self._started, 0),
             "worker": os.getpid(),
             "workers": worker.num_workers,
+            "private": _private_bytes(),
             "holders": host_memory.holders(search, self._sources, thread_time() + SEARCH_SECONDS),
         }
+
+
+def _private_bytes() -> int:
+    """What this process has written to, and so no longer shares with its parent. 0 if unknown."""
+    with contextlib.suppress(OSError):
+        rollup = Path("/proc/self/smaps_rollup").read_text()
+        return sum(1024 * int(size) for size in re.findall(r"Private_Dirty:\s*(\d+)", rollup))
+    return 0

@@ -22,6 +22,8 @@ def of_module(kind: type, attributes: dict[str, Any]) -> Iterator[str]:
             yield if_true if value is True else if_false
     if (automatic := attributes.get("_automatic_optimization")) is not None:
         yield "AutomaticOptimization" if automatic is True else "ManualOptimization"
+    if type(attributes.get("use_slicing")) is bool:
+        yield "CanSlice"
     forward = class_attribute(kind, "forward")
     for _ in range(_MOST_DECORATORS):
         if type(forward) is not types.FunctionType:

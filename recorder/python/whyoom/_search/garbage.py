@@ -1,6 +1,7 @@
 """Finds what the garbage collector would free, without collecting it."""
 
 import types
+from collections import deque
 from typing import Any
 
 import torch
@@ -17,6 +18,11 @@ THOROUGH = (900_000, 30_000)
 garbage. They keep a search's time the same in a heap of any size."""
 _RECORD_FIELDS = 16
 """An item of a list is looked into this far for a tensor."""
+_LONGEST_WAY = 200
+"""The way round a cycle is looked for among this many objects."""
+
+Start = tuple[object, Path, Target | None]
+"""A member of a cycle, the path that names it, and what the source writes to close the cycle."""
 
 
 def unowned_lists() -> list[list[Any]]:
@@ -53,34 +59,54 @@ def _on_cycles(garbage: dict[int, Any]) -> list[Any]:
     return [garbage[key] for key, targets in children.items() if targets]
 
 
-def search(generation: int, deadline: float, bounds: tuple[int, int] = USUAL) -> Search:
-    """Finds the tensors that only reference cycles keep alive, in `generation` or a younger one.
+def _attributes_round(member: object, garbage: dict[int, Any]) -> list[str]:
+    """The attributes on the shortest way from an object back to itself, such as `child`, `parent`.
+    Empty unless that way starts with one of the object's attributes."""
+    ways = deque(([name], item) for name, item in attributes(member).items())
+    seen = set[int]()
+    while ways and len(seen) < _LONGEST_WAY:
+        names, item = ways.popleft()
+        if item is member:
+            return names
+        if id(item) in garbage and id(item) not in seen:
+            seen.add(id(item))
+            named = attributes(item).items()
+            ways += (([*names, name], inner) for name, inner in named)
+            ways += ((names, inner) for inner in (() if named else _native.referents(item)))
+    return []
 
-    A path starts at the member of its cycle that says most to the user: one of their functions, or
-    else a frame or an object with an attribute that closes the cycle, or else any object.
-    """
-    garbage = {id(one): one for one in _native.garbage(torch.Tensor, generation, bounds)}
-    found = Search(deadline, within=garbage)
+
+def cycles(garbage: dict[int, Any]) -> list[list[Start]]:
+    """Members of the garbage's cycles, in order of how much they say to the user: the user's
+    functions, then frames and objects with an attribute that leads round a cycle, then all."""
     members = _on_cycles(garbage)
-    cyclic = set(map(id, members))
-    roots: dict[Path, Holding] = {}
-
-    def add(member: object, root: Path, target: Target | None) -> None:
-        found.add(member, roots.setdefault(root, Holding(root, target, unreachable=True)))
-
-    for member in members:
-        if type(member) is types.FunctionType and not _native.is_library(
-            member.__code__.co_filename
-        ):
-            add(member, path(("Call", member.__name__)), Target(member.__name__, member.__code__))
-    found.run()
+    functions: list[Start] = [
+        (one, path(("Call", one.__name__)), Target(one.__name__, one.__code__))
+        for one in members
+        if type(one) is types.FunctionType and not _native.is_library(one.__code__.co_filename)
+    ]
+    objects: list[Start] = []
+    rounds: dict[int, list[str]] = {}  # By class, since a leak repeats one cycle.
     for member in members:
         if type(member) is types.FrameType:
-            add(member, path(("Root", "traceback")), None)
-        elif links := [name for name, item in attributes(member).items() if id(item) in cyclic]:
-            add(member, path(("Root", class_name(member)), ("Cycle", links[0])), Target(links[0]))
-    found.run()
-    for member in members:
-        add(member, path(("Root", class_name(member))), None)
+            objects.append((member, path(("Root", "traceback")), None))
+            continue
+        if id(type(member)) not in rounds:
+            rounds[id(type(member))] = _attributes_round(member, garbage)
+        if names := rounds[id(type(member))]:
+            root = path(("Root", class_name(member)), ("Cycle", ".".join(names)))
+            objects.append((member, root, Target(names[0])))
+    return [functions, objects, [(one, path(("Root", class_name(one))), None) for one in members]]
+
+
+def search(generation: int, deadline: float, bounds: tuple[int, int] = USUAL) -> Search:
+    """Finds the tensors that only reference cycles keep alive, in `generation` or a younger one."""
+    garbage = {id(one): one for one in _native.garbage(torch.Tensor, generation, bounds)}
+    found = Search(deadline, within=garbage)
+    roots: dict[Path, Holding] = {}
+    for starts in cycles(garbage):
+        for member, root, target in starts:
+            found.add(member, roots.setdefault(root, Holding(root, target, unreachable=True)))
+        found.run()
     found.run_tracebacks()
     return found

@@ -83,6 +83,10 @@ class Holding:
     def attribute(self, name: str, kind: str = "") -> Holding:
         return self.child(("Attribute", name), Target(name, kind=kind))
 
+    def parts_of_kind(self) -> list[Holding]:
+        """What `of_kind` has made of a model's or an optimizer's holding."""
+        return [child for child in self._children.values() if child.kind != self.kind]
+
     def variable(self) -> Path:
         """The start of the path: a global, or a function and its local."""
         return self.path[: 2 if self.path[1:2] and self.path[1][0] == "Local" else 1]
@@ -102,9 +106,10 @@ class Holding:
         return found
 
     def of_kind(self, part: Part, kind: str) -> Holding:
-        """The holding for tensors that torch manages, to which no line of the user's writes."""
+        """The holding for tensors that torch manages. Their line is the one that sets their model
+        or optimizer, and no line of the user's sets a gradient."""
         found = self.child(part, kind=kind)
-        if found.container is None:
+        if found.container is None and kind == "Gradient":
             found.target = None
         return found
 

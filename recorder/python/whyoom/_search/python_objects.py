@@ -34,6 +34,8 @@ probably a dataset's index, and would use up the search's time."""
 NAMED_KEYS = 8
 """A dictionary's keys appear in paths only if it has at most this many. The keys of a larger one
 are probably data, and data is never recorded."""
+MOST_SETTINGS = 256
+"""A larger dictionary is not taken for the program's settings."""
 WEIGHED_ITEMS = 8
 """About this many of a container's items are kept, from which to estimate its size on the host."""
 _NAMESPACES = types.SimpleNamespace, argparse.Namespace, dict
@@ -54,6 +56,16 @@ def _add_items(
         traversal.add(item, inside)
 
 
+def _sample(value: Any, base: Any, length: int) -> list[Any]:
+    return list(base.__getitem__(value, slice(None, None, length // SAMPLED_ITEMS)))
+
+
+def _is_index(value: Any, base: Any, length: int) -> bool:
+    """Whether a long list holds only numbers and strings, judged without touching the other items.
+    A touch writes to an item's reference count, which makes a forked process copy its page."""
+    return base in (list, tuple) and all(map(is_flat, _sample(value, base, length)))
+
+
 def _visit_sequence(traversal: Traversal, value: Any, holding: Holding) -> None:
     """A named tuple's fields get their names. Of a long list, the newest items are taken."""
     kind = type(value)
@@ -68,7 +80,9 @@ def _visit_sequence(traversal: Traversal, value: Any, holding: Holding) -> None:
     if type(fields) is tuple:
         for name, item in zip(fields, tuple.__iter__(value), strict=False):
             traversal.add(item, holding.attribute(name))
-    elif length := base.__len__(value):
+    elif (length := base.__len__(value)) > SAMPLED_ITEMS and _is_index(value, base, length):
+        _add_items(traversal, _sample(value, base, length), value, length, holding)
+    elif length:
         ordered = (
             base.__iter__(value) if base in (tuple, set, frozenset) else base.__reversed__(value)
         )
@@ -80,6 +94,8 @@ def _visit_sequence(traversal: Traversal, value: Any, holding: Holding) -> None:
 def _visit_mapping(traversal: Traversal, value: Any, holding: Holding) -> None:
     length = dict.__len__(value)
     pairs = list(islice(reversed(dict.items(value)), MOST_ITEMS))
+    for key, item in pairs if length <= MOST_SETTINGS else ():
+        traversal.note_number(key, item)
     if length <= NAMED_KEYS and all(type(key) is str and key.isidentifier() for key, _ in pairs):
         for key, item in pairs:
             if not is_atom(item):
@@ -101,6 +117,8 @@ def add_attributes(
     for name, item in pairs:
         if type(name) is str and not is_atom(item):
             traversal.add(item, holding.attribute(name, class_name(item)))
+        else:
+            traversal.note_number(name, item)
 
 
 def visit_instance(traversal: Traversal, value: object, holding: Holding) -> None:

@@ -1,6 +1,7 @@
 """One search for holders: a traversal that knows torch's tensors, modules and optimizers."""
 
 import sys
+from itertools import islice
 from math import inf
 from time import thread_time
 from typing import Any
@@ -23,6 +24,8 @@ from whyoom._search.traversal import Traversal, Visitor
 from whyoom._source.index import CHECKPOINT_FLAGS
 from whyoom._text import printable
 
+MOST_OTHERS = 8
+"""A holder lists at most this many other variables that share its memory."""
 _MODULE_PARTS = {"_parameters", "_buffers", "_modules"}
 
 
@@ -52,6 +55,9 @@ class Search(Traversal):
         self.batch_sizes: set[int] = set()
         self.optimizers: set[str] = set()
         """The names of their classes."""
+        self._models: list[tuple[Any, Holding, set[int]]] = []
+        """Each outermost module, with its path and the ids of its parameters."""
+        self._optimizers: list[tuple[Any, Holding, set[int]]] = []
         self._parameter_names: dict[int, str] = {}
         """By id. A submodule that has been visited is in here too, with an empty name."""
         self._optimizer_states: list[tuple[Any, str, Any]] = []
@@ -63,6 +69,25 @@ class Search(Traversal):
         for parameter, key, tensor in self._optimizer_states:
             if name := self._parameter_names.get(id(parameter)):
                 self.named.append(("OptimizerState", f"{name} {key}", tensor))
+
+    def name_aliases(self) -> None:
+        """Gives each model and optimizer its other paths, all of which keep it alive. A model is
+        also kept by whatever has some of its parameters, as its optimizer does."""
+        owners: dict[int, list[int]] = {}
+        for one, _, parameters in self._models + self._optimizers:
+            for parameter in parameters:
+                owners.setdefault(parameter, []).append(id(one))
+        for one, holding, parameters in self._models + self._optimizers:
+            shared = parameters if issubclass(type(one), torch.nn.Module) else ()
+            keepers = dict.fromkeys(
+                [id(one), *(key for it in shared for key in owners[it][:MOST_OTHERS])]
+            )
+            paths = (to for key in keepers for to in self.model_paths.get(key, ()))
+            # A method's `self` ends with the call.
+            others = (to for to in paths if to != holding.path and to[1:] != (("Local", "self"),))
+            first = list(islice(others, MOST_OTHERS))
+            for part in holding.parts_of_kind():
+                part.others = list(dict.fromkeys(part.others + first))[:MOST_OTHERS]
 
     def _claim(self, tensor: Any, holding: Holding) -> None:
         """Lists a tensor under its role's path, such as `model.parameters()`, even if a plain
@@ -94,6 +119,8 @@ class Search(Traversal):
         buffers = holding.of_kind(("Call", "buffers"), "Buffer")
         holding.root_parts = len(holding.path)
         pending = [(root, printable(name), holding)]
+        own = set[int]()
+        self._models.append((root, holding, own))
         while pending:
             if thread_time() > self._limit:
                 self.finished = False
@@ -111,6 +138,7 @@ class Search(Traversal):
             for key, parameter in members(found, "_parameters"):
                 if not issubclass(type(parameter), torch.Tensor):
                     continue
+                own.add(id(parameter))
                 self._parameter_names[id(parameter)] = f"{name}.{key}"
                 self.named.append(("Parameter", f"{name}.{key}", parameter))
                 if tensor_info.is_plain(type(parameter)):
@@ -133,6 +161,8 @@ class Search(Traversal):
                 )
                 self._claim(buffer, buffers if usual else inside.attribute(key))
             for key, child in members(found, "_modules"):
+                if id(child) in self.model_paths:
+                    self.note_path(child, inside.attribute(key).path)
                 if id(child) not in self._parameter_names:
                     self._seen[id(child)], self._parameter_names[id(child)] = child, ""
                     pending.append((child, printable(f"{name}.{key}"), inside.attribute(key)))
@@ -147,11 +177,14 @@ class Search(Traversal):
         found = attributes(optimizer)
         if "state" in found:  # A wrapper has none of its own.
             self.optimizers.add(class_name(optimizer))
-        groups = found.get("param_groups")
+        groups, own = found.get("param_groups"), set[int]()
+        self._optimizers.append((optimizer, holding, own))
         for group in groups if type(groups) is list else ():
             if type(group) is dict and type(parameters := group.get("params")) is list:
                 tensors = (one for one in parameters if issubclass(type(one), torch.Tensor))
-                self.optimized.update((id(one), one) for one in tensors)
+                by_id = {id(one): one for one in tensors}
+                self.optimized |= by_id
+                own.update(by_id)
         state = holding.of_kind(("Attribute", "state"), "OptimizerState")
         for parameter, entries in members(found, "state"):
             for key, item in members({"": entries}, ""):

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from whyoom import _native
-from whyoom._search import stack_frames
+from whyoom._search import batch_settings, stack_frames
 from whyoom._search.objects import class_name, file_of, is_atom, is_users, module_of
 from whyoom._search.paths import Holding, Path, local, path
 from whyoom._source.target import Target
@@ -27,6 +27,7 @@ _CHECK_CLOCK_EVERY = 64
 """Reading the clock takes a system call, so it is done only after this many objects."""
 _SHAREABLE = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 """If two variables reach one of these, both must be deleted to free its memory."""
+_MODELS = (torch.nn.Module, torch.optim.Optimizer)
 _CODE = (type, types.FunctionType, types.ModuleType)
 
 Visitor = Callable[[Any, Any, Holding], None]
@@ -51,6 +52,9 @@ class Traversal:
         self.sharing: dict[Path, dict[Path, None]] | None = None
         """For each variable, the later ones that reach some of the same tensors, as an ordered set.
         It is collected only if the caller sets this to a dictionary."""
+        self.model_paths: dict[int, dict[Path, None]] = {}
+        """By the id of a model or an optimizer, the paths to it, as an ordered set."""
+        self.batch_settings: set[batch_settings.BatchSetting] = set()
         self.aliases: dict[int, list[Target]] = {}
         """By an object's id, all the variables that refer to it."""
         self.being_built: tuple[Path, Target] | None = None
@@ -72,11 +76,21 @@ class Traversal:
         """Queues an object, unless an earlier path has reached it."""
         if self.sharing is not None and issubclass(type(value), _SHAREABLE):
             self._note_sharing(value, holding)
+        self.note_path(value, holding.path)
         if id(value) in self._seen or holding.depth > DEEPEST or is_atom(value):
             return
         if self._within is None or id(value) in self._within:
             self._seen[id(value)] = value
             self._queue.append((value, holding))
+
+    def note_path(self, value: object, to: Path) -> None:
+        """Notes one more name of a model or an optimizer, if the user could delete that name."""
+        if issubclass(type(value), _MODELS) and to[:2] not in self._library_locals:
+            self.model_paths.setdefault(id(value), {})[to] = None
+
+    def note_number(self, name: object, value: object) -> None:
+        if type(value) is int and (setting := batch_settings.named(name, value)):
+            self.batch_settings.add(setting)
 
     def _note_sharing(self, value: object, holding: Holding) -> None:
         self.share(self._first_holding.setdefault(id(value), holding), holding)
@@ -103,18 +117,23 @@ class Traversal:
                 holding = Holding(root, target._replace(kind=class_name(value)))
                 self._first_holding[id(value)] = holding
                 self.add(value, holding)
-            elif self.sharing is not None:
+                return
+            self.note_path(value, root)
+            if self.sharing is not None:
                 self._note_sharing(value, Holding(root))
 
     def add_frame(self, frame: types.FrameType) -> None:
         """Starts a path at each local variable of a running function."""
         code = frame.f_code
+        is_library = _native.is_library(code.co_filename)
         for name, value in stack_frames.variables(frame):
             if not is_atom(value):
                 root = local(code.co_name, name)
-                if self.sharing is not None and _native.is_library(code.co_filename):
+                if is_library:
                     self._library_locals.add(root)
                 self.add_variable(value, root, Target(name, code))
+            elif not is_library:
+                self.note_number(name, value)
 
     def add_locals(self, frame: types.FrameType, holding: Holding) -> None:
         """Continues a path into a frame that an object keeps, as a generator or a traceback does."""
@@ -132,6 +151,7 @@ class Traversal:
         for name, value in list(namespace.items()):
             if name in hidden and hidden[name] is value:
                 continue
+            self.note_number(name, value)
             if type(name) is str and not name.startswith("__") and not is_atom(value):
                 root = (
                     path(("Root", prefix), ("Attribute", name)) if prefix else path(("Root", name))

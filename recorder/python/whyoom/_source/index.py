@@ -31,6 +31,8 @@ _LARGEST_USUAL_FILE = 3_000
 """Parsing a file with more lines would hold the program up, so it waits for an OOM or the end."""
 _ASKING_FOR_CHECKPOINTS = (*CHECKPOINT_FLAGS, "kbit_training")
 """A method or a keyword argument with one of these in its name switches checkpointing on."""
+_SWITCHING_SYNC_OFF = ("no_sync", "set_requires_gradient_sync", "no_backward_sync", "accumulate")
+"""The methods of FSDP, Lightning Fabric and Accelerate that put off the reduction of gradients."""
 _STRING_OR_COMMENT = re.compile(
     r"#[^\n]*|(\"\"\"|''')(?:\\.|[^\\])*?\1|(\"|')(?:\\.|[^\\\n])*?\2", re.DOTALL
 )
@@ -99,7 +101,7 @@ class SourceIndex:
         self._comprehensions: dict[tuple[str, int], str] = {}
         self._feeding_backward: set[str] = set()
         self._calls: list[tuple[str, str | None, str, int]] = []
-        """For each call that bears on checkpointing: the method or the keyword, the name of the
+        """For each call that `_calls` finds: the method or the keyword, the name of the
         object that it is called on, the file and the line."""
         self.ran: set[tuple[str, int]] = set()
         """Lines that were seen in a stack."""
@@ -148,11 +150,22 @@ class SourceIndex:
         return _sources(sorted(found, reverse=True))
 
     def asking_for_checkpoints(self) -> list[Line]:
-        return _sources(one[2:] for one in self._calls if one[0] != "eval")
+        return _sources(one[2:] for one in self._calls if _asks_for_checkpoints(one[0]))
+
+    def switching_sync_off(self) -> list[Line]:
+        return _sources(one[2:] for one in self._calls if one[0] in _SWITCHING_SYNC_OFF)
+
+    def best_rank(self, targets: Iterable[Target]) -> int:
+        """ADDS if some line adds to one of `targets`, SETS if any writes to one, or else OTHER."""
+        ranks = [rank for rank, *_ in self._ranked(targets)]
+        return min(min(ranks), SETS) if ranks else OTHER
 
     def lines(self, targets: Iterable[Target]) -> list[Line]:
         """The lines that write to any of `targets`, the likeliest to need changing first. Of two
         lines with the same rank, one that was seen to run comes first."""
+        return _sources(place[2:] for place in sorted(self._ranked(targets)))
+
+    def _ranked(self, targets: Iterable[Target]) -> list[tuple[int, bool, str, int]]:
         ranked = []
         for target in targets:
             if target.code is not None and target.name == target.code.co_name:
@@ -165,7 +178,7 @@ class SourceIndex:
                     if _matches(write, file, target):
                         ran = (file, write.line) in self.ran or target.kind in write.calls
                         ranked.append((write.rank, not ran, file, write.line))
-        return _sources(place[2:] for place in sorted(ranked))
+        return ranked
 
 
 def _sources(places: Iterable[tuple[str, int]]) -> list[Line]:
@@ -173,16 +186,20 @@ def _sources(places: Iterable[tuple[str, int]]) -> list[Line]:
     return [(printable(file), line, source_line(file, line)) for file, line in first]
 
 
+def _asks_for_checkpoints(name: str) -> bool:
+    return any(part in name for part in _ASKING_FOR_CHECKPOINTS)
+
+
 def _calls(tree: ast.AST) -> Iterator[tuple[str, str | None, int]]:
-    """The calls that switch checkpointing on, and those of `eval()`, which silently switches it
-    off."""
+    """The calls that switch checkpointing on, those of `eval()`, which silently switches it off,
+    and those that switch the reduction of gradients off."""
     for node in ast.walk(tree):
         name = node.arg if isinstance(node, ast.keyword) else None
         on = None
         if isinstance(node, ast.Call):
             name = name_of(node.func)
             on = name_of(node.func.value) if isinstance(node.func, ast.Attribute) else None
-        if name and (name == "eval" or any(part in name for part in _ASKING_FOR_CHECKPOINTS)):
+        if name and (name in ("eval", *_SWITCHING_SYNC_OFF) or _asks_for_checkpoints(name)):
             yield name, on, getattr(node, "lineno", 0)
 
 

@@ -96,6 +96,7 @@ struct Reader<'a> {
     optimizer_ends: Option<f64>,
     calls: usize,
     step_has_call: bool,
+    has_batch_size: bool,
     /// Each with its time in microseconds.
     items: Vec<(f64, Item)>,
 }
@@ -125,6 +126,7 @@ impl<'a> Reader<'a> {
     }
 
     fn scope(&mut self, entry: &'a Entry<'a>, journal: &mut Journal) -> Option<Item> {
+        self.note_batch_size(entry, journal);
         Some(Item::Note(match Scope::named(&entry.name)? {
             Scope::ProfilerStep => {
                 self.step_has_call = false;
@@ -145,6 +147,18 @@ impl<'a> Reader<'a> {
             }
             _ => return None,
         }))
+    }
+
+    /// A model's input may have the sequence first. A convolution's or an attention's never has.
+    fn note_batch_size(&mut self, entry: &Entry, journal: &mut Journal) {
+        if !self.has_batch_size
+            && let Some(&[batch, _, _, ..]) = entry.tensor(0).and_then(|it| it.dims).as_deref()
+            && Scope::named(&entry.name) == Some(Scope::Operator)
+            && Operator::named(&entry.name).batch_axis == Some(0)
+        {
+            self.has_batch_size = true;
+            journal.fact(Fact::BatchSize(batch));
+        }
     }
 
     fn memory_event(
