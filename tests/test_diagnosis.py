@@ -8,6 +8,7 @@ import re
 import sys
 from importlib.util import find_spec
 
+import agreement
 import pytest
 from harness import TESTS, device, marked_lines, problems, run
 from whyoom._search.tensor_info import READS_SAVED
@@ -25,6 +26,8 @@ CASES = {
     "tables_per_fold": ("tensors-accumulated", "results[*]"),
     "parent_link": ("reference-cycle", "Result"),
     "inference_with_grad": ("grad-in-eval", "prediction"),
+    "smoothed_features": ("graph-retained", "smooth"),
+    "hook_on_output": ("reference-cycle", "hook(<lambda>)"),
     "lingering_output": ("carry-over", "logits"),
     "resumed_with_adam": ("carry-over", "weights"),
     "crowded_scene": ("spike", ""),
@@ -80,6 +83,9 @@ PRICED = {
     "console_rerun_traceback",
     "broadcast_square_loss",
     "dataset_on_device",
+    "half_model_upcast",
+    "encoders_outlive_helper",
+    "fsdp_deferred_sync",
 }
 
 
@@ -88,6 +94,7 @@ def test_the_exam(case, trace):
     script = exam_script(case["name"])
     capacity = ["--capacity", case["capacity"]] if "capacity" in case else []
     report = run(script, trace=trace).report(*capacity)
+    agreement.check(trace, *capacity)
     found = problems(report)
     if not case["kinds"]:
         assert found == []

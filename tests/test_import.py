@@ -12,6 +12,9 @@ import pytest
 from harness import TESTS, ask, device, problems, run, whyoom
 
 REAL = TESTS.parents[1] / "shared/real-traces"
+needs_real_traces = pytest.mark.skipif(
+    not REAL.exists(), reason="needs traces from real GPUs, which are not ours to commit"
+)
 TOTALS = ["peak_requested", "peak_reserved", "allocated_at_end", "reserved_at_end"]
 
 
@@ -131,9 +134,14 @@ def test_checkpoints_and_profiles(write, tmp_path):
     assert (cpu["peak_allocated"], cpu["allocated_at_end"]) == (6000, 0)
 
 
-@pytest.mark.skipif(
-    not REAL.exists(), reason="needs traces from real GPUs, which are not ours to commit"
-)
+@needs_real_traces
+def test_real_profiles_have_their_batch_and_no_made_up_reserve():
+    assert ask("report", REAL / "a100-conv1x1-batch32.json.gz")["batch_size"] == 32
+    old = ask("report", REAL / "profiler-2021.pt.trace.json.gz")
+    assert device(old, "cuda:0")["peak_reserved"] is None
+
+
+@needs_real_traces
 def test_a_real_profile_peaks_where_its_own_counter_does():
     path = REAL / "profiler-2022.pt.trace.json.gz"
     events = [
@@ -208,3 +216,55 @@ def test_a_post_is_read_however_it_is_pasted(paste, leaky, tmp_path):
     post = "Can anyone help?\n\n" + (tmp_path / "post.md").read_text() + "\nThanks!"
     (tmp_path / "pasted").write_bytes(PASTES[paste](post))
     assert ask("report", tmp_path / "pasted") == ask("report", tmp_path / "post.md")
+
+
+@pytest.mark.cuda
+def test_skipped_actions_and_an_end_state_mislead_nobody(write, tmp_path):
+    script = write(f"""
+        def snapshot(name, skipped):
+            torch.cuda.memory._record_memory_history(skip_actions=skipped, stacks="python", clear_history=True)
+            torch.cuda.reset_peak_memory_stats()
+            for step in range(12):
+                (torch.ones(1 << 20, 1 + step % 3, device="cuda") * 2).sum()
+            torch.cuda.memory._dump_snapshot({str(tmp_path)!r} + "/" + name)
+        torch.empty(1 << 29, device="cuda")
+        kept = torch.empty(1 << 20, device="cuda")
+        torch.cuda.memory._dump_snapshot({str(tmp_path / "end")!r})
+        snapshot("no frees", ["free_requested", "free_completed"])
+        snapshot("no requests", ["free_requested"])
+        print(torch.cuda.max_memory_allocated())
+    """)
+    peak = run(script, cuda={}).printed()
+    assert device(ask("report", tmp_path / "no requests"), "cuda:0")["peak_allocated"] == peak
+    assert device(ask("report", tmp_path / "no frees"), "cuda:0")["peak_allocated"] == 4 << 20
+    assert "only its last moment" in " ".join(
+        whyoom("report", tmp_path / "no frees").stdout.split()
+    )
+    assert ask("report", tmp_path / "end")["findings"] == []
+
+
+@pytest.mark.cuda
+def test_state_that_an_optimizer_replaces_is_no_gradient(write, tmp_path):
+    script = write(f"""
+        class Averaging(torch.optim.SGD):
+            def step(self):
+                for weight in self.param_groups[0]["params"]:
+                    state = self.state[weight]
+                    state["mean"] = state.get("mean", 0) + weight.grad
+        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, False) for _ in range(4))).cuda()
+        optimizer = Averaging(model.parameters())
+        for step in range(2):
+            if step == 1:
+                torch.cuda.memory._record_memory_history(stacks="python")
+            model(torch.ones(8, 1024, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.cuda.memory._dump_snapshot({str(tmp_path / "snapshot")!r})
+    """)
+    run(script, cuda={})
+    parts = device(ask("report", tmp_path / "snapshot"), "cuda:0")["peak_breakdown"]
+    assert [parts[role] >> 20 for role in ("parameters", "gradients", "optimizer_state")] == [
+        16,
+        16,
+        16,
+    ]

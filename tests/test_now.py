@@ -3,6 +3,7 @@
 import os
 import re
 
+import agreement
 import pytest
 import virtual_gpu
 from harness import MIB, ask, device, problems, run, whyoom
@@ -36,7 +37,7 @@ print(torch.cuda.memory_stats() == before)
 
 
 @pytest.mark.cuda
-def test_in_a_kernel_each_line_frees_what_it_says(tmp_path):
+def test_in_a_kernel_the_last_cell_frees_what_it_says(tmp_path):
     import nbclient
     import nbformat
 
@@ -51,10 +52,6 @@ def test_in_a_kernel_each_line_frees_what_it_says(tmp_path):
     def allocated():
         return int(execute("print(torch.cuda.memory_allocated())"))
 
-    def order(one):
-        """Garbage first, and what is shared after the variable that it is shared with."""
-        return one["what"] != "garbage", bool(re.match(r"del \w+,", one["to_free"]))
-
     with client.setup_kernel(cwd=tmp_path, env=os.environ | virtual_gpu.environment(mb=4096)):
         *_, text, unchanged = map(execute, CELLS.split("---"))
         report = ask("report", tmp_path / "now.whyoom")
@@ -65,11 +62,15 @@ def test_in_a_kernel_each_line_frees_what_it_says(tmp_path):
         assert kept["last", "tensors and their graphs"]["to_free"] == "del last, predictions"
         assert ("Out[3]", "a cell's result") in kept and len(kept) == 8
         assert "Cell In[2]:3" in text
-        for one in sorted(kept.values(), key=order):
-            before = allocated()
-            execute(re.sub(r"^(del \w+),.*", r"\1", one["to_free"]))
-            execute("gc.collect();")
-            assert before - allocated() == pytest.approx(one["bytes"], abs=MIB), one
+        before, cell = allocated(), text[text.index("\nimport whyoom\n") :]
+        execute(cell)
+        [said] = agreement.sizes(re.search(r"This frees about \S+ \w+", text)[0])
+        # The cell also frees what is too small to be a finding of its own.
+        assert said * 0.99 <= before - allocated() <= 1.1 * said
+        left = [one for one in kept.values() if one["holder"] in ("model", "optimizer", "last")]
+        assert allocated() == pytest.approx(sum(one["bytes"] for one in left), abs=MIB)
+        execute("del model, optimizer, last")
+        assert allocated() < MIB
     assert [one["kind"] for one in problems(report)] == ["graph-retained", "carry-over"]
     whyoom("share", tmp_path / "now.whyoom", "-o", tmp_path / "post.md")
     assert device(ask("report", tmp_path / "post.md"), "cuda:0")["kept"] == gpu["kept"]

@@ -2,6 +2,7 @@
 
 import textwrap
 
+import agreement
 import pytest
 import stories
 from harness import MIB, ask, device, problems, run, whyoom
@@ -153,3 +154,12 @@ def test_the_language_model_gets_a_plan_that_changes_no_result(story):
     report = ask("report", story("finetune"))
     assert [one["kind"] for one in problems(report)] == ["does-not-fit"]
     assert {one["changes_results"] for one in report["plan"]["changes"]} == {False}
+
+
+@pytest.mark.parametrize("name", stories.SETTINGS)
+def test_a_storys_figures_agree(name, story):
+    agreement.check(story(name))
+
+
+def test_the_gans_batch_is_not_the_width_of_its_noise(story):
+    assert ask("report", story("gan"))["batch_size"] == 192

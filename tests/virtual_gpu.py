@@ -16,10 +16,10 @@ def is_possible():
     return sys.platform == "linux" and (torch.version.cuda or "").startswith(("12.", "13."))
 
 
-def environment(mb=8192, **settings):
+def environment(mb=8192, gpu="H100", **settings):
     """`context_mb=300` becomes WHYOOM_GPU_CONTEXT, and so on. See virtual-gpu/src/settings.rs."""
     preload = " ".join(str(FOLDER / name) for name in LIBRARIES)
-    variables = {"WHYOOM_GPU": "H100", "LD_PRELOAD": preload, "CUDA_VISIBLE_DEVICES": "0,1"}
+    variables = {"WHYOOM_GPU": gpu, "LD_PRELOAD": preload, "CUDA_VISIBLE_DEVICES": "0,1"}
     for name, value in (settings | {"capacity_mb": mb}).items():
         scale = MIB if name.endswith("_mb") else 1
         variables[f"WHYOOM_GPU_{name.removesuffix('_mb').upper()}"] = str(int(value) * scale)

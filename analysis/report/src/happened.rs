@@ -33,9 +33,9 @@ pub fn with_problem(case: Case, is_about_host: bool) -> String {
 
 fn host_peak(digest: &Digest) -> Option<String> {
     let peak = digest.host.as_ref()?.peak;
-    let limit = peak.limit.map(|limit| format!(" of {}", size(limit))).unwrap_or_default();
+    let limit = peak.limit.map(|limit| format!(", out of {}", size(limit))).unwrap_or_default();
     Some(format!(
-        "It used up to {}{limit} of the host's memory, which is not the GPU's.",
+        "It used up to {} of the host's memory (RAM, and not the GPU's){limit}.",
         size(peak.used)
     ))
 }

@@ -105,6 +105,7 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
         true => format!(
             "The run died before its largest step had ended. The peak would be at least {low}, and about {high} by a guess at the rest of that step."
         ),
+        false if low == high => format!("The peak would be about {low}."),
         false => format!(
             "The peak would be about {} ({low} to {high}).",
             size(projection.peak_allocated)

@@ -122,6 +122,13 @@ impl Report {
         self.plan = plan;
     }
 
+    /// A plan that leaves out a fix which is enough by itself would only contradict that finding.
+    pub fn plan_to_show(&self) -> Option<&Plan> {
+        let is_needed =
+            self.findings.iter().any(|it| it.kind == Kind::DoesNotFit || it.follows_plan);
+        self.plan.as_ref().filter(|plan| is_needed || plan.died_early || plan.uncounted.is_empty())
+    }
+
     /// The finding that the headline is about.
     pub fn main_problem(&self) -> Option<&Finding> {
         self.findings.first().filter(|first| first.severity == Severity::Problem)
@@ -156,10 +163,12 @@ impl Report {
             out.0.extend(overflow.0);
             out.bullets(details);
         }
-        out.0.extend(ranks.into_iter().flat_map(|ranks| ranks.0.clone()));
+        // With no problem, the news is whether the ranks differ.
+        let at = if problem.is_some() { out.0.len() } else { 0 };
+        out.0.splice(at..at, ranks.into_iter().flat_map(|ranks| ranks.0.clone()));
         let others = self.findings.iter().skip(usize::from(problem.is_some()));
         others.for_each(|finding| finding.write(names_device(finding), &mut out));
-        out.0.extend(self.plan.iter().flat_map(|plan| plan::document(digest, plan).0));
+        out.0.extend(self.plan_to_show().iter().flat_map(|plan| plan::document(digest, plan).0));
         if !self.caveats.is_empty() {
             out.heading("About this recording");
             self.caveats.iter().for_each(|caveat| out.text(caveat));

@@ -44,7 +44,7 @@ pub fn account<'a>(case: Case<'a>, found: &mut Vec<Finding<'a>>) {
     }
     let mut still_short = case.demand().saturating_sub(case.room().unwrap_or(0)).max(1);
     let mut fixes: Vec<&mut Finding> = found.iter_mut().filter(|one| explains(one)).collect();
-    fixes.sort_by_key(|one| (one.severity, Reverse(saving(one))));
+    fixes.sort_by_key(|one| (one.severity, !fitted_without(one), Reverse(saving(one))));
     for fix in fixes {
         if still_short > 0 {
             fix.severity = Severity::Problem;

@@ -100,7 +100,7 @@ fn attempts(shown: &Shown) -> AnyView {
 
 /// The changes that would make the run fit. Nothing, for a run that fits.
 fn plan(shown: &Shown) -> AnyView {
-    let plan = shown.run.report.plan.as_ref().map(|it| plan::document(&shown.run.digest, it));
+    let plan = shown.run.report.plan_to_show().map(|it| plan::document(&shown.run.digest, it));
     plan.map(|plan| view! { <article class="finding" id="plan">{document(&plan)}</article> })
         .into_any()
 }

@@ -54,13 +54,17 @@ pub(super) fn find(worst: &Worst) -> Result<Option<AllAtOnce>> {
     if telling.is_empty() {
         telling.clone_from(&results);
     }
-    let is_time_major = |block: &Block| stages.sites[block.site].operator.batch_axis == Some(1);
-    if telling.iter().any(is_time_major) {
+    // The first dimension is the time in a recurrent layer, and has the heads inside attention.
+    telling.retain(|block| !stages.sites[block.site].operator.is_fused_attention);
+    if telling.iter().any(|block| stages.sites[block.site].operator.batch_axis == Some(1)) {
         return Ok(None);
     }
     let least = telling.iter().map(|block| block.size).max().unwrap_or(0) / SMALL_BLOCK_DIVISOR;
     let large = telling.iter().filter(|block| block.size >= least);
     let rows = large.map(|block| dims(block)[0]).fold(0, greatest_common_divisor);
+    if rows == 0 {
+        return Ok(None);
+    }
     let has_rows = results.iter().filter(|block| dims(block)[0].is_multiple_of(rows));
     Ok(Some(AllAtOnce {
         group: Group {

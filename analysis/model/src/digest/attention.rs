@@ -88,10 +88,9 @@ fn attention_matrices(worst: &Worst) -> Result<Vec<(SiteId, ShapeId)>> {
     // A fused kernel copies or pads a mask, which has these sides too, and four dimensions. The
     // fallback's product has three.
     let multiplies = |call: &&Call| {
-        call.made.iter().any(|made| {
-            let shape = tables.shape(made.shape);
-            shape.dims.as_ref().is_some_and(|dims| dims.len() == 3)
-                && is_matrix_of(stages, call, shape)
+        let mut shapes = call.made.iter().chain(&worst.failed).map(|it| tables.shape(it.shape));
+        shapes.any(|it| {
+            it.dims.as_ref().is_some_and(|dims| dims.len() == 3) && is_matrix_of(stages, call, it)
         })
     };
     let mut sides: Vec<_> = fused_calls(stages)

@@ -251,7 +251,9 @@ fn was_reserved_earlier(stages: &Stages, life: &DeviceLife) -> Result<bool> {
     if catalog.site_ids().all(|site| stages.sites[site].phase != Phase::Earlier) {
         return Ok(false);
     }
-    let (mut reserved, mut has_begun) = (0, false);
+    // A snapshot starts with its earlier blocks. A recording adds them as its first events.
+    let mut reserved = ledger::ledger_at(&catalog.trace, 0)?.totals(life.device).reserved;
+    let mut has_begun = false;
     ledger::replay(
         &catalog.trace,
         0..catalog.trace.end().min(MOST_EVENTS),

@@ -228,13 +228,14 @@ impl<'a> PeakPhase<'a> {
         parts
     }
 
-    /// The highest peak of the steps up to the last one that read any of the blocks.
+    /// The most that is needed from the set-up to the last step that read any of the blocks.
     fn peak_until_last_read(&self, life: &DeviceLife, blocks: &[&Alive]) -> u64 {
         let unread = blocks.iter().filter_map(|alive| self.unread.get(&alive.block.id)).flatten();
         let since = unread.filter(|idle| !idle.is_open).map(|idle| idle.since.0).max();
         let last = self.worst.stages.steps.index_of(BlockId(since.unwrap_or(0).saturating_sub(1)));
         let steps = life.steps.buckets.iter().filter(|step| Some(step.index) <= last);
-        steps.map(|step| step.peak).max().unwrap_or(0)
+        let set_up = life.steps.first.first().map_or(0, |step| step.at_start);
+        steps.map(|step| step.peak).fold(set_up, u64::max)
     }
 
     /// The peak there would be with only the running model's weights on the device.

@@ -238,7 +238,6 @@ impl<'a> Inputs<'a> {
             && self.lifetimes.sites.histories[site.id.index()].trend.resets == 0;
         let trains = |step: u64| self.steps.kind_of(step) == Some(StepKind::Training);
         match reads.late_steps.filter(|_| reaches_back) {
-            _ if self.cache_sites.contains(&site.id) && reads.read > 0 => Usage::Repeated,
             _ if is_cache && (is_one_block || reads.unread + reads.read == 0) => Usage::Repeated,
             _ if reads.unread + reads.read == 0 => Usage::Unknown,
             Some((first, last))

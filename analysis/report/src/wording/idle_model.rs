@@ -12,7 +12,7 @@ use crate::{
 
 pub fn describe(found: Finding, case: Case, models: &[&IdleModel]) -> Finding {
     let Some(why) = models.iter().map(|it| it.why).min() else { return found };
-    let name = |model: &&IdleModel| code(&words::path(&model.variable));
+    let name = |model: &&IdleModel| code(&words::deletable(&model.variable));
     let (take, it_is) = if models.len() == 1 { ("takes", "it is") } else { ("take", "they are") };
     let idle = match why {
         Idleness::Finished => format!("{it_is} never used again"),

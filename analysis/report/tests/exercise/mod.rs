@@ -47,5 +47,5 @@ pub fn everything(file: &[u8]) -> Result<()> {
         }
     }
     let redaction = Redaction { drop_source: false, replace_names: file.len().is_multiple_of(2) };
-    share::trace(&Shareable::new(run.trace(), redaction)?, Some(4000)).map(drop)
+    share::trace(&Shareable::new(run.trace(), redaction)?, Some(5000)).map(drop)
 }

@@ -61,7 +61,13 @@ mod tests {
 
     #[test]
     fn frames_that_need_no_graph_can_go_a_few_at_a_time() {
-        check(find, decoding(24, false), expect![""]);
+        check(
+            find,
+            decoding(24, false),
+            expect![[r#"
+            Measured Advice AllAtOnce: 192 MiB, saves 168 MiB, holder -, lines [11]
+        "#]],
+        );
     }
 
     #[test]

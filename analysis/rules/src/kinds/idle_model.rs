@@ -69,8 +69,20 @@ mod tests {
 
     #[test]
     fn a_model_that_is_never_read_again_saves_down_to_the_peak_of_its_own_time() {
-        check(find, beside_encoder(|_| false), expect![""]);
-        check(find, beside_encoder(|step| step == 0), expect![""]);
+        check(
+            find,
+            beside_encoder(|_| false),
+            expect![[r#"
+            Measured Advice IdleModel: 60.0 MiB, saves 60.0 MiB, holder -, lines [2]
+        "#]],
+        );
+        check(
+            find,
+            beside_encoder(|step| step == 1),
+            expect![[r#"
+            Measured Advice IdleModel: 60.0 MiB, saves 60.0 MiB, holder -, lines [2]
+        "#]],
+        );
     }
 
     #[test]

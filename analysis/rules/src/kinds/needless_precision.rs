@@ -54,7 +54,13 @@ mod tests {
 
     #[test]
     fn picking_the_largest_needs_no_more_digits() {
-        check(find, widening_for("aten::argmax"), expect![""]);
+        check(
+            find,
+            widening_for("aten::argmax"),
+            expect![[r#"
+            Measured Advice NeedlessPrecision: 32.0 MiB, saves 16.0 MiB, holder -, lines [12]
+        "#]],
+        );
     }
 
     #[test]

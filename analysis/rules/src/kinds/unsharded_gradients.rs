@@ -48,7 +48,13 @@ mod tests {
 
     #[test]
     fn gradients_of_eight_times_the_shards_are_whole() {
-        check(find, leaving(70 * MIB), expect![""]);
+        check(
+            find,
+            leaving(70 * MIB),
+            expect![[r#"
+            Measured Advice UnshardedGradients: 80.0 MiB, saves 70.0 MiB, holder -, lines [12]
+        "#]],
+        );
     }
 
     #[test]

@@ -32,7 +32,7 @@ from whyoom._search import (
     stack_frames,
     tensor_info,
 )
-from whyoom._search.paths import Holding
+from whyoom._search.paths import Holding, Path
 from whyoom._search.search import MOST_OTHERS, Search
 from whyoom._source.index import SourceIndex, checksum, source_line
 from whyoom._text import printable
@@ -92,7 +92,7 @@ class Probe:
         self._widened_at = 0
         self._sources = SourceIndex()
         self._told: set[object] = set()
-        self._setting_names: dict[str, int] = {}
+        self._setting_names: dict[Path, int] = {}
         self._survived = id(getattr(sys, "last_traceback", None))
         self._job, self._place = _native.job_id(), _native.rank_and_world_size()
         self._host_garbage = HostGarbage(self._sources)
@@ -182,6 +182,8 @@ class Probe:
         self._sources.read_files(self._deadline(seconds), thorough)
         search = Search(self._deadline(seconds), self._until)
         roots.search_all(search, self._sources, failed)
+        for setting in search.batch_settings:  # Before the search widens to libraries' globals.
+            self._tell_setting(setting)
         self._sources.read_files(self._deadline(seconds), thorough)
         found = self._widen(occasion, search, seconds, thorough)
         search.name_aliases()
@@ -282,8 +284,6 @@ class Probe:
         for fact in [*facts, *keys, *(("Optimizer", name) for name in search.optimizers)]:
             if self._is_new(fact):
                 add_fact(*fact)
-        for setting in search.batch_settings:
-            self._tell_setting(setting)
         if (place := self._membership()) and self._is_new(("Membership", *place.values())):
             add_fact("Membership", place | {"started": self._started})
         for file, number in roots.cells().items():

@@ -9,6 +9,7 @@ import mmap
 import multiprocessing.util
 import os
 import re
+import sys
 import threading
 from collections.abc import Iterator
 from json import dumps, loads
@@ -51,6 +52,7 @@ class Workers:
         self._started, self._sources = started, sources
         self._shared = mmap.mmap(-1, SLOTS * SLOT_BYTES)
         self._found: list[dict[str, object]] = []
+        self._private = self._touched = 0
 
     def searches(self) -> Iterator[dict[str, Any]]:
         """The latest searches of each worker, as the JSON of `whyoom_trace::HostSearch`, with the
@@ -70,14 +72,16 @@ class Workers:
         while (worker := torch.utils.data.get_worker_info()) is None or worker.id == 0:
             if worker is not None and last_search is None:
                 # The waits get long, so without this the end of an epoch would not be seen.
-                last_search = multiprocessing.util.Finalize(None, self._report, exitpriority=0)
+                last_search = multiprocessing.util.Finalize(
+                    None, self._report, (True,), exitpriority=0
+                )
             sleep(wait)
             start = thread_time()
-            self._report()
+            self._report(False)
             rest = WAIT_PER_SEARCH_TIME * (thread_time() - start) if start > FIRST_SEARCHES else 0
             wait = min(max(WAIT_GROWTH * wait, rest), LONGEST_WAIT)
 
-    def _report(self) -> None:
+    def _report(self, is_last: bool) -> None:
         # The dataset changes under the search, and nothing here may harm the worker.
         with contextlib.suppress(Exception), torch._C.DisableTorchFunction():
             if (worker := torch.utils.data.get_worker_info()) is not None and worker.id == 0:
@@ -85,13 +89,13 @@ class Workers:
                 self._found = [
                     *self._found[:1],
                     *self._found[1:][-KEPT_SEARCHES:],
-                    self._search(worker),
+                    self._search(worker, is_last),
                 ]
                 text = dumps(self._found).encode()[: SLOT_BYTES - 1] + b"\0"
                 at = os.getpid() % SLOTS * SLOT_BYTES
                 self._shared[at : at + len(text)] = text
 
-    def _search(self, worker: Any) -> dict[str, object]:
+    def _search(self, worker: Any, is_last: bool) -> dict[str, object]:
         search = Search(thread_time() + SEARCH_SECONDS)
         search.add_variable(worker.dataset, path(("Root", "dataset")), Target("dataset", file=""))
         search.run()
@@ -102,14 +106,21 @@ class Workers:
             "millis": max(_native.millis() - self._started, 0),
             "worker": os.getpid(),
             "workers": worker.num_workers,
-            "private": _private_bytes(),
+            "private": self._private_bytes(is_last),
             "holders": host_memory.holders(search, self._sources, thread_time() + SEARCH_SECONDS),
         }
 
+    def _private_bytes(self, is_last: bool) -> int:
+        """What this process has written to, and so no longer shares with its parent. 0 if unknown."""
+        if sys.platform != "linux":
+            return 0
+        import resource
 
-def _private_bytes() -> int:
-    """What this process has written to, and so no longer shares with its parent. 0 if unknown."""
-    with contextlib.suppress(OSError):
         rollup = Path("/proc/self/smaps_rollup").read_text()
-        return sum(1024 * int(size) for size in re.findall(r"Private_Dirty:\s*(\d+)", rollup))
-    return 0
+        private = sum(1024 * int(size) for size in re.findall(r"Private_Dirty:\s*(\d+)", rollup))
+        touched = resource.getrusage(resource.RUSAGE_SELF).ru_minflt * resource.getpagesize()
+        # Pages that only the workers shared become private as the others end, and are no growth.
+        if is_last:
+            private = min(private, self._private + touched - self._touched)
+        self._private, self._touched = private, touched
+        return private

@@ -5,6 +5,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from whyoom._search import stack_frames
+from whyoom._search.paths import Path
 
 _SHORT_NAMES = ("batch", "bs")
 _ENDINGS = ("batch_size", "batchsize", "batch_size_per_gpu", "_batch", "_bs")
@@ -15,18 +16,20 @@ _LARGEST = 1 << 32
 class BatchSetting(NamedTuple):
     """As a `whyoom_trace::BatchSetting`, which has a number in place of the name."""
 
-    name: str
+    name: Path
     of: str
     size: int
 
 
-def named(name: object, value: int) -> BatchSetting | None:
+def named(owner: Path, name: object, value: int) -> BatchSetting | None:
     """The setting, if the name is one for a batch size."""
     if type(name) is not str or not 0 <= value < _LARGEST:
         return None
     lower = name.lower()
     if name.isidentifier() and (lower in _SHORT_NAMES or lower.endswith(_ENDINGS)):
-        return BatchSetting(name, "Training" if "train" in lower else "Any", value)
+        return BatchSetting(
+            (*owner, ("Attribute", name)), "Training" if "train" in lower else "Any", value
+        )
     return None
 
 
@@ -38,5 +41,5 @@ def of_pipeline(frames: Iterable[FrameType]) -> BatchSetting | None:
             numbers = {name: one for name, one in stack_frames.variables(frame) if type(one) is int}
             each = max(numbers.get(name, 1) for name in _RESULTS_PER_PROMPT)
             if 0 < (images := numbers.get("batch_size", 0) * each) < _LARGEST:
-                return BatchSetting("", "Images", images)
+                return BatchSetting((), "Images", images)
     return None

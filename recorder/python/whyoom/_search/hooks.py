@@ -25,7 +25,15 @@ def add_all(search: Search, most_objects: int) -> None:
         ):
             if type(key) is int and type(hook) in _FUNCTIONS:
                 root = path(("Hook", _name(hook)))
-                search.add(hook, roots.setdefault(root, Holding(root)))
+                for part in _parts(hook):
+                    search.add(part, roots.setdefault(root, Holding(root)))
+
+
+def _parts(hook: object) -> list[object]:
+    """A partial's arguments and a method's object are the hook's own, with no name between."""
+    if type(hook) is functools.partial:
+        return [*_parts(hook.func), *hook.args, *hook.keywords.values()]
+    return [hook.__self__ if type(hook) is types.MethodType else hook]
 
 
 def _name(hook: object) -> str:

@@ -95,7 +95,7 @@ def _visit_mapping(traversal: Traversal, value: Any, holding: Holding) -> None:
     length = dict.__len__(value)
     pairs = list(islice(reversed(dict.items(value)), MOST_ITEMS))
     for key, item in pairs if length <= MOST_SETTINGS else ():
-        traversal.note_number(key, item)
+        traversal.note_number(holding.path, key, item)
     if length <= NAMED_KEYS and all(type(key) is str and key.isidentifier() for key, _ in pairs):
         for key, item in pairs:
             if not is_atom(item):
@@ -118,7 +118,7 @@ def add_attributes(
         if type(name) is str and not is_atom(item):
             traversal.add(item, holding.attribute(name, class_name(item)))
         else:
-            traversal.note_number(name, item)
+            traversal.note_number(holding.path, name, item)
 
 
 def visit_instance(traversal: Traversal, value: object, holding: Holding) -> None:

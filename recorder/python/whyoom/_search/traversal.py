@@ -88,8 +88,8 @@ class Traversal:
         if issubclass(type(value), _MODELS) and to[:2] not in self._library_locals:
             self.model_paths.setdefault(id(value), {})[to] = None
 
-    def note_number(self, name: object, value: object) -> None:
-        if type(value) is int and (setting := batch_settings.named(name, value)):
+    def note_number(self, owner: Path, name: object, value: object) -> None:
+        if type(value) is int and (setting := batch_settings.named(owner, name, value)):
             self.batch_settings.add(setting)
 
     def _note_sharing(self, value: object, holding: Holding) -> None:
@@ -133,7 +133,7 @@ class Traversal:
                     self._library_locals.add(root)
                 self.add_variable(value, root, Target(name, code))
             elif not is_library:
-                self.note_number(name, value)
+                self.note_number((("Call", code.co_name),), name, value)
 
     def add_locals(self, frame: types.FrameType, holding: Holding) -> None:
         """Continues a path into a frame that an object keeps, as a generator or a traceback does."""
@@ -151,7 +151,7 @@ class Traversal:
         for name, value in list(namespace.items()):
             if name in hidden and hidden[name] is value:
                 continue
-            self.note_number(name, value)
+            self.note_number((("Root", prefix),), name, value)
             if type(name) is str and not name.startswith("__") and not is_atom(value):
                 root = (
                     path(("Root", prefix), ("Attribute", name)) if prefix else path(("Root", name))
