@@ -46,6 +46,8 @@ pub enum Activity {
     FetchesWeights = 21,
     /// An autoencoder of diffusers turns images into latents, or back.
     Autoencodes = 22,
+    /// A metric of torchmetrics computes its value, from all that it has kept.
+    ComputesMetric = 23,
 }
 
 use Activity::*;
@@ -85,6 +87,7 @@ const LIBRARY_FRAMES: &[(&str, &str, Activity)] = &[
     ("torch/distributed/utils.py", "_sync_params_and_buffers", Communicates),
     ("diffusers/models/autoencoders/", "decode", Autoencodes),
     ("diffusers/models/autoencoders/", "encode", Autoencodes),
+    ("torchmetrics/", "compute", ComputesMetric),
     ("transformers/cache_utils.py", ANY, CachesKeysAndValues),
     ("transformers/trainer_pt_utils.py", "nested_concat", CollectsPredictions),
     ("torch/nn/functional.py", "multi_head_attention_forward", AttendsWithWeights),
@@ -177,7 +180,7 @@ mod tests {
 
     #[test]
     fn every_activity_comes_back_from_its_number() {
-        assert!((0..=22).all(|number| Activity::from_number(number) as u8 == number));
+        assert!((0..=23).all(|number| Activity::from_number(number) as u8 == number));
         assert_eq!(Activity::from_number(200), Other);
     }
 }

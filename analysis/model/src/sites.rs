@@ -27,6 +27,8 @@ records! {
         /// A library other than PyTorch lies between the user's line and the allocation. So that
         /// library made the call, and the user's line did not.
         pub is_librarys: bool,
+        /// A metric computes its value for the whole epoch here, and not for one batch.
+        pub computes_metric: bool,
     }
 }
 
@@ -181,6 +183,7 @@ impl Sites {
         Place {
             frameworks: context.frameworks,
             is_librarys: innermost.any(|&at| !is_torch(file(at))),
+            computes_metric: context.is_under(Activity::ComputesMetric) && !context.in_model(),
             frames,
             in_model,
             module: catalog.module(id).into(),

@@ -95,6 +95,9 @@ fn ran_out(case: Case, oom: &Oom) -> String {
 fn available(case: Case, cached: u64) -> Option<String> {
     let (whole, has, outside) = match case.allowance() {
         Some(allowed) => (allowed, "`set_per_process_memory_fraction` allows", 0),
+        None if case.capacity != case.device.capacity => {
+            (case.capacity?, "The given capacity allows", case.outside())
+        }
         None => (case.capacity?, "The device has", case.outside()),
     };
     let losses = [(outside, "outside PyTorch"), (cached, "in gaps between tensors")];

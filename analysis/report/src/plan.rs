@@ -11,20 +11,19 @@ use crate::{
     words::{self, code, list, size},
 };
 
-/// A Fix line spells out a plan of up to this many changes, and names those of a longer one.
-const SPELLED_OUT: usize = 2;
-
 /// `None` if the plan has nothing for this GPU.
 pub(crate) fn fix_line(plan: &Plan) -> Option<String> {
-    let spell_out =
-        |all: &[Change]| all.iter().map(|it| &*it.instruction).collect::<Vec<_>>().join(" ");
     match plan.changes.len() {
         _ if plan.target != Target::ThisGpu => None,
         _ if has_milder_way(plan) => Some(format!(
             "{} If that is not enough, follow the plan below.",
             plan.unestimated[0].instruction
         )),
-        1..=SPELLED_OUT => Some(spell_out(&plan.changes)),
+        1 => Some(plan.changes[0].instruction.clone()),
+        2 => Some(format!(
+            "Make two changes. First: {} Second: {}",
+            plan.changes[0].instruction, plan.changes[1].instruction
+        )),
         _ => Some(format!(
             "Use {}. The plan below says how.",
             list(plan.changes.iter().map(|it| it.choice.label()))

@@ -91,18 +91,20 @@ fn covers(cause: &Finding, other: &Finding) -> bool {
             Cause::AllAtOnce(_),
         ) => 2 * cause.bytes > other.bytes,
         (UnusedOutput, Cause::NeedlessPrecision(_)) => cause.bytes >= other.bytes,
-        (AllAtOnce, Cause::Spike { .. }) => is_phase_of_its_own(other),
-        (Spike, Cause::AllAtOnce(_)) => cause.is_problem() && !is_phase_of_its_own(cause),
+        (AllAtOnce, Cause::Spike { .. }) => is_phase_of_its_own(other, cause),
+        (Spike, Cause::AllAtOnce(_)) => cause.is_problem() && !is_phase_of_its_own(cause, other),
         _ => false,
     }
 }
 
-/// Whether a spike is what the run falls short in, and comes from lines that usual steps do not run.
-/// A video's decoding is such a phase, and a scene with many more objects than usual is not.
-fn is_phase_of_its_own(spike: &Finding) -> bool {
-    let Cause::Spike { high, .. } = spike.cause else { return false };
-    spike.case.falls_short()
-        && high.changes.first().is_some_and(|change| change.usually.blocks == 0)
+/// Whether a spike is what the run falls short in, and its work is none that usual steps do at a
+/// smaller size. A video's decoding is such a phase, and a scene with many more objects is not.
+fn is_phase_of_its_own(spike: &Finding, at_once: &Finding) -> bool {
+    let (Cause::Spike { high, .. }, Cause::AllAtOnce(work)) = (&spike.cause, &at_once.cause) else {
+        return false;
+    };
+    let is_new = high.changes.first().is_some_and(|change| change.usually.blocks == 0);
+    spike.case.falls_short() && (is_new || work.is_autoencoder)
 }
 
 /// Whether fixing `cause` would make `symptom` go away.

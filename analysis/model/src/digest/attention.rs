@@ -85,6 +85,10 @@ fn attention_matrices(worst: &Worst) -> Result<Vec<(SiteId, ShapeId)>> {
     let Worst { stages, live, .. } = worst;
     let tables = stages.catalog.tables();
     let (mut found, mut product_elements, mut softmax_result) = (Vec::new(), 0, None);
+    // On the CPU, dropout alone rules the fused kernel out. Only a reason that a GPU shares counts.
+    let is_on_cpu = worst.last_block().is_some_and(|it| tables.site(it.site).device.is_host());
+    let counts =
+        |call: &&Call| !is_on_cpu || fallback::reason(stages, call) == Fallback::Dimensions;
     // A fused kernel copies or pads a mask, which has these sides too, and four dimensions. The
     // fallback's product has three.
     let multiplies = |call: &&Call| {
@@ -94,6 +98,7 @@ fn attention_matrices(worst: &Worst) -> Result<Vec<(SiteId, ShapeId)>> {
         })
     };
     let mut sides: Vec<_> = fused_calls(stages)
+        .filter(counts)
         .filter(multiplies)
         .filter_map(|call| matrix_sides(stages, call))
         .collect();
@@ -110,11 +115,11 @@ fn attention_matrices(worst: &Worst) -> Result<Vec<(SiteId, ShapeId)>> {
             product_elements = shape.elements();
         } else if meaning.operator.is_softmax && shape.elements() == product_elements {
             softmax_result = Some((site, id));
-        } else if meaning.operator.is_fused_attention && !tables.site(site).device.is_host() {
-            // Only on a GPU: on the CPU, dropout alone rules the fused kernel out.
+        } else if meaning.operator.is_fused_attention {
             let is_noted = sides.iter().any(|it| shape.dims.iter().any(|dims| dims.ends_with(it)));
             matrix = Some((site, id)).filter(|_| {
-                is_noted || (is_square(shape) && is_fallback_matrix(worst, site, shape))
+                is_noted
+                    || (!is_on_cpu && is_square(shape) && is_fallback_matrix(worst, site, shape))
             });
         }
         found.extend(matrix.filter(|new| {

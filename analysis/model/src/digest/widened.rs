@@ -17,6 +17,8 @@ open_enum! {
         Weights,
         /// Data that is kept, and is never written to.
         Data,
+        /// The copy in 64 bits that `sum` makes of a mask, or of small whole numbers.
+        Counted,
     }
 }
 
@@ -30,7 +32,8 @@ records! {
 }
 
 /// The largest group of one kind and one earlier type.
-pub(super) fn find(Worst { stages, live, .. }: &Worst) -> Option<Widened> {
+pub(super) fn find(worst: &Worst) -> Option<Widened> {
+    let Worst { stages, live, .. } = worst;
     let sources = sources(stages);
     // Dataflow is noted in a few steps only, so a site's noted blocks speak for its others. Each
     // site has the type of the source, and whether that would have served all the readers.
@@ -51,8 +54,29 @@ pub(super) fn find(Worst { stages, live, .. }: &Worst) -> Option<Widened> {
         let from = sources.get(&block.id)?.1;
         Some((kind_of_lasting(stages, alive, from)?, from.0))
     };
-    let (found, group) = live.groups(|alive| judge(alive).is_some(), 1, judge).pop()?;
-    found.map(|(kind, from)| Widened { group, kind, from: Dtype(from) })
+    let largest = live.groups(|alive| judge(alive).is_some(), 1, judge).pop();
+    let cast = largest.and_then(|(found, group)| {
+        found.map(|(kind, from)| Widened { group, kind, from: Dtype(from) })
+    });
+    cast.into_iter().chain(counted(worst)).max_by_key(|found| found.group.bytes)
+}
+
+/// The copy that a running `sum` has made of its input, or has asked for.
+fn counted(Worst { stages, live, failed }: &Worst) -> Option<Widened> {
+    let newest = live.blocks.iter().rev().take(2).map(|alive| alive.block);
+    let copy = newest.chain(*failed).max_by_key(|block| block.size)?;
+    let shape = |id: ShapeId| stages.catalog.tables().shape(id);
+    (stages.sites[copy.site].operator.reduces && !shape(copy.shape).dtype.is_floating())
+        .then_some(())?;
+    let sums = stages.lifetimes.flow.calls.iter().filter(|call| call.operator.reduces);
+    let mut inputs = sums.filter_map(|call| call.inputs.first());
+    let (input, _) = inputs.rfind(|(_, view)| shape(*view).dims == shape(copy.shape).dims)?;
+    let (group, from) = (Alive::young(stages, copy).group(stages), dtype(stages, input));
+    (from.bytes() < group.shape.dtype.bytes()).then_some(Widened {
+        group,
+        kind: WidenedKind::Counted,
+        from,
+    })
 }
 
 fn dtype(stages: &Stages, block: &Block) -> Dtype {

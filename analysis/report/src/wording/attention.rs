@@ -61,7 +61,7 @@ fn fallback(reason: Fallback, facts: &Facts) -> (&'static str, String) {
         ),
         Fallback::Dimensions => (
             "PyTorch's fused kernels make none, but they take only inputs of four dimensions.",
-            "Shape the query, key and value as `[batch, heads, length, head size]`. For one head, use `.unsqueeze(1)`.",
+            "Shape the query, key and value as `[batch, heads, length, head size]`. Fold any further dimension into the batch, as with `.flatten(0, 1)`.",
         ),
         Fallback::HeadSize => (
             "PyTorch's fused kernels make none, but here they need a head size that is a multiple of 8.",

@@ -1,6 +1,6 @@
 //! The words for carry-over: memory that is alive at the peak although nothing needs it any more.
 
-use whyoom_model::digest::{Evidence, Group, Holder};
+use whyoom_model::digest::{Evidence, Frame, Group, Holder};
 use whyoom_rules::Leftover;
 
 use crate::{
@@ -29,7 +29,7 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
     }
     let is_users =
         groups.first().and_then(|group| group.holder.as_ref()).is_some_and(Holder::is_users);
-    let deleting = deleting(&found);
+    let deleting = deleting(&found, groups);
     let (title, summary, fix) = match what {
         Leftover::Traceback => (
             "A stored traceback keeps a failed call's variables",
@@ -76,7 +76,7 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
             format!(
                 "{name} still holds {largest} from an earlier step while the next step runs, and nothing reads it any more."
             ),
-            &*format!("Add {deleting} at the end of the loop's body, once the step has used it."),
+            &*format!("Add {deleting} once its step has used it."),
         ),
         Leftover::Gradients => (
             "The previous step's gradients are still alive at the peak",
@@ -111,20 +111,31 @@ pub fn describe(found: Finding, what: Leftover, groups: &[&Group]) -> Finding {
              hook, a callback or a library's setting."
         }
     };
+    let is_one_of_many =
+        matches!(what, Leftover::PreviousStep | Leftover::ThisStep | Leftover::Finished)
+            && largest != size(found.bytes);
+    let others = is_one_of_many.then(|| {
+        format!("With other leftovers, which the evidence lists, that is {}.", size(found.bytes))
+    });
+    let summary = words::sentences([Some(summary), others]);
     Finding { title: title.into(), summary, fix: fix.into(), evidence, ..found }
 }
 
-/// The statement that drops the holder. `outputs['logits']` goes with `outputs` if its line sets that
-/// variable. A table that lives longer than its entries must stay.
-fn deleting(found: &Finding) -> String {
+/// The statement that drops the holder. `outputs['logits']` goes with `outputs` if the line that made
+/// the tensor sets that variable. A model or a table that outlives the tensor must stay.
+fn deleting(found: &Finding, groups: &[&Group]) -> String {
     let name = words::deletable(&found.path);
     let variable = name.split('.').next().unwrap_or_default();
-    let targets = found.locations.first().and_then(|line| line.source.split_once('='));
-    let is_set =
-        targets.is_some_and(|(targets, _)| targets.split(',').any(|it| it.trim() == variable));
+    let sets_it = |line: &Frame| {
+        let targets = line.source.split_once('=').map_or("", |(targets, _)| targets);
+        targets.split(',').any(|target| target.trim() == variable)
+    };
+    let is_set = groups.first().is_some_and(|group| group.place.frames.iter().any(sets_it));
     match found.path.variable().is_some() || is_set {
         true => code(&format!("del {variable}")),
-        false => "a line that sets it to `None`, or empties it,".into(),
+        false => {
+            format!("a line that sets {} to `None` or removes it", code(&words::path(&found.path)))
+        }
     }
 }
 

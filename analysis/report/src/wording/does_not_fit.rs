@@ -93,10 +93,15 @@ fn still_to_come(case: Case, shortfall: Shortfall) -> Option<String> {
 /// What a plan cannot say, since it changes sizes only.
 fn special_fix(case: Case, shortfall: Shortfall) -> Option<&'static str> {
     let generates = case.digest.training_steps == 0 && case.device.cache.is_some();
+    let largest = case.device.worst().sites.first().map(|group| &group.place);
+    let is_in_metric = largest.is_some_and(|place| place.computes_metric);
     match shortfall.main_role {
         _ if case.allowance().is_some() && Some(case.demand()) < case.capacity => {
             Some("Allow a larger fraction with `set_per_process_memory_fraction`.")
         }
+        Role::Temporaries if is_in_metric => Some(
+            "This metric keeps every prediction, and `compute()` then works on all at once. If it takes `thresholds=200`, that makes it small, and slightly less exact. Otherwise give it `compute_on_cpu=True`.",
+        ),
         Role::SetUp if !case.device.device.is_host() => Some(
             "Most of it was made before the first step. Keep what a step does not need on the CPU.",
         ),

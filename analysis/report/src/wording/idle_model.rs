@@ -1,18 +1,28 @@
 //! The words for models and optimizers that are on the device and not in use.
 
+use std::collections::BTreeSet;
+
 use whyoom_model::digest::{IdleModel, Idleness, Role};
 use whyoom_remedies::{Facts, each::offload};
 use whyoom_rules::Case;
-use whyoom_trace::Path;
+use whyoom_trace::{Link, Path};
 
 use crate::{
     finding::Finding,
     words::{self, code, list, size},
 };
 
+/// The fix spells out this many references that `del` cannot remove. The evidence has them all.
+const MOST_STEPS: usize = 2;
+
 pub fn describe(found: Finding, case: Case, models: &[&IdleModel]) -> Finding {
     let Some(why) = models.iter().map(|it| it.why).min() else { return found };
-    let name = |model: &&IdleModel| code(&words::deletable(&model.variable));
+    let name = |model: &&IdleModel| {
+        code(&match can_be_deleted(&model.variable) {
+            true => words::deletable(&model.variable),
+            false => words::path(&model.variable),
+        })
+    };
     let (take, it_is) = if models.len() == 1 { ("takes", "it is") } else { ("take", "they are") };
     let idle = match why {
         Idleness::Finished => format!("{it_is} never used again"),
@@ -46,21 +56,51 @@ pub fn describe(found: Finding, case: Case, models: &[&IdleModel]) -> Finding {
     }
 }
 
+/// Whether the path is a variable, its attribute, or a list that holds the model itself. Deleting
+/// the start of a longer path would take much else with it.
+fn can_be_deleted(path: &Path) -> bool {
+    let local = usize::from(path.parts.get(1).is_some_and(|second| second.link == Link::Local));
+    let links: Vec<Link> = path.parts[local..].iter().map(|part| part.link).collect();
+    match links.strip_suffix(&[Link::Items]).unwrap_or(&links) {
+        [Link::Root | Link::Local, rest @ ..] => rest.iter().all(|&link| link == Link::Attribute),
+        _ => false,
+    }
+}
+
 fn deleting(models: &[&IdleModel]) -> String {
     let paths = models.iter().flat_map(|model| [&model.variable].into_iter().chain(&model.others));
-    let mut names: Vec<String> = Vec::new();
-    for name in paths.map(words::deletable) {
-        names.extend((!names.contains(&name)).then_some(name));
-    }
-    let all = if names.len() > models.len() {
-        " Every one of these names must go, since any one keeps the memory."
-    } else {
-        ""
+    let (plain, deep): (Vec<&Path>, Vec<&Path>) = paths.partition(|path| can_be_deleted(path));
+    let names = distinct(plain.into_iter().map(words::deletable));
+    let mut steps = Vec::from_iter(
+        (!names.is_empty()).then(|| format!("run {}", code(&format!("del {}", names.join(", "))))),
+    );
+    steps.extend(
+        distinct(deep.into_iter().map(|path| removing(path, models))).into_iter().take(MOST_STEPS),
+    );
+    let all = match names.len() + steps.len() > models.len() + 1 {
+        true => " Every one of these must go, since any one keeps the memory.",
+        false => "",
     };
-    format!(
-        "After the last use, run {} and then `gc.collect()`.{all}",
-        code(&format!("del {}", names.join(", ")))
-    )
+    format!("After the last use, {}, and then run `gc.collect()`.{all}", steps.join(", "))
+}
+
+/// For a path that `del` cannot be given.
+fn removing(path: &Path, models: &[&IdleModel]) -> String {
+    // A memoised function's entries have the path `f.cache[*]`, and its decorator for their line.
+    let mut lines = models.iter().flat_map(|it| &it.group.holder).flat_map(|it| &it.writes);
+    let start = words::deletable(path);
+    match start.strip_suffix(".cache").filter(|_| lines.any(|line| line.source.starts_with('@'))) {
+        Some(function) => format!(
+            "call {}, since that cache keeps its function's arguments",
+            code(&format!("{function}.cache_clear()"))
+        ),
+        None => format!("remove {}", code(&words::path(path))),
+    }
+}
+
+fn distinct(all: impl Iterator<Item = String>) -> Vec<String> {
+    let mut seen = BTreeSet::new();
+    all.filter(|one| seen.insert(one.clone())).collect()
 }
 
 fn evidence(model: &IdleModel) -> String {

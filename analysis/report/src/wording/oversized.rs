@@ -46,7 +46,17 @@ pub fn all_at_once(found: Finding, case: Case, work: &AllAtOnce) -> Finding {
 pub fn needless_precision(found: Finding, case: Case, widened: &Widened) -> Finding {
     let [from, to] =
         [widened.from, widened.group.shape.dtype].map(|it| it.name().unwrap_or("another type"));
+    let found = Finding {
+        title: "Tensors are converted to a larger type for nothing".into(),
+        evidence: vec![made(&widened.group)],
+        ..found
+    };
     let (what, why, more) = match widened.kind {
+        WidenedKind::Counted => return Finding {
+            summary: format!("`sum` first copies its whole input from {from} to {to}, which takes {}.", size(found.bytes)),
+            fix: "To ask whether any or all are true, use `.any(dim)` or `.all(dim)`, which copy nothing. To count, sum a few rows at a time.".into(),
+            ..found
+        },
         WidenedKind::Weights => (
             "weights",
             "They are not trained, so the added digits stay zero.",
@@ -70,13 +80,11 @@ pub fn needless_precision(found: Finding, case: Case, widened: &Widened) -> Find
         _ => Facts { frameworks: Default::default(), ..Facts::of(case.digest, case.device) },
     };
     Finding {
-        title: "Tensors are converted to a larger type for nothing".into(),
         summary: format!(
             "This line converts {what} from {from} to {to}, which takes {}. {why}",
             size(found.bytes)
         ),
         fix: narrow_type::REMEDY.text(&facts) + &more,
-        evidence: vec![made(&widened.group)],
         ..found
     }
 }

@@ -1,6 +1,6 @@
 //! Large tensors were widened from a narrower type, and gain nothing by it.
 
-use whyoom_model::digest::Widened;
+use whyoom_model::digest::{Widened, WidenedKind};
 use whyoom_trace::Dtype;
 
 use crate::{
@@ -15,16 +15,25 @@ const FIRST_WITH_BFLOAT16: u32 = 8;
 pub fn find(case: Case) -> Vec<Finding> {
     let lacks_bfloat16 = case.device.generation.is_some_and(|major| major < FIRST_WITH_BFLOAT16);
     let can_stay = |found: &&Widened| !(found.from == Dtype::BFLOAT16 && lacks_bfloat16);
-    let found = case.device.waste.widened.iter().filter(can_stay).filter_map(|found| {
-        let group = &found.group;
-        let narrow = group.bytes.checked_div(group.shape.dtype.bytes()?)? * found.from.bytes()?;
-        let saves = group.bytes.saturating_sub(narrow);
-        Some(Finding {
-            holder: group.holder.as_ref().filter(|holder| holder.is_users()),
-            locations: locations(&group.place.frames),
-            ..Finding::by_design(case, Cause::NeedlessPrecision(found), group.bytes, saves)?
-        })
-    });
+    // Weights are widened by a call that the user can leave out. A library's other casts are its own.
+    let is_users =
+        |found: &&Widened| found.kind == WidenedKind::Weights || !found.group.place.is_librarys;
+    let found =
+        case.device.waste.widened.iter().filter(can_stay).filter(is_users).filter_map(|found| {
+            let group = &found.group;
+            let narrow =
+                group.bytes.checked_div(group.shape.dtype.bytes()?)? * found.from.bytes()?;
+            let saves = group.bytes.saturating_sub(if found.kind == WidenedKind::Counted {
+                0
+            } else {
+                narrow
+            });
+            Some(Finding {
+                holder: group.holder.as_ref().filter(|holder| holder.is_users()),
+                locations: locations(&group.place.frames),
+                ..Finding::by_design(case, Cause::NeedlessPrecision(found), group.bytes, saves)?
+            })
+        });
     found.collect()
 }
 

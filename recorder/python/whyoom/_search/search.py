@@ -22,6 +22,7 @@ from whyoom._search.objects import (
 from whyoom._search.paths import EVERY_ITEM, Holding
 from whyoom._search.traversal import Traversal, Visitor
 from whyoom._source.index import CHECKPOINT_FLAGS
+from whyoom._source.target import Target
 from whyoom._text import printable
 
 MOST_OTHERS = 8
@@ -171,7 +172,11 @@ class Search(Traversal):
                 for key, item in found.items()
                 if key not in _MODULE_PARTS and not is_empty(item)
             )
-            python_objects.add_attributes(self, rest, inside)
+            for key, item in rest:
+                python_objects.add_attributes(self, [(key, item)], inside)
+                # In a list of models, the line to change is the one that stores on the module.
+                if type(item) is torch.Tensor and inside.container is not None:
+                    inside.attribute(key, "Tensor").target = Target(key, kind="Tensor")
 
     def _optimizer(self, optimizer: object, holding: Holding) -> None:
         found = attributes(optimizer)

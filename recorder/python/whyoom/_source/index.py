@@ -162,22 +162,25 @@ class SourceIndex:
 
     def lines(self, targets: Iterable[Target]) -> list[Line]:
         """The lines that write to any of `targets`, the likeliest to need changing first. Of two
-        lines with the same rank, one that was seen to run comes first."""
-        return _sources(place[2:] for place in sorted(self._ranked(targets)))
+        lines with the same rank, one for the first target comes first, and then one that was seen to
+        run."""
+        return _sources(place[3:] for place in sorted(self._ranked(targets)))
 
-    def _ranked(self, targets: Iterable[Target]) -> list[tuple[int, bool, str, int]]:
+    def _ranked(self, targets: Iterable[Target]) -> list[tuple[int, bool, bool, str, int]]:
         ranked = []
-        for target in targets:
+        for index, target in enumerate(targets):
             if target.code is not None and target.name == target.code.co_name:
                 # A nested function that refers to itself: its definition is the line to change.
-                ranked.append((ADDS, False, target.code.co_filename, target.code.co_firstlineno))
+                ranked.append(
+                    (ADDS, False, False, target.code.co_filename, target.code.co_firstlineno)
+                )
             if target.line is not None:
-                ranked.append((OTHER, False, *target.line))
+                ranked.append((OTHER, False, False, *target.line))
             for file, index in self._files.items():
                 for write in index.get(target.name, ()):
                     if _matches(write, file, target):
                         ran = (file, write.line) in self.ran or target.kind in write.calls
-                        ranked.append((write.rank, not ran, file, write.line))
+                        ranked.append((write.rank, index > 0, not ran, file, write.line))
         return ranked
 
 
