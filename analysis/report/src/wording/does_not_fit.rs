@@ -93,7 +93,13 @@ fn still_to_come(case: Case, shortfall: Shortfall) -> Option<String> {
 /// What a plan cannot say, since it changes sizes only.
 fn special_fix(case: Case, shortfall: Shortfall) -> Option<&'static str> {
     let generates = case.digest.training_steps == 0 && case.device.cache.is_some();
-    let largest = case.device.worst().sites.first().map(|group| &group.place);
+    let largest = case
+        .device
+        .worst()
+        .sites
+        .iter()
+        .find(|group| group.role == shortfall.main_role)
+        .map(|group| &group.place);
     let is_in_metric = largest.is_some_and(|place| place.computes_metric);
     match shortfall.main_role {
         _ if case.allowance().is_some() && Some(case.demand()) < case.capacity => {
@@ -117,19 +123,15 @@ fn special_fix(case: Case, shortfall: Shortfall) -> Option<&'static str> {
     }
 }
 
-/// Where no plan is found: the mildest remedies for what takes the most.
+/// Where no plan is found: the mildest remedy for what takes the most.
 fn suggested_fix(case: Case, shortfall: Shortfall) -> String {
-    const MOST: usize = 2;
     let facts = Facts::of(case.digest, case.device);
     let all = match shortfall.floor {
         Some(_) => suggestions(&facts, &[Role::OptimizerState, Role::Parameters]),
         None => suggestions(&facts, &facts.large_roles()),
     };
-    let words: Vec<String> = all.iter().take(MOST).map(|choice| choice.words(&facts)).collect();
-    match words.is_empty() {
-        true => "Use a smaller model or smaller inputs, or a larger GPU.".into(),
-        false => words.join(" "),
-    }
+    let last_resort = || "Use a smaller model or smaller inputs, or a larger GPU.".into();
+    all.first().map_or_else(last_resort, |choice| choice.words(&facts))
 }
 
 fn evidence(case: Case) -> Vec<String> {

@@ -168,7 +168,7 @@ class SourceIndex:
 
     def _ranked(self, targets: Iterable[Target]) -> list[tuple[int, bool, bool, str, int]]:
         ranked = []
-        for index, target in enumerate(targets):
+        for order, target in enumerate(targets):
             if target.code is not None and target.name == target.code.co_name:
                 # A nested function that refers to itself: its definition is the line to change.
                 ranked.append(
@@ -180,7 +180,7 @@ class SourceIndex:
                 for write in index.get(target.name, ()):
                     if _matches(write, file, target):
                         ran = (file, write.line) in self.ran or target.kind in write.calls
-                        ranked.append((write.rank, index > 0, not ran, file, write.line))
+                        ranked.append((write.rank, order > 0, not ran, file, write.line))
         return ranked
 
 
