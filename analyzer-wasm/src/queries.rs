@@ -83,7 +83,7 @@ pub struct Selection {
 pub enum Opened {
     /// The new runs, which of all the runs matters most, and all of them side by side.
     Runs(Vec<Loaded>, usize, Document),
-    Message(Explanation),
+    Message(Box<Explanation>),
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]

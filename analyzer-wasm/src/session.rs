@@ -21,7 +21,7 @@ use whyoom_report::{
     share::{self, Shareable},
     whatif,
 };
-use whyoom_trace::{Error, import, limits, text};
+use whyoom_trace::{Error, import, text};
 
 use crate::queries::*;
 
@@ -100,14 +100,13 @@ impl Session {
 impl Answerer for Session {
     fn open(&mut self, query: Open, progress: Progress) -> Answer<Opened> {
         let file = self.file.take().unwrap_or_default();
-        let pasted = (file.len() <= limits::MESSAGE_BYTES).then(|| file.clone());
-        let traces = match (import::open_all(file), pasted) {
-            (Err(Error::Message), Some(pasted)) => {
-                return Explanation::new(&text::decode(&pasted))
-                    .map(Opened::Message)
-                    .map_err(words);
+        let log = text::end_of_log(&file);
+        let traces = match import::open_all(file) {
+            Err(Error::Message) => {
+                let explanation = Explanation::new(&text::decode(&log)).map_err(words)?;
+                return Ok(Opened::Message(Box::new(explanation)));
             }
-            (traces, _) => traces.map_err(words)?,
+            traces => traces.map_err(words)?,
         };
         let opened = traces.into_iter().map(|trace| Run::new(trace, progress).map(Rc::new));
         let opened = opened.collect::<Result<Vec<_>, _>>().map_err(words)?;

@@ -16,7 +16,7 @@ use whyoom_report::{
     explain::Explanation,
     whatif,
 };
-use whyoom_trace::{limits, text};
+use whyoom_trace::text;
 
 use crate::{
     arguments::{self, WhatIf},
@@ -137,7 +137,7 @@ pub fn explain(words: &[String]) -> Result<Explanation> {
     }
     let looks_like_a_path = !message.contains(' ') && message.contains(['.', '/']);
     match path == Path::new(files::STANDARD_INPUT) || path.exists() || looks_like_a_path {
-        true => Explanation::new(&text::decode(&files::read(path, limits::MESSAGE_BYTES)?)),
+        true => Explanation::new(&text::decode(&files::read_end_of_log(path)?)),
         false => Explanation::new(&message),
     }
     .map_err(|error| error.to_string())

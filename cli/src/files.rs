@@ -2,13 +2,13 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Read, Write},
+    io::{self, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
 };
 
 use indicatif::{ProgressBar, ProgressStyle};
 use whyoom_model::run::Run;
-use whyoom_trace::{Fact, MAGIC, Trace, import, limits};
+use whyoom_trace::{Fact, MAGIC, Trace, import, limits, text};
 
 use crate::terminal::Result;
 
@@ -46,6 +46,30 @@ pub fn read(path: &Path, limit: usize) -> Result<Vec<u8>> {
     match path == Path::new(STANDARD_INPUT) {
         true => read(&mut io::stdin()),
         false => File::open(path).and_then(|mut file| read(&mut file)),
+    }
+    .map_err(|error| io_problem(path, &error))
+}
+
+/// Reads the end of a log of any length, from a file, or from standard input for `-`.
+pub fn read_end_of_log(path: &Path) -> Result<Vec<u8>> {
+    // A pipe cannot be skipped through, so its middle is dropped as it is read.
+    let read_on = |source: &mut dyn Read, mut log: Vec<u8>| {
+        while source.take(limits::LOG_END_BYTES as u64).read_to_end(&mut log)? > 0 {
+            log = text::end_of_log(&log);
+        }
+        Ok(log)
+    };
+    let read_file = |mut file: File| {
+        let (unread, mut start) = (text::unread_part(file.metadata()?.len()), Vec::new());
+        if !unread.is_empty() {
+            (&file).take(unread.start).read_to_end(&mut start)?;
+            file.seek(SeekFrom::Start(unread.end))?;
+        }
+        read_on(&mut file, start)
+    };
+    match path == Path::new(STANDARD_INPUT) {
+        true => read_on(&mut io::stdin(), Vec::new()),
+        false => File::open(path).and_then(read_file),
     }
     .map_err(|error| io_problem(path, &error))
 }

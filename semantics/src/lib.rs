@@ -6,6 +6,7 @@
 mod frames;
 mod frameworks;
 mod operators;
+mod tracebacks;
 
 pub use frames::{Activity, is_launcher, is_library, is_python_file};
 pub use frameworks::{
@@ -16,3 +17,4 @@ pub use operators::{
     Access, CROSS_ENTROPY, LOG_SOFTMAX, Operator, Precision, Scope, is_builtin_node, is_cast,
     is_leaf_node,
 };
+pub use tracebacks::{Call, Context, Program, Stage};

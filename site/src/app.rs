@@ -203,7 +203,7 @@ impl App {
                     self.job.set(job);
                     self.add_runs(runs, replace, spot.clone(), shown);
                 }
-                Ok(Opened::Message(explanation)) => self.explanation.set(Some(explanation)),
+                Ok(Opened::Message(explanation)) => self.explanation.set(Some(*explanation)),
                 Err(problem) => self
                     .error
                     .set(Some(format!("{}: {problem}.", whyoom_report::words::code(&name)))),

@@ -7,7 +7,7 @@ use leptos::prelude::{document, window};
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
 use web_sys::{Blob, Element, File, History, HtmlAnchorElement, Response, Storage, Url, Worker};
-use whyoom_trace::{import, limits};
+use whyoom_trace::{import, limits, text};
 
 /// The functions that `boot.js` provides.
 pub struct Host {
@@ -70,16 +70,27 @@ pub fn sample(name: &str) -> Option<impl FnOnce() -> Uint8Array + use<>> {
 
 /// Of a file past the limit, only the start is read, to say what it is.
 pub async fn read(blob: &Blob) -> Result<Uint8Array, String> {
+    if blob.size() <= limits::FILE_BYTES as f64 {
+        return read_whole(blob).await;
+    }
+    let start = read_part(blob, 0..import::START_BYTES as u64).await?.to_vec();
+    if !text::is_log(&start) {
+        return Err(import::too_large(&start).to_string());
+    }
+    let unread = text::unread_part(blob.size() as u64);
+    let end = read_part(blob, unread.end..blob.size() as u64).await?.to_vec();
+    Ok([&start[..unread.start as usize], &end].concat().as_slice().into())
+}
+
+async fn read_part(blob: &Blob, part: std::ops::Range<u64>) -> Result<Uint8Array, String> {
+    let part = blob.slice_with_f64_and_f64(part.start as f64, part.end as f64);
+    read_whole(&part.map_err(|_| "it could not be read")?).await
+}
+
+async fn read_whole(blob: &Blob) -> Result<Uint8Array, String> {
     const UNREADABLE: &str = "it could not be read; choose a file, not a folder";
-    let is_large = blob.size() > limits::FILE_BYTES as f64;
-    let wanted = if is_large {
-        blob.slice_with_i32_and_i32(0, import::START_BYTES as i32)
-    } else {
-        Ok(blob.clone())
-    };
-    let buffer = JsFuture::from(wanted.map_err(|_| UNREADABLE)?.array_buffer()).await;
-    let bytes = Uint8Array::new(&buffer.map_err(|_| UNREADABLE)?);
-    if is_large { Err(import::too_large(&bytes.to_vec()).to_string()) } else { Ok(bytes) }
+    let buffer = JsFuture::from(blob.array_buffer()).await;
+    Ok(Uint8Array::new(&buffer.map_err(|_| UNREADABLE)?))
 }
 
 pub async fn fetch(url: &str) -> Result<Uint8Array, String> {

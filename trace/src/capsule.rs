@@ -18,7 +18,7 @@ pub fn decode(pasted: &str) -> Option<Result<Vec<u8>>> {
     // The base64 of a file's first bytes. It tells a capsule from text that only mentions the
     // opening.
     const MAGIC: &str = "iVdIWU9PTQ";
-    if pasted.len() > limits::MESSAGE_BYTES {
+    if pasted.len() > limits::POST_BYTES {
         return None;
     }
     // Markdown editors escape `_` and `-` with backslashes.

@@ -44,8 +44,10 @@ pub const PICKLE_VALUES: usize = 240_000_000;
 pub const PICKLE_OBJECTS: usize = 16_000_000;
 /// Values that are in no finished container yet. Python's pickler has a thousand for each level.
 pub const PICKLE_STACK: usize = 1_000_000;
-/// A pasted error message, with its traceback.
-pub const MESSAGE_BYTES: usize = 4 << 20;
+/// A pasted forum post.
+pub const POST_BYTES: usize = 4 << 20;
+/// How much of a log's end is searched for an error. A notebook may have many pictures after it.
+pub const LOG_END_BYTES: usize = 16 << 20;
 
 /// What is limited, and to how many bytes.
 pub(crate) type Limit = (&'static str, usize);

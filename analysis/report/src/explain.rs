@@ -1,91 +1,99 @@
-//! What a pasted out-of-memory error does and does not show.
+//! The answer to a pasted out-of-memory error: what happened, why, and what to do first.
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use whyoom_model::digest::ratio;
-use whyoom_trace::{Result, import::message};
+use whyoom_rules::message::{Cause, judge};
+use whyoom_semantics::{Program, Stage};
+use whyoom_trace::{
+    Result,
+    import::message::{self, Figures},
+};
 
 use crate::{
     document::{Document, Format},
-    memory::{CACHED_MEANS, OUTSIDE_MEANS, Portion},
-    wording::message::{circumstances, describe},
+    memory::Portion,
+    wording::message::{causes, memory, next, remedies},
     words::size,
 };
 
-const BAR_WIDTH: f64 = 40.0;
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Explanation {
-    pub cause: whyoom_rules::message::Cause,
+    pub cause: Cause,
+    pub program: Option<Program>,
+    pub stage: Option<Stage>,
     pub headline: String,
     pub summary: String,
+    /// The likeliest first.
+    pub remedies: Vec<String>,
+    /// The command that would show more.
+    pub next: Option<String>,
     pub portions: Vec<Portion>,
-    pub requested: Option<u64>,
-    pub capacity: Option<u64>,
-    pub allocated: Option<u64>,
-    pub reserved: Option<u64>,
+    pub notes: Vec<String>,
+    pub figures: Figures,
+    pub ranks: Vec<u32>,
 }
-
-pub const WHAT_IT_CANNOT_SHOW: &str = "The message cannot show what the allocated memory is, or whether it leaks: the line \
-    in the traceback is only the one that came last. `whyoom run train.py` finds the cause, the line and the variable.";
 
 impl Explanation {
     pub fn new(pasted: &str) -> Result<Self> {
         let message = message::parse(pasted)?;
-        let parts = [
-            ("allocated", "Tensors that the program holds.", message.allocated),
-            ("cached", CACHED_MEANS, message.cached()),
-            ("outside PyTorch", OUTSIDE_MEANS, message.outside()),
-            ("free", "What the driver still had.", message.free),
-        ];
-        let portions = parts.into_iter().filter_map(|(name, meaning, bytes)| {
-            Some(Portion { name: name.into(), meaning: meaning.into(), bytes: bytes? })
-        });
-        let cause = whyoom_rules::message::judge(&message);
-        let (headline, summary) = describe(cause, &message);
+        let cause = judge(&message);
+        let (headline, summary) = causes::describe(cause, &message);
         Ok(Explanation {
             cause,
+            program: message.context.program,
+            stage: message.context.stage,
             headline: headline.into(),
-            summary: [summary]
-                .into_iter()
-                .chain(circumstances(cause, &message))
-                .collect::<Vec<_>>()
-                .join(" "),
-            portions: portions.collect(),
-            requested: message.requested,
-            capacity: message.capacity,
-            allocated: message.allocated,
-            reserved: message.reserved,
+            summary,
+            remedies: remedies::likeliest(cause, &message),
+            next: next::command(cause, &message),
+            portions: memory::portions(&message),
+            notes: memory::notes(cause, &message),
+            figures: message.figures,
+            ranks: message.ranks,
         })
     }
 
+    /// What to try, and the next command.
+    pub fn advice(&self) -> Document {
+        let mut out = Document::default();
+        out.text("Try these in order. They are guesses from this error alone:");
+        out.bullets(self.remedies.clone());
+        if let Some(next) = &self.next {
+            out.text(next);
+        }
+        out
+    }
+
+    fn document(&self) -> Document {
+        let mut out = Document::default();
+        out.heading(&self.headline);
+        out.text(&self.summary);
+        out.0.extend(self.advice().0);
+        let row = |part: &Portion| [part.name.clone(), size(part.bytes), part.meaning.clone()];
+        let sum = size(self.portions.iter().map(|part| part.bytes).sum());
+        let total = (self.portions.len() > 1).then(|| ["in all".into(), sum, String::new()]);
+        let title = self.figures.device.map_or("Memory".into(), |index| format!("GPU {index}"));
+        out.table([&title, "Size", ""], self.portions.iter().map(row).chain(total));
+        if !self.notes.is_empty() {
+            out.text(self.notes.join(" "));
+        }
+        out
+    }
+
+    fn json(&self) -> serde_json::Value {
+        let mut all = json!({
+            "schema": 1, "cause": self.cause, "program": self.program, "stage": self.stage,
+            "headline": self.headline, "summary": self.summary, "remedies": self.remedies,
+            "next": self.next, "notes": self.notes, "ranks": self.ranks,
+            "cached": self.figures.cached(), "outside": self.figures.outside(),
+        });
+        for (name, figure) in json!(self.figures).as_object().into_iter().flatten() {
+            all[name] = figure.clone();
+        }
+        all
+    }
+
     pub fn render(&self, format: Format) -> String {
-        let document = || {
-            let mut out = Document::default();
-            out.heading(&self.headline);
-            out.text(&self.summary);
-            let whole =
-                self.capacity.unwrap_or(0).max(self.portions.iter().map(|part| part.bytes).sum());
-            let rows = self
-                .portions
-                .iter()
-                .map(|part| (part.name.as_str(), part.bytes))
-                .chain(self.requested.map(|bytes| ("requested", bytes)));
-            let bar =
-                |bytes| "█".repeat((ratio(bytes, whole).min(1.0) * BAR_WIDTH).ceil() as usize);
-            out.table(
-                ["Where", "Size", ""],
-                rows.filter(|_| whole > 0)
-                    .map(|(name, bytes)| [name.into(), size(bytes), bar(bytes)]),
-            );
-            out.text(WHAT_IT_CANNOT_SHOW);
-            out
-        };
-        format.render(document, || {
-            json!({
-                "schema": 1, "requested": self.requested, "capacity": self.capacity, "allocated": self.allocated,
-                "reserved": self.reserved, "cause": self.cause, "summary": self.summary,
-            })
-        })
+        format.render(|| self.document(), || self.json())
     }
 }

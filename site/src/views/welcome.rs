@@ -1,16 +1,13 @@
 //! The page with no trace: where to drop one, how to record one, samples, and a pasted error.
 
 use leptos::prelude::*;
-use whyoom_report::{
-    explain::{Explanation, WHAT_IT_CANNOT_SHOW},
-    words::size,
-};
+use whyoom_report::explain::Explanation;
 
 use crate::{
     app::App,
     browser,
     spot::{Source, Spot},
-    widgets::{file_button, note, portions, prose},
+    widgets::{document, file_button, note, portions, prose},
 };
 
 const SAMPLES: [(&str, &str, &str); 6] = [
@@ -73,14 +70,15 @@ pub fn view(app: App) -> AnyView {
 }
 
 pub fn explanation(explanation: Explanation) -> AnyView {
-    let Explanation { headline, summary, portions: parts, requested, .. } = explanation;
+    let advice = document(&explanation.advice());
+    let Explanation { headline, summary, portions: parts, notes, .. } = explanation;
     view! {
         <section class="card" id="explanation">
             <h2>{headline}</h2>
             <p>{prose(&summary)}</p>
+            {advice}
             {(!parts.is_empty()).then(|| portions(parts))}
-            {requested.map(|bytes| view! { <p>"The request that failed: "{size(bytes)}</p> })}
-            {note(WHAT_IT_CANNOT_SHOW)}
+            {notes.iter().map(|text| view! { <p class="muted">{prose(text)}</p> }).collect_view()}
         </section>
     }
     .into_any()

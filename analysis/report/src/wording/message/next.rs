@@ -1,0 +1,95 @@
+//! The command that would show more than the error does, on the machine that it came from.
+
+use whyoom_rules::message::Cause;
+use whyoom_semantics::Program;
+use whyoom_trace::import::message::{Killer, Message, Source, Vendor};
+
+use crate::words::code;
+
+/// A longer name of a script would push a command past the end of its line.
+const LONGEST_SCRIPT: usize = 40;
+
+/// The script's name, if a shell would take it as one plain word.
+fn script(message: &Message) -> &str {
+    let is_plain = |name: &&str| {
+        name.len() <= LONGEST_SCRIPT
+            && !name.starts_with('-')
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+    };
+    message.context.script.as_deref().filter(is_plain).unwrap_or("your_script.py")
+}
+
+pub fn command(cause: Cause, message: &Message) -> Option<String> {
+    let context = &message.context;
+    let run = code(&format!("whyoom run {}", script(message)));
+    let is_app = matches!(
+        context.program,
+        Some(
+            Program::Forge
+                | Program::ImageApp
+                | Program::Automatic1111
+                | Program::Vllm
+                | Program::Sglang
+        )
+    );
+    let is_comfy = context.program == Some(Program::Comfyui);
+    let sentence = match message.source {
+        Source::SharedMemory => "Next, `df -h /dev/shm` shows its size.".into(),
+        Source::Killed(Killer::Unknown) | Source::KilledWorker => format!(
+            "To be sure, look for \"Out of memory\" in `sudo dmesg`. On Linux, {run} then shows \
+             whether the memory in use keeps growing."
+        ),
+        Source::Host | Source::Killed(_) if message.is_windows || is_app || is_comfy => {
+            return None;
+        }
+        Source::Host | Source::Killed(_) => {
+            format!("On Linux, {run} shows whether the memory in use keeps growing.")
+        }
+        Source::Mps => "whyoom cannot record a Mac's GPU, so it can tell no more than this.".into(),
+        _ if message.vendor == Vendor::Other => {
+            "whyoom cannot record this kind of GPU, so it can tell no more than this.".into()
+        }
+        // The remedies have already named the command.
+        _ if cause == Cause::OutsidePytorch => return None,
+        Source::AsyncPool if is_comfy => {
+            "whyoom cannot record ComfyUI's default allocator. For an \
+            error that says more, start ComfyUI with `--disable-cuda-malloc`, and paste the new \
+            error here."
+                .into()
+        }
+        Source::AsyncPool => "whyoom cannot record this allocator, `cudaMallocAsync`. Turn it off \
+            for an error that says more: ComfyUI has `--disable-cuda-malloc`, and elsewhere it is \
+            set in `PYTORCH_CUDA_ALLOC_CONF`."
+            .into(),
+        _ if is_app || is_comfy => format!(
+            "Before you start it again, check with {} that nothing else holds the GPU.",
+            monitor(message)
+        ),
+        _ if context.is_notebook => "To see which variables hold the memory, run `import whyoom` \
+            and then `%whyoom` in this notebook, before you restart it."
+            .into(),
+        // Rehearsals need Linux and a CUDA build of torch 2.5 or later.
+        _ if message.is_windows
+            || cause == Cause::Spilled
+            || message.is_old_torch
+            || message.vendor == Vendor::Amd =>
+        {
+            format!("To see what fills the GPU, run {run} with your usual arguments.")
+        }
+        _ => format!(
+            "To see what fills the GPU, run {run} with your usual arguments. On Linux, {} tries \
+             remedies until one fits; `whyoom gpus` lists the names.",
+            code(&format!("whyoom solve --gpu NAME {}", script(message)))
+        ),
+    };
+    Some(sentence)
+}
+
+/// The command that lists the processes on a GPU.
+pub fn monitor(message: &Message) -> &'static str {
+    match message.vendor {
+        Vendor::Nvidia => "`nvidia-smi`",
+        Vendor::Amd => "`rocm-smi --showpids`",
+        Vendor::Other => "your GPU's monitor",
+    }
+}
