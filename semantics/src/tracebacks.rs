@@ -35,6 +35,13 @@ pub enum Program {
     Transformers,
 }
 
+impl Program {
+    /// Whether it is an app that makes images, whose users write no code.
+    pub fn is_image_app(self) -> bool {
+        matches!(self, Self::Comfyui | Self::Forge | Self::ImageApp | Self::Automatic1111)
+    }
+}
+
 /// What a program was doing when it ran out of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -79,11 +86,26 @@ const PROGRAM_PATHS: [(Program, &[&str]); 14] = [
             "/comfy/ops.py",
         ],
     ),
-    (Program::Forge, &["/modules_forge/", "webui-forge", "webui_forge"]),
+    (
+        Program::Forge,
+        &[
+            "/modules_forge/",
+            "webui-forge",
+            "webui_forge",
+            "/backend/diffusion_engine/",
+            "/backend/patcher/",
+        ],
+    ),
     (Program::ImageApp, &["fooocus", "/sdnext/", "/automatic/modules/"]),
     (
         Program::Automatic1111,
-        &["stable-diffusion-webui", "/modules/call_queue.py", "/modules/sd_samplers"],
+        &[
+            "stable-diffusion-webui",
+            "/modules/call_queue.py",
+            "/modules/sd_samplers",
+            "/modules/sd_hijack",
+            "/extensions-builtin/",
+        ],
     ),
     (Program::Kohya, &["/sd-scripts/", "/kohya_ss/", "/kohya-trainer/"]),
     (
@@ -93,6 +115,7 @@ const PROGRAM_PATHS: [(Program, &[&str]); 14] = [
             "/ultralytics/models/",
             "/ultralytics/nn/",
             "/ultralytics/utils/",
+            "/ultralytics/yolo/",
         ],
     ),
     (Program::TrlGrpo, &["/trl/trainer/grpo_trainer.py", "/unslothgrpotrainer.py"]),
@@ -258,6 +281,11 @@ impl Call {
         has_any(&self.function, &["attention", "attn"]) || has_any(&self.code, &ATTENTION_CODE)
     }
 
+    fn generates(&self) -> bool {
+        self.is_in(&["/transformers/generation"])
+            || self.code.contains(".generate(") && has_any(&self.code, &["input_ids", "_tokens"])
+    }
+
     fn computes_loss(&self) -> bool {
         self.file_name().starts_with("loss")
             || self.function.ends_with("loss")
@@ -278,10 +306,12 @@ impl Call {
 fn stage(calls: &[Call], is_training: bool) -> Option<Stage> {
     let any = |test: fn(&Call) -> bool| calls.iter().any(test);
     // A server loads a model and then tries it, all under one call that is named for loading.
-    let after_model = &calls[calls.iter().rposition(Call::runs_model).map_or(0, |last| last + 1)..];
-    // The last call outside torch, and what that called. Outer calls such as `compute_loss` run
-    // the whole model, so their names say nothing of where it failed.
-    let innermost = &calls[calls.iter().rposition(|call| !call.is_in(&["/torch/"])).unwrap_or(0)..];
+    let last_module = calls.iter().rposition(Call::runs_model);
+    let after_model = &calls[last_module.map_or(0, |last| last + 1)..];
+    // The last module's calls, or those from the last call outside torch. Outer calls such as
+    // `compute_loss` run the whole model, so their names say nothing of where it failed.
+    let last_own = calls.iter().rposition(|call| !call.is_in(&["/torch/"])).unwrap_or(0);
+    let innermost = &calls[last_module.map_or(last_own, |last| last.min(last_own))..];
     let tests = [
         (Stage::Backward, any(Call::is_backward)),
         (Stage::Loading, after_model.iter().any(Call::loads_weights)),
@@ -289,7 +319,7 @@ fn stage(calls: &[Call], is_training: bool) -> Option<Stage> {
         (Stage::Vae, any(Call::runs_vae)),
         (Stage::Evaluation, any(|call| EVALUATING_FUNCTIONS.contains(&&*call.function))),
         (Stage::Attention, innermost.iter().any(Call::attends)),
-        (Stage::Generation, any(|call| call.is_in(&["/transformers/generation"]))),
+        (Stage::Generation, any(Call::generates)),
         (Stage::Loss, innermost.iter().any(Call::computes_loss)),
         (Stage::Denoising, !is_training && any(|call| call.is_in(&DENOISING_PATHS))),
         (Stage::Forward, any(|call| call.activity() == Activity::CallsModel)),
@@ -301,7 +331,12 @@ impl Context {
     /// `calls` are the error's own traceback, the outermost first. `log` is the text around the
     /// error, and `lead` is the few lines that lead up to it.
     pub fn new(calls: &[Call], log: &str, lead: &str) -> Self {
-        let is_script = |call: &&Call| call.function == "<module>" && !is_library(&call.file);
+        // `__main__.py` and the files that launchers write for their ranks start with `_`.
+        let is_script = |call: &&Call| {
+            call.function == "<module>"
+                && !is_library(&call.file)
+                && !call.file_name().starts_with('_')
+        };
         let script = calls.iter().find(is_script).map(|call| call.file_name().to_owned());
         let lower = |call: &Call| Call {
             file: format!("/{}", call.file.to_lowercase()),
@@ -318,10 +353,13 @@ impl Context {
             );
         let stage = stage(&calls, is_training);
         let is_notebook = has_any(&paths, &NOTEBOOK_PATHS);
+        let is_training = is_training || matches!(stage, Some(Stage::Backward | Stage::Optimizer));
+        let program = program.or_else(|| first_named(&PROGRAM_WORDS, &log.to_lowercase()));
         Context {
-            program: program.or_else(|| first_named(&PROGRAM_WORDS, &log.to_lowercase())),
+            // An extension that trains inside such an app ignores the app's settings.
+            program: program.filter(|program| !(is_training && program.is_image_app())),
             stage: stage.or_else(|| first_named(&STAGE_WORDS, &lead.to_lowercase())),
-            is_training: is_training || matches!(stage, Some(Stage::Backward | Stage::Optimizer)),
+            is_training,
             script: script.filter(|_| !is_notebook),
             is_notebook,
         }
@@ -354,6 +392,7 @@ mod tests {
             ("net.py forward > net.py eager_attention_forward", Stage::Attention),
             ("diffusers/models/autoencoders/vae.py forward > net.py attention", Stage::Vae),
             ("transformers/generation/utils.py generate > net.py forward", Stage::Generation),
+            ("net.py forward > net.py attention > net.py _multiply", Stage::Attention),
             ("train.py validate > net.py forward", Stage::Evaluation),
             ("diffusers/models/unets/unet_2d.py forward", Stage::Denoising),
             ("train_vae.py <module> > vae.py forward", Stage::Forward),
@@ -367,6 +406,8 @@ mod tests {
     fn the_outermost_program_is_named_and_an_environment_is_none() {
         let comfy = "D:/ComfyUI/execution.py execute > Lib/diffusers/models/resnet.py forward";
         assert_eq!(context(comfy).program, Some(Program::Comfyui));
+        let extension = "stable-diffusion-webui/extensions/a.py main > torch/optim/adam.py step";
+        assert_eq!(context(extension).program, None);
         let plain = "/home/Fit.py <module> > /envs/vllm/lib/python3.11/site-packages/a.py forward";
         assert_eq!((context(plain).program, context(plain).script), (None, Some("Fit.py".into())));
     }

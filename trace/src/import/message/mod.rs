@@ -96,15 +96,19 @@ fn read(pasted: &str) -> Option<Message> {
     };
     let (before, after) = log.split_at(line_end);
     let nearby = [text::last(before, NEARBY_BYTES), text::first(after, NEARBY_BYTES)];
-    let lead: String =
-        nearby[0].lines().rev().filter(|line| !line.trim().is_empty()).take(LEAD_LINES).collect();
     // A launcher prints its own traceback after a kill, which says nothing of the program.
-    let traceback = match message.source {
-        Source::Killed(_) => traceback::Traceback::default(),
-        _ => traceback::beside(before, after),
+    let (traceback, lead) = match message.source {
+        Source::Killed(_) => (Default::default(), lead(traceback::without_last(nearby[0]))),
+        _ => (traceback::beside(before, after), lead(nearby[0])),
     };
     let context = Context::new(&traceback.calls, &nearby.concat(), &lead);
     Some(Message { ranks, context, is_windows: traceback.is_windows, ..message })
+}
+
+/// The last lines of a log, back to any progress bar that had finished.
+fn lead(log: &str) -> String {
+    let lines = log.rsplit(['\n', '\r']).filter(|line| !line.trim().is_empty());
+    lines.take(LEAD_LINES).take_while(|line| !line.contains("100%")).collect()
 }
 
 /// Of equally clear errors, the last is the one that ended the program. But when several ranks ran
@@ -123,7 +127,8 @@ fn choose(squeezed: &str, has_several_ranks: bool) -> Option<Candidate> {
     if !has_several_ranks {
         all.reverse();
     }
-    all.into_iter().min_by_key(Candidate::vagueness)
+    all.into_iter()
+        .min_by_key(|candidate| (candidate.vagueness(), candidate.figures == Figures::default()))
 }
 
 fn ranks(log: &str) -> Vec<u32> {
@@ -286,6 +291,16 @@ mod tests {
     fn a_kill_that_follows_the_gpus_error_is_not_the_cause() {
         let log = "RuntimeError: CUDA error: out of memory\nfailed (exitcode: -9)";
         assert_eq!(parse(log).unwrap().source, Source::Gpu);
+    }
+
+    #[test]
+    fn a_kill_is_laid_to_loading_only_while_its_progress_bar_runs() {
+        let stage = |bars: &str| {
+            let launcher = "Traceback (most recent call last):\n a\n b\n c\n d\nexit code -9";
+            parse(&format!("Loading checkpoint shards: {bars}{launcher}")).unwrap().context.stage
+        };
+        assert_eq!(stage("50%"), Some(whyoom_semantics::Stage::Loading));
+        assert_eq!(stage("50%\rLoading checkpoint shards: 100%\n"), None);
     }
 
     #[test]

@@ -16,11 +16,12 @@ const HEADER: &str = "Traceback (most recent call";
 ///
 /// - Python: `File "a.py", line 3, in f`
 /// - IPython 8, rich and pytest: `File a.py:3, in Net.f(x)`, `a.py:3 in f` and `a.py:3: in f`
+/// - VS Code, which makes links: `File [a.py:3](file:///a.py:3), in f(x)`
 /// - IPython 7: `a.py in f(x)`
 /// - A notebook's cell: `Cell In[2], line 3, in f(x)` and `<ipython-input-2-ab> in f(x)`
 const CALL: &str = concat!(
-    r#"([^"'\s,│]+\.py|<ipython-input-[\w-]+>|(?:Cell|Input) In ?\[\d+\])"#,
-    r#"(?:(?:\\*")?(?:, line \d+|:\d+)?[,:]? in[\s│]+(?:\w+\.)*(<?\w+>?)|, line \d+)"#,
+    r#"([^"'\s,│\[]+\.py|<ipython-input-[\w-]+>|(?:Cell|Input) In ?\[\d+\])"#,
+    r#"(?:(?:\\*")?(?:, line \d+|:\d+)?(?:\]\([^)\s]*\))?[,:]? in[\s│]+(?:\w+\.)*(<?\w+>?)|, line \d+)"#,
 );
 
 #[derive(Default)]
@@ -49,6 +50,11 @@ pub fn beside(before: &str, after: &str) -> Traceback {
     earlier.or_else(later).map(|found| found.0).unwrap_or_default()
 }
 
+/// A log up to the start of its last traceback.
+pub fn without_last(log: &str) -> &str {
+    &log[..log.rfind(HEADER).unwrap_or(log.len())]
+}
+
 /// The calls in `text`, where the first starts, and where the last ends.
 fn read(text: &str) -> Option<(Traceback, usize, usize)> {
     let pattern = Regex::new(CALL).expect("a fixed pattern");
@@ -62,8 +68,10 @@ fn read(text: &str) -> Option<(Traceback, usize, usize)> {
             code: running_line(&text[places[index].end()..next]).into(),
         }
     });
-    let is_windows = found.iter().any(|call| call[1].contains('\\') && !call[1].contains(r"\_"))
-        || found.iter().any(|call| call[1].get(1..3) == Some(":/"));
+    // A path with both kinds of slash has escapes in it, unless it starts with a drive.
+    let is_windows = found.iter().map(|call| &call[1]).any(|path| {
+        path.get(1..2) == Some(":") || path.contains('\\') && !path.contains(['/', '_'])
+    });
     let traceback = Traceback { calls: calls.collect(), is_windows };
     Some((traceback, places.first()?.start(), places.last()?.end()))
 }
@@ -93,6 +101,7 @@ mod tests {
             "  File \"lib/net.py\", line 3, in forward\n    y = f(x)\nError",
             "[rank0]:   File \"lib\\net.py\", line 3, in forward\r\n[rank0]:     y = f(x)\r\n",
             "File lib/net.py:3, in Net.forward(self, x)\n      2 a = 1\n----> 3 y = f(x)\n",
+            "File [lib/net.py:3](https://host/lib/net.py:3), in forward(x)\n--> 3 y = f(x)\n",
             "lib/net.py in forward(self, x)\n      2 a = 1\n-> 3000 y = f(x)\n",
             "│ lib/net.py:3 in  │\n│ forward │\n│   2 a = 1 │\n│ ❱ 3 y = f(x) │\n",
             r#""File \"lib\\net.py\", line 3, in forward\n    y = f(x)\nError""#,

@@ -150,6 +150,7 @@ const FRAGMENTS: [(Source, &[&str]); 2] = [
         Source::Gpu,
         &[
             "triedtoallocate",
+            "hasatotalcapac",
             "torch.outofmemoryerror:",
             "cuda.outofmemoryerror:",
             "ranoutofmemoryonyourgpu",

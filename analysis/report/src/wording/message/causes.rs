@@ -82,9 +82,8 @@ fn allocator(cause: Cause, message: &Message) -> (&'static str, String) {
             "The program needs more than the GPU has, and has spilled into RAM",
             format!(
                 "Its tensors take {held}, and the GPU has {whole}. On Windows and WSL, the driver \
-                 puts the rest, at least {}, in the computer's RAM, which is far slower. {asked}, \
-                 and by then that had run out too.",
-                known(figures.allocated.zip(figures.capacity).map(|(all, fits)| all - fits))
+                 puts the rest in the computer's RAM, which is far slower. {asked}, and by then \
+                 that room had run out too."
             ),
         ),
         Cause::RequestTooLarge if figures.requested > figures.capacity => (

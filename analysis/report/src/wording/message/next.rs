@@ -22,16 +22,10 @@ fn script(message: &Message) -> &str {
 pub fn command(cause: Cause, message: &Message) -> Option<String> {
     let context = &message.context;
     let run = code(&format!("whyoom run {}", script(message)));
-    let is_app = matches!(
-        context.program,
-        Some(
-            Program::Forge
-                | Program::ImageApp
-                | Program::Automatic1111
-                | Program::Vllm
-                | Program::Sglang
-        )
-    );
+    // An app or a server is not started as one script that runs to its end.
+    let is_app = context.program.is_some_and(|program| {
+        program.is_image_app() || matches!(program, Program::Vllm | Program::Sglang)
+    });
     let is_comfy = context.program == Some(Program::Comfyui);
     let sentence = match message.source {
         Source::SharedMemory => "Next, `df -h /dev/shm` shows its size.".into(),
@@ -39,7 +33,7 @@ pub fn command(cause: Cause, message: &Message) -> Option<String> {
             "To be sure, look for \"Out of memory\" in `sudo dmesg`. On Linux, {run} then shows \
              whether the memory in use keeps growing."
         ),
-        Source::Host | Source::Killed(_) if message.is_windows || is_app || is_comfy => {
+        Source::Host | Source::Killed(_) if message.is_windows || is_app => {
             return None;
         }
         Source::Host | Source::Killed(_) => {
@@ -61,7 +55,7 @@ pub fn command(cause: Cause, message: &Message) -> Option<String> {
             for an error that says more: ComfyUI has `--disable-cuda-malloc`, and elsewhere it is \
             set in `PYTORCH_CUDA_ALLOC_CONF`."
             .into(),
-        _ if is_app || is_comfy => format!(
+        _ if is_app => format!(
             "Before you start it again, check with {} that nothing else holds the GPU.",
             monitor(message)
         ),

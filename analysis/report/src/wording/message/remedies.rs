@@ -165,10 +165,9 @@ fn host(message: &Message) -> Vec<String> {
         `from_pretrained`), or start fewer processes, as each loads its own copy.";
     let growth = "If it dies after many steps, look for a list or a cache that grows at each one.";
     let usual: &[&str] = match (message.context.program, message.context.stage) {
-        (
-            Some(Program::Comfyui | Program::Forge | Program::ImageApp | Program::Automatic1111),
-            _,
-        ) => &["Use a smaller model, or smaller and fewer images or frames."],
+        (Some(program), _) if program.is_image_app() => {
+            &["Use a smaller model, or smaller and fewer images or frames."]
+        }
         (Some(Program::Ultralytics), _) => &["Use `workers=2` and `cache=False`.", growth],
         _ if message.source == Source::KilledWorker => &[workers, growth],
         (_, Some(Stage::Loading)) => &[loading, workers],
