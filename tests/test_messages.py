@@ -1,4 +1,4 @@
-"""Pasted errors from beside PyTorch's allocator, and what a paste holds beside its numbers."""
+"""`whyoom explain` on logs and notebooks. Its causes and remedies are tested in Rust."""
 
 import json
 
@@ -12,45 +12,24 @@ FULL = (
 )
 
 
-def explain(text):
-    return ask("explain", "-", input=text)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_the_end_of_a_long_log_is_read_from_a_file_and_a_pipe(encoding, tmp_path):
+    log = ("step 1 loss 0.5\n" * 1_200_000 + FULL).encode(encoding)
+    (tmp_path / "job.log").write_bytes(log)
+    answer = ask("explain", tmp_path / "job.log")
+    assert (answer["cause"], answer["requested"], answer["free"]) == ("full", 200 << 20, 90 << 20)
+    assert ask("explain", "-", input=log, text=False) == answer
 
 
-@pytest.mark.parametrize(
-    ("text", "cause", "words"),
-    [
-        ("ValueError: No available memory for the cache blocks.", "kv-cache", "max_model_len"),
-        ("Last error:\nCuda failure 2 'out of memory'", "library", "NCCL"),
-        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED", "library", "cuBLAS"),
-        ("Unable to find a valid cuDNN algorithm to run convolution", "library", "cuDNN"),
-        ("DataLoader worker (pid 41) is killed by signal: Killed.", "host-memory", "num_workers"),
-        ("DataLoader worker (pid 41) is killed by signal: Bus error.", "shared-memory", "shm"),
-        ("MPS backend out of memory (max allowed: 9.00 GB", "unknown", "whole line"),
-        (
-            FULL.replace("by PyTorch,", "by PyTorch, with 9.00 GiB allocated in private pools,"),
-            "private-pools",
-            "9.00 GiB",
-        ),
-        (
-            FULL.replace("15.30 GiB", "2.00 GiB").replace("90.00 MiB", "5.00 GiB"),
-            "unknown",
-            "should have fitted",
-        ),
-        (
-            f'File "torch/optim/adam.py", line 9, in _init_group\n{FULL}',
-            "full",
-            "optimizer's state",
-        ),
-        (f"[rank0]: {FULL}\n[rank3]: {FULL}", "full", "2 ranks"),
-    ],
-)
-def test_a_message_gets_its_cause(text, cause, words):
-    answer = explain(text)
-    assert answer["cause"] == cause and words in answer["summary"]
-
-
-@pytest.mark.parametrize(
-    "text", [json.dumps({"error": f"a\n{FULL}"}), FULL.replace("200.00", "\x1b[1;36m200.00\x1b[0m")]
-)
-def test_json_and_colours_change_nothing(text):
-    assert explain(text) == explain(FULL)
+def test_a_saved_notebook_gives_its_traceback(tmp_path):
+    traceback = [
+        "\x1b[0;31mOutOfMemoryError\x1b[0m    Traceback (most recent call last)",
+        "Cell \x1b[0;32mIn[3], line 2\x1b[0m\n\x1b[0;32m----> 2\x1b[0m trainer.train()\n",
+        "File \x1b[0;32m/lib/transformers/trainer.py:9\x1b[0m, in \x1b[0;36mTrainer.evaluate\x1b[0m()",
+        f"\x1b[0;31mOutOfMemoryError\x1b[0m: {FULL}",
+    ]
+    cell = {"outputs": [{"evalue": FULL, "traceback": traceback}]}
+    (tmp_path / "a.ipynb").write_text(json.dumps({"cells": [cell]}, indent=1))
+    answer = ask("explain", tmp_path / "a.ipynb")
+    assert (answer["program"], answer["stage"]) == ("trainer", "evaluation")
+    assert "%whyoom" in answer["next"]
