@@ -240,6 +240,7 @@ mod tests {
             ("trainer-1 exited with code 137", Killer::Unknown, None, None),
             ("epoch 3: 41%|####  | 41/100 [01:02<01:30]Killed\n$", Killer::Unknown, None, None),
             ("go.sh: line 4:  812 Killed    python a.py", Killer::Unknown, None, None),
+            ("step 9\rKilled\r$ ", Killer::Unknown, None, None),
             ("zsh: killed     python a.py", Killer::Unknown, None, None),
             (
                 "Detected 1 oom_kill event in StepId=7.0. have been OOM Killed",

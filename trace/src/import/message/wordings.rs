@@ -175,7 +175,7 @@ const LAST_WORDS: [(Source, &str); 3] = [
         Source::Killed(Killer::Unknown),
         concat!(
             r"(?i:(?:code|status|exited)\W{0,4}(?:-9|137)\b|signal\W{1,3}(?:9|SIGKILL|Killed)\b|oom.killer)",
-            r"|(?:with|by) <?(?:Signals\.)?SIGKILL|(?m:Killed\s*$)|\d Killed\s|Killed: 9|zsh: killed",
+            r"|(?:with|by) <?(?:Signals\.)?SIGKILL|Killed[ \t]*(?:[\r\n]|$)|\d Killed\s|Killed: 9|zsh: killed",
         ),
     ),
 ];
