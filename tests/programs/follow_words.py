@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torchmetrics
 import transformers
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.data import DataLoader
 
 WORDS, RAN = json.loads(Path(sys.argv[1]).read_text()), set()
@@ -187,6 +187,8 @@ def on_the_host_and_in_pieces():
     result = execute(f"{context} result = given.sin()", given=given)["result"]
     assert result.grad_fn._raw_saved_self.unpack_hook is not None
     assert value(*pieces("offload", "plain"), model=model).weight.is_cpu
+    whole = torch.randn(20, 4, device="cuda")
+    assert value(*pieces("split", "plain"), f=torch.relu, x=whole).shape == whole.shape
     for switch in ("slicing", "tiling"):
         for code in pieces(switch, "plain"):
             vae = diffusers.AutoencoderKL()
@@ -203,10 +205,29 @@ def sharded():
         fully_shard(part, **arguments(option))
     model(torch.ones(64, device="cuda")).sum().backward()
     assert model[0].weight.to_local().shape == (8, 64)
+    context, switch = pieces("sync-gradients", "plain")
+    assert hasattr(FullyShardedDataParallel, context.removesuffix("()"))
+    model.zero_grad()
+    value(f"model.{switch}", model=model)
+    model(torch.ones(64, device="cuda")).sum().backward()
+    assert model[0].weight.grad is None  # FSDP keeps the whole gradient to itself.
+
+
+def syncing_each_batch():
+    options = arguments(*pieces("sync-gradients", "Trainer"))
+    config = transformers.TrainingArguments("out", **options).accelerator_config
+    assert config.gradient_accumulation_kwargs["sync_each_batch"]
+    plugin, _ = pieces("sync-gradients", "Accelerate")
+    names = {"N": 4, "GradientAccumulationPlugin": accelerate.utils.GradientAccumulationPlugin}
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = accelerate.Accelerator(**value(f"dict({plugin})", **names))
+    assert accelerator.gradient_accumulation_steps == 4
+    assert accelerator.gradient_state.plugin_kwargs["sync_each_batch"]
 
 
 for follow in (with_transformers, with_trainer, with_lightning, with_accelerate, with_torchmetrics):
     follow()
+syncing_each_batch()
 sharded()
 on_the_host_and_in_pieces()
 plain()

@@ -67,7 +67,11 @@ pub fn find(stages: &Stages) -> Result<Axes> {
         let first = inputs.first().filter(|one| one.dims.len() > 1 && has_batch(one));
         first.or(inputs.iter().find(is_exact)).or(inputs.iter().find(has_batch)).copied()
     });
-    let samples: Vec<Sample> = main_inputs.collect();
+    let mut samples: Vec<Sample> = main_inputs.collect();
+    let counts_images = stated.is_some() && stated == images(stages);
+    // A pipeline's first input is its prompt.
+    let most_dimensions = samples.iter().map(|one| one.dims.len()).max();
+    samples.retain(|one| !counts_images || Some(one.dims.len()) == most_dimensions);
     let batch_size = match stated {
         Some(size) => Some(size),
         None => guessed_size(stages, &samples)?.filter(|size| (1..=LARGEST_BATCH).contains(size)),
@@ -78,7 +82,6 @@ pub fn find(stages: &Stages) -> Result<Axes> {
         (Some(_), _) if stages.catalog.environment.origin != Origin::Profiler => Evidence::Measured,
         _ => Evidence::Inferred,
     };
-    let counts_images = stated.is_some() && stated == images(stages);
     let axis_of = |one: &Sample| one.dims.iter().take(2).position(|&dim| Some(dim) == batch_size);
     let exact = samples.iter().find_map(|one| Some((one, axis_of(one)?)));
     let multiple = samples.first().filter(|_| stated.is_some()).map(|one| (one, 0));

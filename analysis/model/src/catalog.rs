@@ -116,7 +116,7 @@ impl Catalog {
         facts!(self, Search).any(|search| search.occasion == whyoom_trace::Occasion::Now)
     }
 
-    pub fn site_ids(&self) -> impl Iterator<Item = SiteId> + use<> {
+    pub fn site_ids(&self) -> impl Iterator<Item = SiteId> + Clone + use<> {
         (0..self.tables().sites.len() as u32).map(SiteId)
     }
 

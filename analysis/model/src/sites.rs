@@ -27,6 +27,8 @@ records! {
         /// A library other than PyTorch lies between the user's line and the allocation. So that
         /// library made the call, and the user's line did not.
         pub is_librarys: bool,
+        /// Its stack has no frame of the user's, as on a thread that a library has started.
+        pub has_no_own_line: bool,
         /// A metric computes its value for the whole epoch here, and not for one batch.
         pub computes_metric: bool,
     }
@@ -175,7 +177,8 @@ impl Sites {
         let mut frames = users(inside, FRAMES_EACH_SIDE);
         let in_model = frames.len();
         frames.extend(users(outside, 2 * FRAMES_EACH_SIDE - in_model.max(1)));
-        if frames.is_empty() {
+        let has_no_own_line = frames.is_empty();
+        if has_no_own_line {
             frames.extend(all.first().map(|&at| catalog.frame(at)));
         }
         let mut innermost = all.iter().take_while(|&&at| catalog.is_library(at));
@@ -184,6 +187,7 @@ impl Sites {
             frameworks: context.frameworks,
             is_librarys: innermost.any(|&at| !is_torch(file(at))),
             computes_metric: context.is_under(Activity::ComputesMetric) && !context.in_model(),
+            has_no_own_line,
             frames,
             in_model,
             module: catalog.module(id).into(),

@@ -125,7 +125,8 @@ fn batch(case: &Case) -> Option<String> {
         _ => ".".to_owned(),
     };
     let lengths = axes.lengths().into_iter().map(number).collect::<Vec<_>>();
-    if !lengths.is_empty() {
+    // A pipeline's models see latents, whose sides are not the image's.
+    if !lengths.is_empty() && !axes.counts_images {
         let (what, up_to) = (
             if lengths.len() == 1 { "Length" } else { "Sides" },
             if axes.length_varies { "up to " } else { "" },

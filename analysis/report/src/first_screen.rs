@@ -31,6 +31,11 @@ pub fn write(report: &Report, names_device: bool, file: Option<TraceFile>) -> (D
         out.text(&report.happened);
         out.text(&report.explanation);
         out.text(advice_follows(report).unwrap_or_default());
+        // A program that caught its error has the verdict, and its finding is only advice.
+        if let Some(first) = report.findings.first().filter(|_| report.verdict == Verdict::Problem)
+        {
+            out.labelled(actions(report, first, file).into_iter().take(1));
+        }
         return (out, overflow);
     };
     let mut lines = vec![

@@ -28,7 +28,13 @@ pub fn with_problem(case: Case, is_about_host: bool) -> String {
         None if digest.has_failed() || rehearsal::verdict(case).is_some() => peak(case),
         None => format!("The program did not run out of memory in this recording. {}", peak(case)),
     };
-    sentences([rehearsal::verdict(case), ending, failure, Some(figures)])
+    let failure = match device.ran_out_before {
+        Some(_) => failure
+            .filter(|it| !it.is_empty())
+            .map(|_| "With no limit it fails later, for another reason.".into()),
+        None => failure,
+    };
+    sentences([rehearsal::verdict(case), ending, Some(figures), failure])
 }
 
 fn host_peak(digest: &Digest) -> Option<String> {

@@ -96,7 +96,9 @@ fn does_not_fit(case: Case, fixes_save: u64, has_leak: bool, floor: Option<u64>)
         largest => largest.map_or(Role::Unknown, |(role, _)| role),
     };
     let mut sites: Vec<_> = moment.sites.iter().collect();
-    sites.sort_by_key(|group| (group.place.phase == Phase::Backward, group.role != main_role));
+    sites.sort_by_key(|group| {
+        (group.place.phase == Phase::Backward, group.place.has_no_own_line, group.role != main_role)
+    });
     let places = lone_request
         .map(|oom| &oom.place)
         .into_iter()

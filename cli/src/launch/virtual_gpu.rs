@@ -99,7 +99,8 @@ impl VirtualGpu {
             ("WHYOOM_GPU_CONTEXT", number(self.context())),
             ("WHYOOM_GPU_NCCL", number(nccl)),
             // Kernels that were tuned on a virtual GPU must not be cached for real runs.
-            ("TORCHINDUCTOR_CACHE_DIR", folder.join("inductor").into()),
+            // Generated code is told from the user's by this prefix, which torch's own folder has.
+            ("TORCHINDUCTOR_CACHE_DIR", folder.join("torchinductor_cache").into()),
             ("TRITON_CACHE_DIR", folder.join("triton").into()),
             ("TORCHINDUCTOR_COMPILE_THREADS", number(1)),
             // In a large job, torch would otherwise wait for NCCL ids from ranks that do not exist.

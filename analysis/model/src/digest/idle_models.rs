@@ -58,6 +58,9 @@ struct PeakPhase<'a> {
     running: FxHashSet<&'a str>,
     /// The names of the outermost modules that allocate anywhere in the run.
     ever_running: FxHashSet<&'a str>,
+    /// Those of them that one call on the user's line runs, as it does this phase's. No `del` can
+    /// come between the models of a library's pipeline.
+    in_same_call: FxHashSet<&'a str>,
     /// The names of each parameter, such as `vae.decoder.conv_in.weight`.
     names: FxHashMap<BlockId, Vec<&'a str>>,
     unread: FxHashMap<BlockId, Vec<&'a Idle>>,
@@ -163,6 +166,14 @@ impl<'a> PeakPhase<'a> {
             }
         }
         let in_model = catalog.site_ids().filter(|&site| stages.sites[site].context.in_model());
+        let users_line = |site: SiteId| {
+            let mut frames = catalog.tables().ancestry(catalog.tables().site(site).stack);
+            frames.find(|&frame| !catalog.is_library(frame))
+        };
+        let peaks_line = worst.last_block().filter(|_| !trains).and_then(|it| users_line(it.site));
+        let same =
+            in_model.clone().filter(|&site| peaks_line.is_some() && users_line(site) == peaks_line);
+        let in_same_call = same.map(|site| outermost(catalog.module(site))).collect();
         let newest = live.blocks.last().map(|alive| alive.block.id).unwrap_or_default();
         Ok(PeakPhase {
             worst,
@@ -173,6 +184,7 @@ impl<'a> PeakPhase<'a> {
                 .filter(|name| !name.is_empty())
                 .collect(),
             ever_running: in_model.map(|site| outermost(catalog.module(site))).collect(),
+            in_same_call,
             names,
             unread,
         })
@@ -194,6 +206,8 @@ impl<'a> PeakPhase<'a> {
             && (!self.trains || (failed.is_some() && stages.steps.training <= 1));
         if self.names(alive).any(|name| self.running.contains(module(name))) {
             None
+        } else if self.names(alive).any(|name| self.in_same_call.contains(outermost(name))) {
+            (is_anothers_turn && !is_own_turn).then_some(Idleness::TakesTurns)
         } else if unread.clone().any(|idle| !idle.is_open && idle.since <= self.first_block) {
             Some(Idleness::Finished)
         } else if self.trains && unread.any(|idle| self.waits(idle)) {

@@ -60,9 +60,10 @@ pub(super) fn find(Worst { stages, live, failed }: &Worst) -> Option<Cache> {
     let layers = |sites: &mut dyn Iterator<Item = SiteId>| {
         sites.map(|site| tables.site(site).module).collect::<FxHashSet<_>>().len() as u64
     };
-    let all_layers = layers(
-        &mut stages.catalog.site_ids().filter(|site| uses[site.index()].extension.is_some()),
-    );
+    let device = blocks.clone().next().map(|block| tables.site(block.site).device);
+    let all_layers = layers(&mut stages.catalog.site_ids().filter(|&site| {
+        uses[site.index()].extension.is_some() && Some(tables.site(site).device) == device
+    }));
     let reached = layers(&mut blocks.clone().map(|block| block.site));
     let unreached = if is_decoding { 0 } else { all_layers.saturating_sub(reached) };
     let to_come = (present / reached).saturating_mul(unreached).min(limits::SIZE);

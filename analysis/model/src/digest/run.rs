@@ -18,6 +18,7 @@ use crate::{
     evidence::Evidence,
     facts,
     stages::{Excerpts, Stages},
+    steps::StepKind,
 };
 
 // Every list has a bound, so that a digest's size does not grow with the run.
@@ -84,6 +85,8 @@ records! {
         /// How often a new model was built between steps, as in a sweep.
         pub later_set_ups: u64,
         pub optimizer_steps: u64,
+        /// The training steps after the last optimizer step, whose gradients were still accumulating.
+        pub unfinished_accumulation: u64,
         /// Kernels ran whose reads cannot be seen.
         pub has_hidden_kernels: bool,
         /// Searches for holders, and those of them that ran out of time.
@@ -221,6 +224,10 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
             .then(|| steps.last_epoch_start as f64 / (steps.epochs - 1) as f64),
         later_set_ups: steps.later_set_ups,
         optimizer_steps: tally.optimizer_steps,
+        unfinished_accumulation: tally.last_optimizer_step.map_or(0, |last| {
+            let later = steps.boundaries.iter().filter(|step| step.time.position >= last);
+            later.filter(|step| step.kind == Some(StepKind::Training)).count() as u64
+        }),
         has_hidden_kernels: stages.sites.any_under(Activity::RunsHiddenKernels),
         searches: facts!(catalog, Search).count() as u64,
         unfinished_searches: facts!(catalog, Search).filter(|search| !search.finished).count()

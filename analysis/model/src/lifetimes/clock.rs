@@ -28,6 +28,7 @@ pub struct Tally {
     pub optimizer_steps: u64,
     /// Where the first optimizer step ended.
     pub first_optimizer_step: Option<Position>,
+    pub last_optimizer_step: Option<Position>,
     pub collection_count: u64,
     pub collections: Vec<Position>,
     /// Where the last step or backward call began.
@@ -130,6 +131,7 @@ impl<'a> Clock<'a> {
             Note::OptimizerEnd => {
                 (self.scope, self.outer) = (None, None);
                 self.tally.first_optimizer_step.get_or_insert(position);
+                self.tally.last_optimizer_step = Some(position);
             }
             Note::CollectionStart { .. } => {
                 self.is_collecting = true;

@@ -51,9 +51,9 @@ fn words(facts: &Facts, _: &str) -> String {
     let batch = facts.smaller_batch.unwrap_or(recorded.div_ceil(2)).max(1);
     // The program may accumulate already.
     let times = recorded.div_ceil(batch);
-    let steps = times.saturating_mul(
-        digest.training_steps.checked_div(digest.optimizer_steps).unwrap_or(1).max(1),
-    );
+    let finished = digest.training_steps.saturating_sub(digest.unfinished_accumulation);
+    let steps =
+        times.saturating_mul(finished.checked_div(digest.optimizer_steps).unwrap_or(1).max(1));
     let words = [
         (
             Trainer,

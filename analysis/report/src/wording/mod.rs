@@ -68,6 +68,6 @@ pub fn describe(found: &whyoom_rules::Finding) -> Finding {
         Cause::HostLeak(growth, climb) => host::leak(figures, case.digest, growth, climb),
         Cause::HostFull(ending) => host::full(figures, case.digest, ending),
         Cause::Kept(kept) => now::describe(figures, kept),
-        Cause::InputRequiresGrad => waste::input_requires_grad(figures, case),
+        Cause::InputRequiresGrad => waste::input_requires_grad(figures),
     }
 }

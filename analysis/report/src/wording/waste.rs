@@ -2,7 +2,6 @@
 
 use whyoom_model::digest::{Float64, UnusedGraph};
 use whyoom_rules::Case;
-use whyoom_semantics::Framework;
 
 use crate::{
     finding::Finding,
@@ -67,23 +66,15 @@ pub fn float64(found: Finding, float64: &Float64) -> Finding {
     }
 }
 
-pub fn input_requires_grad(found: Finding, case: Case) -> Finding {
-    let is_set_by_library = case.digest.uses(Framework::Peft) || case.digest.program.checkpoints;
-    let fix = match is_set_by_library {
-        true => {
-            "Nothing, if PEFT or checkpointing set it: they need it so that gradients reach the trained weights."
-        }
-        false => {
-            "Unless you read that gradient, leave `requires_grad` off. Only parameters need it."
-        }
-    };
+pub fn input_requires_grad(found: Finding) -> Finding {
     Finding {
         title: "An input requires grad".into(),
         summary: format!(
             "An input has `requires_grad=True`, so backward computes and stores a gradient of {} for it.",
             size(found.bytes)
         ),
-        fix: fix.into(),
+        fix: "Unless you read that gradient, leave `requires_grad` off. Only parameters need it."
+            .into(),
         ..found
     }
 }

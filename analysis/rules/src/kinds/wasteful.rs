@@ -1,6 +1,7 @@
 //! Advice: float64, inputs that require grad, and `empty_cache()` in every step.
 
 use whyoom_model::digest::Group;
+use whyoom_semantics::Framework;
 
 use crate::{
     case::Case,
@@ -43,7 +44,10 @@ fn input_requires_grad(case: Case) -> Option<Finding> {
     // A gradient penalty or an attack does want the input's gradient.
     let on_purpose = autograd.calls.iter().any(|call| call.create_graph || !call.accumulates);
     let is_main = case.device.device == case.digest.devices.first()?.device;
-    let input = autograd.inputs_requiring_grad.as_ref().filter(|_| is_main && !on_purpose)?;
+    // PEFT and checkpointing set it, so that gradients reach the trained weights.
+    let is_needed =
+        on_purpose || case.digest.uses(Framework::Peft) || case.digest.program.checkpoints;
+    let input = autograd.inputs_requiring_grad.as_ref().filter(|_| is_main && !is_needed)?;
     advice(case, Cause::InputRequiresGrad, input, input.bytes)
 }
 
