@@ -87,11 +87,17 @@ fn ran_out(case: Case, oom: &Oom) -> String {
     };
     let cached = oom.moment.reserved.saturating_sub(allocated);
     let seems_to_fit = case.room().is_some_and(|room| needed + cached <= room) && oom.requested > 0;
+    // Rounded to three digits, the two figures may look the same.
+    let short = case
+        .room()
+        .and_then(|room| (needed + cached).checked_sub(room))
+        .filter(|&bytes| bytes > 0 && oom.requested > 0);
     let went_on = ending::recovery(case.digest).filter(|_| !oom.ended_the_work());
     sentences([
         Some(format!("The program ran out of memory on {}, {}.", case.device.device, words::when(case.digest, &oom.moment))),
         Some(request),
         available(case, cached),
+        short.map(|bytes| format!("That is {} too little.", size(bytes))),
         seems_to_fit.then(|| "That was still too little, since PyTorch takes memory from the driver in larger pieces.".into()),
         went_on.map(|it| it.explanation),
     ])

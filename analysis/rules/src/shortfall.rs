@@ -95,7 +95,8 @@ fn does_not_fit(case: Case, fixes_save: u64, has_leak: bool, floor: Option<u64>)
         Some((Role::Temporaries, _)) if moment.phase == Phase::Backward => Role::Activations,
         largest => largest.map_or(Role::Unknown, |(role, _)| role),
     };
-    let mut sites: Vec<_> = moment.sites.iter().collect();
+    // Activations may be spread over so many sites that only their modules are among the largest.
+    let mut sites: Vec<_> = moment.sites.iter().chain(&moment.modules).collect();
     sites.sort_by_key(|group| {
         (group.place.phase == Phase::Backward, group.place.has_no_own_line, group.role != main_role)
     });
