@@ -45,9 +45,7 @@ def recorded(folder, source=RECORD, encoding="utf-8", cuda=None):
 
 @pytest.mark.parametrize(("name", "added", "is_safe"), EDITS, ids=[row[0] for row in EDITS])
 def test_an_edit_cures_its_finding(name, added, is_safe, tmp_path):
-    script, source = tmp_path / "train.py", (TESTS / f"exam/scripts/{name}.py").read_text()
-    # A conditional expression gets no edit, since its other branch may be no tensor.
-    script.write_text(source.replace("summary.clone() if fixed else ", ""))
+    script = shutil.copy(TESTS / f"exam/scripts/{name}.py", tmp_path / "train.py")
     before = run(script, trace=tmp_path / "t.whyoom")
     if not is_safe:
         assert "unsafe" in fix(tmp_path, "--apply", status=1).stderr

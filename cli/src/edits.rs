@@ -81,7 +81,8 @@ struct FindingRequest<'a> {
     lines: &'a [Frame],
     /// The calls that led to those lines, the innermost first.
     callers: &'a [Frame],
-    /// The stack at the peak. It is sent only for a `del`, which must come before the peak.
+    /// The stack at the peak. It is sent only for edits that free something, which must come
+    /// before the peak.
     peak: Vec<Place>,
 }
 
@@ -133,9 +134,9 @@ pub fn propose<'a>(
         through_graph: finding.is_held_through_graph,
         lines: &finding.locations,
         callers: &finding.callers,
-        // Finding the peak's stack replays the trace, and only a `del` needs it.
+        // Finding the peak's stack replays the trace, and few edits need it.
         peak: match finding.edit_kind {
-            Some(EditKind::Delete) => lines(&peak_stack(run, finding)),
+            Some(EditKind::Delete | EditKind::ClearFrames) => lines(&peak_stack(run, finding)),
             _ => Vec::new(),
         },
     };

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use whyoom_model::digest::{AttentionSource, Frame};
 use whyoom_rules::{Accumulation, Cause, Leftover};
-use whyoom_trace::Code;
+use whyoom_trace::{Code, Link};
 
 use crate::words;
 
@@ -25,18 +25,30 @@ pub enum EditKind {
     Delete,
     Freeze,
     NoGrad,
+    /// For graphs that seem to be kept on purpose. It is offered only where the source proves that
+    /// no backward call can reach them.
+    NoGradIfSafe,
     NoRetainedGraph,
     NoAttentionWeights,
+    /// Of the variables that a caught exception's traceback keeps.
+    ClearFrames,
+    /// Of the input whose `.grad` holds a graph.
+    ResetGradient,
 }
 
 pub fn kind_for(found: &whyoom_rules::Finding) -> Option<EditKind> {
+    let mut path = found.holder.iter().flat_map(|holder| &holder.path.parts);
+    let is_in_traceback = path.any(|part| part.link == Link::Raised);
     Some(match found.cause {
+        Cause::Growth(..) if is_in_traceback => EditKind::ClearFrames,
         Cause::Growth(growth, Accumulation::Graphs)
             if growth.has_unused_graph() && found.holder.is_none() =>
         {
             EditKind::NoGrad
         }
         Cause::Growth(_, Accumulation::Graphs) => EditKind::Detach,
+        Cause::Growth(_, Accumulation::GraphsInUse) => EditKind::NoGradIfSafe,
+        Cause::Growth(_, Accumulation::GraphsInGradients) => EditKind::ResetGradient,
         Cause::Growth(_, Accumulation::PinningViews) => EditKind::Clone,
         Cause::Growth(_, Accumulation::Tensors) if !found.device().is_host() => {
             EditKind::MoveToHost
@@ -44,7 +56,8 @@ pub fn kind_for(found: &whyoom_rules::Finding) -> Option<EditKind> {
         Cause::Growth(_, Accumulation::Garbage) => EditKind::Delete,
         Cause::GradInEval(_) => EditKind::NoGrad,
         Cause::CarryOver(Leftover::RetainedGraph(_), _) => EditKind::NoRetainedGraph,
-        Cause::CarryOver(Leftover::Traceback | Leftover::Gradients, _) => return None,
+        Cause::CarryOver(Leftover::Traceback, _) => EditKind::ClearFrames,
+        Cause::CarryOver(Leftover::Gradients, _) => return None,
         Cause::CarryOver(..) => EditKind::Delete,
         Cause::FrozenModelGrad(_) => EditKind::Freeze,
         Cause::EagerAttention(attention) if attention.source == AttentionSource::Weights => {

@@ -13,6 +13,7 @@ from zlib import crc32
 from whyoom._source.edits import kinds
 from whyoom._source.edits.files import Files, SourceError
 from whyoom._source.edits.request import ProposalRequest, ProposedEdit, Replacements
+from whyoom._source.edits.site import Edit
 from whyoom._source.edits.source import Replacement, Source
 
 
@@ -44,7 +45,7 @@ def _propose(request: ProposalRequest) -> dict[str, object]:
     return {"script": script and str(script), "edits": [it and _describe(it) for it in found]}
 
 
-def _describe(edit: kinds.Edit) -> ProposedEdit:
+def _describe(edit: Edit) -> ProposedEdit:
     source = edit.source
     old, new = (text.splitlines() for text in (source.text, source.edited(edit.replacements)))
     changes = [

@@ -17,6 +17,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Binding = ast.Name | ast.arg
 """Where a variable gets a value."""
 COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+_GRAD_MODES = {"no_grad", "inference_mode", "enable_grad", "set_grad_enabled"}
 _MOST_EFFORT = 50_000
 """A proof is given up after this many steps, which take about a second."""
 
@@ -78,6 +79,10 @@ class Project:
         """The function or the module that a node is in."""
         return next(it for it in self.ancestors(node) if isinstance(it, Function | ast.Module))
 
+    def function_of(self, node: ast.AST) -> Function:
+        """The function that a parameter or a `return` belongs to."""
+        return next(it for it in self.ancestors(node) if isinstance(it, Function))
+
     def _module(self, node: ast.AST) -> ast.AST:
         return self.module(self.parents[node]) if node in self.parents else node
 
@@ -126,6 +131,28 @@ class Project:
                 return "builtins"
         package = (self.imported(node) or "").partition(".")[0]
         return package if package and package not in self._own_packages else None
+
+    def imported_libraries(self) -> set[str]:
+        """The packages that the program imports, less its own."""
+        imports = (it for it in self.parents if isinstance(it, ast.Import | ast.ImportFrom))
+        packages = {full.partition(".")[0] for it in imports for _, full in _imported(it)}
+        return packages - self._own_packages
+
+    def is_without_grad(self, node: ast.AST) -> bool:
+        """Whether the node is under `with torch.no_grad():`, or in a function with that
+        decorator."""
+        for outer in self.ancestors(node):
+            modes = [it.context_expr for it in getattr(outer, "items", ())]
+            names = {
+                name_of(getattr(it, "func", it))
+                for it in modes + getattr(outer, "decorator_list", [])
+            }
+            if names & _GRAD_MODES or isinstance(outer, Function):
+                switches = [
+                    it for it in modes if getattr(it, "args", None) or getattr(it, "keywords", None)
+                ]
+                return bool(names & {"no_grad", "inference_mode"}) and not switches
+        return False
 
     def defined(self, callee: ast.expr) -> list[Function]:
         """The program's functions that this name may be."""
@@ -261,6 +288,12 @@ class Project:
             index = [*call.args].index(argument)
             return positional[index : index + 1] or rest
         return named + rest
+
+
+def defaults(function: Function) -> dict[ast.arg, ast.expr | None]:
+    spec = function.args
+    positional = zip([*spec.posonlyargs, *spec.args][::-1], spec.defaults[::-1], strict=False)
+    return dict([*positional, *zip(spec.kwonlyargs, spec.kw_defaults, strict=True)])
 
 
 def _spelling(node: Binding) -> str:

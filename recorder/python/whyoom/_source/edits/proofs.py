@@ -6,52 +6,34 @@ from the source.
 """
 
 import ast
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from whyoom._source.edits.project import Function
-from whyoom._source.edits.reach import reachable
-from whyoom._source.edits.uses import (
+from whyoom._source.edits import containers, libraries
+from whyoom._source.edits.libraries import (
     ABOUT_GRAPH,
     BACKWARD,
     COMPUTING_LIBRARIES,
+    COMPUTING_METHODS,
+)
+from whyoom._source.edits.project import Function
+from whyoom._source.edits.reach import reachable
+from whyoom._source.edits.tensors import VIEWS
+from whyoom._source.edits.uses import (
     GRADIENT,
-    TENSOR_METHODS,
+    KNOWN_OBJECTS,
     WRITE,
     Concern,
     Follower,
     Unproven,
+    is_in_place,
 )
 from whyoom._source.edits.values import Values
 from whyoom._source.flow import is_adding, name_of
 
-_COMPUTING_METHODS = TENSOR_METHODS | {
-    *("cuda", "cpu", "float", "half", "long", "item", "tolist", "numpy", "detach", "clone"),
-    *("size", "sum", "mean", "max", "min", "abs", "argmax", "topk", "squeeze", "unsqueeze"),
-    *("flatten", "t", "permute", "transpose", "contiguous", "softmax", "sigmoid", "numel"),
-    *("square", "sqrt", "exp", "items", "keys", "values", "get", "pop", "any", "all", "clear"),
-    *("copy", "format", "join", "eval", "info"),
-}
-"""Methods that train nothing, whatever they are called on."""
-_USES_OF_A_MODEL = {
-    *("eval", "train", "to", "cuda", "half", "float", "load_state_dict"),
-    *("state_dict", "config"),
-}
-"""Attributes and methods of a model that give no optimizer its weights."""
-_VIEWS = {
-    *("view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute"),
-    *("t", "detach"),
-}
-"""The common methods that return a view. With any other method, nothing is proven."""
-_SETTINGS = {"parse_args", "device", "int", "float", "str", "len"}
-"""Calls whose result holds no weights."""
-
-
-def _chain(value: ast.expr) -> Iterator[ast.expr]:
-    """Each call in a chain of method calls, the last first: `f(x).eval()`, and then `f(x)`."""
-    yield value
-    if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute):
-        yield from _chain(value.func.value)
+_COMPUTING = ast.Call | ast.BinOp | ast.UnaryOp | ast.Subscript
+"""The expressions that may make a node of a graph."""
+_OUTPUT_FIELDS = {"logits", "last_hidden_state", "hidden_states", "pooler_output", "sample", "data"}
+"""Attributes of a model's result that are, or hold, the tensors that it has just made."""
 
 
 @dataclass
@@ -59,51 +41,53 @@ class Proofs:
     values: Values
     backward_sites: int
     """How many lines were seen to call backward."""
-    edited: ast.stmt
 
     def _follower(self, concern: Concern) -> Follower:
-        library_trains = self.backward_sites > 0 and not self._backward_calls()
-        return Follower(self.values, concern, library_trains, self.edited)
+        project = self.values.project
+        has_trainer = any(
+            "Trainer" in (name or "") and not project.classes.get(name or "")
+            for name, calls in project.calls.items()
+            if calls
+        )
+        library_trains = has_trainer or (self.backward_sites > 0 and not self.backward_calls())
+        return Follower(self.values, concern, library_trains)
 
-    def _backward_calls(self) -> list[ast.Call]:
+    def backward_calls(self) -> list[ast.Call]:
         return [call for name in BACKWARD for call in self.values.project.calls[name]]
 
-    def detach(self, tensor: ast.expr) -> None:
-        """No backward call may need the stored tensor's graph, and it must always be a tensor."""
-        self._follower(GRADIENT).value(tensor)
-        if isinstance(self.edited, ast.AugAssign) and isinstance(
-            self.edited.target, ast.Name | ast.Attribute
-        ):
-            # `+=` changes a tensor in place, which may have other names.
-            self._follower(GRADIENT).container(self.edited.target)
-        self._is_always_tensor(tensor)
+    def _never_uses_gradients(self) -> bool:
+        return not (self.backward_sites or libraries.may_use_gradients(self.values.project))
 
-    def _is_always_tensor(self, value: ast.expr) -> None:
-        if not self.values.is_tensor(value):
-            raise Unproven("the value may not always be a tensor", value)
+    def detach(self, tensor: ast.expr) -> None:
+        """No backward call may need the stored tensor's graph."""
+        if self._never_uses_gradients():
+            return
+        follower = self._follower(GRADIENT)
+        follower.value(tensor)
+        match self.values.project.statement(tensor):
+            case ast.AugAssign(target=ast.Name() | ast.Attribute() as target):
+                follower.container(target)  # `+=` changes it in place, and it may have other names.
 
     def clone(self, view: ast.expr) -> None:
         """A copy differs from a view only if one of them is written to. So the view must be of a
         newly made tensor, and neither may be written to under any name."""
-        follower, project = self._follower(WRITE), self.values.project
-        follower.value(view)
+        values, follower = self.values, self._follower(WRITE)
         pending: list[ast.AST] = [view]
+        seen = set[ast.AST]()
         while pending:
-            match node := pending.pop():
-                case ast.Subscript(value=base):
-                    pending.append(base)
-                case ast.Call(func=ast.Attribute(value=base, attr=method)) if method in _VIEWS:
-                    pending.append(base)
-                case ast.Name() if (
-                    len(bindings := project.reaching(node)) == 1
-                    and isinstance(assignment := project.parents[bindings[0]], ast.Assign)
-                    and assignment.lineno < node.lineno
-                ):
-                    follower.value(assignment.value)
-                    pending.append(assignment.value)
-                case _ if not self._is_new_tensor(node):
-                    raise Unproven(WRITE.reason, node)
-        self._is_always_tensor(view)
+            for node in (it for it in values.origins(pending.pop()) if it not in seen):
+                seen.add(node)
+                match node:
+                    case ast.Subscript(value=base):
+                        pending.append(base)
+                    case ast.Attribute(value=base, attr=field) if field in _OUTPUT_FIELDS:
+                        pending.append(base)
+                    case ast.Call(func=ast.Attribute(value=base, attr=method)) if method in VIEWS:
+                        pending.append(base)
+                    case _ if self._is_new_tensor(node):
+                        follower.value(node)
+                    case _:
+                        raise Unproven(WRITE.reason, node)
 
     def _is_new_tensor(self, node: ast.AST) -> bool:
         if not isinstance(node, ast.Call):
@@ -112,43 +96,80 @@ class Proofs:
             results = [
                 it for callee in self.values.callees(node) for it in self.values.results(callee)
             ]
-            return all(isinstance(it, ast.Call | ast.BinOp) for it in results)
+            return all(map(self._is_computed, results))
         name = name_of(node.func) or ""
         return self.values.project.library(node.func) == "torch" and name.startswith(
             ("rand", "zeros", "ones", "cat", "stack")
         )
 
-    def no_grad(self) -> None:
-        """No code that the statement runs may need gradients, and nor may any value that it
-        makes."""
+    def _is_computed(self, result: ast.AST) -> bool:
+        """Whether a module returns what it has just computed, and no view of a buffer of its own."""
+        project = self.values.project
+        project.spend()
+        match result:
+            case ast.Call(func=ast.Attribute(value=base, attr=method)) if (
+                method in VIEWS or is_in_place(method)
+            ):
+                return self._is_computed(base)
+            case ast.Name() if project.is_local(result):
+                made = (project.parents[it] for it in project.reaching(result))
+                return all(
+                    isinstance(it, ast.Assign) and self._is_computed(it.value) for it in made
+                )
+        return isinstance(result, ast.Call | ast.BinOp)
+
+    def no_grad(self, statements: list[ast.stmt]) -> None:
+        """No code that the statements run may need gradients, and nor may any value that they
+        make."""
         values, follower = self.values, self._follower(GRADIENT)
-        self._is_alone_under_any_autocast()
-        for call in (
-            it
-            for name in ("Transformer", "TransformerEncoder")
-            for it in values.project.calls[name]
-        ):
-            if values.project.library(call.func) == "torch":
-                raise Unproven("without gradients, this module may give zeros for padding", call)
-        nodes = reachable(values, [self.edited])
+        self.has_no_fast_path()
+        if self._never_uses_gradients():
+            return
+        self._is_alone_under_any_autocast(statements)
+        inside = [it for statement in statements for it in ast.walk(statement)]
+        has_loop = any(isinstance(it, ast.For) for it in inside)
+        nodes = reachable(values, [*statements, *(self._iterators() if has_loop else ())])
         for node in nodes:
             if self._may_need_gradients(node):
                 raise Unproven("code under it may need gradients", node)
-        for node in ast.walk(self.edited):
-            if isinstance(node, ast.Call | ast.BinOp) and not values.has_no_tensor(node):
+        for node in inside:
+            match node:
+                case ast.Name(ctx=ast.Store()) if not values.has_no_tensor(node):
+                    follower.target(node)  # Unpacking a tensor makes nodes too, and so does `.T`.
+                case ast.AugAssign(target=changed):
+                    follower.container(changed)
+                case ast.Call(func=ast.Attribute(value=changed, attr=name)) if is_in_place(name):
+                    follower.container(changed)
+            is_read = not isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+            if isinstance(node, _COMPUTING) and is_read and not values.has_no_tensor(node):
                 follower.value(node)
-        if isinstance(self.edited, ast.AugAssign):
-            follower.container(self.edited.target)
         self._follow_what_is_kept(nodes, follower)
 
-    def _is_alone_under_any_autocast(self) -> None:
-        """If the statement runs under autocast, it must be all that does.
+    def _iterators(self) -> list[Function]:
+        """The program's functions that a `for` loop may run without a call in the source."""
+        project = self.values.project
+        return [
+            it
+            for name, functions in list(project.functions.items())
+            for it in functions
+            if name in ("__iter__", "__next__", "__getitem__")
+            or any(isinstance(one, ast.Yield | ast.YieldFrom) for one in self.values.results(it))
+        ]
+
+    def has_no_fast_path(self) -> None:
+        project = self.values.project
+        for call in (*project.calls["Transformer"], *project.calls["TransformerEncoder"]):
+            if project.library(call.func) == "torch":
+                raise Unproven("without gradients, this module may give zeros for padding", call)
+
+    def _is_alone_under_any_autocast(self, statements: list[ast.stmt]) -> None:
+        """If the statements run under autocast, they must be all that does.
 
         Autocast caches the weights that it converts. Under `no_grad`, it would cache them without a
         graph, and later code in the same block would train nothing.
         """
         values, project = self.values, self.values.project
-        pending: list[ast.AST] = [self.edited]
+        pending: list[ast.AST] = [statements[0]]
         seen = set(pending)
         while pending:
             for outer in project.ancestors(pending.pop()):
@@ -157,9 +178,10 @@ class Proofs:
                     for item in getattr(outer, "items", ())
                     for it in values.origins(item.context_expr)
                 )
-                if any("autocast" in ast.dump(it) for it in modes) and getattr(
-                    outer, "body", None
-                ) != [self.edited]:
+                if (
+                    any("autocast" in ast.dump(it) for it in modes)
+                    and getattr(outer, "body", None) != statements
+                ):
                     raise Unproven("autocast would keep weights that have no gradients", outer)
                 if isinstance(outer, Function):
                     pending += set(values.callers(outer)) - seen
@@ -192,12 +214,12 @@ class Proofs:
         )
         is_in_forward = getattr(project.scope(node), "name", "") == "forward"
         return not (
-            name in _COMPUTING_METHODS
+            name in COMPUTING_METHODS
             or is_adding(name)
             or is_model
             or is_in_forward
             or values.is_tensor(receiver)
-            or values.is_made_by_torch(receiver)
+            or values.is_made_by(receiver, KNOWN_OBJECTS)
         )
 
     def _follow_what_is_kept(self, nodes: list[ast.AST], follower: Follower) -> None:
@@ -205,8 +227,7 @@ class Proofs:
         values, project = self.values, self.values.project
 
         def is_private(container: ast.expr) -> bool:
-            while isinstance(container, ast.Subscript):
-                container = container.value
+            container = containers.split(container)[0]
             if not (isinstance(container, ast.Name) and project.is_local(container)):
                 return False
             # A local may be another name for something that lasts.
@@ -232,7 +253,7 @@ class Proofs:
                     for target in stored:
                         is_outer = isinstance(target, ast.Name) and not project.is_local(target)
                         if isinstance(target, ast.Attribute) or (
-                            is_outer and project.scope(target) is not project.scope(self.edited)
+                            is_outer and isinstance(project.scope(target), Function)
                         ):
                             follower.target(target)  # type: ignore[arg-type]
                         elif isinstance(target, ast.Subscript) and not is_private(target.value):
@@ -252,7 +273,7 @@ class Proofs:
         `graph_lines` has, for each place that made a node of a recorded graph, the lines of the
         edited file that were running."""
         values, project = self.values, self.values.project
-        others = [it for it in self._backward_calls() if it is not call]
+        others = [it for it in self.backward_calls() if it is not call]
         if others or self.backward_sites > 1:
             raise Unproven(
                 "another backward call may need the graph", others[0] if others else None
@@ -306,91 +327,14 @@ class Proofs:
 
     def delete(self, value: ast.expr) -> None:
         """Freeing an object must do nothing else."""
+        if not self.values.is_tensor(value):
+            self.has_no_finalizers()
+
+    def has_no_finalizers(self) -> None:
         project = self.values.project
-        finalizers = [
+        for it in (
             *project.functions["__del__"],
             *project.calls["finalize"],
             *project.calls["ref"],
-        ]
-        if finalizers and not self.values.is_tensor(value):
-            raise Unproven("freeing it may run code", finalizers[0])
-
-    def _has_own_weights(self, assignment: ast.Assign) -> None:
-        """The model must share no weights. `nn.Sequential(other[0], …)` would freeze `other`
-        too."""
-        values, project = self.values, self.values.project
-        if any(
-            project.imported(getattr(it, "func", it)) == "copy.deepcopy"
-            for it in _chain(assignment.value)
         ):
-            return
-        for node in reachable(values, [assignment]):
-            if (
-                isinstance(node, ast.Name)
-                and isinstance(node.ctx, ast.Load)
-                and (project.is_global(node) or project.is_inside(node, [assignment]))
-            ):
-                made = (it for it in values.origins(node) if isinstance(it, ast.Call | ast.arg))
-                if not all(name_of(getattr(it, "func", it)) in _SETTINGS for it in made):
-                    raise Unproven("it may share weights with a model that is trained", node)
-
-    def _nothing_needs_a_graph_from_it(self) -> None:
-        """A frozen model's results no longer require grad, so nothing may depend on that. Reentrant
-        checkpointing, for one, would then train nothing."""
-        project = self.values.project
-        asking = [
-            it
-            for name in ABOUT_GRAPH - {"backward", "requires_grad_"}
-            for it in project.attributes[name]
-        ]
-        checkpoints = [
-            it
-            for name, calls in project.calls.items()
-            if "checkpoint" in (name or "")
-            for it in calls
-            if not project.defined(it.func)
-        ]
-        if found := [*asking, *checkpoints, *self._backward_calls()[1:]]:
-            raise Unproven("other code may need its results to have gradients", found[0])
-
-    def freeze(self, assignment: ast.Assign, model: ast.Name | ast.Attribute) -> None:
-        """The program may do no more than call the model, since any other use could lead its
-        weights to an optimizer."""
-        project, reason = self.values.project, "its weights may be trained later"
-        owner = next((it for it in project.ancestors(model) if isinstance(it, ast.ClassDef)), None)
-        # The `parameters()` of a module include those of its attributes.
-        is_submodule = isinstance(model, ast.Attribute) and (owner is None or bool(owner.bases))
-        if is_submodule or not isinstance(assignment.value, ast.Call):
-            raise Unproven(reason, model)
-        self._has_own_weights(assignment)
-        self._nothing_needs_a_graph_from_it()
-        pending: list[ast.expr] = (
-            [*project.reads(model)]
-            if isinstance(model, ast.Name)
-            else [it for it in project.attributes[model.attr] if isinstance(it.ctx, ast.Load)]
-        )
-        seen = set[ast.expr]()
-        while pending:
-            if (use := pending.pop()) in seen or project.is_called(use):
-                continue
-            seen.add(use)
-            parent = project.parents[use]
-            argument = parent if isinstance(parent, ast.keyword) else use
-            call = project.parents[argument]
-            if isinstance(parent, ast.Attribute) and parent.attr in _USES_OF_A_MODEL:
-                # `model.to(device)` returns the model, which would have to be followed too.
-                if (
-                    project.is_called(parent)
-                    and not isinstance(project.parents[project.parents[parent]], ast.Expr)
-                    and parent.attr != "state_dict"
-                ):
-                    raise Unproven(reason, use)
-            elif isinstance(call, ast.Call) and (functions := project.defined(call.func)):
-                parameters = (
-                    it
-                    for function in functions
-                    for it in project.parameters(function, call, argument)
-                )
-                pending += [it for parameter in parameters for it in project.reads(parameter)]
-            else:
-                raise Unproven(reason, use)
+            raise Unproven("freeing it may run code", it)

@@ -1,9 +1,9 @@
 """The program's code that a statement may run."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from whyoom._source.edits.project import Function
+from whyoom._source.edits.project import Function, defaults
 from whyoom._source.edits.values import Values
 from whyoom._source.flow import name_of
 
@@ -11,11 +11,11 @@ Constants = dict[str, object]
 """The parameters of a function that are known to have a literal value."""
 
 
-def reachable(values: Values, statements: list[ast.stmt]) -> list[ast.AST]:
+def reachable(values: Values, roots: Sequence[ast.AST]) -> list[ast.AST]:
     """Every node that may run. Literal arguments are taken into account, so `run_epoch(False)` does
     not reach the code under `if train:`."""
     project, nodes = values.project, list[ast.AST]()
-    pending: list[tuple[ast.AST, Constants]] = [(it, {}) for it in statements]
+    pending: list[tuple[ast.AST, Constants]] = [(it, {}) for it in roots]
     pending += [(hook, {}) for hook in _hooks(values)]
     seen = set[tuple[ast.AST, str]]()
     while pending:
@@ -42,12 +42,7 @@ def _hooks(values: Values) -> Iterator[ast.AST]:
 
 def _constants(values: Values, function: Function, call: ast.Call) -> Constants:
     """The parameters that get a literal in this call, and that the function does not change."""
-    project, spec = values.project, function.args
-    positional = [*spec.posonlyargs, *spec.args]
-    given: dict[ast.arg, ast.expr | None] = dict(
-        zip(positional[::-1], spec.defaults[::-1], strict=False)
-    )
-    given |= dict(zip(spec.kwonlyargs, spec.kw_defaults, strict=True))
+    project, given = values.project, defaults(function)
     arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     for argument in arguments:
         value = argument.value if isinstance(argument, ast.keyword) else argument

@@ -59,6 +59,16 @@ class Source:
         tokens = tokenize.generate_tokens(iter(self.lines).__next__)
         return next((token.string for token in tokens if token.type == tokenize.INDENT), "    ")
 
+    def imported_as(self, module: str) -> str | None:
+        """The name that the top of this file gives a module, if it imports it."""
+        for node in (it for it in self.tree.body if isinstance(it, ast.Import)):
+            for alias in node.names:
+                if alias.name == module or (
+                    alias.name.split(".")[0] == module and not alias.asname
+                ):
+                    return alias.asname or module
+        return None
+
     def line_after(self, statement: ast.stmt, code: str) -> list[Replacement]:
         """Inserts a line of `code` after the statement, at the same indentation."""
         if (indent := self.indent(statement)) is None:

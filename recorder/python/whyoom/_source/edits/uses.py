@@ -7,40 +7,28 @@ known to be harmless. The first that is not raises `Unproven`.
 import ast
 from dataclasses import dataclass
 
+from whyoom._source.edits import containers
+from whyoom._source.edits.libraries import (
+    ABOUT_GRAPH,
+    BACKWARD,
+    COMPUTING_LIBRARIES,
+    MAKING_MODULES,
+    READERS,
+    REDUCTIONS,
+    TENSOR_METHODS,
+    is_loss_class,
+)
 from whyoom._source.edits.project import COMPREHENSIONS, Binding, Function
 from whyoom._source.edits.values import Values
 from whyoom._source.flow import is_adding, name_of
 
-BACKWARD = {"backward", "manual_backward", "grad"}
-_READERS = {
-    *("print", "float", "int", "bool", "len", "str", "repr", "format", "isinstance", "type"),
-    *("info", "debug", "warning", "write", "log", "log_dict", "set_postfix", "set_description"),
-    *("add_scalar", "add_scalars", "add_image", "add_histogram"),
-}
-"""Functions and methods that only read a number or write a log."""
-COMPUTING_LIBRARIES = {
-    *("builtins", "torch", "torchvision", "torchmetrics", "einops", "numpy", "math", "random"),
-    *("statistics", "itertools", "collections", "sklearn", "scipy", "matplotlib", "json", "wandb"),
-    *("time", "contextlib", "tqdm", "logging", "os"),
-}
-"""Their functions compute a result, and keep no argument."""
-TENSOR_METHODS = {
-    *("eq", "ne", "gt", "lt", "add", "sub", "mul", "div", "pow", "mm", "matmul", "dot", "gather"),
-    *("view", "reshape", "view_as", "expand_as", "type_as", "masked_fill", "index_select", "to"),
-}
-"""The methods of a tensor that commonly take another tensor as an argument."""
 _ONLY_READ = {
-    "zip",
-    "enumerate",
-    "list",
-    "tuple",
-    "sorted",
-    "save",
-    "matmul",
-    "normalize",
-    "cosine_similarity",
+    *("zip", "enumerate", "list", "tuple", "sorted", "dict", "min", "max", "save", "matmul"),
+    *("normalize", "cosine_similarity", "topk", "cdist", "einsum", "cross_entropy", "mse_loss"),
 }
 """Functions that are known to write to no argument. An optimizer does, and `np.clip` may."""
+KNOWN_OBJECTS = MAKING_MODULES | {"tqdm"}
+"""The libraries whose objects have no method that calls backward."""
 _DESCRIBE = {"item", "tolist", "shape", "size", "dim", "ndim", "numel", "dtype", "device"}
 _DEEPEST_CALL = 4
 """Deeper than this, a call's result is taken to contain the value, without a look at its
@@ -71,12 +59,23 @@ GRADIENT = Concern(
 )
 WRITE = Concern(
     "the view or its tensor may be changed later",
-    _DESCRIBE | {"clone", "cat", "stack", "sum", "mean", "norm", "argmax", "argmin"},
+    _DESCRIBE
+    | REDUCTIONS
+    | {
+        "clone",
+        "cat",
+        "stack",
+        "argmax",
+        "argmin",
+        "softmax",
+        "log_softmax",
+        "sigmoid",
+        "topk",
+        "vstack",
+        "concatenate",
+    },
     is_about_writes=True,
 )
-ABOUT_GRAPH = BACKWARD | {
-    *("grad_fn", "requires_grad", "requires_grad_", "is_leaf", "register_hook", "retain_grad"),
-}
 
 Calls = tuple[ast.Call | None, ...]
 """The calls through which a value has entered the function that it is in, the outermost first. A
@@ -86,12 +85,10 @@ return leads back to the last of them, or nowhere if that is None."""
 class Follower:
     """Checks that the `concern` cannot happen to the values that it is given."""
 
-    def __init__(
-        self, values: Values, concern: Concern, library_trains: bool, edited: ast.stmt
-    ) -> None:
+    def __init__(self, values: Values, concern: Concern, library_trains: bool) -> None:
         """`library_trains` says that a framework calls backward, so the source does not show it."""
         self._values, self._project, self._concern = values, values.project, concern
-        self._library_trains, self._edited = library_trains, edited
+        self._library_trains = library_trains
         self._seen: set[tuple[ast.AST, Calls]] = set()
         self._pending: list[tuple[ast.AST, Calls]] = []
 
@@ -124,9 +121,8 @@ class Follower:
         raise Unproven(self._concern.reason, node)
 
     def _write(self, node: ast.AST) -> None:
-        """The value is changed in place here. That is allowed only in the edited statement
-        itself."""
-        if self._concern.is_about_writes and self._project.statement(node) is not self._edited:
+        """The value may be changed in place here."""
+        if self._concern.is_about_writes:
             self._fail(node)
 
     def _use(self, node: ast.AST, calls: Calls) -> None:
@@ -145,6 +141,10 @@ class Follower:
                 pass
             case ast.BinOp(op=ast.Mod(), left=ast.Constant()) | ast.Slice():
                 pass
+            case ast.Subscript(ctx=ast.Store() | ast.Del()) if containers.is_list_or_dict(
+                self._values, node
+            ) and not isinstance(self._project.parents[parent], ast.AugAssign):
+                pass  # An item is replaced, and none is changed.
             case (
                 ast.Attribute(ctx=ast.Store() | ast.Del())
                 | ast.Subscript(ctx=ast.Store() | ast.Del())
@@ -156,6 +156,10 @@ class Follower:
                 self._pass(parent, node, calls)
             case ast.BinOp() if self._is_without_grad(parent):
                 pass
+            case ast.BinOp(op=ast.Sub() | ast.Div() | ast.MatMult() | ast.Pow()) if (
+                self._concern.is_about_writes
+            ):
+                pass  # The result is a new tensor. With `+` or `*`, it may be a list of the old ones.
             case ast.AugAssign(target=target):
                 if target is node:
                     self._write(parent)
@@ -182,7 +186,7 @@ class Follower:
     def _use_attribute(self, node: ast.Attribute, name: str, calls: Calls) -> None:
         if name in ABOUT_GRAPH and not self._concern.is_about_writes:
             self._fail(node)
-        if _is_in_place(name):
+        if is_in_place(name):
             self._write(node)
         if name not in self._concern.ended_by:
             self._add(node, calls)
@@ -195,10 +199,10 @@ class Follower:
         if (
             name in BACKWARD
             or name in ("setattr", "exec", "eval")
-            or ".autograd." in (project.imported(call.func) or "")
+            or {"autograd", "optim"} & set((project.imported(call.func) or "").split("."))
         ):
             self._fail(call)
-        if _is_in_place(name) or {it.arg for it in call.keywords} & {"out", "inplace"}:
+        if is_in_place(name) or {it.arg for it in call.keywords} & {"out", "inplace"}:
             self._write(call)
         # A module's result is followed in any case, so its returns need not be.
         is_result_followed = values.is_object_call(call) or len(calls) >= _DEEPEST_CALL
@@ -209,13 +213,18 @@ class Follower:
                 self._bind(parameter, (None,) if is_result_followed else (*calls, call))
         if is_result_followed:
             self._add(call, calls)
+        self._pass_to_callbacks(call)
         if values.is_object_call(call):
-            self._write(call)  # It may be `ReLU(inplace=True)`.
-        elif receiver is not None and (is_adding(name) or _is_in_place(name)):
+            if not all(is_loss_class(project, it) for it in values.objects(call.func)):
+                self._write(call)  # It may be `ReLU(inplace=True)`.
+        elif values.is_own_method(call):
+            pass
+        elif receiver is not None and (is_adding(name) or is_in_place(name)):
             self._store_in(receiver, calls)
             self._add(call, calls)
-        elif project.defined(call.func) or (name in _READERS and library != "torch"):
-            pass
+        elif project.defined(call.func) or (name in READERS and library != "torch"):
+            if receiver is not None and name in TENSOR_METHODS:
+                self._add(call, calls)
         elif library in COMPUTING_LIBRARIES:
             if name not in WRITE.ended_by | _ONLY_READ:
                 self._write(call)
@@ -223,34 +232,28 @@ class Follower:
                 library == "torch" and self._is_without_grad(call)
             ):
                 self._add(call, calls)
-        elif (
-            project.defined_classes(call.func)
-            or name in TENSOR_METHODS
-            or (receiver and values.is_made_by_torch(receiver))
-        ):
+        elif project.defined_classes(call.func) or name in TENSOR_METHODS:
+            self._add(call, calls)
+        elif receiver and values.is_made_by(receiver, KNOWN_OBJECTS):
+            self._write(call)
             self._add(call, calls)
         else:
             self._fail(call)
 
+    def _pass_to_callbacks(self, call: ast.Call) -> None:
+        """A library may give the value to a function among the other arguments, as `map` does."""
+        project = self._project
+        if project.defined(call.func):
+            return
+        for other in (*call.args, *(it.value for it in call.keywords)):
+            if name_of(other) in BACKWARD:
+                self._fail(other)
+            for function in [other] if isinstance(other, ast.Lambda) else project.defined(other):
+                for parameter in project.parameters(function, call, None):
+                    self._bind(parameter, (None,))
+
     def _is_without_grad(self, node: ast.AST) -> bool:
-        """Whether the node is under `with torch.no_grad():`, or in a function with that
-        decorator."""
-        if self._concern.is_about_writes:
-            return False
-        for outer in self._project.ancestors(node):
-            modes = [it.context_expr for it in getattr(outer, "items", ())]
-            names = {
-                name_of(getattr(it, "func", it))
-                for it in modes + getattr(outer, "decorator_list", [])
-            }
-            if names & {
-                *("no_grad", "inference_mode", "enable_grad", "set_grad_enabled"),
-            } or isinstance(outer, Function):
-                switches = [
-                    it for it in modes if getattr(it, "args", None) or getattr(it, "keywords", None)
-                ]
-                return bool(names & {"no_grad", "inference_mode"}) and not switches
-        return False
+        return not self._concern.is_about_writes and self._project.is_without_grad(node)
 
     def _leave(self, function: ast.AST, node: ast.AST, calls: Calls) -> None:
         """The value is returned or yielded from `function`."""
@@ -259,6 +262,10 @@ class Follower:
                 self._add(calls[-1], calls[:-1])
             return
         assert isinstance(function, Function)
+        if isinstance(function, ast.FunctionDef) and "property" in map(
+            name_of, function.decorator_list
+        ):
+            return self._follow_attribute(function.name)
         is_models = getattr(function, "name", "") == "forward" and not self._library_trains
         if self._values.is_called_unseen(function) and not is_models:
             self._fail(node)
@@ -314,22 +321,17 @@ class Follower:
                 self._add(call, ())
 
     def _store_in(self, container: ast.expr, calls: Calls) -> None:
-        project = self._project
-        match container:
-            case (
-                ast.Subscript(value=outer)
-                | ast.Call(func=ast.Attribute(value=outer, attr="setdefault"))
-            ):
-                self._store_in(outer, calls)
-            case ast.Attribute(attr=name) if self._values.is_unshared(container):
-                self._follow_attribute(name)
-            case ast.Name() if self._values.is_unshared(container):
-                reads = [
-                    it for binding in project.reaching(container) for it in project.reads(binding)
-                ]
-                self._follow_variable(container, reads, calls)
-            case _:
-                self._fail(container)
+        """The value is added to `container`, so it is wherever that is, under any name."""
+        project, root = self._project, containers.split(container)[0]
+        if (made := containers.creations(self._values, container)) is None:
+            return self._fail(container)
+        for creation in made:
+            self._add(creation, ())
+        if isinstance(root, ast.Attribute):
+            self._follow_attribute(root.attr)
+        elif isinstance(root, ast.Name):
+            reads = [it for binding in project.reaching(root) for it in project.reads(binding)]
+            self._follow_variable(root, reads, calls)
 
 
 _CARRIERS = (
@@ -350,5 +352,5 @@ _CARRIERS = (
 """Expressions whose value may contain, or be computed from, the value of one of their parts."""
 
 
-def _is_in_place(name: str) -> bool:
+def is_in_place(name: str) -> bool:
     return name.endswith("_") and not name.endswith("__")

@@ -4,7 +4,8 @@ import ast
 import functools
 from collections.abc import Callable, Iterator
 
-from whyoom._source.edits.project import COMPREHENSIONS, Binding, Function, Project
+from whyoom._source.edits.libraries import MAKING_MODULES, ONLY_OF_TENSORS
+from whyoom._source.edits.project import Function, Project, defaults
 from whyoom._source.flow import name_of
 
 _NUMBER_METHODS = {"item", "tolist", "numpy", "size", "dim", "numel", "len", "str"}
@@ -14,12 +15,6 @@ tensors."""
 _DESCRIBE = {"shape", "ndim", "dtype", "device"}
 _MOVE = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "eval", "train"}
 """Methods that return the same model or tensor, perhaps on another device or in another type."""
-_MAKE_EMPTY = {"list", "dict", "set", "deque", "defaultdict", "OrderedDict", "Counter"}
-_MAKE_TENSORS = {
-    *("zeros", "ones", "empty", "full", "tensor", "zeros_like", "ones_like", "empty_like"),
-}
-
-_UNKNOWN = ast.Pass()
 
 Origin = ast.AST
 """Where a value comes from: an expression, or the binding or statement past which it cannot be
@@ -97,16 +92,18 @@ class Values:
         project, function = self.project, self.project.scope(parameter)
         if not isinstance(function, ast.FunctionDef) or self.is_called_unseen(function):
             return []
-        if parameter in (function.args.vararg, function.args.kwarg):
+        # A call passes nothing for `self`, and `*args` and `**kwargs` are containers of their own.
+        is_self = project.is_method(function) and parameter.arg in ("self", "cls")
+        if is_self or parameter in (function.args.vararg, function.args.kwarg):
             return []
         passed: list[ast.AST] = []
         for call in self.callers(function):
             given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
             fitting = [it for it in given if parameter in project.parameters(function, call, it)]
-            # If this call passes nothing, the parameter has its default, which is not followed.
-            passed += [it.value if isinstance(it, ast.keyword) else it for it in fitting] or [
-                ast.Constant(None)
-            ]
+            if any(isinstance(it, ast.keyword) and not it.arg for it in fitting):
+                return []
+            given_values = [it.value if isinstance(it, ast.keyword) else it for it in fitting]
+            passed += given_values or [defaults(function).get(parameter) or ast.Constant(None)]
         return passed
 
     def _results(self, function: Function) -> list[ast.AST]:
@@ -160,7 +157,7 @@ class Values:
         found = project.defined(call.func) + _methods(
             project.defined_classes(call.func), "__init__"
         )
-        for origin in self._objects(call.func) if self.is_object_call(call) else ():
+        for origin in self.objects(call.func) if self.is_object_call(call) else ():
             made = project.defined_classes(origin.func) if isinstance(origin, ast.Call) else []
             if isinstance(origin, ast.Lambda):
                 found.append(origin)
@@ -193,7 +190,7 @@ class Values:
         every = (it for functions in list(project.functions.values()) for it in functions)
         return project.functions["__call__"] + list(filter(project.is_passed_on, every))
 
-    def _objects(self, value: ast.AST, depth: int = 4) -> Iterator[Origin]:
+    def objects(self, value: ast.AST, depth: int = 4) -> Iterator[Origin]:
         """Like `origins`, but it also looks through moves: `Net().to(device).eval()` gives
         `Net()`."""
         for origin in self.origins(value):
@@ -201,17 +198,30 @@ class Values:
                 case ast.Call(func=ast.Attribute(value=moved, attr=method)) if (
                     method in _MOVE and depth
                 ):
-                    yield from self._objects(moved, depth - 1)
+                    yield from self.objects(moved, depth - 1)
                 case _:
                     yield origin
 
-    def is_made_by_torch(self, value: ast.expr) -> bool:
-        """Whether the value is always an object of torch's, such as a scheduler or a
-        `SummaryWriter`."""
-        made = list(self._objects(value))
+    def is_made_by(self, value: ast.expr, libraries: set[str]) -> bool:
+        """Whether the value is always an object from one of these libraries, such as a scheduler, a
+        tokenizer or a progress bar."""
+        made = list(self.objects(value))
         return bool(made) and all(
-            isinstance(it, ast.Call) and self.project.library(it.func) == "torch" for it in made
+            isinstance(it, ast.Call)
+            and self.project.library(it.func) in libraries
+            and "Trainer" not in (self.project.imported(it.func) or "")
+            for it in made
         )
+
+    def is_own_method(self, call: ast.Call) -> bool:
+        """Whether a call always runs a method that one of the program's classes defines."""
+        if not isinstance(callee := call.func, ast.Attribute):
+            return False
+        classes = (
+            self.project.defined_classes(it.func) if isinstance(it, ast.Call) else []
+            for it in self.objects(callee.value)
+        )
+        return all(_methods(it, callee.attr) for it in classes)
 
     def _all(self, holds_for: Callable[[Origin], bool], value: ast.AST) -> bool:
         """Whether something holds for every origin of a value.
@@ -241,11 +251,11 @@ class Values:
     def is_tensor(self, value: ast.AST) -> bool:
         """Whether a value is always a tensor. A module is taken to return tensors, unless its
         source may return something else."""
-        return (isinstance(value, ast.Name) and self._is_loss(value)) or self._all(
+        return (isinstance(value, ast.Name) and self.is_loss(value)) or self._all(
             self._is_tensor, value
         )
 
-    def _is_loss(self, name: ast.Name) -> bool:
+    def is_loss(self, name: ast.Name) -> bool:
         """Whether the name's value always goes on to a backward call, and so must be a tensor."""
         project = self.project
         statements = [it for it in project.ancestors(name) if isinstance(it, ast.stmt)]
@@ -298,11 +308,16 @@ class Values:
                 return library == "torch"
             case ast.Call() if self.is_object_call(origin):
                 results = (it for callee in self.callees(origin) for it in self.results(callee))
-                return all(map(self.is_tensor, results))
+                return self._may_be_module(origin.func) and all(map(self.is_tensor, results))
             case ast.Call(func=ast.Attribute(value=value, attr=method)):
                 makes_number = method in _NUMBER_METHODS or method == "get"
-                return not makes_number and self.is_tensor(value)
+                return method in ONLY_OF_TENSORS or (not makes_number and self.is_tensor(value))
         return False
+
+    def _may_be_module(self, callee: ast.expr) -> bool:
+        """False for an object of another kind of library, such as one of SciPy's interpolators."""
+        made = (it.func for it in self.objects(callee) if isinstance(it, ast.Call))
+        return all(self.project.library(it) in {None, "copy", *MAKING_MODULES} for it in made)
 
     def has_no_tensor(self, value: ast.AST) -> bool:
         """Whether a value is always a number, a string or the like."""
@@ -326,47 +341,14 @@ class Values:
                 return method in _NUMBER_METHODS
         return False
 
-    def is_unshared(self, holder: Binding | ast.Attribute) -> bool:
-        """Whether a variable or an attribute is only ever set to an object that has no other name."""
-        project = self.project
-        targets = (
-            project.stores(holder.attr)
-            if isinstance(holder, ast.Attribute)
-            else project.bindings(holder)
-        )
-        values = [self._assigned(it) if isinstance(it, ast.expr) else [] for it in targets]
-        return (
-            bool(values)
-            and all(map(bool, values))
-            and all(self._is_new(it) for some in values for it in some)
-        )
-
-    def _is_new(self, value: ast.AST) -> bool:
-        match value:
-            case ast.List(elts=parts) | ast.Tuple(elts=parts) | ast.Dict(values=parts):
-                return all(map(self._is_new, parts))
-            case ast.Call(func=ast.Attribute(value=moved, attr=method)) if method in _MOVE:
-                return self._is_new(moved)
-            case ast.Call(func=callee) if self.project.library(callee):
-                return name_of(callee) in _MAKE_EMPTY | _MAKE_TENSORS | _MAKE_NUMBERS | {
-                    "cat",
-                    "stack",
-                }
-            case ast.Call(func=callee):
-                return bool(self.project.defined_classes(callee)) or self.has_no_tensor(value)
-            case ast.DictComp(value=part) | ast.ListComp(elt=part):
-                return self._is_new(part)
-        return isinstance(
-            value, ast.Constant | ast.BinOp | ast.UnaryOp | ast.AugAssign | COMPREHENSIONS
-        )
-
 
 def _part(whole: Origin, index: int, length: int) -> Origin:
     """One part of an unpacked value. A module's first result is taken to be a tensor, as a single
-    result would be. A later one may be a tuple or None, so it is unknown."""
-    if isinstance(whole, ast.Tuple) and len(whole.elts) == length:
+    result would be. A later one may be a tuple or None, so it is only `*whole`."""
+    if isinstance(whole, ast.Tuple | ast.List) and len(whole.elts) == length:
         return whole.elts[index]
-    return whole if index == 0 else _UNKNOWN
+    is_result = index == 0 and isinstance(whole, ast.Call)
+    return whole if is_result else ast.Starred(whole, ast.Load())  # type: ignore[arg-type]
 
 
 def _methods(classes: list[ast.ClassDef], name: str) -> list[Function]:
