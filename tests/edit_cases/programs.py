@@ -134,3 +134,16 @@ PENALTY = """
         slope = mixed.grad
         return slope.view(-1).norm()
 """
+BANK = """
+    bank = torch.zeros(8, 4)  # here
+    for index, x in enumerate(data):  # trained
+        bank[index] = model(x)
+"""
+ROLLOUT = """
+    from dataclasses import dataclass, field
+    @dataclass
+    class Rollout:
+        scores: list = field(default_factory=list)
+    rollout = Rollout()
+    rollout.scores.append(model(x))  # here, trained
+"""

@@ -4,6 +4,7 @@ import textwrap
 
 from edit_cases.programs import (
     AVERAGED,
+    BANK,
     CAUGHT,
     EPOCH,
     FROZEN,
@@ -14,6 +15,7 @@ from edit_cases.programs import (
     RECORDS,
     RETAINING,
     RETURNED,
+    ROLLOUT,
     SUM,
     TWO_HOLDERS,
     TWO_MODELS,
@@ -89,6 +91,20 @@ SAFE = {
         "\n    import scipy\n    curve = scipy.interpolate.interp1d(a, b)"
         + RECORDS.replace("spread))", "curve(x).mean()))"),
         "(x, loss.detach(), curve(x).mean())",
+    ),
+    "a row of a tensor": ("Detach", "bank", BANK, "bank[index] = model(x).detach()"),
+    "a list in a dataclass": ("Detach", "rollout scores *", ROLLOUT, "model(x).detach()"),
+    "a view that becomes an array": (
+        "Clone",
+        "rows *",
+        VIEW.replace("out[0]", "out[0].numpy()"),
+        "out[0].clone().numpy()",
+    ),
+    "an owner that is made in a pair": (
+        "Freeze",
+        "pair teacher",
+        OWNED.replace("pair = Pair().cuda()", "pair, n = Pair(), 1"),
+        "requires_grad_(False)",
     ),
     "one branch": (
         "Detach",

@@ -4,6 +4,7 @@ import textwrap
 
 from edit_cases.programs import (
     AVERAGED,
+    BANK,
     CAUGHT,
     EPOCH,
     FROZEN,
@@ -15,6 +16,7 @@ from edit_cases.programs import (
     RECORDS,
     RETAINING,
     RETURNED,
+    ROLLOUT,
     SUM,
     VALIDATION,
     VIEW,
@@ -206,6 +208,17 @@ UNSAFE = {
         "rows *",
         VIEW
         + "    class Net:\n        def forward(self, x):\n            out = self.buffer.copy_(x)\n            return out",
+    ),
+    "a row that a backward call uses": ("Detach", "bank", BANK + "    bank.sum().backward()"),
+    "a list that a dataclass is given": (
+        "Detach",
+        "rollout scores *",
+        ROLLOUT.replace("Rollout()", "Rollout(kept)") + "    sum(kept).backward()",
+    ),
+    "an array that is written through": (
+        "Clone",
+        "rows *",
+        VIEW.replace("out[0]", "out[0].numpy()") + "    rows[0].fill(1)",
     ),
     "a property that a backward call uses": (
         "Detach",

@@ -8,10 +8,8 @@ from whyoom._source.edits.values import Values
 from whyoom._source.flow import is_adding, name_of
 
 _MAKE_CONTAINERS = {"list", "dict", "set", "deque", "defaultdict", "OrderedDict", "Counter"}
-_MAKE_NEW = _MAKE_CONTAINERS | {
-    *("cat", "stack"),
-    *("zeros", "ones", "empty", "full", "tensor", "zeros_like", "ones_like", "empty_like"),
-}
+MAKE_TENSORS = {"zeros", "ones", "empty", "full", "tensor", "zeros_like", "ones_like", "empty_like"}
+_MAKE_NEW = _MAKE_CONTAINERS | MAKE_TENSORS | {"cat", "stack"}
 
 
 def split(target: ast.expr) -> tuple[ast.expr, list[ast.expr]]:
@@ -45,6 +43,8 @@ def creations(values: Values, container: ast.expr) -> list[ast.AST] | None:
                     pending.append(whole)
                 case ast.Attribute() if stores := _bindings(values, origin):
                     pending += stores
+                case ast.Call() if _is_default_of_dataclass(values, origin):
+                    pass
                 case _ if not (_is_new(values, origin) or values.has_no_tensor(origin)):
                     return None
                 case _:
@@ -100,6 +100,21 @@ def _parts(made: ast.AST) -> list[ast.expr]:
         ):
             return [*arguments, *(it.value for it in keywords)]
     return []
+
+
+def _is_default_of_dataclass(values: Values, made: ast.Call) -> bool:
+    """Whether this is `field(default_factory=list)` or the like, and no caller passes another."""
+    project = values.project
+    owner = project.parents[project.statement(made)]
+    return (
+        project.imported(made.func) == "dataclasses.field"
+        and [name_of(it.value) for it in made.keywords] in (["list"], ["dict"])
+        and isinstance(owner, ast.ClassDef)
+        and not any(it.args or it.keywords for it in project.calls[owner.name])
+        and not any(
+            isinstance(project.parents[it], ast.ClassDef) for it in project.names[owner.name]
+        )
+    )
 
 
 def _is_new(values: Values, value: ast.AST) -> bool:

@@ -36,6 +36,18 @@ def prove(proofs: Proofs, model: ast.Name | ast.Attribute, value: ast.expr) -> N
     _Uses(proofs.values).check(model)
 
 
+def assigned(assignment: ast.Assign) -> list[tuple[ast.expr, ast.expr]]:
+    """Each target of an assignment, with the expression that its value comes from."""
+    match assignment:
+        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=parts)):
+            return list(zip(targets, parts, strict=True)) if len(targets) == len(parts) else []
+        case ast.Assign(targets=[ast.Tuple()]):
+            return []
+        case ast.Assign(targets=[target], value=value):
+            return [(target, value)]
+    return []
+
+
 def _chain(value: ast.expr) -> Iterator[ast.expr]:
     """Each call in a chain of method calls, the last first: `f(x).eval()`, and then `f(x)`."""
     yield value
@@ -157,6 +169,10 @@ class _Uses:
             case ast.Assign(targets=targets):
                 for target in targets:
                     self._bind(target, is_owner)
+            case ast.Tuple() if isinstance(whole := project.parents[parent], ast.Assign) and (
+                targets := [target for target, value in assigned(whole) if value is node]
+            ):
+                self._bind(targets[0], is_owner)
             case ast.Call():
                 self._pass(parent, node, is_owner)
             case ast.keyword() if isinstance(call := project.parents[parent], ast.Call):

@@ -168,22 +168,10 @@ def _delete_function(site: Site) -> Edit | None:
     return None
 
 
-def _assigned(assignment: ast.Assign) -> list[tuple[ast.expr, ast.expr]]:
-    """Each target of an assignment, with the expression that its value comes from."""
-    match assignment:
-        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=parts)):
-            return list(zip(targets, parts, strict=True)) if len(targets) == len(parts) else []
-        case ast.Assign(targets=[ast.Tuple()]):
-            return []
-        case ast.Assign(targets=[target], value=value):
-            return [(target, value)]
-    return []
-
-
 def _freeze(site: Site) -> Edit | None:
     if not (site.holder and isinstance(assignment := site.statement, ast.Assign)):
         return None
-    for model, value in _assigned(assignment):
+    for model, value in freezing.assigned(assignment):
         if isinstance(model, ast.Name | ast.Attribute) and name_of(model) == site.holder[-1][1]:
             line = site.source.line_after(assignment, f"{ast.unparse(model)}.requires_grad_(False)")
             return site.edit(

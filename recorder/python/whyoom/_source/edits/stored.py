@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from whyoom._source.edits.containers import split
+from whyoom._source.edits.containers import MAKE_TENSORS, split
 from whyoom._source.edits.values import Values
 from whyoom._source.flow import is_adding, name_of
 
@@ -60,7 +60,9 @@ def rest_of_path(store: Store, holder: Path, name: str) -> Path | None:
         link == "Key" and isinstance(key, ast.Constant) and str(key.value) != wanted
         for key, (link, wanted) in zip(store.keys, below, strict=False)
     )
-    return None if is_elsewhere or store.depth > len(below) else below[store.depth :]
+    # A path ends at a tensor, so `bank[index] = x` may be deeper than it. `append` cannot be.
+    is_too_deep = store.depth > max(len(below), len(store.keys))
+    return None if is_elsewhere or is_too_deep else below[store.depth :]
 
 
 def tensors_in(
@@ -89,6 +91,16 @@ def tensors_in(
                     yield from tensors_in(values, field, rest, is_wanted)
             elif isinstance(origin, ast.expr) and _fields(values, origin) is not None:
                 yield from tensors_in(values, origin, path, is_wanted)
+    elif isinstance(value, ast.Call) and name_of(value.func) in MAKE_TENSORS:
+        return  # It only starts the holder off.
+    elif (
+        isinstance(value, ast.Call)
+        and isinstance(value.func, ast.Attribute)
+        and value.func.attr == "numpy"
+    ):
+        # An array keeps the memory of the tensor that it came from.
+        if is_wanted(value.func.value):
+            yield Stored(value.func.value, was_seen=path is not None)
     elif not isinstance(value, _NO_TENSOR) and (path is not None or is_wanted(value)):
         yield Stored(value, was_seen=path is not None)
 

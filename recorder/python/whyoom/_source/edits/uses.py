@@ -29,6 +29,7 @@ _ONLY_READ = {
 """Functions that are known to write to no argument. An optimizer does, and `np.clip` may."""
 KNOWN_OBJECTS = MAKING_MODULES | {"tqdm"}
 """The libraries whose objects have no method that calls backward."""
+_IN_PLACE_ON_ARRAYS = {"fill", "sort", "put", "resize", "partition"}
 _DESCRIBE = {"item", "tolist", "shape", "size", "dim", "ndim", "numel", "dtype", "device"}
 _DEEPEST_CALL = 4
 """Deeper than this, a call's result is taken to contain the value, without a look at its
@@ -186,7 +187,7 @@ class Follower:
     def _use_attribute(self, node: ast.Attribute, name: str, calls: Calls) -> None:
         if name in ABOUT_GRAPH and not self._concern.is_about_writes:
             self._fail(node)
-        if is_in_place(name):
+        if is_in_place(name) or name in _IN_PLACE_ON_ARRAYS:
             self._write(node)
         if name not in self._concern.ended_by:
             self._add(node, calls)
