@@ -147,3 +147,11 @@ ROLLOUT = """
     rollout = Rollout()
     rollout.scores.append(model(x))  # here, trained
 """
+GAN = """
+    critic = nn.Linear(4, 1)
+    for real in data:
+        fake = model(torch.randn(4))  # trained
+        critic_loss = critic(real) - critic(fake.detach())
+        critic_loss.backward(retain_graph=True)  # here
+        critic(fake).backward()
+"""

@@ -8,6 +8,7 @@ from edit_cases.programs import (
     CAUGHT,
     EPOCH,
     FROZEN,
+    GAN,
     METER,
     OWNED,
     PASSED_LIST,
@@ -106,6 +107,7 @@ SAFE = {
         OWNED.replace("pair = Pair().cuda()", "pair, n = Pair(), 1"),
         "requires_grad_(False)",
     ),
+    "two losses with separate graphs": ("NoRetainedGraph", "", GAN, "critic_loss.backward()"),
     "one branch": (
         "Detach",
         "total",

@@ -8,6 +8,7 @@ from edit_cases.programs import (
     CAUGHT,
     EPOCH,
     FROZEN,
+    GAN,
     LOADED,
     METER,
     OWNED,
@@ -131,7 +132,7 @@ UNSAFE = {
     "a second backward call": (
         "NoRetainedGraph",
         "loss",
-        RETAINING + "    def later(a):\n        torch.autograd.grad(a, x)",
+        RETAINING + "    def later(a):\n        torch.autograd.grad(a, x)\n    later(out)",
     ),
     "a graph from before the loop": (
         "NoRetainedGraph",
@@ -220,6 +221,22 @@ UNSAFE = {
         "rows *",
         VIEW.replace("out[0]", "out[0].numpy()") + "    rows[0].fill(1)",
     ),
+    **{
+        f"two losses that share {name}": (
+            "NoRetainedGraph",
+            "",
+            GAN.replace("model(torch.randn(4))", shared).replace(".detach()", "")
+            + "    scale = nn.Parameter(x)",
+        )
+        for name, shared in {
+            "a result": "model(x)",
+            "a method's result": "model.encode(x)",
+            "a checkpoint": "torch.utils.checkpoint.checkpoint(model, x)",
+            "a weight": "model.weight.exp()",
+            "a parameter": "scale.exp()",
+            "an input": "torch.randn(4, requires_grad=True).exp()",
+        }.items()
+    },
     "a property that a backward call uses": (
         "Detach",
         "meter sum",

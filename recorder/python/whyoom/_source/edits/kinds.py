@@ -10,6 +10,7 @@ from whyoom._source.edits import (
     freezing,
     gradients,
     no_grad,
+    retaining,
     storing,
     tensors,
     tracebacks,
@@ -123,7 +124,7 @@ def _no_retained_graph(site: Site) -> Edit | None:
         )
     graph_lines = [site.own_lines(stack) for stack in site.trace["graph_stacks"]]
     return site.edit(
-        "removes retain_graph", [removal], lambda it: it.no_retained_graph(call, graph_lines)
+        "removes retain_graph", [removal], lambda it: retaining.prove(it, call, graph_lines)
     )
 
 

@@ -6,6 +6,7 @@ from the source.
 """
 
 import ast
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from whyoom._source.edits import containers, libraries
@@ -42,7 +43,7 @@ class Proofs:
     backward_sites: int
     """How many lines were seen to call backward."""
 
-    def _follower(self, concern: Concern) -> Follower:
+    def follower(self, concern: Concern, allowed: Collection[ast.Call] = ()) -> Follower:
         project = self.values.project
         has_trainer = any(
             "Trainer" in (name or "") and not project.classes.get(name or "")
@@ -50,7 +51,7 @@ class Proofs:
             if calls
         )
         library_trains = has_trainer or (self.backward_sites > 0 and not self.backward_calls())
-        return Follower(self.values, concern, library_trains)
+        return Follower(self.values, concern, library_trains, allowed)
 
     def backward_calls(self) -> list[ast.Call]:
         return [call for name in BACKWARD for call in self.values.project.calls[name]]
@@ -62,7 +63,7 @@ class Proofs:
         """No backward call may need the stored tensor's graph."""
         if self._never_uses_gradients():
             return
-        follower = self._follower(GRADIENT)
+        follower = self.follower(GRADIENT)
         follower.value(tensor)
         match self.values.project.statement(tensor):
             case ast.AugAssign(target=ast.Name() | ast.Attribute() as target):
@@ -71,7 +72,7 @@ class Proofs:
     def clone(self, view: ast.expr) -> None:
         """A copy differs from a view only if one of them is written to. So the view must be of a
         newly made tensor, and neither may be written to under any name."""
-        values, follower = self.values, self._follower(WRITE)
+        values, follower = self.values, self.follower(WRITE)
         pending: list[ast.AST] = [view]
         seen = set[ast.AST]()
         while pending:
@@ -121,7 +122,7 @@ class Proofs:
     def no_grad(self, statements: list[ast.stmt]) -> None:
         """No code that the statements run may need gradients, and nor may any value that they
         make."""
-        values, follower = self.values, self._follower(GRADIENT)
+        values, follower = self.values, self.follower(GRADIENT)
         self.has_no_fast_path()
         if self._never_uses_gradients():
             return
@@ -143,7 +144,7 @@ class Proofs:
             is_read = not isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
             if isinstance(node, _COMPUTING) and is_read and not values.has_no_tensor(node):
                 follower.value(node)
-        self._follow_what_is_kept(nodes, follower)
+        self.follow_what_is_kept(nodes, follower)
 
     def _iterators(self) -> list[Function]:
         """The program's functions that a `for` loop may run without a call in the source."""
@@ -222,7 +223,7 @@ class Proofs:
             or values.is_made_by(receiver, KNOWN_OBJECTS)
         )
 
-    def _follow_what_is_kept(self, nodes: list[ast.AST], follower: Follower) -> None:
+    def follow_what_is_kept(self, nodes: list[ast.AST], follower: Follower) -> None:
         """Follows each value that `nodes` store anywhere but in their own functions' locals."""
         values, project = self.values, self.values.project
 
@@ -266,64 +267,6 @@ class Proofs:
                         is_library or is_private(container) or all(map(values.has_no_tensor, added))
                     ):
                         follower.container(container)
-
-    def no_retained_graph(self, call: ast.Call, graph_lines: list[list[int]]) -> None:
-        """No backward call, this one included, may come to the same graph again.
-
-        `graph_lines` has, for each place that made a node of a recorded graph, the lines of the
-        edited file that were running."""
-        values, project = self.values, self.values.project
-        others = [it for it in self.backward_calls() if it is not call]
-        if others or self.backward_sites > 1:
-            raise Unproven(
-                "another backward call may need the graph", others[0] if others else None
-            )
-        if any(it.arg == "create_graph" for it in call.keywords):
-            raise Unproven("it builds a graph of the gradients", call)
-        repeated = (
-            it for it in project.ancestors(call) if isinstance(it, ast.For | ast.While | Function)
-        )
-        if not isinstance(iteration := next(repeated, None), ast.For | ast.While | ast.FunctionDef):
-            raise Unproven("it stands in no loop or function", call)
-        own_lines = range(iteration.body[0].lineno, (iteration.body[-1].end_lineno or 0) + 1)
-        if not graph_lines or not all(
-            any(line in own_lines for line in lines) for lines in graph_lines
-        ):
-            raise Unproven("part of the graph may be made once, and used in every step", call)
-        follower = self._follower(GRADIENT)
-        self._follow_what_is_kept(reachable(values, iteration.body), follower)
-        for node in ast.walk(project.scope(call)):
-            is_inside = project.is_inside(node, iteration.body)
-            if isinstance(node, ast.Call) and not is_inside and values.is_object_call(node):
-                follower.value(node)
-            elif (
-                isinstance(node, ast.Return)
-                and node.value
-                and is_inside
-                and not values.has_no_tensor(node.value)
-            ):
-                follower.value(node.value)
-            elif (
-                isinstance(node, ast.Name)
-                and is_inside
-                and self._is_from_earlier_iteration(node, iteration)
-            ):
-                follower.value(node)
-
-    def _is_from_earlier_iteration(
-        self, name: ast.Name, iteration: ast.For | ast.While | ast.FunctionDef
-    ) -> bool:
-        """Whether a name may read a tensor that an earlier pass through the loop or function has
-        set."""
-        project = self.values.project
-        is_read = isinstance(name.ctx, ast.Load) or isinstance(project.parents[name], ast.AugAssign)
-        if not is_read or (isinstance(iteration, ast.FunctionDef) and project.is_local(name)):
-            return False
-        since = project.since_surely_bound(name)
-        inside = (it for it in project.reaching(name) if project.is_inside(it, iteration.body))
-        return not (since and project.is_inside(since[0], [iteration])) and not all(
-            map(self.values.has_no_tensor, inside)
-        )
 
     def delete(self, value: ast.expr) -> None:
         """Freeing an object must do nothing else."""

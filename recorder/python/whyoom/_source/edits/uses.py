@@ -5,6 +5,7 @@ known to be harmless. The first that is not raises `Unproven`.
 """
 
 import ast
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from whyoom._source.edits import containers
@@ -86,10 +87,13 @@ return leads back to the last of them, or nowhere if that is None."""
 class Follower:
     """Checks that the `concern` cannot happen to the values that it is given."""
 
-    def __init__(self, values: Values, concern: Concern, library_trains: bool) -> None:
-        """`library_trains` says that a framework calls backward, so the source does not show it."""
+    def __init__(
+        self, values: Values, concern: Concern, library_trains: bool, allowed: Collection[ast.Call]
+    ) -> None:
+        """`library_trains` says that a framework calls backward, so the source does not show it.
+        The value may reach the backward calls that are `allowed`."""
         self._values, self._project, self._concern = values, values.project, concern
-        self._library_trains = library_trains
+        self._library_trains, self._allowed = library_trains, allowed
         self._seen: set[tuple[ast.AST, Calls]] = set()
         self._pending: list[tuple[ast.AST, Calls]] = []
 
@@ -129,6 +133,8 @@ class Follower:
     def _use(self, node: ast.AST, calls: Calls) -> None:
         """Takes one step, from an expression that has the value to the node around it."""
         match parent := self._project.parents[node]:
+            case _ if any(parent in (it, it.func) for it in self._allowed):
+                pass
             case (
                 ast.Expr()
                 | ast.Compare()
