@@ -108,6 +108,12 @@ SAFE = {
         "requires_grad_(False)",
     ),
     "two losses with separate graphs": ("NoRetainedGraph", "", GAN, "critic_loss.backward()"),
+    "an input that is marked on its own line": (
+        "ResetGradient",
+        "",
+        PENALTY.replace(").requires", ")\n        mixed.requires"),
+        "mixed.grad = None",
+    ),
     "one branch": (
         "Detach",
         "total",

@@ -69,7 +69,16 @@ def _prove(
                 or project.imported(parent.func) == "torch.autograd.grad"
             )
         )
-        if not (is_computed or parent in reads or name_of(parent) in _MAKE_NEW | {"shape", "size"}):
+        is_marked = name_of(parent) == "requires_grad" or (
+            name_of(parent) == "requires_grad_"
+            and isinstance(project.parents[project.parents[parent]], ast.Expr)
+        )
+        if not (
+            is_computed
+            or is_marked
+            or parent in reads
+            or name_of(parent) in _MAKE_NEW | {"shape", "size"}
+        ):
             raise Unproven(_MAY_BE_READ, use)
     # A later backward call adds to `.grad` in place. Without the edit, that changes what was read.
     before_backward = []

@@ -93,13 +93,11 @@ def _computes(site: Site) -> bool:
     store = store_in(site.statement)
     if not store or rest_of_path(store, site.holder, name_of(store.root) or "") is None:
         return False
-    is_computed = isinstance(site.statement, ast.AugAssign) or isinstance(store.value, ast.BinOp)
     if isinstance(store.value, ast.Call):
-        is_record = (name_of(store.value.func) or "")[:1].isupper() or name_of(
-            store.value.func
-        ) == "dict"
+        name = name_of(store.value.func) or ""
+        is_record = name[:1].isupper() or name == "dict"
         return not is_record and tensors.may_have_graph(site.files.values, store.value)
-    return is_computed
+    return isinstance(site.statement, ast.AugAssign) or isinstance(store.value, ast.BinOp)
 
 
 def _no_retained_graph(site: Site) -> Edit | None:

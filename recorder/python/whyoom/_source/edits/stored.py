@@ -99,8 +99,8 @@ def tensors_in(
         and value.func.attr == "numpy"
     ):
         # An array keeps the memory of the tensor that it came from.
-        if is_wanted(value.func.value):
-            yield Stored(value.func.value, was_seen=path is not None)
+        if path is not None and is_wanted(value.func.value):
+            yield Stored(value.func.value, was_seen=True)
     elif not isinstance(value, _NO_TENSOR) and (path is not None or is_wanted(value)):
         yield Stored(value, was_seen=path is not None)
 

@@ -89,6 +89,8 @@ def _in_other_holders(site: Site) -> Iterator[Stored]:
     for node in ast.walk(around) if around else ():
         if not (isinstance(node, ast.stmt) and _accumulates(node) and node is not site.statement):
             continue
+        if project.is_without_grad(node):
+            continue
         if (store := store_in(node)) and not _is_reset_in(values, store.root, around):
             found = tensors_in(values, store.value, None, lambda it: DETACH.is_wanted(values, it))
             yield from (it for it in found if project.module(it.value) is site.source.tree)
