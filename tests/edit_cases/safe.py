@@ -114,6 +114,12 @@ SAFE = {
         PENALTY.replace(").requires", ")\n        mixed.requires"),
         "mixed.grad = None",
     ),
+    "a checkpoint under two names": (
+        "Delete",
+        "weights *",
+        "saved = torch.load(path)\nweights = {k[7:]: v for k, v in saved.items()}  # here\nmodel.load_state_dict(weights)\ntrain()  # peak",
+        "del saved\nmodel.load_state_dict(weights)\ndel weights",
+    ),
     "one branch": (
         "Detach",
         "total",

@@ -351,12 +351,27 @@ NO_EDIT = {
     "a del that leaves another name": (
         "Delete",
         "saved 'model' *",
-        LOADED + "    weights = saved['model']\n    train()  # peak",
+        LOADED + "    weights = saved['model']\n    train()  # peak\n    print(weights)",
     ),
     "a del of the other name": (
         "Delete",
         "weights *",
         "weights = saved['model']  # here\ntrain()  # peak",
+    ),
+    "a del of an argument's part": (
+        "Delete",
+        "weights *",
+        "def run(saved):\n    weights = saved['model']  # here\n    train()  # peak",
+    ),
+    "a del of a name that is assigned twice": (
+        "Delete",
+        "saved 'model' *",
+        LOADED + "    saved = saved['model']\n    train()  # peak",
+    ),
+    "a del of an open file": (
+        "Delete",
+        "weights *",
+        "file = h5py.File(path)\nweights = file['model']  # here\ntrain()  # peak",
     ),
     "a del of a function": (
         "Delete",

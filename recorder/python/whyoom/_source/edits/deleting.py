@@ -108,31 +108,55 @@ def runs_before_peak(
     return False
 
 
-def is_only_name(
-    project: Project,
-    assignment: ast.Assign,
-    variable: ast.Name,
-    keys: list[str],
-    through_graph: bool,
-) -> bool:
-    """Whether deleting the variable frees the memory, because no other variable refers to it.
+def all_names(
+    project: Project, variable: ast.Name, keys: list[str], through_graph: bool
+) -> dict[ast.Name, ast.Assign] | None:
+    """Every variable that must go to free the memory, with its assignment. None if something else
+    may refer to the memory too.
 
-    `keys` are the dictionary keys on the path from the variable to the memory.
+    After `saved = load(); weights = saved["model"]`, either one gives both. `keys` are the
+    dictionary keys on the path from `variable` to the memory.
     """
-    return not _is_part_of_another(assignment.value) and not any(
-        _gets_another_name(project, use, keys, through_graph) for use in project.reads(variable)
-    )
+    found, pending = dict[ast.Name, ast.Assign](), [variable]
+    while pending:
+        if (name := pending.pop()) in found:
+            continue
+        assignment = project.parents[name]
+        if not (isinstance(assignment, ast.Assign) and assignment.targets == [name]):
+            return None
+        found[name] = assignment
+        others: list[ast.AST] = []
+        if whole := _whole(assignment.value):
+            others += project.reaching(whole) or [assignment]
+        elif name is not variable and not _is_loaded(project, assignment.value):
+            return None  # It may be an object that does more than hold tensors, such as a file.
+        for use in project.reads(name):
+            if _gets_another_name(project, use, keys if name is variable else [], through_graph):
+                statement = project.statement(use)
+                is_part = isinstance(statement, ast.Assign) and _whole(statement.value) is use
+                others += getattr(statement, "targets", []) if is_part else [statement]
+        names = [it for it in others if isinstance(it, ast.Name)]
+        if len(names) < len(others):
+            return None
+        pending += names
+    return found
 
 
-def _is_part_of_another(value: ast.expr) -> bool:
-    """Whether the value is an existing object, or a part or a view of one, such as
-    `batch[0].view(-1)`."""
+def _is_loaded(project: Project, value: ast.expr) -> bool:
+    loader = project.imported(value.func) if isinstance(value, ast.Call) else None
+    return loader in ("torch.load", "safetensors.torch.load_file")
+
+
+def _whole(value: ast.expr) -> ast.Name | None:
+    """The variable of which a value is all, a part or a view: `batch`, for `batch[0].view(-1)`."""
     match value:
         case ast.Subscript(value=whole) | ast.Attribute(value=whole):
-            return _is_part_of_another(whole)
+            return _whole(whole)
         case ast.Call(func=ast.Attribute(value=whole, attr=method)):
-            return method in _SHARING - {"to", "cuda", "float"} and _is_part_of_another(whole)
-    return isinstance(value, ast.Name)
+            return _whole(whole) if method in _SHARING - {"to", "cuda", "float"} else None
+        case ast.DictComp(value=ast.Name(), generators=[loop]):
+            return _whole(loop.iter)
+    return value if isinstance(value, ast.Name) else None
 
 
 def _may_keep_arguments(project: Project, callee: ast.expr) -> bool:

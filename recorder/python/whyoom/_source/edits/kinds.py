@@ -136,21 +136,24 @@ def _delete(site: Site) -> Edit | None:
     if not (isinstance(variable := assignment.targets[0], ast.Name) and variable.id == name):
         return None
     keys = [key for link, key in site.holder if link == "Key"]
-    last = deleting.last_use(project, assignment, variable)
-    if not (
-        last
-        and deleting.runs_before_peak(
-            project, assignment, last, site.own_lines(site.finding["peak"])
+    variables = deleting.all_names(project, variable, keys, site.finding["through_graph"]) or {}
+    peak, names_after = site.own_lines(site.finding["peak"]), dict[ast.stmt, list[str]]()
+    for one, made in variables.items():
+        last = project.scope(made) is project.scope(assignment) and deleting.last_use(
+            project, made, one
         )
-        and deleting.is_only_name(
-            project, assignment, variable, keys, site.finding["through_graph"]
-        )
-    ):
-        return None
-    line = site.source.line_after(last, f"del {name}")
-    return site.edit(
-        f"deletes {name} after its last use", line, lambda it: it.delete(assignment.value)
-    )
+        if not (last and deleting.runs_before_peak(project, made, last, peak)):
+            return None
+        names_after.setdefault(last, []).append(one.id)
+    if len({it.id for it in variables}) < len(variables):
+        return None  # A name that is assigned twice would be deleted twice.
+    lines = [
+        it
+        for last, names in names_after.items()
+        for it in site.source.line_after(last, f"del {', '.join(names)}")
+    ]
+    values = [it.value for it in variables.values()]
+    return site.edit(f"deletes {name} after its last use", lines, lambda it: it.delete(values))
 
 
 def _delete_function(site: Site) -> Edit | None:

@@ -268,9 +268,9 @@ class Proofs:
                     ):
                         follower.container(container)
 
-    def delete(self, value: ast.expr) -> None:
+    def delete(self, objects: list[ast.expr]) -> None:
         """Freeing an object must do nothing else."""
-        if not self.values.is_tensor(value):
+        if not all(map(self.values.is_tensor, objects)):
             self.has_no_finalizers()
 
     def has_no_finalizers(self) -> None:
