@@ -83,7 +83,6 @@ PRICED = {
     "console_rerun_traceback",
     "broadcast_square_loss",
     "dataset_on_device",
-    "half_model_upcast",
     "encoders_outlive_helper",
     "fsdp_deferred_sync",
 }

@@ -87,3 +87,23 @@ def test_pinned_tensors_count(write, trace):
     keep = "kept.append(torch.zeros(1 << 21, pin_memory=True)); kept[-1].cuda()"
     report = run(write(TRAINING.format(keep=keep)), trace=trace, cuda={}).report()
     assert (problems(report)[0]["holder"], report["host"]["pinned"]) == ("kept[*]", 320 * MIB)
+
+
+def test_of_two_kinds_of_cycle_the_one_with_the_bytes_is_named(write, trace):
+    script = write("""
+        import gc
+        class Odd(type):
+            __eq__ = __hash__ = None
+        class Small(metaclass=Odd): pass
+        class Big: pass
+        gc.disable()
+        model, shared = torch.nn.Linear(8, 8), [bytes([1]) * (4 << 20) for _ in range(30)]
+        for step in range(30):
+            for one in (Small(), Small(), Big()):
+                one.me = one
+                one.data = bytes([2]) * (8 << 20) if type(one) is Big else shared[step]
+            model(torch.ones(8)).sum().backward()
+    """)
+    [found] = problems(run(script, trace=trace).report())
+    assert (found["kind"], found["holder"]) == ("reference-cycle", "Big (cycle: me)")
+    assert 150 * MIB < found["bytes"] <= 241 * MIB

@@ -45,6 +45,29 @@ for _ in range(6):
     assert peak(before) - peak(after) == found["saves"] == 128 * MIB
 
 
+def test_an_optimizer_that_still_trains_is_never_to_be_deleted(write, trace):
+    source = (
+        MODELS
+        + """
+encoder, head = big(8), big(2)
+optimizer = torch.optim.SGD([*encoder.parameters(), *head.parameters()])
+with torch.no_grad():
+    prompts = encoder(rows(8))
+pass  # here
+for _ in range(6):
+    head(rows(4096) + prompts[0]).sum().backward()
+    optimizer.step()
+"""
+    )
+    before = run(write(source), trace=trace, cuda={}).report("--capacity", "280MiB")
+    found = problems(before)[0]
+    assert "`encoder.cpu()`" in found["fix"] and "`train.py:12`" in found["fix"]
+    after = run(
+        write(source.replace("pass  # here", "encoder.cpu()")), trace=trace, cuda={}
+    ).report()
+    assert peak(before) - peak(after) == found["saves"]
+
+
 def test_a_model_that_waits_its_turn_explains_an_oom(write, trace):
     script = write(
         MODELS
@@ -140,10 +163,10 @@ def test_the_last_steps_small_output_explains_an_oom_in_the_second(write, trace)
 model = big(2)
 with torch.no_grad():
     for _ in range(4):
-        output = model(rows(16384)).chunk(8)[0] * 2
+        output = model(rows(16384)).chunk(4)[0] * 2
 """
     )
-    done = run(script, trace=trace, cuda={"mb": 456})
+    done = run(script, trace=trace, cuda={"mb": 476})
     found = problems(done.report())
     assert done.error and [(one["kind"], one["holder"]) for one in found] == [
         ("carry-over", "output")

@@ -90,3 +90,15 @@ def test_beside_a_million_objects_it_finds_the_tensors_and_keeps_none(write, tra
     done = run(script)
     assert done.printed() == 1
     assert re.search(r"`table` +tensors +16.0 MiB +`del table`", done.output)
+
+
+def test_the_cell_deletes_only_what_keeps_the_graphs(write, trace):
+    script = write(f"""
+        import types, whyoom
+        model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Tanh())
+        review = types.SimpleNamespace(model=model, outputs=[model(torch.ones(4096, 512)) for _ in range(5)])
+        trainer = types.SimpleNamespace(model=model, last=review.outputs[-1], head=torch.nn.Linear(8, 8))
+        whyoom.now({str(trace)!r}).report()
+    """)
+    cell = run(script).output.split("import whyoom\n")[1]
+    assert cell.split() == ["del", "review.outputs", "del", "trainer.last", "whyoom.release()"]

@@ -48,9 +48,11 @@ def test_masks_of_varying_size_fragment_the_cache(trace):
 
 
 def test_the_unet_dies_in_its_first_forward_pass_on_12_gb(trace):
-    (finding,) = problems(stories.run("unet3d", trace=trace, mb=12288).report())
+    report = stories.run("unet3d", trace=trace, mb=12288).report()
+    (finding,) = problems(report)
+    assert "forward pass of step 1" in report["happened"]
     assert finding["kind"] == "does-not-fit"
-    for words in ("No leak was found", "forward pass of step 1", "`net.down.0`"):
+    for words in ("No leak was found", "`net.down.0`"):
         assert words in told(finding)
     answer = ask("whatif", trace)
     assert (answer["lower_bound"], answer["fits"]) == (True, False)
@@ -58,9 +60,10 @@ def test_the_unet_dies_in_its_first_forward_pass_on_12_gb(trace):
 
 
 def test_the_unet_dies_in_its_second_step_on_16_gb(trace):
-    first, *advice = stories.run("unet3d", trace=trace).report()["findings"]
-    assert first["kind"] == "does-not-fit"
-    for words in ("step 2", "of optimizer state", "the previous `output`"):
+    report = stories.run("unet3d", trace=trace).report()
+    first, *advice = report["findings"]
+    assert first["kind"] == "does-not-fit" and "step 2" in report["happened"]
+    for words in ("of optimizer state", "the previous `output`"):
         assert words in told(first)
     assert [one["kind"] for one in advice] == ["wasteful"] * 2
     for one, words in zip(advice, ("double()", "requires_grad"), strict=True):

@@ -62,8 +62,11 @@ pub(crate) fn without_markup(text: &str) -> String {
         out += &rest[..at];
         rest = &rest[at..];
         let Some(found) = markup.captures(first(rest, LONGEST_MARKUP)) else {
-            let (character, after) = rest.split_at(first(rest, 1).len());
-            out += character;
+            // Of a run of one character, only the last may start markup after all.
+            let character = first(rest, 1);
+            let run = rest.len() - rest.trim_start_matches(character).len();
+            let (characters, after) = rest.split_at((run - character.len()).max(character.len()));
+            out += characters;
             rest = after;
             continue;
         };

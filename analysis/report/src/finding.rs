@@ -41,6 +41,8 @@ pub struct Finding {
     pub callers: Vec<Frame>,
     /// By how much the fix would lower the peak.
     pub saves: Option<u64>,
+    /// The device's peak, if the run showed all of it and the saving comes off that.
+    pub whole_peak: Option<u64>,
     pub evidence: Vec<String>,
     pub forecast: Option<Forecast>,
     /// The forecast, as a sentence.
@@ -102,8 +104,15 @@ impl Finding {
         let edit = self.edit.as_ref()?;
         let place =
             if self.is_edited_elsewhere() { format!("@@ {} @@\n", edit.at) } else { String::new() };
-        let (before, after) = (edit.before.replace('\n', "\n- "), edit.after.replace('\n', "\n+ "));
-        Some(Part::Code(format!("{place}- {before}\n+ {after}")))
+        // Lines that stay are shown once, with no sign.
+        let (before, after): (Vec<&str>, Vec<&str>) =
+            (edit.before.lines().collect(), edit.after.lines().collect());
+        let same = before.iter().zip(&after).take_while(|(old, new)| old == new).count();
+        let signed = [("  ", &before[..same]), ("- ", &before[same..]), ("+ ", &after[same..])];
+        let lines = signed
+            .iter()
+            .flat_map(|(sign, lines)| lines.iter().map(move |line| format!("{sign}{line}\n")));
+        Some(Part::Code(place + &lines.collect::<String>()))
     }
 
     pub(crate) fn write(&self, names_device: bool, out: &mut Document) {

@@ -22,8 +22,7 @@ pub struct TraceFile<'a> {
     pub is_solvable: bool,
 }
 
-/// Returns the first screen, and whatever had no room on it. The least needed goes first: the diff,
-/// and then the lines from the last up.
+/// Returns the first screen, and whatever had no room on it.
 pub fn write(report: &Report, names_device: bool, file: Option<TraceFile>) -> (Document, Document) {
     let (mut out, mut overflow) = (Document::default(), Document::default());
     let Some(problem) = report.main_problem() else {
@@ -34,7 +33,7 @@ pub fn write(report: &Report, names_device: bool, file: Option<TraceFile>) -> (D
         // A program that caught its error has the verdict, and its finding is only advice.
         if let Some(first) = report.findings.first().filter(|_| report.verdict == Verdict::Problem)
         {
-            out.labelled(actions(report, first, file).into_iter().take(1));
+            out.labelled(actions(report, first, file, false).into_iter().take(1));
         }
         return (out, overflow);
     };
@@ -43,37 +42,35 @@ pub fn write(report: &Report, names_device: bool, file: Option<TraceFile>) -> (D
         ("Why", problem.summary.clone()),
     ];
     lines.extend(problem.locations.first().map(|first| ("Line", line(first))));
-    lines.extend(
-        problem
-            .holder
-            .as_deref()
-            .filter(|_| problem.kind != Kind::DoesNotFit)
-            .map(|holder| ("Held by", code(holder))),
-    );
-    lines.extend(actions(report, problem, file));
+    let holder = problem.holder.as_deref().filter(|_| problem.kind != Kind::DoesNotFit);
+    lines.extend(holder.map(|holder| ("Held by", code(holder))));
     let screen = |lines: &[(&str, String)]| {
         let mut screen = Document::default();
         screen.heading(problem.heading(names_device));
         screen.labelled(lines.iter().cloned());
         screen
     };
-    out = screen(&lines);
-    out.0.extend(problem.patch());
-    if out.height() > MOST_LINES {
-        let mut moved = Vec::new();
-        for label in ["Held by", "Then", "Or by hand", "Line", "Why"] {
-            let at = lines.iter().position(|line| line.0 == label);
-            moved.extend(
-                at.filter(|_| screen(&lines).height() > MOST_LINES).map(|at| lines.remove(at)),
-            );
+    // An edit that was shown to be safe is the one thing to do. The general words may name another.
+    if let Some(patch) = problem.patch() {
+        out = screen(&[lines.clone(), actions(report, problem, file, true)].concat());
+        out.0.push(patch);
+        if out.height() <= MOST_LINES {
+            overflow.labelled([("In general", problem.fix.clone())]);
+            return (out, overflow);
         }
-        out = screen(&lines);
-        if !moved.is_empty() {
-            overflow.labelled(moved.into_iter().rev());
-        }
-        overflow.0.extend(problem.patch());
     }
-    (out, overflow)
+    lines.extend(actions(report, problem, file, false));
+    let mut moved = Vec::new();
+    for least_needed in ["Held by", "Then", "Or by hand", "Line", "Why"] {
+        let at = lines.iter().position(|line| line.0 == least_needed);
+        moved
+            .extend(at.filter(|_| screen(&lines).height() > MOST_LINES).map(|at| lines.remove(at)));
+    }
+    if !moved.is_empty() {
+        overflow.labelled(moved.into_iter().rev());
+    }
+    overflow.0.extend(problem.patch());
+    (screen(&lines), overflow)
 }
 
 fn advice_follows(report: &Report) -> Option<String> {
@@ -92,6 +89,7 @@ fn actions(
     report: &Report,
     problem: &Finding,
     file: Option<TraceFile>,
+    shows_edit: bool,
 ) -> Vec<(&'static str, String)> {
     let command = |words: &str, name: &str| code(&printable(&format!("whyoom {words} {name}")));
     let solve = file.filter(|it| it.is_solvable).map(|it| command("solve", it.name));
@@ -106,19 +104,35 @@ fn actions(
             ("Or by hand", format!("{} This has not been tried.", problem.fix)),
         ];
     }
-    let edit = file
-        .filter(|_| problem.edit.is_some())
-        .map(|it| format!("{} makes the edit below.", command("fix --apply", it.name)));
+    let apply = file.filter(|_| problem.edit.is_some()).map(|it| command("fix --apply", it.name));
+    let what_to_do = match shows_edit {
+        true => format!(
+            "Make the edit below{}. It leaves the results as they are.",
+            apply.map(|it| format!(", or let {it} make it")).unwrap_or_default()
+        ),
+        false => sentences([
+            Some(problem.fix.clone()),
+            apply.map(|it| format!("{it} makes an edit for this.")),
+        ]),
+    };
+    let saving = |bytes: u64| match problem.whole_peak {
+        Some(peak) => format!(
+            "That saves about {}, so the peak falls to about {}.",
+            size(bytes),
+            size(peak.saturating_sub(bytes))
+        ),
+        None => format!("That saves about {}.", size(bytes)),
+    };
     let others =
         report.findings.iter().skip(1).filter(|it| it.severity == Severity::Problem).count();
     let then = sentences([
-        problem.notable_saving().map(|bytes| format!("That saves about {}.", size(bytes))),
+        problem.notable_saving().map(saving),
         (others > 0).then(|| {
             format!("That is not all: see {} below.", count(others as u64, "more problem"))
         }),
         solve.map(|solve| format!("If it still runs out, {solve} tries further remedies.")),
     ]);
-    let mut lines = vec![("What to do", sentences([Some(problem.fix.clone()), edit]))];
+    let mut lines = vec![("What to do", what_to_do)];
     lines.extend((!then.is_empty()).then_some(("Then", then)));
     lines
 }

@@ -31,7 +31,7 @@ pub fn with_problem(case: Case, is_about_host: bool) -> String {
     let failure = match device.ran_out_before {
         Some(_) => failure
             .filter(|it| !it.is_empty())
-            .map(|_| "With no limit it fails later, for another reason.".into()),
+            .map(|_| "A second rehearsal, with unlimited memory, ended early with an error of another kind.".into()),
         None => failure,
     };
     sentences([rehearsal::verdict(case), ending, Some(figures), failure])
@@ -108,7 +108,7 @@ fn available(case: Case, cached: u64) -> Option<String> {
     let (whole, has, outside) = match case.allowance() {
         Some(allowed) => (allowed, "`set_per_process_memory_fraction` allows", 0),
         None if case.capacity != case.device.capacity => {
-            (case.capacity?, "The given capacity allows", case.outside())
+            (case.capacity?, "Your `--capacity` allows", case.outside())
         }
         None => (case.capacity?, "The device has", case.outside()),
     };

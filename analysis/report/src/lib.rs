@@ -13,6 +13,7 @@ mod first_screen;
 mod happened;
 pub mod inspect;
 mod json;
+mod layout;
 mod memory;
 mod now;
 pub mod plan;

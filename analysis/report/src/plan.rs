@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use whyoom_model::digest::Digest;
 use whyoom_projection::{Fit, gpus};
-use whyoom_remedies::{Change, Plan, Target};
+use whyoom_remedies::{Change, Plan, Target, With};
 
 use crate::{
     document::Document,
@@ -19,7 +19,10 @@ pub(crate) fn fix_line(plan: &Plan) -> Option<String> {
             "{} If that is not enough, follow the plan below.",
             plan.unestimated[0].instruction
         )),
-        1 => Some(plan.changes[0].instruction.clone()),
+        1 => Some(words::sentences([
+            Some(plan.changes[0].instruction.clone()),
+            without_edit(&plan.changes[0]),
+        ])),
         2 => Some(format!(
             "Make two changes. First: {} Second: {}",
             plan.changes[0].instruction, plan.changes[1].instruction
@@ -29,6 +32,14 @@ pub(crate) fn fix_line(plan: &Plan) -> Option<String> {
             list(plan.changes.iter().map(|it| it.choice.label()))
         )),
     }
+}
+
+fn without_edit(Change { choice, .. }: &Change) -> Option<String> {
+    let with: With = choice.to_string().parse().ok()?;
+    Some(format!(
+        "To get that with no edit, run your command as {}.",
+        code(&format!("whyoom run --with {with} YOUR-COMMAND"))
+    ))
 }
 
 /// Whether the plan changes results, and a remedy with no estimate may do without that.

@@ -10,7 +10,7 @@ use whyoom_rules::Case;
 use crate::{
     document::{Document, Format},
     first_screen::TraceFile,
-    json, plan, ranks,
+    json, layout, plan, ranks,
     report::Report,
     solution,
 };
@@ -41,7 +41,7 @@ pub fn render(
             format!("{} {}", comparison.opening, reports[shown].happened).trim().into();
     }
     let (digest, plan) = (runs[shown].1, &reports[shown].plan);
-    let document = || reports[shown].document(digest, ranks, file);
+    let document = || layout::document(&reports[shown], digest, ranks, file);
     format.render(document, || {
         let mut all = json::report(runs, &reports, comparison.as_ref());
         all["plan"] = plan.as_ref().map(|plan| plan::json(digest, plan)).into();

@@ -3,12 +3,13 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use whyoom_semantics::Activity;
+use whyoom_semantics::{Activity, is_library};
 use whyoom_trace::{BlockId, Link, Part, Path, Result, SiteId, TensorKind, open_enum, records};
 
 use super::worst::{MOST_EVENTS, Worst};
 use crate::{
     breakdown::Role,
+    catalog::Frame,
     group::Group,
     ledger::{self, Change},
     lifetimes::{DeviceLife, Idle},
@@ -41,6 +42,8 @@ records! {
         /// The other paths that keep it alive. None are known for a part.
         pub others: Vec<Path>,
         pub is_part: bool,
+        /// The last line to call it, in the function that has its variable.
+        pub last_call: Option<Frame>,
         pub why: Idleness,
         /// The lines that made it have made one that is in use, as the trials of a sweep do.
         pub is_replaced: bool,
@@ -105,6 +108,7 @@ pub(super) fn find(worst: &Worst, life: &DeviceLife) -> Result<Vec<IdleModel>> {
             },
             variable: Path { parts: root.iter().cloned().chain(attribute).collect() },
             others: others.filter(|_| part.is_none()).take(MOST_GROUPS).cloned().collect(),
+            last_call: phase.last_call(largest, root),
             is_part: part.is_some(),
             why,
             is_replaced: stages.steps.later_set_ups > 0
@@ -240,6 +244,17 @@ impl<'a> PeakPhase<'a> {
             }
         }
         parts
+    }
+
+    fn last_call(&self, alive: &Alive, root: &[Part]) -> Option<Frame> {
+        let catalog = &self.worst.stages.catalog;
+        let is_its = |site: &SiteId| {
+            self.names(alive).any(|name| outermost(name) == outermost(catalog.module(*site)))
+        };
+        let function =
+            root.first().filter(|it| it.link == Link::Call).map_or("<module>", |it| &it.name);
+        let stack = catalog.stack(catalog.site_ids().filter(is_its).last()?);
+        stack.into_iter().find(|frame| &*frame.function == function && !is_library(&frame.file))
     }
 
     /// The most that is needed from the set-up to the last step that read any of the blocks.

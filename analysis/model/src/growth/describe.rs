@@ -206,6 +206,7 @@ impl<'a> Inputs<'a> {
     ) -> bool {
         let is_read = main.is_some_and(|site| {
             site.holding.is_some_and(|one| one.held.through_graph)
+                && !self.graph_is_unused(site.id)
                 && matches!(self.usage(site), Usage::Repeated | Usage::AtTheEnd)
         });
         let autograd = &self.lifetimes.autograd;

@@ -27,7 +27,7 @@ pub const REMEDY: Remedy = Remedy {
 pub fn if_batch_is_guessed(facts: &Facts) -> String {
     match facts.batch.filter(|_| facts.is_batch_guessed) {
         Some(guess) => format!(
-            " This takes the batch size to be {guess} now. If yours is another, lower it in proportion."
+            " Your present batch size seems to be {guess}. If it is another, lower it in proportion."
         ),
         None => String::new(),
     }

@@ -17,7 +17,7 @@ pub const REMEDY: Remedy = Remedy {
                 "Give the Accelerator `gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=N, sync_each_batch=True)` in place of `gradient_accumulation_steps=N`.",
             ),
         ];
-        facts.pick(&words, "Let every backward call reduce its gradients: take out `no_sync()`, or `set_requires_gradient_sync(False)`.")
+        facts.pick(&words, "Synchronise after every batch: take out the call that puts it off, such as `no_sync()` or `set_requires_gradient_sync(False)`.")
     },
     ..Remedy::DEFAULT
 };

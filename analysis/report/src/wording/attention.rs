@@ -38,7 +38,7 @@ fn fallback(reason: Fallback, facts: &Facts) -> (&'static str, String) {
             let words = [
                 (
                     Framework::Trainer,
-                    "Use float16: set `fp16=True` in place of `bf16=True`, or pass `--fp16`. Load any frozen weights as `torch.float16`, and trained ones as `torch.float32`.",
+                    "Use float16: set `fp16=True` in place of `bf16=True` (on a command line, `--fp16`). Under LoRA, load the model with `dtype=torch.float16`. To train all of it, load it with `dtype=torch.float32`.",
                 ),
                 (Framework::Lightning, "Use float16: give the Trainer `precision=\"16-mixed\"`."),
             ];

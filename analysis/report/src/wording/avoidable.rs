@@ -133,7 +133,7 @@ pub fn dataset_on_device(found: Finding, data: &PartlyRead) -> Finding {
             size(data.group.bytes),
             share(data.share)
         ),
-        fix: "Keep it on the CPU, and move one batch at a time.".into(),
+        fix: "Leave the data on the CPU, and call `.to(device)` on each batch where the loop picks it.".into(),
         evidence: vec![made(&data.group)],
         ..found
     }

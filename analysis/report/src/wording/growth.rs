@@ -158,8 +158,8 @@ fn graphs(growth: &Growth, holder: &str, rate: &str) -> String {
         );
     }
     format!(
-        "{holder} keeps each step's autograd graph alive: {} so far. They hold next to no tensors, \
-         so it is the host's memory that grows, until a step skips backward and its graph keeps everything.",
+        "{holder} keeps each step's autograd graph alive: {} so far. Backward has freed their tensors, \
+         so only RAM grows, a little in each step. A step with no `backward()` would keep its tensors too.",
         count(growth.nodes, "node")
     )
 }
@@ -168,7 +168,7 @@ fn detach(growth: &Growth) -> &'static str {
     match growth.holder {
         Some(_) => {
             "On this line, store the value without its graph: add `.detach()` to a tensor, or `.item()` to get a number. \
-             Do so only if no later backward call is to pass through it."
+             That is safe if the value is only printed or logged, and not if a loss is computed from it."
         }
         None => {
             "Call `.detach()` on the results of these lines before keeping them. A hook or an extension may be the holder."

@@ -117,7 +117,7 @@ pub fn copied(found: Finding, list: &HostGrowth) -> Finding {
     Finding {
         title: "Each DataLoader worker slowly copies the dataset".into(),
         summary: format!(
-            "{name} holds {}. Python writes to every object that it reads, so the {} each get a copy of what they have read: {} of the host's memory so far.",
+            "{name} holds {}. Each of the {} ends up with its own copy of every one that it reads: {} of the host's memory so far.",
             count(list.length.unwrap_or(0), "Python object"),
             count(list.workers.into(), "worker"),
             size(found.bytes)
@@ -162,9 +162,7 @@ pub fn full(found: Finding, digest: &Digest, how: Ending) -> Finding {
     };
     Finding {
         title: title.into(),
-        summary:
-            "Nothing was seen to grow step after step, so the program needs this much at once."
-                .into(),
+        summary: "Nothing was seen to grow step after step.".into(),
         fix: fix.into(),
         evidence: Vec::from_iter(usage(digest)),
         ..found

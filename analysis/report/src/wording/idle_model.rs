@@ -12,9 +12,6 @@ use crate::{
     words::{self, code, list, size},
 };
 
-/// The fix spells out this many references that `del` cannot remove. The evidence has them all.
-const MOST_STEPS: usize = 2;
-
 pub fn describe(found: Finding, case: Case, models: &[&IdleModel]) -> Finding {
     let Some(why) = models.iter().map(|it| it.why).min() else { return found };
     let name = |model: &&IdleModel| {
@@ -32,9 +29,8 @@ pub fn describe(found: Finding, case: Case, models: &[&IdleModel]) -> Finding {
     let fix = match why {
         Idleness::Finished => deleting(models),
         Idleness::Waits => format!(
-            "If the program uses {} later, call `.cpu()` on each before training, and move it back for its turn. Otherwise: {}",
-            if models.len() == 1 { "it" } else { "them" },
-            deleting(models)
+            "Call `.cpu()` on {} before training. If the program uses a model later, move it back to the GPU for that.",
+            list(models.iter().map(name))
         ),
         Idleness::TakesTurns => offload::MODELS.text(&Facts::of(case.digest, case.device)),
     };
@@ -68,20 +64,42 @@ fn can_be_deleted(path: &Path) -> bool {
 }
 
 fn deleting(models: &[&IdleModel]) -> String {
-    let paths = models.iter().flat_map(|model| [&model.variable].into_iter().chain(&model.others));
-    let (plain, deep): (Vec<&Path>, Vec<&Path>) = paths.partition(|path| can_be_deleted(path));
-    let names = distinct(plain.into_iter().map(words::deletable));
-    let mut steps = Vec::from_iter(
-        (!names.is_empty()).then(|| format!("run {}", code(&format!("del {}", names.join(", "))))),
-    );
-    steps.extend(
-        distinct(deep.into_iter().map(|path| removing(path, models))).into_iter().take(MOST_STEPS),
-    );
-    let all = match names.len() + steps.len() > models.len() + 1 {
-        true => " Every one of these must go, since any one keeps the memory.",
-        false => "",
+    let calls = models.iter().filter(|it| !it.is_part).filter_map(|it| it.last_call.as_ref());
+    let when = match calls.max_by_key(|frame| frame.line) {
+        Some(last) => format!(
+            "After the last use, which is at {} or the end of the loop around it,",
+            code(&last.label())
+        ),
+        None => "After the last use,".into(),
     };
-    format!("After the last use, {}, and then run `gc.collect()`.{all}", steps.join(", "))
+    let paths =
+        || models.iter().flat_map(|model| [&model.variable].into_iter().chain(&model.others));
+    // Whatever else refers to a model, its weights go with it to the CPU.
+    let can_move = models.iter().all(|it| {
+        can_be_deleted(&it.variable)
+            && !it.variable.has(Link::Items)
+            && it.group.role == Role::Parameters
+    });
+    if can_move && (models.iter().any(|it| it.is_part) || !paths().all(can_be_deleted)) {
+        let moves =
+            models.iter().map(|it| code(&format!("{}.cpu()", words::deletable(&it.variable))));
+        return format!(
+            "{when} call {}, which frees the GPU. `del` may not, since other objects refer to the same weights.",
+            list(moves)
+        );
+    }
+    let (plain, deep): (Vec<&Path>, Vec<&Path>) = paths().partition(|path| can_be_deleted(path));
+    let names = distinct(plain.into_iter().map(words::deletable));
+    let del =
+        (!names.is_empty()).then(|| format!("run {}", code(&format!("del {}", names.join(", ")))));
+    let steps =
+        del.into_iter().chain(distinct(deep.into_iter().map(|path| removing(path, models))));
+    let all = if names.len() > models.len() {
+        " All these names refer to the same weights, and any one keeps them."
+    } else {
+        ""
+    };
+    format!("{when} {}. Then run `gc.collect()`.{all}", list(steps))
 }
 
 /// For a path that `del` cannot be given.
@@ -94,7 +112,7 @@ fn removing(path: &Path, models: &[&IdleModel]) -> String {
             "call {}, since that cache keeps its function's arguments",
             code(&format!("{function}.cache_clear()"))
         ),
-        None => format!("remove {}", code(&words::path(path))),
+        None => format!("take it out of {}", code(&start)),
     }
 }
 

@@ -14,9 +14,21 @@ mod oversized;
 mod spike;
 mod waste;
 
-use whyoom_rules::Cause;
+use whyoom_rules::{Case, Cause, Kind};
 
 use crate::{edit, finding::Finding, now, words};
+
+/// A leak has no one peak, a run that died did not show its own, and some savings are no tensors.
+fn lowers_whole_peak(found: &whyoom_rules::Finding) -> bool {
+    let Case { digest, device, .. } = found.case;
+    let is_of_tensors = !found.is_about_host()
+        && !matches!(
+            found.kind(),
+            Kind::OutsidePytorch | Kind::Fragmentation | Kind::PrivatePools | Kind::Workspace
+        );
+    let is_whole = device.oom.is_none() && !digest.has_failed() && !digest.is_moment;
+    is_of_tensors && is_whole && !found.kind().is_growth()
+}
 
 pub fn describe(found: &whyoom_rules::Finding) -> Finding {
     let figures = Finding {
@@ -34,6 +46,7 @@ pub fn describe(found: &whyoom_rules::Finding) -> Finding {
         path: found.holder.map(|holder| holder.path.clone()).unwrap_or_default(),
         locations: found.locations.clone(),
         saves: found.saves,
+        whole_peak: lowers_whole_peak(found).then(|| found.case.demand()),
         forecast: found.forecast,
         position: found.position,
         ..Finding::default()

@@ -59,14 +59,14 @@ pub fn needless_precision(found: Finding, case: Case, widened: &Widened) -> Find
         },
         WidenedKind::Weights => (
             "weights",
-            "They are not trained, so the added digits stay zero.",
+            "They are not trained, so they get no more exact.",
             format!(
-                " The model then computes in {from}, so check that its results stay finite and good."
+                " The model then computes in {from}, so check that its loss or output is not NaN."
             ),
         ),
         WidenedKind::Data => (
             "data",
-            "It is only read, so the added digits stay zero.",
+            "It is only read, so it gets no more exact.",
             " Convert each piece where it is used.".into(),
         ),
         WidenedKind::Results => (
@@ -93,7 +93,7 @@ pub fn unsharded_gradients(found: Finding, case: Case) -> Finding {
     Finding {
         title: "Each rank keeps the whole model's gradients".into(),
         summary: format!(
-            "The gradients take {}, where this rank's share of the weights takes {}. FSDP shards gradients only when it reduces them, and accumulation may be set to skip that.",
+            "The gradients take {}, where this rank's share of the weights takes {}. FSDP splits gradients among the GPUs only when it synchronises them, and the program puts that off while it accumulates batches.",
             size(found.bytes),
             size(case.device.worst().breakdown[Role::Parameters])
         ),

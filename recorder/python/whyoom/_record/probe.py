@@ -55,6 +55,12 @@ MOMENT_SEARCH = 0.5
 """Seconds for each of the three parts of `whyoom.now()`: variables, garbage and graphs."""
 THOROUGH_OOMS = 3
 """A batch-size finder may catch hundreds of OOMs. Later ones get a usual search."""
+SURE_BACKWARDS = 3
+"""The first backward calls get a search even if the time is spent, since only these show a whole
+graph. A model's first forward pass may use the allowance up, as its peak rises again and again."""
+MOST_SETTINGS = 64
+MOST_SETTING_VALUES = 3
+"""A third value shows that a name is a counter, and later ones add nothing."""
 MOST_FACTS = 50_000
 """Facts that are recorded only once each, such as names, stop at this many."""
 WIDEN_AGAIN_AT = 4
@@ -88,11 +94,11 @@ class Probe:
         self._until = inf
         self._has_called_model = False
         self._is_moment = False
-        self._ooms = 0
+        self._ooms = self._backwards = 0
         self._widened_at = 0
         self._sources = SourceIndex()
         self._told: set[object] = set()
-        self._setting_names: dict[Path, int] = {}
+        self._settings: dict[Path, set[int]] = {}
         self._survived = id(getattr(sys, "last_traceback", None))
         self._job, self._place = _native.job_id(), _native.rank_and_world_size()
         self._host_garbage = HostGarbage(self._sources)
@@ -168,7 +174,12 @@ class Probe:
         self._until = inf if thorough else start + PAUSE
         self._read_sources()
         is_spent = self._spent > ALLOWANCE + SHARE * (_native.millis() - self._started) / 1000
-        if is_spent and not thorough:
+        self._backwards += occasion == "Backward"
+        if (
+            is_spent
+            and not thorough
+            and (occasion != "Backward" or self._backwards > SURE_BACKWARDS)
+        ):
             return
         seconds = THOROUGH_SEARCH if thorough else USUAL_SEARCH
         if occasion == "Collection":
@@ -207,7 +218,7 @@ class Probe:
         self._sources.read_files(thread_time() + MOMENT_SEARCH, thorough=True)
         holdings, finished = attribution.fill([search, in_garbage], self._sources, MOMENT_SEARCH)
         for holding in holdings:
-            holding.others = list(search.sharing.get(holding.variable(), ()))[:MOST_OTHERS]
+            holding.others = list(search.sharing.get(holding.owner(), ()))[:MOST_OTHERS]
         self._report("Now", search, holdings, finished)
         self._tell_names(search)
         self._tell_host(search)
@@ -291,8 +302,12 @@ class Probe:
                 add_fact("Cell", {"file": file, "number": number})
 
     def _tell_setting(self, setting: batch_settings.BatchSetting) -> None:
-        if self._is_new(setting):
-            number = self._setting_names.setdefault(setting.name, len(self._setting_names))
+        if setting.name not in self._settings and len(self._settings) == MOST_SETTINGS:
+            return
+        sizes = self._settings.setdefault(setting.name, set())
+        if setting.size not in sizes and len(sizes) < MOST_SETTING_VALUES:
+            sizes.add(setting.size)
+            number = list(self._settings).index(setting.name)
             add_fact("BatchSetting", setting._asdict() | {"name": number})
 
     def _membership(self) -> dict[str, object]:

@@ -116,7 +116,10 @@ class Workers:
             return 0
         import resource
 
-        rollup = Path("/proc/self/smaps_rollup").read_text()
+        try:
+            rollup = Path("/proc/self/smaps_rollup").read_text()
+        except OSError:  # Some sandboxes lack it.
+            return 0
         private = sum(1024 * int(size) for size in re.findall(r"Private_Dirty:\s*(\d+)", rollup))
         touched = resource.getrusage(resource.RUSAGE_SELF).ru_minflt * resource.getpagesize()
         # Pages that only the workers shared become private as the others end, and are no growth.

@@ -1,11 +1,12 @@
 """Finds the batch size among the program's own settings, by the names that people give it."""
 
+import functools
 from collections.abc import Iterable
 from types import FrameType
 from typing import NamedTuple
 
 from whyoom._search import stack_frames
-from whyoom._search.paths import Path
+from whyoom._search.paths import EVERY_ITEM, Path
 
 _SHORT_NAMES = ("batch", "bs")
 _ENDINGS = ("batch_size", "batchsize", "batch_size_per_gpu", "_batch", "_bs")
@@ -23,13 +24,17 @@ class BatchSetting(NamedTuple):
 
 def named(owner: Path, name: object, value: int) -> BatchSetting | None:
     """The setting, if the name is one for a batch size."""
-    if type(name) is not str or not 0 <= value < _LARGEST:
+    if type(name) is not str or (of := _batch_of(name)) is None or not 0 <= value < _LARGEST:
         return None
+    # A number in each of a container's records is data.
+    return None if EVERY_ITEM in owner else BatchSetting((*owner, ("Attribute", name)), of, value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _batch_of(name: str) -> str | None:
     lower = name.lower()
     if name.isidentifier() and (lower in _SHORT_NAMES or lower.endswith(_ENDINGS)):
-        return BatchSetting(
-            (*owner, ("Attribute", name)), "Training" if "train" in lower else "Any", value
-        )
+        return "Training" if "train" in lower else "Any"
     return None
 
 

@@ -23,7 +23,7 @@ def add_all(search: Search, most_objects: int) -> None:
         for key, hook in (
             islice(dict.items(table), _MOST_HOOKS) if type(table) is OrderedDict else ()
         ):
-            if type(key) is int and type(hook) in _FUNCTIONS:
+            if type(key) is int and any(type(hook) is kind for kind in _FUNCTIONS):
                 root = path(("Hook", _name(hook)))
                 for part in _parts(hook):
                     search.add(part, roots.setdefault(root, Holding(root)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from whyoom._search.tensor_info import Address
 from whyoom._source.target import Line, Target
@@ -13,6 +14,7 @@ Part = tuple[str, str]
 Path = tuple[Part, ...]
 """For example, `history[*]` is `(("Root", "history"), ("Items", ""))`."""
 EVERY_ITEM = ("Items", "")
+_PARAMETER_GROUPS = ("Attribute", "param_groups")
 _LONGEST_NAME = 100
 
 
@@ -34,7 +36,7 @@ class Holding:
     container: int | None = None
     """The id of the first container on the path, which other variables may also name."""
     root_parts: int = 0
-    """On a path into a model: how many of its parts lead to the outermost module."""
+    """On a path into a model or an optimizer: how many of its parts lead to that."""
     direct: list[Address] = field(default_factory=list)
     """The storages of the tensors at the end of the path. `attribution.fill` sets this and the next
     four."""
@@ -90,6 +92,17 @@ class Holding:
     def variable(self) -> Path:
         """The start of the path: a global, or a function and its local."""
         return self.path[: 2 if self.path[1:2] and self.path[1][0] == "Local" else 1]
+
+    def owner(self) -> Path:
+        """The part of the path that `del` would be given: the model or the optimizer for their own
+        tensors, or else all up to the first container, as `run.history` for `run.history[*].loss`."""
+        if self.root_parts and (self.kind != "Other" or _PARAMETER_GROUPS in self.path):
+            path = self.path[: self.root_parts]
+        else:
+            path = self.path
+        start = len(self.variable())
+        plain = takewhile(lambda part: part[0] in ("Attribute", "Key"), path[start:])
+        return self.path[:1] if self.path[0][0] == "Output" else (*self.variable(), *plain)
 
     def keyed(self, key: str) -> Holding:
         """The holding for one entry of a dictionary."""

@@ -72,18 +72,27 @@ class Search(Traversal):
                 self.named.append(("OptimizerState", f"{name} {key}", tensor))
 
     def name_aliases(self) -> None:
-        """Gives each model and optimizer its other paths, all of which keep it alive. A model is
-        also kept by whatever has some of its parameters, as its optimizer does."""
-        owners: dict[int, list[int]] = {}
+        """Gives each model and optimizer its other paths, all of which keep it alive.
+
+        A model is also kept by whatever has some of its parameters. If that has no others, as its
+        own optimizer or one of its layers, it can go too. An optimizer that trains more must stay,
+        so its path goes on to `parameters()`, which no `del` takes.
+        """
+        owners: dict[int, dict[int, set[int]]] = {}
         for one, _, parameters in self._models + self._optimizers:
             for parameter in parameters:
-                owners.setdefault(parameter, []).append(id(one))
+                owners.setdefault(parameter, {})[id(one)] = parameters
+        optimizers = {id(one) for one, _, _ in self._optimizers}
         for one, holding, parameters in self._models + self._optimizers:
-            shared = parameters if issubclass(type(one), torch.nn.Module) else ()
-            keepers = dict.fromkeys(
-                [id(one), *(key for it in shared for key in owners[it][:MOST_OTHERS])]
+            keepers = {id(one): parameters}
+            for parameter in () if id(one) in optimizers else parameters:
+                keepers.update(islice(owners[parameter].items(), MOST_OTHERS))
+            paths = (
+                to if its <= parameters else (*to, ("Call", "parameters"))
+                for key, its in keepers.items()
+                if key in optimizers or its <= parameters
+                for to in self.model_paths.get(key, ())
             )
-            paths = (to for key in keepers for to in self.model_paths.get(key, ()))
             # A method's `self` ends with the call.
             others = (to for to in paths if to != holding.path and to[1:] != (("Local", "self"),))
             first = list(islice(others, MOST_OTHERS))
@@ -184,6 +193,7 @@ class Search(Traversal):
             self.optimizers.add(class_name(optimizer))
         groups, own = found.get("param_groups"), set[int]()
         self._optimizers.append((optimizer, holding, own))
+        holding.root_parts = len(holding.path)
         for group in groups if type(groups) is list else ():
             if type(group) is dict and type(parameters := group.get("params")) is list:
                 tensors = (one for one in parameters if issubclass(type(one), torch.Tensor))

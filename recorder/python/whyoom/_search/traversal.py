@@ -50,7 +50,7 @@ class Traversal:
         self.keys: set[str] = set()
         """Attribute names that the program gave as keys. They may be data, so sharing hides them."""
         self.sharing: dict[Path, dict[Path, None]] | None = None
-        """For each variable, the later ones that reach some of the same tensors, as an ordered set.
+        """For each `Holding.owner`, the later ones that reach some of the same tensors, as an ordered set.
         It is collected only if the caller sets this to a dictionary."""
         self.model_paths: dict[int, dict[Path, None]] = {}
         """By the id of a model or an optimizer, the paths to it, as an ordered set."""
@@ -76,8 +76,10 @@ class Traversal:
         """Queues an object, unless an earlier path has reached it."""
         if self.sharing is not None and issubclass(type(value), _SHAREABLE):
             self._note_sharing(value, holding)
+        if is_atom(value):
+            return
         self.note_path(value, holding.path)
-        if id(value) in self._seen or holding.depth > DEEPEST or is_atom(value):
+        if id(value) in self._seen or holding.depth > DEEPEST:
             return
         if self._within is None or id(value) in self._within:
             self._seen[id(value)] = value
@@ -98,8 +100,8 @@ class Traversal:
     def share(self, first: Holding, later: Holding) -> None:
         """Notes that two paths reach the same memory."""
         can_be_deleted = later.variable() not in self._library_locals
-        if self.sharing is not None and first.variable() != later.variable() and can_be_deleted:
-            self.sharing.setdefault(first.variable(), {})[later.variable()] = None
+        if self.sharing is not None and first.owner() != later.owner() and can_be_deleted:
+            self.sharing.setdefault(first.owner(), {})[later.owner()] = None
 
     def hide(self, namespace: object, names: dict[str, Any]) -> None:
         """Leaves out the globals that a notebook has put among the user's."""

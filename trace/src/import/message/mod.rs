@@ -324,6 +324,8 @@ mod tests {
     fn other_text_is_no_message() {
         let texts = [
             "ValueError: shapes differ",
+            "Meeting room killed it",
+            "INFO GET /a status=137 ms",
             "\"OOMKilled\": false, \"ExitCode\": 1",
             "[launch.py:1:sigkill_handler] Killing subprocess 7; exits with return code = -99",
             "JOB 7 CANCELLED DUE TO TIME LIMIT\nexit code 137",

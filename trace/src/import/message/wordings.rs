@@ -123,7 +123,15 @@ const STARTS: [(Source, &[&str]); 18] = [
         Source::Killed(Killer::Kernel),
         &["outofmemory:kill", "invokedoom-killer", "oom-kill:constraint", "result'oom-kill'"],
     ),
-    (Source::Killed(Killer::Container), &["oomkilled", "nodewaslowonresource:memory"]),
+    (
+        Source::Killed(Killer::Container),
+        &[
+            "reason:oomkilled",
+            "reason\":\"oomkilled",
+            "\"oomkilled\":true",
+            "nodewaslowonresource:memory",
+        ],
+    ),
     (
         Source::Killed(Killer::Slurm),
         &[
@@ -168,13 +176,14 @@ const DENIALS: [&str; 3] = ["\":false", ":false", "instatictlsblock"];
 const MOST_REPEATS: usize = 16;
 
 /// Lines too short to be told apart once their white space is gone, and what each means.
-const LAST_WORDS: [(Source, &str); 3] = [
+const LAST_WORDS: [(Source, &str); 4] = [
+    (Source::Killed(Killer::Container), r#"\bOOMKilled(?:[^"]|$)"#),
     (Source::Host, r"(?:^|[\s.])MemoryError\b"),
     (Source::Killed(Killer::Slurm), r"task \d+: Out Of Memory|\bOUT_OF_ME(?:MORY\b|\+)"),
     (
         Source::Killed(Killer::Unknown),
         concat!(
-            r"(?i:(?:code|status|exited)\W{0,4}(?:-9|137)\b|signal\W{1,3}(?:9|SIGKILL|Killed)\b|oom.killer)",
+            r"(?i:(?:(?:exit|return|error|with)[ _-]?(?:code|status)|exited)\W{0,4}(?:-9|137)\b|signal\W{1,3}(?:9|SIGKILL|Killed)\b|oom.killer)",
             r"|(?:with|by) <?(?:Signals\.)?SIGKILL|Killed[ \t]*(?:[\r\n]|$)|\d Killed\s|Killed: 9|zsh: killed",
         ),
     ),
