@@ -57,7 +57,7 @@ fn cut_short_by_limit(digest: &Digest) -> Option<(&DeviceDigest, &Oom)> {
     let device = digest.devices.first().filter(|it| it.is_virtual)?;
     let oom = device.oom.as_ref().filter(|oom| oom.ended_the_work() && !oom.went_on_before)?;
     let findings = whyoom_rules::find(digest, None);
-    let leaks = findings.iter().any(|it| it.is_leak());
+    let leaks = findings.iter().any(|it| it.is_leak() && !it.device().is_host());
     (!leaks).then_some((device, oom))
 }
 

@@ -112,7 +112,8 @@ records! {
         /// The bytes of those tensors' own elements. For views, that is less than the storage that
         /// they keep alive.
         pub visible_bytes: u64,
-        /// The length of the container on the path, and its `maxlen` if it has one.
+        /// The length of the container on the path, and its `maxlen` if it has one. In a
+        /// search of [`Occasion::Now`], a tuple has 0 for that.
         pub length: Option<u64>,
         pub max_length: Option<u64>,
         /// The autograd nodes that its tensors keep alive. A node that several holders reach counts

@@ -46,24 +46,39 @@ fn expression(path: &Path) -> String {
     }
 }
 
-/// The variables that must go to free what is kept, as `del` takes them.
-fn names(kept: &Kept) -> Vec<String> {
+/// The statements that drop what is kept, under each of its names.
+fn statements(kept: &Kept) -> Vec<String> {
+    let items = kept
+        .is_container
+        .then(|| whyoom_trace::Part { link: Link::Items, name: Default::default() });
+    let own = Path { parts: kept.variable.parts.iter().cloned().chain(items).collect() };
     let is_named = |path: &&Path| {
         !path.has(Link::Output) && path.parts.first().is_some_and(|root| &*root.name != "sys")
     };
-    let all = [&kept.variable].into_iter().chain(&kept.others);
-    all.filter(|_| kept.what != KeptAs::Garbage).filter(is_named).map(expression).collect()
+    let all = [&own].into_iter().chain(&kept.others);
+    all.filter(|_| kept.what != KeptAs::Garbage).filter(is_named).map(dropping).collect()
 }
 
-/// The Python statement that would free what is kept.
+/// A variable is deleted. An attribute or an entry stays, since its object's code still needs it.
+fn dropping(path: &Path) -> String {
+    let is_container = path.parts.last().is_some_and(|last| last.link == Link::Items);
+    let name = Path { parts: path.parts[..path.parts.len() - usize::from(is_container)].to_vec() };
+    match (name.variable(), is_container) {
+        (Some(variable), _) => format!("del {variable}"),
+        (None, true) => format!("{}.clear()", expression(&name)),
+        (None, false) => format!("{} = None", expression(&name)),
+    }
+}
+
+/// The Python statements that would free what is kept.
 pub fn freeing(kept: &Kept) -> String {
     if kept.what == KeptAs::Gradients {
         return format!("{}.zero_grad()", expression(&kept.variable));
     }
-    let names = names(kept);
-    let needs_release = names.len() <= kept.others.len() || kept.what == KeptAs::Traceback;
-    let deleting = (!names.is_empty()).then(|| format!("del {}", names.join(", ")));
-    deleting.into_iter().chain(needs_release.then(|| RELEASE.into())).collect::<Vec<_>>().join("; ")
+    let mut all = statements(kept);
+    let needs_release = all.len() <= kept.others.len() || kept.what == KeptAs::Traceback;
+    all.extend(needs_release.then(|| RELEASE.into()));
+    all.join("; ")
 }
 
 /// For a trace of one moment: one cell that frees all that its findings are about. Only variables
@@ -79,13 +94,11 @@ pub fn cell(digest: &Digest) -> Document {
     if stale.is_empty() {
         return out;
     }
-    let all: BTreeSet<String> = stale.iter().flat_map(|kept| names(kept)).collect();
-    // Deleting `run` takes `run.history` with it.
-    let is_part = |name: &String| {
-        all.iter()
-            .any(|other| name.strip_prefix(other).is_some_and(|rest| rest.starts_with(['.', '['])))
-    };
-    let deletions = all.iter().filter(|name| !is_part(name)).map(|name| format!("del {name}\n"));
+    let all: BTreeSet<String> = stale.iter().flat_map(|kept| statements(kept)).collect();
+    // Variables go last, since the other statements may still need their names.
+    let (deletions, others): (Vec<_>, Vec<_>) =
+        all.iter().partition(|line| line.starts_with("del "));
+    let deletions = others.into_iter().chain(deletions).map(|line| format!("{line}\n"));
     let warning =
         if all.is_empty() { "" } else { " Leave out the line of a variable that you still need." };
     out.heading("A cell that frees it");
@@ -105,7 +118,8 @@ fn is_within_reach(kept: &Kept) -> bool {
     let is_global = |path: &Path| {
         let is_plain =
             |link| matches!(link, Link::Root | Link::Attribute | Link::Key | Link::Output);
-        path.parts.iter().all(|part| is_plain(part.link) && is_identifier(&part.name))
+        let mut names = path.parts.iter().filter(|part| part.link != Link::Items);
+        names.all(|part| is_plain(part.link) && is_identifier(&part.name))
     };
     kept.what == KeptAs::Garbage || [&kept.variable].into_iter().chain(&kept.others).all(is_global)
 }

@@ -229,7 +229,10 @@ fn without_problem(
 fn growth(device: &DeviceDigest) -> Option<String> {
     let growth = device.growths.iter().find(|growth| growth.bytes > device.peak_allocated / 100)?;
     if growth.is_cache {
-        return Some(format!("The key-value cache grows by {}, as it should.", size(growth.bytes)));
+        return Some(format!(
+            "The key-value cache grows by {}, as it should within one text.",
+            size(growth.bytes)
+        ));
     }
     let name = growth
         .holder

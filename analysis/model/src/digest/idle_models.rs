@@ -4,12 +4,15 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_semantics::{Activity, is_library};
-use whyoom_trace::{BlockId, Link, Part, Path, Result, SiteId, TensorKind, open_enum, records};
+use whyoom_trace::{
+    BlockId, Link, Part, Path, RemarkKind, Result, SiteId, TensorKind, open_enum, records,
+};
 
 use super::worst::{MOST_EVENTS, Worst};
 use crate::{
     breakdown::Role,
     catalog::Frame,
+    facts,
     group::Group,
     ledger::{self, Change},
     lifetimes::{DeviceLife, Idle},
@@ -21,6 +24,9 @@ use crate::{
 
 /// A parameter has one name for each variable through which searches have met it.
 const MOST_NAMES: usize = 4;
+/// A rehearsal with one of these did not run all of the program.
+const ENDED_EARLY: [RemarkKind; 4] =
+    [RemarkKind::Settled, RemarkKind::Unsettled, RemarkKind::Limited, RemarkKind::OutOfTime];
 
 open_enum! {
     /// How a model is known to be idle, the weakest first.
@@ -56,6 +62,8 @@ records! {
 struct PeakPhase<'a> {
     worst: &'a Worst<'a>,
     trains: bool,
+    /// The program ran to its own end with nothing left out, so that "never" can be said.
+    saw_the_end: bool,
     first_block: BlockId,
     /// The names of the modules that allocate in it, and of their outermost modules.
     running: FxHashSet<&'a str>,
@@ -182,6 +190,8 @@ impl<'a> PeakPhase<'a> {
         Ok(PeakPhase {
             worst,
             trains,
+            saw_the_end: facts!(catalog, ShortLoop).next().is_none()
+                && !facts!(catalog, Remark).any(|it| ENDED_EARLY.contains(&it.kind)),
             first_block: blocks.first().map_or(newest, |block| block.id),
             running: modules
                 .flat_map(|name| [name, outermost(name)])
@@ -212,7 +222,9 @@ impl<'a> PeakPhase<'a> {
             None
         } else if self.names(alive).any(|name| self.in_same_call.contains(outermost(name))) {
             (is_anothers_turn && !is_own_turn).then_some(Idleness::TakesTurns)
-        } else if unread.clone().any(|idle| !idle.is_open && idle.since <= self.first_block) {
+        } else if self.saw_the_end
+            && unread.clone().any(|idle| !idle.is_open && idle.since <= self.first_block)
+        {
             Some(Idleness::Finished)
         } else if self.trains && unread.any(|idle| self.waits(idle)) {
             Some(Idleness::Waits)

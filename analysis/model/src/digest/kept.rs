@@ -30,6 +30,8 @@ records! {
         pub what: KeptAs,
         pub group: Group,
         pub tensors: u64,
+        /// The variable is a list or the like, which can be emptied. A tuple cannot.
+        pub is_container: bool,
         /// Other variables that keep some of the same.
         pub others: Vec<Path>,
     }
@@ -51,7 +53,10 @@ pub(super) fn by_variable(Worst { live, .. }: &Worst) -> Vec<Kept> {
             let holder =
                 holders.map(|(holding, _)| holding.holder).max_by_key(|holder| holder.tensors)?;
             let (variable, what) = found?;
+            let next = holder.path.parts.get(variable.parts.len());
             Some(Kept {
+                is_container: next.is_some_and(|part| part.link == Link::Items)
+                    && holder.max_length != Some(0),
                 variable,
                 what,
                 group,

@@ -114,7 +114,7 @@ fn kind_of_lasting(stages: &Stages, alive: &Alive, from: Dtype) -> Option<Widene
         || stages.holders.kinds.get(&alive.block.id) == Some(&TensorKind::FrozenParameter);
     let can_stay_narrow = |(call, view): (&Call, ShapeId)| {
         takes_as_it_is(call, from)
-            || call.operator.gathers
+            || (call.operator.gathers && call.inputs[0].0.id == alive.block.id)
             || from.is_half()
             || elements(view) <= elements(alive.block.shape) / PIECE_DIVISOR
     };

@@ -9,11 +9,15 @@ use crate::{
     steps::Steps,
 };
 
-/// The sites whose blocks a later step joins into the keys or values that attention reads.
+/// The sites whose blocks a later step joins into the keys or values that attention reads, or
+/// into the states that it computes them from.
 pub fn sites(catalog: &Catalog, steps: &Steps, flow: &Flow) -> FxHashSet<SiteId> {
     let mut sites = FxHashSet::default();
-    let attends =
-        |call: &Call| call.operator.is_fused_attention || call.operator.multiplies_matrices;
+    let attends = |call: &Call| {
+        call.operator.is_fused_attention
+            || call.operator.multiplies_matrices
+            || call.operator.is_linear
+    };
     let is_attended = |block: &Block| flow.readers(block.id).any(|(call, _)| attends(call));
     // Heads that share their keys get a copy each, between the cache and the attention.
     let is_copied_for_heads = |block: &Block| {

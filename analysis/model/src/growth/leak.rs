@@ -95,9 +95,9 @@ impl Growth {
         self.has_graph && self.graph_is_unused && !self.graph_is_used_later
     }
 
-    /// Whether only a hook on the graphs leads to the tensors that keep those graphs alive.
+    /// Whether only a hook on a graph leads to the tensors that keep that graph alive.
     pub fn is_hook_cycle(&self) -> bool {
-        self.has_graph && self.holder.as_ref().is_some_and(|holder| holder.path.has(Link::Hook))
+        self.nodes > 0 && self.holder.as_ref().is_some_and(|holder| holder.path.has(Link::Hook))
     }
 
     /// Whether it is small views that keep much larger tensors alive.

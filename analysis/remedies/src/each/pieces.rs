@@ -6,7 +6,7 @@ pub const SPLIT: Remedy = Remedy {
     summary: "Make a call that needs no gradients on a few samples, frames or tokens at a time",
     cures: |kind, _| kind == Kind::AllAtOnce,
     words: |_, _| {
-        "Do this line's work on a few at a time, and join the results, as in `torch.cat([f(part) for part in x.chunk(8)])`.".into()
+        "Put this line in a function, with the lines after it up to where the result is small, and call that on a few at a time: `torch.cat([f(part) for part in x.chunk(8)])`.".into()
     },
     run_time: Some(RunTime {
         value: "N",

@@ -94,7 +94,9 @@ fn ending(digest: &Digest) -> Option<String> {
     let missed = missed.into_iter().filter(|(is, _)| *is).map(|(_, what)| what.to_owned());
     let missed = Some(list(missed)).filter(|text| !text.is_empty());
     let example = missed.map(|what| format!(", such as {what}")).unwrap_or_default();
-    Some(format!("{why} `--steps all` would reach the rest of the program{example}."))
+    let is_second = digest.devices.iter().any(|device| device.ran_out_before.is_some());
+    let gpu = if is_second { " on a GPU that it fits" } else { "" };
+    Some(format!("{why} `--steps all`{gpu} would reach the rest of the program{example}."))
 }
 
 /// `None` if the loader does not say how many rows a batch has.

@@ -33,6 +33,7 @@ pub fn describe(found: Finding, case: Case, attention: &Attention) -> Finding {
 /// Why PyTorch's fused kernels, which make no matrices, did not run, and what would let them.
 fn fallback(reason: Fallback, facts: &Facts) -> (&'static str, String) {
     const REPEAT_KEYS: &str = "Give each head its own keys and values with `repeat_interleave`, in place of `enable_gqa=True`. `whyoom run --with fused-attention` does so with no edit.";
+    const FIND_OUT: &str = "Call `.contiguous()` on each argument. If that does not help, run it under `torch.nn.attention.sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION)`, which uses that kernel or says why not.";
     let (why, fix) = match reason {
         Fallback::Card => {
             let words = [
@@ -76,12 +77,12 @@ fn fallback(reason: Fallback, facts: &Facts) -> (&'static str, String) {
             REPEAT_KEYS,
         ),
         Fallback::Mask => (
-            "PyTorch's fused kernels make none, and did not run. The mask is the likeliest reason, as the other arguments suit them.",
-            "Pass `mask.contiguous()`, or `is_causal=True` in place of a causal mask. Check too that no `sdpa_kernel` switches the kernels off.",
+            "PyTorch's fused kernels make none, and did not run. The types and sizes suit them, so the mask or an input is probably not contiguous, or the kernels are switched off.",
+            FIND_OUT,
         ),
         Fallback::Unknown => (
-            "PyTorch's fused kernels make none, and did not run, for a reason that this trace does not show.",
-            "Run it under `torch.nn.attention.sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION)`. PyTorch then uses that kernel, or says why it cannot.",
+            "PyTorch's fused kernels make none, and did not run. The types and sizes suit them, so an input is probably not contiguous, or the kernels are switched off.",
+            FIND_OUT,
         ),
     };
     (why, fix.into())

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use whyoom_model::digest::{Breakdown, Group, Role};
 use whyoom_remedies::{Facts, suggestions};
 use whyoom_rules::{Case, Shortfall};
+use whyoom_trace::Device;
 
 use super::inference;
 use crate::{
@@ -144,6 +145,8 @@ fn evidence(case: Case) -> Vec<String> {
     if !modules.is_empty() {
         evidence.push(format!("The most activations are saved by {}.", list(modules)));
     }
+    let gathers = device.device == Device::Cuda(0) && case.digest.replicas() > 1;
+    evidence.extend(gathers.then(|| "`nn.DataParallel` gathers every GPU's outputs on this one. If they are large, compute the loss inside the model's `forward`, or use `DistributedDataParallel`.".into()));
     let fitted = |first: &Breakdown| device.oom.is_some() || case.room() >= Some(first.total());
     if let Some(first) =
         device.first_step_peak.filter(|first| moment.step > Some(0) && fitted(first))

@@ -62,9 +62,9 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
         ),
         Accumulation::HookCycle => (
             format!(
-                "A hook on a graph refers to the object that keeps that graph, in {holder}. Python's garbage collector cannot see this cycle, so it is never freed: {rate}."
+                "A hook on a graph refers to a tensor of that same graph, in {holder}. Python's garbage collector cannot see this cycle, so it is never freed: {rate}."
             ),
-            "Give the hook a weak reference to its owner, with `weakref.proxy(owner)`, or call `.remove()` on the handle that `register_hook` returns.",
+            "Let the hook refer to neither the tensor nor its owner, or only through `weakref.proxy(owner)`, or call `.remove()` on the handle that `register_hook` returns.",
         ),
         Accumulation::Tensors => (
             format!("{holder} keeps tensors from every step: {rate}."),
@@ -95,6 +95,12 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
                 number(length)
             ),
             &*format!("Check that the full buffer fits{elsewhere}."),
+        ),
+        Accumulation::InUse if growth.is_cache => (
+            format!(
+                "The key-value cache was never emptied, and was still growing when the recording ended: {rate}."
+            ),
+            "Start a new cache for each independent request, and give a conversation a longest length that fits.",
         ),
         Accumulation::InUse => (
             format!("{holder} is in use, and was still growing when the recording ended: {rate}."),

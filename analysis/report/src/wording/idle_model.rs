@@ -23,7 +23,7 @@ pub fn describe(found: Finding, case: Case, models: &[&IdleModel]) -> Finding {
     let (take, it_is) = if models.len() == 1 { ("takes", "it is") } else { ("take", "they are") };
     let idle = match why {
         Idleness::Finished => format!("{it_is} never used again"),
-        Idleness::Waits => format!("{it_is} not used in the training steps"),
+        Idleness::Waits => format!("{it_is} not used in the training steps that were watched"),
         Idleness::TakesTurns => format!("{it_is} not in use while another model runs"),
     };
     let fix = match why {

@@ -67,7 +67,7 @@ pub fn needless_precision(found: Finding, case: Case, widened: &Widened) -> Find
         WidenedKind::Data => (
             "data",
             "It is only read, so it gets no more exact.",
-            " Convert each piece where it is used.".into(),
+            format!(" Convert only a small piece at a time. Where all of it is used at once, as in a product, convert the other tensor to {from}."),
         ),
         WidenedKind::Results => (
             "results",

@@ -38,16 +38,22 @@ fn leak(case: Case, growth: &Growth) -> Option<(Accumulation, Severity)> {
     let has_end = (growth.usage == Usage::AtTheEnd || growth.resets > 0) && !growth.pins_storage();
     let severity =
         if has_end { Severity::Problem.unless_ample_room(case) } else { Severity::Problem };
-    (!growth.has_graph && !growth.is_garbage).then_some((accumulation(case, growth), severity))
+    (!growth.has_graph && !growth.is_garbage && !growth.is_hook_cycle())
+        .then_some((accumulation(case, growth), severity))
 }
 
 /// Growth that is not known to be a leak, but may go further than the user expects.
 fn advice(case: Case, growth: &Growth) -> Option<(Accumulation, Severity)> {
     Severity::of_saving(case, growth.bytes).filter(|_| !growth.levelled_off)?;
+    // A cache is meant to grow, and does-not-fit speaks of one that has filled the device.
+    let is_tight = case.room().is_some() && !case.has_ample_room() && !case.falls_short();
     let how = match growth.max_length {
         Some(length) => Accumulation::Bounded(length),
         None if growth.evidence != Evidence::Measured => accumulation(case, growth),
-        None if growth.usage == Usage::Repeated && growth.lasts() && !growth.is_cache => {
+        None if growth.usage == Usage::Repeated
+            && growth.lasts()
+            && (!growth.is_cache || is_tight) =>
+        {
             Accumulation::InUse
         }
         None => return None,

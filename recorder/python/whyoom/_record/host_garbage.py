@@ -1,7 +1,9 @@
 """Weighs the bytes, strings and arrays that only reference cycles keep in the host's memory."""
 
+import array
 import contextlib
 import gc
+import io
 import sys
 from collections import Counter
 from itertools import islice
@@ -15,6 +17,7 @@ from whyoom._search.paths import Path
 from whyoom._source.index import SourceIndex
 from whyoom._source.target import Target
 
+_BUFFERS = (bytearray, io.BytesIO, array.array)
 _WORTH_A_LOOK = 48 << 20
 """The heap is looked through only once the process's peak has risen by this much more."""
 _MOST_KINDS = 16
@@ -80,7 +83,8 @@ def _bytes_of_all(members: list[object], found: dict[int, Any]) -> int:
     one = None  # A reference from here would look like another owner.
     pending.clear()
     # The collector does not track plain data, so that is followed here, one level at a time.
-    size, owners = 0, list(reached.values())
+    owners = list(reached.values())
+    size = sum(map(_own_bytes, owners))
     for _ in range(_DEEPEST):
         parts = (part for owner in owners for part in _parts(owner) if id(part) not in found)
         owners = _with_no_other_owner(list(islice(parts, 4 * _MOST_OBJECTS)))
@@ -101,7 +105,9 @@ def _parts(value: Any) -> list[Any]:
 def _own_bytes(value: Any) -> int:
     if is_array(value):
         return int(sys.modules["numpy"].ndarray.__sizeof__(value))
-    return sys.getsizeof(value) if is_atom(value) or type(value) is bytearray else 0
+    return (
+        sys.getsizeof(value) if is_atom(value) or any(type(value) is it for it in _BUFFERS) else 0
+    )
 
 
 def _with_no_other_owner(parts: list[Any]) -> list[Any]:

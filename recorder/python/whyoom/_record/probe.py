@@ -218,7 +218,7 @@ class Probe:
         self._sources.read_files(thread_time() + MOMENT_SEARCH, thorough=True)
         holdings, finished = attribution.fill([search, in_garbage], self._sources, MOMENT_SEARCH)
         for holding in holdings:
-            holding.others = list(search.sharing.get(holding.owner(), ()))[:MOST_OTHERS]
+            holding.others = search.sharers(holding)[:MOST_OTHERS]
         self._report("Now", search, holdings, finished)
         self._tell_names(search)
         self._tell_host(search)
@@ -263,6 +263,8 @@ class Probe:
     ) -> None:
         for holding in holdings:
             holding.writes = self._sources.lines(search.targets(holding))
+            if holding.path[0][0] == "Hook":
+                holding.writes += self._sources.registering_hooks()
             for file, _, _ in holding.writes:
                 self._tell_checksum(file)
             holding.feeds_backward = self._sources.feeds_backward(search.targets(holding))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from whyoom._search import stack_frames
 from whyoom._search.paths import EVERY_ITEM, Path
 
-_SHORT_NAMES = ("batch", "bs")
+_SHORT_NAMES = ("batch", "bs", "mbs", "micro")
 _ENDINGS = ("batch_size", "batchsize", "batch_size_per_gpu", "_batch", "_bs")
 _RESULTS_PER_PROMPT = ("num_images_per_prompt", "num_videos_per_prompt")
 _LARGEST = 1 << 32

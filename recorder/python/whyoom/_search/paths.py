@@ -14,6 +14,7 @@ Part = tuple[str, str]
 Path = tuple[Part, ...]
 """For example, `history[*]` is `(("Root", "history"), ("Items", ""))`."""
 EVERY_ITEM = ("Items", "")
+_NAMES = ("Attribute", "Key")
 _PARAMETER_GROUPS = ("Attribute", "param_groups")
 _LONGEST_NAME = 100
 
@@ -94,15 +95,19 @@ class Holding:
         return self.path[: 2 if self.path[1:2] and self.path[1][0] == "Local" else 1]
 
     def owner(self) -> Path:
-        """The part of the path that `del` would be given: the model or the optimizer for their own
-        tensors, or else all up to the first container, as `run.history` for `run.history[*].loss`."""
+        """What the user would drop: the model or the optimizer for their own tensors, or else all
+        up to the first container, as `run.history[*]` for `run.history[*].loss`."""
         if self.root_parts and (self.kind != "Other" or _PARAMETER_GROUPS in self.path):
             path = self.path[: self.root_parts]
         else:
             path = self.path
         start = len(self.variable())
-        plain = takewhile(lambda part: part[0] in ("Attribute", "Key"), path[start:])
-        return self.path[:1] if self.path[0][0] == "Output" else (*self.variable(), *plain)
+        end = start + len(list(takewhile(lambda part: part[0] in _NAMES, path[start:])))
+        if path[0][0] == "Output":
+            return path[:1]
+        # An attribute's list is emptied, and a variable's goes with the variable.
+        is_list = path[end : end + 1] == (EVERY_ITEM,) and self.max_length != 0
+        return path[: end + (is_list and end > start)]
 
     def keyed(self, key: str) -> Holding:
         """The holding for one entry of a dictionary."""

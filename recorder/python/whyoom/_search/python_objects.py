@@ -47,6 +47,8 @@ def _add_items(
 ) -> None:
     """Adds the items of a container, which all share one path, such as `losses[*]`."""
     max_length = deque.maxlen.__get__(container) if issubclass(type(container), deque) else None
+    if traversal.sharing is not None and issubclass(type(container), tuple | frozenset):
+        max_length = 0  # `whyoom.now()` must not advise emptying it.
     inside = holding.items(container, length, max_length)
     if items and holding.container is None:
         traversal.containers.append((inside, items[:: 1 + len(items) // WEIGHED_ITEMS]))

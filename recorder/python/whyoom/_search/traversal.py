@@ -103,6 +103,14 @@ class Traversal:
         if self.sharing is not None and first.owner() != later.owner() and can_be_deleted:
             self.sharing.setdefault(first.owner(), {})[later.owner()] = None
 
+    def sharers(self, holding: Holding) -> list[Path]:
+        """The other owners of a holding's memory, and theirs: a loss keeps the graph of the outputs
+        that it was computed from, also through a tensor between them."""
+        found = dict.fromkeys([holding.owner()])
+        for _ in range(DEEPEST):
+            found |= {later: None for one in found for later in (self.sharing or {}).get(one, ())}
+        return list(found)[1:]
+
     def hide(self, namespace: object, names: dict[str, Any]) -> None:
         """Leaves out the globals that a notebook has put among the user's."""
         self._hidden = namespace, names

@@ -152,6 +152,9 @@ class SourceIndex:
     def asking_for_checkpoints(self) -> list[Line]:
         return _sources(one[2:] for one in self._calls if _asks_for_checkpoints(one[0]))
 
+    def registering_hooks(self) -> list[Line]:
+        return _sources(one[2:] for one in self._calls if one[0] == "register_hook")
+
     def switching_sync_off(self) -> list[Line]:
         return _sources(one[2:] for one in self._calls if one[0] in _SWITCHING_SYNC_OFF)
 
@@ -195,14 +198,16 @@ def _asks_for_checkpoints(name: str) -> bool:
 
 def _calls(tree: ast.AST) -> Iterator[tuple[str, str | None, int]]:
     """The calls that switch checkpointing on, those of `eval()`, which silently switches it off,
-    and those that switch the reduction of gradients off."""
+    those that switch the reduction of gradients off, and those that register a hook."""
     for node in ast.walk(tree):
         name = node.arg if isinstance(node, ast.keyword) else None
         on = None
         if isinstance(node, ast.Call):
             name = name_of(node.func)
             on = name_of(node.func.value) if isinstance(node.func, ast.Attribute) else None
-        if name and (name in ("eval", *_SWITCHING_SYNC_OFF) or _asks_for_checkpoints(name)):
+        if name and (
+            name in ("eval", "register_hook", *_SWITCHING_SYNC_OFF) or _asks_for_checkpoints(name)
+        ):
             yield name, on, getattr(node, "lineno", 0)
 
 

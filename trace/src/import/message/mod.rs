@@ -123,7 +123,13 @@ fn choose(squeezed: &str, has_several_ranks: bool) -> Option<Candidate> {
     if all.iter().all(|candidate| candidate.figures.requested.is_none()) {
         all.extend(wordings::fragments(squeezed).map(read));
     }
+    all.retain(|candidate| !wordings::has_other_cause(candidate.source, squeezed));
     all.sort_by_key(|candidate| candidate.start);
+    // A process that is killed for its RAM was still running, so it had caught any earlier error.
+    let is_kill = |candidate: &Candidate| matches!(candidate.source, Source::Killed(_));
+    if all.last().is_some_and(is_kill) {
+        all.retain(|candidate| is_kill(candidate) || candidate.source == Source::Host);
+    }
     if !has_several_ranks {
         all.reverse();
     }
@@ -289,6 +295,12 @@ mod tests {
     }
 
     #[test]
+    fn a_schedulers_kill_for_ram_outranks_an_error_that_was_caught() {
+        let log = format!("{RECENT}\nEpoch 7\nDetected 1 oom_kill event in StepId=5.0");
+        assert_eq!(parse(&log).unwrap().source, Source::Killed(Killer::Slurm));
+    }
+
+    #[test]
     fn a_kill_that_follows_the_gpus_error_is_not_the_cause() {
         let log = "RuntimeError: CUDA error: out of memory\nfailed (exitcode: -9)";
         assert_eq!(parse(log).unwrap().source, Source::Gpu);
@@ -324,6 +336,8 @@ mod tests {
     fn other_text_is_no_message() {
         let texts = [
             "ValueError: shapes differ",
+            "Assertion `srcIndex < srcSelectDimSize` failed.\nCUBLAS_STATUS_NOT_INITIALIZED",
+            "killed by signal: Segmentation fault.\nDataLoader worker (pid(s) 4) exited unexpectedly",
             "Meeting room killed it",
             "INFO GET /a status=137 ms",
             "\"OOMKilled\": false, \"ExitCode\": 1",

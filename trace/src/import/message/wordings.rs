@@ -221,6 +221,20 @@ pub fn fragments(squeezed: &str) -> impl Iterator<Item = (usize, Source)> {
     find(&FRAGMENTS, squeezed)
 }
 
+/// Whether the log shows that an error with several causes had another than memory.
+pub fn has_other_cause(source: Source, squeezed: &str) -> bool {
+    let signs: &[&str] = match source {
+        Source::Cublas | Source::Cudnn => {
+            &["device-sideassert", "assertionsrcindex", "assertiont>=0", "indexoutofbounds"]
+        }
+        Source::KilledWorker => {
+            &["signal:segmentationfault", "signal:aborted", "signal:floatingpoint"]
+        }
+        _ => &[],
+    };
+    signs.iter().any(|sign| squeezed.contains(sign))
+}
+
 /// For a log with no other error: what its end says, and where those words end.
 pub fn last_words(log: &str) -> Option<(Source, usize)> {
     let end = text::last(log, LAST_WORDS_BYTES);

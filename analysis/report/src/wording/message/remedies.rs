@@ -45,7 +45,8 @@ fn for_cause(cause: Cause, message: &Message) -> Vec<String> {
     let (context, figures) = (&message.context, &message.figures);
     let is_own_code = context.program.is_none();
     let own_device = "With several GPUs, give each process its own: call \
-        `torch.cuda.set_device(local_rank)` before anything is loaded.";
+        `torch.cuda.set_device(local_rank)` before anything is loaded, and give `torch.load` the \
+        argument `map_location=\"cpu\"`.";
     match cause {
         Cause::OutsidePytorch if message.source == Source::Mps && is_own_code => {
             vec![
@@ -65,7 +66,9 @@ fn for_cause(cause: Cause, message: &Message) -> Vec<String> {
                     .into(),
             ]
         }
-        Cause::OutsidePytorch if !message.ranks.is_empty() => {
+        Cause::OutsidePytorch
+            if !message.ranks.is_empty() || message.context.stage == Some(Stage::Loading) =>
+        {
             vec![stop_others(message), own_device.into()]
         }
         Cause::OutsidePytorch => vec![stop_others(message)],
