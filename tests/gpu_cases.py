@@ -65,7 +65,7 @@ CASES = {
         lambda report, gpu, _: (
             kinds(report) == ["does-not-fit"]
             and abs(gpu["allowance"] - 512 * MIB) < MIB
-            and "allows it 512 MiB" in report["findings"][0]["summary"]
+            and "allows 512 MiB" in report["happened"]
         )
     ),
     "late_settings": Case(

@@ -36,8 +36,8 @@ def test_the_report_the_post_and_what_if_work_from_the_whole_step(write, trace, 
 
     whyoom("share", trace, "-o", tmp_path / "post.md")
     for text in (done.stderr, (tmp_path / "post.md").read_text()):
-        assert f"It needs {truth / 2**30:.1f} GiB" in unwrapped(text)
-        assert "The peak is in the backward pass of step 2" in unwrapped(text)
+        needs = f"needs {truth / 2**30:.1f} GiB on cuda:0, in the backward pass of step 2"
+        assert needs in unwrapped(text)
     projected = ask("whatif", trace, "--batch-size", 20_000)["peak_allocated"]
     assert projected == pytest.approx(at_half, rel=0.02)
 

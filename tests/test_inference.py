@@ -124,7 +124,7 @@ ATTENTION = {
     "float64": ("H100", "(1, 8, 2048, 64), dtype=torch.float64", ""),
     "four dimensions": ("H100", "(1, 2, 4, 4096, 64), dtype=torch.float16", ""),
     "head size": ("H100", "(1, 8, 4096, 62)", ""),
-    "The mask": (
+    "the mask or an input": (
         "H100",
         "(1, 8, 4096, 64)",
         ", attn_mask=torch.zeros(4096, 4096, device='cuda').T",

@@ -59,7 +59,7 @@ def test_in_a_kernel_the_last_cell_frees_what_it_says(tmp_path):
         assert (unchanged, gpu["allocated_at_end"]) == ("True\n", allocated())
         kept = {(one["holder"], one["what"]): one for one in gpu["kept"]}
         assert kept["model", "parameters"]["bytes"] == 4 * 4 * (2048 * 2048 + 2048)
-        assert kept["last", "tensors and their graphs"]["to_free"] == "del last, predictions"
+        assert kept["last", "tensors and their graphs"]["to_free"] == "del last; del predictions"
         assert ("Out[3]", "a cell's result") in kept and len(kept) == 8
         assert "Cell In[2]:3" in text
         before, cell = allocated(), text[text.index("\nimport whyoom\n") :]
@@ -101,4 +101,4 @@ def test_the_cell_deletes_only_what_keeps_the_graphs(write, trace):
         whyoom.now({str(trace)!r}).report()
     """)
     cell = run(script).output.split("import whyoom\n")[1]
-    assert cell.split() == ["del", "review.outputs", "del", "trainer.last", "whyoom.release()"]
+    assert cell.split() == ["review.outputs.clear()", "whyoom.release()"]

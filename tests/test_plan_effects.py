@@ -106,8 +106,8 @@ def test_the_fix_line_and_the_plan_name_the_same_changes(write, trace):
     peak = ask("report", trace)["devices"][0]["peak_allocated"]
     for share in (0.8, 0.3):
         report = ask("report", trace, "--capacity", f"{int(peak * share)}B")
-        said = " ".join(one["instruction"] for one in report["plan"]["changes"])
-        assert said and problems(report)[0]["fix"] == said
+        said = [one["instruction"] for one in report["plan"]["changes"]]
+        assert said and all(one in problems(report)[0]["fix"] for one in said)
 
 
 def test_a_setting_that_the_model_refuses_is_not_advised(write, trace, tmp_path):

@@ -120,11 +120,13 @@ impl Report {
         self.plan = plan;
     }
 
-    /// A plan that leaves out a fix which is enough by itself would only contradict that finding.
+    /// That no plan was found is not worth saying beside a finding whose fix is enough by itself.
     pub fn plan_to_show(&self) -> Option<&Plan> {
         let is_needed =
             self.findings.iter().any(|it| it.kind == Kind::DoesNotFit || it.follows_plan);
-        self.plan.as_ref().filter(|plan| is_needed || plan.died_early || plan.uncounted.is_empty())
+        self.plan
+            .as_ref()
+            .filter(|plan| is_needed || plan.died_early || plan.target == Target::ThisGpu)
     }
 
     /// The finding that the headline is about.

@@ -8,7 +8,7 @@ use whyoom_trace::{Block, Dtype, ShapeId, open_enum};
 use crate::{facts, lifetimes::Call, stages::Stages};
 
 /// The major compute capability of the first cards with bfloat16 and the flash kernel.
-const AMPERE: u32 = 8;
+pub const AMPERE: u32 = 8;
 /// A head's row must be a multiple of this many bytes.
 const HEAD_ALIGNMENT: u64 = 16;
 

@@ -44,7 +44,7 @@ pub use self::{
     checkpointing::Checkpointing,
     device::DeviceDigest,
     driver::Reading,
-    fallback::Fallback,
+    fallback::{AMPERE, Fallback},
     habits::{EmptyCache, Float64},
     host::Host,
     host_growth::{Climb, HostGrowth},

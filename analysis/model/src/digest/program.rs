@@ -4,15 +4,13 @@ use rustc_hash::FxHashMap;
 use whyoom_semantics::{Activity, Precision, is_launcher};
 use whyoom_trace::{Dtype, Feature, Phase, Result, StackId, records};
 
+use super::worst::MOST_EVENTS;
 use crate::{
     breakdown::Role,
     facts,
     ledger::{self, Change},
     stages::Stages,
 };
-
-/// The first step shows the types, and this bounds the time if it is endless.
-const MOST_EVENTS: u64 = 1 << 20;
 
 records! {
     pub struct Program {

@@ -11,7 +11,7 @@ use crate::{
     stages::Stages,
 };
 
-/// No replay for one moment is longer than this, which bounds the time if a step is endless.
+/// No replay for one fact is longer than this, which bounds the time if a step is endless.
 pub(super) const MOST_EVENTS: u64 = 1 << 20;
 
 pub struct Worst<'a> {

@@ -1,6 +1,6 @@
 //! Large tensors were widened from a narrower type, and gain nothing by it.
 
-use whyoom_model::digest::{Widened, WidenedKind};
+use whyoom_model::digest::{AMPERE, Widened, WidenedKind};
 use whyoom_trace::Dtype;
 
 use crate::{
@@ -9,11 +9,8 @@ use crate::{
     finding::{Finding, locations},
 };
 
-/// The major compute capability of the first cards that compute in bfloat16.
-const FIRST_WITH_BFLOAT16: u32 = 8;
-
 pub fn find(case: Case) -> Vec<Finding> {
-    let lacks_bfloat16 = case.device.generation.is_some_and(|major| major < FIRST_WITH_BFLOAT16);
+    let lacks_bfloat16 = case.device.generation.is_some_and(|major| major < AMPERE);
     let can_stay = |found: &&Widened| !(found.from == Dtype::BFLOAT16 && lacks_bfloat16);
     // Weights are widened by a call that the user can leave out. A library's other casts are its own.
     let is_users =
