@@ -73,15 +73,15 @@ mod tests {
             find,
             beside_encoder(|_| false),
             expect![[r#"
-            Measured Advice IdleModel: 60.0 MiB, saves 60.0 MiB, holder -, lines [2]
-        "#]],
+                Measured Advice IdleModel: 60.0 MiB, saves 40.0 MiB, holder -, lines [2]
+            "#]],
         );
         check(
             find,
             beside_encoder(|step| step == 1),
             expect![[r#"
-            Measured Advice IdleModel: 60.0 MiB, saves 60.0 MiB, holder -, lines [2]
-        "#]],
+                Measured Advice IdleModel: 60.0 MiB, saves 29.0 MiB, holder -, lines [2]
+            "#]],
         );
     }
 
