@@ -84,7 +84,7 @@ import gpu_check
 gpu_check.describe_machine = lambda runner, log: log.touch() or {MACHINE}
 gpu_check.all_checks = lambda: [
     ("quick", lambda job: gpu_check.Result("passed", ""), 1),
-    ("slow", lambda job: job.run("sleep", 5), 1),
+    ("slow", lambda job: job.run("sleep", 30), 1),
 ]
 gpu_check.main()
 """

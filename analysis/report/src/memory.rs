@@ -14,7 +14,7 @@ pub const OUTSIDE_MEANS: &str = "The CUDA context, other libraries and other pro
 /// A table has no row for less than the whole divided by this.
 const SMALLEST_ROW_DIVISOR: u64 = 50;
 const MOST_ROWS: usize = 4;
-/// Dead memory up to a hundredth of the peak is called next to nothing.
+/// Dead memory up to a hundredth of the peak is not mentioned.
 const NEGLIGIBLE_DEAD_DIVISOR: u64 = 100;
 /// The breakdown by role lists all but what is under a thousandth of the total.
 const SMALLEST_PORTION_DIVISOR: u64 = 1000;
@@ -47,15 +47,8 @@ pub fn portions(device: &DeviceDigest, moment: &Moment) -> Vec<Portion> {
     moment.breakdown.parts().map(Portion::from).into_iter().chain(others).collect()
 }
 
-fn has_dead_memory(device: &DeviceDigest) -> bool {
-    device
-        .needed
-        .as_ref()
-        .is_some_and(|it| it.dead_bytes > device.peak_allocated / NEGLIGIBLE_DEAD_DIVISOR)
-}
-
-/// The needed peak beside the real one, or why it is unknown.
-pub fn needed_peak(digest: &Digest, device: &DeviceDigest) -> String {
+/// The needed peak beside the real one, or why it is unknown. `None` if the two are the same.
+pub fn needed_peak(digest: &Digest, device: &DeviceDigest) -> Option<String> {
     let Some(needed) = &device.needed else {
         let why = if !digest.environment.has(Capability::Reads) {
             "this trace does not show when tensors are read"
@@ -64,24 +57,18 @@ pub fn needed_peak(digest: &Digest, device: &DeviceDigest) -> String {
         } else {
             "no whole step's reads were watched"
         };
-        return format!("The needed peak is unknown: {why}.");
+        return Some(format!("The needed peak is unknown: {why}."));
     };
     let about = if needed.evidence == Evidence::Measured { "" } else { "about " };
-    let dead = match needed.dead_bytes {
-        _ if !has_dead_memory(device) => {
-            return "Next to nothing at the peak could have been freed earlier.".into();
-        }
-        bytes => format!(
-            "At the peak of {}, {about}{} ({}) was dead: still held, and never read again.",
+    (needed.dead_bytes > device.peak_allocated / NEGLIGIBLE_DEAD_DIVISOR).then(|| {
+        format!(
+            "At the peak of {}, {about}{} ({}) was dead: still held, and never read again. Had each tensor been freed at its last read, the peak would be {about}{}. That is the needed peak.",
             size(device.peak_allocated),
-            size(bytes),
-            percent(bytes, device.peak_allocated)
-        ),
-    };
-    format!(
-        "{dead} Had each tensor been freed at its last read, the peak would be {about}{}. That is the needed peak.",
-        size(needed.bytes)
-    )
+            size(needed.dead_bytes),
+            percent(needed.dead_bytes, device.peak_allocated),
+            size(needed.bytes)
+        )
+    })
 }
 
 /// What was dead at the peak, by holder.
@@ -169,8 +156,6 @@ pub fn write(digest: &Digest, device: &DeviceDigest, out: &mut Document) {
             moment.sites.iter().take(MOST_ROWS + 1).map(row),
         );
     }
-    if has_dead_memory(device) {
-        out.text(needed_peak(digest, device));
-    }
+    out.text(needed_peak(digest, device).filter(|_| device.needed.is_some()).unwrap_or_default());
     out.0.extend(dead_table(device).0);
 }

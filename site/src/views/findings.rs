@@ -76,10 +76,10 @@ pub fn view(app: App, shown: Shown) -> AnyView {
                         {document(&whyoom_report::kept_table(device))}
                     </article>
                 })}
-                {shown.device().filter(|_| !is_moment).map(|device| view! {
+                {shown.device().filter(|_| !is_moment).and_then(|device| Some((device, whyoom_report::needed_peak(&shown.run.digest, device)?))).map(|(device, needed)| view! {
                     <article class="finding" id="needed">
                         <h3>"Needed and dead memory"</h3>
-                        <p>{whyoom_report::needed_peak(&shown.run.digest, device)}</p>
+                        <p>{needed}</p>
                         {document(&whyoom_report::dead_table(device))}
                     </article>
                 })}
