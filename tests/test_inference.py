@@ -105,6 +105,30 @@ for step in range(12):
     assert [one["kind"] for one in found if one["kind"] != "carry-over"] == ["does-not-fit"]
 
 
+def test_a_server_counts_in_requests(write, trace):
+    script = write("""
+        import threading
+        from http.client import HTTPConnection
+        from http.server import BaseHTTPRequestHandler, HTTPServer
+        model, cache = torch.nn.Linear(512, 512).requires_grad_(False), {}
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                cache[self.path] = model(torch.randn(512, 512))
+                self.send_error(404)
+        def ask():
+            for key in range(20):
+                connection = HTTPConnection(*server.server_address)
+                connection.request("GET", f"/{key}")
+                connection.getresponse().read()
+        server = HTTPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=ask).start()
+        for _ in range(20):
+            server.handle_request()
+    """)
+    [found] = problems(run(script, trace=trace).report())
+    assert "1.00 MiB a request over 19 requests" in found["summary"]
+
+
 def test_masks_that_are_enlarged_at_once_fit_in_pieces(write, trace):
     source = """
         def count(masks):

@@ -20,8 +20,8 @@ pub(crate) fn fix_line(plan: &Plan) -> Option<String> {
             plan.unestimated[0].instruction
         )),
         1 => Some(words::sentences([
-            Some(plan.changes[0].instruction.clone()),
             without_edit(&plan.changes[0]),
+            Some(plan.changes[0].instruction.clone()),
         ])),
         2 => Some(format!(
             "Make two changes. First: {} Second: {}",
@@ -37,7 +37,7 @@ pub(crate) fn fix_line(plan: &Plan) -> Option<String> {
 fn without_edit(Change { choice, .. }: &Change) -> Option<String> {
     let with: With = choice.to_string().parse().ok()?;
     Some(format!(
-        "To get that with no edit, run your command as {}.",
+        "Run your command as {}. Or, as an edit:",
         code(&format!("whyoom run --with {with} YOUR-COMMAND"))
     ))
 }

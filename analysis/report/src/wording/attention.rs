@@ -39,10 +39,19 @@ fn fallback(reason: Fallback, facts: &Facts) -> (&'static str, String) {
             let words = [
                 (
                     Framework::Trainer,
-                    "Use float16: set `fp16=True` in place of `bf16=True` (on a command line, `--fp16`). Under LoRA, load the model with `dtype=torch.float16`. To train all of it, load it with `dtype=torch.float32`.",
+                    "Use float16: set `fp16=True` in place of `bf16=True` (on a command line, `--fp16`).",
                 ),
                 (Framework::Lightning, "Use float16: give the Trainer `precision=\"16-mixed\"`."),
             ];
+            let loading = match (facts.uses(Framework::Trainer), facts.has_frozen_weights()) {
+                (false, _) => "",
+                (true, true) => {
+                    " Where the model is loaded, change `torch.bfloat16` to `torch.float16`."
+                }
+                (true, false) => {
+                    " The trained weights must be float32 for that, so load the model with `dtype=torch.float32`."
+                }
+            };
             let plain = match facts.trains() {
                 true => {
                     "Use `torch.float16` in place of `torch.bfloat16`, under autocast and with a `GradScaler`. Keep the trained weights in float32."
@@ -53,7 +62,7 @@ fn fallback(reason: Fallback, facts: &Facts) -> (&'static str, String) {
             };
             return (
                 "PyTorch's fused kernels make none, but this card is too old to run them in bfloat16.",
-                facts.pick(&words, plain),
+                facts.pick(&words, plain) + loading,
             );
         }
         Fallback::Float64 => (

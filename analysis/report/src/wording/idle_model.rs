@@ -64,7 +64,10 @@ fn can_be_deleted(path: &Path) -> bool {
 }
 
 fn deleting(models: &[&IdleModel]) -> String {
-    let calls = models.iter().filter(|it| !it.is_part).filter_map(|it| it.last_call.as_ref());
+    let calls = models
+        .iter()
+        .filter(|it| !it.is_part && can_be_deleted(&it.variable))
+        .filter_map(|it| it.last_call.as_ref());
     let when = match calls.max_by_key(|frame| frame.line) {
         Some(last) => format!(
             "After the last use, which is at {} or the end of the loop around it,",
@@ -99,7 +102,7 @@ fn deleting(models: &[&IdleModel]) -> String {
     } else {
         ""
     };
-    format!("{when} {}. Then run `gc.collect()`.{all}", list(steps))
+    format!("{when} {}. Then run `import gc; gc.collect()`.{all}", list(steps))
 }
 
 /// For a path that `del` cannot be given.

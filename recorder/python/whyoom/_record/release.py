@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import re
 import sys
 import traceback
 from typing import Any
@@ -35,11 +36,10 @@ def _clear_frames(error: BaseException | None) -> None:
 
 def _forget_results(shell: Any) -> None:
     """IPython keeps a result in `Out[3]`, `_3` and `_`, and in a hidden copy of those variables."""
-    results = shell.user_ns.get("_oh", {})
-    for name in ["_", "__", "___", *(f"_{number}" for number in results)]:
-        kept = shell.user_ns_hidden.pop(name, None)
+    for name in [name for name in shell.user_ns_hidden if re.fullmatch(r"_{1,3}|_\d+", name)]:
+        kept = shell.user_ns_hidden.pop(name)
         if name in shell.user_ns and shell.user_ns[name] is kept:
             del shell.user_ns[name]
-    results.clear()
+    shell.user_ns.get("_oh", {}).clear()
     shell.displayhook._ = shell.displayhook.__ = shell.displayhook.___ = ""
     shell.last_execution_result = None

@@ -1,6 +1,7 @@
 """Where a search starts. A tensor is named after the first root that reaches it, so the roots come
 in order of how well the user knows them."""
 
+import re
 import sys
 import traceback
 from types import FrameType, TracebackType
@@ -30,6 +31,13 @@ def cells() -> dict[str, int]:
     return dict(attributes(shell().get("compile")).get("_filename_map", {}))
 
 
+def results(notebook: dict[str, Any]) -> dict[int, Any]:
+    """Cells' results by number. IPython keeps a hidden copy of `_3`, even after `%reset out`."""
+    hidden = list(notebook.get("user_ns_hidden", {}).items())
+    copies = {int(name[1:]): one for name, one in hidden if re.fullmatch(r"_\d+", name)}
+    return copies | dict(notebook.get("user_ns", {}).get("_oh", {}))
+
+
 def handled() -> list[BaseException | None]:
     """The exception that each thread is handling. Before 3.12, each comes in a triple."""
     errors: Any = sys._current_exceptions().values()
@@ -56,7 +64,7 @@ def search_all(search: Search, sources: SourceIndex, failed: TracebackType | Non
             search.add_globals(frame.f_globals)
             search.being_built = search.being_built or _being_built(frame, sources)
     search.run()
-    for number, result in list(notebook.get("user_ns", {}).get("_oh", {}).items()):
+    for number, result in results(notebook).items():
         search.add(result, Holding(path(("Output", str(number)))))
     search.run()
     module = Holding(path(("Root", "sys")))
