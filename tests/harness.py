@@ -139,7 +139,7 @@ def run(
         else:
             status = _run_in(_zygote(cuda is not None, allocator), request)
         text, _, error = output.read_text("utf-8", "replace").partition("\0")
-    if env == PORTABLE or sys.platform == "darwin":
+    if PORTABLE.items() <= (os.environ | (env or {})).items() or sys.platform == "darwin":
         text = re.sub(r"whyoom: \w+ memory is seen only in operators' results.*\n", "", text)
     assert status == 0 and "whyoom:" not in text, text
     assert error in ("", *errors), text
