@@ -21,6 +21,7 @@ PROGRAMS = TESTS / "programs"
 WHYOOM = [sys.executable, "-m", "whyoom"]
 CPU = {"CUDA_VISIBLE_DEVICES": "", "LD_PRELOAD": ""}
 PORTABLE = {"WHYOOM_FALLBACK": "operators"}
+ONLY_OPERATORS = sys.platform == "darwin" or PORTABLE.items() <= os.environ.items()
 IS_WINDOWS = sys.platform == "win32"
 MIB = 1 << 20
 LONGEST_RUN = 1800
@@ -139,7 +140,7 @@ def run(
         else:
             status = _run_in(_zygote(cuda is not None, allocator), request)
         text, _, error = output.read_text("utf-8", "replace").partition("\0")
-    if PORTABLE.items() <= (os.environ | (env or {})).items() or sys.platform == "darwin":
+    if ONLY_OPERATORS or env == PORTABLE:
         text = re.sub(r"whyoom: \w+ memory is seen only in operators' results.*\n", "", text)
     assert status == 0 and "whyoom:" not in text, text
     assert error in ("", *errors), text

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 import agreement
 import pytest
-from harness import TESTS, device, marked_lines, problems, run
+from harness import ONLY_OPERATORS, TESTS, device, marked_lines, problems, run
 from whyoom._search.tensor_info import READS_SAVED
 
 CASES = {
@@ -195,6 +195,7 @@ def test_a_spike_does_not_hide_a_slow_leak(write, trace):
     assert kinds(run(script, trace=trace).report()) == {"spike", "tensors-accumulated"}
 
 
+@pytest.mark.skipif(ONLY_OPERATORS, reason="an error that the program catches is not seen")
 def test_the_request_that_killed_the_run_comes_before_a_small_leak(write, trace):
     script = write("""
         weight, kept = torch.ones(1 << 17, requires_grad=True), []

@@ -89,6 +89,12 @@ def test_a_storage_that_is_emptied_as_by_fsdp_counts_no_longer(write, trace):
     assert (cpu["peak_allocated"], cpu["allocated_at_end"], problems(report)) == (4 * MIB, 0, [])
 
 
+def test_weights_that_fsdp_gathers_again_and_again_do_not_pile_up(trace):
+    pytest.importorskip("transformers")
+    report = run(TESTS / "exam/scripts/fsdp_deferred_sync.py", trace=trace, env=PORTABLE).report()
+    assert [one["kind"] for one in report["findings"]] == ["unsharded-gradients"]
+
+
 def test_tensors_from_before_the_recording_count_until_they_are_freed(write, trace):
     script = write("""
         import sys, whyoom

@@ -20,7 +20,8 @@ pub fn storage_is_seen(owner: Owner, bytes: u64, tensor: Argument, dtype: Dtype)
         if state.owners.memory_of(owner.id()) == Some(storage) {
             return false;
         }
-        end(state, owner.id());
+        release(state, owner.id());
+        state.owners.resized_again().into_iter().for_each(|owner| release(state, owner));
         let total = state.journal.allocated(device) + bytes;
         if total > state.owners.checked_up_to(device) {
             end_resized(state);
@@ -42,17 +43,21 @@ pub fn storage_is_seen(owner: Owner, bytes: u64, tensor: Argument, dtype: Dtype)
 }
 
 pub fn storage_ends(owner: usize) {
-    on_event(|state| end(state, owner));
+    on_event(|state| {
+        if let Some(storage) = state.owners.forget(owner) {
+            events::note_free(state, storage.device, storage.address);
+        }
+    });
 }
 
 /// A storage may be emptied or resized with no operator, as FSDP does. So that such a one sets no
 /// false peak, this is called before each marked rise, and before each search.
 pub fn end_resized(state: &mut State) {
-    state.owners.resized().into_iter().for_each(|owner| end(state, owner));
+    state.owners.resized().into_iter().for_each(|owner| release(state, owner));
 }
 
-fn end(state: &mut State, owner: usize) {
-    if let Some(storage) = state.owners.remove(owner) {
+fn release(state: &mut State, owner: usize) {
+    if let Some(storage) = state.owners.release(owner) {
         events::note_free(state, storage.device, storage.address);
     }
 }

@@ -1,6 +1,6 @@
 //! What the recording knows of devices that are not seen at PyTorch's usual allocator.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_trace::{Device, DeviceRoute, Fact, Journal, Route};
 
 use crate::sys::observer::{Owner, Storage};
@@ -33,6 +33,10 @@ pub struct Owners {
     memory: FxHashMap<usize, (Owner, Storage)>,
     owner: FxHashMap<Storage, usize>,
     checked_up_to: FxHashMap<Device, u64>,
+    /// Those that were ever found empty, as FSDP leaves its weights between uses.
+    emptied: FxHashSet<usize>,
+    /// Those of them that have memory again.
+    refilled: FxHashSet<usize>,
 }
 
 impl Owners {
@@ -43,21 +47,46 @@ impl Owners {
 
     /// Returns whether the memory had another owner, which must have given it up unseen.
     pub fn add(&mut self, owner: Owner, memory: Storage) -> bool {
-        let former = self.owner.insert(memory, owner.id()).and_then(|it| self.memory.remove(&it));
+        let former = self.owner.get(&memory).copied().and_then(|id| self.release(id));
+        self.owner.insert(memory, owner.id());
         self.memory.insert(owner.id(), (owner, memory));
+        self.refilled.extend(self.emptied.get(&owner.id()));
         former.is_some()
     }
 
-    pub fn remove(&mut self, owner: usize) -> Option<Storage> {
-        let (_, memory) = self.memory.remove(&owner)?;
+    /// The owner has given up its memory, and lives on.
+    pub fn release(&mut self, id: usize) -> Option<Storage> {
+        let (owner, memory) = self.memory.remove(&id)?;
         self.owner.remove(&memory);
+        self.refilled.remove(&id);
+        if owner.address() == 0 {
+            self.emptied.insert(id);
+        }
         Some(memory)
+    }
+
+    /// The owner is ending.
+    pub fn forget(&mut self, id: usize) -> Option<Storage> {
+        let memory = self.release(id);
+        self.emptied.remove(&id);
+        self.refilled.remove(&id);
+        memory
     }
 
     /// Those that no longer have the memory that they were last seen with.
     pub fn resized(&self) -> Vec<usize> {
-        let moved =
-            self.memory.values().filter(|(owner, memory)| owner.address() != memory.address);
+        self.resized_among(self.memory.keys())
+    }
+
+    /// The same, but quickly, of only those that have been emptied before.
+    #[inline]
+    pub fn resized_again(&self) -> Vec<usize> {
+        self.resized_among(self.refilled.iter())
+    }
+
+    fn resized_among<'a>(&self, ids: impl Iterator<Item = &'a usize>) -> Vec<usize> {
+        let known = ids.filter_map(|id| self.memory.get(id));
+        let moved = known.filter(|(owner, memory)| owner.address() != memory.address);
         moved.map(|(owner, _)| owner.id()).collect()
     }
 
