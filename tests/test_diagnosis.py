@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import platform
 import re
+import sys
 from importlib.util import find_spec
 
 import agreement
@@ -93,6 +94,8 @@ PRICED = {
 
 @pytest.mark.parametrize("case", EXAM, ids=lambda case: case["name"])
 def test_the_exam(case, trace):
+    if "host-leak" in case["kinds"] and sys.platform == "darwin":
+        pytest.skip("a Mac's own memory is not read")
     script = exam_script(case["name"])
     capacity = ["--capacity", case["capacity"]] if "capacity" in case else []
     report = run(script, trace=trace).report(*capacity)
