@@ -8,7 +8,6 @@ set_up() {
   conda_packages "$folder/python" --platform win-64 python=3.11 vc14_runtime
   $mingw-gcc -shared "$here/windows/random.c" -o "$folder/python/bcryptprimitives.dll"
   cp "$here/windows/python.sh" "$python"
-  mock_cuda "$folder/mocks"
 }
 
 mock_cuda() (
@@ -53,6 +52,7 @@ build() {
   export AR_x86_64_pc_windows_msvc=$cache/rust/lib/rustlib/x86_64-unknown-linux-gnu/bin/llvm-ar
   PYO3_BUILD_EXTENSION_MODULE=1 cargo build --quiet --locked --release --package whyoom-recorder --target $target
   pack "$CARGO_TARGET_DIR/$target/release/_native.dll"
+  mock_cuda "$folder/mocks"
 }
 
 # maturin would download Microsoft's SDK. So this takes Linux's wheel, and changes its libraries.
