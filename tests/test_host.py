@@ -32,7 +32,10 @@ def recorded(script, trace):
     return ask("report", trace)
 
 
-@pytest.mark.parametrize("item", ["b'x' * (8 << 20)", "{'frame': numpy.ones(1 << 20)}"])
+@pytest.mark.parametrize(
+    "item",
+    ["b'x' * (8 << 20)", "{'frame': numpy.ones(1 << 20)}", "torch.from_numpy(numpy.ones(1 << 20))"],
+)
 def test_a_growing_container_is_named_with_its_rate(item, write, trace):
     script = write(TRAINING.format(keep=f"kept.append({item})"))
     (finding,) = problems(run(script, trace=trace).report())
@@ -44,6 +47,12 @@ def test_a_growing_container_is_named_with_its_rate(item, write, trace):
 def test_items_that_share_one_array_do_not_grow(write, trace):
     keep = "kept.append({'data': kept[0]['data'] if kept else numpy.ones(1 << 24)})"
     assert run(write(TRAINING.format(keep=keep)), trace=trace).report()["verdict"] == "healthy"
+
+
+def test_tensors_over_the_rows_of_a_loaded_array_do_not_grow(write, trace):
+    script = "\n    import numpy; data = numpy.ones((40, 1 << 20))" + TRAINING
+    script = write(script.format(keep="kept.append(torch.from_numpy(data[step]))"))
+    assert run(script, trace=trace).report()["verdict"] == "healthy"
 
 
 def test_a_climb_that_no_container_shows_is_not_healthy(write, trace):

@@ -33,12 +33,12 @@ _CONTAINERS: tuple[Any, ...] = (list, tuple, set, frozenset)
 
 def holders(search: Search, sources: SourceIndex, deadline: float) -> list[dict[str, object]]:
     """The largest containers, as the JSON of `whyoom_trace::HostHolder`."""
-    weighed = []
+    weighed, lenders = [], _lenders(search)
     for holding, sample in sorted(search.containers, key=lambda pair: -(pair[0].length or 1)):
         if thread_time() > deadline:
             break
         with contextlib.suppress(Exception):  # An odd item skips only its container.
-            if (size := int(_mean_bytes(sample) * (holding.length or 1))) >= SMALLEST:
+            if (size := int(_mean_bytes(sample, lenders) * (holding.length or 1))) >= SMALLEST:
                 weighed.append((size, holding))
     weighed.sort(key=lambda pair: -pair[0])
     return [
@@ -59,16 +59,32 @@ def pinned_bytes() -> int | None:
     return torch.cuda.host_memory_stats().get("allocated_bytes.current") if has_figure else None
 
 
-def _mean_bytes(sample: list[Any]) -> float:
+def _lenders(search: Search) -> list[range]:
+    """The addresses of the large arrays that were met outside containers.
+
+    A tensor from `torch.from_numpy` does not tell which array has its memory, but its address does.
+    """
+    found = []
+    for holding, (array, *_) in search.containers:
+        if holding.container is None and is_array(array) and not is_array(array_base(array)):
+            ndarray = sys.modules["numpy"].ndarray
+            if (size := ndarray.nbytes.__get__(array)) >= SMALLEST:
+                start = ndarray.__array_interface__.__get__(array)["data"][0]
+                found.append(range(start, start + size))
+    return found
+
+
+def _mean_bytes(sample: list[Any], lenders: list[range]) -> float:
     """The size of an average item. An object that two items share is left out, since it does not
-    grow with their number."""
+    grow with their number. So is a tensor whose memory is one of the `lenders`'."""
     parts = [part for item in sample for part in islice(_parts(item, 1.0, 0), _MOST_PARTS)]
     counts = Counter(key for key, _ in parts)
-    return sum(size for key, size in parts if counts[key] == 1) / len(sample)
+    own = ((key, size) for key, size in parts if not any(key in lent for lent in lenders))
+    return sum(size for key, size in own if counts[key] == 1) / len(sample)
 
 
 def _parts(value: Any, times: float, depth: int) -> Iterator[tuple[int, float]]:
-    """The id and the bytes of each object in `value`.
+    """The address and the bytes of each object in `value`.
 
     `value` may be a sample that stands for several like it, and the bytes are multiplied by that
     many `times`.
