@@ -57,6 +57,12 @@ def test_an_edit_cures_its_finding(name, added, is_safe, tmp_path):
     assert after.output == before.output or not is_safe
 
 
+def test_a_script_whose_name_is_in_capitals_gets_its_edit(tmp_path):
+    (tmp_path / "TRAIN.PY").write_text(RECORD, encoding="utf-8")
+    whyoom("run", "-o", "t.whyoom", "TRAIN.PY", cwd=tmp_path, env=CPU)
+    assert ".detach()" in fix(tmp_path).stdout
+
+
 def test_a_patch_that_cannot_be_written_is_an_error(tmp_path):
     recorded(tmp_path)
     with open("/dev/full", "w") as full:

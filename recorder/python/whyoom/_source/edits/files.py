@@ -35,7 +35,7 @@ class Files:
         """Finds a recorded file here: the one under the working folder that matches most of the end
         of its path."""
         parts = PureWindowsPath(recorded).parts
-        if "\0" in recorded or "site-packages" in parts or not recorded.endswith(".py"):
+        if "\0" in recorded or "site-packages" in parts or not _is_python(recorded):
             return None
         if self._only_reads and (path := self._unchanged(recorded)):
             return path
@@ -96,7 +96,7 @@ class Files:
         """The analysis of the files that were seen to run, and all of the user's that those
         import."""
         recorded = [it for it in (self._script, *self._checksums) if "site-packages" not in it]
-        found = [self.find(it) or self._unchanged(it) for it in recorded if it.endswith(".py")]
+        found = [self.find(it) or self._unchanged(it) for it in recorded if _is_python(it)]
         if None in found or not found:
             self.missing_part = "part of the program is not under this folder"
         pending, read = [*filter(None, found), *self._sources], dict[Path, Source]()
@@ -141,3 +141,8 @@ def _imported_files(source: Source, folders: set[Path]) -> Iterator[tuple[str, P
                 for file in (stem.with_name(f"{stem.name}.py"), stem / "__init__.py"):
                     if file.is_file():
                         yield "" if getattr(node, "level", 0) else parts[0], file.resolve()
+
+
+def _is_python(name: str) -> bool:
+    """On Windows, `python TRAIN.PY` runs `train.py`."""
+    return name.lower().endswith(".py")
