@@ -98,8 +98,8 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
     }
     if plan.target != Target::ThisGpu {
         out.text(match plan.died_early {
-            true if digest.is_on_other_accelerator() || !digest.offers(Facility::VirtualGpu) => "The run died before it had shown all that it needs, so this trace cannot tell what would fit. Record it at a smaller batch size to see that.",
-            true => "The run died before it had shown all that it needs, so this trace cannot tell what would fit. Rehearse it on a larger GPU to see that, or let `whyoom fit` try batch sizes.",
+            true if digest.is_on_other_accelerator() || !digest.offers(Facility::VirtualGpu) => "Memory ran out before the run had shown all that it needs, so this trace cannot tell what would fit. Record it at a smaller batch size to see that.",
+            true => "Memory ran out before the run had shown all that it needs, so this trace cannot tell what would fit. Rehearse it on a larger GPU to see that, or let `whyoom fit` try batch sizes.",
             false => "Only changes whose saving a trace can show were weighed, so another may still fit.",
         });
     }
@@ -120,7 +120,7 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
     let [low, high] = projection.peak_allocated_range.map(size);
     let peak = match projection.is_lower_bound {
         true => format!(
-            "The run died before its largest step had ended. The peak would be at least {low}, and about {high} by a guess at the rest of that step."
+            "Memory ran out before the largest step had ended. The peak would be at least {low}, and about {high} by a guess at the rest of that step."
         ),
         false if low == high => format!("The peak would be about {low}."),
         false => format!(

@@ -231,7 +231,7 @@ pub fn assumption(assumption: &Assumption) -> String {
         Assumption::TestBatchStays => "Evaluation has a batch size of its own, which is taken to stay as it is.".into(),
         Assumption::UnknownMemory(bytes) => format!("{} has no known role, and may or may not grow with the batch. The range covers both.", size(bytes)),
         Assumption::WorkloadIsCut => "Only the first million allocations were replayed, so every figure is a lower bound.".into(),
-        Assumption::DiedEarly => "The run died before its largest step had ended, so the estimate is a lower bound, and the top of the range a guess.".into(),
+        Assumption::DiedEarly => "Memory ran out before the largest step had ended, so the estimate is a lower bound, and the top of the range a guess.".into(),
         Assumption::RecordedBatch(Some(batch)) => format!("The recorded batch size is {}. If that is wrong, so is everything here: correct it.", number(batch)),
         Assumption::RecordedBatch(None) => "The recorded batch size is unknown, so only the recorded size is shown.".into(),
         Assumption::ComparedWith(ref sizes) => format!("Call sites were compared with batch size {}.", list(sizes.iter().copied().map(number))),

@@ -51,7 +51,7 @@ pub fn to_learn_demand(digest: &Digest) -> Option<String> {
     let leaks = device.growths.iter().any(|growth| device.leaks(growth));
     (has_died && !leaks && !digest.has_remark(RemarkKind::Began)).then_some(())?;
     Some(format!(
-        "The run died before it had shown all that it needs. This finds that out, {}: {}",
+        "Memory ran out before the run had shown all that it needs. This finds that out, {}: {}",
         where_to(digest),
         code(&command(digest, None, device.capacity?))
     ))
