@@ -115,6 +115,40 @@ def test_the_answer_counts_outside_memory_and_suggests_accumulation(trace):
     assert "unverified on a real GPU" in " ".join(whyoom("whatif", trace).stdout.split())
 
 
+GROWING = """
+    model = torch.nn.Sequential(torch.nn.Linear(1000, 3000), torch.nn.Tanh(), torch.nn.Linear(3000, 1)).cuda()
+    def train(batch):
+        model(torch.randn(batch, 1000, device="cuda")).sum().backward()
+"""
+
+
+@pytest.mark.cuda
+def test_a_batch_that_grows_is_judged_at_its_largest(write, trace):
+    script = GROWING + "    for times in range(1, 9): train(times * 4096)\n"
+    script += "    print(torch.cuda.max_memory_allocated())"
+    real = run(write(script), trace=trace, cuda=ROOMY).printed()
+    answer = ask("whatif", trace, "--capacity", real // 2)
+    assert (answer["batch_size"], answer["fits"]) == (8 * 4096, False)
+    assert error(answer, real) <= 0.02
+
+
+@pytest.mark.cuda
+def test_a_search_that_catches_the_error_is_judged_at_the_batch_it_keeps(write, trace):
+    script = (
+        GROWING
+        + """
+    for batch in [4096, 4096, 4096, 8192, 1 << 17, 4096, 4096, 4096]:
+        try:
+            train(batch)
+        except torch.OutOfMemoryError:
+            pass
+    """
+    )
+    run(write(script), trace=trace, cuda={"mb": 3072})
+    answer = ask("whatif", trace)
+    assert (answer["batch_size"], answer["fits"]) == (4096, True)
+
+
 @pytest.mark.cuda
 def test_variable_lengths_project_from_the_worst_step(write, trace):
     script = write("""

@@ -31,8 +31,10 @@ pub struct Baseline {
     device: usize,
     pub workload: Rc<Workload>,
     pub extent: Extent,
-    /// `None` if it is unknown.
+    /// The batch size that the program needs room for. `None` if it is unknown.
     pub batch: Option<u64>,
+    /// The program went from its usual batch size to larger ones, and `batch` is the largest.
+    pub batch_grows: bool,
     /// The other batch sizes that scalings were measured at.
     pub compared_with: Vec<u64>,
     /// The run died early, and the workload has the state that it would have gone on to need.
@@ -165,13 +167,19 @@ impl Baseline {
         // What operators' results do not show may grow with any change.
         let unseen = device.own_peak.map(|own| own.saturating_sub(device.peak_allocated));
         draft.errors.extend(unseen.map(|bytes| ratio(bytes, device.peak_allocated)));
+        // A program that catches the error has found the batch size that it can afford.
+        let adapts = device.oom.as_ref().is_some_and(|oom| !oom.ended_the_work());
+        let larger = steps::larger_batch(&draft).filter(|_| !adapts);
+        draft.batch = larger.unwrap_or(draft.batch);
+        extent.is_whole_run &= larger.is_none(); // Its smaller steps are rescaled.
         let workload = Rc::new(draft.finish());
         Ok(Baseline {
             run: run.clone(),
             device: index,
             workload,
             extent,
-            batch: *batch,
+            batch: batch.map(|usual| larger.unwrap_or(usual)),
+            batch_grows: larger.is_some(),
             compared_with,
             has_added_state,
         })

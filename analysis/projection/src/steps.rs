@@ -48,6 +48,12 @@ pub fn find_batches(draft: &mut Draft, usual: u64, trains: bool) {
     }
 }
 
+/// The largest batch size above the usual one, other than an evaluation's own.
+pub fn larger_batch(draft: &Draft) -> Option<u64> {
+    let batches = draft.steps.iter().filter(|step| !step.keeps_batch).map(|step| step.batch);
+    batches.max().filter(|&largest| largest > draft.batch)
+}
+
 /// A step with a smaller batch than the usual one's, and that batch's size.
 pub fn short_step(stages: &Stages, batch: u64) -> Result<Option<(Range<Position>, u64)>> {
     let samples = stages.lifetimes.devices.first().map(|device| device.steps.main_samples());

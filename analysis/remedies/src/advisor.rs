@@ -88,7 +88,8 @@ impl Advisor {
             chosen: question.choices.iter().map(|it| (it.remedy().id, it.value())).collect(),
             run: Some(&self.baseline.run),
             batch: self.baseline.batch,
-            is_batch_guessed: found.is_batch_guessed && found.batch == self.baseline.batch,
+            is_batch_guessed: self.baseline.batch_grows
+                || (found.is_batch_guessed && found.batch == self.baseline.batch),
             ..found
         }
     }
