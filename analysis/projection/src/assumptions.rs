@@ -33,11 +33,7 @@ pub fn of(
         spread > WIDE && projection.batch_size != baseline.batch && !baseline.is_lower_bound();
     let inputs_vary = device.usual.as_ref().is_some_and(|usual| usual.inputs_vary);
     let known = [
-        baseline.is_lower_bound().then_some(if baseline.extent.is_cut {
-            WorkloadIsCut
-        } else {
-            DiedEarly
-        }),
+        baseline.why_lower_bound(),
         baseline.has_added_state.then_some(StateAdded),
         workload.steps.iter().any(|step| step.keeps_batch).then_some(TestBatchStays),
         (unknown > projection.peak_allocated / 100).then_some(UnknownMemory(unknown)),

@@ -11,7 +11,7 @@ use whyoom_trace::{Device, Fact, Position};
 
 use crate::{
     allocator::{Settings, TieBreak},
-    answers::{Refusal, Room},
+    answers::{Assumption, Refusal, Room},
     blocks::{self, Extent, Recording},
     calls, corrections, gpus, inferred_calls,
     replay::{replay, sizes},
@@ -193,12 +193,20 @@ impl Baseline {
         oom_that_ends_workload(self.device())
     }
 
-    /// Whether the run died in an unusual step, or before the second step's end, by when a
-    /// training loop has its state. Or else the workload leaves steps out that may be higher.
     pub fn is_lower_bound(&self) -> bool {
+        self.why_lower_bound().is_some()
+    }
+
+    /// The workload leaves steps out that may be higher. Or the run died in an unusual step, or
+    /// before the second step's end, by when a training loop has its state.
+    pub fn why_lower_bound(&self) -> Option<Assumption> {
+        if self.extent.is_cut {
+            return Some(Assumption::WorkloadIsCut);
+        }
         let died_early =
             |oom: &Oom| oom.moment.step <= Some(1) || died_in_unusual_step(self.device());
-        self.extent.is_cut || self.fatal_oom().is_some_and(died_early) || self.has_unseen_work()
+        (self.fatal_oom().is_some_and(died_early) || self.has_unseen_work())
+            .then_some(Assumption::DiedEarly)
     }
 
     /// Whether the run died before work that nothing in the trace gives a measure of: the training

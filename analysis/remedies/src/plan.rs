@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 use whyoom_projection::{
-    Bound, Fit, Projection,
+    Assumption, Bound, Fit, Projection,
     gpus::{GPUS, Gpu},
 };
 use whyoom_rules::{Case, Kind};
@@ -25,8 +25,8 @@ pub struct Plan {
     pub target: Target,
     /// The report's problems whose fixes the estimate does not count on.
     pub uncounted: Vec<Kind>,
-    /// The run died before it had shown all that it needs.
-    pub died_early: bool,
+    /// Why the estimate may lack some of what the program needs.
+    pub why_lower_bound: Option<Assumption>,
     pub changes: Vec<Change>,
     /// With the changes. `None` if none were found.
     pub projection: Option<Projection>,
@@ -86,7 +86,7 @@ impl Advisor {
         Some(Plan {
             capacity: room.capacity,
             uncounted: problems,
-            died_early: self.baseline.is_lower_bound(),
+            why_lower_bound: self.baseline.why_lower_bound(),
             target,
             changes: changes(&changed.choices),
             projection: found.as_ref().and_then(|it| self.project(it).ok()),

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use whyoom_model::digest::Digest;
-use whyoom_projection::{Fit, gpus};
+use whyoom_projection::{Assumption, Fit, gpus};
 use whyoom_remedies::{Change, Plan, Target, With};
 use whyoom_trace::Facility;
 
@@ -97,10 +97,11 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
         ));
     }
     if plan.target != Target::ThisGpu {
-        out.text(match plan.died_early {
-            true if digest.is_on_other_accelerator() || !digest.offers(Facility::VirtualGpu) => "Memory ran out before the run had shown all that it needs, so this trace cannot tell what would fit. Record it at a smaller batch size to see that.",
-            true => "Memory ran out before the run had shown all that it needs, so this trace cannot tell what would fit. Rehearse it on a larger GPU to see that, or let `whyoom fit` try batch sizes.",
-            false => "Only changes whose saving a trace can show were weighed, so another may still fit.",
+        out.text(match plan.why_lower_bound {
+            Some(Assumption::WorkloadIsCut) => "Only the first million allocations were replayed, so this trace cannot tell what would fit.",
+            Some(_) if digest.is_on_other_accelerator() || !digest.offers(Facility::VirtualGpu) => "Memory ran out before the run had shown all that it needs, so this trace cannot tell what would fit. Record it at a smaller batch size to see that.",
+            Some(_) => "Memory ran out before the run had shown all that it needs, so this trace cannot tell what would fit. Rehearse it on a larger GPU to see that, or let `whyoom fit` try batch sizes.",
+            None => "Only changes whose saving a trace can show were weighed, so another may still fit.",
         });
     }
     if !plan.unestimated.is_empty() {
@@ -118,12 +119,15 @@ pub fn document(digest: &Digest, plan: &Plan) -> Document {
     }
     out.bullets(bullets(&plan.changes));
     let [low, high] = projection.peak_allocated_range.map(size);
-    let peak = match projection.is_lower_bound {
-        true => format!(
+    let peak = match plan.why_lower_bound {
+        Some(Assumption::WorkloadIsCut) => {
+            format!("By the first million allocations, the peak would be at least {low}.")
+        }
+        Some(_) => format!(
             "Memory ran out before the largest step had ended. The peak would be at least {low}, and about {high} by a guess at the rest of that step."
         ),
-        false if low == high => format!("The peak would be about {low}."),
-        false => format!(
+        None if low == high => format!("The peak would be about {low}."),
+        None => format!(
             "The peak would be about {} ({low} to {high}).",
             size(projection.peak_allocated)
         ),
@@ -147,7 +151,7 @@ pub(crate) fn json(digest: &Digest, plan: &Plan) -> Value {
     let projection = plan.projection.as_ref();
     let fit = projection.filter(|_| plan.target == Target::ThisGpu).map(|it| it.fit);
     json!({
-        "fits": fit.map_or((!plan.died_early).then_some(false), Fit::as_bool),
+        "fits": fit.map_or(plan.why_lower_bound.is_none().then_some(false), Fit::as_bool),
         "verdict": fit.map(verdict),
         "is_estimate": true,
         "smallest_gpu": other_gpu(plan),
@@ -157,7 +161,7 @@ pub(crate) fn json(digest: &Digest, plan: &Plan) -> Value {
         "batch_size": projection.and_then(|it| it.batch_size),
         "peak_allocated": projection.map(|it| it.peak_allocated),
         "peak_allocated_range": projection.map(|it| it.peak_allocated_range),
-        "is_guessed": plan.died_early,
+        "is_guessed": plan.why_lower_bound.is_some(),
         "command": projection.filter(|_| !digest.is_on_other_accelerator()).map(|_| command(digest, plan)),
     })
 }

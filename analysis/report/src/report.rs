@@ -108,7 +108,7 @@ impl Report {
             let cures = |change: &Change| change.choice.cures(finding.kind);
             let has_more = plan.changes.iter().any(cures) && plan.changes.len() > problem_count;
             let needs_more = has_more
-                || (plan.died_early
+                || (plan.why_lower_bound.is_some()
                     && plan.target != Target::ThisGpu
                     && finding.kind != Kind::DoesNotFit);
             if let Some(fix) = plan::fix_line(plan, digest).filter(|_| finding.follows_plan) {
@@ -124,9 +124,9 @@ impl Report {
     pub fn plan_to_show(&self) -> Option<&Plan> {
         let is_needed =
             self.findings.iter().any(|it| it.kind == Kind::DoesNotFit || it.follows_plan);
-        self.plan
-            .as_ref()
-            .filter(|plan| is_needed || plan.died_early || plan.target == Target::ThisGpu)
+        self.plan.as_ref().filter(|plan| {
+            is_needed || plan.why_lower_bound.is_some() || plan.target == Target::ThisGpu
+        })
     }
 
     /// The finding that the headline is about.

@@ -38,7 +38,7 @@ fn next_step(projection: &Projection) -> Option<String> {
     });
     Some(match (projection.fit, second_run) {
         (Fit::Yes | Fit::No(_) | Fit::NoCapacity, _) => return None,
-        _ if projection.is_lower_bound => {
+        _ if projection.assumptions.contains(&Assumption::DiedEarly) => {
             "run or rehearse it on a GPU that is large enough for its first steps".into()
         }
 
