@@ -12,7 +12,7 @@ import zipfile
 from pathlib import Path
 
 import trace_file
-from harness import TESTS, WHYOOM, call, rehearse, run, whyoom
+from harness import PORTABLE, TESTS, WHYOOM, call, rehearse, run, whyoom
 from zstandard import ZstdDecompressor
 
 CORPUS = Path(sys.argv[1]).absolute()
@@ -82,8 +82,14 @@ with tempfile.TemporaryDirectory() as name:
     call(*WHYOOM, "solve", "--capacity", "2GiB", "--with", "checkpoint", "rehearsed.py")
     solved = Path("rehearsed.solved.whyoom").read_bytes()
 
+    script, pool = Path(name, "rehearsed.py"), "backend:cudaMallocAsync"
+    run(script, trace=Path(name, "pool.whyoom"), cuda={"mb": 2048}, allocator=pool)
+    run(script, trace=Path(name, "operators.whyoom"), cuda={"mb": 2048}, env=PORTABLE)
+    other_routes = [sections(Path(f"{it}.whyoom").read_bytes()) for it in ("pool", "operators")]
+
     released = (TESTS / "fixtures/v1/recorded.whyoom").read_bytes()
-    seed("trace", recorded, sections(recorded), released, released_thinned, rehearsed, solved)
+    own = recorded, sections(recorded), rehearsed, solved, *other_routes
+    seed("trace", *own, released, released_thinned)
     seed("digest", thinned[thinned.index(b'{"') : thinned.rindex(b"}") + 1])
     seed("projection", b"\0\x07\x01")
     seed("capsule", post, page, gzip.compress(recorded), Path("post.zip").read_bytes())
