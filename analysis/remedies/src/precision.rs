@@ -288,18 +288,23 @@ impl Pass<'_> {
         }
     }
 
-    /// cuDNN transposes a 16-bit convolution's input, filter and result into a workspace, unless
-    /// the filter has one channel, or in a forward pass, one pixel. The virtual GPU does the same.
+    /// cuDNN transposes a 16-bit convolution's input, filter and result into a workspace, unless it
+    /// is depthwise or its filter has one pixel. The virtual GPU does the same. That takes the place
+    /// of the workspaces that float32 had.
     fn add_transposes(&mut self, forward: &Call, during: &Call, types: (Dtype, Dtype)) {
+        let channels = forward.inputs.first().and_then(|input| input.dims.get(1).copied());
         let is_transposed = self.old.weight(forward).is_some_and(|filter| {
-            let is_pointwise = filter.dims[2..].iter().all(|&side| side == 1);
-            filter.dims[1] > 1 && !(is_pointwise && during.end == forward.end)
+            let is_depthwise = filter.dims[1] == 1 && channels > Some(1);
+            !is_depthwise && filter.dims[2..].iter().any(|&side| side > 1)
         });
         if forward.is(Trait::Convolves)
             && types == (FULL, HALF)
             && is_transposed
             && self.old.allocator.is_some()
         {
+            for &id in during.made.iter().filter(|&&it| self.old.blocks[it].role == Role::Workspaces) {
+                self.draft.blocks[id].resize(0.0);
+            }
             for id in forward.inputs.iter().map(|it| it.block).chain(self.old.result(forward)) {
                 let mut part = self.old.blocks[id].temporary(during.end - 1, during.end);
                 part.set_dtype(HALF);

@@ -1,10 +1,15 @@
-//! The workspace of a convolution, by rules that were fitted to 116 real ones, all channels first.
+//! The workspace of a convolution, by rules that were fitted to real ones.
 //!
-//! docs/rehearsing.md says what those did not cover.
+//! docs/rehearsing.md says which, and what they did not cover.
 
 const MIB: i64 = 1 << 20;
-/// Tensor cores take channels in groups of this many.
-const CHANNEL_GROUP: i64 = 8;
+/// Tensor cores take channels in groups of this many bytes.
+const CHANNEL_GROUP_BYTES: i64 = 16;
+/// From this compute capability on, float32 runs on tensor cores, where Winograd was not seen.
+const FIRST_WITH_TF32: i32 = 8;
+/// From this one on, float32 was measured to be transposed as half precision is. For 8 that is
+/// unknown, and the report's range allows for it.
+const FIRST_TO_TRANSPOSE_TF32: i32 = 9;
 /// Winograd's algorithm was seen from this many channels, and with workspaces up to this size. What
 /// cuDNN picks for larger convolutions is unknown, and the report's range allows for that.
 const WINOGRAD_FROM_CHANNELS: i64 = 64;
@@ -45,16 +50,16 @@ pub struct Convolution {
 }
 
 impl Convolution {
-    /// In bytes. From `capability` 8 on, float32 runs on tensor cores, where Winograd was not seen.
+    /// In bytes.
     pub fn workspace(self, capability: i32) -> i64 {
         let Convolution { pass, input, filter, output, is_strided } = self;
         let is_pointwise = filter.area() == 1 && !is_strided;
-        let is_depthwise = filter.channels == 1;
+        let is_depthwise = filter.channels == 1 && input.channels > 1;
         if is_depthwise || !(input.is_channels_first || output.is_channels_first) {
             0
-        } else if input.is_half {
-            if is_pointwise && pass == Pass::Forward { 0 } else { self.transposed_bytes() }
-        } else if let Some(bytes) = self.winograd_bytes().filter(|_| capability < 8) {
+        } else if input.is_half || capability >= FIRST_TO_TRANSPOSE_TF32 {
+            if is_pointwise { 0 } else { self.transposed_bytes() }
+        } else if let Some(bytes) = self.winograd_bytes().filter(|_| capability < FIRST_WITH_TF32) {
             bytes
         } else if pass == Pass::FilterGradient {
             4 * filter.count * filter.channels * filter.area()
@@ -65,9 +70,12 @@ impl Convolution {
 
     /// Tensor cores want the channels last, so all three tensors are transposed into the workspace.
     fn transposed_bytes(self) -> i64 {
-        let padded = |channels: i64| (channels + CHANNEL_GROUP - 1) / CHANNEL_GROUP * CHANNEL_GROUP;
-        let elements = |tensor: Tensor| tensor.count * padded(tensor.channels) * tensor.area();
-        2 * (elements(self.input) + elements(self.filter) + elements(self.output))
+        let element = if self.input.is_half { 2 } else { 4 };
+        let bytes = |tensor: Tensor| {
+            let groups = (tensor.channels * element + CHANNEL_GROUP_BYTES - 1) / CHANNEL_GROUP_BYTES;
+            tensor.count * tensor.area() * groups * CHANNEL_GROUP_BYTES
+        };
+        bytes(self.input) + bytes(self.filter) + bytes(self.output)
     }
 
     /// Each filter, and each 4 × 4 tile of the input and the output, becomes 6 × 6 floats.
@@ -104,6 +112,13 @@ mod tests {
         // A ViT's patches took 7,561,728 bytes on an H100, which is this as the allocator rounds it.
         assert_eq!(square(true, [4, 3, 768, 224, 16, 14]).workspace(9), 7_561_216);
         assert_eq!(square(true, [64, 64, 64, 46, 1, 46]).workspace(8), 0);
+    }
+
+    #[test]
+    fn float32_is_transposed_too_on_the_newest_cards() {
+        // On an H200, each pass of this layer of SDXL's autoencoder took 8,194 to 8,210 MiB.
+        let large = square(false, [4, 256, 256, 1024, 3, 1024]);
+        assert_eq!([8, 9].map(|capability| large.workspace(capability) / MIB), [0, 8194]);
     }
 
     #[test]

@@ -15,6 +15,7 @@ const GRU: c_int = cudnnRNNMode_t::CUDNN_GRU as _;
 const TRAINING: c_int = cudnnForwardMode_t::CUDNN_FWD_MODE_TRAINING as _;
 const FLOAT: c_int = cudnnDataType_t::CUDNN_DATA_FLOAT as _;
 const DOUBLE: c_int = cudnnDataType_t::CUDNN_DATA_DOUBLE as _;
+const WORKSPACE_PER_PASS: usize = 8 << 20;
 
 #[derive(Default)]
 struct Network {
@@ -65,6 +66,10 @@ impl Network {
         self.elements_before(self.passes(), 0) + (2 * self.gates * pass + bias) * self.hidden
     }
 
+    fn weight_bytes(&self) -> usize {
+        self.elements_before_bias(self.passes(), 0) * self.element_bytes()
+    }
+
     fn passes(&self) -> usize {
         self.layers * self.directions
     }
@@ -105,7 +110,7 @@ export!("cudnnSetRNNDataDescriptor", (batch: &mut Batch, _dtype: c_int, _layout:
     answer(batch, Batch { tokens: longest as usize * size as usize })
 });
 export!("cudnnGetRNNWeightSpaceSize", (_handle: Word, network: &Network, bytes: &mut usize) {
-    answer(bytes, network.elements_before_bias(network.passes(), 0) * network.element_bytes())
+    answer(bytes, network.weight_bytes())
 });
 
 #[unsafe(no_mangle)]
@@ -135,11 +140,11 @@ extern "C" fn cudnnGetRNNWeightParams(
     )
 }
 
-/// An estimate, since cuDNN does not document its sizes. One layer's gates serve as the workspace.
+/// An estimate, since cuDNN does not document its sizes. It was fitted to 126 networks on an H200.
 ///
 /// For the backward pass, each layer keeps some values for every token and hidden unit, and the last
-/// layer one fewer, as its output is the program's. A measurement from 2017, of four layers, fits six
-/// values for an LSTM and seven for a GRU. A plain RNN is taken to keep its gate and two states.
+/// layer one fewer, as its output is the program's. The workspace has one layer's gates and two of
+/// its states, a copy of the weights, and a fixed part for each direction of each layer.
 #[unsafe(no_mangle)]
 extern "C" fn cudnnGetRNNTempSpaceSizes(
     _handle: Word,
@@ -151,10 +156,16 @@ extern "C" fn cudnnGetRNNTempSpaceSizes(
 ) -> Status {
     remarks::estimated("the memory of recurrent layers");
     let state = batch.tokens * network.hidden * network.element_bytes();
-    let per_layer = if network.cell == GRU { 7 } else { network.gates + 2 };
+    let per_layer = match network.cell {
+        LSTM => 6,
+        GRU => 7,
+        _ => 2,
+    };
     let values = (per_layer * network.layers - 1) * network.directions;
     let kept = if mode == TRAINING { values * state } else { 0 };
-    *workspace = network.gates * network.directions * state;
+    *workspace = (network.gates + 2) * network.directions * state
+        + network.weight_bytes()
+        + WORKSPACE_PER_PASS * network.passes();
     answer_if_asked(reserve, kept)
 }
 
