@@ -1,17 +1,19 @@
 //! Opens a file: its facts at once, its events span by span on demand.
 
-use std::{cell::RefCell, io::Read, ops::Range, rc::Rc};
+use std::{cell::RefCell, ops::Range, rc::Rc};
 
-use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
+use ruzstd::decoding::FrameDecoder;
 use whyoom_semantics::Activity;
 
 use crate::{
     Batch, Checkpoint, Error, Event, Fact, Occurrence, Omission, Position, Result, Tables, Tick,
     Time, Writer,
     columns::{Cursor, SpanSection, Stored},
-    container::{self, tag},
+    container,
+    index::{Index, SpanIndex},
     limits::{self, Limit},
     read_facts::read_facts,
+    unpack::{FACTS, SPAN, inflate, unzstd},
 };
 
 #[derive(Clone)]
@@ -37,46 +39,32 @@ struct Unpacked {
     decoder: FrameDecoder,
 }
 
-/// Where in the file one span's chunks are.
-#[derive(Clone)]
-struct SpanIndex {
-    positions: Range<Position>,
-    zstd: bool,
-    chunks: Vec<Range<usize>>,
-}
-
 impl Trace {
     /// Reads whyoom's own format. [`crate::open`] reads every format.
     pub fn parse(mut file: Vec<u8>) -> Result<Trace> {
         let is_whole = file.len() <= limits::FILE_BYTES;
         file.truncate(limits::FILE_BYTES);
-        let (version, mut offset) = (container::check_header(&file)?, container::HEADER_BYTES);
-        let (mut zstd_facts, mut facts, mut spans) = (Vec::new(), Vec::new(), Vec::new());
-        while let Some(chunk) = container::read_chunk(&file[offset..]) {
-            match chunk.tag {
-                tag::FACTS_ZSTD => zstd_facts.extend(chunk.payload),
-                tag::FACTS_DEFLATE => inflate(chunk.payload, &mut facts, FACTS)?,
-                tag::SPAN_START_ZSTD
-                | tag::SPAN_MORE_ZSTD
-                | tag::SPAN_START_DEFLATE
-                | tag::SPAN_MORE_DEFLATE => index_span_chunk(&mut spans, &chunk, offset)?,
-                _ => {}
-            }
-            offset += chunk.length;
-        }
-        unzstd(&mut FrameDecoder::new(), &zstd_facts, &mut facts, FACTS)?;
-        let (tables, mut facts) = read_facts(&facts, version)?;
-        if facts.is_empty() && spans.is_empty() {
+        let mut index = Index::default();
+        index.extend(&file)?;
+        Trace::indexed(Rc::new(file), &index, is_whole)
+    }
+
+    /// Unless `is_whole`, `file` is only the start of one that is past the limit.
+    pub(crate) fn indexed(file: Rc<Vec<u8>>, index: &Index, is_whole: bool) -> Result<Trace> {
+        let mut facts = index.facts.clone();
+        unzstd(&mut FrameDecoder::new(), &index.zstd_facts, &mut facts, FACTS)?;
+        let (tables, mut facts) = read_facts(&facts, index.version)?;
+        if facts.is_empty() && index.spans.is_empty() {
             return Err(Error::Damaged("it ends before its first record"));
         }
         facts.extend((!is_whole).then_some(Fact::Omitted(Omission::RestOfFile)));
         Ok(Trace {
             tables,
             facts,
-            intact: offset == file.len(),
+            intact: index.length == file.len(),
             member: None,
-            file: Rc::new(file),
-            spans,
+            file,
+            spans: index.spans.clone(),
             unpacked: Rc::default(),
         })
     }
@@ -207,56 +195,8 @@ impl Trace {
     }
 }
 
-fn index_span_chunk(spans: &mut Vec<SpanIndex>, chunk: &container::Chunk, at: usize) -> Result<()> {
-    let ((start, count), _) = container::split_span_payload(chunk.payload)?;
-    let end = start.saturating_add(count);
-    if end > limits::EVENTS {
-        return Err(Error::TooLarge { what: "events", limit: limits::EVENTS.to_string() });
-    }
-    let zstd = matches!(chunk.tag, tag::SPAN_START_ZSTD | tag::SPAN_MORE_ZSTD);
-    if matches!(chunk.tag, tag::SPAN_START_ZSTD | tag::SPAN_START_DEFLATE)
-        && spans.last().is_none_or(|last| last.positions.end <= start)
-    {
-        spans.push(SpanIndex { positions: start..start, zstd, chunks: Vec::new() });
-    }
-    match spans.last_mut() {
-        Some(span) if span.positions.end == start && span.zstd == zstd => {
-            span.positions.end = end;
-            span.chunks.push(at..at + chunk.length);
-            Ok(())
-        }
-        _ => Err(Error::Damaged("its chunks are out of order")),
-    }
-}
-
-const FACTS: Limit = ("unpacked names and facts", limits::FACT_BYTES);
 const CHECKPOINT: Limit = ("a checkpoint", limits::CHECKPOINT_BYTES);
 const EVENT_SECTION: Limit = ("a section of events", limits::EVENT_SECTION_BYTES);
-const SPAN: Limit = ("an unpacked span", limits::SPAN_BYTES);
-
-fn inflate(packed: &[u8], out: &mut Vec<u8>, (what, limit): Limit) -> Result<()> {
-    limits::unpack(flate2::bufread::DeflateDecoder::new(packed), out, what, limit)
-}
-
-fn unzstd(
-    frame: &mut FrameDecoder,
-    packed: &[u8],
-    out: &mut Vec<u8>,
-    (what, limit): Limit,
-) -> Result<()> {
-    // The recorder flushes its zstd frames and never ends them, and ruzstd returns nothing from a
-    // frame that has not ended. So this ending is appended.
-    const EMPTY_LAST_BLOCK: &[u8] = &[1, 0, 0];
-    if packed.is_empty() {
-        return Ok(());
-    }
-
-    frame.set_max_window_size(1 << container::WINDOW_LOG);
-    let source = packed.chain(EMPTY_LAST_BLOCK);
-    let decoder = StreamingDecoder::new_with_decoder(source, frame)
-        .map_err(|_| Error::Damaged("it does not decompress"))?;
-    limits::unpack(decoder, out, what, limit)
-}
 
 /// One unpacked span.
 pub struct Span<'a> {

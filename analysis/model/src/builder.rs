@@ -315,7 +315,7 @@ impl Program {
         for index in 0..count {
             step(&mut self, index);
             self.search();
-            self.journal.list_reads();
+            self.list_reads();
         }
         self
     }
@@ -346,10 +346,29 @@ impl Program {
         self
     }
 
+    /// Ends a window of reads, or starts the next.
+    pub fn watch_reads(&mut self, watches: bool) {
+        self.journal.list_reads();
+        if watches { self.journal.start_watching() } else { self.journal.stop_watching() }
+    }
+
+    /// What the recorder would write now.
+    pub fn take_batch(&mut self, ends_span: bool) -> whyoom_trace::Batch {
+        let batch = self.journal.take_batch();
+        if ends_span {
+            self.journal.start_span();
+        }
+        batch
+    }
+
+    /// Notes when each live block was last read.
+    pub fn list_reads(&mut self) {
+        self.journal.list_reads();
+    }
+
     /// Ends a span, which the recorder may have dropped from a long run.
     pub fn end_span(&mut self, is_kept: bool) {
-        let mut batch = self.journal.take_batch();
-        self.journal.start_span();
+        let mut batch = self.take_batch(true);
         if !is_kept {
             (batch.checkpoint, batch.events) = Default::default();
         }

@@ -55,6 +55,8 @@ pub struct Catalog {
     pub trace: Trace,
     pub environment: Environment,
     pub end: Option<End>,
+    /// The trace is being followed, and its program is still writing it.
+    pub is_running: bool,
     /// By text id: whether that text is the path of a library's file.
     library: Vec<bool>,
     /// The names of the functions in the user's own files.
@@ -96,7 +98,17 @@ impl Catalog {
         let users: FxHashSet<_> = users.map(|frame| frame.function).collect();
         let users_functions =
             users.into_iter().map(|name| trace.tables.text(name).into()).collect();
-        Catalog { trace, environment, end, library, users_functions, sources, modules, layers }
+        Catalog {
+            trace,
+            environment,
+            end,
+            is_running: false,
+            library,
+            users_functions,
+            sources,
+            modules,
+            layers,
+        }
     }
 
     pub fn tables(&self) -> &Tables {

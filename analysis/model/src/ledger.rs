@@ -58,7 +58,7 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    fn at(tables: &'a Tables, checkpoint: &Checkpoint) -> Result<Self> {
+    pub(crate) fn at(tables: &'a Tables, checkpoint: &Checkpoint) -> Result<Self> {
         let mut ledger = Ledger::new(tables);
         checkpoint.blocks.iter().try_for_each(|&block| ledger.insert(block))?;
         for &segment in &checkpoint.segments {
@@ -165,7 +165,10 @@ impl<'a> Ledger<'a> {
 /// The ledger at the end of a replay, and the clock's ticks on the way.
 pub struct Replayed<'a> {
     pub ledger: Ledger<'a>,
-    pub ticks: Vec<Tick>,
+    /// The position after the last event that was replayed.
+    pub reached: Position,
+    /// For each span: its start, and its ticks from there on.
+    pub ticks: Vec<(Position, Vec<Tick>)>,
 }
 
 /// Replays `range`, decoding only the spans that it touches.
@@ -176,39 +179,71 @@ pub struct Replayed<'a> {
 pub fn replay<'a>(
     trace: &'a Trace,
     range: Range<Position>,
+    visit: impl FnMut(Position, Change, &Ledger),
+) -> Result<Replayed<'a>> {
+    replay_spans(trace, None, range, visit)
+}
+
+/// Goes on from where an earlier replay stopped, with no restart. With `None`, it is the first.
+#[inline]
+pub fn resume<'a>(
+    trace: &'a Trace,
+    stopped: Option<&Checkpoint>,
+    until: Position,
+    visit: impl FnMut(Position, Change, &Ledger),
+) -> Result<Replayed<'a>> {
+    replay_spans(trace, stopped, stopped.map_or(0, |it| it.position)..until, visit)
+}
+
+#[inline]
+fn replay_spans<'a>(
+    trace: &'a Trace,
+    stopped: Option<&Checkpoint>,
+    range: Range<Position>,
     mut visit: impl FnMut(Position, Change, &Ledger),
 ) -> Result<Replayed<'a>> {
-    let spans: Vec<Range<Position>> = trace.spans().collect();
-    let first = spans.iter().position(|span| span.end >= range.start).unwrap_or(spans.len());
-    let (mut ledger, mut ticks, mut reached) = (Ledger::new(&trace.tables), Vec::new(), None);
-    for (index, positions) in spans.iter().enumerate().skip(first) {
-        if positions.start >= range.end && reached.is_some() {
+    let mut ledger = Ledger::at(&trace.tables, stopped.unwrap_or(&Checkpoint::default()))?;
+    let (mut ticks, mut reached) = (Vec::new(), stopped.map(|it| it.position));
+    // The events before this position are in the ledger already.
+    let applied = reached.unwrap_or(0);
+    let is_behind = |span: &Range<Position>| match stopped {
+        Some(_) => span.end <= range.start,
+        None => span.end < range.start,
+    };
+    for (index, positions) in trace.spans().enumerate().skip_while(|(_, span)| is_behind(span)) {
+        if reached.is_some_and(|reached| positions.start.max(reached) >= range.end) {
             break;
         }
         let span = trace.span(index)?;
         // The ledger carries over from the span before, unless events are missing between them.
-        if reached != Some(positions.start) || ledger.next_block != span.checkpoint.next_block {
+        let carries_over = positions.start < applied
+            || (reached == Some(positions.start)
+                && ledger.next_block == span.checkpoint.next_block);
+        if !carries_over {
             ledger = Ledger::at(&trace.tables, &span.checkpoint)?;
             if positions.start >= range.start {
                 visit(positions.start, Change::Restart, &ledger);
             }
         }
-        ticks.extend(span.events(
+        let passed = span.events(
             range.end,
             #[inline(always)]
             |position, event| {
-                let change = ledger.apply(event)?;
                 if position >= range.start {
-                    visit(position + 1, change, &ledger);
-                } else if position + 1 == range.start {
-                    visit(range.start, Change::Restart, &ledger);
+                    visit(position + 1, ledger.apply(event)?, &ledger);
+                } else if position >= applied {
+                    ledger.apply(event)?;
+                    if position + 1 == range.start {
+                        visit(range.start, Change::Restart, &ledger);
+                    }
                 }
                 Ok(())
             },
-        )?);
-        reached = Some(positions.end);
+        )?;
+        ticks.push((positions.start, passed));
+        reached = Some(positions.end.min(range.end).max(positions.start));
     }
-    Ok(Replayed { ledger, ticks })
+    Ok(Replayed { ledger, reached: reached.unwrap_or(0), ticks })
 }
 
 /// The state after `position` events.

@@ -9,6 +9,7 @@ use crate::{
     digest::{self, Digest},
     facts,
     numbers::thin_evenly,
+    passes::Passes,
     stages::Stages,
     stored,
 };
@@ -23,7 +24,14 @@ pub struct Run {
 impl Run {
     /// `progress` gets the share of the work that is done.
     pub fn new(trace: Trace, progress: &mut dyn FnMut(f64)) -> Result<Self> {
-        let catalog = Catalog::new(trace);
+        Run::with_passes(Catalog::new(trace), &mut Passes::default(), progress)
+    }
+
+    pub(crate) fn with_passes(
+        catalog: Catalog,
+        passes: &mut Passes,
+        progress: &mut dyn FnMut(f64),
+    ) -> Result<Self> {
         let stored =
             facts!(catalog, Digest).next_back().map(|json| stored::read(json)).transpose()?;
         if stored.is_some() && !catalog.trace.intact {
@@ -31,6 +39,7 @@ impl Run {
         }
         let stages = Stages::new(
             catalog,
+            passes,
             stored.as_ref().and_then(|digest| digest.excerpts.as_ref()),
             progress,
         )?;

@@ -46,7 +46,7 @@ impl Place {
 }
 
 /// What a whole stack shows the program to be doing.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Context {
     /// The frame that calls the outermost model, optimizer, loader or constructor. Loops inside
     /// that call are not the program's own, and so are never steps.
@@ -83,7 +83,7 @@ impl Context {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct SiteMeaning {
     pub context: Context,
     /// The phase of the innermost scope: a forward pass in the closure that `optimizer.step` calls
@@ -102,6 +102,7 @@ impl SiteMeaning {
     }
 }
 
+#[derive(Clone)]
 pub struct Sites {
     meanings: Vec<SiteMeaning>,
     /// The distinct statements, starting with the empty stack. A statement is a stack without the
@@ -154,6 +155,12 @@ impl Sites {
             SiteMeaning { context, phase, operator, statement }
         });
         Sites { meanings: meanings.collect(), statements }
+    }
+
+    /// Whether each of the `earlier` sites means the same here.
+    pub fn extends(&self, earlier: &Sites) -> bool {
+        self.meanings.starts_with(&earlier.meanings)
+            && self.statements.starts_with(&earlier.statements)
     }
 
     pub fn any_under(&self, activity: Activity) -> bool {

@@ -10,10 +10,11 @@ use crate::{
     catalog::Catalog,
     growth::{self, FoundGrowth, Inputs},
     holders::Holders,
-    lifetimes::{self, DeviceLife, Lifetimes},
+    lifetimes::{DeviceLife, Lifetimes},
+    passes::Passes,
     roles::{GrowingSite, Roles},
     sites::{Place, Sites},
-    steps::{self, FirstStep, Steps},
+    steps::{FirstStep, Steps},
 };
 
 records! {
@@ -37,24 +38,15 @@ pub struct Stages {
 
 impl Stages {
     /// Only a thinned trace has `excerpts`. `progress` gets the share of the work that is done.
-    pub fn new(
+    pub(crate) fn new(
         catalog: Catalog,
+        passes: &mut Passes,
         excerpts: Option<&Excerpts>,
         progress: &mut dyn FnMut(f64),
     ) -> Result<Self> {
-        /// The share of the time that finding steps takes. It is less than half, as it keeps no
-        /// ledger.
-        const FIRST_PASS: f64 = 0.35;
-        let end = catalog.trace.end().max(1) as f64;
         let sites = Sites::new(&catalog);
-        let mut steps =
-            steps::find(&catalog, &sites, &mut |done| progress(FIRST_PASS * done as f64 / end))?;
-        if let Some(excerpts) = excerpts {
-            steps = steps.renumbered(&excerpts.first_steps);
-        }
-        let lifetimes = lifetimes::measure(&catalog, &sites, &steps, &mut |done| {
-            progress(FIRST_PASS + (1.0 - FIRST_PASS) * done as f64 / end)
-        })?;
+        let first_steps = excerpts.map(|known| &known.first_steps[..]);
+        let (steps, lifetimes) = passes.read(&catalog, &sites, first_steps, progress)?;
         let holders = Holders::new(&catalog);
         let cache_sites = growth::hand_written_cache::sites(&catalog, &steps, &lifetimes.flow);
         let inputs = Inputs {

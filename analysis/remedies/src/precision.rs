@@ -302,7 +302,9 @@ impl Pass<'_> {
             && is_transposed
             && self.old.allocator.is_some()
         {
-            for &id in during.made.iter().filter(|&&it| self.old.blocks[it].role == Role::Workspaces) {
+            for &id in
+                during.made.iter().filter(|&&it| self.old.blocks[it].role == Role::Workspaces)
+            {
                 self.draft.blocks[id].resize(0.0);
             }
             for id in forward.inputs.iter().map(|it| it.block).chain(self.old.result(forward)) {

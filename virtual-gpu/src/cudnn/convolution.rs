@@ -72,7 +72,8 @@ impl Convolution {
     fn transposed_bytes(self) -> i64 {
         let element = if self.input.is_half { 2 } else { 4 };
         let bytes = |tensor: Tensor| {
-            let groups = (tensor.channels * element + CHANNEL_GROUP_BYTES - 1) / CHANNEL_GROUP_BYTES;
+            let groups =
+                (tensor.channels * element + CHANNEL_GROUP_BYTES - 1) / CHANNEL_GROUP_BYTES;
             tensor.count * tensor.area() * groups * CHANNEL_GROUP_BYTES
         };
         bytes(self.input) + bytes(self.filter) + bytes(self.output)

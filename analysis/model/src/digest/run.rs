@@ -38,6 +38,8 @@ records! {
         pub environment: Environment,
         /// `None` if the recording was cut off.
         pub ending: Option<End>,
+        /// It has no ending because the program is still running. Only a followed trace knows that.
+        pub is_running: bool,
         /// The number of allocations and frees.
         pub events: u64,
         /// The position after the last event.
@@ -123,7 +125,7 @@ impl Digest {
     pub fn has_failed(&self) -> bool {
         let is_ordinary =
             |it: Ending| it.is_by_signal() || matches!(it, Ending::Finished | Ending::Stopped);
-        !self.ending.as_ref().is_some_and(|end| is_ordinary(end.ending))
+        !self.is_running && !self.ending.as_ref().is_some_and(|end| is_ordinary(end.ending))
     }
 
     /// Whether the program ran to its end without an error.
@@ -197,6 +199,7 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
     Ok(Digest {
         environment: Environment { private: Vec::new(), ..catalog.environment.clone() },
         ending: catalog.end.clone().filter(|_| catalog.trace.intact),
+        is_running: catalog.is_running,
         events: lifetimes.devices.iter().map(|device| device.events).sum(),
         end: catalog.trace.end(),
         ticks: lifetimes.ticks.clone(),

@@ -42,6 +42,7 @@ pub struct Caller {
 }
 
 /// The nodes that were counted at one allocation, and that no backward call has run yet.
+#[derive(Clone)]
 struct Pending {
     /// All the run's nodes so far, these included.
     made_by_then: u64,
@@ -49,7 +50,7 @@ struct Pending {
     nodes: u32,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Autograd {
     pub sites: Vec<SiteNodes>,
     pub callers: BTreeMap<SiteId, Caller>,
@@ -64,20 +65,14 @@ pub struct Autograd {
 }
 
 impl Autograd {
-    pub(super) fn new(catalog: &Catalog, sites: &Sites) -> Self {
-        let site = |id| *catalog.tables().site(id);
-        let without_grad: FxHashSet<Site> =
-            catalog.site_ids().map(site).filter(|it| !it.grad_enabled).collect();
-        let sites = catalog.site_ids().map(|id| SiteNodes {
-            may_only_cast_weights: sites[id].operator.autocast == Precision::Half
-                && without_grad.contains(&Site { grad_enabled: false, ..site(id) }),
+    pub(super) fn catch_up(&mut self, catalog: &Catalog, sites: &Sites) {
+        self.sites.extend(catalog.site_ids().skip(self.sites.len()).map(|id| SiteNodes {
             is_backward: sites[id].phase == Phase::Backward,
-            can_make: site(id).grad_enabled
+            can_make: catalog.tables().site(id).grad_enabled
                 && sites[id].phase != Phase::DataLoader
                 && !sites[id].operator.is_factory,
             ..SiteNodes::default()
-        });
-        Autograd { sites: sites.collect(), ..Autograd::default() }
+        }));
     }
 
     #[inline(always)]
@@ -137,7 +132,14 @@ impl Autograd {
         std::mem::take(&mut self.step)
     }
 
-    pub(super) fn finish(self, tally: Tally) -> Self {
+    pub(super) fn finish(mut self, catalog: &Catalog, sites: &Sites, tally: Tally) -> Self {
+        let site = |id| *catalog.tables().site(id);
+        let without_grad: FxHashSet<Site> =
+            catalog.site_ids().map(site).filter(|it| !it.grad_enabled).collect();
+        for (id, nodes) in catalog.site_ids().zip(&mut self.sites) {
+            nodes.may_only_cast_weights = sites[id].operator.autocast == Precision::Half
+                && without_grad.contains(&Site { grad_enabled: false, ..site(id) });
+        }
         Autograd { tally, pending: VecDeque::new(), ..self }
     }
 }

@@ -22,7 +22,7 @@ pub struct Scope {
 }
 
 /// Counts of backward calls, optimizer steps and garbage collections.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Tally {
     pub backwards: u64,
     pub optimizer_steps: u64,
@@ -35,7 +35,8 @@ pub struct Tally {
     pub last_work: Position,
 }
 
-pub struct Clock<'a> {
+#[derive(Clone, Default)]
+pub struct Clock {
     pub scope: Option<Scope>,
     pub is_collecting: bool,
     /// The first block of the step in progress. Earlier blocks are old.
@@ -45,44 +46,35 @@ pub struct Clock<'a> {
     /// The first block of the run's first step. Earlier blocks are from the set-up.
     pub first_step_block: BlockId,
     pub tally: Tally,
-    sites: &'a Sites,
     scopes_are_noted: bool,
-    /// The boundaries not yet crossed, and the position of the first of them.
-    ahead: &'a [Boundary],
+    /// How many boundaries it has crossed, and the position of the next.
+    crossed: usize,
     next_position: Position,
     /// The optimizer step around `scope`, while its closure calls backward.
     outer: Option<Scope>,
 }
 
-impl<'a> Clock<'a> {
-    pub fn new(catalog: &Catalog, sites: &'a Sites, steps: &'a Steps) -> Self {
-        Clock {
-            scope: None,
-            is_collecting: false,
-            first_young: BlockId(0),
-            first_of_last_step: BlockId(0),
-            first_step_block: steps.first_block(),
-            tally: Tally::default(),
-            sites,
-            scopes_are_noted: catalog.has(Capability::Autograd),
-            ahead: &steps.boundaries,
-            next_position: steps
-                .boundaries
-                .first()
-                .map_or(Position::MAX, |next| next.time.position),
-            outer: None,
-        }
+impl Clock {
+    pub fn catch_up(&mut self, catalog: &Catalog, steps: &Steps) {
+        self.first_step_block = steps.first_block();
+        self.scopes_are_noted = catalog.has(Capability::Autograd);
+        self.look_ahead(steps);
+    }
+
+    fn look_ahead(&mut self, steps: &Steps) {
+        let next = steps.boundaries.get(self.crossed);
+        self.next_position = next.map_or(Position::MAX, |next| next.time.position);
     }
 
     /// If a step boundary lies before the event that leads to `position`, crosses and returns it.
     #[inline(always)]
-    pub fn crosses_boundary(&mut self, position: Position) -> Option<&'a Boundary> {
+    pub fn crosses_boundary(&mut self, steps: &Steps, position: Position) -> Option<Boundary> {
         if position <= self.next_position {
             return None;
         }
-        let (boundary, ahead) = self.ahead.split_first()?;
-        self.ahead = ahead;
-        self.next_position = ahead.first().map_or(Position::MAX, |next| next.time.position);
+        let boundary = *steps.boundaries.get(self.crossed)?;
+        self.crossed += 1;
+        self.look_ahead(steps);
         self.first_of_last_step =
             std::mem::replace(&mut self.first_young, boundary.time.next_block);
         self.tally.last_work = boundary.time.position;
@@ -91,8 +83,8 @@ impl<'a> Clock<'a> {
 
     /// Returns whether the allocation shows that a scope has ended.
     #[inline(always)]
-    pub fn alloc(&mut self, block: &Block) -> bool {
-        !self.scopes_are_noted && self.follow_phase(self.sites[block.site].phase, block.id)
+    pub fn alloc(&mut self, sites: &Sites, block: &Block) -> bool {
+        !self.scopes_are_noted && self.follow_phase(sites[block.site].phase, block.id)
     }
 
     /// Opens and closes scopes by the phases of allocations, for a trace without notes of them.

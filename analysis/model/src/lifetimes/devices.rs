@@ -57,41 +57,34 @@ struct ShapeTraits {
     is_float64: bool,
 }
 
-pub struct Devices<'a> {
+#[derive(Clone, Default)]
+pub struct Devices {
     all: Vec<DeviceLife>,
     /// By site: its device's index in `all`, and its phase.
     sites: Vec<(u16, Phase)>,
     shapes: Vec<ShapeTraits>,
-    step: Option<&'a Boundary>,
-    meanings: &'a Sites,
+    step: Option<Boundary>,
     /// The positions of the failed requests that were for tensors.
     failed_tensors: FxHashSet<Position>,
 }
 
-impl<'a> Devices<'a> {
-    pub fn new(catalog: &Catalog, meanings: &'a Sites) -> Self {
-        let (tables, mut all) = (catalog.tables(), Vec::new());
-        let sites = catalog
-            .site_ids()
-            .map(|id| (slot(&mut all, tables.site(id).device) as u16, meanings[id].phase));
-        let shapes = tables.shapes.iter().map(|shape| ShapeTraits {
+impl Devices {
+    pub fn catch_up(&mut self, catalog: &Catalog, meanings: &Sites) {
+        let tables = catalog.tables();
+        for id in catalog.site_ids().skip(self.sites.len()) {
+            let slot = slot(&mut self.all, tables.site(id).device);
+            self.sites.push((slot as u16, meanings[id].phase));
+        }
+        self.shapes.extend(tables.shapes.iter().skip(self.shapes.len()).map(|shape| ShapeTraits {
             is_tensor: shape.dims.is_some() || !catalog.has(Capability::Shapes),
             is_float64: shape.dtype == Dtype::FLOAT64,
-        });
+        }));
         // A request for a tensor of bytes may be cuDNN's workspace, so it is not counted as a
         // tensor.
-        let failed_tensors = facts!(catalog, FailedRequest)
+        self.failed_tensors = facts!(catalog, FailedRequest)
             .filter(|request| tables.shape(request.shape).dtype != Dtype::UINT8)
             .map(|request| request.position)
             .collect();
-        Devices {
-            sites: sites.collect(),
-            shapes: shapes.collect(),
-            all,
-            step: None,
-            meanings,
-            failed_tensors,
-        }
     }
 
     /// Whether a block is carried over if it outlives its step: a tensor from a step's forward pass
@@ -152,7 +145,7 @@ impl<'a> Devices<'a> {
         }
     }
 
-    pub fn note(&mut self, position: Position, note: &Note, ledger: &Ledger) {
+    pub fn note(&mut self, meanings: &Sites, position: Position, note: &Note, ledger: &Ledger) {
         match *note {
             Note::Reserve(segment) | Note::Release { segment, .. } => {
                 let slot = slot(&mut self.all, segment.device);
@@ -164,7 +157,7 @@ impl<'a> Devices<'a> {
             Note::OutOfMemory { site, requested, device_free } => {
                 let device = &mut self.all[usize::from(self.sites[site.index()].0)];
                 let (allocated, requested) = (device.allocated, requested.min(LARGEST_REQUEST));
-                let is_workspace = self.meanings[site].operator.convolves
+                let is_workspace = meanings[site].operator.convolves
                     && !device.device.is_host()
                     && !self.failed_tensors.contains(&position);
                 let failure = Failure { position, site, allocated, requested, device_free };
@@ -186,7 +179,13 @@ impl<'a> Devices<'a> {
     /// Takes in the blocks and segments of a checkpoint. They were allocated at no known time, so
     /// they do not count as events.
     #[cold]
-    pub fn restart(&mut self, position: Position, clock: &Clock, ledger: &Ledger) {
+    pub fn restart(
+        &mut self,
+        meanings: &Sites,
+        position: Position,
+        clock: &Clock,
+        ledger: &Ledger,
+    ) {
         for block in ledger.blocks() {
             self.alloc(position, &block, clock, ledger);
             self.all[usize::from(self.sites[block.site.index()].0)].events -= 1;
@@ -194,14 +193,14 @@ impl<'a> Devices<'a> {
         ledger
             .segments
             .iter()
-            .for_each(|&segment| self.note(position, &Note::Reserve(segment), ledger));
+            .for_each(|&segment| self.note(meanings, position, &Note::Reserve(segment), ledger));
     }
 
     /// Ends the step in progress at `end`, and starts the one at `next`.
-    pub fn next_step(&mut self, next: Option<&'a Boundary>, end: Position, nodes: StepNodes) {
+    pub fn next_step(&mut self, next: Option<Boundary>, end: Position, nodes: StepNodes) {
         let ended = std::mem::replace(&mut self.step, next);
         for device in &mut self.all {
-            if let Some(&Boundary { time, index, epoch, kind: Some(kind) }) = ended {
+            if let Some(Boundary { time, index, epoch, kind: Some(kind) }) = ended {
                 device.steps.add(Step {
                     index,
                     count: next.map_or(1, |next| next.index.saturating_sub(index).max(1)),

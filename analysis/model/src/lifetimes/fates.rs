@@ -1,5 +1,7 @@
 //! How each block ended, in two bits.
 
+use std::rc::Rc;
+
 use rustc_hash::FxHashMap;
 use strum::FromRepr;
 use whyoom_trace::{Block, BlockId, Phase};
@@ -9,6 +11,8 @@ use crate::{ledger::Ledger, sites::Sites};
 
 /// Fates are kept for this many blocks, which takes 128 MiB.
 const MOST_BLOCKS: u64 = 1 << 29;
+/// Copies of the fates share each stretch until it changes, so a stretch has at most this many bytes.
+const LONGEST_STRETCH: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug, FromRepr)]
 #[repr(u8)]
@@ -25,12 +29,13 @@ pub enum Fate {
 
 /// The fates of blocks with successive ids, four to a byte. A gap in the trace starts a new
 /// stretch.
+#[derive(Clone)]
 struct Stretch {
     first: BlockId,
-    bits: Vec<u8>,
+    bits: Rc<Vec<u8>>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Fates {
     stretches: Vec<Stretch>,
     /// The fates of blocks that are in no stretch, as they are known only from a span's checkpoint.
@@ -44,7 +49,10 @@ impl Fates {
     /// The stretch, the byte in it, and the shift of the block's two bits.
     #[inline]
     fn locate(&self, id: BlockId) -> Option<(usize, usize, u64)> {
-        let stretch = self.stretches.partition_point(|one| one.first <= id).checked_sub(1)?;
+        let stretch = match self.stretches.last()? {
+            newest if newest.first <= id => self.stretches.len() - 1,
+            _ => self.stretches.partition_point(|one| one.first <= id).checked_sub(1)?,
+        };
         let offset = id.0 - self.stretches[stretch].first.0;
         let is_inside = offset / 4 < self.stretches[stretch].bits.len() as u64;
         is_inside.then_some((stretch, (offset / 4) as usize, offset % 4 * 2))
@@ -66,15 +74,17 @@ impl Fates {
     #[inline]
     fn set(&mut self, id: BlockId, fate: Fate) {
         match self.locate(id) {
-            Some((stretch, at, shift)) => self.stretches[stretch].bits[at] |= (fate as u8) << shift,
+            Some((stretch, at, shift)) => {
+                Rc::make_mut(&mut self.stretches[stretch].bits)[at] |= (fate as u8) << shift
+            }
             None if id.0 < MOST_BLOCKS => drop(self.others.insert(id, fate)),
             None => {}
         }
     }
 }
 
-pub struct FateWatcher<'a> {
-    sites: &'a Sites,
+#[derive(Clone, Default)]
+pub struct FateWatcher {
     fates: Fates,
     /// Blocks of a backward call that were freed since its last allocation, in a trace that does
     /// not say when the call ends. They are its temporaries, or gradients that `zero_grad()`
@@ -82,14 +92,10 @@ pub struct FateWatcher<'a> {
     undecided: Vec<BlockId>,
 }
 
-impl<'a> FateWatcher<'a> {
-    pub fn new(sites: &'a Sites) -> Self {
-        FateWatcher { sites, fates: Fates::default(), undecided: Vec::new() }
-    }
-
+impl FateWatcher {
     pub fn restart(&mut self, ledger: &Ledger) {
         self.fates.stretches.retain(|earlier| earlier.first < ledger.next_block);
-        self.fates.stretches.push(Stretch { first: ledger.next_block, bits: Vec::new() });
+        self.fates.stretches.push(Stretch { first: ledger.next_block, bits: Rc::default() });
     }
 
     #[inline(always)]
@@ -98,7 +104,12 @@ impl<'a> FateWatcher<'a> {
             && block.id.0.wrapping_sub(last.first.0).is_multiple_of(4)
             && block.id.0 < MOST_BLOCKS
         {
-            last.bits.push(0);
+            match last.bits.len() < LONGEST_STRETCH {
+                true => Rc::make_mut(&mut last.bits).push(0),
+                false => {
+                    self.fates.stretches.push(Stretch { first: block.id, bits: vec![0].into() })
+                }
+            }
         }
         if !self.undecided.is_empty() {
             // If the next allocation is the optimizer's or still backward's, they were temporaries:
@@ -113,8 +124,8 @@ impl<'a> FateWatcher<'a> {
     }
 
     #[inline(always)]
-    pub fn free(&mut self, block: &Block, clock: &Clock) -> Fate {
-        let phase = self.sites[block.site].phase;
+    pub fn free(&mut self, sites: &Sites, block: &Block, clock: &Clock) -> Fate {
+        let phase = sites[block.site].phase;
         let fate = match (phase, clock.scope) {
             (
                 Phase::Backward,

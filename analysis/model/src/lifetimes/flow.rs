@@ -2,9 +2,9 @@
 
 use rustc_hash::FxHashMap;
 use whyoom_semantics::Operator;
-use whyoom_trace::{Block, BlockId, ShapeId};
+use whyoom_trace::{Block, BlockId, Checkpoint, Dataflow, OperatorCall, ShapeId};
 
-use crate::{catalog::Catalog, facts};
+use crate::{catalog::Catalog, facts, ledger::Ledger};
 
 /// A block's first readers stand for all of them, which bounds the work on any trace.
 const MOST_READERS: usize = 16;
@@ -33,8 +33,10 @@ impl Flow {
 }
 
 /// Collects the blocks that the calls name, as the replay passes their allocations.
-pub struct FlowWatcher<'a> {
-    catalog: &'a Catalog,
+#[derive(Clone, Default)]
+pub struct FlowWatcher {
+    /// How many facts of dataflow it knows of.
+    facts: usize,
     /// Those still to come, the next one last.
     wanted: Vec<BlockId>,
     blocks: FxHashMap<BlockId, Block>,
@@ -44,16 +46,31 @@ fn aged(next_block: BlockId, age: u64) -> BlockId {
     BlockId(next_block.0.saturating_sub(age))
 }
 
-impl<'a> FlowWatcher<'a> {
-    pub fn new(catalog: &'a Catalog) -> Self {
-        let mut wanted = Vec::new();
-        for (_, next_block, call) in facts!(catalog, Dataflow).flat_map(|it| it.numbered()) {
-            let ages = call.inputs.iter().map(|view| view.age).chain(call.made.iter().copied());
-            wanted.extend(ages.map(|age| aged(next_block, age)));
+/// A replay finds all the blocks that these calls name, if it learns of them before this block.
+pub fn first_needed(noted: &Dataflow) -> Option<BlockId> {
+    let first = |(_, next_block, call): (_, _, &OperatorCall)| {
+        aged(next_block, call.made.iter().copied().max().unwrap_or(0))
+    };
+    noted.numbered().map(first).min()
+}
+
+impl FlowWatcher {
+    pub fn catch_up(&mut self, catalog: &Catalog, stopped: Option<&Checkpoint>) {
+        for noted in facts!(catalog, Dataflow).skip(self.facts) {
+            for (_, next_block, call) in noted.numbered() {
+                let ages = call.inputs.iter().map(|view| view.age).chain(call.made.iter().copied());
+                self.wanted.extend(ages.map(|age| aged(next_block, age)));
+            }
+            self.facts += 1;
         }
-        wanted.sort_unstable_by(|one, other| other.cmp(one));
-        wanted.dedup();
-        FlowWatcher { catalog, wanted, blocks: FxHashMap::default() }
+        self.wanted.sort_unstable_by(|one, other| other.cmp(one));
+        self.wanted.dedup();
+        stopped.iter().flat_map(|it| &it.blocks).for_each(|block| self.alloc(block));
+    }
+
+    #[cold]
+    pub fn restart(&mut self, ledger: &Ledger) {
+        ledger.blocks().iter().for_each(|block| self.alloc(block));
     }
 
     #[inline(always)]
@@ -63,9 +80,9 @@ impl<'a> FlowWatcher<'a> {
         }
     }
 
-    pub fn finish(self) -> Flow {
+    pub fn finish(self, catalog: &Catalog) -> Flow {
         let mut flow = Flow::default();
-        for noted in facts!(self.catalog, Dataflow) {
+        for noted in facts!(catalog, Dataflow) {
             let operators: Vec<_> = noted.operators.iter().map(|it| Operator::named(it)).collect();
             for (_, next_block, call) in noted.numbered() {
                 let block = |age: u64| self.blocks.get(&aged(next_block, age)).copied();

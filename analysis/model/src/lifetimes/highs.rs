@@ -26,6 +26,11 @@ impl Highs {
         }
     }
 
+    /// Forgets every point from `time` on.
+    pub fn truncate(&mut self, time: u64) {
+        self.top -= self.gains.split_off(&time).values().sum::<u64>();
+    }
+
     /// Lowers every point from `time` on.
     #[inline]
     pub fn lower(&mut self, time: u64, mut by: u64) {

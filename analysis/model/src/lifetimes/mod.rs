@@ -1,7 +1,8 @@
 //! The third stage: sizes, peaks and lifetimes.
 //!
 //! The trace is replayed once. Each event goes to several watchers, one for each file here, which
-//! know nothing of each other.
+//! know nothing of each other. If the trace has grown since, each watcher's `catch_up` takes in the
+//! new sites and facts before the replay goes on.
 
 mod autograd;
 mod clock;
@@ -15,7 +16,9 @@ mod site_uses;
 mod step_log;
 mod trend;
 
-use whyoom_trace::{Ending, Position, Result, Tick};
+use std::{collections::BTreeMap, rc::Rc};
+
+use whyoom_trace::{BlockId, Checkpoint, Ending, Position, Result, Tick};
 
 pub use self::{
     autograd::Autograd,
@@ -30,9 +33,10 @@ pub use self::{
 use self::{
     clock::Clock, devices::Devices, fates::FateWatcher, flow::FlowWatcher, reads::ReadWatcher,
 };
+pub(crate) use self::{flow::first_needed, reads::listings};
 use crate::{
     catalog::Catalog,
-    ledger::{self, Change},
+    ledger::{self, Change, Ledger},
     numbers::thin_evenly,
     sites::Sites,
     steps::Steps,
@@ -53,70 +57,112 @@ pub struct Lifetimes {
     pub ticks: Vec<Tick>,
 }
 
-/// The second pass over a trace. `progress` gets the position that it has reached.
-pub fn measure(
-    catalog: &Catalog,
-    sites: &Sites,
-    steps: &Steps,
-    progress: &mut dyn FnMut(Position),
-) -> Result<Lifetimes> {
-    let (mut clock, mut devices) =
-        (Clock::new(catalog, sites, steps), Devices::new(catalog, sites));
-    let (mut uses, mut autograd) = (SiteUses::new(catalog, sites), Autograd::new(catalog, sites));
-    let (mut fates, mut reads) = (FateWatcher::new(sites), ReadWatcher::new(catalog, steps));
-    let mut flow = FlowWatcher::new(catalog);
-    let end = catalog.trace.end();
-    let replayed = ledger::replay(
-        &catalog.trace,
-        0..end,
-        #[inline(always)]
-        |position, change, ledger| {
-            while let Some(boundary) = clock.crosses_boundary(position) {
-                devices.next_step(Some(boundary), boundary.time.position, autograd.take_step());
-                uses.next_step(boundary);
-            }
-            match change {
-                Change::Alloc { block, nodes } => {
-                    let scope_ended = clock.alloc(&block);
-                    fates.alloc(&block, &clock, scope_ended);
-                    let is_peak = devices.alloc(position, &block, &clock, ledger);
-                    autograd.count_nodes(block.site, nodes);
-                    uses.alloc(&block, nodes);
-                    reads.alloc(&block, is_peak, ledger);
-                    flow.alloc(&block);
+/// The second pass over a trace, as far as it has come.
+#[derive(Clone, Default)]
+pub struct Pass {
+    /// `None` before the first span.
+    stopped: Option<Checkpoint>,
+    /// By the start of their span.
+    ticks: BTreeMap<Position, Rc<[Tick]>>,
+    clock: Clock,
+    devices: Devices,
+    uses: SiteUses,
+    autograd: Autograd,
+    fates: FateWatcher,
+    reads: ReadWatcher,
+    flow: FlowWatcher,
+}
+
+impl Pass {
+    /// Goes on to `until`. `progress` gets some of the positions that it reaches.
+    pub fn advance(
+        &mut self,
+        catalog: &Catalog,
+        sites: &Sites,
+        steps: &Steps,
+        until: Position,
+        progress: &mut dyn FnMut(Position),
+    ) -> Result<()> {
+        let Pass { stopped, ticks, clock, devices, uses, autograd, fates, reads, flow } = self;
+        let context = reads::Context { catalog, steps, listings: &reads::listings(catalog) };
+        clock.catch_up(catalog, steps);
+        devices.catch_up(catalog, sites);
+        uses.catch_up(catalog, sites);
+        autograd.catch_up(catalog, sites);
+        reads.catch_up(context);
+        flow.catch_up(catalog, stopped.as_ref());
+        let replayed = ledger::resume(
+            &catalog.trace,
+            stopped.as_ref(),
+            until,
+            #[inline(always)]
+            |position, change, ledger| {
+                while let Some(boundary) = clock.crosses_boundary(steps, position) {
+                    devices.next_step(Some(boundary), boundary.time.position, autograd.take_step());
+                    uses.next_step(&boundary);
                 }
-                Change::Free { block, idle } => {
-                    let fate = fates.free(&block, &clock);
-                    devices.free(&block, &clock);
-                    uses.free(&block, fate, &clock, catalog.tables());
-                    reads.free(&block, idle, &clock, ledger);
+                match change {
+                    Change::Alloc { block, nodes } => {
+                        let scope_ended = clock.alloc(sites, &block);
+                        fates.alloc(&block, clock, scope_ended);
+                        let is_peak = devices.alloc(position, &block, clock, ledger);
+                        autograd.count_nodes(block.site, nodes);
+                        uses.alloc(&block, nodes);
+                        reads.alloc(&block, is_peak, ledger);
+                        flow.alloc(&block);
+                    }
+                    Change::Free { block, idle } => {
+                        let fate = fates.free(sites, &block, clock);
+                        devices.free(&block, clock);
+                        uses.free(&block, fate, clock, catalog.tables());
+                        reads.free(steps, &block, idle, clock, ledger);
+                    }
+                    Change::Note(note) => {
+                        clock.note(position, &note, ledger);
+                        devices.note(sites, position, &note, ledger);
+                        autograd.note(&note);
+                        uses.note(&note);
+                    }
+                    Change::Restart => {
+                        fates.restart(ledger);
+                        devices.restart(sites, position, clock, ledger);
+                        uses.restart(ledger);
+                        flow.restart(ledger);
+                    }
                 }
-                Change::Note(note) => {
-                    clock.note(position, &note, ledger);
-                    devices.note(position, &note, ledger);
-                    autograd.note(&note);
-                    uses.note(&note);
+                reads.reached(context, position, clock, ledger);
+                if position % EVENTS_PER_PROGRESS == 0 {
+                    progress(position);
                 }
-                Change::Restart => {
-                    fates.restart(ledger);
-                    devices.restart(position, &clock, ledger);
-                    uses.restart(ledger);
-                }
-            }
-            reads.reached(position, &clock, ledger);
-            if position % EVENTS_PER_PROGRESS == 0 {
-                progress(position);
-            }
-        },
-    )?;
-    devices.next_step(None, end, autograd.take_step());
-    Ok(Lifetimes {
-        devices: devices.finish(&replayed.ledger, catalog.ended(Ending::Finished)),
-        sites: uses.finish(),
-        fates: fates.finish(&clock),
-        autograd: autograd.finish(clock.tally),
-        reads: reads.finish(),
-        flow: flow.finish(),
-        ticks: thin_evenly(&replayed.ticks, MOST_TICKS),
-    })
+            },
+        )?;
+        if !replayed.ticks.is_empty() {
+            *stopped = Some(replayed.ledger.checkpoint(replayed.reached));
+            ticks.extend(replayed.ticks.into_iter().map(|(start, ticks)| (start, ticks.into())));
+        }
+        Ok(())
+    }
+
+    /// The id of the next block that it will meet.
+    pub fn next_block(&self) -> BlockId {
+        self.stopped.as_ref().map_or(BlockId(0), |stopped| stopped.next_block)
+    }
+
+    /// The lifetimes, if the run were to end here.
+    pub fn finish(self, catalog: &Catalog, sites: &Sites, steps: &Steps) -> Result<Lifetimes> {
+        let Pass { stopped, ticks, clock, mut devices, uses, mut autograd, fates, reads, flow } =
+            self;
+        let ledger = Ledger::at(catalog.tables(), &stopped.unwrap_or_default())?;
+        let ticks: Vec<Tick> = ticks.values().flat_map(|ticks| ticks.iter().copied()).collect();
+        devices.next_step(None, catalog.trace.end(), autograd.take_step());
+        Ok(Lifetimes {
+            devices: devices.finish(&ledger, catalog.ended(Ending::Finished)),
+            sites: uses.finish(),
+            fates: fates.finish(&clock),
+            autograd: autograd.finish(catalog, sites, clock.tally),
+            reads: reads.finish(catalog, steps),
+            flow: flow.finish(catalog),
+            ticks: thin_evenly(&ticks, MOST_TICKS),
+        })
+    }
 }

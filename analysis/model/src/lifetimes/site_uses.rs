@@ -62,7 +62,7 @@ pub struct SiteHistory {
     last_releasing_step: Option<u64>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct SiteUses {
     pub uses: Vec<SiteUse>,
     pub histories: Vec<SiteHistory>,
@@ -92,7 +92,7 @@ fn is_one_token_longer(old: &Block, new: &Block, tables: &Tables) -> bool {
 }
 
 impl SiteUses {
-    pub(super) fn new(catalog: &Catalog, sites: &Sites) -> Self {
+    pub(super) fn catch_up(&mut self, catalog: &Catalog, sites: &Sites) {
         let site_use = |id| {
             let (meaning, in_model) = (&sites[id], sites[id].context.in_model());
             let caches = meaning.operator.concatenates
@@ -114,12 +114,10 @@ impl SiteUses {
             let ids = joining.entry(catalog.tables().site(id).device).or_default();
             ids.extend((ids.len() < MOST_JOINING).then_some(id));
         }
-        SiteUses {
-            joining: joining.into_values().collect(),
-            uses: catalog.site_ids().map(site_use).collect(),
-            histories: catalog.site_ids().map(history).collect(),
-            ..SiteUses::default()
-        }
+        self.joining = joining.into_values().collect();
+        let new_sites = catalog.site_ids().skip(self.uses.len());
+        self.uses.extend(new_sites.clone().map(site_use));
+        self.histories.extend(new_sites.map(history));
     }
 
     #[inline(always)]

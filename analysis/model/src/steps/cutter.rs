@@ -7,11 +7,11 @@ use super::{
     loops::{self, Loop, LoopKind},
     visits::{Action, Counts, Visit, Visits},
 };
-use crate::{catalog::Catalog, evidence::Evidence, sites::Sites};
+use crate::{catalog::Catalog, evidence::Evidence};
 
 /// A step that has begun. If it ends with no work done, as the round after a loader's last batch
 /// does, it is not counted.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct OpenStep {
     time: Time,
     /// The loop that it is a round of. `None` outside any loop.
@@ -28,9 +28,8 @@ struct OpenStep {
     first_call: Option<(u32, ModuleId)>,
 }
 
-pub struct Cutter<'a> {
-    catalog: &'a Catalog,
-    statements: &'a [StackId],
+#[derive(Clone, Default)]
+pub struct Cutter {
     loops: Vec<Loop>,
     /// A bit for each of `loops` whose round has ended, so that its next statement starts a step.
     rounds_ended: u64,
@@ -49,42 +48,27 @@ pub struct Cutter<'a> {
     steps: Steps,
 }
 
-impl<'a> Cutter<'a> {
-    pub fn new(catalog: &'a Catalog, sites: &'a Sites) -> Self {
-        Cutter {
-            catalog,
-            statements: &sites.statements,
-            loops: Vec::new(),
-            rounds_ended: 0,
-            open: None,
-            fetching_since: None,
-            set_up_since: None,
-            loader_started: false,
-            epoch_ended: false,
-            last_training: None,
-            has_training: false,
-            steps: Steps::default(),
-        }
-    }
-
-    fn tables(&self) -> &'a Tables {
-        self.catalog.tables()
+impl Cutter {
+    /// Those that have ended.
+    pub fn steps(&self) -> &Steps {
+        &self.steps
     }
 
     /// Cuts the waiting visits into steps, and empties the list.
-    pub fn cut(&mut self, Visits { waiting, counts, .. }: &mut Visits) {
-        let (tables, training) = (self.tables(), loops::training_action(counts));
+    pub fn cut(&mut self, tables: &Tables, statements: &[StackId], visits: &mut Visits) {
+        let Visits { waiting, counts, .. } = visits;
+        let training = loops::training_action(counts);
         self.has_training = training.is_some();
         self.change_loops(if counts.has(Action::Mark) {
             Vec::new()
         } else {
-            loops::choose(tables, self.statements, counts)
+            loops::choose(tables, statements, counts)
         });
         // Caches: the loops whose rounds each jump ends, and the loop that each statement is in.
         let (mut ends, mut loop_of) =
-            (vec![None; counts.jumps.len()], vec![None; self.statements.len()]);
+            (vec![None; counts.jumps.len()], vec![None; statements.len()]);
         for visit in waiting.drain(..) {
-            let stack = self.statements[visit.statement as usize];
+            let stack = statements[visit.statement as usize];
             let in_loop_index = *loop_of[visit.statement as usize].get_or_insert_with(|| {
                 self.loops
                     .iter()
@@ -100,12 +84,12 @@ impl<'a> Cutter<'a> {
                 });
                 self.rounds_ended |= ends;
                 if in_loop_index.is_none() && ends != 0 {
-                    self.leave_training(stack);
+                    self.leave_training(tables, stack);
                 }
             }
             match in_loop_index {
-                Some(index) => self.in_loop(index.into(), &visit),
-                None => self.outside_loops(&visit, counts),
+                Some(index) => self.in_loop(tables, index.into(), &visit),
+                None => self.outside_loops(tables, &visit, counts),
             }
             // With no model to call, whatever a loop does with its batch is its work.
             let is_work = visit.action == Action::Other
@@ -128,7 +112,7 @@ impl<'a> Cutter<'a> {
     }
 
     #[inline]
-    fn in_loop(&mut self, index: usize, visit: &Visit) {
+    fn in_loop(&mut self, tables: &Tables, index: usize, visit: &Visit) {
         let entered = &self.loops[index];
         let is_one_statement =
             entered.kind == LoopKind::Recurring && entered.body.to == entered.body.from;
@@ -136,16 +120,16 @@ impl<'a> Cutter<'a> {
             && entered.kind != LoopKind::AroundTraining
         {
             self.rounds_ended &= !(1 << index);
-            self.start(visit.time, Some(*entered));
+            self.start(tables, visit.time, Some(*entered));
         }
     }
 
     /// Handles a visit that is in no chosen loop. A model's call there starts a step, unless it is
     /// the next part of the open one.
-    fn outside_loops(&mut self, visit: &Visit, counts: &Counts) {
+    fn outside_loops(&mut self, tables: &Tables, visit: &Visit, counts: &Counts) {
         if counts.has(Action::Mark) {
             return if visit.action == Action::Mark {
-                self.start(visit.time, None)
+                self.start(tables, visit.time, None)
             };
         }
         // In a trace without frames or modules, only the order of phases shows where a training
@@ -171,14 +155,14 @@ impl<'a> Cutter<'a> {
                 false
             }
             Action::Builds if self.open.is_some() => {
-                self.close(None);
+                self.close(tables, None);
                 self.set_up_since = self.set_up_since.or(Some(visit.time));
                 false
             }
             _ => false,
         };
         if starts {
-            self.start(self.fetching_since.unwrap_or(visit.time), None);
+            self.start(tables, self.fetching_since.unwrap_or(visit.time), None);
         }
     }
 
@@ -207,13 +191,13 @@ impl<'a> Cutter<'a> {
 
     /// In a training loop with no DataLoader, an epoch ends when the program runs a statement `at`
     /// outside that loop.
-    fn leave_training(&mut self, at: StackId) {
-        let is_outside = |one: Loop| !one.fetches && !one.extent.spans(self.tables(), at);
+    fn leave_training(&mut self, tables: &Tables, at: StackId) {
+        let is_outside = |one: Loop| !one.fetches && !one.extent.spans(tables, at);
         self.epoch_ended |= self.last_training.is_some_and(is_outside);
     }
 
-    fn start(&mut self, time: Time, round_of: Option<Loop>) {
-        self.close(round_of);
+    fn start(&mut self, tables: &Tables, time: Time, round_of: Option<Loop>) {
+        self.close(tables, round_of);
         let (loader_started, mut new_epoch) = (std::mem::take(&mut self.loader_started), false);
         match round_of {
             Some(one) if one.kind == LoopKind::Training => {
@@ -221,7 +205,7 @@ impl<'a> Cutter<'a> {
                     std::mem::take(&mut self.epoch_ended) || (loader_started && one.fetches);
                 self.last_training = round_of;
             }
-            Some(one) => self.leave_training(one.anchor),
+            Some(one) => self.leave_training(tables, one.anchor),
             None => {}
         }
         self.open = Some(OpenStep { time, round_of, new_epoch, ..OpenStep::default() });
@@ -229,11 +213,11 @@ impl<'a> Cutter<'a> {
     }
 
     /// Ends the open step. `next` is the loop of the step that follows.
-    fn close(&mut self, next: Option<Loop>) {
+    fn close(&mut self, tables: &Tables, next: Option<Loop>) {
         let Some(open) = self.open.take() else { return };
         let training = open.round_of.filter(|one| one.kind == LoopKind::Training);
         let is_interrupted = training.zip(next).is_some_and(|(outer, next)| {
-            next.kind == LoopKind::Evaluation && outer.body.spans(self.tables(), next.anchor)
+            next.kind == LoopKind::Evaluation && outer.body.spans(tables, next.anchor)
         });
         if is_interrupted && !open.has_trained {
             // This round of the training loop validates before it trains. Its training step starts
@@ -262,15 +246,16 @@ impl<'a> Cutter<'a> {
         }
     }
 
-    pub fn finish(mut self) -> Steps {
+    pub fn finish(mut self, catalog: &Catalog) -> Steps {
+        let tables = catalog.tables();
         // A first step that dies in its forward pass never comes to its backward call.
-        let died = self.catalog.ended(Ending::OutOfMemory);
+        let died = catalog.ended(Ending::OutOfMemory);
         if let Some(open) =
             self.open.as_mut().filter(|open| died && open.has_grad && !self.has_training)
         {
             open.has_trained = true;
         }
-        self.close(None);
+        self.close(tables, None);
         self.steps
     }
 }

@@ -31,7 +31,7 @@ records! {
 }
 
 /// The start of a step, or of a set-up between steps.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Boundary {
     pub time: Time,
     /// The index of the step that starts here. For a set-up, that of the next step.
@@ -41,7 +41,7 @@ pub struct Boundary {
     pub kind: Option<StepKind>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Steps {
     pub boundaries: Vec<Boundary>,
     pub count: u64,

@@ -14,7 +14,7 @@ mod list;
 mod loops;
 mod visits;
 
-use whyoom_trace::Result;
+use whyoom_trace::{Position, Result};
 
 pub use self::list::{Boundary, FirstStep, StepKind, Steps};
 use self::{cutter::Cutter, visits::Visits};
@@ -24,18 +24,52 @@ use crate::{catalog::Catalog, sites::Sites};
 /// anew each time, from all that has been seen so far.
 const MOST_WAITING: usize = 1 << 18;
 
-/// The first pass over a trace. `progress` gets the position that it has reached.
-pub fn find(catalog: &Catalog, sites: &Sites, progress: &mut dyn FnMut(u64)) -> Result<Steps> {
-    let (mut visits, mut cutter) = (Visits::new(catalog, sites), Cutter::new(catalog, sites));
-    for (index, span) in catalog.trace.spans().enumerate() {
-        catalog.trace.span(index)?.occurrences(|time, occurrence| {
-            visits.add(time, occurrence);
-            if visits.waiting.len() >= MOST_WAITING {
-                cutter.cut(&mut visits);
+/// The first pass over a trace, as far as it has come.
+#[derive(Clone, Default)]
+pub struct Pass {
+    visits: Visits,
+    cutter: Cutter,
+    reached: Position,
+}
+
+impl Pass {
+    /// Goes on to `until`, which is the end of a span. `progress` gets each position that it reaches.
+    pub fn advance(
+        &mut self,
+        catalog: &Catalog,
+        sites: &Sites,
+        until: Position,
+        progress: &mut dyn FnMut(Position),
+    ) -> Result<()> {
+        let Pass { visits, cutter, reached } = self;
+        let (tables, from) = (catalog.tables(), *reached);
+        visits.add_new_sites(catalog, sites);
+        for (index, span) in catalog.trace.spans().enumerate() {
+            if span.end <= from || span.end > until {
+                continue;
             }
-        })?;
-        progress(span.end);
+            catalog.trace.span(index)?.occurrences(|time, occurrence| {
+                if time.position >= from {
+                    visits.add(tables, sites, time, occurrence);
+                    if visits.waiting.len() >= MOST_WAITING {
+                        cutter.cut(tables, &sites.statements, visits);
+                    }
+                }
+            })?;
+            *reached = span.end;
+            progress(span.end);
+        }
+        Ok(())
     }
-    cutter.cut(&mut visits);
-    Ok(cutter.finish().with_missing_steps(catalog.trace.spans()))
+
+    /// The start of the last step that has been cut for good. Later events may still move the others.
+    pub fn settled(&self) -> Position {
+        self.cutter.steps().boundaries.last().map_or(0, |last| last.time.position)
+    }
+
+    /// The steps, if the run were to end here.
+    pub fn finish(mut self, catalog: &Catalog, sites: &Sites) -> Steps {
+        self.cutter.cut(catalog.tables(), &sites.statements, &mut self.visits);
+        self.cutter.finish(catalog).with_missing_steps(catalog.trace.spans())
+    }
 }

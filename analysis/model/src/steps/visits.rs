@@ -71,7 +71,7 @@ impl StatementCounts {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Counts {
     pub statements: Vec<StatementCounts>,
     /// Each jump, and how often it was taken.
@@ -85,12 +85,11 @@ impl Counts {
     }
 }
 
-pub struct Visits<'a> {
+#[derive(Clone, Default)]
+pub struct Visits {
     /// The visits that have not been cut into steps yet.
     pub waiting: Vec<Visit>,
     pub counts: Counts,
-    tables: &'a Tables,
-    sites: &'a Sites,
     /// By site: the statement and the action that an allocation there shows, if any.
     actions: Vec<Option<(u32, Action)>>,
     last: Option<(u32, Action)>,
@@ -106,9 +105,9 @@ pub struct Visits<'a> {
     called: FxHashSet<(u32, ModuleId)>,
 }
 
-impl<'a> Visits<'a> {
-    pub fn new(catalog: &'a Catalog, sites: &'a Sites) -> Self {
-        let actions = catalog.site_ids().map(|id| {
+impl Visits {
+    pub fn add_new_sites(&mut self, catalog: &Catalog, sites: &Sites) {
+        let actions = catalog.site_ids().skip(self.actions.len()).map(|id| {
             let (meaning, context) = (&sites[id], &sites[id].context);
             let action = match meaning.phase {
                 Phase::Earlier => return None,
@@ -127,35 +126,21 @@ impl<'a> Visits<'a> {
             };
             Some((meaning.statement?, action))
         });
-        let statements = vec![StatementCounts::default(); sites.statements.len()];
-        Visits {
-            waiting: Vec::new(),
-            counts: Counts { statements, ..Counts::default() },
-            tables: catalog.tables(),
-            sites,
-            actions: actions.collect(),
-            last: None,
-            last_site: SiteId::NONE,
-            call_site: SiteId::NONE,
-            calls_are_noted: false,
-            noted_call: None,
-            jumps_between: FxHashMap::default(),
-            jump_indexes: FxHashMap::default(),
-            called: FxHashSet::default(),
-        }
+        self.actions.extend(actions);
+        self.counts.statements.resize(sites.statements.len(), StatementCounts::default());
     }
 
     #[inline(always)]
-    pub fn add(&mut self, time: Time, occurrence: Occurrence) {
+    pub fn add(&mut self, tables: &Tables, sites: &Sites, time: Time, occurrence: Occurrence) {
         let site = match occurrence {
             Occurrence::Alloc(site) => site,
-            Occurrence::Note(note) => return self.note(time, note),
+            Occurrence::Note(note) => return self.note(tables, sites, time, note),
         };
         let Some((statement, action)) = self.actions[site.index()] else { return };
         let (before, noted) =
             (std::mem::replace(&mut self.last_site, site), self.noted_call.take());
-        let is_new_call =
-            action == Action::Call && (noted.is_some() || self.is_called_again(site, before));
+        let is_new_call = action == Action::Call
+            && (noted.is_some() || self.is_called_again(tables, site, before));
         // Autograd's thread has no stack, so its statement 0 continues whichever came before.
         let goes_on =
             |last: (u32, Action)| last.1 == action && (last.0 == statement || statement == 0);
@@ -163,21 +148,21 @@ impl<'a> Visits<'a> {
             || (action == Action::Other && site == before)
             || !self.last.is_some_and(goes_on)
         {
-            self.visit(noted.unwrap_or(time), site, statement, action, false);
+            self.visit(tables, sites, noted.unwrap_or(time), site, (statement, action), false);
         }
     }
 
     /// In a trace that does not note model calls, a new call starts each time that the last call's
     /// first site allocates again.
     #[inline]
-    fn is_called_again(&self, site: SiteId, before: SiteId) -> bool {
+    fn is_called_again(&self, tables: &Tables, site: SiteId, before: SiteId) -> bool {
         !self.calls_are_noted
             && site == self.call_site
             && site != before
-            && self.tables.site(site).module != ModuleId::NONE
+            && tables.site(site).module != ModuleId::NONE
     }
 
-    fn note(&mut self, time: Time, note: &Note) {
+    fn note(&mut self, tables: &Tables, sites: &Sites, time: Time, note: &Note) {
         let (site, action) = match *note {
             Note::BackwardStart { site, options, .. } if options.accumulates => {
                 (site, Action::Backward)
@@ -190,14 +175,22 @@ impl<'a> Visits<'a> {
             Note::ModelCall => return (self.calls_are_noted, self.noted_call) = (true, Some(time)),
             _ => return,
         };
-        if let Some(statement) = self.sites[site].statement {
+        if let Some(statement) = sites[site].statement {
             self.last_site = SiteId::NONE;
-            self.visit(time, site, statement, action, true);
+            self.visit(tables, sites, time, site, (statement, action), true);
         }
     }
 
     #[inline]
-    fn visit(&mut self, time: Time, site: SiteId, statement: u32, action: Action, is_noted: bool) {
+    fn visit(
+        &mut self,
+        tables: &Tables,
+        sites: &Sites,
+        time: Time,
+        site: SiteId,
+        (statement, action): (u32, Action),
+        is_noted: bool,
+    ) {
         let last = self.last.map(|last| (last.0, last.1 == action));
         let (statement, jump) = match last {
             Some((before, _)) if statement == 0 => (before, None),
@@ -208,17 +201,20 @@ impl<'a> Visits<'a> {
             // A statement that repeats its action has looped. But `optimizer.step(closure)` may
             // repeat any action within one call, so there only a new call counts.
             Some((before, is_same_action)) if before == statement => {
-                let loops = if self.sites[site].context.is_under(Activity::Optimizes) {
+                let loops = if sites[site].context.is_under(Activity::Optimizes) {
                     is_noted && action == Action::Optimizes
                 } else {
                     is_same_action
                 };
-                (statement, if loops { self.jump(statement, statement) } else { None })
+                (
+                    statement,
+                    if loops { self.jump(tables, sites, statement, statement) } else { None },
+                )
             }
-            Some((before, _)) => (statement, self.jump(before, statement)),
+            Some((before, _)) => (statement, self.jump(tables, sites, before, statement)),
             None => (statement, None),
         };
-        let site_now = self.tables.site(site);
+        let site_now = tables.site(site);
         let counts = &mut self.counts.statements[statement as usize];
         counts.actions[action as usize] += 1;
         self.counts.totals[action as usize] += 1;
@@ -237,21 +233,27 @@ impl<'a> Visits<'a> {
 
     /// Counts the jump between two statements, if there is one.
     #[inline]
-    fn jump(&mut self, before: u32, statement: u32) -> Option<u32> {
+    fn jump(&mut self, tables: &Tables, sites: &Sites, before: u32, statement: u32) -> Option<u32> {
         let jump = match self.counts.statements[statement as usize].last_arrival {
             Some((cached, jump)) if cached == before => jump,
-            _ => self.look_up(before, statement),
+            _ => self.look_up(tables, sites, before, statement),
         };
         self.counts.jumps[jump? as usize].1 += 1;
         jump
     }
 
     #[cold]
-    fn look_up(&mut self, before: u32, statement: u32) -> Option<u32> {
-        let [from, to] = [before, statement].map(|index| self.sites.statements[index as usize]);
+    fn look_up(
+        &mut self,
+        tables: &Tables,
+        sites: &Sites,
+        before: u32,
+        statement: u32,
+    ) -> Option<u32> {
+        let [from, to] = [before, statement].map(|index| sites.statements[index as usize]);
         let jump = *self.jumps_between.entry((before, statement)).or_insert_with(|| {
             let to_itself = (from == to && to != StackId::NONE).then_some(Jump { to, from });
-            let jump = to_itself.or_else(|| Jump::between(self.tables, from, to))?;
+            let jump = to_itself.or_else(|| Jump::between(tables, from, to))?;
             Some(*self.jump_indexes.entry(jump).or_insert_with(|| {
                 self.counts.jumps.push((jump, 0));
                 self.counts.jumps.len() as u32 - 1

@@ -27,7 +27,8 @@ pub fn find(case: Case) -> Vec<Finding> {
     let only_at_first = case.device.peak_without_trial.is_some();
     let is_harmless =
         only_at_first && case.device.oom.as_ref().is_none_or(|oom| oom.moment.step > Some(0));
-    let severity = if is_harmless { Severity::Advice } else { Severity::Problem.unless_ample_room(case) };
+    let severity =
+        if is_harmless { Severity::Advice } else { Severity::Problem.unless_ample_room(case) };
     vec![Finding {
         locations: locations(&largest.place.frames),
         saves: Some(bytes).filter(|_| !is_harmless),
