@@ -62,7 +62,12 @@ macro_rules! queries {
 queries! {
     /// Adds the traces in the message's file, or explains it if it is an error message.
     Open { name: String, replace: bool } -> Opened = open;
-    Draw { at: Selection, range: Range<Position>, grouping: Grouping, columns: usize } -> Drawing = draw;
+    /// Takes the next bytes of a trace that is being written. `source` tells the traces apart.
+    Follow { source: usize, name: String, is_written: bool } -> Followed = follow;
+    /// `end` is that of the run, so that the query changes as the run grows.
+    Draw { at: Selection, range: Range<Position>, grouping: Grouping, columns: usize, end: Position } -> Drawing = draw;
+    /// Which of the runs matters most, and all of them side by side.
+    Job {} -> (usize, Document) = job;
     Inspect { at: Selection, position: Position } -> Inspection = inspect;
     Stack { run: usize, site: SiteId } -> Vec<Frame> = stack;
     Project { ask: WhatIf } -> Projection = project;
@@ -84,6 +89,14 @@ pub enum Opened {
     /// The new runs, which of all the runs matters most, and all of them side by side.
     Runs(Vec<Loaded>, usize, Document),
     Message(Box<Explanation>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Followed {
+    /// The offset in the file from which to send its bytes next.
+    pub wanted_from: u64,
+    /// If the run has changed: its index among the loaded ones, and its new state.
+    pub run: Option<(usize, Loaded)>,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,9 @@ use std::{
 
 use whyoom_model::{
     digest::{DeviceDigest, Frame, Role, Timeline},
+    follow::Follower,
     idle,
+    outline::Outline,
     run::Run,
     timeline::{self, Grouping},
 };
@@ -21,7 +23,7 @@ use whyoom_report::{
     share::{self, Shareable},
     whatif,
 };
-use whyoom_trace::{Error, import, text};
+use whyoom_trace::{Device, Error, import, text};
 
 use crate::queries::*;
 
@@ -42,6 +44,10 @@ pub struct Session {
     runs: Vec<Rc<Run>>,
     names: Vec<String>,
     overviews: HashMap<(Selection, Grouping), Timeline>,
+    /// By source: each followed trace, and once it has a run, that run's index.
+    followed: HashMap<usize, (Follower, Option<usize>)>,
+    /// These stand in for the overviews while a run goes on.
+    outlines: HashMap<(usize, Device, Grouping), Outline>,
     advisor: Option<((Selection, Option<u64>), Advisor)>,
 }
 
@@ -49,10 +55,14 @@ fn words(error: Error) -> String {
     error.to_string()
 }
 
-fn report(run: &Rc<Run>) -> Report {
-    let mut report = Report::new(&run.digest, None);
-    report.add_plan(&run.digest, whyoom_report::find_plan(run, None));
-    report
+/// `name` is that of its file.
+fn loaded(name: String, run: &Rc<Run>) -> Loaded {
+    let (digest, mut report) = (run.digest.clone(), Report::new(&run.digest, None));
+    // A plan takes too long to find at each update.
+    if !digest.is_running {
+        report.add_plan(&digest, whyoom_report::find_plan(run, None));
+    }
+    Loaded { name: digest.rank.map_or(name, |rank| format!("rank {rank}")), digest, report }
 }
 
 /// The page has fields where the command has flags.
@@ -115,27 +125,56 @@ impl Answerer for Session {
             (None, 1) => text::printable(&query.name),
             _ => format!("{} ({})", text::printable(&query.name), index + 1),
         };
-        let loaded = |(index, run): (usize, &Rc<Run>)| Loaded {
-            name: run.digest.rank.map_or(name(index), |rank| format!("rank {rank}")),
-            digest: run.digest.clone(),
-            report: report(run),
-        };
-        let runs: Vec<Loaded> = opened.iter().enumerate().map(loaded).collect();
+        let runs: Vec<Loaded> =
+            opened.iter().enumerate().map(|(index, run)| loaded(name(index), run)).collect();
         if query.replace {
             *self = Session::default();
         }
         self.runs.extend(opened);
         self.names.extend(runs.iter().map(|run| run.name.clone()));
         self.advisor = None;
+        let (shown, table) = self.job(Job {}, progress)?;
+        Ok(Opened::Runs(runs, shown, table))
+    }
+
+    fn job(&mut self, _: Job, _: Progress) -> Answer<(usize, Document)> {
         let all: Vec<_> =
             self.names.iter().zip(&self.runs).map(|(name, run)| (&**name, &run.digest)).collect();
-        let (shown, table) = whyoom_report::side_by_side(&all, None);
-        Ok(Opened::Runs(runs, shown, table))
+        Ok(whyoom_report::side_by_side(&all, None))
+    }
+
+    fn follow(&mut self, query: Follow, progress: Progress) -> Answer<Followed> {
+        let (follower, index) = self.followed.entry(query.source).or_default();
+        let replacements = follower.replacements;
+        let is_current = follower.take(&self.file.take().unwrap_or_default());
+        if follower.replacements != replacements {
+            self.outlines.retain(|key, _| Some(key.0) != *index);
+        }
+        let run = is_current.and_then(|is_current| match is_current {
+            true => follower.run(query.is_written, progress),
+            false => Ok(None),
+        });
+        // After an error, the page sends the file from its start.
+        let run = run.inspect_err(|_| *follower = Follower::default()).map_err(words)?;
+        let wanted_from = follower.wanted_from() as u64;
+        let is_new = |run: &Rc<Run>| index.is_none_or(|index| !Rc::ptr_eq(run, &self.runs[index]));
+        let Some(run) = run.filter(is_new) else { return Ok(Followed { wanted_from, run: None }) };
+        let (index, loaded) =
+            (*index.get_or_insert(self.runs.len()), loaded(text::printable(&query.name), &run));
+        if index == self.runs.len() {
+            self.runs.push(run);
+            self.names.push(loaded.name.clone());
+        } else {
+            (self.runs[index], self.names[index]) = (run, loaded.name.clone());
+        }
+        self.overviews.retain(|(at, _), _| at.run != index);
+        self.advisor = None;
+        Ok(Followed { wanted_from, run: Some((index, loaded)) })
     }
 
     fn draw(
         &mut self,
-        Draw { at, range, grouping, columns }: Draw,
+        Draw { at, range, grouping, columns, end }: Draw,
         _: Progress,
     ) -> Answer<Drawing> {
         let run = self.run(at.run)?;
@@ -158,6 +197,10 @@ impl Answerer for Session {
                 "This trace was thinned for sharing: here it has only a coarse outline, by role."
                     .into(),
             );
+        } else if run.digest.is_running && (length > LONGEST_REPLAY || length == end) {
+            let outline = self.outlines.entry((at.run, digest.device, grouping)).or_default();
+            let whole = outline.update(&run.stages, digest.device, grouping).map_err(words)?;
+            drawing.timeline = whole.slice(range.clone(), columns);
         } else if length > LONGEST_REPLAY || length == run.digest.end {
             let whole = match self.overviews.entry((at, grouping)) {
                 Entry::Occupied(known) => known.into_mut(),

@@ -7,9 +7,9 @@ use std::{
 };
 
 use clap::ValueEnum;
-use whyoom_model::run::Run;
+use whyoom_model::{digest::Digest, run::Run};
 use whyoom_projection::Baseline;
-use whyoom_remedies::{Advisor, Question};
+use whyoom_remedies::{Advisor, Plan, Question};
 use whyoom_report::{
     Format, Report, TraceFile,
     diff::{Diff, Side},
@@ -23,7 +23,7 @@ use crate::{
     edits, files,
     host::Host,
     recorded_command,
-    terminal::{Result, say},
+    terminal::{Result, print, say},
 };
 
 pub struct Reported {
@@ -32,6 +32,13 @@ pub struct Reported {
     pub fails_gate: bool,
     /// For a run that has run out of a GPU's memory: how to have `whyoom solve` look at it.
     pub next_step: Option<String>,
+}
+
+impl Reported {
+    pub fn print(&self) -> Result<()> {
+        print(&self.text)?;
+        self.next_step.iter().try_for_each(|line| print(&format!("\n{line}\n")))
+    }
 }
 
 /// For a recording that this process has made. `format` is as `--format` takes it.
@@ -58,37 +65,54 @@ pub fn report(
     format: Format,
     prepare: impl Fn(&Path, &mut Run),
 ) -> Result<Reported> {
-    let (mut runs, mut solvable) = (Vec::new(), None);
+    let mut summaries = Vec::new();
     for path in paths {
-        runs.extend(files::map_traces(std::slice::from_ref(path), |trace| {
+        let summarize = |trace| {
             let mut run = files::analyze(trace)?;
             prepare(path, &mut run);
-            if recorded_command::is_worth_solving(&run) {
-                solvable.get_or_insert(path);
-            }
-            let run = Rc::new(run);
-            Ok((run.digest.clone(), whyoom_report::find_plan(&run, capacity)))
-        })?);
+            Ok(Summary::new(path, run, capacity))
+        };
+        let named = files::map_traces(std::slice::from_ref(path), summarize)?.into_iter();
+        summaries.extend(named.map(|(name, summary)| Summary { name, ..summary }));
     }
-    let names: Vec<_> = runs
-        .iter()
-        .map(|(path, _)| path.file_name().unwrap_or_default().to_string_lossy())
-        .collect();
-    let named: Vec<_> =
-        names.iter().zip(&runs).map(|(name, (_, (digest, _)))| (&**name, digest)).collect();
+    Ok(report_on(&summaries, capacity, format))
+}
+
+/// What a report needs of one run. It is small, so that those of a thousand ranks fit in memory.
+pub struct Summary {
+    file: PathBuf,
+    /// The file, or in an archive, the member.
+    name: PathBuf,
+    digest: Digest,
+    plan: Option<Plan>,
+    is_worth_solving: bool,
+}
+
+impl Summary {
+    pub fn new(file: &Path, run: Run, capacity: Option<u64>) -> Self {
+        let (is_worth_solving, run) = (recorded_command::is_worth_solving(&run), Rc::new(run));
+        let (digest, plan) = (run.digest.clone(), whyoom_report::find_plan(&run, capacity));
+        Summary { file: file.into(), name: file.into(), digest, plan, is_worth_solving }
+    }
+}
+
+pub fn report_on(runs: &[Summary], capacity: Option<u64>, format: Format) -> Reported {
+    let names: Vec<_> =
+        runs.iter().map(|run| run.name.file_name().unwrap_or_default().to_string_lossy()).collect();
+    let named: Vec<_> = names.iter().zip(runs).map(|(name, run)| (&**name, &run.digest)).collect();
     let fails_gate =
         named.iter().any(|(_, digest)| Report::new(digest, capacity).fails_gate(digest));
-    let only = paths.first().filter(|_| paths.len() == 1);
-    let name = solvable
-        .or(only)
-        .filter(|path| path.is_file())
-        .and_then(|path| recorded_command::quoted(&[files::relative(path).to_str()?.into()]).ok());
+    let solvable = runs.iter().find(|run| run.is_worth_solving);
+    let only = runs.first().filter(|first| runs.iter().all(|run| run.file == first.file));
+    let name = solvable.or(only).filter(|run| run.file.is_file()).and_then(|run| {
+        recorded_command::quoted(&[files::relative(&run.file).to_str()?.into()]).ok()
+    });
     let file = name.as_deref().map(|name| TraceFile { name, is_solvable: solvable.is_some() });
     let text =
-        whyoom_report::render(&named, capacity, format, file, |shown| runs[shown].1.1.clone());
+        whyoom_report::render(&named, capacity, format, file, |shown| runs[shown].plan.clone());
     let next_step =
         file.filter(|it| it.is_solvable).map(|it| whyoom_report::solution::invitation(it.name));
-    Ok(Reported { text, fails_gate, next_step })
+    Reported { text, fails_gate, next_step: next_step.filter(|_| format != Format::Json) }
 }
 
 pub fn what_if(options: WhatIf) -> Result<String> {

@@ -98,6 +98,20 @@ pub enum Command {
         /// Where to write the page [default: a temporary file]
         #[arg(short, value_name = "OUT.html")]
         output: Option<PathBuf>,
+        /// Keep the page up to date while the traces are being written
+        #[arg(long, conflicts_with = "output")]
+        follow: bool,
+    },
+    /// Follow a running job in the terminal, and print its report when it ends
+    #[command(after_help = "Examples:
+  whyoom watch train.whyoom
+  whyoom watch job.whyoom > memory.log     all its ranks, with a line for each change")]
+    Watch {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// Judge the run against a GPU with this much memory [default: the recorded GPU's]
+        #[arg(long, value_name = "SIZE", value_parser = capacity)]
+        capacity: Option<Bytes>,
     },
     /// Write a redacted copy to ask for help with: a forum post, a page or a trace
     #[command(after_help = "Examples:

@@ -12,7 +12,7 @@ use whyoom_trace::Trace;
 use crate::{
     answers::{diff, explain, report, what_if},
     arguments::{Arguments, Command},
-    edits, estimate, files, fit, fix,
+    edits, estimate, files, fit, fix, follow,
     host::Host,
     pages, rehearse, run, solve,
     terminal::{Result, print, say},
@@ -60,17 +60,18 @@ fn execute(host: &dyn Host, command: Command) -> Result<i64> {
         Command::Fix(options) => return fix::fix(host, options),
         Command::Gpus { output } => print(&whyoom_report::rehearsal::gpus(output.format()))?,
         Command::Demo { output } => return run::demo(host, output),
-        Command::View { files, output } => return pages::view(host, &files, output),
+        Command::Watch { files, capacity } => {
+            return follow::watch::watch(host, &files, capacity.map(|size| size.0));
+        }
+        Command::View { files, follow: true, .. } => return follow::server::serve(host, &files),
+        Command::View { files, output, .. } => return pages::view(host, &files, output),
         Command::Share(options) => return pages::share(host, options),
         Command::Site { folder } => return pages::site(host, &folder),
         Command::Report { files, output, capacity, fail_on } => {
             let capacity = capacity.map(|size| size.0);
             let find_edits = |_: &Path, run: &mut _| _ = edits::find_safe_ones(host, run);
             let report = report(&files, capacity, output.format(), find_edits)?;
-            print(&report.text)?;
-            if output.format() != whyoom_report::Format::Json {
-                report.next_step.iter().try_for_each(|line| print(&format!("\n{line}\n")))?;
-            }
+            report.print()?;
             if report.fails_gate && fail_on.is_some() {
                 return Ok(FAILED_CHECK);
             }

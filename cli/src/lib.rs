@@ -10,6 +10,7 @@ mod estimate;
 mod files;
 mod fit;
 mod fix;
+mod follow;
 mod host;
 mod launch;
 mod pages;

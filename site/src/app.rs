@@ -11,6 +11,7 @@ use whyoom_trace::{Position, Redaction};
 
 use crate::{
     address, browser, client,
+    follow::{self, Following},
     spot::{Source, Spot},
 };
 
@@ -22,6 +23,10 @@ pub struct App {
     pub loading: RwSignal<Option<f64>>,
     pub error: RwSignal<Option<String>>,
     pub explanation: RwSignal<Option<Explanation>>,
+    /// Only under `whyoom view --follow`.
+    pub following: RwSignal<Option<Following>>,
+    /// Rises whenever other runs replace the loaded ones. A followed run's update leaves it alone.
+    pub openings: RwSignal<u64>,
     /// The loaded runs side by side, if there are several.
     pub job: RwSignal<Document>,
     /// This and the next two are settings of single views, kept here so that they survive a change
@@ -39,7 +44,7 @@ pub struct App {
     generation: StoredValue<u64>,
 }
 
-/// The selected run and device. Views are built anew when it changes.
+/// The selected run and device.
 #[derive(Clone)]
 pub struct Shown {
     pub at: Selection,
@@ -73,7 +78,10 @@ impl App {
     pub fn start() -> App {
         let (runs, loading, error, explanation, generation) = Default::default();
         let (job, redaction, search, sorting, last_tab, batches) = Default::default();
+        let (following, openings) = Default::default();
         let app = App {
+            following,
+            openings,
             job,
             redaction,
             search,
@@ -100,6 +108,18 @@ impl App {
         });
         address::follow(app.spot);
         app
+    }
+
+    pub fn generation(self) -> u64 {
+        self.generation.get_value()
+    }
+
+    /// Adds a followed run, or replaces its earlier state.
+    pub fn set_run(self, index: usize, run: Loaded) {
+        self.runs.update(|all| match all.get_mut(index) {
+            Some(known) => *known = Arc::new(run),
+            None => all.push(Arc::new(run)),
+        });
     }
 
     pub fn choose_run(self, run: usize) {
@@ -136,6 +156,10 @@ impl App {
 
     pub fn load_source(self, spot: Spot) {
         let source = spot.source.clone();
+        if source == Source::Local && browser::follows() {
+            self.spot.set(spot);
+            return follow::start(self);
+        }
         self.load(Some(spot), async move {
             match source {
                 Source::Local => {
@@ -184,6 +208,7 @@ impl App {
         self.generation.update_value(|generation| *generation += 1);
         let generation = self.generation.get_value();
         self.error.set(None);
+        self.following.set(None);
         self.loading.set(Some(0.0));
         spawn_local(async move {
             let files = files.await;
@@ -222,17 +247,15 @@ impl App {
     fn add_runs(self, runs: Vec<Loaded>, replace: bool, spot: Option<Spot>, most_important: usize) {
         self.explanation.set(None);
         self.batches.update_value(|all| all.retain(|_, _| !replace));
+        if replace {
+            self.openings.update(|count| *count += 1);
+        }
         self.runs.update(|all| {
             all.retain(|_| !replace);
             all.extend(runs.into_iter().map(Arc::new));
         });
         if let Some(mut spot) = spot {
-            // Unless the address asks for some view, show the run that needs attention most.
-            if spot.to_fragment()
-                == (Spot { source: spot.source.clone(), ..Spot::default() }).to_fragment()
-            {
-                spot.at.run = most_important;
-            }
+            spot.prefer_run(most_important);
             self.spot.set(spot);
         }
     }
@@ -242,6 +265,7 @@ impl App {
         self.generation.update_value(|generation| *generation += 1);
         self.restart_worker();
         self.runs.set(Vec::new());
+        self.following.set(None);
         self.loading.set(None);
         self.explanation.set(None);
         self.error.set(None);

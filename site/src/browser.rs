@@ -64,6 +64,11 @@ pub fn embedded() -> Vec<(String, Uint8Array)> {
     all.filter(|script| is(script, "application/x-whyoom")).map(named).collect()
 }
 
+/// Whether `whyoom view --follow` serves this page.
+pub fn follows() -> bool {
+    document().document_element().is_some_and(|root| root.has_attribute("data-follows"))
+}
+
 pub fn sample(name: &str) -> Option<impl FnOnce() -> Uint8Array + use<>> {
     document().get_element_by_id(&format!("sample-{name}")).map(|element| move || decode(&element))
 }
@@ -162,6 +167,8 @@ pub fn storage() -> Option<Storage> {
 
 /// This page's address, if it is on the web, where a link to it means something to others.
 pub fn public_address() -> Option<String> {
-    let address = window().location().href().ok().filter(|address| address.starts_with("http"))?;
+    // The address of a followed trace holds its token, and is of no use to anyone else.
+    let address =
+        window().location().href().ok().filter(|it| it.starts_with("http") && !follows())?;
     address.split(['#', '?']).next().map(String::from)
 }

@@ -5,6 +5,7 @@ mod app;
 mod browser;
 mod chart;
 mod client;
+mod follow;
 mod spot;
 mod views;
 mod widgets;

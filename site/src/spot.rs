@@ -81,6 +81,15 @@ impl Spot {
         }
     }
 
+    /// Shows that run, unless the address asks for some view.
+    pub fn prefer_run(&mut self, run: usize) {
+        if self.to_fragment()
+            == (Spot { source: self.source.clone(), ..Spot::default() }).to_fragment()
+        {
+            self.at.run = run;
+        }
+    }
+
     pub fn to_fragment(&self) -> String {
         let text = |number: Option<u64>| number.map(|number| number.to_string());
         let index = |index: usize| text(Some(index as u64).filter(|&index| index > 0));

@@ -11,6 +11,7 @@
   const blank = document.documentElement.cloneNode(true);
   blank.querySelectorAll('[type^="application/x-whyoom"], [id^="sample-"]').forEach((one) => one.remove());
   blank.removeAttribute("data-hosted");
+  blank.removeAttribute("data-follows");
 
   function inWorker() {
     onmessage = ({ data: module }) => {

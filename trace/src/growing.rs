@@ -48,7 +48,7 @@ impl Growing {
     }
 
     /// Takes the file's bytes from [`Growing::wanted_from`] to its end. It copies the whole file if
-    /// a [`Trace`] of it is still alive. After an error, it is as if nothing had ever been read.
+    /// a [`Trace`] of it is still alive. After an error, it starts again from nothing.
     pub fn take(&mut self, bytes: &[u8]) -> Result<Reading> {
         let reading = self.update(bytes);
         reading.inspect_err(|_| *self = Growing::default())

@@ -21,6 +21,11 @@ pub fn hosted(page: &str) -> String {
     page.replacen("<html ", HOSTED_MARK, 1)
 }
 
+/// `page` for `whyoom view --follow`: it asks the server that it came from for traces.
+pub fn following(page: &str) -> String {
+    page.replacen("<html ", "<html data-follows ", 1)
+}
+
 /// A copy of `page` that has `files` inside and can make no request. `names` has their names, and
 /// may be shorter.
 pub fn with_traces(page: &str, files: &[Vec<u8>], names: &[String]) -> String {

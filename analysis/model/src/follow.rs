@@ -69,6 +69,11 @@ impl Follower {
         Ok(self.run.clone())
     }
 
+    /// The last run, unless it is in use elsewhere.
+    pub fn into_run(self) -> Option<Run> {
+        Rc::into_inner(self.run?)
+    }
+
     /// How many events had to be replayed for the last run.
     pub fn replayed(&self) -> u64 {
         self.passes.replayed

@@ -15,6 +15,10 @@ use crate::{
     timeline::Timeline,
 };
 
+/// A window may last for hours, and is replayed to its end. While a run is followed, that would hold
+/// up the updates, so at most this many events are replayed.
+const LONGEST_WHILE_RUNNING: u64 = 1 << 21;
+
 /// Calls `found` with each block that was dead at some of the sorted `positions`, and with the
 /// indexes of those positions. Returns, for each position, whether reads were watched there.
 fn dead_at(
@@ -30,7 +34,8 @@ fn dead_at(
     for window in &stages.lifetimes.reads.windows {
         let [first, end] =
             [window.start, window.end].map(|bound| positions.partition_point(|&at| at <= bound));
-        if first == end {
+        let is_too_long = |from: Position| window.end.saturating_sub(from) > LONGEST_WHILE_RUNNING;
+        if first == end || (stages.catalog.is_running && is_too_long(positions[first])) {
             continue;
         }
         // For each position of this window that the replay has passed: the newest block then.

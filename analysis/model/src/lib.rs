@@ -30,6 +30,7 @@ pub mod lifetimes;
 pub mod live_set;
 mod needed;
 mod numbers;
+pub mod outline;
 mod passes;
 pub mod roles;
 pub mod run;

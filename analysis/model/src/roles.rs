@@ -21,7 +21,7 @@ records! {
 }
 
 /// What is true of all of a site's blocks.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct SiteRole {
     /// Its blocks pile up, bounded or not.
     pub grows: bool,

@@ -46,33 +46,30 @@ impl Column {
     pub fn total(&self) -> u64 {
         self.bytes.iter().fold(0, |sum, &bytes| sum.saturating_add(bytes))
     }
+
+    /// One column for neighbouring ones, with the highest moment of them all.
+    pub(crate) fn merged(group: &[Column]) -> Option<Column> {
+        let highest = group.iter().rev().max_by_key(|one| one.total())?;
+        Some(Column {
+            start: group.first()?.start,
+            end: group.last()?.end,
+            low: group.iter().map(|one| one.low).min()?,
+            reserved: group.iter().map(|one| one.reserved).max()?,
+            ..highest.clone()
+        })
+    }
 }
 
 impl Timeline {
     /// The columns that touch `range`, merged until at most `most` are left.
     pub fn slice(&self, range: Range<Position>, most: usize) -> Timeline {
-        let inside: Vec<&Column> = self
-            .columns
-            .iter()
-            .filter(|one| one.end > range.start && one.start < range.end)
-            .collect();
-        let merge = |group: &[&Column]| {
-            let highest = group.iter().rev().max_by_key(|one| one.total())?;
-            let (low, reserved) = (
-                group.iter().map(|one| one.low).min()?,
-                group.iter().map(|one| one.reserved).max()?,
-            );
-            Some(Column {
-                start: group.first()?.start,
-                end: group.last()?.end,
-                low,
-                reserved,
-                ..(*highest).clone()
-            })
-        };
-        let columns =
-            inside.chunks(inside.len().div_ceil(most.max(1)).max(1)).filter_map(merge).collect();
-        Timeline { series: self.series.clone(), columns }
+        let inside = &self.columns[self.columns.partition_point(|one| one.end <= range.start)..];
+        let inside = &inside[..inside.partition_point(|one| one.start < range.end)];
+        let groups = inside.chunks(inside.len().div_ceil(most.max(1)).max(1));
+        Timeline {
+            series: self.series.clone(),
+            columns: groups.filter_map(Column::merged).collect(),
+        }
     }
 }
 
@@ -92,9 +89,20 @@ pub fn draw(
     grouping: Grouping,
     columns: usize,
 ) -> Result<Timeline> {
+    let width = range.end.saturating_sub(range.start).div_ceil(columns.max(1) as u64).max(1);
+    draw_columns(stages, device, range, grouping, width)
+}
+
+/// Replays `range` into columns of `width` events.
+pub(crate) fn draw_columns(
+    stages: &Stages,
+    device: Device,
+    range: Range<Position>,
+    grouping: Grouping,
+    width: u64,
+) -> Result<Timeline> {
     let (series, by_site) = series(stages, device, grouping);
     let count = if by_site.is_some() { series.len() + 1 } else { Role::ALL.len() };
-    let width = range.end.saturating_sub(range.start).div_ceil(columns.max(1) as u64).max(1);
     let mut drawer = Drawer {
         stages,
         device,
@@ -102,8 +110,8 @@ pub fn draw(
         width,
         bytes: vec![0; count],
         young_leaks: vec![0; count],
-        next_step: 0,
-        first_young: BlockId(0),
+        next_step: stages.steps.boundaries.partition_point(|it| it.time.position < range.start),
+        first_young: stages.steps.first_young(range.start),
         columns: Vec::new(),
         highest: 0,
         unsaved_peak: false,

@@ -24,6 +24,8 @@ pub struct Finding {
     pub title: String,
     pub bytes: u64,
     pub bytes_per_step: Option<u64>,
+    /// For a server, at the pace of its requests.
+    pub bytes_per_hour: Option<u64>,
     pub holder: Option<String>,
     /// The line to change comes first.
     pub locations: Vec<Frame>,
@@ -45,7 +47,7 @@ pub struct Finding {
     pub whole_peak: Option<u64>,
     pub evidence: Vec<String>,
     pub forecast: Option<Forecast>,
-    /// The forecast, as a sentence.
+    /// A server's growth by the hour, and the forecast, as sentences.
     pub outlook: Option<String>,
     /// Where on the timeline to look.
     pub position: Position,
@@ -54,6 +56,11 @@ pub struct Finding {
 impl Finding {
     pub fn is_measured(&self) -> bool {
         self.evidence_level == Evidence::Measured
+    }
+
+    /// Whether it is tensors that pile up, and that the program does not need.
+    pub(crate) fn is_growing_leak(&self) -> bool {
+        self.kind.is_growth() && self.severity == Severity::Problem
     }
 
     /// `Problem`, `Advice` or `Inferred advice`.
@@ -94,7 +101,7 @@ impl Finding {
     }
 
     /// With `names_device`, for a run that has several.
-    pub(crate) fn heading(&self, names_device: bool) -> String {
+    pub fn heading(&self, names_device: bool) -> String {
         let device = if names_device { format!(", {}", self.device) } else { String::new() };
         format!("{}: {} ({}{device})", self.weight(), self.title, words::kind(self.kind))
     }

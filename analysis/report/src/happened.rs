@@ -13,11 +13,14 @@ use crate::{
 pub fn with_problem(case: Case, is_about_host: bool) -> String {
     let Case { digest, device, .. } = case;
     let ending = host::ending(digest).map(String::from);
+    let survived = match digest.is_running {
+        true => "The program is still running, and has not run out of memory so far.",
+        false => "The program did not run out of memory in this recording.",
+    };
     let failure = ending::failure(digest).map(|it| it.explanation);
     if is_about_host {
-        let survived = "The program did not run out of memory in this recording.".to_owned();
         let is_sound = ending.is_none() && !digest.has_failed() && !device.ran_out();
-        return sentences([ending, failure, is_sound.then_some(survived), host_peak(digest)]);
+        return sentences([ending, failure, is_sound.then(|| survived.into()), host_peak(digest)]);
     }
     let figures = match &device.oom {
         Some(oom) => ran_out(case, oom),
@@ -26,7 +29,7 @@ pub fn with_problem(case: Case, is_about_host: bool) -> String {
             format!("{} is allocated on {}.", size(device.allocated_at_end), device.device)
         }
         None if digest.has_failed() || rehearsal::verdict(case).is_some() => peak(case),
-        None => format!("The program did not run out of memory in this recording. {}", peak(case)),
+        None => format!("{survived} {}", peak(case)),
     };
     let failure = match device.ran_out_before {
         Some(_) => failure

@@ -202,6 +202,7 @@ fn finding(finding: &Finding) -> Value {
         "device": finding.device.to_string(),
         "bytes": finding.bytes,
         "bytes_per_step": finding.bytes_per_step,
+        "bytes_per_hour": finding.bytes_per_hour,
         "holder": finding.holder,
         "locations": locations.collect::<Vec<_>>(),
         "summary": finding.summary,

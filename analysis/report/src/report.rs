@@ -61,6 +61,7 @@ impl Report {
             (None, None, None) => {
                 let (verdict, explanation) = without_problem(digest, capacity, &findings);
                 let headline = match verdict {
+                    Verdict::Healthy if digest.is_running => "No memory problem so far",
                     Verdict::Healthy => "No memory problem found",
                     _ if digest.failure_after_short_loop().is_some() => {
                         "Unknown: the rehearsal ended with an error"
@@ -176,6 +177,12 @@ fn without_problem(
             format!(
                 "{alive} One moment cannot show growth or a peak: for those, record the program."
             ),
+        );
+    }
+    if digest.is_running && digest.steps < STEPS_TO_JUDGE {
+        return (
+            Verdict::Unknown,
+            "The program is still running. Growth shows after a few steps.".into(),
         );
     }
     if digest.failure_after_short_loop().is_some() {

@@ -49,8 +49,18 @@ pub fn percent(part: u64, whole: u64) -> String {
 /// What the run's steps are to its user. A server's are requests, unless each takes many steps.
 pub fn step_noun(digest: &Digest) -> &'static str {
     let has_inner_loop = digest.decode_steps > 0 || digest.uses(Framework::Diffusers);
-    let serves = digest.uses(Framework::Server) && digest.training_steps == 0;
-    if serves && !has_inner_loop { "request" } else { "step" }
+    if serves(digest) && !has_inner_loop { "request" } else { "step" }
+}
+
+pub fn serves(digest: &Digest) -> bool {
+    digest.uses(Framework::Server) && digest.training_steps == 0
+}
+
+/// `40 seconds`, `12 minutes`, `5 hours` or `3 days`.
+pub fn duration(seconds: u64) -> String {
+    let units = [(86_400, "day"), (3600, "hour"), (60, "minute")];
+    let (length, unit) = units.into_iter().find(|it| seconds >= 2 * it.0).unwrap_or((1, "second"));
+    count((seconds as f64 / length as f64).round() as u64, unit)
 }
 
 /// `1.00 MiB a step over 9 steps, 9.00 MiB in all`.

@@ -26,7 +26,7 @@ pub use self::{
     request::{Recording, Request},
     virtual_gpu::VirtualGpu,
 };
-use crate::{files, host::Host, run_report, terminal::Result};
+use crate::{files, follow::warning::Lookout, host::Host, run_report, terminal::Result};
 
 /// A real run, with no sandbox.
 pub struct Launch {
@@ -71,7 +71,7 @@ impl Launch {
             }
         }
         let saw_ctrl_c = Arc::default();
-        let status = wait_for(&mut command(host, &self.command, &request)?, &saw_ctrl_c);
+        let status = wait_for(&mut command(host, &self.command, &request)?, &request, &saw_ctrl_c);
         let traces = request.folder().take_traces();
         request.clean_up();
         let status = status_number(status.map_err(not_started)?);
@@ -114,14 +114,27 @@ fn replace_this_process(_: &mut Command) -> io::Error {
 }
 
 /// The terminal sends Ctrl-C to the command too. whyoom outlives it, in order to print the report.
-fn wait_for(command: &mut Command, saw_ctrl_c: &Arc<AtomicBool>) -> io::Result<ExitStatus> {
+fn wait_for(
+    command: &mut Command,
+    request: &Request,
+    saw_ctrl_c: &Arc<AtomicBool>,
+) -> io::Result<ExitStatus> {
     signal_hook::flag::register(signal_hook::consts::SIGINT, saw_ctrl_c.clone())?;
     let has_ended = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register_conditional_default(
         signal_hook::consts::SIGINT,
         has_ended.clone(),
     )?;
-    let status = command.status();
+    let mut lookout = Lookout::new(request.recording.capacity);
+    let status = command.spawn().and_then(|mut child| {
+        loop {
+            if let Some(status) = child.try_wait()? {
+                break Ok(status);
+            }
+            lookout.look(|| request.folder().traces());
+            std::thread::sleep(reporting::POLL_EVERY);
+        }
+    });
     has_ended.store(true, Ordering::SeqCst);
     status
 }

@@ -15,10 +15,10 @@ use super::{
     request::{Request, stderr_identity},
     trace_names,
 };
-use crate::{host::Host, run_report::RunReport};
+use crate::{follow::warning::Lookout, host::Host, run_report::RunReport};
 
 /// How often the watcher checks whether the command is still running.
-const POLL_EVERY: Duration = Duration::from_millis(20);
+pub(super) const POLL_EVERY: Duration = Duration::from_millis(20);
 /// A process that the kernel kills for its memory is gone within this time.
 const SECONDS_TO_DIE: usize = 10;
 
@@ -56,12 +56,15 @@ fn traces_to_report(request: &Request) -> Option<Vec<PathBuf>> {
     (nothing_was_recorded || !traces.is_empty()).then_some(traces)
 }
 
-/// The watcher's whole life: it waits for the command's end, and reports if nobody else has.
+/// The watcher's whole life: it warns of a leak while the command runs, and at its end reports, if
+/// nobody else has.
 pub(super) fn watch(host: &dyn Host, request: &Request) {
     // One count for each of the last seconds. A kill before those was not the command's.
     let mut kill_counts = VecDeque::from([kills_for_memory()]);
     let mut counted_at = Instant::now();
+    let mut lookout = Lookout::new(request.recording.capacity);
     while request.command.as_ref().is_some_and(|command| is_running(command.id)) {
+        lookout.look(|| request.folder().traces());
         std::thread::sleep(POLL_EVERY);
         if counted_at.elapsed() > Duration::from_secs(1) {
             if kill_counts.len() == SECONDS_TO_DIE {
@@ -71,6 +74,7 @@ pub(super) fn watch(host: &dyn Host, request: &Request) {
             counted_at = Instant::now();
         }
     }
+    drop(lookout);
     if request.folder().0.is_dir() {
         let traces = traces_to_report(request);
         request.clean_up();

@@ -76,7 +76,7 @@ pub(crate) fn claim_for_job(wanted: &Path, rank: Option<Rank>) -> io::Result<Pat
 }
 
 /// The existing traces of a job's processes, each with its rank if its name has one.
-pub(super) fn of_job(job: &Path) -> Vec<(PathBuf, Option<u32>)> {
+pub(crate) fn of_job(job: &Path) -> Vec<(PathBuf, Option<u32>)> {
     let suffix = Regex::new(r"^\.(?:rank(\d+)|process\d+)(?:-\d+)?$").expect("a fixed pattern");
     let stem = job.file_stem().unwrap_or_default().to_string_lossy();
     let ending = job.extension().map(|it| format!(".{}", it.display())).unwrap_or_default();
@@ -90,7 +90,7 @@ pub(super) fn of_job(job: &Path) -> Vec<(PathBuf, Option<u32>)> {
 }
 
 /// The recorder locks a trace while it writes it, on file systems that have locks.
-pub(super) fn is_being_written(path: &Path) -> bool {
+pub(crate) fn is_being_written(path: &Path) -> bool {
     let is_locked = |file: File| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
     path.is_file() && File::open(path).is_ok_and(is_locked)
 }

@@ -13,7 +13,7 @@ def _with_wildcards_expanded(words: list[str]) -> list[str]:
     if (
         sys.platform != "win32"
         or not words
-        or words[0] not in ("report", "view", "share", "whatif")
+        or words[0] not in ("report", "view", "watch", "share", "whatif")
     ):
         return words
     return [one for word in words for one in ("*" in word and sorted(glob.glob(word))) or [word]]

@@ -21,7 +21,8 @@ const HOW_IT_WORKS: &str = "PyTorch takes memory from the driver in segments, an
     blocks. A request needs one free block that is large enough, and a segment can go back only \
     when all of it is free.";
 
-pub fn view(app: App, shown: Shown) -> AnyView {
+pub fn view(app: App, latest: Signal<Shown>) -> AnyView {
+    let shown = latest.get();
     if shown.device().is_none_or(|device| device.device.is_host()) {
         return note(
             "The CPU has no caching allocator: freed memory goes straight back to the system.",
@@ -35,9 +36,9 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     if !shown.run.digest.environment.has(Capability::Addresses) {
         return note("A profiler trace has only the total that is reserved, and no segments.");
     }
-    let (inspection, heading) = moment::chosen(app, &shown);
+    let (inspection, heading) = moment::chosen(app, latest);
     let contents = move |inspection: Arc<Inspection>| {
-        let position = inspection.moment.position;
+        let (position, shown) = (inspection.moment.position, latest.get_untracked());
         let failure = shown.device().and_then(|device| allocator::why_it_failed(device, position));
         view! {
             {labelled(allocator::totals(&inspection))}
@@ -49,7 +50,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     view! {
         {heading}
         {note(HOW_IT_WORKS)}
-        {move || answered(inspection.get(), &contents)}
+        {move || answered(inspection.get(), contents)}
     }
     .into_any()
 }

@@ -6,6 +6,7 @@ mod blocks;
 mod compare;
 mod findings;
 mod leaks;
+mod live;
 mod moment;
 mod share;
 mod timeline;
@@ -15,6 +16,7 @@ mod whatif;
 
 use leptos::{ev, prelude::*};
 use wasm_bindgen::JsCast;
+use whyoom_analyzer_wasm::queries::Selection;
 
 use crate::{
     app::{App, Shown},
@@ -22,18 +24,29 @@ use crate::{
     widgets::{self, choice, file_button, prose},
 };
 
-type Tab = (&'static str, &'static str, fn(App, Shown) -> AnyView);
+/// How to build a view, and what becomes of it when a followed run grows.
+#[derive(Clone, Copy)]
+enum Build {
+    /// It is built anew.
+    Anew(fn(App, Shown) -> AnyView),
+    /// It stays, and updates itself.
+    Once(fn(App, Signal<Shown>) -> AnyView),
+    /// It has fields that the user may be filling in, so updates wait until it is closed.
+    Holding(fn(App, Shown) -> AnyView),
+}
+
+type Tab = (&'static str, &'static str, Build);
 
 /// Each view's name in the address, its label, and how to build it. The first is the default.
 const TABS: [Tab; 8] = [
-    ("findings", "Findings", findings::view),
-    ("leaks", "Leaks", leaks::view),
-    ("moment", "Moment", moment::view),
-    ("autograd", "Autograd", autograd::view),
-    ("allocator", "Allocator", allocator::view),
-    ("whatif", "What if", whatif::view),
-    ("compare", "Compare", compare::view),
-    ("share", "Share", share::view),
+    ("findings", "Findings", Build::Anew(findings::view)),
+    ("leaks", "Leaks", Build::Anew(leaks::view)),
+    ("moment", "Moment", Build::Once(moment::view)),
+    ("autograd", "Autograd", Build::Anew(autograd::view)),
+    ("allocator", "Allocator", Build::Once(allocator::view)),
+    ("whatif", "What if", Build::Holding(whatif::view)),
+    ("compare", "Compare", Build::Holding(compare::view)),
+    ("share", "Share", Build::Holding(share::view)),
 ];
 
 const THEME: &str = "whyoom-theme";
@@ -43,12 +56,29 @@ pub fn Page() -> impl IntoView {
     let app = App::start();
     let (dragging, repaint) = (accept_drops(app), Trigger::new());
     let shown = Memo::new(move |_| app.shown());
+    // Everything is built anew when this changes, which it does not as a followed run grows.
+    let selection = Memo::new(move |_| {
+        shown.get().map(|it| (it.at, it.device().map(|one| one.device), app.openings.get()))
+    });
+    let choices = Memo::new(move |_| shown.get().map(|shown| Choices::new(app, &shown)));
+    let follows = Memo::new(move |_| app.following.read().is_some());
+    let content = move || match selection.get().and(shown.get_untracked()) {
+        Some(first) => {
+            // A view may read this once more, after its run has been closed.
+            let latest = Memo::new(move |last: Option<&Shown>| {
+                shown.get().or(last.cloned()).unwrap_or(first.clone())
+            });
+            untrack(|| loaded(app, latest.into(), repaint))
+        }
+        None if follows.get() => ().into_any(),
+        None => welcome::view(app),
+    };
     window_event_listener(ev::resize, move |_| repaint.notify());
     let switch_theme = follow_theme(repaint);
     view! {
         <header>
             <h1>"why"<span>"oom"</span></h1>
-            {move || shown.get().map(|shown| selectors(app, &shown))}
+            {move || choices.get().map(|choices| selectors(app, choices))}
             <button on:click=move |_| switch_theme()>"Theme"</button>
         </header>
         <main class:dragging=dragging>
@@ -61,23 +91,25 @@ pub fn Page() -> impl IntoView {
                 </div>
             </Show>
             {move || app.explanation.get().map(welcome::explanation)}
-            {move || shown.get().map_or_else(|| welcome::view(app), |shown| loaded(app, shown, repaint))}
+            {move || follows.get().then(|| live::view(app, shown))}
+            {content}
         </main>
     }
 }
 
-fn loaded(app: App, shown: Shown, repaint: Trigger) -> AnyView {
+fn loaded(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
     let current = app.part(|spot| TABS.iter().position(|tab| tab.0 == spot.tab).unwrap_or(0));
     let button = |(index, &(name, label, _)): (usize, &Tab)| {
         let is_current = move || (current.get() == index).to_string();
         view! { <button aria-current=is_current on:click=move |_| app.spot.update(|spot| spot.tab = name.into())>{label}</button> }
     };
-    let (verdict, timeline) = (
-        verdict::view(&shown),
-        shown.device().is_some().then(|| timeline::view(app, shown.clone(), repaint)),
-    );
+    let timeline = shown.read().device().is_some().then(|| timeline::view(app, shown, repaint));
+    Effect::new(move || {
+        let is_held = matches!(TABS[current.get()].2, Build::Holding(_));
+        app.following.update(|it| it.iter_mut().for_each(|it| it.is_held = is_held));
+    });
     view! {
-        {verdict}
+        {move || verdict::view(&shown.read())}
         {timeline}
         {move || Some(app.job.get()).filter(|job| !job.0.is_empty()).map(|job| view! {
             <section class="card" id="job" aria-label="Side by side">{widgets::document(&job)}</section>
@@ -89,18 +121,39 @@ fn loaded(app: App, shown: Shown, repaint: Trigger) -> AnyView {
                 if name != "share" {
                     app.last_tab.set_value(name.into());
                 }
-                untrack(|| build(app, shown.clone()))
+                match build {
+                    Build::Anew(build) => {
+                        let shown = shown.get();
+                        untrack(|| build(app, shown))
+                    }
+                    Build::Once(build) => untrack(|| build(app, shown)),
+                    Build::Holding(build) => untrack(|| build(app, shown.get())),
+                }
             }}</div>
         </section>
     }
     .into_any()
 }
 
-fn selectors(app: App, shown: &Shown) -> AnyView {
-    let at = shown.at;
-    let runs: Vec<String> = app.runs.read().iter().map(|run| run.name.clone()).collect();
-    let devices: Vec<String> =
-        shown.run.digest.devices.iter().map(|device| device.device.to_string()).collect();
+/// The names of the runs and the devices, and which of each is shown.
+#[derive(Clone, PartialEq)]
+struct Choices {
+    at: Selection,
+    runs: Vec<String>,
+    devices: Vec<String>,
+}
+
+impl Choices {
+    fn new(app: App, shown: &Shown) -> Self {
+        Choices {
+            at: shown.at,
+            runs: app.runs.read().iter().map(|run| run.name.clone()).collect(),
+            devices: shown.run.digest.devices.iter().map(|one| one.device.to_string()).collect(),
+        }
+    }
+}
+
+fn selectors(app: App, Choices { at, runs, devices }: Choices) -> AnyView {
     let choose_device =
         move |device| app.spot.update(|spot| (spot.at.device, spot.instant) = (device, None));
     view! {

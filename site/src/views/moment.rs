@@ -26,27 +26,26 @@ const NARROWEST_FLAME_DIVISOR: u64 = 400;
 const GLIMPSED_LINES: usize = 3;
 
 /// The chosen instant's contents, and a heading that says when it is.
-pub fn chosen(app: App, shown: &Shown) -> (ReadSignal<Answer<Inspect>>, AnyView) {
-    let (at, worst, run) = (shown.at, shown.worst_position(), shown.run.clone());
-    let instant = app.part(move |spot| spot.instant.filter(|&instant| instant != worst));
+pub fn chosen(app: App, shown: Signal<Shown>) -> (ReadSignal<Answer<Inspect>>, AnyView) {
+    let (at, worst) = (shown.read().at, Memo::new(move |_| shown.read().worst_position()));
+    let instant = app.part(move |spot| spot.instant.filter(|&instant| instant != worst.get()));
     let inspection =
-        client::watch(move || Some(Inspect { at, position: instant.get().unwrap_or(worst) }));
-    let what = if shown.device().is_some_and(|device| device.oom.is_some()) {
-        "the OOM"
-    } else {
-        "the peak"
+        client::watch(move || Some(Inspect { at, position: instant.get().unwrap_or(worst.get()) }));
+    let what = move || match shown.read().device().is_some_and(|device| device.oom.is_some()) {
+        true => "the OOM",
+        false => "the peak",
     };
     let heading = move || {
         let moment = inspection.get()?.ok()?.moment.clone();
-        let name = if moment.position == worst {
-            format!("At {what}")
+        let name = if instant.get().is_none() {
+            format!("At {}", what())
         } else {
             "At the chosen instant".into()
         };
         Some(format!(
             "{name}: {} allocated, {}",
             size(moment.allocated),
-            words::when(&run.digest, &moment)
+            words::when(&shown.read().run.digest, &moment)
         ))
     };
     let back = move || {
@@ -58,9 +57,10 @@ pub fn chosen(app: App, shown: &Shown) -> (ReadSignal<Answer<Inspect>>, AnyView)
     )
 }
 
-pub fn view(app: App, shown: Shown) -> AnyView {
-    let (inspection, heading) = chosen(app, &shown);
+pub fn view(app: App, shown: Signal<Shown>) -> AnyView {
+    let (inspection, heading) = chosen(app, shown);
     let contents = move |inspection: Arc<Inspection>| {
+        let shown = shown.get_untracked();
         view! {
             {shown.device().map(|device| portions(whyoom_report::portions(device, &inspection.moment)))}
             {note(&dead(&inspection))}
@@ -69,7 +69,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         }
         .into_any()
     };
-    view! { {heading}{move || answered(inspection.get(), &contents)} }.into_any()
+    view! { {heading}{move || answered(inspection.get(), contents)} }.into_any()
 }
 
 fn flames(all: &[Flame], total: u64) -> AnyView {

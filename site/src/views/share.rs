@@ -132,23 +132,27 @@ pub fn view(app: App, shown: Shown) -> AnyView {
 fn save_picture(app: App, shown: &Shown) {
     let (run, spot) = (shown.run.clone(), app.spot.get_untracked());
     let (range, grouping): (_, Grouping) = (spot.range.unwrap_or(0..run.digest.end), spot.grouping);
-    client::ask(Draw { at: shown.at, range, grouping, columns: 200 }, None, move |drawing| {
-        let paragraphs: Vec<String> =
-            match run.report.findings.first().filter(|_| run.report.explanation.is_empty()) {
-                Some(first) => [first.summary.clone()]
-                    .into_iter()
-                    .chain(
-                        first
-                            .particulars()
-                            .into_iter()
-                            .map(|(label, text)| format!("{label}: {text}")),
-                    )
-                    .collect(),
-                None => vec![run.report.explanation.clone()],
-            };
-        let legend = drawing.map(|drawing| legend(&drawing)).unwrap_or_default();
-        picture::png(&run.report.headline, &paragraphs, &legend)
-            .iter()
-            .for_each(|url| browser::save_url("trace.png", url));
-    });
+    client::ask(
+        Draw { at: shown.at, range, grouping, columns: 200, end: shown.run.digest.end },
+        None,
+        move |drawing| {
+            let paragraphs: Vec<String> =
+                match run.report.findings.first().filter(|_| run.report.explanation.is_empty()) {
+                    Some(first) => [first.summary.clone()]
+                        .into_iter()
+                        .chain(
+                            first
+                                .particulars()
+                                .into_iter()
+                                .map(|(label, text)| format!("{label}: {text}")),
+                        )
+                        .collect(),
+                    None => vec![run.report.explanation.clone()],
+                };
+            let legend = drawing.map(|drawing| legend(&drawing)).unwrap_or_default();
+            picture::png(&run.report.headline, &paragraphs, &legend)
+                .iter()
+                .for_each(|url| browser::save_url("trace.png", url));
+        },
+    );
 }

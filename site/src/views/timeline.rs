@@ -60,31 +60,44 @@ pub fn legend(Drawing { timeline, grouping, .. }: &Drawing) -> Vec<(&'static str
     .collect()
 }
 
-pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
-    let (at, end, has_clock) =
-        (shown.at, shown.run.digest.end.max(1), shown.run.digest.ticks.len() > 1);
-    let range =
-        app.part(move |spot| spot.range.clone().filter(|range| range.end <= end).unwrap_or(0..end));
+pub fn view(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
+    let at = shown.read().at;
+    let end = Memo::new(move |_| shown.read().run.digest.end.max(1));
+    let has_clock = Memo::new(move |_| shown.read().run.digest.ticks.len() > 1);
+    let range = app.part(move |spot| {
+        spot.range.clone().filter(|range| range.end <= end.get()).unwrap_or(0..end.get())
+    });
     let (grouping, by_time, instant) = (
         app.part(|spot| spot.grouping),
-        app.part(move |spot| spot.by_time && has_clock),
+        app.part(move |spot| spot.by_time && has_clock.get()),
         app.part(|spot| spot.instant),
     );
     let drawing = client::watch(move || {
-        Some(Draw { at, range: range.get(), grouping: grouping.get(), columns: COLUMNS })
+        Some(Draw {
+            at,
+            range: range.get(),
+            grouping: grouping.get(),
+            columns: COLUMNS,
+            end: end.get(),
+        })
     });
     let whole = client::watch(move || {
-        Some(Draw { at, range: 0..end, grouping: Grouping::Role, columns: COLUMNS })
+        Some(Draw {
+            at,
+            range: 0..end.get(),
+            grouping: Grouping::Role,
+            columns: COLUMNS,
+            end: end.get(),
+        })
     });
     let settled = RwSignal::new(None);
     let mut settle = debounce(LIST_DELAY, move |drawing| drop(settled.try_set(drawing)));
     Effect::new(move || settle(drawing.get().and_then(Result::ok)));
     let (main, strip) = (NodeRef::<html::Canvas>::new(), NodeRef::<html::Canvas>::new());
     let (clicked, sorting) = (RwSignal::new(None), blocks::by_birth());
-    let glimpse = moment::glimpse(&shown, clicked);
-    let shown = StoredValue::new(shown);
+    let glimpse = moment::glimpse(&shown.read(), clicked);
     let with_axis = move |work: &mut dyn FnMut(&Shown, Axis)| {
-        shown.with_value(|shown| {
+        shown.with(|shown| {
             work(
                 shown,
                 Axis {
@@ -130,12 +143,12 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
         if let (Some(canvas), Some(Ok(whole))) =
             (strip.get().and_then(|element| Canvas::cleared(&element)), whole.get())
         {
-            timeline::draw_overview(&canvas, &whole.timeline, end, &range.get());
+            timeline::draw_overview(&canvas, &whole.timeline, end.get(), &range.get());
         }
     });
 
     let move_view = move |from: Range<Position>, factor, around, shift| {
-        app.spot.update(|spot| spot.range = axis::moved(&from, factor, around, shift, end))
+        app.spot.update(|spot| spot.range = axis::moved(&from, factor, around, shift, end.get()))
     };
     let fraction = move |event: &ev::MouseEvent| {
         (f64::from(event.offset_x()) - LEFT)
@@ -143,7 +156,7 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
     };
     let zoom = move |factor| {
         let (now, focus) =
-            (range.get(), instant.get().unwrap_or(shown.with_value(Shown::worst_position)));
+            (range.get(), instant.get().unwrap_or(shown.with(Shown::worst_position)));
         move_view(
             now.clone(),
             factor,
@@ -220,7 +233,7 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
             "-" => zoom(ZOOM),
             "ArrowLeft" => move_view(range.get(), 1.0, 0.0, -PAN),
             "ArrowRight" => move_view(range.get(), 1.0, 0.0, PAN),
-            "0" | "Home" => move_view(0..end, 1.0, 0.0, 0.0),
+            "0" | "Home" => move_view(0..end.get(), 1.0, 0.0, 0.0),
             "Enter" => choose(0.5),
             _ => return,
         }
@@ -233,18 +246,20 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
                 now.clone(),
                 1.0,
                 0.0,
-                (fraction(&event) * end as f64 - (now.start + now.end) as f64 / 2.0)
+                (fraction(&event) * end.get() as f64 - (now.start + now.end) as f64 / 2.0)
                     / (now.end - now.start) as f64,
             );
         }
     };
     let choose_grouping =
         move |index: usize| app.spot.update(|spot| spot.grouping = GROUPINGS[index].1);
-    let axis_choice = has_clock.then(|| {
-        let choose = move |index| app.spot.update(|spot| spot.by_time = index == 1);
-        let chosen = Signal::derive(move || by_time.get().into());
-        choice("Axis", vec!["steps".into(), "time".into()], chosen, choose)
-    });
+    let axis_choice = move || {
+        has_clock.get().then(|| {
+            let choose = move |index| app.spot.update(|spot| spot.by_time = index == 1);
+            let chosen = Signal::derive(move || by_time.get().into());
+            choice("Axis", vec!["steps".into(), "time".into()], chosen, choose)
+        })
+    };
     let allocations = move || {
         let drawing = settled.get().filter(|one| !one.allocations.is_empty())?;
         Some(blocks::in_view(at.run, drawing.allocations.clone(), range.get_untracked(), sorting))
@@ -260,7 +275,7 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
                 <span class="push">
                     <button aria-label="Zoom in" on:click=move |_| zoom(1.0 / ZOOM)>"+"</button>" "
                     <button aria-label="Zoom out" on:click=move |_| zoom(ZOOM)>"−"</button>" "
-                    <button on:click=move |_| move_view(0..end, 1.0, 0.0, 0.0)>"Whole run"</button>
+                    <button on:click=move |_| move_view(0..end.get(), 1.0, 0.0, 0.0)>"Whole run"</button>
                 </span>
             </div>
             <canvas id="timeline" node_ref=main tabindex="0" role="img" aria-label=format!("Memory over time. {HELP}")
@@ -268,7 +283,7 @@ pub fn view(app: App, shown: Shown, repaint: Trigger) -> AnyView {
                 on:pointermove=on_move on:pointerup=on_release on:pointerleave=move |_| readout.set(HELP.into())
                 on:wheel=on_wheel on:keydown=on_key></canvas>
             <canvas id="overview" node_ref=strip aria-hidden="true" on:pointerdown=on_strip on:pointermove=on_strip></canvas>
-            {move || widgets::answered(drawing.get(), |drawing| shown.with_value(|shown| full_legend(shown, &drawing)))}
+            {move || widgets::answered(drawing.get(), |drawing| shown.with_untracked(|shown| full_legend(shown, &drawing)))}
             <p class="muted readout">{readout}</p>
             {allocations}
             {glimpse}

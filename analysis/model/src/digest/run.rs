@@ -32,6 +32,8 @@ const MOST_ATTEMPTS: usize = 16;
 const MOST_INPUTS: usize = 3;
 const MOST_OMISSIONS: usize = 8;
 const MOST_OPTIMIZERS: usize = 4;
+/// Steps that took fewer milliseconds in all are too brief to show the program's pace.
+const SHORTEST_TIMED: u64 = 200;
 
 records! {
     pub struct Digest {
@@ -76,6 +78,8 @@ records! {
         /// Inferred if no model, loader or backward call was seen, and the steps are only the
         /// rounds of the busiest loop.
         pub steps_evidence: Evidence,
+        /// How long a step took, in the later half of the steps. `None` if the clock cannot tell.
+        pub millis_per_step: Option<f64>,
         pub training_steps: u64,
         pub prefill_steps: u64,
         pub decode_steps: u64,
@@ -230,6 +234,7 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
         program: Program::find(stages)?,
         steps: steps.count,
         steps_evidence: steps.evidence,
+        millis_per_step: millis_per_step(stages),
         training_steps: steps.training,
         prefill_steps: decoding.iter().filter(|&&(first, _)| first > 0).count() as u64,
         decode_steps: decoding.iter().map(|(first, last)| last.saturating_sub(*first) + 1).sum(),
@@ -257,6 +262,18 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
             .collect::<Result<_>>()?,
         excerpts: None,
     })
+}
+
+/// It compares two readings of the clock, and counts the steps that began between them.
+fn millis_per_step(Stages { steps, lifetimes, .. }: &Stages) -> Option<f64> {
+    let middle = steps.boundaries.get(steps.boundaries.len() / 2)?.time.position;
+    let last = lifetimes.ticks.last()?;
+    let in_steps = lifetimes.ticks.iter().filter(|tick| steps.at(tick.position).is_some());
+    let is_early = |tick: &&Tick| tick.position <= middle;
+    let first = in_steps.clone().rfind(is_early).or(in_steps.clone().next())?;
+    let count = steps.index_at(last.position)?.checked_sub(steps.index_at(first.position)?)?;
+    let millis = last.millis.saturating_sub(first.millis);
+    (count > 0 && millis >= SHORTEST_TIMED).then(|| millis as f64 / count as f64)
 }
 
 fn denoising_steps(stages: &Stages) -> u64 {

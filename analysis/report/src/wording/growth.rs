@@ -11,6 +11,7 @@ use whyoom_trace::{Link, Path};
 
 use crate::{
     finding::Finding,
+    serving,
     words::{self, code, count, number, size},
 };
 
@@ -110,10 +111,7 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
     Finding {
         title: title(how).into(),
         evidence: evidence(&found, case, growth),
-        outlook: found
-            .forecast
-            .zip(case.capacity)
-            .map(|(it, capacity)| words::forecast(case.digest, it, capacity)),
+        outlook: serving::outlook(case.digest, &found, case.capacity),
         summary,
         fix: fix.into(),
         ..found

@@ -5,6 +5,7 @@ use whyoom_trace::{Ending, RemarkKind};
 
 use crate::{
     finding::Finding,
+    serving,
     words::{self, code, count, size},
 };
 
@@ -71,8 +72,7 @@ pub fn leak(found: Finding, digest: &Digest, growth: Option<&HostGrowth>, climb:
         )
     }));
     let limit = digest.host.as_ref().and_then(|host| host.peak.limit);
-    let outlook =
-        found.forecast.zip(limit).map(|(forecast, limit)| words::forecast(digest, forecast, limit));
+    let outlook = serving::outlook(digest, &found, limit);
     let name = found.holder.as_deref().map_or(String::new(), code);
     let (summary, fix) = match growth {
         None => (

@@ -16,7 +16,7 @@ mod waste;
 
 use whyoom_rules::{Case, Cause, Kind};
 
-use crate::{edit, finding::Finding, now, words};
+use crate::{edit, finding::Finding, now, serving, words};
 
 /// A leak has no one peak, a run that died did not show its own, and some savings are no tensors.
 fn lowers_whole_peak(found: &whyoom_rules::Finding) -> bool {
@@ -38,6 +38,9 @@ pub fn describe(found: &whyoom_rules::Finding) -> Finding {
         device: found.device(),
         bytes: found.bytes,
         bytes_per_step: found.bytes_per_step(),
+        bytes_per_hour: found
+            .bytes_per_step()
+            .and_then(|bytes| serving::per_hour(found.case.digest, bytes)),
         holder: found.holder.map(|holder| words::path(&holder.path)),
         edit_kind: edit::kind_for(found),
         edit: edit::recorded(found),

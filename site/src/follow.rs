@@ -1,0 +1,98 @@
+//! Under `whyoom view --follow`: asks the server for the traces' new bytes, again and again.
+//!
+//! `cli/src/follow/server.rs` lists what that server answers.
+
+use std::time::Duration;
+
+use futures_channel::oneshot;
+use js_sys::Uint8Array;
+use leptos::{prelude::*, task::spawn_local};
+use whyoom_analyzer_wasm::queries::{Follow, Job, Query};
+use whyoom_report::words::code;
+
+use crate::{app::App, browser, client};
+
+const PAUSE: Duration = Duration::from_millis(300);
+const LOST: &str = "`whyoom view --follow` has ended, so this page no longer updates.";
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Following {
+    /// The user has paused the updates.
+    pub is_paused: bool,
+    /// The open view has fields, which an update would disturb.
+    pub is_held: bool,
+    /// Why there is no update for one of the traces, or for any.
+    pub problem: Option<String>,
+}
+
+/// It ends when the page is closed, or opens something else.
+pub fn start(app: App) {
+    app.following.set(Some(Following::default()));
+    let generation = app.generation();
+    let state = move || app.following.get_untracked().filter(|_| app.generation() == generation);
+    spawn_local(async move {
+        let mut offsets = Vec::new();
+        while let Some(now) = state() {
+            if app.runs.read_untracked().is_empty() || !(now.is_paused || now.is_held) {
+                let problem = update(app, &mut offsets, || state().is_some()).await.err();
+                if state().is_some_and(|now| now.problem != problem) {
+                    app.following
+                        .update(|it| it.iter_mut().for_each(|it| it.problem.clone_from(&problem)));
+                }
+                if problem.as_deref() == Some(LOST) {
+                    return;
+                }
+            }
+            let (wake, woken) = oneshot::channel();
+            set_timeout(move || _ = wake.send(()), PAUSE);
+            let _ = woken.await;
+        }
+    });
+}
+
+/// Brings each trace up to date. `offsets` has where to read each from.
+async fn update(
+    app: App,
+    offsets: &mut Vec<u64>,
+    is_wanted: impl Fn() -> bool,
+) -> Result<(), String> {
+    let list = browser::fetch("traces").await.map_err(|_| LOST)?.to_vec();
+    let (is_first, mut has_changed, mut result) =
+        (app.runs.read_untracked().is_empty(), false, Ok(()));
+    for (source, line) in String::from_utf8_lossy(&list).lines().enumerate() {
+        let (state, name) = line.split_once(' ').unwrap_or_default();
+        offsets.resize(offsets.len().max(source + 1), 0);
+        let query = Follow { source, name: name.into(), is_written: state == "written" };
+        let bytes = match state {
+            "gone" => continue,
+            _ => browser::fetch(&format!("trace/{source}/{}", offsets[source])).await,
+        };
+        let (Ok(bytes), true) = (bytes, is_wanted()) else { continue };
+        match ask(query, Some(bytes)).await {
+            Ok(followed) => {
+                offsets[source] = followed.wanted_from;
+                if let Some((index, run)) = followed.run.filter(|_| is_wanted()) {
+                    app.set_run(index, run);
+                    has_changed = true;
+                }
+            }
+            Err(problem) => {
+                (offsets[source], result) = (0, Err(format!("{}: {problem}.", code(name))))
+            }
+        }
+    }
+    if has_changed {
+        let (most_important, table) = ask(Job {}, None).await?;
+        app.job.set(table);
+        if is_first {
+            app.spot.update(|spot| spot.prefer_run(most_important));
+        }
+    }
+    result
+}
+
+async fn ask<Q: Query>(query: Q, file: Option<Uint8Array>) -> Result<Q::Answer, String> {
+    let (send, answer) = oneshot::channel();
+    client::ask(query, file, move |reply| _ = send.send(reply));
+    answer.await.unwrap_or(Err("the analysis was stopped".into()))
+}
