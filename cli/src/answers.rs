@@ -12,7 +12,7 @@ use whyoom_projection::Baseline;
 use whyoom_remedies::{Advisor, Plan, Question};
 use whyoom_report::{
     Format, Report, TraceFile,
-    diff::{Diff, Side},
+    diff::{Diff, Gate, Side},
     explain::Explanation,
     whatif,
 };
@@ -147,10 +147,12 @@ pub fn what_if(options: WhatIf) -> Result<String> {
     Ok(whatif::render(&projection, &advice, plan, options.output.format()))
 }
 
-pub fn diff(before: &Path, after: &Path, format: Format) -> Result<String> {
+/// `limit` is in percent.
+pub fn diff(before: &Path, after: &Path, limit: Option<f64>) -> Result<Diff> {
     let runs = [files::only_run(before)?, files::only_run(after)?];
+    let gate = limit.map(|limit| Gate::new(&runs[0].digest, &runs[1].digest, limit)).transpose()?;
     let [before, after] = runs.each_ref().map(|run| Side { run, step: None });
-    Ok(Diff::new(&before, &after).map_err(|error| error.to_string())?.render(format))
+    Ok(Diff { gate, ..Diff::new(&before, &after).map_err(|error| error.to_string())? })
 }
 
 pub fn explain(words: &[String]) -> Result<Explanation> {

@@ -113,17 +113,35 @@ pub enum Command {
         #[arg(long, value_name = "SIZE", value_parser = capacity)]
         capacity: Option<Bytes>,
     },
+    /// Say what is alive in a Python that is already running, and was started without whyoom
+    #[command(after_help = "Example:\n  whyoom now 4711")]
+    Now {
+        /// The id of the process, as nvidia-smi or ps shows it
+        #[arg(value_name = "PID", value_parser = clap::value_parser!(u32).range(1..1 << 31))]
+        process: u32,
+        /// The trace to write [default: now.whyoom, overwriting nothing]
+        #[arg(short = 'o', long = "output", value_name = "FILE")]
+        trace: Option<PathBuf>,
+        #[command(flatten)]
+        output: Output,
+    },
     /// Write a redacted copy to ask for help with: a forum post, a page or a trace
     #[command(after_help = "Examples:
   whyoom share train.whyoom -o post.md
   whyoom share train.whyoom -o train.html --max-size 5MB --no-source")]
     Share(Sharing),
-    /// Compare two runs by role and call site
+    /// Compare two runs: their peaks, findings and versions, by role and by call site
+    #[command(
+        after_help = "Example:\n  whyoom diff baseline.whyoom new.whyoom --fail-over 5% --format markdown"
+    )]
     Diff {
         /// A trace of the program before a change
         before: PathBuf,
         /// A trace of it after the change
         after: PathBuf,
+        /// Exit with status 1 if the peak grew by more than this, or if the second run did not finish
+        #[arg(long, value_name = "PERCENT%", value_parser = percent)]
+        fail_over: Option<f64>,
         #[command(flatten)]
         output: Output,
     },
@@ -427,6 +445,13 @@ pub fn capacity(text: &str) -> Result<Bytes, String> {
         }
         size => Ok(size),
     }
+}
+
+fn percent(text: &str) -> Result<f64, String> {
+    let number = text.trim().strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+    number
+        .filter(|it| it.is_finite() && *it >= 0.0)
+        .ok_or("write a percentage, such as 5% or 0.5%".into())
 }
 
 fn listed_gpu(name: &str) -> Result<Gpu, String> {

@@ -14,7 +14,7 @@ use crate::{
     arguments::{Arguments, Command},
     edits, estimate, files, fit, fix, follow,
     host::Host,
-    pages, rehearse, run, solve,
+    now, pages, rehearse, run, solve,
     terminal::{Result, print, say},
     trial,
 };
@@ -65,6 +65,9 @@ fn execute(host: &dyn Host, command: Command) -> Result<i64> {
         }
         Command::View { files, follow: true, .. } => return follow::server::serve(host, &files),
         Command::View { files, output, .. } => return pages::view(host, &files, output),
+        Command::Now { process, trace, output } => {
+            return now::now(host, process, trace, output.format());
+        }
         Command::Share(options) => return pages::share(host, options),
         Command::Site { folder } => return pages::site(host, &folder),
         Command::Report { files, output, capacity, fail_on } => {
@@ -77,7 +80,13 @@ fn execute(host: &dyn Host, command: Command) -> Result<i64> {
             }
         }
         Command::Whatif(options) => print(&what_if(options)?)?,
-        Command::Diff { before, after, output } => print(&diff(&before, &after, output.format())?)?,
+        Command::Diff { before, after, fail_over, output } => {
+            let diff = diff(&before, &after, fail_over)?;
+            print(&diff.render(output.format()))?;
+            if diff.gate.is_some_and(|gate| !gate.passed) {
+                return Ok(FAILED_CHECK);
+            }
+        }
         Command::Explain { message, output } => print(&explain(&message)?.render(output.format()))?,
         Command::Convert { file, output } => convert(file, &output)?,
         Command::Doctor => {

@@ -13,6 +13,7 @@ mod fix;
 mod follow;
 mod host;
 mod launch;
+mod now;
 mod pages;
 mod program;
 mod recorded_command;

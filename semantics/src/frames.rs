@@ -150,6 +150,15 @@ pub fn is_library(file: &str) -> bool {
     generated || PLACES.iter().any(|place| rooted.contains(place))
 }
 
+/// A library file's path from its package on, such as `torch/nn/x.py`. `path` has forward slashes.
+pub fn in_package(path: &str) -> Option<&str> {
+    let installed =
+        ["site-packages/", "dist-packages/"].iter().find_map(|root| path.rsplit_once(root));
+    installed
+        .map(|(_, inside)| inside)
+        .or_else(|| Some(&path[path.rfind("/torch/").filter(|_| is_library(path))? + 1..]))
+}
+
 /// Whether a file is the stub that pip writes for a package's command, such as `bin/yolo`.
 pub fn is_launcher(file: &str) -> bool {
     let name = file.rsplit(['/', '\\']).next().unwrap_or(file);

@@ -8,7 +8,7 @@ mod frameworks;
 mod operators;
 mod tracebacks;
 
-pub use frames::{Activity, is_launcher, is_library, is_python_file};
+pub use frames::{Activity, in_package, is_launcher, is_library, is_python_file};
 pub use frameworks::{
     Framework, Frameworks, STATE_MAKERS, is_public_optimizer, is_public_package, is_torch,
     most_state_per_parameter, state_per_parameter,

@@ -92,11 +92,12 @@ pub enum Fact {
     WorkerMemory(WorkerMemory),
     Route(DeviceRoute),
     OwnTotals(OwnTotals),
+    Library(Library),
 }
 
 impl Fact {
     /// The number of variants. A reader skips a section with a higher tag.
-    pub const KNOWN: u32 = 55;
+    pub const KNOWN: u32 = 56;
 }
 
 open_enum! {
@@ -380,6 +381,12 @@ records! {
         pub crc32: u32,
     }
 
+    /// An installed package that has a frame on some stack. torch's version is the environment's.
+    pub struct Library {
+        pub name: Name,
+        pub version: Text,
+    }
+
     /// A change of the source that cures a finding, and was shown to leave results as they are.
     /// One with no lines says that the finding has none.
     pub struct SafeEdit {
@@ -453,6 +460,7 @@ impl Redact for Fact {
             Fact::WorkerMemory(record) => record.redact(censor),
             Fact::Route(record) => record.redact(censor),
             Fact::OwnTotals(record) => record.redact(censor),
+            Fact::Library(record) => record.redact(censor),
             Fact::BatchSetting(record) => record.redact(censor),
             Fact::SyncSwitches(record) => record.redact(censor),
             Fact::Cell(record) => record.redact(censor),

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use regex_lite::{Captures, Regex};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
-use whyoom_semantics::{is_builtin_node, is_library, is_public_optimizer, is_public_package};
+use whyoom_semantics::{
+    in_package, is_builtin_node, is_library, is_public_optimizer, is_public_package,
+};
 
 use crate::{
     Censor, Fact, Redact, Tables, TextId, Trace,
@@ -193,6 +195,12 @@ impl Redactor {
                 self.keep(name);
                 return true;
             }
+            Fact::Library(library) if is_public_package(&library.name) => {
+                self.keep(&library.name);
+                library.version.redact(self);
+                return true;
+            }
+            Fact::Library(_) if self.options.replace_names => return false,
             Fact::Environment(environment) => {
                 (environment.arguments, environment.private) = Default::default();
             }
@@ -201,15 +209,6 @@ impl Redactor {
         fact.redact(self);
         true
     }
-}
-
-/// A library file's path from its package on, such as `torch/nn/x.py`.
-fn in_package(path: &str) -> Option<&str> {
-    let installed =
-        ["site-packages/", "dist-packages/"].iter().find_map(|root| path.rsplit_once(root));
-    installed
-        .map(|(_, inside)| inside)
-        .or_else(|| Some(&path[path.rfind("/torch/").filter(|_| is_library(path))? + 1..]))
 }
 
 impl Censor for Redactor {

@@ -190,7 +190,7 @@ fn device(digest: &Digest, device: &DeviceDigest, capacity: Option<u64>) -> Valu
     })
 }
 
-fn finding(finding: &Finding) -> Value {
+pub(crate) fn finding(finding: &Finding) -> Value {
     let locations = finding
         .locations
         .iter()

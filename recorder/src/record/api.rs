@@ -16,7 +16,7 @@ use super::{
     thread::THREAD,
 };
 use crate::sys::{
-    frames, heap, hooks, interpreter,
+    attach, frames, heap, hooks, interpreter,
     platform::{Platform, ThisPlatform},
 };
 
@@ -46,6 +46,8 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         wrap_pyfunction!(referents, module),
         wrap_pyfunction!(millis, module),
         wrap_pyfunction!(search_now, module),
+        wrap_pyfunction!(attach::pause_main_thread, module),
+        wrap_pyfunction!(attach::resume_main_thread, module),
         wrap_pyfunction!(probes::backward_is_running, module),
         wrap_pyfunction!(probes::on_collection, module),
         wrap_pyfunction!(probes::on_out_of_memory, module),

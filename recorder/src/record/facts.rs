@@ -43,6 +43,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         wrap_pyfunction!(add_snapshot, module),
         wrap_pyfunction!(name_modules, module),
         wrap_pyfunction!(take_unread_lines, module),
+        wrap_pyfunction!(take_unread_packages, module),
         wrap_pyfunction!(unexplained_bytes, module),
         wrap_pyfunction!(is_unseen, module),
         wrap_pyfunction!(was_used_in, module),
@@ -441,4 +442,16 @@ fn name_modules(modules: Vec<(usize, usize, String)>) {
 #[pyfunction]
 fn take_unread_lines() -> Vec<(String, u32)> {
     with_state(|state| state.sites.unread_lines.drain().collect()).unwrap_or_default()
+}
+
+/// The installed packages that have appeared in stacks since the last call.
+#[pyfunction]
+fn take_unread_packages() -> Vec<String> {
+    let take = |state: &mut State| {
+        let unread = state.sites.packages.iter_mut().filter_map(|(name, is_read)| {
+            (!std::mem::replace(is_read, true)).then(|| name.clone())
+        });
+        unread.collect()
+    };
+    with_state(take).unwrap_or_default()
 }

@@ -4,7 +4,7 @@
 use std::collections::hash_map::Entry;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use whyoom_semantics::is_library;
+use whyoom_semantics::{in_package, is_library};
 use whyoom_trace::{
     Device, Dtype, Fact, FrameId, INTERNED, Journal, ModuleId, Name, Phase, Shape, ShapeId, Site,
     SiteId,
@@ -75,6 +75,8 @@ pub struct Sites {
     pub unnamed_modules: FxHashMap<(usize, usize), (ModuleId, String)>,
     /// The user's lines whose source Python has not been asked for yet.
     pub unread_lines: FxHashSet<(String, u32)>,
+    /// The installed packages that have a frame in some stack, and whether Python has been told.
+    pub packages: FxHashMap<String, bool>,
     /// The stack of the last `backward()` call, for autograd's own threads.
     backward: (u64, SiteId),
     backward_frames: FxHashMap<SiteId, Vec<FrameId>>,
@@ -187,6 +189,14 @@ impl Sites {
                 bounded(&mut self.frames, INTERNED / 4).entry(location).or_insert_with_key(|at| {
                     if users_code.is_some() && self.unread_lines.len() < INTERNED / 4 {
                         self.unread_lines.insert((at.file.clone(), at.line));
+                    }
+                    let inside = in_package(&at.file.replace('\\', "/")).map(String::from);
+                    if let Some(package) =
+                        inside.as_deref().and_then(|it| it.split(['/', '.']).next())
+                    {
+                        bounded(&mut self.packages, INTERNED / 100)
+                            .entry(package.into())
+                            .or_default();
                     }
                     journal.frame(&at.file, &at.function, at.line, frame.offset.max(0) as u32)
                 });

@@ -1,6 +1,7 @@
 //! All of the recorder's `unsafe` code, behind small safe types.
 #![allow(unsafe_code)]
 
+pub mod attach;
 pub mod driver;
 pub mod frames;
 pub mod heap;

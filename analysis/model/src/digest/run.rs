@@ -2,9 +2,9 @@
 
 use whyoom_semantics::{Activity, Framework, Frameworks};
 use whyoom_trace::{
-    Applied, Attempt, Device, End, Ending, Environment, Facility, Fact, Mark, Membership, Name,
-    Omission, Position, Remark, RemarkKind, Result, Route, SafeEdit, Sandbox, ShortLoop, Tick,
-    records,
+    Applied, Attempt, Device, End, Ending, Environment, Facility, Fact, Library, Mark, Membership,
+    Name, Omission, Position, Remark, RemarkKind, Result, Route, SafeEdit, Sandbox, ShortLoop,
+    Tick, records,
 };
 
 use super::{
@@ -31,6 +31,7 @@ const MOST_REMEDIES: usize = 32;
 const MOST_ATTEMPTS: usize = 16;
 const MOST_INPUTS: usize = 3;
 const MOST_OMISSIONS: usize = 8;
+const MOST_LIBRARIES: usize = 40;
 const MOST_OPTIMIZERS: usize = 4;
 /// Steps that took fewer milliseconds in all are too brief to show the program's pace.
 const SHORTEST_TIMED: u64 = 200;
@@ -63,6 +64,7 @@ records! {
         /// The dimensions of a few sampled inputs of the model.
         pub input_dims: Vec<Vec<u64>>,
         pub optimizers: Vec<Name>,
+        pub libraries: Vec<Library>,
         pub marks: Vec<Mark>,
         /// The most host memory that the process had resident.
         pub peak_resident: Option<u64>,
@@ -219,6 +221,7 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
         axes,
         input_dims,
         optimizers: facts!(catalog, Optimizer).take(MOST_OPTIMIZERS).cloned().collect(),
+        libraries: facts!(catalog, Library).take(MOST_LIBRARIES).cloned().collect(),
         marks: facts!(catalog, Mark).take(MOST_MARKS).cloned().collect(),
         peak_resident: (catalog.trace.facts.iter())
             .filter_map(|fact| match fact {

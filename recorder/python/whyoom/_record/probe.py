@@ -19,7 +19,15 @@ import torch
 from torch import distributed
 
 from whyoom import _native
-from whyoom._record import cuda_allocator, endings, failures, host_memory, model_setup, samples
+from whyoom._record import (
+    cuda_allocator,
+    endings,
+    failures,
+    host_memory,
+    libraries,
+    model_setup,
+    samples,
+)
 from whyoom._record.facts import add_fact, of_lines
 from whyoom._record.host_garbage import HostGarbage
 from whyoom._record.workers import Workers
@@ -177,6 +185,7 @@ class Probe:
         thorough = occasion == "End" or (occasion == "OutOfMemory" and self._ooms <= THOROUGH_OOMS)
         self._until = inf if thorough else start + PAUSE
         self._read_sources()
+        libraries.record_new()
         is_spent = self._spent > ALLOWANCE + SHARE * (_native.millis() - self._started) / 1000
         self._backwards += occasion == "Backward"
         if (
