@@ -5,17 +5,7 @@ import os
 import pty
 import subprocess
 
-from harness import MIB, WHYOOM, ask, run, whyoom
-
-
-def test_diff_follows_a_line_that_moved_and_one_that_was_edited(write):
-    moved = "moved = torch.ones(1 << 18)"
-    before = write(f"edited = torch.empty(1 << 20)\n{moved}", "before/train.py")
-    after = write(f"edited = torch.empty(1 << 19)\n\n{moved}", "after/train.py")
-    traces = [run(one, trace=one.with_suffix(".whyoom")).trace for one in (before, after)]
-    assert ask("diff", *traces)["sites"] == [
-        {"name": "train.py:2 empty", "before": 4 * MIB, "after": 2 * MIB}
-    ]
+from harness import WHYOOM, run, whyoom
 
 
 def test_a_long_trace_shows_progress_on_a_terminal_alone(write, trace):

@@ -51,12 +51,14 @@ fn draw_bar(buffer: &mut Buffer, area: Rect, column: &Column, top: u64) {
     for row in 0..area.height {
         let bottom = cell * f64::from(row);
         let filled = (total - bottom).clamp(0.0, cell);
-        // A cell has the colour of the role at the middle of its filled part.
-        let mut reached = 0;
-        let role = column.bytes.iter().position(|bytes| {
-            reached += bytes;
-            reached as f64 >= bottom + filled / 2.0
+        // A cell has the colour of the role that fills most of it.
+        let mut reached = 0.0_f64;
+        let shares = column.bytes.iter().map(|&bytes| {
+            let below = reached;
+            reached += bytes as f64;
+            (reached.min(bottom + cell) - below.max(bottom)) as u64
         });
+        let role = shares.enumerate().max_by_key(|&(_, share)| share).map(|(role, _)| role);
         if let Some(&colour) = role.and_then(|role| COLOURS.get(role)) {
             let symbol = TOPS[(8.0 * filled / cell).round() as usize];
             buffer[(area.x, area.bottom() - 1 - row)]

@@ -10,6 +10,9 @@ use crate::{
     words::{self, count, duration, number, size},
 };
 
+/// A holder of less than the peak divided by this is not listed.
+const SMALLEST_HOLDER_DIVISOR: u64 = 1000;
+
 #[derive(Clone, Default)]
 pub struct Status {
     /// Such as "running" or "ran out of memory".
@@ -41,7 +44,9 @@ impl Status {
             Some(step) => LiveSet::at(&run.stages, device.device, step.peak_at)?.moment().holders,
             None => device.worst().holders.clone(),
         };
-        let named = holders.iter().filter_map(|group| {
+        let large =
+            holders.iter().filter(|it| it.bytes >= device.peak_allocated / SMALLEST_HOLDER_DIVISOR);
+        let named = large.filter_map(|group| {
             let holder = group.holder.as_ref()?;
             let graph = if holder.through_graph { ", through its graph" } else { "" };
             Some((printable(&words::path(&holder.path)) + graph, group.bytes))

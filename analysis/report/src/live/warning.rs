@@ -15,6 +15,8 @@ const FARTHEST_FORECAST: u64 = 9;
 
 /// `None` until a leak is well on its way to filling a device.
 pub fn warning(digest: &Digest, capacity: Option<u64>) -> Option<String> {
+    // It waits for the clock to show the pace, since it has to say when.
+    digest.millis_per_step?;
     let report = Report::new(digest, capacity);
     let (leak, forecast) = filling(digest, &report)?;
     let alongside =

@@ -1,0 +1,163 @@
+"""`whyoom watch`, and the early warning of `whyoom run`."""
+
+import contextlib
+import os
+import re
+import select
+import signal
+import struct
+import sys
+import time
+
+import pyte
+import pytest
+from harness import MIB, TESTS, WHYOOM, ask, call, problems, unwrapped, whyoom
+from jobs import get, on_virtual_gpu, read_until, started, train, wait_until
+
+pytestmark = pytest.mark.linux
+if sys.platform == "linux":
+    import fcntl
+    import termios
+
+
+class Terminal:
+    """A pseudo-terminal, and what an emulator makes of its output."""
+
+    def __init__(self, columns, lines):
+        self.outer, self.inner = os.openpty()
+        self.screen = pyte.Screen(columns, lines)
+        self.stream, self.output = pyte.ByteStream(self.screen), b""
+        self.resize(columns, lines)
+
+    def resize(self, columns, lines):
+        self.screen.resize(lines, columns)
+        fcntl.ioctl(self.inner, termios.TIOCSWINSZ, struct.pack("4H", lines, columns, 0, 0))
+
+    def text(self):
+        while select.select([self.outer], [], [], 0)[0]:
+            self.output += (more := os.read(self.outer, 1 << 16))
+            self.stream.feed(more)
+        return "\n".join(self.screen.display).replace("\xa0", " ")
+
+    def wait_for(self, pattern):
+        wait_until(lambda: re.search(pattern, self.text()), self.text)
+
+    def is_raw(self):
+        return not termios.tcgetattr(self.inner)[3] & termios.ECHO
+
+    @contextlib.contextmanager
+    def watching(self, *arguments):
+        own = dict.fromkeys(["stdin", "stdout", "stderr"], self.inner)
+        own |= {"start_new_session": True, "env": {"TERM": "xterm-256color", "NO_COLOR": ""}}
+        own["preexec_fn"] = lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        with started(*WHYOOM, "watch", *arguments, **own) as process:
+            yield process
+
+
+@pytest.mark.cuda
+def test_a_leak_is_told_once_in_time_and_a_log_ends_with_the_report(trace):
+    with (
+        on_virtual_gpu("leaking.py", "run", "-o", trace) as job,
+        started(*WHYOOM, "watch", trace) as watch,
+    ):
+        train(job, 120)
+        warning = read_until(job.stderr, "warning:")
+        assert "`outputs[*]` keeps 4.00 MiB more in each step, at `leaking.py:18`" in warning
+        forecast = re.search(r"cuda:0 is full in about \d+ \w+, at step (\d+)", warning)
+        log = read_until(watch.stdout, "If it goes on like this")
+        assert "running, peak" in log and "(tensors-accumulated), held by `outputs[*]`" in log
+        _, rest = job.communicate("1000\n")
+        log += watch.stdout.read()
+        assert "warning:" not in rest and watch.wait() == 0
+    report = ask("report", trace)
+    assert int(forecast[1]) == pytest.approx(report["steps"], rel=0.15)
+    assert "ran out of memory, peak" in log and log.endswith(whyoom("report", trace).stdout)
+
+
+@pytest.mark.cuda
+def test_the_screen_shows_each_rank_and_gives_the_terminal_back(tmp_path):
+    name, terminal = tmp_path / "job.whyoom", Terminal(120, 40)
+    ranks = [{"RANK": str(rank), "WORLD_SIZE": "2"} for rank in (0, 1)]
+    with (
+        on_virtual_gpu("leaking.py", "run", "-o", name, env=ranks[0]) as first,
+        on_virtual_gpu("leaking.py", "run", "-o", name, env=ranks[1]) as second,
+        terminal.watching(name) as watch,
+    ):
+        train(first, 1)
+        train(second, 90)
+        terminal.wait_for(r"rank 1  running, 90 steps")
+        for part in (
+            r"cuda:0 is full in about \d+ \w+, at step",
+            r"rank 0 +running +\d+.* MiB +Unknown",
+            r"> rank 1 +running +\d+ MiB +\d+ \w+ +Tensors pile up",
+            r"■ parameters +■ optimizer state .*■ leaked",
+            r"3\d\d MiB outputs\[\*\]",
+            r"Line: `leaking.py:18`",
+        ):
+            terminal.wait_for(part)
+        rows = terminal.screen.buffer.values()
+        leaked = [
+            sum(row[x].fg == "d75f00" and row[x].data == "█" for row in rows) for x in (40, 75, 115)
+        ]
+        assert leaked[0] < leaked[1] < leaked[2]
+        os.write(terminal.outer, b"\x1b[A")
+        terminal.wait_for("rank 0  running, 1 step")
+        for size in [(1, 1), (12, 5), (80, 24)]:
+            terminal.resize(*size)
+            time.sleep(0.2)
+        terminal.wait_for("Largest holders")
+        assert terminal.is_raw()
+        os.write(terminal.outer, b"q")
+        wait_until(lambda: terminal.text() and watch.poll() is not None)
+        assert watch.returncode == 0 and not terminal.is_raw()
+        train(first, 1)
+
+
+def test_names_stay_text_on_the_screen_and_a_signal_gives_the_terminal_back(hostile, trace):
+    trace.write_bytes(hostile.read_bytes()[:-1])  # It has no ending, and has just been written.
+    terminal = Terminal(200, 50)
+    with terminal.watching(trace) as watch:
+        terminal.wait_for("running.*(.*\n)*.*Largest holders")
+        watch.send_signal(signal.SIGTERM)
+        wait_until(lambda: terminal.text() and watch.poll() is not None)
+    assert watch.returncode == 143 and not terminal.is_raw()
+    assert b"\x1b]" not in terminal.output and b"\x07" not in terminal.output
+
+
+@pytest.mark.cuda
+def test_a_servers_growth_is_given_by_the_request_and_by_the_hour(trace):
+    with on_virtual_gpu("server.py", "run", "-o", trace) as job:
+        address = f"http://127.0.0.1:{job.stdout.readline().strip()}/embed"
+        get(f"{address}/0")
+        start = time.monotonic()
+        for key in range(1, 61):
+            time.sleep(0.05)
+            get(f"{address}/{key}")
+        hourly = 60 * 3600 / (time.monotonic() - start)
+        warning = read_until(job.stderr, "warning:")
+        job.terminate()
+        report = unwrapped(job.stderr.read())
+    sentence = (
+        r"That is 4.00 MiB a request, and \d+ GiB an hour at the recorded [\d,]+ requests an hour"
+    )
+    assert "`cache[*]`" in warning and re.search(sentence, warning) and re.search(sentence, report)
+    leak = problems(ask("report", trace))[0]
+    assert leak["bytes_per_hour"] == pytest.approx(4 * MIB * hourly, rel=0.5)
+
+
+@pytest.mark.parametrize("name", ["v1/recorded", "v2/recorded", "v2/thinned"])
+def test_a_trace_that_has_ended_gets_its_report(name):
+    path = TESTS / f"fixtures/{name}.whyoom"
+    assert whyoom("watch", path).stdout.endswith(whyoom("report", path).stdout)
+
+
+@pytest.mark.parametrize("command", [["watch"], ["view", "--follow"]], ids=" ".join)
+def test_what_cannot_be_followed_is_refused(command, tmp_path):
+    os.mkfifo(tmp_path / "pipe.whyoom")
+    for path, cause in [
+        (TESTS / "fixtures/v2/post.md", "only a .whyoom file"),
+        (tmp_path / "pipe.whyoom", "only a .whyoom file"),
+        (tmp_path, "this is a folder"),
+    ]:
+        done = call(*WHYOOM, *command, path)
+        assert done.returncode == 2 and cause in done.stderr
