@@ -123,6 +123,10 @@ impl<'a> Stored<'a> {
         Ok(Some(Stored { codes, shapes, nodes, paddings, addresses, idles, notes, ticks }))
     }
 
+    pub fn events(&self) -> u64 {
+        self.codes.left as u64
+    }
+
     pub fn decode_ticks(&self, at: &mut Cursor, out: &mut Vec<Tick>) {
         for &(events, millis) in &self.ticks {
             at.tick.position = at.tick.position.saturating_add(events);

@@ -4,9 +4,9 @@
 //! says, and a new run may replace it. So each reading begins a little before the copy's end, and
 //! is taken only if that much is as it was.
 
-use std::{mem, rc::Rc};
+use std::{cell::RefCell, mem, rc::Rc};
 
-use crate::{Position, Result, Trace, container, index::Index, limits};
+use crate::{Position, Result, Trace, container, index::Index, limits, span::Bookmarks};
 
 /// This many equal bytes show that all before them are equal too, since chunks end in checksums.
 const OVERLAP: usize = 256;
@@ -17,6 +17,8 @@ const STEP_BACK: usize = 16;
 pub struct Growing {
     file: Rc<Vec<u8>>,
     index: Index,
+    /// All its traces share these, until the file is rewritten.
+    bookmarks: Rc<RefCell<Bookmarks>>,
     /// How many readings in a row have not overlapped.
     misses: u32,
     is_past_limit: bool,
@@ -73,6 +75,7 @@ impl Growing {
             self.index.extend(&self.file)?;
         }
         let Some(old) = old else { return Ok(Reading::KeptUntil(Position::MAX)) };
+        self.bookmarks = Rc::default();
         let has_old_facts = self.index.facts.starts_with(&old.facts)
             && self.index.zstd_facts.starts_with(&old.zstd_facts);
         let changed = old.spans.iter().find(|span| span.chunks.iter().any(|it| it.end > kept));
@@ -85,7 +88,11 @@ impl Growing {
     /// The trace so far. `None` until its first chunk is whole.
     pub fn trace(&self) -> Result<Option<Trace>> {
         let has_chunk = self.index.length > container::HEADER_BYTES;
-        let trace = || Trace::indexed(self.file.clone(), &self.index, !self.is_past_limit);
+        let trace = || {
+            let mut trace = Trace::indexed(self.file.clone(), &self.index, !self.is_past_limit)?;
+            trace.bookmarks = self.bookmarks.clone();
+            Ok(trace)
+        };
         has_chunk.then(trace).transpose()
     }
 }

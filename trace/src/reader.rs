@@ -6,13 +6,13 @@ use ruzstd::decoding::FrameDecoder;
 use whyoom_semantics::Activity;
 
 use crate::{
-    Batch, Checkpoint, Error, Event, Fact, Occurrence, Omission, Position, Result, Tables, Tick,
-    Time, Writer,
-    columns::{Cursor, SpanSection, Stored},
+    Batch, Error, Fact, Omission, Position, Result, Tables, Writer,
+    columns::{Cursor, SpanSection},
     container,
     index::{Index, SpanIndex},
     limits::{self, Limit},
     read_facts::read_facts,
+    span::{Bookmarks, Place, Span},
     unpack::{FACTS, SPAN, inflate, unzstd},
 };
 
@@ -28,6 +28,7 @@ pub struct Trace {
     file: Rc<Vec<u8>>,
     spans: Vec<SpanIndex>,
     unpacked: Rc<RefCell<Unpacked>>,
+    pub(crate) bookmarks: Rc<RefCell<Bookmarks>>,
 }
 
 /// A cache of the span that was unpacked last, since zooming asks for the same one again. The next
@@ -66,6 +67,7 @@ impl Trace {
             file,
             spans: index.spans.clone(),
             unpacked: Rc::default(),
+            bookmarks: Rc::default(),
         })
     }
 
@@ -162,8 +164,25 @@ impl Trace {
         if !sound {
             return Err(Error::Damaged("a checkpoint is out of range"));
         }
-        let events_from = bytes.len() - rest.len();
-        Ok(Span { tables: &self.tables, checkpoint, end: span.positions.end, bytes, events_from })
+        let place = Place { offset: bytes.len() - rest.len(), cursor: Cursor::at(&checkpoint) };
+        Ok(Span {
+            trace: self,
+            checkpoint: Rc::new(checkpoint),
+            end: span.positions.end,
+            bytes,
+            place,
+        })
+    }
+
+    /// The span from its last bookmark up to `position`, or with none, from its start.
+    pub fn span_near(&self, index: usize, position: Position) -> Result<Span<'_>> {
+        let positions = &self.spans[index].positions;
+        let Some((checkpoint, place)) =
+            self.bookmarks.borrow().last_in(positions.start, position.min(positions.end))
+        else {
+            return self.span(index);
+        };
+        Ok(Span { trace: self, checkpoint, end: positions.end, bytes: self.unpack(index)?, place })
     }
 
     /// A file with these tables and facts, and the event spans copied unchanged.
@@ -196,52 +215,3 @@ impl Trace {
 }
 
 const CHECKPOINT: Limit = ("a checkpoint", limits::CHECKPOINT_BYTES);
-const EVENT_SECTION: Limit = ("a section of events", limits::EVENT_SECTION_BYTES);
-
-/// One unpacked span.
-pub struct Span<'a> {
-    pub checkpoint: Checkpoint,
-    tables: &'a Tables,
-    end: Position,
-    bytes: Rc<Vec<u8>>,
-    /// Where in `bytes` the checkpoint ends and the events begin.
-    events_from: usize,
-}
-
-impl Span<'_> {
-    /// Calls `visit` with each event before position `until`, and returns the ticks passed.
-    #[inline]
-    pub fn events(
-        &self,
-        until: Position,
-        mut visit: impl FnMut(Position, Event) -> Result<()>,
-    ) -> Result<Vec<Tick>> {
-        let until = until.min(self.end);
-        let (mut rest, mut cursor) =
-            (&self.bytes[self.events_from..], Cursor::at(&self.checkpoint));
-        let mut ticks = Vec::new();
-        while cursor.position < until {
-            let Some(section) = container::next_section(&mut rest, SpanSection::KNOWN)? else {
-                return Err(Error::Damaged("a span has fewer events than it says"));
-            };
-            if let Some(columns) = Stored::parse(section.within(EVENT_SECTION)?, self.tables)? {
-                columns.decode_ticks(&mut cursor, &mut ticks);
-                columns.decode(self.tables, &mut cursor, until, &mut visit)?;
-            }
-        }
-        Ok(ticks)
-    }
-
-    /// Quicker than [`Span::events`], for when only the order of sites and notes matters.
-    #[inline]
-    pub fn occurrences(&self, mut visit: impl FnMut(Time, Occurrence)) -> Result<()> {
-        let (mut rest, mut cursor) =
-            (&self.bytes[self.events_from..], Cursor::at(&self.checkpoint));
-        while let Some(section) = container::next_section(&mut rest, SpanSection::KNOWN)? {
-            if let Some(columns) = Stored::parse(section.within(EVENT_SECTION)?, self.tables)? {
-                columns.decode_sites(self.tables, &mut cursor, self.end, &mut visit)?;
-            }
-        }
-        Ok(())
-    }
-}

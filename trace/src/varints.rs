@@ -9,7 +9,7 @@ const CONTINUES: u64 = 0x8080_8080_8080_8080;
 pub(crate) struct Varints<'a> {
     /// The sequence and all that follows it, so that eight bytes can be read at once near its end.
     bytes: &'a [u8],
-    left: usize,
+    pub left: usize,
 }
 
 impl<'a> Varints<'a> {

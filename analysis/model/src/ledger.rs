@@ -214,15 +214,24 @@ fn replay_spans<'a>(
         if reached.is_some_and(|reached| positions.start.max(reached) >= range.end) {
             break;
         }
-        let span = trace.span(index)?;
+        // Ticks count from a span's start, so a replay that is resumed takes no bookmark.
+        let mut span = if stopped.is_some() {
+            trace.span(index)?
+        } else {
+            trace.span_near(index, range.start)?
+        };
         // The ledger carries over from the span before, unless events are missing between them.
         let carries_over = positions.start < applied
             || (reached == Some(positions.start)
                 && ledger.next_block == span.checkpoint.next_block);
         if !carries_over {
             ledger = Ledger::at(&trace.tables, &span.checkpoint)?;
-            if positions.start >= range.start {
-                visit(positions.start, Change::Restart, &ledger);
+            if span.checkpoint.position >= range.start {
+                visit(span.checkpoint.position, Change::Restart, &ledger);
+            } else if let Some(skipped) =
+                span.skip_towards(range.start, |_, event| ledger.apply(event).map(drop))?
+            {
+                span.bookmark(ledger.checkpoint(skipped));
             }
         }
         let passed = span.events(
