@@ -134,7 +134,7 @@ impl Journal {
         self.live_blocks() > limits::LIVE_BLOCKS - INTERNED
     }
 
-    fn live_blocks(&self) -> usize {
+    pub fn live_blocks(&self) -> usize {
         self.memories.iter().map(|memory| memory.blocks.len()).sum()
     }
 

@@ -50,6 +50,7 @@ impl HostSampler {
         (changes.filter(|&changed| changed).count() > 0).then(|| {
             with_state(|state| {
                 reading.position = state.journal.position();
+                state.schedule.note_change();
                 state.journal.fact(Fact::Host(reading));
             });
         })

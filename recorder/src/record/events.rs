@@ -19,12 +19,14 @@ use crate::sys::{
     observer::{Layout, Request, Storage},
 };
 
-/// Runs `work` with the site that the calling thread is at.
+/// Runs `work` with the site that the calling thread is at. `request` is the bytes that it asks for
+/// there, if it asks for any.
 #[inline]
 fn at_site<T>(
     thread: &Thread,
     device: Device,
     stream: u64,
+    request: Option<u64>,
     work: impl FnOnce(&mut State, SiteId, &Place) -> T,
 ) -> Option<T> {
     if !is_listening() {
@@ -32,9 +34,32 @@ fn at_site<T>(
     }
     let place = Place::here(thread, device, stream);
     on_event(|state| {
-        let site = state.sites.site(&mut state.journal, thread, &place);
+        let site = match place.is_in_backward() {
+            true => site_in_backward(state, thread, &place, request),
+            false => state.sites.site(&mut state.journal, thread, &place),
+        };
         work(state, site, &place)
     })
+}
+
+/// Such a site is named after its node, which is not watched in a call that only repeats.
+#[inline]
+fn site_in_backward(
+    state: &mut State,
+    thread: &Thread,
+    place: &Place,
+    request: Option<u64>,
+) -> SiteId {
+    let key = request.map(|requested| place.request_key(requested));
+    if state.repeats.are_nodes_unwatched() {
+        thread.forget_node();
+        if let Some(site) = key.and_then(|key| state.repeats.expected_site(key)) {
+            return site;
+        }
+    }
+    let site = state.sites.site(&mut state.journal, thread, place);
+    key.into_iter().for_each(|key| state.repeats.saw(key, site));
+    site
 }
 
 /// The thread's count of nodes, and how many of them are new since its last event.
@@ -51,7 +76,7 @@ pub fn alloc(address: u64, request: Request, layout: Layout) {
         if thread.is_rehearsals.get() && device.is_host() {
             return None;
         }
-        at_site(thread, device, stream, |state, site, place| {
+        at_site(thread, device, stream, Some(requested), |state, site, place| {
             let is_new_site = state.sites.take_is_new();
             if place.call.is_some() && thread.call.replace(place.call) != place.call {
                 if is_one_too_many(
@@ -67,6 +92,9 @@ pub fn alloc(address: u64, request: Request, layout: Layout) {
             if thread.runs_backward.get() {
                 state.nodes.autograd_has_made(made);
             } else if nodes > 0 {
+                if !place.is_in_backward() {
+                    state.repeats.nodes_are_made(site, nodes, requested);
+                }
                 thread.leads.set(thread.leads.get() || state.nodes.is_empty());
                 match thread.leads.get() {
                     true => state.nodes.made_at(made, site),
@@ -94,6 +122,7 @@ pub fn alloc(address: u64, request: Request, layout: Layout) {
             }
             if state.schedule.allocated(device, state.journal.allocated(device)) || is_new_site {
                 state.reads.want_window();
+                state.schedule.note_change();
             }
             state.reads.allocated(&mut state.journal);
         })
@@ -121,8 +150,13 @@ fn model_is_called(state: &mut State, is_new_site: bool) {
     state.schedule.model_is_called(is_new_site);
     state.reads.dataflow.pass_begins(&mut state.journal);
     if !state.schedule.has_seen_backward() {
-        state.reads.count_step();
+        count_step(state);
     }
+}
+
+fn count_step(state: &mut State) {
+    state.schedule.count_blocks(state.journal.live_blocks());
+    state.reads.count_step(state.schedule.changes());
 }
 
 #[inline]
@@ -155,14 +189,15 @@ pub fn note_reserved(device: Device, bytes: u64) {
 
 /// Notes something that happens at the calling thread's site.
 pub fn note_here(device: Device, note: impl FnOnce(SiteId) -> Note) {
-    THREAD
-        .with(|thread| at_site(thread, device, 0, |state, site, _| state.journal.note(note(site))));
+    THREAD.with(|thread| {
+        at_site(thread, device, 0, None, |state, site, _| state.journal.note(note(site)))
+    });
 }
 
 /// Notes the start of a fetch or an optimizer step.
 pub fn note_action(action: StepAction, note: impl FnOnce(SiteId) -> Note) {
     THREAD.with(|thread| {
-        at_site(thread, Device::Cpu, 0, |state, site, _| {
+        at_site(thread, Device::Cpu, 0, None, |state, site, _| {
             if !is_one_too_many(state, action, site) {
                 state.journal.note(note(site));
             }
@@ -192,7 +227,7 @@ pub fn out_of_memory(device: Device, requested: u64, device_free: Option<u64>, l
         thread
             .lacks_workspace
             .set(convolves && layout.is_none_or(|(_, dtype)| dtype == Dtype::UINT8));
-        at_site(thread, device, 0, |state, site, _| {
+        at_site(thread, device, 0, Some(requested), |state, site, _| {
             state.journal.note(Note::OutOfMemory { site, requested, device_free });
             if layout.is_none() || requested > whyoom_trace::limits::SIZE {
                 return;
@@ -245,25 +280,24 @@ impl Backward {
             if thread.calls_backward.get() || thread.runs_backward.get() {
                 return None;
             }
-            let backward = at_site(thread, Device::Cpu, 0, |state, site, place| {
+            let backward = at_site(thread, Device::Cpu, 0, None, |state, site, place| {
                 if is_one_too_many(state, StepAction::Backward, site) {
                     return None;
                 }
                 let (nodes_made, nodes) = count_nodes(thread);
                 thread.leads.set(true);
                 let has_helpers_nodes = state.nodes.backward_starts(nodes_made);
-                state.reads.count_step();
+                count_step(state);
                 state.reads.dataflow.pass_begins(&mut state.journal);
                 state.journal.note(Note::BackwardStart { site, nodes, options });
                 let new_site = state.sites.enter_backward(&mut state.journal, place, site);
-                Some(Backward {
-                    nodes_made,
-                    has_helpers_nodes,
-                    sampled: state.schedule.wants_graph(new_site),
-                })
+                let sampled = state.schedule.wants_graph(new_site);
+                let is_wanted = sampled || has_helpers_nodes || state.reads.is_watching;
+                state.repeats.call_starts(site, nodes, is_wanted);
+                Some(Backward { nodes_made, has_helpers_nodes, sampled })
             })??;
             TALLY.reset(root);
-            thread.set_node(b"");
+            thread.forget_node();
             thread.calls_backward.set(true);
             Some(backward)
         })
@@ -278,6 +312,9 @@ impl Drop for Backward {
         let ages = numbers
             .filter(|_| !self.has_helpers_nodes)
             .map(|(newest, oldest)| (age(newest), age(oldest)));
-        on_event(|state| state.journal.note(Note::BackwardEnd { nodes_run, ages }));
+        on_event(|state| {
+            let (nodes_run, ages) = state.repeats.call_ends((nodes_run, ages));
+            state.journal.note(Note::BackwardEnd { nodes_run, ages })
+        });
     }
 }

@@ -15,6 +15,7 @@ mod operands;
 mod probes;
 mod reads;
 mod rehearsing;
+mod repeats;
 mod routes;
 mod schedule;
 mod searcher;

@@ -25,6 +25,10 @@ const LEAST_CREDIT: f64 = 0.02;
 /// A window's first and last steps are partial. It needs one whole step, and the step after that to
 /// see whether the first one's blocks are read again.
 const FEWEST_STEPS: u64 = 4;
+/// A window also ends once this many steps in a row have brought no change, if it has cost
+/// [`SPARING_FROM`] of the credit. The run then only repeats itself.
+const UNCHANGED_STEPS: u64 = 16;
+const SPARING_FROM: f64 = 0.2 * ALLOWANCE;
 /// Allocations between two checks of the credit.
 const CHECK_EVERY: u64 = 256;
 
@@ -41,6 +45,8 @@ pub struct Reads {
     credited_at: Instant,
     operators: u64,
     steps: u64,
+    /// The schedule's count of changes, and for how many of this window's steps it has stood.
+    unchanged: (u64, u64),
     /// The ids of the blocks at which to list the live ones next, and to open a window.
     next_listing: u64,
     next_window: u64,
@@ -58,6 +64,7 @@ impl Reads {
             credited_at: Instant::now(),
             operators: 0,
             steps: 0,
+            unchanged: (0, 0),
             next_listing: CHECK_EVERY,
             next_window: 0,
             in_use: Vec::new(),
@@ -70,8 +77,10 @@ impl Reads {
         self.operators += 1;
     }
 
-    pub fn count_step(&mut self) {
+    pub fn count_step(&mut self, changes: u64) {
         self.steps += 1;
+        self.unchanged =
+            (changes, if changes == self.unchanged.0 { self.unchanged.1 + 1 } else { 0 });
     }
 
     /// The program does something new, which deserves a window as soon as there is credit.
@@ -115,13 +124,16 @@ impl Reads {
         let now = journal.next_block().0;
         if !self.is_watching {
             if self.is_possible && now >= self.next_window && self.credit >= LEAST_CREDIT {
-                (self.is_watching, self.steps) = (true, 0);
+                (self.is_watching, self.steps, self.unchanged.1) = (true, 0, 0);
                 hooks::watch_ops(true);
                 journal.start_watching();
             }
         } else if self.credit < if self.steps >= FEWEST_STEPS { 0.0 } else { -OVERDRAFT } {
             self.stop(journal);
             self.next_window = now + now / 2;
+        } else if self.unchanged.1 >= UNCHANGED_STEPS && self.credit < ALLOWANCE - SPARING_FROM {
+            self.stop(journal);
+            self.next_window = 4 * now;
         } else if now >= self.next_listing {
             self.next_listing = 2 * now;
             self.list(journal);

@@ -11,8 +11,21 @@ const FIRST_CALLS: u64 = 16;
 /// Bounds the trace's size where new call sites keep appearing.
 const MOST_SAMPLED_CALLS: u64 = 256;
 
+/// Of the scheduled searches with no change since the one before, all but one in this many are left out.
+const UNCHANGED_SEARCHES: u64 = 3;
+/// After this many backward calls, a graph is sampled only if there has been a change.
+const ALWAYS_SAMPLED: u64 = 64;
+
 #[derive(Default)]
 pub struct Schedule {
+    /// Counts the signs that the run does not just repeat itself: a new site, a higher peak, more
+    /// live blocks than ever, or another reading of the host's memory.
+    changes: u64,
+    most_blocks: usize,
+    /// That count at the last scheduled search, and how many have been due since with the same.
+    searched_at: (u64, u64),
+    /// The same count at the last two samples of a graph.
+    sampled_at: [u64; 2],
     allocations: u64,
     /// The count of allocations at which to search next. Each gap is half as long as the run so
     /// far.
@@ -48,8 +61,7 @@ impl Schedule {
     pub fn allocated(&mut self, device: Device, bytes: u64) -> bool {
         self.allocations += 1;
         if self.allocations >= self.next_search {
-            self.next_search = self.allocations + self.allocations / 2 + 16;
-            self.request(Occasion::Schedule);
+            self.search_on_schedule();
         }
         if self.peaks.len() <= device.index() {
             self.peaks.resize(device.index() + 1, Peak::default());
@@ -62,6 +74,31 @@ impl Schedule {
             self.request(Occasion::Peak);
         }
         is_higher
+    }
+
+    #[cold]
+    fn search_on_schedule(&mut self) {
+        self.next_search = self.allocations + self.allocations / 2 + 16;
+        let (changes, unchanged) = self.searched_at;
+        self.searched_at = (self.changes, if changes == self.changes { unchanged + 1 } else { 0 });
+        let is_routine = self.calls.max(self.backwards) > FIRST_CALLS;
+        if !is_routine || self.searched_at.1.is_multiple_of(UNCHANGED_SEARCHES) {
+            self.request(Occasion::Schedule);
+        }
+    }
+
+    pub fn note_change(&mut self) {
+        self.changes += 1;
+    }
+
+    /// Call it once a step, with the number of live blocks.
+    pub fn count_blocks(&mut self, blocks: usize) {
+        self.changes += u64::from(blocks > self.most_blocks);
+        self.most_blocks = self.most_blocks.max(blocks);
+    }
+
+    pub fn changes(&self) -> u64 {
+        self.changes
     }
 
     pub fn model_is_called(&mut self, is_new_site: bool) {
@@ -112,7 +149,12 @@ impl Schedule {
     pub fn wants_graph(&mut self, new_site: bool) -> bool {
         self.backwards += 1;
         let is_sample = |call: u64| call.is_power_of_two() && call.ilog2() % 2 == 1;
-        new_site || is_sample(self.backwards) || is_sample(self.backwards - 1)
+        let is_due = is_sample(self.backwards) || is_sample(self.backwards - 1);
+        let is_news = self.backwards <= ALWAYS_SAMPLED || self.sampled_at[0] != self.changes;
+        if is_due {
+            self.sampled_at = [self.sampled_at[1], self.changes];
+        }
+        new_site || (is_due && is_news)
     }
 
     pub fn collection_freed(&mut self) {

@@ -17,7 +17,7 @@ use crate::sys::{
 };
 
 #[inline]
-fn mix(hash: u64, value: u64) -> u64 {
+pub fn mix(hash: u64, value: u64) -> u64 {
     let wide = u128::from(hash ^ value) * 0x9e37_79b9_7f4a_7c15;
     wide as u64 ^ (wide >> 64) as u64
 }
@@ -56,6 +56,26 @@ impl Place {
             phase,
             grad_enabled: hooks::grad_enabled(),
         }
+    }
+
+    #[inline]
+    pub fn is_in_backward(&self) -> bool {
+        self.phase == Phase::Backward
+    }
+
+    /// A hash of all but the running node, with `stack_hash` for its own.
+    #[inline]
+    fn hash_with(&self, stack_hash: u64) -> u64 {
+        let flags = (self.device.index() as u64) << 8
+            | (self.phase as u64) << 1
+            | u64::from(self.grad_enabled);
+        mix(mix(stack_hash, flags), self.stream)
+    }
+
+    /// A hash of a request for so many bytes here.
+    #[inline]
+    pub fn request_key(&self, requested: u64) -> u64 {
+        mix(self.hash_with(self.stack_hash), requested)
     }
 }
 
@@ -126,10 +146,7 @@ impl Sites {
 
     #[inline]
     fn key(&self, thread: &Thread, place: &Place, stack_hash: u64) -> u64 {
-        let flags = (place.device.index() as u64) << 8
-            | (place.phase as u64) << 1
-            | u64::from(place.grad_enabled);
-        let key = mix(mix(stack_hash, flags), place.stream);
+        let key = place.hash_with(stack_hash);
         if place.phase != Phase::Backward {
             return key;
         }

@@ -120,6 +120,14 @@ impl Thread {
         })
     }
 
+    #[inline]
+    pub fn forget_node(&self) {
+        if self.node_hash.replace(0) != 0 {
+            self.node.set(Name::EMPTY);
+            self.node_number.set(None);
+        }
+    }
+
     pub fn set_node(&self, name: &[u8]) {
         self.node.set(Name::new(name));
         self.node_hash.set(rustc_hash::FxBuildHasher.hash_one(name));

@@ -22,7 +22,7 @@ use std::{path::Path, sync::OnceLock};
 pub use autograd::{grad_enabled, nodes_made};
 pub use operators::running_operator;
 pub use results::follow;
-pub use scopes::{learn_arguments, watch_ops, watch_scopes};
+pub use scopes::{learn_arguments, watch_nodes, watch_ops, watch_scopes};
 
 use super::{
     observer::Observer,

@@ -9,7 +9,8 @@ use super::{
 use crate::sys::{memory::read, observer::Observer};
 
 struct Handles {
-    scopes: [Handle; 2],
+    nodes: Handle,
+    named: Handle,
     ops: Handle,
     learning: Handle,
 }
@@ -24,13 +25,18 @@ fn handles() -> impl Iterator<Item = &'static Handles> {
 pub fn add_callbacks<O: Observer>() {
     use record_function::add;
     HANDLES.get_or_init(|| {
-        let scopes = [add::<Nodes<O>>()?, add::<Named<O>>()?];
-        Some(Handles { scopes, ops: add::<Operators<O>>()?, learning: add::<Learning>()? })
+        let (nodes, named) = (add::<Nodes<O>>()?, add::<Named<O>>()?);
+        Some(Handles { nodes, named, ops: add::<Operators<O>>()?, learning: add::<Learning>()? })
     });
 }
 
 pub fn watch_scopes(on: bool) {
-    handles().flat_map(|all| all.scopes).for_each(|handle| handle.switch(on));
+    watch_nodes(on);
+    handles().for_each(|all| all.named.switch(on));
+}
+
+pub fn watch_nodes(on: bool) {
+    handles().for_each(|all| all.nodes.switch(on));
 }
 
 /// Operator callbacks slow every operator down.
