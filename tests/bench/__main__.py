@@ -3,6 +3,7 @@
 import sys
 
 from bench import (
+    following,
     held_out,
     importing,
     large,
@@ -23,6 +24,7 @@ ALL = {
         recorder,
         size,
         scale,
+        following,
         strain,
         page,
         importing,

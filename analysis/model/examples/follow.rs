@@ -1,7 +1,8 @@
 //! Follows the end of a finished trace as if it were being written: `follow FILE BYTES UPDATES`.
 //!
 //! It prints each update's new events, replayed events and seconds. The first update has all of the
-//! file but `UPDATES` pieces of `BYTES`. The last line says whether reading it afresh gives the same.
+//! file but `UPDATES` pieces of `BYTES`. The last line says whether reading it afresh gives the same,
+//! and how many seconds that takes.
 
 use std::{error::Error, time::Instant};
 
@@ -21,10 +22,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         end = follower.run(true, &mut |_| {})?.map_or(0, |run| run.digest.end);
         println!("{} {} {}", end - before, follower.replayed(), start.elapsed().as_secs_f64());
     }
-    let afresh = Run::new(Trace::parse(file)?, &mut |_| {})?;
-    println!(
-        "{}",
-        follower.run(false, &mut |_| {})?.is_some_and(|run| run.digest == afresh.digest)
-    );
+    let start = Instant::now();
+    let (afresh, seconds) =
+        (Run::new(Trace::parse(file)?, &mut |_| {})?, start.elapsed().as_secs_f64());
+    let is_same = follower.run(false, &mut |_| {})?.is_some_and(|run| run.digest == afresh.digest);
+    println!("{is_same} {seconds}");
     Ok(())
 }

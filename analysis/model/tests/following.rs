@@ -4,9 +4,11 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use whyoom_model::{
     builder::{Program, Tensor},
     follow::Follower,
+    outline::Outline,
     run::Run,
+    timeline::{self, Grouping},
 };
-use whyoom_trace::{Edit, Ending, Tape, Trace, Writer};
+use whyoom_trace::{Device, Edit, Ending, Tape, Trace, Writer};
 
 const MIB: u64 = 1 << 20;
 
@@ -185,4 +187,33 @@ fn a_trace_without_an_ending_is_running_only_while_it_is_written() {
         followed.follower.run(is_written, &mut |_| {}).unwrap().unwrap().digest.has_failed()
     });
     assert_eq!(failed, [false, true]);
+}
+
+#[test]
+fn an_outline_keeps_up_and_recolours_a_leak_once_that_is_found() {
+    let (mut followed, mut outline) = (Followed::new(1 << 30), Outline::default());
+    for round in 0..10 {
+        for _ in 0..1 << round {
+            followed.program.train(3 * MIB);
+            let kept = followed.program.line(14).alloc("aten::clone", 2 * MIB);
+            followed.program.hold("history", 14, kept, false);
+        }
+        followed.program.search();
+        followed.flush(false);
+        followed.look(0);
+        let stages = &followed.follower.run(false, &mut |_| {}).unwrap().unwrap().stages;
+        let updated = outline.update(stages, Device::Cuda(0), Grouping::Role).unwrap();
+        for column in updated.columns.iter().step_by(97) {
+            let alone = timeline::draw(
+                stages,
+                Device::Cuda(0),
+                column.start..column.end,
+                Grouping::Role,
+                1,
+            );
+            assert_eq!(alone.unwrap().columns[0].bytes, column.bytes, "in round {round}");
+        }
+        assert!(updated.columns.windows(2).all(|pair| pair[0].end == pair[1].start));
+        assert_eq!(updated.columns.last().unwrap().end, stages.catalog.trace.end());
+    }
 }

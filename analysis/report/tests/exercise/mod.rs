@@ -3,6 +3,8 @@
 use std::rc::Rc;
 
 use whyoom_model::{
+    follow::Follower,
+    outline::Outline,
     run::Run,
     timeline::{self, Grouping},
 };
@@ -10,14 +12,35 @@ use whyoom_projection::Baseline;
 use whyoom_remedies::{Advisor, Question};
 use whyoom_report::{
     Format,
-    diff::{Diff, Side},
+    diff::{Diff, Gate, Side},
     inspect,
+    live::{Changes, Status, warning},
     share::{self, Shareable},
     whatif,
 };
 use whyoom_trace::{Redaction, Result};
 
+/// Follows the file as it grows, shrinks and grows again.
+fn follow(file: &[u8]) -> Result<()> {
+    let (mut follower, mut outline, mut changes) =
+        (Follower::default(), Outline::default(), Changes::default());
+    for length in [file.len() / 2, file.len(), file.len() - file.len() / 4, file.len()] {
+        while !follower.take(file[..length].get(follower.wanted_from()..).unwrap_or_default())? {}
+        let Some(run) = follower.run(true, &mut |_| {})? else { continue };
+        let status = Status::new(&run, Some(1 << 30))?;
+        let lines =
+            changes.since_last(&status).into_iter().chain(warning(&run.digest, Some(1 << 30)));
+        assert!(!lines.collect::<String>().contains('\x1b'));
+        status
+            .device
+            .map(|device| outline.update(&run.stages, device, Grouping::Module))
+            .transpose()?;
+    }
+    Ok(())
+}
+
 pub fn everything(file: &[u8]) -> Result<()> {
+    let _ = follow(file);
     let run = Rc::new(Run::new(whyoom_trace::open(file.to_vec())?, &mut |_| {})?);
     let digest = &run.digest;
     for format in [Format::Text, Format::Markdown, Format::Json] {
@@ -34,7 +57,8 @@ pub fn everything(file: &[u8]) -> Result<()> {
         inspect::allocations(&run.stages, device, digest.end / 2..digest.end)?;
     }
     let side = |step| Side { run: &run, step };
-    Diff::new(&side(Some(1)), &side(None))?.render(Format::Text);
+    let gate = Gate::new(digest, digest, 5.0).ok();
+    Diff { gate, ..Diff::new(&side(Some(1)), &side(None))? }.render(Format::Text);
     if let Ok(advisor) = Baseline::new(&[(run.clone(), Some(4))], None).map(Advisor::new) {
         let mut question =
             Question { batch_size: Some(9), capacity: Some(1 << 28), ..Question::default() };
