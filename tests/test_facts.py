@@ -183,7 +183,8 @@ def test_a_workspace_that_sets_the_peak_is_named(workspace, kinds, write, trace)
         for _ in range(6):
             convolution(torch.randn(8, 3, 256, 256, device="cuda")).sum().backward()
     """)
-    report = run(script, trace=trace, cuda={"mb": 1500, "workspace_mb": workspace}).report()
+    card = {"mb": 1500, "gpu": "A100-40GB", "workspace_mb": workspace}
+    report = run(script, trace=trace, cuda=card).report()
     assert [finding["kind"] for finding in problems(report)] == kinds
     assert device(report, "cuda:0")["peak_breakdown"]["workspaces"] // MIB == workspace
 

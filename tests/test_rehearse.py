@@ -232,7 +232,8 @@ def test_a_large_float32_convolution_raises_the_top_of_the_range_but_not_past_th
     """)
 
     def top(*options):
-        assert ": it fits." in unwrapped(rehearse(trace, *options, script).stderr)
+        result = rehearse(trace, *options, script, gpu="A100-40GB")
+        assert ": it fits." in unwrapped(result.stderr)
         return device(ask("report", trace), "cuda:0")["real_peak_range"][1]
 
     assert top() == pytest.approx(4096 * MIB, rel=0.01)

@@ -47,7 +47,8 @@ def test_a_late_change_inside_backward_is_put_down_to_its_line(record):
     report, main = record("spike")
     largest = main["peak_sites"][0]
     assert largest["bytes"] == 64 * MIB and largest["line"] == 14
-    assert "step 1,901" in report["findings"][0]["summary"]
+    summary = report["findings"][0]["summary"]
+    assert "Step 1,901 needs" in summary and "no other like it" in summary
 
 
 def test_a_late_leak_has_its_holder_and_graphs_still_count_as_run(record):

@@ -25,7 +25,9 @@ def test_eight_times_the_batch_and_the_largest_that_fits(model, trace):
     assert error(answer, real) <= 0.002
     largest = answer["largest_batch_size"]
     assert run(MODELS, model, largest, cuda=TIGHT).error is None
-    assert run(MODELS, model, int(1.05 * largest) + 2, cuda=TIGHT).error == "OutOfMemoryError"
+    # Past that, cuDNN may still get by with slower algorithms.
+    larger = run(MODELS, model, int(1.05 * largest) + 2, trace=trace, cuda=TIGHT)
+    assert larger.error or device(larger.report(), "cuda:0")["workspaces_refused"]
 
 
 @pytest.mark.cuda
@@ -104,7 +106,7 @@ def test_another_allocator_setting_is_projected_exactly(trace):
 
 @pytest.mark.cuda
 def test_the_answer_counts_outside_memory_and_suggests_accumulation(trace):
-    run(MODELS, "unet3d", 12, trace=trace, cuda={"others_mb": 1000})
+    run(MODELS, "unet3d", 12, trace=trace, cuda={"gpu": "A100-40GB", "others_mb": 1000})
     answer = ask("whatif", trace, "--capacity", "2400MiB")
     assert (answer["fits"], answer["outside"], answer["accumulation"]) == (
         False,
@@ -112,7 +114,7 @@ def test_the_answer_counts_outside_memory_and_suggests_accumulation(trace):
         {"batch_size": 4, "steps": 3},
     )
     assert ask("whatif", trace, "--gpu", "t4")["outside"] == 240 << 20
-    assert "unverified on a real GPU" in " ".join(whyoom("whatif", trace).stdout.split())
+    assert "it may choose another algorithm" in " ".join(whyoom("whatif", trace).stdout.split())
 
 
 GROWING = """

@@ -13,10 +13,11 @@ use crate::{
     arguments::{self, Card, Rehearse, Steps},
     demand, files,
     host::Host,
-    launch::{Recording, VirtualGpu, kills_for_memory, trace_names},
+    launch::{Recording, VirtualGpu, kills_for_memory},
     program::Program,
     run_report::RunReport,
     terminal::{Result, say},
+    trace_names,
     trial::Trial,
 };
 

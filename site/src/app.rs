@@ -11,7 +11,6 @@ use whyoom_trace::{Position, Redaction};
 
 use crate::{
     address, browser, client,
-    follow::{self, Following},
     spot::{Source, Spot},
 };
 
@@ -70,6 +69,16 @@ impl Shown {
     pub fn worst_position(&self) -> Position {
         self.device().map_or(0, |device| device.worst().position)
     }
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Following {
+    /// The user has paused the updates.
+    pub is_paused: bool,
+    /// The open view has fields, which an update would disturb.
+    pub is_held: bool,
+    /// Why there is no update for one of the traces, or for any.
+    pub problem: Option<String>,
 }
 
 type File = (String, Result<Uint8Array, String>);
@@ -158,7 +167,7 @@ impl App {
         let source = spot.source.clone();
         if source == Source::Local && browser::follows() {
             self.spot.set(spot);
-            return follow::start(self);
+            return self.following.set(Some(Following::default()));
         }
         self.load(Some(spot), async move {
             match source {

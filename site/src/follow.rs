@@ -15,19 +15,18 @@ use crate::{app::App, browser, client};
 const PAUSE: Duration = Duration::from_millis(300);
 const LOST: &str = "`whyoom view --follow` has ended, so this page no longer updates.";
 
-#[derive(Clone, Default, PartialEq)]
-pub struct Following {
-    /// The user has paused the updates.
-    pub is_paused: bool,
-    /// The open view has fields, which an update would disturb.
-    pub is_held: bool,
-    /// Why there is no update for one of the traces, or for any.
-    pub problem: Option<String>,
+/// Follows whenever the page shows the server's traces.
+pub fn when_asked(app: App) {
+    let is_asked = Memo::new(move |_| app.following.read().is_some());
+    Effect::new(move || {
+        if is_asked.get() {
+            start(app);
+        }
+    });
 }
 
 /// It ends when the page is closed, or opens something else.
-pub fn start(app: App) {
-    app.following.set(Some(Following::default()));
+fn start(app: App) {
     let generation = app.generation();
     let state = move || app.following.get_untracked().filter(|_| app.generation() == generation);
     spawn_local(async move {

@@ -166,7 +166,8 @@ impl Trace {
         }
         let place = Place { offset: bytes.len() - rest.len(), cursor: Cursor::at(&checkpoint) };
         Ok(Span {
-            trace: self,
+            tables: &self.tables,
+            bookmarks: &self.bookmarks,
             checkpoint: Rc::new(checkpoint),
             end: span.positions.end,
             bytes,
@@ -182,7 +183,8 @@ impl Trace {
         else {
             return self.span(index);
         };
-        Ok(Span { trace: self, checkpoint, end: positions.end, bytes: self.unpack(index)?, place })
+        let (tables, bookmarks, bytes) = (&self.tables, &*self.bookmarks, self.unpack(index)?);
+        Ok(Span { tables, bookmarks, checkpoint, end: positions.end, bytes, place })
     }
 
     /// A file with these tables and facts, and the event spans copied unchanged.

@@ -3,10 +3,10 @@
 //! The analysis asks about a few moments again and again, and half a million events may lie between
 //! a span's start and each. So it leaves bookmarks, from which the next decoding can begin.
 
-use std::{collections::BTreeMap, rc::Rc};
+use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
 
 use crate::{
-    Checkpoint, Error, Event, Occurrence, Position, Result, Tick, Time, Trace,
+    Checkpoint, Error, Event, Occurrence, Position, Result, Tables, Tick, Time,
     columns::{Cursor, SpanSection, Stored},
     container,
     limits::{self, Limit},
@@ -42,7 +42,8 @@ impl Bookmarks {
 pub struct Span<'a> {
     /// The state before its first event.
     pub checkpoint: Rc<Checkpoint>,
-    pub(crate) trace: &'a Trace,
+    pub(crate) tables: &'a Tables,
+    pub(crate) bookmarks: &'a RefCell<Bookmarks>,
     pub(crate) end: Position,
     pub(crate) bytes: Rc<Vec<u8>>,
     pub(crate) place: Place,
@@ -52,9 +53,7 @@ impl Span<'_> {
     /// The next section of events in `rest`.
     fn section<'b>(&self, rest: &mut &'b [u8]) -> Result<Option<Stored<'b>>> {
         while let Some(section) = container::next_section(rest, SpanSection::KNOWN)? {
-            if let Some(columns) =
-                Stored::parse(section.within(EVENT_SECTION)?, &self.trace.tables)?
-            {
+            if let Some(columns) = Stored::parse(section.within(EVENT_SECTION)?, self.tables)? {
                 return Ok(Some(columns));
             }
         }
@@ -75,7 +74,7 @@ impl Span<'_> {
             let columns = self.section(&mut rest)?;
             let columns = columns.ok_or(Error::Damaged("a span has fewer events than it says"))?;
             columns.decode_ticks(&mut cursor, &mut ticks);
-            columns.decode(&self.trace.tables, &mut cursor, until, &mut visit)?;
+            columns.decode(self.tables, &mut cursor, until, &mut visit)?;
         }
         Ok(ticks)
     }
@@ -85,7 +84,7 @@ impl Span<'_> {
     pub fn occurrences(&self, mut visit: impl FnMut(Time, Occurrence)) -> Result<()> {
         let (mut rest, mut cursor) = (&self.bytes[self.place.offset..], self.place.cursor);
         while let Some(columns) = self.section(&mut rest)? {
-            columns.decode_sites(&self.trace.tables, &mut cursor, self.end, &mut visit)?;
+            columns.decode_sites(self.tables, &mut cursor, self.end, &mut visit)?;
         }
         Ok(())
     }
@@ -105,7 +104,7 @@ impl Span<'_> {
             && columns.events() < limit - self.place.cursor.position
         {
             columns.decode_ticks(&mut self.place.cursor, &mut Vec::new());
-            columns.decode(&self.trace.tables, &mut self.place.cursor, limit, &mut visit)?;
+            columns.decode(self.tables, &mut self.place.cursor, limit, &mut visit)?;
             self.place.offset = bytes.len() - rest.len();
         }
         Ok(Some(self.place.cursor.position).filter(|&reached| reached > start))
@@ -115,7 +114,7 @@ impl Span<'_> {
     pub fn bookmark(&mut self, checkpoint: Checkpoint) {
         let (listed, bookmarks) = (
             1 + checkpoint.blocks.len() + checkpoint.segments.len(),
-            &mut *self.trace.bookmarks.borrow_mut(),
+            &mut *self.bookmarks.borrow_mut(),
         );
         if bookmarks.listed + listed > MOST_BOOKMARKED {
             *bookmarks = Bookmarks::default();

@@ -61,6 +61,7 @@ fn snapshot(run: &Run, index: usize, batch: Option<u64>) -> Result<Snapshot, Ref
             corrections::follow_dataflow(&mut stored.draft);
             stored.compared_with.clear();
         }
+        corrections::keep_filters_fixed(&mut stored.draft);
         return Ok(stored);
     }
     let has_start = run.trace().spans().next().is_some_and(|span| span.start == 0);
@@ -79,6 +80,7 @@ fn snapshot(run: &Run, index: usize, batch: Option<u64>) -> Result<Snapshot, Ref
         corrections::compare_with(&mut draft, run, (run, &short.blocks), size);
         compared_with.push(size);
     }
+    corrections::keep_filters_fixed(&mut draft);
     let mut snapshot =
         Snapshot { draft, extent, compared_with, tie_break: TieBreak::OldestSegment };
     snapshot.tie_break = tie_break(&snapshot, digest, index, segment_addresses);

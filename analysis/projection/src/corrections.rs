@@ -36,6 +36,17 @@ pub fn follow_dataflow(draft: &mut Draft) {
     }
 }
 
+/// cuDNN's workspace has a copy of the filter, which does not grow with the batch.
+pub fn keep_filters_fixed(draft: &mut Draft) {
+    for (call, workspace) in draft.convolutions_workspaces() {
+        let forward = &draft.calls[draft.calls[call].forward.unwrap_or(call)];
+        let inputs = forward.inputs.iter().map(|it| &draft.blocks[it.block]);
+        let filter = inputs.skip(1).find(|it| it.dims().len() > 2 && it.scaling.best == 0);
+        let (filter, block) = (filter.map_or(0.0, |it| it.bytes), &mut draft.blocks[workspace]);
+        block.scaling.fixed_share = (filter / block.bytes.max(1.0)).min(1.0);
+    }
+}
+
 fn scaling_of(draft: &Draft, call: &Call, block: &Block, is_result: bool) -> Scaling {
     let (own, elements) = (block.scaling, product(block.dims()));
     let scaling = |input: &Input| draft.blocks[input.block].scaling;

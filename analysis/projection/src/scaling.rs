@@ -14,6 +14,8 @@ pub struct Scaling {
     pub most: u8,
     /// It is a reduction's scratch memory, which has a ceiling.
     pub is_scratch: bool,
+    /// The share of it that likely stays as it is: the filter, in a convolution's workspace.
+    pub fixed_share: f64,
 }
 
 /// An end of a projection's range, or its estimate.
@@ -33,7 +35,7 @@ impl Scaling {
     }
 
     pub const fn between(least: u8, best: u8, most: u8) -> Scaling {
-        Scaling { least, best, most, is_scratch: false }
+        Scaling { least, best, most, is_scratch: false, fixed_share: 0.0 }
     }
 
     /// With room for that power too.
@@ -52,6 +54,8 @@ impl Scaling {
             (Bound::High, true) | (Bound::Low, false) => self.most,
             _ => self.least,
         };
-        (0..power).map(|_| batch_ratio).product()
+        let growth: f64 = (0..power).map(|_| batch_ratio).product();
+        let fixed = if bound == Bound::Best { self.fixed_share } else { 0.0 };
+        fixed + (1.0 - fixed) * growth
     }
 }

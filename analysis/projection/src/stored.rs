@@ -165,7 +165,7 @@ pub fn pack(snapshot: Snapshot) -> Vec<Fact> {
 
 fn pack_blocks(Snapshot { draft, extent, compared_with, tie_break }: &Snapshot) -> Blocks {
     let kind = |block: &Block| {
-        let (Scaling { least, best, most, is_scratch }, origin) = (block.scaling, block.origin);
+        let (Scaling { least, best, most, is_scratch, .. }, origin) = (block.scaling, block.origin);
         let (traits, powers) = (origin.traits.as_u64(), [best, least, most]);
         Kind {
             traits,
@@ -354,7 +354,7 @@ fn unpack_blocks(stored: Blocks) -> Option<Snapshot> {
             bytes: shape.requested as f64,
             dtype: shape.dtype,
             dims: shape.dims.as_deref().map(Into::into),
-            scaling: Scaling { least, best, most, is_scratch },
+            scaling: Scaling { is_scratch, ..Scaling::between(least, best, most) },
             origin: Origin {
                 traits,
                 part: part.try_into().ok()?,

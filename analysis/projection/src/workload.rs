@@ -256,6 +256,18 @@ impl Draft {
         }
     }
 
+    /// cuDNN's workspaces, each with its convolution. They are not among what a call made.
+    pub fn convolutions_workspaces(&self) -> Vec<(CallId, BlockId)> {
+        let convolutions = self.calls.iter().enumerate().filter(|(_, it)| it.is(Trait::Convolves));
+        let starts: Vec<_> = convolutions.map(|(id, call)| (self.start(call), id)).collect();
+        let with_call = |(id, block): (BlockId, &Block)| {
+            let (_, call) = *starts[..starts.partition_point(|it| it.0 <= block.born)].last()?;
+            (self.calls[call].origin.step == block.origin.step).then_some((call, id))
+        };
+        let is_one = |it: &Block| it.role == Role::Workspaces && it.is(Trait::Convolves);
+        self.blocks.iter().enumerate().filter(|(_, it)| is_one(it)).filter_map(with_call).collect()
+    }
+
     /// A layer's matrix or filter.
     pub fn weight<'a>(&self, call: &'a Call) -> Option<&'a Input> {
         call.inputs.iter().find(|it| it.dims.len() > 1 && self.blocks[it.block].role.is_state())

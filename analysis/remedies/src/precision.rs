@@ -17,6 +17,9 @@ const FULL: Dtype = Dtype::FLOAT32;
 /// `draft` has the weights' new types. `halves_data` says that the program's own tensors are 16-bit too.
 pub fn propagate(old: &Workload, draft: &mut Draft, autocasts: bool, halves_data: bool) {
     let mut pass = Pass { old, draft, autocasts, halves_data, known: Known::default() };
+    for (call, workspace) in old.convolutions_workspaces() {
+        pass.known.workspaces.entry(old.calls[call].end).or_default().push(workspace);
+    }
     for (id, call) in old.calls.iter().enumerate() {
         if call.is_forward() { pass.forward(id, call) } else { pass.backward(id, call) }
     }
@@ -45,6 +48,8 @@ struct Known {
     cached: FxHashMap<(Option<usize>, BlockId), BlockId>,
     /// When each step leaves autocast, and its cache is emptied: after the loss.
     forward_ends: FxHashMap<Option<usize>, u64>,
+    /// The convolutions' workspaces, by when their calls end.
+    workspaces: FxHashMap<u64, Vec<BlockId>>,
 }
 
 /// `None` for integers and float64, which keep their type.
@@ -302,9 +307,7 @@ impl Pass<'_> {
             && is_transposed
             && self.old.allocator.is_some()
         {
-            for &id in
-                during.made.iter().filter(|&&it| self.old.blocks[it].role == Role::Workspaces)
-            {
+            for id in self.known.workspaces.remove(&during.end).unwrap_or_default() {
                 self.draft.blocks[id].resize(0.0);
             }
             for id in forward.inputs.iter().map(|it| it.block).chain(self.old.result(forward)) {

@@ -246,7 +246,7 @@ pub fn assumption(assumption: &Assumption) -> String {
             let growth = if lasts { format!("Memory leaks, so a smaller batch only delays the OOM{until}.") } else { "Memory piles up until it is released.".into() };
             format!("{growth} The figures are for the recorded number of {extent}.")
         }
-        Assumption::WorkspacesScale => "cuDNN's workspaces are taken to grow with the batch. That is unverified on a real GPU.".into(),
+        Assumption::WorkspacesScale => "cuDNN's workspaces are taken to grow with the batch. At another size, it may choose another algorithm.".into(),
         Assumption::TrialsLeftOut => "The workspaces in which `cudnn.benchmark` tries its algorithms are left out. They take only what is free.".into(),
         Assumption::PoolsShare => "Private pools, as CUDA graphs have, are replayed as part of the main one. The real run reserves more.".into(),
         Assumption::Allowance => "The capacity is what `set_per_process_memory_fraction` allows.".into(),

@@ -1,6 +1,6 @@
 //! What the screen of `whyoom watch` shows, and where.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, path::PathBuf};
 
 use ratatui::{
     Frame,
@@ -27,6 +27,8 @@ const WIDE: u16 = 100;
 /// What is shown of one trace.
 #[derive(Default)]
 pub struct Panel {
+    pub path: PathBuf,
+    pub rank: Option<u32>,
     pub name: String,
     pub status: Status,
     pub timeline: Timeline,
@@ -41,7 +43,7 @@ pub fn most_urgent(all: &[Panel]) -> usize {
 }
 
 pub fn draw(frame: &mut Frame, all: &[Panel], shown: usize) {
-    let Some(Panel { name, status, timeline }) = all.get(shown) else {
+    let Some(Panel { name, status, timeline, .. }) = all.get(shown) else {
         let waiting = "Reading the trace, or waiting for its first record. Recording starts at `import torch`. q quits.";
         return frame
             .render_widget(Paragraph::new(waiting).wrap(Wrap { trim: true }), frame.area());

@@ -26,7 +26,7 @@ const WAIT_FOR_KEY: Duration = Duration::from_millis(50);
 
 /// Dropping it gives the terminal back as it was.
 pub struct Screen {
-    panels: Option<Sender<(PathBuf, Panel)>>,
+    panels: Option<Sender<Panel>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -45,14 +45,18 @@ impl Screen {
             drop(terminal);
             ratatui::restore();
             // The main thread may be deep in a trace, and has nothing to save.
-            status.into_iter().for_each(|status| std::process::exit(status));
+            if let Some(status) = status {
+                std::process::exit(status);
+            }
         });
         Ok(Screen { panels: Some(panels), thread: Some(thread) })
     }
 
     /// Adds a trace's panel, or replaces it.
-    pub fn show(&self, trace: PathBuf, panel: Panel) {
-        self.panels.as_ref().map(|panels| panels.send((trace, panel)));
+    pub fn show(&self, panel: Panel) {
+        if let Some(panels) = &self.panels {
+            _ = panels.send(panel);
+        }
     }
 }
 
@@ -66,29 +70,26 @@ impl Drop for Screen {
 /// Returns the status to exit with, or `None` once there will be no more updates.
 fn run(
     terminal: &mut DefaultTerminal,
-    updates: &Receiver<(PathBuf, Panel)>,
+    updates: &Receiver<Panel>,
     signal: &AtomicUsize,
 ) -> io::Result<Option<i32>> {
-    let (mut traces, mut all): (Vec<PathBuf>, Vec<Panel>) = Default::default();
+    let mut all: Vec<Panel> = Vec::new();
     // Until the user chooses a trace, the one that most needs attention is shown.
-    let (mut chosen, mut is_drawn) = (None, false);
+    let (mut chosen, mut is_drawn) = (None::<PathBuf>, false);
     while signal.load(Relaxed) == 0 {
         match updates.try_recv() {
-            Ok((trace, panel)) => {
-                match traces.iter().position(|known| *known == trace) {
-                    Some(index) => all[index] = panel,
-                    None => {
-                        traces.push(trace);
-                        all.push(panel);
-                    }
-                }
+            Ok(panel) => {
+                all.retain(|known| known.path != panel.path);
+                all.push(panel);
+                all.sort_by(|a, b| (a.rank, &a.path).cmp(&(b.rank, &b.path)));
                 is_drawn = false;
                 continue;
             }
             Err(TryRecvError::Disconnected) => return Ok(None),
             Err(TryRecvError::Empty) => {}
         }
-        let shown = chosen.unwrap_or_else(|| panels::most_urgent(&all));
+        let shown = all.iter().position(|panel| Some(&panel.path) == chosen.as_ref());
+        let shown = shown.unwrap_or_else(|| panels::most_urgent(&all));
         if !std::mem::replace(&mut is_drawn, true) {
             terminal.draw(|frame| panels::draw(frame, &all, shown))?;
         }
@@ -97,15 +98,15 @@ fn run(
         }
         is_drawn = false;
         let Event::Key(key) = event::read()? else { continue };
-        let last = all.len().saturating_sub(1);
+        let path = |index| all.get(index).or(all.last()).map(|panel: &Panel| panel.path.clone());
         match key.code {
             _ if key.is_release() => {}
             KeyCode::Char('q') | KeyCode::Esc => return Ok(Some(0)),
             KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => {
                 return Ok(Some(128 + SIGINT));
             }
-            KeyCode::Down | KeyCode::Char('j') => chosen = Some(last.min(shown + 1)),
-            KeyCode::Up | KeyCode::Char('k') => chosen = Some(shown.saturating_sub(1)),
+            KeyCode::Down | KeyCode::Char('j') => chosen = path(shown + 1),
+            KeyCode::Up | KeyCode::Char('k') => chosen = path(shown.saturating_sub(1)),
             _ => {}
         }
     }

@@ -14,8 +14,8 @@ use whyoom_trace::{MAGIC, limits};
 
 use crate::{
     files,
-    launch::trace_names,
     terminal::{Result, say},
+    trace_names,
 };
 
 /// A job that was started in the same breath has made its file by then.

@@ -29,7 +29,8 @@ use crate::{
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
-/// Just after a run's end, its ending may be corrected, or another rank may begin to record.
+/// Just after a run's end, its ending may be corrected, or another rank may begin to record. Just
+/// after watching begins, a new run may replace an earlier one's trace.
 const QUIET_AT_THE_END: Duration = Duration::from_secs(2);
 
 struct Watched {
@@ -62,13 +63,14 @@ impl Watched {
             let lines = self.changes.since_last(&status);
             return lines.iter().try_for_each(|line| print(&format!("{name}, {line}\n")));
         };
-        let mut panel = Panel { name, ..Panel::default() };
+        let (path, rank) = (self.source.path.clone(), run.digest.rank);
+        let mut panel = Panel { path, rank, name, ..Panel::default() };
         if let Some(device) = status.device {
             let outline = self.outlines.entry((self.follower.replacements, device)).or_default();
             panel.timeline =
                 outline.update(&run.stages, device, Grouping::Role).map_err(about)?.clone();
         }
-        screen.show(self.source.path.clone(), Panel { status, ..panel });
+        screen.show(Panel { status, ..panel });
         Ok(())
     }
 
@@ -83,7 +85,8 @@ pub fn watch(host: &dyn Host, names: &[PathBuf], capacity: Option<u64>) -> Resul
     let is_dumb = std::env::var_os("TERM").is_some_and(|kind| kind == "dumb");
     let screen = (std::io::stdout().is_terminal() && !is_dumb).then(Screen::open).transpose()?;
     let (mut all, mut has_waited): (Vec<Watched>, bool) = Default::default();
-    while all.is_empty() || !all.iter().all(Watched::has_ended) {
+    let began = Instant::now();
+    while began.elapsed() < QUIET_AT_THE_END || !all.iter().all(Watched::has_ended) {
         let (start, traces) = (Instant::now(), source::traces_of(names));
         if traces.is_empty() {
             return Err(files::about(

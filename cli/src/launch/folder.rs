@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::trace_names;
+use crate::trace_names;
 
 /// Lists the traces that nobody has reported on yet, with one JSON value on each line. A process
 /// takes the list by renaming it, to this name followed by its id.

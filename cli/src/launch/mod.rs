@@ -4,10 +4,8 @@
 //! Python, that hook waits for `import torch` and then starts the recorder.
 
 mod folder;
-pub mod rank;
 mod reporting;
 mod request;
-pub mod trace_names;
 mod virtual_gpu;
 
 use std::{
@@ -26,7 +24,9 @@ pub use self::{
     request::{Recording, Request},
     virtual_gpu::VirtualGpu,
 };
-use crate::{files, follow::warning::Lookout, host::Host, run_report, terminal::Result};
+use crate::{
+    files, follow::warning::Lookout, host::Host, rank, run_report, terminal::Result, trace_names,
+};
 
 /// A real run, with no sandbox.
 pub struct Launch {

@@ -10,12 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{
-    rank,
-    request::{Request, stderr_identity},
-    trace_names,
-};
-use crate::{follow::warning::Lookout, host::Host, run_report::RunReport};
+use super::request::{Request, stderr_identity};
+use crate::{follow::warning::Lookout, host::Host, rank, run_report::RunReport, trace_names};
 
 /// How often the watcher checks whether the command is still running.
 pub(super) const POLL_EVERY: Duration = Duration::from_millis(20);

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use whyoom_remedies::With;
 
-use super::{folder::SharedFolder, rank, trace_names};
-use crate::{host::Host, terminal::Result};
+use super::folder::SharedFolder;
+use crate::{host::Host, rank, terminal::Result, trace_names};
 
 // The start-up hook, `whyoom/_launch/boot/sitecustomize.py`, reads these variables.
 

@@ -23,9 +23,9 @@ use crate::{
     answers::report_on_recording,
     files,
     host::Host,
-    launch::trace_names,
     recorded_command,
     terminal::{Result, say},
+    trace_names,
 };
 
 /// How long the process has to take the request, and then to answer it.

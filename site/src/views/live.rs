@@ -4,8 +4,7 @@ use leptos::prelude::*;
 use whyoom_report::{live, words};
 
 use crate::{
-    app::{App, Shown},
-    follow::Following,
+    app::{App, Following, Shown},
     widgets::prose,
 };
 

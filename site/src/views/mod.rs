@@ -54,6 +54,7 @@ const THEME: &str = "whyoom-theme";
 #[component]
 pub fn Page() -> impl IntoView {
     let app = App::start();
+    crate::follow::when_asked(app);
     let (dragging, repaint) = (accept_drops(app), Trigger::new());
     let shown = Memo::new(move |_| app.shown());
     // Everything is built anew when this changes, which it does not as a followed run grows.

@@ -132,14 +132,15 @@ pub(super) fn unusual(
     changes.truncate(MOST_CHANGES);
     let halfway = (step.rise() + usual.high_rise) / 2;
     let like_it = steps.samples.iter().map(|samples| {
-        let high = samples.steps.iter().filter(|other| other.rise() >= halfway).count() as u64;
+        let is_like_it = |other: &&Step| other.index != step.index && other.rise() >= halfway;
+        let high = samples.steps.iter().filter(is_like_it).count() as u64;
         high * samples.seen / samples.steps.len().max(1) as u64
     });
     Ok(Some(Unusual {
         step,
         moment: LiveSet::at(stages, life.device, step.peak_at)?.moment(),
         inputs: inputs(stages, life.device, &step)?,
-        like_it: like_it.sum::<u64>().max(1),
+        like_it: 1 + like_it.sum::<u64>(),
         changes,
     }))
 }

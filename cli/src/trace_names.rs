@@ -10,7 +10,7 @@ use std::{
 
 use regex_lite::Regex;
 
-use super::rank::Rank;
+use crate::rank::Rank;
 
 /// `job.whyoom` with the suffix `.rank0` is `job.rank0.whyoom`.
 pub fn with_suffix(job: &Path, suffix: &str) -> PathBuf {
