@@ -126,7 +126,7 @@ fn batch(case: &Case) -> Option<String> {
     };
     let lengths = axes.lengths().into_iter().map(number).collect::<Vec<_>>();
     // A pipeline's models see latents, whose sides are not the image's.
-    if !lengths.is_empty() && !axes.counts_images {
+    if lengths.iter().any(|length| length != "1") && !axes.counts_images {
         let (what, up_to) = (
             if lengths.len() == 1 { "Length" } else { "Sides" },
             if axes.length_varies { "up to " } else { "" },

@@ -50,14 +50,18 @@ pub struct Convolution {
 }
 
 impl Convolution {
+    pub fn transposes_tf32(self, capability: i32) -> bool {
+        !self.input.is_half && capability >= FIRST_TO_TRANSPOSE_TF32
+    }
+
     /// In bytes.
-    pub fn workspace(self, capability: i32) -> i64 {
+    pub fn workspace(self, capability: i32, is_tf32: bool) -> i64 {
         let Convolution { pass, input, filter, output, is_strided } = self;
         let is_pointwise = filter.area() == 1 && !is_strided;
         let is_depthwise = filter.channels == 1 && input.channels > 1;
         if is_depthwise || !(input.is_channels_first || output.is_channels_first) {
             0
-        } else if input.is_half || capability >= FIRST_TO_TRANSPOSE_TF32 {
+        } else if input.is_half || is_tf32 {
             if is_pointwise { 0 } else { self.transposed_bytes() }
         } else if let Some(bytes) = self.winograd_bytes().filter(|_| capability < FIRST_WITH_TF32) {
             bytes
@@ -111,23 +115,24 @@ mod tests {
     #[test]
     fn half_precision_is_transposed_unless_pointwise() {
         // A ViT's patches took 7,561,728 bytes on an H100, which is this as the allocator rounds it.
-        assert_eq!(square(true, [4, 3, 768, 224, 16, 14]).workspace(9), 7_561_216);
-        assert_eq!(square(true, [64, 64, 64, 46, 1, 46]).workspace(8), 0);
+        assert_eq!(square(true, [4, 3, 768, 224, 16, 14]).workspace(9, false), 7_561_216);
+        assert_eq!(square(true, [64, 64, 64, 46, 1, 46]).workspace(8, false), 0);
     }
 
     #[test]
     fn float32_is_transposed_too_on_the_newest_cards() {
         // On an H200, each pass of this layer of SDXL's autoencoder took 8,194 to 8,210 MiB.
         let large = square(false, [4, 256, 256, 1024, 3, 1024]);
-        assert_eq!([8, 9].map(|capability| large.workspace(capability) / MIB), [0, 8194]);
+        assert_eq!([8, 9].map(|capability| large.transposes_tf32(capability)), [false, true]);
+        assert_eq!([false, true].map(|is_tf32| large.workspace(9, is_tf32) / MIB), [0, 8194]);
     }
 
     #[test]
     fn float32_has_winograd_on_older_cards_and_else_only_a_filter_for_its_gradient() {
         // Both figures were measured in a ResNet on a V100.
         let three = square(false, [32, 256, 256, 14, 3, 14]);
-        assert_eq!([7, 8].map(|capability| three.workspace(capability)), [47_185_920, 0]);
+        assert_eq!([7, 8].map(|capability| three.workspace(capability, false)), [47_185_920, 0]);
         let one = square(false, [32, 512, 2048, 7, 1, 7]);
-        assert_eq!(Convolution { pass: Pass::FilterGradient, ..one }.workspace(7), 4 << 20);
+        assert_eq!(Convolution { pass: Pass::FilterGradient, ..one }.workspace(7, false), 4 << 20);
     }
 }

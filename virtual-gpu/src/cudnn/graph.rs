@@ -1,13 +1,13 @@
 //! cuDNN's graph interface, through which torch convolves and attends.
 //!
 //! Every graph is supported by one engine. A convolution also has one that needs no workspace for its
-//! tensors, and with `WHYOOM_GPU_FASTEST`, a faster one.
+//! tensors, perhaps one for TF32, and with `WHYOOM_GPU_FASTEST`, a faster one.
 
 use std::ffi::c_int;
 
 use cudarc::cudnn::sys::{
     cudnnBackendAttributeName_t::*, cudnnBackendAttributeType_t::*,
-    cudnnBackendDescriptorType_t::*, cudnnDataType_t::*,
+    cudnnBackendDescriptorType_t::*, cudnnBackendNumericalNote_t::*, cudnnDataType_t::*,
 };
 
 use super::{
@@ -41,6 +41,7 @@ const ENGINE_NUMERICAL_NOTES: c_int = CUDNN_ATTR_ENGINE_NUMERICAL_NOTE as _;
 const ENGINE_BEHAVIOUR_NOTES: c_int = CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE as _;
 const DESCRIPTOR: c_int = CUDNN_TYPE_BACKEND_DESCRIPTOR as _;
 const INT32: c_int = CUDNN_TYPE_INT32 as _;
+const NUMERICAL_NOTE: c_int = CUDNN_TYPE_NUMERICAL_NOTE as _;
 const FILTER_STRIDES: c_int = CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES as _;
 const PASSES: [(c_int, Pass); 3] = [
     (CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR as _, Pass::Forward),
@@ -70,6 +71,8 @@ const HALVES: [c_int; 2] = [CUDNN_DATA_HALF as _, CUDNN_DATA_BFLOAT16 as _];
 const USUAL: i64 = 0;
 const FASTEST: i64 = 1;
 const FRUGAL: i64 = 2;
+/// torch passes it over unless `allow_tf32` is on.
+const TF32: i64 = 3;
 
 /// What the estimate of a workspace needs to know of a descriptor. cuDNN builds descriptors from
 /// others, such as an operation from its tensors, and each gathers these facts from its parts.
@@ -103,17 +106,20 @@ impl Descriptor {
         match self.convolution {
             None => 0,
             Some(_) if self.engine == FRUGAL => further,
-            Some(it) => further + it.workspace(SETTINGS.gpu.capability.0),
+            Some(it) => further + it.workspace(SETTINGS.gpu.capability.0, self.engine == TF32),
         }
     }
 
     /// The engines on offer. Like cuDNN's heuristics, it lists the fastest first, whatever that
     /// needs.
     fn engines(self) -> &'static [i64] {
-        match (self.convolution, SETTINGS.fastest) {
+        let has_tf32 = self.convolution.map(|it| it.transposes_tf32(SETTINGS.gpu.capability.0));
+        match (has_tf32, SETTINGS.fastest) {
             (None, _) => &[USUAL],
-            (Some(_), None) => &[USUAL, FRUGAL],
-            (Some(_), Some(_)) => &[FASTEST, USUAL, FRUGAL],
+            (Some(false), None) => &[USUAL, FRUGAL],
+            (Some(true), None) => &[TF32, USUAL, FRUGAL],
+            (Some(false), Some(_)) => &[FASTEST, USUAL, FRUGAL],
+            (Some(true), Some(_)) => &[FASTEST, TF32, USUAL, FRUGAL],
         }
     }
 }
@@ -171,9 +177,11 @@ extern "C" fn cudnnBackendGetAttribute(
     let parts = match name {
         HEURISTIC_RESULTS => descriptor.engines(),
         CONFIG_ENGINE => &[descriptor.engine],
-        CONFIG_KNOBS | ENGINE_KNOBS | ENGINE_NUMERICAL_NOTES | ENGINE_BEHAVIOUR_NOTES => &[],
+        ENGINE_NUMERICAL_NOTES if descriptor.engine != TF32 => &[],
+        CONFIG_KNOBS | ENGINE_KNOBS | ENGINE_BEHAVIOUR_NOTES => &[],
         _ => {
             let value = match name {
+                ENGINE_NUMERICAL_NOTES => CUDNN_NUMERICAL_NOTE_TENSOR_CORE as i64,
                 PLAN_WORKSPACE | CONFIG_WORKSPACE => descriptor.workspace(),
                 GRAPH_ENGINE_COUNT => descriptor.engines().len() as i64,
                 ENGINE_INDEX => descriptor.engine,
@@ -186,7 +194,9 @@ extern "C" fn cudnnBackendGetAttribute(
             // SAFETY: the caller gives room for one value of this kind.
             unsafe {
                 match kind {
-                    INT32 => answer_if_asked(out.cast::<i32>().as_mut(), value as i32),
+                    INT32 | NUMERICAL_NOTE => {
+                        answer_if_asked(out.cast::<i32>().as_mut(), value as i32)
+                    }
                     _ => answer_if_asked(out.as_mut(), value),
                 }
             };
@@ -206,7 +216,7 @@ extern "C" fn cudnnBackendGetAttribute(
 // Under `cudnn.benchmark`, the engine that was listed as the fastest turns out to be slower
 // than the usual one.
 export!("cudnnBackendExecute", (_handle: Word, plan: &Descriptor) {
-    MILLISECONDS.set(if plan.engine == USUAL { 1.0 } else { 2.0 });
+    MILLISECONDS.set(match plan.engine { TF32 => 0.5, USUAL => 1.0, _ => 2.0 });
     OK
 });
 no_result!(cudnnBackend[Finalize]);

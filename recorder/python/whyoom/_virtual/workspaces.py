@@ -1,7 +1,7 @@
 """Finds how high the peak would be if float32 convolutions had large workspaces.
 
-No public trace shows what cuDNN takes for a large one. It may transpose the input, the filter and the
-output, as it does in half precision.
+An H200 transposes the input, the filter and the output, as it does in half precision. What older cards
+take for a large convolution has not been measured, so the virtual GPU gives it no workspace there.
 """
 
 from typing import Any
