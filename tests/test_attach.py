@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import virtual_gpu
 from harness import CPU, MIB, TESTS, WHYOOM, call, unwrapped
-from jobs import get, on_virtual_gpu, started, train
+from jobs import PATIENCE, get, on_virtual_gpu, started, train
 
 HAS_REMOTE_EXEC = hasattr(sys, "remote_exec")
 ROUTE = {"PATH": ""} if HAS_REMOTE_EXEC else {}
@@ -145,6 +145,44 @@ def test_one_that_is_stuck_in_a_call_is_left_as_it_was(write, now):
         assert "did not answer in 15 seconds" in now(job.pid, status=2)
         job.send_signal(signal.SIGUSR1)
         assert job.communicate() == ("False\n", "")
+
+
+WAITING = """
+    import signal, sys, time
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("saved"))
+    table = torch.ones(1 << 22)
+    print("waiting", flush=True)
+    {}
+"""
+needs_gdb = pytest.mark.skipif(not shutil.which("gdb"), reason="it needs gdb")
+
+
+@needs_gdb
+def test_one_that_waits_for_a_signal_goes_on_waiting(write, now):
+    with started(sys.executable, write(WAITING.format("signal.pause()")), env=CPU) as job:
+        job.stdout.readline()
+        assert "`table` tensors 16.0 MiB" in now(job.pid, env={})
+        job.terminate()
+        assert job.communicate()[1] == "saved\n"
+
+
+@needs_gdb
+@pytest.mark.parametrize("signalled", ["job", "whyoom"])
+def test_a_signal_while_gdb_is_attached_is_not_lost(signalled, write, tmp_path):
+    (temporary := tmp_path / "temporary").mkdir()
+    with started(sys.executable, write(WAITING.format("input()")), env=CPU) as job:
+        job.stdout.readline()
+        status, env = Path(f"/proc/{job.pid}/status"), {"TMPDIR": str(temporary)}
+        with started(*WHYOOM, "now", job.pid, cwd=tmp_path, env=env) as asker:
+            while "TracerPid:\t0" in status.read_text():
+                assert asker.poll() is None
+            (job if signalled == "job" else asker).terminate()
+            said = asker.communicate()[1]
+        if signalled == "whyoom":
+            assert "interrupted" in said and not list(temporary.glob("*/request"))
+            job.terminate()
+        assert (job.wait(PATIENCE), job.stderr.read()) == (1, "saved\n")
 
 
 def test_what_is_no_program_of_torchs_is_refused(now):

@@ -98,3 +98,26 @@ def test_a_low_peak_does_not_pass_a_run_that_ended_early(baseline, record, leaky
     assert "does not fit" in gate(baseline, record("full", mb=128), 1)
     done = whyoom("diff", baseline, leaky, "--fail-over", "5%", status=2)
     assert "cannot be compared" in done.stderr
+
+
+TWO_DEVICES = """
+    import sys
+
+    steps, second = map(int, sys.argv[1:])
+    model = torch.nn.Linear(256, 256).cuda()
+    other = torch.empty(second << 18, device="cuda:1")
+    for step in range(steps):
+        model(torch.randn(50_000 if step == 7 else 1000, 256, device="cuda")).sum().backward()
+"""
+
+
+@pytest.mark.cuda
+def test_each_device_counts_and_the_step_of_the_peak_must_be_reached(write, tmp_path):
+    def record(*arguments):
+        trace = tmp_path / f"{arguments}.whyoom"
+        return run(write(TWO_DEVICES), *arguments, trace=trace, cuda={"devices": 2}).trace
+
+    before = record(12, 20)
+    assert "on cuda:1 grew by 100.0%" in gate(before, record(12, 40), 1)
+    assert "its peak in step 8" in unwrapped(gate(before, record(6, 20), 1))
+    gate(before, record(9, 20), 0)

@@ -47,6 +47,7 @@ def test_a_late_change_inside_backward_is_put_down_to_its_line(record):
     report, main = record("spike")
     largest = main["peak_sites"][0]
     assert largest["bytes"] == 64 * MIB and largest["line"] == 14
+    assert not largest["op"], "the call was spared, so its node is unknown"
     summary = report["findings"][0]["summary"]
     assert "Step 1,901 needs" in summary and "no other like it" in summary
 

@@ -6,7 +6,7 @@ import signal
 import time
 
 import pytest
-from harness import MIB, TESTS, WHYOOM, ask, call, problems, unwrapped, whyoom
+from harness import MIB, TESTS, WHYOOM, ask, call, problems, run, unwrapped, whyoom
 from jobs import get, on_virtual_gpu, read_until, started, train, wait_until
 from terminal import Terminal
 
@@ -80,7 +80,7 @@ def test_names_stay_text_on_the_screen_and_a_signal_gives_the_terminal_back(host
         watch.send_signal(signal.SIGTERM)
         wait_until(lambda: terminal.text() and watch.poll() is not None)
     assert watch.returncode == 143 and not terminal.is_raw()
-    assert b"\x1b]" not in terminal.output and b"\x07" not in terminal.output
+    assert b"onerror" in terminal.output and b"\x1b[2J|" not in terminal.output
 
 
 @pytest.mark.cuda
@@ -110,6 +110,19 @@ def test_a_trace_that_has_ended_gets_its_report(name):
     assert whyoom("watch", path).stdout.endswith(whyoom("report", path).stdout)
 
 
+def test_a_rank_that_never_recorded_is_not_waited_for(tmp_path):
+    (tmp_path / "job.rank0.whyoom").write_bytes(
+        (TESTS / "fixtures/v2/recorded.whyoom").read_bytes()
+    )
+    (tmp_path / "job.rank1.whyoom").touch()
+    assert "What a helper will ask" in whyoom("watch", tmp_path / "job.whyoom").stdout
+
+
+def test_a_new_run_does_not_leave_the_earlier_one_to_be_watched(trace):
+    trace.write_bytes((TESTS / "fixtures/v2/recorded.whyoom").read_bytes())
+    assert whyoom("run", "-o", trace, "wc", "-c", trace).stdout.split()[0] == "0"
+
+
 @pytest.mark.parametrize("command", [["watch"], ["view", "--follow"]], ids=" ".join)
 def test_what_cannot_be_followed_is_refused(command, tmp_path):
     os.mkfifo(tmp_path / "pipe.whyoom")
@@ -120,3 +133,50 @@ def test_what_cannot_be_followed_is_refused(command, tmp_path):
     ]:
         done = call(*WHYOOM, *command, path)
         assert done.returncode == 2 and cause in done.stderr
+
+
+SERVING = """
+    import contextlib, http.server, socket, sys
+
+    calls, requests = map(int, sys.argv[1:])
+    model, seen = torch.nn.Linear(1024, 1024).cuda().requires_grad_(False), []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            image = torch.empty(1024, 1024, device="cuda")
+            for _ in range(calls):
+                model(image)
+            seen.append(image)
+
+    for _ in range(requests):
+        ours, theirs = socket.socketpair()
+        theirs.send(b"GET / HTTP/1.0\\n\\n")
+        with contextlib.suppress(torch.OutOfMemoryError):
+            Handler(ours, None, None)
+"""
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("calls", "requests", "rate"),
+    [(1, 70, "4.00 MiB a request"), (4, 20, "1.0\\d MiB a step")],
+    ids=["out of memory", "several calls"],
+)
+def test_steps_are_called_requests_only_if_each_is_one(calls, requests, rate, write, trace):
+    report = run(write(SERVING), calls, requests, trace=trace, cuda={"mb": 256}).report()
+    leak = problems(report)[0]
+    assert leak["holder"] == "seen[*]" and re.search(rate, leak["summary"])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("limit", "count"), [(100, 0), (100_000, 1)])
+def test_a_bounded_buffer_is_a_problem_only_if_it_will_not_fit(limit, count, write, trace):
+    script = write(f"""
+        import collections
+        model, memory = torch.nn.Linear(1024, 1024).cuda(), collections.deque(maxlen={limit})
+        for _ in range(40):
+            memory.append(torch.randn(1024, 1024, device="cuda"))
+            model(memory[len(memory) // 2]).sum().backward()
+    """)
+    found = problems(run(script, trace=trace, cuda={"mb": 1024}).report())
+    assert ["Lower its `maxlen`" in it["fix"] for it in found] == [True] * count

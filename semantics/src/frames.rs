@@ -61,6 +61,8 @@ const LIBRARY_FRAMES: &[(&str, &str, Activity)] = &[
     ("torch/nn/modules/module.py", "_call_impl", CallsModel),
     ("torch/nn/modules/module.py", "_apply", MovesModel),
     ("torch/nn/modules/", "__init__", BuildsModel),
+    // A request's handler does all its work while it is constructed.
+    ("socketserver.py", "__init__", Other),
     ("torch/autograd/__init__.py", "backward", Backward),
     ("torch/_tensor.py", "backward", Backward),
     ("torch/autograd/__init__.py", "grad", Grad),

@@ -48,7 +48,8 @@ pub fn percent(part: u64, whole: u64) -> String {
 
 /// What the run's steps are to its user. A server's are requests, unless each takes many steps.
 pub fn step_noun(digest: &Digest) -> &'static str {
-    let has_inner_loop = digest.decode_steps > 0 || digest.uses(Framework::Diffusers);
+    let has_inner_loop =
+        digest.steps_are_nested || digest.decode_steps > 0 || digest.uses(Framework::Diffusers);
     if serves(digest) && !has_inner_loop { "request" } else { "step" }
 }
 

@@ -25,8 +25,8 @@ fn the_warning_comes_once_a_tenth_of_the_free_memory_is_gone() {
     assert_eq!(warning(&running(20, 99).digest, None), None);
     assert_eq!(
         warning(&running(30, 99).digest, None).unwrap(),
-        "memory is leaking. `history` keeps 4.00 MiB more in each step, at `train.py:14`. If it goes on \
-         like this, cuda:0 is full in about 11 minutes, at step 249. Save your work before then."
+        "memory keeps growing. `history` keeps 4.00 MiB more in each step, at `train.py:14`. If it goes on \
+         like this, cuda:0 is full in about 11 minutes, at step 249. Unless the loop or the growth ends by then, save your work."
     );
 }
 
@@ -54,4 +54,13 @@ fn a_log_has_lines_only_for_news() {
     );
     assert_eq!(lines(31), [""; 0]);
     assert!(lines(60).iter().any(|line| line.contains("No longer found")));
+}
+
+#[test]
+fn a_finding_that_is_briefly_gone_is_not_told_again() {
+    let (mut changes, leaking) = (Changes::default(), running(30, 99));
+    let mut lines = |run| changes.since_last(&Status::new(run, None).unwrap()).concat();
+    let healthy = running(33, 0);
+    assert!(lines(&leaking).contains("Problem"));
+    assert!(!lines(&healthy).contains("Problem") && !lines(&leaking).contains("Problem"));
 }

@@ -8,7 +8,7 @@
 //! | `/TOKEN/traces` | A line for each trace: `written`, `closed` or `gone`, a space, and its name |
 //! | `/TOKEN/trace/INDEX/OFFSET` | That trace's bytes, from the offset on |
 
-use std::{net::Ipv4Addr, path::PathBuf};
+use std::{net::Ipv4Addr, path::PathBuf, thread};
 
 use tiny_http::{Header, Method, Response, Server};
 use whyoom_trace::{page, text::printable};
@@ -95,8 +95,9 @@ pub fn serve(host: &dyn Host, names: &[PathBuf]) -> Result<i64> {
         let headers = HEADERS.into_iter().chain([("Content-Type", kind)]);
         let headers = headers.filter_map(|(name, value)| Header::from_bytes(name, value).ok());
         let response = headers.fold(Response::from_data(body), Response::with_header);
-        // The browser may have left.
-        let _ = request.respond(response.with_status_code(status));
+        // Whoever asked may be slow to send or to read, or have left.
+        let respond = move || request.respond(response.with_status_code(status));
+        let _ = thread::Builder::new().spawn(respond);
     }
     Ok(0)
 }

@@ -74,10 +74,16 @@ impl Watched {
         Ok(())
     }
 
-    fn has_ended(&self) -> bool {
-        let has_ended = self.shown.upgrade().is_some_and(|run| !run.digest.is_running);
-        has_ended && self.source.quiet_for() >= QUIET_AT_THE_END
+    /// `None` while nothing has been recorded.
+    fn has_ended(&self) -> Option<bool> {
+        let run = self.shown.upgrade()?;
+        Some(!run.digest.is_running && self.source.quiet_for() >= QUIET_AT_THE_END)
     }
+}
+
+/// A rank that died before it could record is not waited for.
+fn have_ended(all: &[Watched]) -> bool {
+    all.iter().filter_map(Watched::has_ended).reduce(|a, b| a && b).unwrap_or(false)
 }
 
 pub fn watch(host: &dyn Host, names: &[PathBuf], capacity: Option<u64>) -> Result<i64> {
@@ -86,7 +92,7 @@ pub fn watch(host: &dyn Host, names: &[PathBuf], capacity: Option<u64>) -> Resul
     let screen = (std::io::stdout().is_terminal() && !is_dumb).then(Screen::open).transpose()?;
     let (mut all, mut has_waited): (Vec<Watched>, bool) = Default::default();
     let began = Instant::now();
-    while began.elapsed() < QUIET_AT_THE_END || !all.iter().all(Watched::has_ended) {
+    while began.elapsed() < QUIET_AT_THE_END || !have_ended(&all) {
         let (start, traces) = (Instant::now(), source::traces_of(names));
         if traces.is_empty() {
             return Err(files::about(

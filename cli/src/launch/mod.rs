@@ -88,7 +88,10 @@ fn reserve_trace(wanted: &Path, overwrite: bool) -> io::Result<PathBuf> {
         return trace_names::claim_for_job(&wanted, rank);
     }
     trace_names::remove_earlier_run(&wanted, rank)?;
-    std::fs::File::options().append(true).create(true).open(trace_names::of_rank(&wanted, rank))?;
+    let own = trace_names::of_rank(&wanted, rank);
+    // Someone who watches it must not take the earlier run for this one.
+    let is_earlier = !trace_names::is_being_written(&own);
+    std::fs::File::options().write(true).create(true).truncate(is_earlier).open(own)?;
     Ok(wanted)
 }
 

@@ -10,13 +10,19 @@
 //! Neither waits for the GIL, and gdb leaves at once.
 
 use std::{
-    io::{BufRead, BufReader, PipeReader, Write},
+    io::{BufRead, BufReader, Write},
     path::Path,
     process::{Child, Command, Stdio},
+    sync::mpsc::{self, Receiver},
+    thread,
+    time::Duration,
 };
 
 use super::process::{self, Process};
-use crate::{files, terminal::Result};
+use crate::{
+    files,
+    terminal::{Result, say},
+};
 
 const ENTRY: &str = "whyoom_run_python";
 /// gdb prints this after each command.
@@ -33,20 +39,38 @@ const SETTINGS: [&str; 8] = [
     "handle all SIGINT nostop noprint pass",
 ];
 
+/// gdb makes an interrupted wait go on, so a Python that got one of these meanwhile would sleep on
+/// without running its handler. They are held back, and sent again once gdb has left.
+const HELD_SIGNALS: &str = "SIGHUP SIGINT SIGQUIT SIGTERM SIGUSR1 SIGUSR2 SIGALRM SIGCHLD";
+/// After this long, whyoom says what gdb is waiting for.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The Python code that the process is to run.
+pub struct Lines {
+    /// It starts a thread.
+    pub for_main_thread: String,
+    pub for_own_thread: String,
+}
+
 pub fn is_installed() -> bool {
     cfg!(target_os = "linux") && which::which("gdb").is_ok()
 }
 
-pub fn run(process: &Process, lines: &str, package: &Path, folder: &Path) -> Result<()> {
+pub fn run(process: &Process, lines: &Lines, package: &Path, folder: &Path) -> Result<()> {
     if !is_installed() {
         return Err("its Python is older than 3.14, so that takes gdb, on Linux. Install gdb, or call `whyoom.now()` in the program".into());
     }
     let library = package.join("_native.abi3.so");
-    let strings = [lines, &library.to_string_lossy(), ENTRY].map(|text| format!("{text}\0"));
+    let strings =
+        [&lines.for_main_thread, &lines.for_own_thread, &*library.to_string_lossy(), ENTRY];
+    let strings = strings.map(|text| format!("{text}\0"));
     files::write(&folder.join("strings"), strings.concat().as_bytes(), &[])?;
-    let (library_at, entry_at) = (strings[0].len(), strings[0].len() + strings[1].len());
-    let mut gdb = Gdb::start(folder)?;
+    let [own_at, library_at, entry_at, size] =
+        [1, 2, 3, 4].map(|count| strings[..count].concat().len());
+    let mut gdb = Gdb::start(process, folder)?;
     SETTINGS.iter().for_each(|setting| _ = gdb.ask(setting));
+    gdb.number("1").map_err(|_| "gdb does not work; try `gdb --version`")?;
+    gdb.ask(&format!("handle {HELD_SIGNALS} nostop print nopass"));
     let idle_in = process.idle_in();
     let attached = gdb.ask(&format!("attach {}", process.id));
     if attached.contains("ptrace: ") {
@@ -59,13 +83,11 @@ pub fn run(process: &Process, lines: &str, package: &Path, folder: &Path) -> Res
     // out only as it restores them after a call, too late for the process.
     if cfg!(target_arch = "x86_64") {
         let flip = "$xmm15.v2_int64[0] = ~$xmm15.v2_int64[0]";
-        gdb.number(flip)
-            .and_then(|_| gdb.number(flip))
+        gdb.number(&format!("{flip}, {flip}"))
             .map_err(|problem| format!("{problem}. gdb 14 or later may work"))?;
     }
     gdb.number("&Py_AddPendingCall").and_then(|_| gdb.number("&PyRun_SimpleString"))?;
     // gdb would put a string where `malloc` says. This is a readable, writable, private page or two.
-    let size = strings.concat().len();
     let at = gdb.number(&format!(
         "((long (*)(long, long, int, int, int, long)) mmap)(0, {size}, 3, 0x22, -1, 0)"
     ))?;
@@ -78,7 +100,7 @@ pub fn run(process: &Process, lines: &str, package: &Path, folder: &Path) -> Res
             gdb.number(&format!("((long (*)(long, int)) dlopen)({at} + {library_at}, 2)"))?;
         match gdb.number(&format!("((long (*)(long, long)) dlsym)({handle}, {at} + {entry_at})"))? {
             0 => return Err("it cannot load whyoom, which needs Python 3.10 or later".into()),
-            entry => gdb.number(&format!("((int (*)(long)) {entry})({at})"))?,
+            entry => gdb.number(&format!("((int (*)(long)) {entry})({at} + {own_at})"))?,
         }
     } else {
         gdb.number(&format!(
@@ -89,13 +111,16 @@ pub fn run(process: &Process, lines: &str, package: &Path, folder: &Path) -> Res
 }
 
 /// Dropping it detaches gdb. So does whyoom's death, as that closes gdb's input.
-struct Gdb {
+struct Gdb<'a> {
     child: Child,
-    output: BufReader<PipeReader>,
+    output: Receiver<String>,
+    process: &'a Process,
+    /// The names of the signals that have been held back.
+    held: Vec<&'static str>,
 }
 
-impl Gdb {
-    fn start(folder: &Path) -> Result<Self> {
+impl<'a> Gdb<'a> {
+    fn start(process: &'a Process, folder: &Path) -> Result<Self> {
         let start = || {
             let (reader, writer) = std::io::pipe()?;
             let mut command = Command::new("gdb");
@@ -105,7 +130,12 @@ impl Gdb {
             std::os::unix::process::CommandExt::process_group(&mut command, 0);
             let child =
                 command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
-            std::io::Result::Ok(Gdb { child, output: BufReader::new(reader) })
+            let (sender, output) = mpsc::channel();
+            let mut lines = BufReader::new(reader).split(b'\n').map_while(|line| line.ok());
+            thread::spawn(move || {
+                lines.try_for_each(|it| sender.send(String::from_utf8_lossy(&it).into()))
+            });
+            std::io::Result::Ok(Gdb { child, output, process, held: Vec::new() })
         };
         start().map_err(|error| format!("gdb cannot be started ({error})"))
     }
@@ -114,9 +144,26 @@ impl Gdb {
     fn ask(&mut self, command: &str) -> String {
         let input = self.child.stdin.as_mut();
         let _ = input.map(|input| writeln!(input, "{command}\necho \\n{DONE}\\n"));
-        let lines = (&mut self.output).split(b'\n').map_while(|line| line.ok());
-        let lines = lines.map(|line| String::from_utf8_lossy(&line).into_owned());
-        lines.take_while(|line| line != DONE).collect::<Vec<_>>().join("\n")
+        let mut said = String::new();
+        while let Some(line) = self.next_line().filter(|line| line != DONE) {
+            let is_received = |signal: &&str| line.contains(&format!("received signal {signal},"));
+            self.held.extend(HELD_SIGNALS.split(' ').filter(is_received));
+            said += &(line + "\n");
+        }
+        said
+    }
+
+    /// There is no deadline: a call that was abandoned could leave one of the process's locks held.
+    fn next_line(&self) -> Option<String> {
+        match self.output.recv_timeout(PATIENCE) {
+            Err(mpsc::RecvTimeoutError::Timeout) => {
+                say(
+                    "gdb is waiting inside the process, as while another of its threads loads a library. Its other threads go on. Do not kill gdb: that would end the process.",
+                );
+                self.output.recv().ok()
+            }
+            line => line.ok(),
+        }
     }
 
     fn number(&mut self, expression: &str) -> Result<i64> {
@@ -126,10 +173,13 @@ impl Gdb {
     }
 }
 
-impl Drop for Gdb {
+impl Drop for Gdb<'_> {
     fn drop(&mut self) {
+        // Those that gdb has not yet dealt with are passed on as it leaves.
+        self.ask(&format!("handle {HELD_SIGNALS} pass"));
         self.ask("detach");
         self.child.stdin = None;
         let _ = self.child.wait();
+        self.held.iter().for_each(|signal| self.process.send(signal));
     }
 }

@@ -5,6 +5,7 @@
 //! process is looked into, so lines that run only after whyoom has given up do nothing.
 
 mod gdb;
+mod interruption;
 mod process;
 
 use std::{
@@ -18,7 +19,7 @@ use std::{
 
 use whyoom_report::Format;
 
-use self::process::Process;
+use self::{gdb::Lines, interruption::Interruption, process::Process};
 use crate::{
     answers::report_on_recording,
     files,
@@ -40,15 +41,16 @@ pub fn now(host: &dyn Host, id: u32, output: Option<PathBuf>, format: Format) ->
     let wanted = output.clone().unwrap_or("now.whyoom".into());
     files::refuse_other_kind(&wanted, "whyoom", &[])?;
     files::check_writable(&wanted)?;
-    let visit = Visit::new(host, process)?;
-    let trace = visit.trace(host).map_err(failed)?;
+    let trace = Visit::new(host, process)?.trace(host).map_err(failed)?;
     let claim = || trace_names::claim(&wanted).map_err(|error| files::io_problem(&wanted, &error));
     let output = output.map_or_else(claim, Ok)?;
     files::write(&output, &trace, &[])?;
     report_on_recording(host, std::slice::from_ref(&output), format)?.print()?;
     let name = output.display().to_string();
     let name = recorded_command::quoted(std::slice::from_ref(&name)).unwrap_or(name);
-    say(&format!("wrote {name}. See it with `whyoom view {name}`. The process goes on."));
+    say(&format!(
+        "wrote {name}. See it with `whyoom view {name}`. The process goes on. A statement that frees memory has to run in it: in a notebook's cell, or as an edit to the script."
+    ));
     Ok(0)
 }
 
@@ -56,8 +58,8 @@ struct Visit {
     process: Process,
     folder: PathBuf,
     package: PathBuf,
-    /// The Python code that the process is to run.
-    lines: String,
+    lines: Lines,
+    interruption: Interruption,
     /// `sys.remote_exec` has named the script to the process, which may not have opened it yet.
     script_is_awaited: Cell<bool>,
 }
@@ -72,14 +74,21 @@ impl Visit {
             "with open({script}, 'rb') as file: exec(compile(file.read(), {script}, 'exec'))"
         );
         // They may run among the program's globals, so they use and set no name.
-        let lines = format!(
-            "try: __import__('_thread').start_new_thread(__import__('builtins').exec, \
-             ({}, {{'__file__': {script}, 'FOLDER': {shared}}}))\nexcept RuntimeError: pass\n",
-            serde_json::Value::from(load)
+        let (exec, names) = (
+            "__import__('builtins').exec",
+            format!("{{'__file__': {script}, 'FOLDER': {shared}}}"),
         );
-        let visit = Visit { process, folder, package, lines, script_is_awaited: Cell::default() };
+        let arguments = format!("({}, {names})", serde_json::Value::from(load));
+        let lines = Lines {
+            for_main_thread: format!(
+                "try: __import__('_thread').start_new_thread({exec}, {arguments})\nexcept RuntimeError: pass\n"
+            ),
+            for_own_thread: format!("{exec}{arguments}\n"),
+        };
+        let (interruption, script_is_awaited) = (Interruption::defer()?, Cell::default());
+        let visit = Visit { process, folder, package, lines, interruption, script_is_awaited };
         files::write(&visit.folder.join("request"), b"", &[])?;
-        files::write(&visit.folder.join("start.py"), visit.lines.as_bytes(), &[])?;
+        files::write(&visit.folder.join("start.py"), visit.lines.for_main_thread.as_bytes(), &[])?;
         Ok(visit)
     }
 
@@ -91,6 +100,7 @@ impl Visit {
         let start = Instant::now();
         while !is_so() && start.elapsed() < longest {
             self.process.check_alive()?;
+            self.interruption.check()?;
             thread::sleep(Duration::from_millis(10));
         }
         Ok(is_so())
@@ -130,6 +140,8 @@ impl Visit {
                 WAIT_TO_ANSWER.as_secs()
             ));
         }
+        let notes = fs::read_to_string(self.folder.join("notes")).unwrap_or_default();
+        notes.lines().for_each(say);
         match files::read(&self.folder.join("answer"), 1 << 12)? {
             problem if problem.is_empty() => {
                 files::read(&self.folder.join("now.whyoom"), whyoom_trace::limits::FILE_BYTES)
@@ -159,10 +171,10 @@ impl Visit {
 impl Drop for Visit {
     fn drop(&mut self) {
         let _ = fs::remove_file(self.folder.join("request"));
-        // The process would complain if the script were gone.
+        // The process would complain if the script were gone, and it may still be writing its answer.
         if self.script_is_awaited.get() {
             let _ = fs::write(self.folder.join("start.py"), "");
-        } else {
+        } else if !self.has("taken") {
             let _ = fs::remove_dir_all(&self.folder);
         }
     }

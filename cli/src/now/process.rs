@@ -60,6 +60,16 @@ impl Process {
         }
     }
 
+    /// `signal` is a name, such as `SIGTERM`.
+    #[cfg(target_os = "linux")]
+    pub fn send(&self, signal: &str) {
+        use nix::{sys::signal::kill, unistd::Pid};
+        let _ = kill(Pid::from_raw(self.id as i32), signal.parse().ok());
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    pub fn send(&self, _: &str) {}
+
     /// Fails unless `path` is the same file to the process.
     pub fn check_sees(&self, path: &Path) -> Result<()> {
         let its = self.path("root").join(path.strip_prefix("/").unwrap_or(path));

@@ -1,38 +1,61 @@
 //! For `whyoom now PID`: gets into an idle Python, and pauses a busy one.
 
 use std::{
-    ffi::{CStr, c_char, c_int, c_void},
+    ffi::{c_int, c_void},
     sync::{Condvar, Mutex, MutexGuard, PoisonError},
+    thread::{self, ThreadId},
     time::Duration,
 };
 
 use pyo3::{ffi, prelude::*};
-
-use super::process::spawn;
 
 /// The main thread goes on after this long, whatever has become of the one that paused it.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// Runs Python code on a new thread, and returns at once. gdb calls this, without the GIL.
 ///
+/// A Python that is ending ends its other threads by unwinding them, which would abort the process at
+/// a frame of `std::thread`'s or PyO3's. So this uses neither.
+///
 /// # Safety
-/// `code` must be a C string.
+/// `code` must be a C string that is never freed.
+#[cfg(target_os = "linux")]
 #[unsafe(no_mangle)]
-unsafe extern "C" fn whyoom_run_python(code: *const c_char) -> c_int {
+unsafe extern "C" fn whyoom_run_python(code: *mut c_void) -> c_int {
+    type Start = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
+    unsafe extern "C-unwind" {
+        fn PyGILState_Ensure() -> c_int;
+        fn PyGILState_Release(state: c_int);
+        fn PyRun_SimpleString(code: *mut c_void) -> c_int;
+        fn pthread_create(
+            id: &mut libc::pthread_t,
+            with: usize,
+            start: Start,
+            argument: *mut c_void,
+        ) -> c_int;
+    }
+    unsafe extern "C-unwind" fn run(code: *mut c_void) -> *mut c_void {
+        super::process::block_signals();
+        // SAFETY: Python is running, and this thread has the GIL for the call.
+        unsafe {
+            libc::pthread_detach(libc::pthread_self());
+            if ffi::Py_IsInitialized() != 0 {
+                let state = PyGILState_Ensure();
+                PyRun_SimpleString(code);
+                PyGILState_Release(state);
+            }
+        }
+        std::ptr::null_mut()
+    }
     // SAFETY: the caller's promise.
-    let code = unsafe { CStr::from_ptr(code) }.to_owned();
-    let run = move || {
-        _ = Python::try_attach(|py| {
-            py.run(&code, Some(&pyo3::types::PyDict::new(py)), None).is_ok()
-        })
-    };
-    spawn("whyoom-attach", run).map_or(-1, |_| 0)
+    unsafe { pthread_create(&mut 0, 0, run, code) }
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum MainThread {
     Free,
-    AskedToPause,
+    /// By that thread. Under gevent it is the main one itself, which then has no need to pause.
+    AskedToPause(ThreadId),
     Paused,
 }
 
@@ -57,7 +80,7 @@ fn wait_while(state: MainThread, longest: Duration) {
 extern "C" fn pause(_: *mut c_void) -> c_int {
     let wait = || {
         let state = lock();
-        if *state == MainThread::AskedToPause {
+        if matches!(*state, MainThread::AskedToPause(by) if by != thread::current().id()) {
             set(state, MainThread::Paused);
             wait_while(MainThread::Paused, LONGEST_PAUSE);
         }
@@ -70,10 +93,11 @@ extern "C" fn pause(_: *mut c_void) -> c_int {
 /// Asks the main thread to pause at its next safe point, and waits that many seconds for it.
 #[pyfunction]
 pub fn pause_main_thread(py: Python<'_>, seconds: f64) {
-    set(lock(), MainThread::AskedToPause);
+    let asked = MainThread::AskedToPause(thread::current().id());
+    set(lock(), asked);
     // SAFETY: `pause` is what that function takes.
     unsafe { ffi::Py_AddPendingCall(Some(pause), std::ptr::null_mut()) };
-    py.detach(|| wait_while(MainThread::AskedToPause, Duration::from_secs_f64(seconds)));
+    py.detach(|| wait_while(asked, Duration::from_secs_f64(seconds)));
 }
 
 #[pyfunction]

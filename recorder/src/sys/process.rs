@@ -54,7 +54,7 @@ pub fn spawn<T: Send + 'static>(
     })
 }
 
-fn block_signals() {
+pub(super) fn block_signals() {
     #[cfg(unix)]
     // SAFETY: the set is filled before it is used, and only this thread's mask changes.
     unsafe {

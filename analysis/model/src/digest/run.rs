@@ -85,6 +85,8 @@ records! {
         pub training_steps: u64,
         pub prefill_steps: u64,
         pub decode_steps: u64,
+        /// The steps' loop is inside another.
+        pub steps_are_nested: bool,
         /// In a pipeline of diffusers: the steps that call its busiest model.
         pub denoising_steps: u64,
         pub epochs: u64,
@@ -241,6 +243,7 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
         training_steps: steps.training,
         prefill_steps: decoding.iter().filter(|&&(first, _)| first > 0).count() as u64,
         decode_steps: decoding.iter().map(|(first, last)| last.saturating_sub(*first) + 1).sum(),
+        steps_are_nested: steps.are_nested,
         denoising_steps: denoising_steps(stages),
         epochs: steps.epochs,
         steps_per_epoch: (steps.epochs > 1 && facts!(catalog, ShortLoop).next().is_none())

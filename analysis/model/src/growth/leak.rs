@@ -88,7 +88,18 @@ pub struct LeakScale {
 impl Growth {
     /// Whether it would go on growing until the device is full.
     pub fn lasts(&self) -> bool {
-        self.resets == 0 && !self.levelled_off && self.max_length.is_none()
+        self.goes_on() && self.max_length.is_none()
+    }
+
+    /// Whether it has been neither released nor seen to stop.
+    pub fn goes_on(&self) -> bool {
+        self.resets == 0 && !self.levelled_off
+    }
+
+    /// For a deque with a limit: the earliest step in which it is full, which is if each block is an item.
+    pub fn reaches_limit_at(&self) -> Option<u64> {
+        let steps = self.max_length?.saturating_mul(self.steps) / self.blocks.max(1);
+        Some(self.first_step.saturating_add(steps))
     }
 
     pub fn has_unused_graph(&self) -> bool {

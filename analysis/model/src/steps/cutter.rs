@@ -246,7 +246,7 @@ impl Cutter {
         }
     }
 
-    pub fn finish(mut self, catalog: &Catalog) -> Steps {
+    pub fn finish(mut self, catalog: &Catalog, counts: &Counts) -> Steps {
         let tables = catalog.tables();
         // A first step that dies in its forward pass never comes to its backward call.
         let died = catalog.ended(Ending::OutOfMemory);
@@ -256,6 +256,7 @@ impl Cutter {
             open.has_trained = true;
         }
         self.close(tables, None);
+        self.steps.are_nested = loops::are_nested(tables, &self.loops, counts);
         self.steps
     }
 }

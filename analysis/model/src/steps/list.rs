@@ -51,6 +51,8 @@ pub struct Steps {
     pub last_epoch_start: u64,
     pub later_set_ups: u64,
     pub evidence: Evidence,
+    /// The steps' loop is inside another, as when each request calls a model several times.
+    pub are_nested: bool,
     /// How often `boundaries` has been thinned to every second one.
     halvings: u32,
 }

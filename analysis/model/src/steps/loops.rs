@@ -74,6 +74,14 @@ pub fn choose(tables: &Tables, statements: &[StackId], counts: &Counts) -> Vec<L
     loops
 }
 
+/// Whether the program has more than once jumped further back than one of these loops goes.
+pub fn are_nested(tables: &Tables, loops: &[Loop], counts: &Counts) -> bool {
+    let encloses =
+        |jump: Jump, one: &Loop| jump.spans(tables, one.anchor) && !one.body.spans(tables, jump.to);
+    let mut repeated = counts.jumps.iter().filter(|(_, count)| *count > 1).take(MOST_CANDIDATES);
+    repeated.any(|&(jump, _)| loops.iter().any(|one| encloses(jump, one)))
+}
+
 struct Statement<'a> {
     stack: StackId,
     counts: &'a StatementCounts,

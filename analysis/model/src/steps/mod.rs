@@ -70,6 +70,6 @@ impl Pass {
     /// The steps, if the run were to end here.
     pub fn finish(mut self, catalog: &Catalog, sites: &Sites) -> Steps {
         self.cutter.cut(catalog.tables(), &sites.statements, &mut self.visits);
-        self.cutter.finish(catalog).with_missing_steps(catalog.trace.spans())
+        self.cutter.finish(catalog, &self.visits.counts).with_missing_steps(catalog.trace.spans())
     }
 }

@@ -11,10 +11,17 @@ pub struct Findings {
     gone: Vec<Finding>,
 }
 
-/// What stays the same when lines move and sizes change, and when sharing blanks a holder's keys.
-fn identity(finding: &Finding) -> impl PartialEq {
-    let names = finding.path.parts.iter().filter(|part| part.link != Link::Key);
-    (finding.kind, finding.severity, names.collect::<Vec<_>>())
+/// What stays the same when lines move, and when sharing blanks a holder's keys.
+fn holder(finding: &Finding) -> impl PartialEq {
+    finding.path.parts.iter().filter(|part| part.link != Link::Key).collect::<Vec<_>>()
+}
+
+/// A search sees a short-lived holder only by chance, so where one has none, the line decides.
+fn are_alike(old: &Finding, new: &Finding) -> bool {
+    let line = |finding: &Finding| finding.locations.first().map(|at| at.label());
+    let lacks_holder = old.path.parts.is_empty() || new.path.parts.is_empty();
+    (old.kind, old.severity) == (new.kind, new.severity)
+        && (holder(old) == holder(new) || (lacks_holder && line(old) == line(new)))
 }
 
 impl Findings {
@@ -22,7 +29,7 @@ impl Findings {
         let [mut gone, after] = digests.map(|digest| Report::new(digest, None).findings);
         let mut new = Vec::new();
         for finding in after {
-            match gone.iter().position(|old| identity(old) == identity(&finding)) {
+            match gone.iter().position(|old| are_alike(old, &finding)) {
                 Some(index) => _ = gone.remove(index),
                 None => new.push(finding),
             }

@@ -20,14 +20,43 @@ pub struct Gate {
     after: u64,
 }
 
-/// The most that the run asked of one device. In a run with a GPU, the host does not count.
-fn peak(digest: &Digest) -> Option<(u64, &DeviceDigest)> {
+/// The most that a run asked of a device.
+type Peak<'a> = (u64, &'a DeviceDigest);
+
+/// In a run with a GPU, the host does not count.
+fn peaks(digest: &Digest) -> impl Iterator<Item = Peak<'_>> {
     let has_gpu = digest.devices.iter().any(|it| !it.device.is_host());
-    let devices = digest.devices.iter().filter(|it| it.device.is_host() != has_gpu);
+    let devices = digest.devices.iter().filter(move |it| it.device.is_host() != has_gpu);
     let demand = |it: &DeviceDigest| {
         Case::new(digest, it, None).demand().max(it.demand_without_limit.unwrap_or(0))
     };
-    devices.map(|it| (demand(it), it)).max_by_key(|&(bytes, _)| bytes)
+    devices.map(move |it| (demand(it), it)).filter(|&(bytes, _)| bytes > 0)
+}
+
+fn growth((old, _): Peak, (new, _): Peak) -> f64 {
+    100.0 * (new as f64 - old as f64) / old as f64
+}
+
+/// Each run's highest peak, unless another device that both used grew past the limit, and by more.
+fn compared<'a>(
+    before: &'a Digest,
+    after: &'a Digest,
+    limit_percent: f64,
+) -> Option<(Peak<'a>, Peak<'a>)> {
+    let old = peaks(before).max_by_key(|peak| peak.0)?;
+    let new = peaks(after).max_by_key(|peak| peak.0).unwrap_or((0, old.1));
+    let with_twin =
+        |old: Peak<'a>| Some((old, peaks(after).find(|new| new.1.device == old.1.device)?));
+    let too_large =
+        peaks(before).filter_map(with_twin).filter(|it| growth(it.0, it.1) > limit_percent);
+    too_large.chain([(old, new)]).max_by(|a, b| growth(a.0, a.1).total_cmp(&growth(b.0, b.1)))
+}
+
+/// The step of the first run's peak, if the second ended before it. A rehearsal whose steps had come
+/// to repeat has shown its peak.
+fn missed_step(peak: &DeviceDigest, after: &Digest) -> Option<u64> {
+    let step = peak.peak.step.filter(|&step| step >= after.steps);
+    step.filter(|_| !after.has_remark(RemarkKind::Settled))
 }
 
 fn ran_out(digest: &Digest) -> bool {
@@ -42,11 +71,9 @@ impl Gate {
     /// Fails with a message if the two cannot be compared. A run that ends early has a low peak, so
     /// that alone never passes.
     pub fn new(before: &Digest, after: &Digest, limit_percent: f64) -> Result<Self, String> {
-        let (old, old_device) = peak(before)
-            .filter(|&(bytes, _)| bytes > 0)
+        let (first, second) = compared(before, after, limit_percent)
             .ok_or("the first trace has no tensors, so it is no baseline; record it again")?;
-        let (new, device) = peak(after).unwrap_or((0, old_device));
-        let percent = 100.0 * (new as f64 - old as f64) / old as f64;
+        let ((old, old_device), (new, device), percent) = (first, second, growth(first, second));
         // Enough digits to tell it from the limit.
         let shown = if (percent - limit_percent).abs() < 0.1 {
             format!("{:.3}", percent.abs())
@@ -87,7 +114,13 @@ impl Gate {
                     old_device.device, device.device
                 ));
             }
-            None => None,
+            None => missed_step(old_device, after).filter(|_| percent <= limit_percent).map(|step| {
+                format!(
+                    "The second run ended after {}, and the first had its peak in {}. {unknown}",
+                    words::count(after.steps, "step"),
+                    words::step(step)
+                )
+            }),
         };
         let weak_baseline = before
             .has_failed()

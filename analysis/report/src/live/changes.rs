@@ -1,6 +1,6 @@
 //! A line for each change in a run's status, for a log.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use super::status::Status;
 use crate::{
@@ -13,12 +13,17 @@ const MARKED_RISE: u64 = 10;
 /// The time that is left is told again once it has changed by this factor.
 const MARKED_FACTOR: u64 = 2;
 
+/// Findings come and go as a run moves between training and validation. So one counts as gone only
+/// once the run has grown by one part in this many without it.
+const ABSENCE: u64 = 3;
+
 /// What has been told of one run.
 #[derive(Default)]
 pub struct Changes {
     state: &'static str,
     peak: u64,
-    findings: BTreeSet<String>,
+    /// Each with the step in which it was last found.
+    findings: BTreeMap<String, u64>,
     seconds_left: Option<u64>,
 }
 
@@ -37,11 +42,16 @@ impl Changes {
             lines.push(format!("{}, {}.", status.state, status.peak_in_words()));
         }
         let findings = &status.report.findings;
-        let told = std::mem::replace(&mut self.findings, findings.iter().map(title).collect());
-        lines.extend(
-            told.difference(&self.findings).map(|gone| format!("No longer found: {gone}.")),
-        );
-        for finding in findings.iter().filter(|it| !told.contains(&title(it))) {
+        let is_new = |finding: &&Finding| !self.findings.contains_key(&title(finding));
+        let new: Vec<&Finding> = findings.iter().filter(is_new).collect();
+        self.findings.extend(findings.iter().map(|finding| (title(finding), status.steps)));
+        self.findings.retain(|known, seen| {
+            let is_settled = !status.is_running || status.steps.abs_diff(*seen) > *seen / ABSENCE;
+            let is_gone = is_settled && findings.iter().all(|finding| title(finding) != *known);
+            lines.extend(is_gone.then(|| format!("No longer found: {known}.")));
+            !is_gone
+        });
+        for finding in new {
             let line = finding.locations.first().map(|at| format!(", at {}", code(&at.label())));
             let title = format!("{}{}.", title(finding), line.unwrap_or_default());
             lines.push(words::sentences([

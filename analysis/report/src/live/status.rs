@@ -19,6 +19,8 @@ pub struct Status {
     pub state: &'static str,
     /// Such as "120 steps in 42 seconds".
     pub progress: String,
+    pub is_running: bool,
+    pub steps: u64,
     /// The device that matters most, once there is one. The next figures are its own.
     pub device: Option<Device>,
     pub allocated: u64,
@@ -36,8 +38,13 @@ pub struct Status {
 impl Status {
     pub fn new(run: &Run, capacity: Option<u64>) -> Result<Self> {
         let (digest, report) = (&run.digest, Report::new(&run.digest, capacity));
-        let status =
-            Status { state: state(digest), progress: progress(digest), ..Status::default() };
+        let status = Status {
+            state: state(digest),
+            progress: progress(digest),
+            is_running: digest.is_running,
+            steps: digest.steps,
+            ..Status::default()
+        };
         let Some(device) = digest.devices.first() else { return Ok(Status { report, ..status }) };
         let last_whole = device.steps.iter().rev().nth(1).filter(|_| digest.is_running);
         let holders = match last_whole {

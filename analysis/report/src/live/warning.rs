@@ -30,15 +30,15 @@ pub fn warning(digest: &Digest, capacity: Option<u64>) -> Option<String> {
     let holder = leak.holder.as_deref().map_or("Something".into(), code);
     let line = leak.locations.first().map(|at| format!(", at {}", code(&at.label())));
     let per_step = leak.bytes_per_step?;
-    let noun = words::step_noun(digest);
+    let hourly = serving::sentence(digest, per_step);
+    let keeps = match words::step_noun(digest) {
+        "request" if hourly.is_some() => "keeps more with each request".into(),
+        noun => format!("keeps {} more in each {noun}", size(per_step)),
+    };
     Some(words::sentences([
-        Some(format!(
-            "memory is leaking. {holder} keeps {} more in each {noun}{}.",
-            size(per_step),
-            line.unwrap_or_default()
-        )),
-        serving::sentence(digest, per_step),
+        Some(format!("memory keeps growing. {holder} {keeps}{}.", line.unwrap_or_default())),
+        hourly,
         time_left(digest, &report),
-        Some("Save your work before then.".into()),
+        Some("Unless the loop or the growth ends by then, save your work.".into()),
     ]))
 }

@@ -209,7 +209,7 @@ pub fn workspace(found: Finding, case: Case, largest: &Group, only_at_first: boo
         ),
         false => (
             "",
-            "Limit cuDNN's workspace with `CUDNN_CONV_WSCAP_DBG` (in MiB), and turn `torch.backends.cudnn.benchmark` off.",
+            "For convolutions of images, try `.to(memory_format=torch.channels_last)` on the model and its inputs, so that cuDNN need not transpose them. Otherwise, use a smaller batch.",
         ),
     };
     let (peak, place) = (&case.device.peak, words::place(&largest.place));

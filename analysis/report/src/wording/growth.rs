@@ -95,7 +95,10 @@ pub fn describe(found: Finding, case: Case, growth: &Growth, how: Accumulation) 
                 "{holder} is still filling up, towards its limit of {} items: {rate}.",
                 number(length)
             ),
-            &*format!("Check that the full buffer fits{elsewhere}."),
+            &*match found.forecast {
+                Some(_) => format!("The full buffer will not fit. Lower its `maxlen`{elsewhere}."),
+                None => format!("Check that the full buffer fits{elsewhere}."),
+            },
         ),
         Accumulation::InUse if growth.is_cache => (
             format!(

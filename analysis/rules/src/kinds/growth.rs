@@ -35,16 +35,17 @@ pub fn finding<'a>(
 
 /// When the device would be full. All lasting leaks fill it together, so each gets the same
 /// forecast.
-fn forecast(case: Case, growth: &Growth) -> Option<Forecast> {
+pub fn forecast(case: Case, growth: &Growth) -> Option<Forecast> {
     let Case { digest, device, .. } = case;
-    if !growth.lasts() || growth.bytes_per_step == 0 || device.oom.is_some() {
+    if !growth.goes_on() || growth.bytes_per_step == 0 || device.oom.is_some() {
         return None;
     }
     let leaked: u64 = leaks(case).filter(|one| one.lasts()).map(|one| one.bytes_per_step).sum();
-    let per_step = leaked + if device.leaks(growth) { 0 } else { growth.bytes_per_step };
+    let per_step =
+        leaked + if device.leaks(growth) && growth.lasts() { 0 } else { growth.bytes_per_step };
     let padding = ratio(device.peak_reserved, device.peak_allocated).clamp(1.0, MOST_PADDING);
     let spare = (case.room()? as f64 / padding).floor() - device.peak_allocated as f64;
     let peak_step = device.peak.step.unwrap_or(digest.steps) + 1;
     let step = (peak_step as f64 + (spare / per_step as f64).ceil()).max(1.0) as u64;
-    Some(Forecast::at(digest, step))
+    growth.reaches_limit_at().is_none_or(|last| step < last).then(|| Forecast::at(digest, step))
 }

@@ -48,6 +48,9 @@ fn advice(case: Case, growth: &Growth) -> Option<(Accumulation, Severity)> {
     // A cache is meant to grow, and does-not-fit speaks of one that has filled the device.
     let is_tight = case.room().is_some() && !case.has_ample_room() && !case.falls_short();
     let how = match growth.max_length {
+        Some(length) if growth::forecast(case, growth).is_some() => {
+            return Some((Accumulation::Bounded(length), Severity::Problem));
+        }
         Some(length) => Accumulation::Bounded(length),
         None if growth.evidence != Evidence::Measured => accumulation(case, growth),
         None if growth.usage == Usage::Repeated

@@ -31,7 +31,6 @@ pub fn find(case: Case) -> Vec<Finding> {
         if is_harmless { Severity::Advice } else { Severity::Problem.unless_ample_room(case) };
     vec![Finding {
         locations: locations(&largest.place.frames),
-        saves: Some(bytes).filter(|_| !is_harmless),
         position: peak.position,
         ..Finding::new(case, Cause::Workspace { largest, only_at_first }, severity, bytes)
     }]
@@ -62,7 +61,7 @@ mod tests {
             find,
             with_scratch(900 * MIB),
             expect![[r#"
-            Measured Problem Workspace: 900 MiB, saves 900 MiB, holder -, lines [10]
+            Measured Problem Workspace: 900 MiB, holder -, lines [10]
         "#]],
         );
     }

@@ -8,7 +8,7 @@ from traceback import walk_stack
 
 from whyoom import _native
 from whyoom._record.api import Recording
-from whyoom._record.session import Session
+from whyoom._record.session import Session, listener
 
 _WAIT_FOR_PAUSE = 0.5
 """A main thread that does not pause in this many seconds is idle, or in one long call. It pauses as
@@ -17,8 +17,9 @@ _WAIT_FOR_BACKWARD = 20
 _BUSY = f"it has been in backward calls for {_WAIT_FOR_BACKWARD} seconds; try again later"
 
 
-def look(path: str) -> str:
-    """Writes the trace. Returns why not, or else nothing."""
+def look(path: str, note: Callable[[str], None]) -> str:
+    """Writes the trace. Returns why not, or else nothing. `note` gets what is to be said."""
+    listener.set(note)
     if Session.current is not None:
         return f"it is being recorded; follow it with `whyoom watch`, in {Session.current.path}"
     try:

@@ -6,6 +6,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from json import dumps
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,15 @@ from whyoom._record import backends, endings
 from whyoom._record.probe import Probe
 from whyoom._text import printable
 
+listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
+"""What takes this thread's messages, if they are not to go to the program's stderr."""
+
 
 def say(message: str) -> None:
-    print(f"whyoom: {message}", file=sys.stderr)
+    if (listen := listener.get()) is not None:
+        listen(message)
+    else:
+        print(f"whyoom: {message}", file=sys.stderr)
 
 
 class Session:
