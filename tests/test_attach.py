@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import virtual_gpu
 from harness import CPU, MIB, TESTS, WHYOOM, call, unwrapped
-from jobs import PATIENCE, get, on_virtual_gpu, started, train
+from jobs import get, on_virtual_gpu, started, train
 
 HAS_REMOTE_EXEC = hasattr(sys, "remote_exec")
 ROUTE = {"PATH": ""} if HAS_REMOTE_EXEC else {}
@@ -173,16 +173,16 @@ def test_a_signal_while_gdb_is_attached_is_not_lost(signalled, write, tmp_path):
     (temporary := tmp_path / "temporary").mkdir()
     with started(sys.executable, write(WAITING.format("input()")), env=CPU) as job:
         job.stdout.readline()
-        status, env = Path(f"/proc/{job.pid}/status"), {"TMPDIR": str(temporary)}
+        threads, env = list(Path(f"/proc/{job.pid}/task").glob("*/status")), {"TMPDIR": str(temporary)}
         with started(*WHYOOM, "now", job.pid, cwd=tmp_path, env=env) as asker:
-            while "TracerPid:\t0" in status.read_text():
+            while any("TracerPid:\t0" in thread.read_text() for thread in threads):
                 assert asker.poll() is None
             (job if signalled == "job" else asker).terminate()
             said = asker.communicate()[1]
         if signalled == "whyoom":
             assert "interrupted" in said and not list(temporary.glob("*/request"))
             job.terminate()
-        assert (job.wait(PATIENCE), job.stderr.read()) == (1, "saved\n")
+        assert (job.wait(30), job.stderr.read()) == (1, "saved\n")
 
 
 def test_what_is_no_program_of_torchs_is_refused(now):

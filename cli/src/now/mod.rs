@@ -123,13 +123,8 @@ impl Visit {
             }
         }
         if fs::remove_file(self.folder.join("request")).is_ok() {
-            let hint = if gdb::is_installed() {
-                ""
-            } else {
-                " If it is waiting for input, gdb can wake it: install that."
-            };
             return Err(format!(
-                "it did not answer in {} seconds, as when it is stuck in one long call.{hint} Nothing in it was changed",
+                "it did not answer in {} seconds, as when it is stuck in one long call. Nothing in it was changed",
                 WAIT_TO_TAKE.as_secs()
             ));
         }
@@ -150,21 +145,33 @@ impl Visit {
         }
     }
 
-    /// Returns false if the process's Python has no `sys.remote_exec`. Only the same version can call it.
+    /// Returns false if it takes gdb instead. Only the same version of Python can call `sys.remote_exec`.
     fn ask_by_remote_exec(&self, host: &dyn Host) -> Result<bool> {
         let Some(python) = self.process.interpreter(host)? else { return Ok(false) };
         let mut command = Command::new(&python);
         command.args(["-I", "-S"]).arg(self.package.join("_launch/boot/remote_exec.py"));
-        let output = command.arg(self.process.id.to_string()).arg(&self.folder).output();
-        let Some(output) = output.ok().filter(|output| output.status.success()) else {
-            return Ok(false);
-        };
-        match String::from_utf8_lossy(&output.stdout).trim() {
-            "" => Ok(true),
-            "missing" => Ok(false),
-            error if error.starts_with("PermissionError") => Err(process::not_permitted()),
-            error => Err(format!("Python refuses, with {error}. Nothing in it was changed")),
+        command.arg(self.process.id.to_string()).arg(&self.folder);
+        // Ctrl-C must not end it between asking and saying so.
+        #[cfg(unix)]
+        std::os::unix::process::CommandExt::process_group(&mut command, 0);
+        let start = Instant::now();
+        while start.elapsed() < WAIT_TO_TAKE {
+            let Some(output) = command.output().ok().filter(|it| it.status.success()) else {
+                return Ok(false);
+            };
+            match String::from_utf8_lossy(&output.stdout).trim() {
+                "" => return Ok(true),
+                "waiting" if !gdb::is_installed() => self.interruption.check()?,
+                "missing" | "waiting" => return Ok(false),
+                error if error.starts_with("PermissionError") => {
+                    return Err(process::not_permitted());
+                }
+                error => {
+                    return Err(format!("Python refuses, with {error}. Nothing in it was changed"));
+                }
+            }
         }
+        Err("it is waiting for input, a lock or a signal, and only gdb can reach it there: install that. Nothing in it was changed".into())
     }
 }
 
