@@ -1,4 +1,4 @@
-"""Traces from a real GPU, an H200 under torch 2.11, which `gpu_check.py` recorded and `share` redacted.
+"""Traces from a real GPU, an H200 under torch 2.11, as `whyoom share` has redacted them.
 
 The expected figures are torch's own counters in those runs.
 """
@@ -37,6 +37,12 @@ def test_the_problems_are_those_that_were_provoked(name, kinds):
 
 def test_refused_workspaces_are_counted():
     assert device(report("refused_workspaces"), "cuda:0")["workspaces_refused"] == 28
+
+
+def test_refused_workspaces_start_no_steps():
+    """It kept a batch of 294 MiB in each of 442 steps, and cuDNN was short of room in the last ones."""
+    leak = problems(report("leak"))[0]
+    assert (leak["holder"], leak["bytes_per_step"]) == ("history[*]", 294 * MIB)
 
 
 def test_eight_times_the_batch_is_projected():

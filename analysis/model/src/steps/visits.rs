@@ -204,7 +204,8 @@ impl Visits {
                 let loops = if sites[site].context.is_under(Activity::Optimizes) {
                     is_noted && action == Action::Optimizes
                 } else {
-                    is_same_action
+                    // cuDNN may be refused one workspace after another within one call.
+                    is_same_action && action != Action::RunsOut
                 };
                 (
                     statement,
