@@ -173,7 +173,10 @@ def test_a_signal_while_gdb_is_attached_is_not_lost(signalled, write, tmp_path):
     (temporary := tmp_path / "temporary").mkdir()
     with started(sys.executable, write(WAITING.format("input()")), env=CPU) as job:
         job.stdout.readline()
-        threads, env = list(Path(f"/proc/{job.pid}/task").glob("*/status")), {"TMPDIR": str(temporary)}
+        threads, env = (
+            list(Path(f"/proc/{job.pid}/task").glob("*/status")),
+            {"TMPDIR": str(temporary)},
+        )
         with started(*WHYOOM, "now", job.pid, cwd=tmp_path, env=env) as asker:
             while any("TracerPid:\t0" in thread.read_text() for thread in threads):
                 assert asker.poll() is None

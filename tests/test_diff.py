@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import MIB, ask, run, unwrapped, whyoom
+from harness import MIB, ask, rehearse, run, unwrapped, whyoom
 
 PROGRAM = """
     import sys
@@ -121,3 +121,23 @@ def test_each_device_counts_and_the_step_of_the_peak_must_be_reached(write, tmp_
     assert "on cuda:1 grew by 100.0%" in gate(before, record(12, 40), 1)
     assert "its peak in step 8" in unwrapped(gate(before, record(6, 20), 1))
     gate(before, record(9, 20), 0)
+
+
+@pytest.mark.cuda
+def test_rehearsals_are_gated_as_the_manual_says(write, tmp_path):
+    script = write("""
+        import sys
+
+        model = torch.nn.Linear(256, 256).cuda()
+        for _ in range(100):
+            model(torch.randn(1000, 256, device="cuda")).sum().backward()
+        with torch.no_grad():
+            model(torch.randn(int(sys.argv[1]), 256, device="cuda"))
+    """)
+    first, baseline, whole, short = (tmp_path / f"{name}.whyoom" for name in "abcd")
+    rehearse(first, "--steps", "all", script, 50_000, gpu="T4")
+    whyoom("share", first, "-o", baseline, "--max-size", "200KB")
+    rehearse(whole, "--steps", "all", script, 100_000, gpu="T4")
+    assert "grew by" in gate(baseline, whole, 1, "5%", "--format", "markdown")
+    rehearse(short, script, 100_000, gpu="T4")
+    assert "was not compared" in unwrapped(gate(baseline, short, 0))

@@ -57,3 +57,35 @@ def test_a_late_leak_has_its_holder_and_graphs_still_count_as_run(record):
     assert [(it["kind"], it["holder"]) for it in problems(report)] == [
         ("tensors-accumulated", "kept[*]")
     ]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "keep", ["kept.append(output.detach())", "bank = torch.cat([bank, output.detach()])"]
+)
+def test_a_late_leak_below_an_early_oom_is_named_and_forecast(keep, write, trace):
+    script = write(f"""
+        import contextlib, sys
+
+        def train(steps):
+            model, kept = torch.nn.Linear(256, 256).cuda(), []
+            bank = torch.empty(0, 256, device="cuda")
+            for size in (2000, 400):
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    torch.empty(size << 18, device="cuda")
+            torch.cuda.empty_cache()
+            with contextlib.suppress(torch.OutOfMemoryError):
+                for step in range(steps):
+                    output = model(torch.randn(1024, 256, device="cuda"))
+                    output.sum().backward()
+                    if step >= 3000:
+                        {keep}
+            print(step)
+
+        train(int(sys.argv[1]))
+    """)
+    last = run(script, 9999, cuda={"mb": 1024}).printed()
+    report = run(script, 3100, trace=trace, cuda={"mb": 1024}).report()
+    leak = next(it for it in report["findings"] if it["kind"] == "tensors-accumulated")
+    assert leak["holder"] in ("train(): kept[*]", "train(): bank")
+    assert leak["full_at"]["step"] - 3000 == pytest.approx(last - 3000, rel=0.15)

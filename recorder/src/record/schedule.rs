@@ -22,6 +22,8 @@ pub struct Schedule {
     /// live blocks than ever, or another reading of the host's memory.
     changes: u64,
     most_blocks: usize,
+    /// How often that has risen.
+    block_records: u64,
     /// That count at the last scheduled search, and how many have been due since with the same.
     searched_at: (u64, u64),
     /// The same count at the last two samples of a graph.
@@ -91,10 +93,16 @@ impl Schedule {
         self.changes += 1;
     }
 
-    /// Call it once a step, with the number of live blocks.
+    /// Call it once a step, with the number of live blocks. A leak that begins late, below an earlier
+    /// peak, shows only here.
     pub fn count_blocks(&mut self, blocks: usize) {
-        self.changes += u64::from(blocks > self.most_blocks);
-        self.most_blocks = self.most_blocks.max(blocks);
+        if blocks > self.most_blocks {
+            (self.most_blocks, self.block_records) = (blocks, self.block_records + 1);
+            self.changes += 1;
+            if self.block_records >= FIRST_CALLS && self.block_records.is_power_of_two() {
+                self.request(Occasion::Schedule);
+            }
+        }
     }
 
     pub fn changes(&self) -> u64 {

@@ -80,7 +80,8 @@ records! {
         /// Inferred if no model, loader or backward call was seen, and the steps are only the
         /// rounds of the busiest loop.
         pub steps_evidence: Evidence,
-        /// How long a step took, in the later half of the steps. `None` if the clock cannot tell.
+        /// How long a step took, in the later half of the steps, or since a leak that began
+        /// later. `None` if the clock cannot tell.
         pub millis_per_step: Option<f64>,
         pub training_steps: u64,
         pub prefill_steps: u64,
@@ -204,6 +205,11 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
     let mut omissions: Vec<Omission> =
         facts!(catalog, Omitted).copied().take(MOST_OMISSIONS).collect();
     omissions.extend(catalog.trace.has_gaps().then_some(Omission::Events));
+    let devices: Vec<DeviceDigest> = lifetimes
+        .devices
+        .iter()
+        .map(|life| device::find(stages, life, decoding))
+        .collect::<Result<_>>()?;
     Ok(Digest {
         environment: Environment { private: Vec::new(), ..catalog.environment.clone() },
         ending: catalog.end.clone().filter(|_| catalog.trace.intact),
@@ -239,7 +245,7 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
         program: Program::find(stages)?,
         steps: steps.count,
         steps_evidence: steps.evidence,
-        millis_per_step: millis_per_step(stages),
+        millis_per_step: millis_per_step(stages, &devices),
         training_steps: steps.training,
         prefill_steps: decoding.iter().filter(|&&(first, _)| first > 0).count() as u64,
         decode_steps: decoding.iter().map(|(first, last)| last.saturating_sub(*first) + 1).sum(),
@@ -261,18 +267,22 @@ pub(crate) fn find(stages: &Stages) -> Result<Digest> {
         collection_count: tally.collection_count,
         collections: tally.collections.clone(),
         autograd: autograd::find(stages),
-        devices: lifetimes
-            .devices
-            .iter()
-            .map(|life| device::find(stages, life, decoding))
-            .collect::<Result<_>>()?,
+        devices,
         excerpts: None,
     })
 }
 
 /// It compares two readings of the clock, and counts the steps that began between them.
-fn millis_per_step(Stages { steps, lifetimes, .. }: &Stages) -> Option<f64> {
-    let middle = steps.boundaries.get(steps.boundaries.len() / 2)?.time.position;
+fn millis_per_step(
+    Stages { steps, lifetimes, .. }: &Stages,
+    devices: &[DeviceDigest],
+) -> Option<f64> {
+    let leaks = devices
+        .iter()
+        .flat_map(|device| device.growths.iter().filter(|it| it.lasts() && device.leaks(it)));
+    let began = leaks.map(|it| it.first_step).min().unwrap_or(0);
+    let mut later = steps.boundaries.iter().skip(steps.boundaries.len() / 2);
+    let middle = later.find(|boundary| boundary.index >= began)?.time.position;
     let last = lifetimes.ticks.last()?;
     let in_steps = lifetimes.ticks.iter().filter(|tick| steps.at(tick.position).is_some());
     let is_early = |tick: &&Tick| tick.position <= middle;

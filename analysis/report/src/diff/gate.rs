@@ -52,11 +52,12 @@ fn compared<'a>(
     too_large.chain([(old, new)]).max_by(|a, b| growth(a.0, a.1).total_cmp(&growth(b.0, b.1)))
 }
 
-/// The step of the first run's peak, if the second ended before it. A rehearsal whose steps had come
-/// to repeat has shown its peak.
-fn missed_step(peak: &DeviceDigest, after: &Digest) -> Option<u64> {
+/// The step of the first run's peak, if the second ended before it. One that trained as often has
+/// only lost other steps, and a rehearsal whose steps had come to repeat was ended on purpose.
+fn missed_step(peak: &DeviceDigest, before: &Digest, after: &Digest) -> Option<u64> {
+    let trained_as_often = (1..=after.training_steps).contains(&before.training_steps);
     let step = peak.peak.step.filter(|&step| step >= after.steps);
-    step.filter(|_| !after.has_remark(RemarkKind::Settled))
+    step.filter(|_| !trained_as_often && !after.has_remark(RemarkKind::Settled))
 }
 
 fn ran_out(digest: &Digest) -> bool {
@@ -114,7 +115,7 @@ impl Gate {
                     old_device.device, device.device
                 ));
             }
-            None => missed_step(old_device, after).filter(|_| percent <= limit_percent).map(|step| {
+            None => missed_step(old_device, before, after).filter(|_| percent <= limit_percent).map(|step| {
                 format!(
                     "The second run ended after {}, and the first had its peak in {}. {unknown}",
                     words::count(after.steps, "step"),
@@ -125,9 +126,17 @@ impl Gate {
         let weak_baseline = before
             .has_failed()
             .then(|| "The first run did not finish, so its peak may be too low.".into());
+        let is_shortened = [RemarkKind::Settled, RemarkKind::Unsettled, RemarkKind::Limited]
+            .map(|kind| after.has_remark(kind));
+        let unseen = is_shortened.contains(&true).then(|| {
+            format!(
+                "The rehearsal was ended after {}, so what the program does later was not compared. `--steps all` runs it to its end.",
+                words::count(after.steps, "step")
+            )
+        });
         Ok(Gate {
             passed: failure.is_none() && percent <= limit_percent,
-            reason: words::sentences([failure.or(Some(figures)), weak_baseline]),
+            reason: words::sentences([failure.or(Some(figures)), weak_baseline, unseen]),
             limit_percent,
             before: old,
             after: new,
