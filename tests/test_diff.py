@@ -129,8 +129,10 @@ def test_rehearsals_are_gated_as_the_manual_says(write, tmp_path):
         import sys
 
         model = torch.nn.Linear(256, 256).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for _ in range(100):
             model(torch.randn(1000, 256, device="cuda")).sum().backward()
+            optimizer.step()
         with torch.no_grad():
             model(torch.randn(int(sys.argv[1]), 256, device="cuda"))
     """)

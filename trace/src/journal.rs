@@ -138,6 +138,10 @@ impl Journal {
         self.memories.iter().map(|memory| memory.blocks.len()).sum()
     }
 
+    pub fn live_bytes(&self) -> u64 {
+        self.memories.iter().map(|memory| memory.allocated).sum()
+    }
+
     pub fn fact(&mut self, fact: Fact) {
         self.batch.facts.push(fact);
     }

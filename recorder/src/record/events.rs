@@ -155,7 +155,7 @@ fn model_is_called(state: &mut State, is_new_site: bool) {
 }
 
 fn count_step(state: &mut State) {
-    state.schedule.count_blocks(state.journal.live_blocks());
+    state.schedule.count_alive(state.journal.live_blocks(), state.journal.live_bytes());
     state.reads.count_step(state.schedule.changes());
 }
 

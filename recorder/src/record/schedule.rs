@@ -18,12 +18,13 @@ const ALWAYS_SAMPLED: u64 = 64;
 
 #[derive(Default)]
 pub struct Schedule {
-    /// Counts the signs that the run does not just repeat itself: a new site, a higher peak, more
-    /// live blocks than ever, or another reading of the host's memory.
+    /// Counts the signs that the run does not just repeat itself: a new site, a higher peak, a step
+    /// with more alive than any before it, or another reading of the host's memory.
     changes: u64,
+    /// The most that any step has found alive, and how often either figure has risen.
     most_blocks: usize,
-    /// How often that has risen.
-    block_records: u64,
+    most_bytes: u64,
+    rises: u64,
     /// That count at the last scheduled search, and how many have been due since with the same.
     searched_at: (u64, u64),
     /// The same count at the last two samples of a graph.
@@ -93,13 +94,15 @@ impl Schedule {
         self.changes += 1;
     }
 
-    /// Call it once a step, with the number of live blocks. A leak that begins late, below an earlier
-    /// peak, shows only here.
-    pub fn count_blocks(&mut self, blocks: usize) {
-        if blocks > self.most_blocks {
-            (self.most_blocks, self.block_records) = (blocks, self.block_records + 1);
+    /// Call it once a step, with what is alive. A leak that begins late, below an earlier peak, shows
+    /// only here.
+    pub fn count_alive(&mut self, blocks: usize, bytes: u64) {
+        if blocks > self.most_blocks || bytes > self.most_bytes {
+            self.most_blocks = self.most_blocks.max(blocks);
+            self.most_bytes = self.most_bytes.max(bytes);
+            self.rises += 1;
             self.changes += 1;
-            if self.block_records >= FIRST_CALLS && self.block_records.is_power_of_two() {
+            if self.rises >= FIRST_CALLS && self.rises.is_power_of_two() {
                 self.request(Occasion::Schedule);
             }
         }
