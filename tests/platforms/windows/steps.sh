@@ -33,7 +33,8 @@ imports() {
 # are built on Windows, with the real ones.
 stand_in_for_sdk() (
   mkdir -p "$1" && cd "$1"
-  for name in advapi32 bcrypt dbghelp kernel32 ntdll userenv ws2_32 ucrt:msvcrt gcc; do
+  for name in advapi32 bcrypt cfgmgr32 dbghelp gdi32 kernel32 msimg32 ntdll opengl32 synchronization \
+    user32 userenv winspool ws2_32 ucrt:msvcrt gcc; do
     cp "$($mingw-gcc -print-file-name="lib${name%:*}.a")" "${name#*:}.lib"
   done
   # Rust asks for a library of this name. It gets the functions that MinGW's `ucrt` lacks.
@@ -44,7 +45,7 @@ stand_in_for_sdk() (
 
 build() {
   local sdk=$folder/sdk
-  [ -d "$sdk" ] || stand_in_for_sdk "$sdk"
+  stand_in_for_sdk "$sdk"
   local arguments=("$sdk/startup.obj" exceptions.lib gcc.lib
     /alternatename:__chkstk=___chkstk_ms '/alternatename:??_7type_info@@6B@=type_info_methods')
   export CARGO_TARGET_X86_64_PC_WINDOWS_MSVC_RUSTFLAGS="-Clinker=rust-lld -Lnative=$sdk ${arguments[*]/#/-Clink-arg=}"
