@@ -57,8 +57,11 @@ pub fn is_installed() -> bool {
 }
 
 pub fn run(process: &Process, lines: &Lines, package: &Path, folder: &Path) -> Result<()> {
+    if !cfg!(target_os = "linux") {
+        return Err("on this system, that takes Python 3.14 or later, for whyoom and for the process. Call `whyoom.now()` in the program instead".into());
+    }
     if !is_installed() {
-        return Err("its Python is older than 3.14, so that takes gdb, on Linux. Install gdb, or call `whyoom.now()` in the program".into());
+        return Err("its Python is older than 3.14, so that takes gdb. Install gdb, or call `whyoom.now()` in the program".into());
     }
     let library = package.join("_native.abi3.so");
     let strings =
