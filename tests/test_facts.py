@@ -209,3 +209,21 @@ def test_each_gpu_has_its_own_ledger_and_an_unused_one_gets_no_context(
     assert {one["name"]: one["peak_allocated"] for one in gpus} == done.printed()["peaks"]
     assert done.printed()["contexts"] == contexts
     assert all(one["capacity"] == 8192 * MIB for one in gpus)
+
+
+@pytest.mark.cuda
+def test_one_huge_request_before_the_steps_is_not_blamed_on_the_weights(write, trace):
+    script = write("""
+        import contextlib
+
+        model = torch.nn.Linear(256, 256).cuda()
+        with contextlib.suppress(torch.OutOfMemoryError):
+            torch.empty(2000 << 18, device="cuda")
+        for _ in range(8):
+            model(torch.randn(1024, 256, device="cuda")).sum().backward()
+    """)
+    report = run(script, trace=trace, cuda={"mb": 1024}).report()
+    finding = next(it for it in report["findings"] if it["kind"] == "does-not-fit")
+    assert "the one request that failed (1.95 GiB)" in finding["summary"]
+    assert "arameters" not in finding["summary"]
+    assert "Check its shape" in finding["fix"]

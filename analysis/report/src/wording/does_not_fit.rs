@@ -35,6 +35,11 @@ pub fn describe(found: Finding, case: Case, shortfall: Shortfall) -> Finding {
     largest.sort_by_key(|&(_, bytes)| Reverse(bytes));
     if let Some(budget) = inference::budget(case) {
         summary += &format!(" {budget}");
+    } else if let Some(oom) = case.device.oom.as_ref().filter(|_| shortfall.is_one_request) {
+        summary += &format!(
+            " Most of the memory needed is the one request that failed ({}).",
+            size(oom.requested)
+        );
     } else if !largest.is_empty() {
         let parts = largest
             .iter()
@@ -101,6 +106,7 @@ fn special_fix(case: Case, shortfall: Shortfall) -> Option<&'static str> {
         .iter()
         .find(|group| group.role == shortfall.main_role)
         .map(|group| &group.place);
+    let has_no_batch = case.digest.axes.batch_size <= Some(1) || case.device.worst().step.is_none();
     let is_in_metric = largest.is_some_and(|place| place.computes_metric);
     match shortfall.main_role {
         _ if case.allowance().is_some() && Some(case.demand()) < case.capacity => {
@@ -115,11 +121,9 @@ fn special_fix(case: Case, shortfall: Shortfall) -> Option<&'static str> {
         Role::Unknown => Some(
             "This file cannot tell what most of the memory is. Record the program with `whyoom run`.",
         ),
-        _ if shortfall.is_one_request && !generates && case.digest.axes.batch_size <= Some(1) => {
-            Some(
-                "One tensor is larger than everything else together. Check its shape, or compute it in pieces.",
-            )
-        }
+        _ if shortfall.is_one_request && !generates && has_no_batch => Some(
+            "One tensor is larger than everything else together. Check its shape, or compute it in pieces.",
+        ),
         _ => None,
     }
 }
