@@ -3,6 +3,8 @@
 //! A message is a postcard [`queries::Request`], with a file's bytes beside it if it opens one.
 //! Each gets one reply, in order. Numbers in between are the progress of the work.
 
+mod drawing;
+mod opening;
 pub mod queries;
 mod session;
 

@@ -8,12 +8,13 @@ use whyoom_model::{
     timeline::Grouping,
 };
 use whyoom_projection::Projection;
-use whyoom_remedies::{Advice, Question};
+use whyoom_remedies::{Advice, Grid, Plan, Question};
 use whyoom_report::{
-    Document, Report,
+    Document, Job, Report,
     explain::Explanation,
     inspect::{Allocation, Inspection},
     share::Shared,
+    views::{modules::ModuleTree, to_do::ToDo, whatif::Basis},
 };
 use whyoom_trace::{Position, Redaction, SiteId};
 
@@ -60,21 +61,31 @@ macro_rules! queries {
 }
 
 queries! {
-    /// Adds the traces in the message's file, or explains it if it is an error message.
-    Open { name: String, replace: bool } -> Opened = open;
+    /// Takes the message's file apart, and keeps its traces for [`Analyze`]. With `is_first`, it
+    /// forgets any that it had kept before.
+    Unpack { name: String, origin: Origin, is_first: bool } -> Unpacked = unpack;
+    /// Adds the unpacked traces to the runs, or with `replace`, puts them in their place. If none of
+    /// them opens, the runs stay.
+    Analyze { replace: bool } -> Opened = analyze;
     /// Takes the next bytes of a trace that is being written. `source` tells the traces apart.
     Follow { source: usize, name: String, is_written: bool } -> Followed = follow;
-    /// `end` is that of the run, so that the query changes as the run grows.
-    Draw { at: Selection, range: Range<Position>, grouping: Grouping, columns: usize, end: Position } -> Drawing = draw;
-    /// Which of the runs matters most, and all of them side by side.
-    Job {} -> (usize, Document) = job;
-    Inspect { at: Selection, position: Position } -> Inspection = inspect;
+    SideBySide {} -> Job = side_by_side;
+    /// `end` is that of the run, so that the query changes as the run grows. A higher `round` asks
+    /// again, for a drawing that was not done.
+    Draw { at: Selection, range: Range<Position>, stacking: Stacking, columns: usize, end: Position, round: u64 } -> Drawing = draw;
+    /// `module` is a row's key in the [`ModuleTree`].
+    Inspect { at: Selection, position: Position, module: Option<String> } -> Inspection = inspect;
+    Modules { at: Selection, position: Position } -> ModuleTree = modules;
     Stack { run: usize, site: SiteId } -> Vec<Frame> = stack;
-    Project { ask: WhatIf } -> Projection = project;
-    Advise { ask: WhatIf } -> Advice = advise;
+    Project { ask: WhatIf } -> (Projection, Basis) = project;
+    /// It also gives common cards, each with its room.
+    Advise { ask: WhatIf } -> (Advice, Vec<(String, u64)>) = advise;
+    /// For the question's card alone. `None` if the run needs no change there.
+    FindPlan { ask: WhatIf } -> Option<Plan> = plan;
+    Map { ask: WhatIf } -> Option<Grid> = map;
     /// Each side is a run, and a step of it or else its peak.
     Compare { sides: [(usize, Option<u64>); 2] } -> Document = compare;
-    Export { run: usize, form: Form, redaction: Redaction, max_size: Option<u64> } -> Exported = export;
+    Export { form: Form, redaction: Redaction, max_size: Option<u64> } -> Exported = export;
 }
 
 /// Indexes of a run, and of a device in its digest.
@@ -84,11 +95,40 @@ pub struct Selection {
     pub device: usize,
 }
 
+/// Where some bytes came from.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Origin {
+    /// A file of that name, which a command could be given.
+    File,
+    Pasted,
+    Other,
+}
+
 #[derive(Serialize, Deserialize)]
-pub enum Opened {
-    /// The new runs, which of all the runs matters most, and all of them side by side.
-    Runs(Vec<Loaded>, usize, Document),
+pub enum Unpacked {
+    /// A long trace comes with a first look.
+    Traces(Option<Box<FirstLook>>),
     Message(Box<Explanation>),
+}
+
+/// What a few stretches of a long trace show.
+#[derive(Serialize, Deserialize)]
+pub struct FirstLook {
+    pub name: String,
+    pub digest: Digest,
+    pub report: Report,
+    pub drawing: Drawing,
+    /// The share of the events that was read.
+    pub share: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Opened {
+    /// The new ones.
+    pub runs: Vec<Loaded>,
+    pub job: Job,
+    /// A sentence for each trace that did not open.
+    pub problems: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -101,9 +141,19 @@ pub struct Followed {
 
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Loaded {
-    pub name: String,
     pub digest: Digest,
     pub report: Report,
+    pub to_do: Option<ToDo>,
+}
+
+/// What a timeline's series are.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub enum Stacking {
+    #[default]
+    Role,
+    /// The modules inside the one with this key, or else all.
+    Module(Option<String>),
+    Line,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -116,6 +166,8 @@ pub struct Drawing {
     pub steps: Vec<(Position, u64)>,
     /// Only when the range is short enough to list them.
     pub allocations: Vec<Allocation>,
+    /// Part of it is only an outline. Asking again makes more of it exact.
+    pub is_rough: bool,
     /// Why this is less than was asked for.
     pub note: Option<String>,
 }
@@ -127,14 +179,15 @@ pub struct WhatIf {
     pub question: Question,
 }
 
+/// The first two hold all the runs, as the command's do. The others hold the run with that index.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Form {
     /// With this page's address, if it is hosted.
     Markdown(Option<String>),
     /// With the viewer's own source.
     Html(String),
-    Trace,
-    Link,
+    Trace(usize),
+    Link(usize),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,68 +1,68 @@
 //! The loaded traces, and what is worth keeping between queries.
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::{BTreeSet, HashMap, hash_map::Entry},
     rc::Rc,
 };
 
 use whyoom_model::{
-    digest::{DeviceDigest, Frame, Role, Timeline},
+    digest::{DeviceDigest, Frame},
     follow::Follower,
-    idle,
-    outline::Outline,
+    modules::Part,
     run::Run,
-    timeline::{self, Grouping},
 };
 use whyoom_projection::{Baseline, Projection, Refusal};
-use whyoom_remedies::{Advice, Advisor};
+use whyoom_remedies::{Advice, Advisor, Grid, Plan};
 use whyoom_report::{
-    Document, Report,
+    Document, Job, Report,
     diff::{Diff, Side},
-    explain::Explanation,
     inspect::{self, Inspection},
     share::{self, Shareable},
+    views::{self, modules::ModuleTree, whatif::Basis},
     whatif,
+    words::code,
 };
-use whyoom_trace::{Device, Error, import, text};
+use whyoom_trace::{Error, Redaction};
 
-use crate::queries::*;
+use crate::{
+    drawing::Drawings,
+    opening::{self, Opening, Pending},
+    queries::*,
+};
 
 type Answer<T> = Result<T, String>;
 type Progress<'a> = &'a mut dyn FnMut(f64);
 
-/// A longer range is cut from the whole run's columns, and a shorter one is replayed.
-const LONGEST_REPLAY: u64 = 1 << 20;
-const OVERVIEW_COLUMNS: usize = 1 << 14;
-/// From this few events in view, allocations are listed one by one.
-const LONGEST_LISTED: u64 = 600;
-const MOST_STEP_MARKS: usize = 200;
+const THINNED: &str = "This trace was thinned for sharing, and keeps only its peak and its OOM. Ask for the full .whyoom file.";
 
 #[derive(Default)]
 pub struct Session {
     /// The file that came with the request being answered.
     pub file: Option<Vec<u8>>,
+    opening: Opening,
     runs: Vec<Rc<Run>>,
+    /// The name of each run's file.
     names: Vec<String>,
-    overviews: HashMap<(Selection, Grouping), Timeline>,
     /// By source: each followed trace, and once it has a run, that run's index.
     followed: HashMap<usize, (Follower, Option<usize>)>,
-    /// These stand in for the overviews while a run goes on.
-    outlines: HashMap<(usize, Device, Grouping), Outline>,
+    drawings: Drawings,
     advisor: Option<((Selection, Option<u64>), Advisor)>,
+    /// By their index, the runs that were redacted in that way.
+    redacted: (Redaction, HashMap<usize, Shareable>),
 }
 
 fn words(error: Error) -> String {
     error.to_string()
 }
 
-/// `name` is that of its file.
-fn loaded(name: String, run: &Rc<Run>) -> Loaded {
+/// `file` is the name of the file that has this run alone.
+fn loaded(run: &Rc<Run>, file: Option<&str>) -> Loaded {
     let (digest, mut report) = (run.digest.clone(), Report::new(&run.digest, None));
     // A plan takes too long to find at each update.
     if !digest.is_running {
         report.add_plan(&digest, whyoom_report::find_plan(run, None));
     }
-    Loaded { name: digest.rank.map_or(name, |rank| format!("rank {rank}")), digest, report }
+    Loaded { to_do: views::to_do::find(run, &report, file), digest, report }
 }
 
 /// The page has fields where the command has flags.
@@ -105,50 +105,62 @@ impl Session {
         }
         Ok(&self.advisor.as_ref().expect("just set").1)
     }
+
+    fn redacted(&mut self, index: usize, redaction: Redaction) -> Answer<Shareable> {
+        if self.redacted.0 != redaction {
+            self.redacted = (redaction, HashMap::new());
+        }
+        let run = self.run(index)?;
+        Ok(match self.redacted.1.entry(index) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => {
+                new.insert(Shareable::new(run.trace(), redaction).map_err(words)?).clone()
+            }
+        })
+    }
 }
 
 impl Answerer for Session {
-    fn open(&mut self, query: Open, progress: Progress) -> Answer<Opened> {
-        let file = self.file.take().unwrap_or_default();
-        let log = text::end_of_log(&file);
-        let traces = match import::open_all(file) {
-            Err(Error::Message) => {
-                let explanation = Explanation::new(&text::decode(&log)).map_err(words)?;
-                return Ok(Opened::Message(Box::new(explanation)));
-            }
-            traces => traces.map_err(words)?,
-        };
-        let opened = traces.into_iter().map(|trace| Run::new(trace, progress).map(Rc::new));
-        let opened = opened.collect::<Result<Vec<_>, _>>().map_err(words)?;
-        let name = |index: usize| match (&opened[index].trace().member, opened.len()) {
-            (Some(member), _) => text::printable(member),
-            (None, 1) => text::printable(&query.name),
-            _ => format!("{} ({})", text::printable(&query.name), index + 1),
-        };
-        let runs: Vec<Loaded> =
-            opened.iter().enumerate().map(|(index, run)| loaded(name(index), run)).collect();
-        if query.replace {
-            *self = Session::default();
+    fn unpack(&mut self, query: Unpack, _: Progress) -> Answer<Unpacked> {
+        if query.is_first {
+            self.opening = Opening::default();
         }
-        self.runs.extend(opened);
-        self.names.extend(runs.iter().map(|run| run.name.clone()));
-        self.advisor = None;
-        let (shown, table) = self.job(Job {}, progress)?;
-        Ok(Opened::Runs(runs, shown, table))
+        self.opening.add(query, self.file.take().unwrap_or_default())
     }
 
-    fn job(&mut self, _: Job, _: Progress) -> Answer<(usize, Document)> {
+    fn analyze(&mut self, Analyze { replace }: Analyze, progress: Progress) -> Answer<Opened> {
+        let Opening { traces, mut problems } = std::mem::take(&mut self.opening);
+        let (count, mut runs) = (traces.len() as f64, Vec::new());
+        for (index, Pending { trace, name, is_file }) in traces.into_iter().enumerate() {
+            match Run::new(trace, &mut |done| progress((index as f64 + done) / count)).map(Rc::new)
+            {
+                Ok(run) => {
+                    if replace && runs.is_empty() {
+                        *self = Session::default();
+                    }
+                    runs.push(loaded(&run, is_file.then_some(&name)));
+                    self.runs.push(run);
+                    self.names.push(name);
+                    self.advisor = None;
+                }
+                Err(error) => problems.push(opening::problem(&name, error)),
+            }
+        }
+        Ok(Opened { runs, job: self.side_by_side(SideBySide {}, progress)?, problems })
+    }
+
+    fn side_by_side(&mut self, _: SideBySide, _: Progress) -> Answer<Job> {
         let all: Vec<_> =
             self.names.iter().zip(&self.runs).map(|(name, run)| (&**name, &run.digest)).collect();
-        Ok(whyoom_report::side_by_side(&all, None))
+        Ok(whyoom_report::side_by_side(&all))
     }
 
     fn follow(&mut self, query: Follow, progress: Progress) -> Answer<Followed> {
         let (follower, index) = self.followed.entry(query.source).or_default();
         let replacements = follower.replacements;
         let is_current = follower.take(&self.file.take().unwrap_or_default());
-        if follower.replacements != replacements {
-            self.outlines.retain(|key, _| Some(key.0) != *index);
+        if let Some(index) = index.filter(|_| follower.replacements != replacements) {
+            self.drawings.run_was_replaced(index);
         }
         let run = is_current.and_then(|is_current| match is_current {
             true => follower.run(query.is_written, progress),
@@ -160,102 +172,84 @@ impl Answerer for Session {
         let is_new = |run: &Rc<Run>| index.is_none_or(|index| !Rc::ptr_eq(run, &self.runs[index]));
         let Some(run) = run.filter(is_new) else { return Ok(Followed { wanted_from, run: None }) };
         let (index, loaded) =
-            (*index.get_or_insert(self.runs.len()), loaded(text::printable(&query.name), &run));
+            (*index.get_or_insert(self.runs.len()), loaded(&run, Some(&query.name)));
         if index == self.runs.len() {
             self.runs.push(run);
-            self.names.push(loaded.name.clone());
+            self.names.push(query.name);
         } else {
-            (self.runs[index], self.names[index]) = (run, loaded.name.clone());
+            self.runs[index] = run;
         }
-        self.overviews.retain(|(at, _), _| at.run != index);
+        self.drawings.run_has_grown(index);
+        self.redacted.1.remove(&index);
         self.advisor = None;
         Ok(Followed { wanted_from, run: Some((index, loaded)) })
     }
 
-    fn draw(
-        &mut self,
-        Draw { at, range, grouping, columns, end }: Draw,
-        _: Progress,
-    ) -> Answer<Drawing> {
-        let run = self.run(at.run)?;
-        let (digest, length) = (Self::device(&run, at)?, range.end.saturating_sub(range.start));
-        let mut drawing = Drawing {
-            steps: run.step_starts(range.clone(), MOST_STEP_MARKS),
-            grouping,
-            ..Drawing::default()
-        };
-        let draw = |range, columns| {
-            let mut timeline =
-                timeline::draw(&run.stages, digest.device, range, grouping, columns)?;
-            idle::add_needed(&run.stages, digest.device, &mut timeline).map(|()| timeline)
-        };
-        if !run.has_events(range.clone()) {
-            drawing.timeline =
-                digest.overview.as_ref().map(|all| all.slice(range, columns)).unwrap_or_default();
-            drawing.grouping = Grouping::Role;
-            drawing.note = Some(
-                "This trace was thinned for sharing: here it has only a coarse outline, by role."
-                    .into(),
-            );
-        } else if run.digest.is_running && (length > LONGEST_REPLAY || length == end) {
-            let outline = self.outlines.entry((at.run, digest.device, grouping)).or_default();
-            let whole = outline.update(&run.stages, digest.device, grouping).map_err(words)?;
-            drawing.timeline = whole.slice(range.clone(), columns);
-        } else if length > LONGEST_REPLAY || length == run.digest.end {
-            let whole = match self.overviews.entry((at, grouping)) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => {
-                    new.insert(draw(0..run.digest.end, OVERVIEW_COLUMNS).map_err(words)?)
-                }
-            };
-            drawing.timeline = whole.slice(range.clone(), columns);
-        } else {
-            drawing.timeline = draw(range.clone(), columns).map_err(words)?;
-        }
-        match drawing.grouping {
-            Grouping::Role => {
-                drawing.timeline.series =
-                    Role::ALL.map(|role| whyoom_report::words::role(role).into()).into()
-            }
-            _ => drawing.timeline.series.push("other".into()),
-        }
-        if length <= LONGEST_LISTED && drawing.note.is_none() {
-            let shown = drawing.timeline.columns.first().zip(drawing.timeline.columns.last());
-            drawing.allocations = inspect::allocations(
-                &run.stages,
-                digest.device,
-                shown.map_or(0..0, |(first, last)| first.start..last.end),
-            )
-            .map_err(words)?;
-        }
-        Ok(drawing)
+    fn draw(&mut self, query: Draw, _: Progress) -> Answer<Drawing> {
+        let run = self.run(query.at.run)?;
+        self.drawings.draw(&run, Self::device(&run, query.at)?, query).map_err(words)
     }
 
-    fn inspect(&mut self, Inspect { at, position }: Inspect, _: Progress) -> Answer<Inspection> {
+    fn inspect(
+        &mut self,
+        Inspect { at, position, module }: Inspect,
+        _: Progress,
+    ) -> Answer<Inspection> {
         let run = self.run(at.run)?;
         let digest = Self::device(&run, at)?;
+        let part = |key: String| {
+            let found = Part::with_key(&run.stages.modules.tree, &key);
+            found.ok_or(format!("This trace has no module {}.", code(&key)))
+        };
+        let module = module.map(part).transpose()?;
         if run.has_events(position..position) {
-            return inspect::at(&run.stages, digest.device, position).map_err(words);
+            return inspect::at(&run.stages, digest, position, module).map_err(words);
         }
         let kept = [
             Some(&digest.peak),
             digest.oom.as_ref().map(|oom| &oom.moment),
             digest.unusual.as_ref().map(|high| &high.moment),
         ];
-        let moment = kept.into_iter().flatten().find(|moment| moment.position == position);
-        moment.map(Inspection::of_summary).ok_or("This trace was thinned for sharing, and keeps only its peak and its OOM. Ask for the full .whyoom file.".into())
+        let moment = kept.into_iter().flatten().rfind(|moment| moment.position == position);
+        moment.filter(|_| module.is_none()).map(Inspection::of_summary).ok_or(THINNED.into())
+    }
+
+    fn modules(&mut self, Modules { at, position }: Modules, _: Progress) -> Answer<ModuleTree> {
+        let run = self.run(at.run)?;
+        let digest = Self::device(&run, at)?;
+        match run.has_events(position..position) {
+            true => views::modules::at(&run.stages, digest, position).map_err(words),
+            false => Err(THINNED.into()),
+        }
     }
 
     fn stack(&mut self, query: Stack, _: Progress) -> Answer<Vec<Frame>> {
         Ok(self.run(query.run)?.stages.catalog.stack(query.site))
     }
 
-    fn project(&mut self, Project { ask }: Project, _: Progress) -> Answer<Projection> {
-        self.advisor(&ask)?.project(&ask.question).map_err(refusal)
+    fn project(&mut self, Project { ask }: Project, _: Progress) -> Answer<(Projection, Basis)> {
+        let advisor = self.advisor(&ask)?;
+        let projection = advisor.project(&ask.question).map_err(refusal)?;
+        let basis = views::whatif::basis(&advisor.baseline, &ask.question, &projection);
+        Ok((projection, basis))
     }
 
-    fn advise(&mut self, Advise { ask }: Advise, _: Progress) -> Answer<Advice> {
-        self.advisor(&ask)?.advise(&ask.question).map_err(refusal)
+    fn advise(
+        &mut self,
+        Advise { ask }: Advise,
+        _: Progress,
+    ) -> Answer<(Advice, Vec<(String, u64)>)> {
+        let advisor = self.advisor(&ask)?;
+        let advice = advisor.advise(&ask.question).map_err(refusal)?;
+        Ok((advice, views::whatif::cards(&advisor.baseline)))
+    }
+
+    fn plan(&mut self, FindPlan { ask }: FindPlan, _: Progress) -> Answer<Option<Plan>> {
+        Ok(self.advisor(&ask)?.plan(ask.question.gpu.as_deref(), ask.question.capacity))
+    }
+
+    fn map(&mut self, Map { ask }: Map, _: Progress) -> Answer<Option<Grid>> {
+        Ok(self.advisor(&ask)?.map(&ask.question))
     }
 
     fn compare(
@@ -269,19 +263,28 @@ impl Answerer for Session {
         Ok(diff.map_err(words)?.document())
     }
 
-    fn export(&mut self, query: Export, _: Progress) -> Answer<Exported> {
-        let run = Shareable::new(self.run(query.run)?.trace(), query.redaction).map_err(words)?;
-        let texts = run.texts().to_vec();
-        let shared = match query.form {
+    fn export(
+        &mut self,
+        Export { form, redaction, max_size }: Export,
+        _: Progress,
+    ) -> Answer<Exported> {
+        let indexes = match form {
+            Form::Trace(index) | Form::Link(index) => index..index + 1,
+            Form::Markdown(_) | Form::Html(_) => 0..self.runs.len(),
+        };
+        let runs =
+            indexes.map(|index| self.redacted(index, redaction)).collect::<Answer<Vec<_>>>()?;
+        let texts: BTreeSet<String> = runs.iter().flat_map(|run| run.texts()).cloned().collect();
+        let shared = match form {
             Form::Markdown(address) => {
                 let mut post = share::Post::default();
-                post.add(run);
-                post.markdown(query.max_size, address.as_deref())
+                runs.into_iter().for_each(|run| post.add(run));
+                post.markdown(max_size, address.as_deref())
             }
-            Form::Html(viewer) => share::html(&viewer, &[run], query.max_size),
-            Form::Trace => share::trace(&run, query.max_size),
-            Form::Link => share::link(&run),
+            Form::Html(viewer) => share::html(&viewer, &runs, max_size),
+            Form::Trace(_) => share::trace(&runs[0], max_size),
+            Form::Link(_) => share::link(&runs[0]),
         };
-        Ok(Exported { shared: shared.map_err(words)?, texts })
+        Ok(Exported { shared: shared.map_err(words)?, texts: texts.into_iter().collect() })
     }
 }

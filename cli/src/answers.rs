@@ -14,7 +14,7 @@ use whyoom_report::{
     Format, Report, TraceFile,
     diff::{Diff, Gate, Side},
     explain::Explanation,
-    whatif,
+    recorded, whatif,
 };
 use whyoom_trace::text;
 
@@ -28,7 +28,7 @@ use crate::{
 
 pub struct Reported {
     pub text: String,
-    /// One of the runs has a problem, crashed or was killed.
+    /// One of the runs has a problem, crashed, was killed, or could not be read.
     pub fails_gate: bool,
     /// For a run that has run out of a GPU's memory: how to have `whyoom solve` look at it.
     pub next_step: Option<String>,
@@ -65,17 +65,19 @@ pub fn report(
     format: Format,
     prepare: impl Fn(&Path, &mut Run),
 ) -> Result<Reported> {
-    let mut summaries = Vec::new();
+    let (mut summaries, mut is_incomplete) = (Vec::new(), false);
     for path in paths {
         let summarize = |trace| {
             let mut run = files::analyze(trace)?;
             prepare(path, &mut run);
             Ok(Summary::new(path, run, capacity))
         };
-        let named = files::map_traces(std::slice::from_ref(path), summarize)?.into_iter();
-        summaries.extend(named.map(|(name, summary)| Summary { name, ..summary }));
+        let (named, has_damage) = files::map_file(path, summarize)?;
+        summaries.extend(named.into_iter().map(|(name, summary)| Summary { name, ..summary }));
+        is_incomplete |= has_damage;
     }
-    Ok(report_on(&summaries, capacity, format))
+    let reported = report_on(&summaries, capacity, format);
+    Ok(Reported { fails_gate: reported.fails_gate || is_incomplete, ..reported })
 }
 
 /// What a report needs of one run. It is small, so that those of a thousand ranks fit in memory.
@@ -90,7 +92,7 @@ pub struct Summary {
 
 impl Summary {
     pub fn new(file: &Path, run: Run, capacity: Option<u64>) -> Self {
-        let (is_worth_solving, run) = (recorded_command::is_worth_solving(&run), Rc::new(run));
+        let (is_worth_solving, run) = (recorded::is_worth_solving(&run), Rc::new(run));
         let (digest, plan) = (run.digest.clone(), whyoom_report::find_plan(&run, capacity));
         Summary { file: file.into(), name: file.into(), digest, plan, is_worth_solving }
     }
@@ -144,7 +146,8 @@ pub fn what_if(options: WhatIf) -> Result<String> {
     let plan =
         is_as_recorded.then(|| advisor.plan(question.gpu.as_deref(), question.capacity)).flatten();
     let plan = plan.as_ref().map(|plan| (&advisor.baseline.run.digest, plan));
-    Ok(whatif::render(&projection, &advice, plan, options.output.format()))
+    let contexts = advisor.contexts(&question);
+    Ok(whatif::render(&projection, &advice, contexts.as_ref(), plan, options.output.format()))
 }
 
 /// `limit` is in percent.

@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use whyoom_model::run::Run;
 use whyoom_trace::{Fact, MAGIC, Trace, import, limits, text};
 
-use crate::terminal::Result;
+use crate::terminal::{Result, say};
 
 pub const STANDARD_INPUT: &str = "-";
 /// From this many events, analysis takes long enough to show a bar.
@@ -76,13 +76,23 @@ pub fn read_end_of_log(path: &Path) -> Result<Vec<u8>> {
 
 /// The traces in a file. A shared page may hold several.
 pub fn open(path: &Path) -> Result<Vec<Trace>> {
+    open_each(path).map(|contents| contents.traces)
+}
+
+/// Each damaged trace of an archive is named on stderr, and left out.
+fn open_each(path: &Path) -> Result<import::Contents> {
     // A whyoom trace above the limit can be read in part. Any other format is refused early.
     let is_large = fs::metadata(path).is_ok_and(|file| file.len() > limits::FILE_BYTES as u64);
     let start = is_large.then(|| read(path, import::START_BYTES)).transpose()?;
     if let Some(start) = start.filter(|start| !start.starts_with(MAGIC)) {
         return Err(about(path, import::too_large(&start)));
     }
-    import::open_all(read(path, limits::FILE_BYTES)?).map_err(|error| about(path, error))
+    let contents =
+        import::open_each(read(path, limits::FILE_BYTES)?).map_err(|error| about(path, error))?;
+    for (member, error) in &contents.damaged {
+        say(&format!("left out {}/{member}: {error}.", path.display()));
+    }
+    Ok(contents)
 }
 
 /// Calls `work` with each trace in the files. Only one file is in memory at a time, since a job may
@@ -93,15 +103,24 @@ pub fn map_traces<T>(
 ) -> Result<Vec<(PathBuf, T)>> {
     let mut results = Vec::new();
     for path in paths {
-        for trace in open(path)? {
-            let name = trace
-                .member
-                .as_ref()
-                .map_or(path.clone(), |member| format!("{}/{member}", path.display()).into());
-            results.push((name, work(trace).map_err(|error| about(path, error))?));
-        }
+        results.extend(map_file(path, &mut work)?.0);
     }
     Ok(results)
+}
+
+/// The same for one file. It also tells whether a damaged trace was left out.
+pub fn map_file<T>(
+    path: &Path,
+    mut work: impl FnMut(Trace) -> whyoom_trace::Result<T>,
+) -> Result<(Vec<(PathBuf, T)>, bool)> {
+    let (import::Contents { traces, damaged }, mut results) = (open_each(path)?, Vec::new());
+    for trace in traces {
+        let member = trace.member.as_ref().map(|member| format!("{}/{member}", path.display()));
+        let name = member.map_or(path.into(), PathBuf::from);
+        let result = work(trace).map_err(|error| about(&name, error))?;
+        results.push((name, result));
+    }
+    Ok((results, !damaged.is_empty()))
 }
 
 pub fn analyze(trace: Trace) -> whyoom_trace::Result<Run> {
@@ -197,7 +216,11 @@ pub fn append_facts(trace: &Path, facts: &[Fact]) {
 
 /// Opens and analyses a file that must hold exactly one trace.
 pub fn only_run(path: &Path) -> Result<Run> {
-    match <[_; 1]>::try_from(open(path)?) {
+    let import::Contents { traces, damaged } = open_each(path)?;
+    if !damaged.is_empty() {
+        return Err(about(path, "this holds several traces; unpack it, and take one rank"));
+    }
+    match <[_; 1]>::try_from(traces) {
         Ok([trace]) => analyze(trace).map_err(|error| about(path, error)),
         Err(all) => Err(about(
             path,

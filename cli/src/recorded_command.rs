@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use whyoom_model::run::Run;
-use whyoom_trace::{Facility, Origin};
 
 use crate::{
     files,
@@ -12,31 +11,6 @@ use crate::{
 
 /// The function of Python's that is on every stack under `python -m`.
 const RUNS_MODULE: &str = "_run_module_as_main";
-
-/// Whether the trace has its script and all its arguments. Sharing takes those out.
-pub fn is_known(run: &Run) -> bool {
-    let environment = &run.digest.environment;
-    let is_recorded = matches!(environment.origin, Origin::Hooks | Origin::History);
-    // Every recording lists its user's and its host's names, and sharing empties that list too.
-    let is_shared = run.is_thinned || run.stages.catalog.environment.private.is_empty();
-    let is_file = !environment.script.is_empty() && !environment.script.starts_with('-');
-    is_recorded && !is_shared && is_file && !environment.script.contains("ipykernel")
-}
-
-/// Such a trace does not have its launcher's command.
-pub fn is_one_of_several_ranks(run: &Run) -> bool {
-    run.digest.membership.as_ref().is_some_and(|it| it.world_size > Some(1))
-}
-
-/// Whether `whyoom solve FILE` has anything to do for this run.
-pub fn is_worth_solving(run: &Run) -> bool {
-    let mut gpus = run.digest.devices.iter().filter(|it| run.digest.is_nvidias(it));
-    is_known(run)
-        && run.digest.offers(Facility::VirtualGpu)
-        && !is_one_of_several_ranks(run)
-        && run.digest.attempts.is_empty()
-        && gpus.any(|it| it.ran_out() || it.spilled.is_some())
-}
 
 /// Prints the command, and returns its words after `python`. `script` is the recorded one, here.
 pub fn show(run: &Run, script: &Path) -> Result<Vec<String>> {

@@ -13,10 +13,11 @@ const DELAY: Duration = Duration::from_millis(150);
 /// Drags that follow each other this closely are one gesture, and make one entry in the history.
 const GESTURE_MILLIS: f64 = 700.0;
 
-/// Splits a spot into the part that dragging changes, and the part that clicks change.
+/// Splits a spot into the part that dragging and typing change, and the part that clicks change.
 fn split(spot: &Spot) -> [Spot; 2] {
-    let clicked = Spot { range: None, batch: None, ..spot.clone() };
-    [Spot { range: spot.range.clone(), batch: spot.batch, ..Spot::default() }, clicked]
+    let clicked = Spot { range: None, batch: None, search: String::new(), ..spot.clone() };
+    let Spot { range, batch, search, .. } = spot.clone();
+    [Spot { range, batch, search, ..Spot::default() }, clicked]
 }
 
 pub fn follow(spot: RwSignal<Spot>) {

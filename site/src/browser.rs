@@ -3,10 +3,13 @@
 use std::cell::OnceCell;
 
 use js_sys::{Array, Function, Uint8Array};
-use leptos::prelude::{document, window};
+use leptos::prelude::{document, request_animation_frame, window};
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
-use web_sys::{Blob, Element, File, History, HtmlAnchorElement, Response, Storage, Url, Worker};
+use web_sys::{
+    Blob, Element, File, History, HtmlAnchorElement, Response, ScrollIntoViewOptions,
+    ScrollLogicalPosition, Storage, Url, Worker,
+};
 use whyoom_trace::{import, limits, text};
 
 /// The functions that `boot.js` provides.
@@ -93,7 +96,8 @@ async fn read_part(blob: &Blob, part: std::ops::Range<u64>) -> Result<Uint8Array
 }
 
 async fn read_whole(blob: &Blob) -> Result<Uint8Array, String> {
-    const UNREADABLE: &str = "it could not be read; choose a file, not a folder";
+    const UNREADABLE: &str =
+        "it could not be read. If it has changed, choose it again; a folder cannot be opened";
     let buffer = JsFuture::from(blob.array_buffer()).await;
     Ok(Uint8Array::new(&buffer.map_err(|_| UNREADABLE)?))
 }
@@ -142,6 +146,12 @@ pub async fn copy(text: &str) -> bool {
     !clipboard.is_undefined() && JsFuture::from(clipboard.write_text(text)).await.is_ok()
 }
 
+pub fn select(element: &Element) {
+    if let Ok(Some(selection)) = window().get_selection() {
+        let _ = selection.select_all_children(element);
+    }
+}
+
 pub fn fragment() -> String {
     window().location().hash().unwrap_or_default().trim_start_matches('#').to_owned()
 }
@@ -158,6 +168,22 @@ pub fn set_fragment(fragment: &str, is_new_entry: bool) {
 
 pub fn scroll_to_top() {
     window().scroll_to_with_x_and_y(0.0, 0.0);
+}
+
+/// Scrolls the first element that matches into view, once what has just changed is on the page. It
+/// scrolls no further than it must, unless the element is to be at the `top`.
+pub fn reveal(selector: &'static str, top: bool) {
+    request_animation_frame(move || {
+        let options = ScrollIntoViewOptions::new();
+        options.set_block(if top {
+            ScrollLogicalPosition::Start
+        } else {
+            ScrollLogicalPosition::Nearest
+        });
+        if let Ok(Some(element)) = document().query_selector(selector) {
+            element.scroll_into_view_with_scroll_into_view_options(&options);
+        }
+    });
 }
 
 /// Local storage. A sandboxed page has none.

@@ -7,6 +7,7 @@ use std::{
     sync::Arc,
 };
 
+use futures_channel::oneshot;
 use js_sys::{Array, Uint8Array};
 use leptos::prelude::*;
 use wasm_bindgen::prelude::*;
@@ -69,6 +70,13 @@ pub fn ask<Q: Query>(
     WORKER.with_borrow(|worker| {
         worker.as_ref().map(|worker| worker.post_message_with_transfer(&message, &moved))
     });
+}
+
+/// As [`ask`], for code that waits.
+pub async fn answer<Q: Query>(query: Q, file: Option<Uint8Array>) -> Result<Q::Answer, String> {
+    let (send, answer) = oneshot::channel();
+    ask(query, file, move |reply| _ = send.send(reply));
+    answer.await.unwrap_or(Err("the analysis was stopped".into()))
 }
 
 pub type Answer<Q> = Option<Result<Arc<<Q as Query>::Answer>, String>>;

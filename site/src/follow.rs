@@ -5,9 +5,8 @@
 use std::time::Duration;
 
 use futures_channel::oneshot;
-use js_sys::Uint8Array;
 use leptos::{prelude::*, task::spawn_local};
-use whyoom_analyzer_wasm::queries::{Follow, Job, Query};
+use whyoom_analyzer_wasm::queries::{Follow, SideBySide};
 use whyoom_report::words::code;
 
 use crate::{app::App, browser, client};
@@ -17,9 +16,10 @@ const LOST: &str = "`whyoom view --follow` has ended, so this page no longer upd
 
 /// Follows whenever the page shows the server's traces.
 pub fn when_asked(app: App) {
-    let is_asked = Memo::new(move |_| app.following.read().is_some());
+    let asked_in =
+        Memo::new(move |_| app.following.read().is_some().then(|| app.generation.get_value()));
     Effect::new(move || {
-        if is_asked.get() {
+        if asked_in.get().is_some() {
             start(app);
         }
     });
@@ -27,8 +27,9 @@ pub fn when_asked(app: App) {
 
 /// It ends when the page is closed, or opens something else.
 fn start(app: App) {
-    let generation = app.generation();
-    let state = move || app.following.get_untracked().filter(|_| app.generation() == generation);
+    let generation = app.generation.get_value();
+    let state =
+        move || app.following.get_untracked().filter(|_| app.generation.get_value() == generation);
     spawn_local(async move {
         let mut offsets = Vec::new();
         while let Some(now) = state() {
@@ -67,7 +68,7 @@ async fn update(
             _ => browser::fetch(&format!("trace/{source}/{}", offsets[source])).await,
         };
         let (Ok(bytes), true) = (bytes, is_wanted()) else { continue };
-        match ask(query, Some(bytes)).await {
+        match client::answer(query, Some(bytes)).await {
             Ok(followed) => {
                 offsets[source] = followed.wanted_from;
                 if let Some((index, run)) = followed.run.filter(|_| is_wanted()) {
@@ -81,17 +82,11 @@ async fn update(
         }
     }
     if has_changed {
-        let (most_important, table) = ask(Job {}, None).await?;
-        app.job.set(table);
-        if is_first {
-            app.spot.update(|spot| spot.prefer_run(most_important));
+        let job = client::answer(SideBySide {}, None).await?;
+        if is_first && job.names.len() > 1 {
+            app.spot.update(|spot| spot.prefer_run(job.worst));
         }
+        app.job.set(job);
     }
     result
-}
-
-async fn ask<Q: Query>(query: Q, file: Option<Uint8Array>) -> Result<Q::Answer, String> {
-    let (send, answer) = oneshot::channel();
-    client::ask(query, file, move |reply| _ = send.send(reply));
-    answer.await.unwrap_or(Err("the analysis was stopped".into()))
 }

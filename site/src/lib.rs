@@ -6,6 +6,8 @@ mod browser;
 mod chart;
 mod client;
 mod follow;
+mod input;
+mod loading;
 mod spot;
 mod views;
 mod widgets;

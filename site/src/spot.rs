@@ -3,22 +3,28 @@
 use std::ops::Range;
 
 use web_sys::UrlSearchParams;
-use whyoom_analyzer_wasm::queries::Selection;
-use whyoom_model::timeline::Grouping;
+use whyoom_analyzer_wasm::queries::Stacking;
 use whyoom_remedies::Choice;
 use whyoom_trace::{Position, capsule};
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Spot {
     pub source: Source,
-    pub at: Selection,
+    /// The index of the run. It is given only where there are several.
+    pub run: Option<usize>,
     pub tab: String,
+    // Everything from here on belongs to that run.
+    pub device: usize,
     /// The whole run, if `None`.
     pub range: Option<Range<Position>>,
     /// The peak or the OOM, if `None`.
     pub instant: Option<Position>,
-    pub grouping: Grouping,
+    pub stack_by: StackBy,
     pub by_time: bool,
+    /// The key of the chosen row of the Modules view.
+    pub module: Option<String>,
+    /// What the live blocks are searched for.
+    pub search: String,
     pub batch: Option<u64>,
     pub recorded_batch: Option<u64>,
     /// In tokens, or an image's longer side.
@@ -28,46 +34,92 @@ pub struct Spot {
     pub choices: Vec<Choice>,
 }
 
-/// Where the trace came from, if a link can say so.
-#[derive(Clone, Default, PartialEq)]
+/// Where the traces came from.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub enum Source {
+    /// Those that the page was saved with, if any.
     #[default]
-    Local,
+    Page,
+    /// Files that were chosen, or text that was pasted. The number is a checksum of them.
+    Chosen(u32),
     Url(String),
     Sample(String),
     Capsule(String),
 }
 
-pub const GROUPINGS: [(&str, Grouping); 3] =
-    [("category", Grouping::Role), ("module", Grouping::Module), ("line", Grouping::Site)];
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum StackBy {
+    #[default]
+    Category,
+    Module,
+    Line,
+}
+
+pub const STACKINGS: [(&str, StackBy); 3] =
+    [("category", StackBy::Category), ("module", StackBy::Module), ("line", StackBy::Line)];
+
+/// The fields of an address that follow its source, in the order in which they are written.
+const FIELDS: [&str; 16] = [
+    "run", "device", "view", "from", "to", "at", "by", "axis", "module", "find", "batch",
+    "recorded", "length", "gpu", "capacity", "with",
+];
+
+/// Splits off a URL that was pasted after `trace=` with its query as it is. A signed URL has `&`
+/// and `%` in its query, so it reaches up to the fields of ours at the end, and is not decoded.
+fn unescaped_url(fragment: &str) -> Option<(&str, &str)> {
+    let (before, rest) = fragment.split_once("trace=")?;
+    let is_field = before.is_empty() || before.ends_with('&');
+    let mut url = Some(rest)
+        .filter(|it| is_field && it.split('&').next().is_some_and(|it| it.contains('?')))?;
+    while let Some((start, last)) = url.rsplit_once('&')
+        && last.split_once('=').is_some_and(|(name, _)| FIELDS.contains(&name))
+    {
+        url = start;
+    }
+    Some((url, &rest[url.len()..]))
+}
 
 impl Spot {
+    pub fn of(source: Source) -> Spot {
+        Spot { source, ..Spot::default() }
+    }
+
     pub fn parse(fragment: &str) -> Spot {
+        if let Some((url, after)) = unescaped_url(fragment) {
+            let before = fragment.split("trace=").next().unwrap_or_default();
+            return Spot {
+                source: Source::Url(url.into()),
+                ..Spot::parse(&format!("{before}{after}"))
+            };
+        }
         let Ok(fields) = UrlSearchParams::new_with_str(fragment) else { return Spot::default() };
         let number = |name: &str| fields.get(name)?.parse::<u64>().ok();
+        let index = |name: &str| number(name).map(|it| it.try_into().unwrap_or(usize::MAX));
         let capsule =
             fragment.split('&').next().filter(|first| first.starts_with(capsule::OPENING));
         let source = (capsule.map(|text| Source::Capsule(text.trim_end_matches('=').into())))
             .or(fields.get("trace").map(Source::Url))
-            .or(fields.get("sample").map(Source::Sample));
+            .or(fields.get("sample").map(Source::Sample))
+            .or(fields
+                .get("file")
+                .and_then(|it| u32::from_str_radix(&it, 16).ok())
+                .map(Source::Chosen));
         let batch = |name| number(name).filter(|size| (1..1 << 32).contains(size));
+        let stacking = STACKINGS.iter().find(|it| fields.get("by").as_deref() == Some(it.0));
         Spot {
             source: source.unwrap_or_default(),
-            at: Selection {
-                run: number("run").unwrap_or(0) as usize,
-                device: number("device").unwrap_or(0) as usize,
-            },
+            run: index("run"),
+            device: index("device").unwrap_or(0),
             tab: fields.get("view").unwrap_or_default(),
             range: number("from")
                 .zip(number("to"))
                 .filter(|(from, to)| from < to)
                 .map(|(from, to)| from..to),
             instant: number("at"),
-            grouping: GROUPINGS
-                .iter()
-                .find(|one| fields.get("by").as_deref() == Some(one.0))
-                .map_or_else(Grouping::default, |one| one.1),
+            stack_by: stacking.map(|it| it.1).unwrap_or_default(),
             by_time: fields.get("axis").as_deref() == Some("time"),
+            module: fields.get("module").filter(|key| !key.is_empty()),
+            search: fields.get("find").unwrap_or_default(),
             batch: batch("batch"),
             recorded_batch: batch("recorded"),
             length: batch("length"),
@@ -81,48 +133,54 @@ impl Spot {
         }
     }
 
-    /// Shows that run, unless the address asks for some view.
-    pub fn prefer_run(&mut self, run: usize) {
-        if self.to_fragment()
-            == (Spot { source: self.source.clone(), ..Spot::default() }).to_fragment()
-        {
-            self.at.run = run;
+    /// With several runs, this shows the one that matters most. An address that has a view and no
+    /// run is about the first.
+    pub fn prefer_run(&mut self, worst: usize) {
+        let has_view = *self != Spot::of(self.source.clone());
+        self.run.get_or_insert(if has_view { 0 } else { worst });
+    }
+
+    pub fn stacking(&self) -> Stacking {
+        match self.stack_by {
+            StackBy::Category => Stacking::Role,
+            StackBy::Module => Stacking::Module(self.module.clone()),
+            StackBy::Line => Stacking::Line,
         }
     }
 
     pub fn to_fragment(&self) -> String {
         let text = |number: Option<u64>| number.map(|number| number.to_string());
-        let index = |index: usize| text(Some(index as u64).filter(|&index| index > 0));
-        let (capsule, url, sample) = match self.source.clone() {
-            Source::Local => (None, None, None),
-            Source::Capsule(text) => (Some(text), None, None),
-            Source::Url(url) => (None, Some(url), None),
-            Source::Sample(name) => (None, None, Some(name)),
+        let unless_empty = |text: &String| Some(text.clone()).filter(|it| !it.is_empty());
+        let (capsule, source) = match self.source.clone() {
+            Source::Page => (None, None),
+            Source::Capsule(text) => (Some(text), None),
+            Source::Chosen(checksum) => (None, Some(("file", format!("{checksum:08x}")))),
+            Source::Url(url) => (None, Some(("trace", url))),
+            Source::Sample(name) => (None, Some(("sample", name))),
         };
-        let fields = [
-            ("trace", url),
-            ("sample", sample),
-            ("run", index(self.at.run)),
-            ("device", index(self.at.device)),
-            ("view", Some(self.tab.clone()).filter(|tab| !tab.is_empty())),
-            ("from", text(self.range.as_ref().map(|range| range.start))),
-            ("to", text(self.range.as_ref().map(|range| range.end))),
-            ("at", text(self.instant)),
-            (
-                "by",
-                GROUPINGS[1..].iter().find(|one| one.1 == self.grouping).map(|one| one.0.into()),
-            ),
-            ("axis", self.by_time.then(|| "time".into())),
-            ("batch", text(self.batch)),
-            ("recorded", text(self.recorded_batch)),
-            ("length", text(self.length)),
-            ("gpu", self.gpu.clone()),
-            ("capacity", self.capacity.clone()),
+        let values = [
+            text(self.run.map(|index| index as u64)),
+            text(Some(self.device as u64).filter(|&index| index > 0)),
+            unless_empty(&self.tab),
+            text(self.range.as_ref().map(|range| range.start)),
+            text(self.range.as_ref().map(|range| range.end)),
+            text(self.instant),
+            STACKINGS[1..].iter().find(|it| it.1 == self.stack_by).map(|it| it.0.into()),
+            self.by_time.then(|| "time".into()),
+            self.module.clone(),
+            unless_empty(&self.search),
+            text(self.batch),
+            text(self.recorded_batch),
+            text(self.length),
+            self.gpu.clone(),
+            self.capacity.clone(),
         ];
-        let choices = self.choices.iter().map(|choice| ("with", Some(choice.to_string())));
-        let pairs = fields.into_iter().chain(choices).filter_map(|(name, value)| {
-            Some(format!("{name}={}", js_sys::encode_uri_component(&value?)))
-        });
+        let fields =
+            FIELDS.into_iter().zip(values).filter_map(|(name, value)| Some((name, value?)));
+        let choices = self.choices.iter().map(|choice| ("with", choice.to_string()));
+        let pairs = source.into_iter().chain(fields).chain(choices);
+        let pairs =
+            pairs.map(|(name, value)| format!("{name}={}", js_sys::encode_uri_component(&value)));
         capsule.into_iter().chain(pairs).collect::<Vec<_>>().join("&")
     }
 }

@@ -1,11 +1,12 @@
 //! Small pieces that several views use. Text always goes in as text nodes, never as HTML.
 
-use leptos::prelude::*;
+use leptos::{html, prelude::*};
 use whyoom_model::digest::{Frame, Role, ratio};
 use whyoom_report::{
     Document, Part, Portion,
     words::{self, capitalized, size},
 };
+use whyoom_trace::text::printable;
 
 use crate::{
     app::App,
@@ -52,11 +53,16 @@ pub fn labelled(lines: impl IntoIterator<Item = (impl ToString, String)>) -> Any
 /// screen readers.
 pub fn table(name: &str, header: Vec<AnyView>, rows: Vec<Vec<AnyView>>) -> AnyView {
     let row = |cells: Vec<AnyView>| view! { <tr>{cells.into_iter().map(|cell| view! { <td>{cell}</td> }).collect_view()}</tr> };
+    table_of(name, header, rows.into_iter().map(row).collect_view().into_any())
+}
+
+/// The same, for rows that the caller has made.
+pub fn table_of(name: &str, header: Vec<AnyView>, rows: AnyView) -> AnyView {
     view! {
         <div class="scroll" tabindex="0" role="group" aria-label=name.to_owned()>
             <table>
                 <thead><tr>{header.into_iter().map(|cell| view! { <th scope="col">{cell}</th> }).collect_view()}</tr></thead>
-                <tbody>{rows.into_iter().map(row).collect_view()}</tbody>
+                <tbody>{rows}</tbody>
             </table>
         </div>
     }
@@ -93,11 +99,20 @@ pub fn role(role: Role) -> AnyView {
 
 /// One bar that is divided into the parts, and a table that says what each is.
 pub fn portions(parts: Vec<Portion>) -> AnyView {
+    view! { {bar(&parts)}{portion_table(&parts)} }.into_any()
+}
+
+pub fn bar(parts: &[Portion]) -> AnyView {
     let total: u64 = parts.iter().map(|part| part.bytes).sum();
-    let parts: Vec<Portion> = parts.into_iter().filter(|part| part.bytes > 0).collect();
     let piece = |part: &Portion| view! { <span style:width=percentage(part.bytes, total) style:background=palette::of_portion(&part.name)></span> };
+    view! { <div class="bar wide" aria-hidden="true">{parts.iter().map(piece).collect_view()}</div> }.into_any()
+}
+
+pub fn portion_table(parts: &[Portion]) -> AnyView {
+    let total: u64 = parts.iter().map(|part| part.bytes).sum();
     let row = |part: &Portion| {
-        let meaning = view! { <span class="muted">{part.meaning.clone()}</span> }.into_any();
+        let meaning =
+            view! { <span class="muted meaning">{part.meaning.clone()}</span> }.into_any();
         vec![
             swatch(palette::of_portion(&part.name), &part.name),
             text(size(part.bytes)),
@@ -105,11 +120,8 @@ pub fn portions(parts: Vec<Portion>) -> AnyView {
             meaning,
         ]
     };
-    view! {
-        <div class="bar wide" aria-hidden="true">{parts.iter().map(piece).collect_view()}</div>
-        {table("Breakdown", header(["What", "Size", "Share", "Meaning"]), parts.iter().map(row).collect())}
-    }
-    .into_any()
+    let rows = parts.iter().filter(|part| part.bytes > 0).map(row).collect();
+    table("Breakdown", header(["What", "Size", "Share", "Meaning"]), rows)
 }
 
 /// An answer from the worker, or why there is none.
@@ -174,13 +186,47 @@ pub fn file_button(app: App, label: &'static str, class: &'static str, add: bool
     view! { <label class=format!("button {class}")>{label}<input type="file" multiple on:change=chosen /></label> }.into_any()
 }
 
-pub fn copy_button(label: &'static str, text: String) -> AnyView {
-    let shown = RwSignal::new(label);
+pub fn button(
+    label: impl Into<String>,
+    class: &'static str,
+    click: impl Fn() + 'static,
+) -> AnyView {
+    let click: Box<dyn Fn()> = Box::new(click);
+    view! { <button class=class on:click=move |_| click()>{label.into()}</button> }.into_any()
+}
+
+/// Code in a box, beside a button that copies it. Where the page may not copy, the code is selected.
+pub fn copyable(label: &'static str, class: &'static str, text: String, shown: AnyView) -> AnyView {
+    let (said, code) = (RwSignal::new(label), NodeRef::<html::Pre>::new());
     let copy = move |_| {
         let text = text.clone();
         leptos::task::spawn_local(async move {
-            shown.try_set(if browser::copy(&text).await { "Copied" } else { "Select it to copy" });
+            let has_copied = browser::copy(&text).await;
+            if let Some(code) = code.try_get_untracked().flatten().filter(|_| !has_copied) {
+                browser::select(&code);
+            }
+            said.try_set(if has_copied { "Copied" } else { "Selected: now copy it" });
         });
     };
-    view! { <button on:click=copy>{shown}</button> }.into_any()
+    view! {
+        <div class="copyable">
+            <pre node_ref=code>{shown}</pre>
+            <button class=class aria-live="polite" on:click=copy>{said}</button>
+        </div>
+    }
+    .into_any()
+}
+
+pub fn command(label: &'static str, class: &'static str, command: &str) -> AnyView {
+    copyable(label, class, command.into(), text(command))
+}
+
+pub fn patch(diff: &str) -> AnyView {
+    let lines: Vec<String> = diff.lines().map(|line| printable(line) + "\n").collect();
+    let line = |line: &String| match line.chars().next() {
+        Some('-') => view! { <del>{line.clone()}</del> }.into_any(),
+        Some('+') => view! { <ins>{line.clone()}</ins> }.into_any(),
+        _ => text(line),
+    };
+    copyable("Copy the patch", "", lines.concat(), lines.iter().map(line).collect_view().into_any())
 }

@@ -1,4 +1,4 @@
-// Compiles the one WASM module, and starts it twice: as the page, and as its worker.
+// Unpacks and compiles the main WASM module, and starts it twice: as the page, and as its worker.
 (async () => {
   const decode = (element) => {
     const text = element.textContent;
@@ -20,9 +20,15 @@
     };
   }
 
-  const packed = new Blob([decode(document.getElementById("wasm"))]);
+  // The build puts the bindings of site/unpack here. They define a `wasm_bindgen` of their own.
+  const unpacker = (() => {
+    /* glue */
+    return wasm_bindgen;
+  })();
+  const packed = new Blob([decode(document.getElementById("unpacker"))]);
   const unpacked = new Response(packed.stream().pipeThrough(new DecompressionStream("gzip")));
-  const module = await WebAssembly.compile(await unpacked.arrayBuffer());
+  await unpacker({ module_or_path: await unpacked.arrayBuffer() });
+  const module = await WebAssembly.compile(unpacker.unpack(decode(document.getElementById("wasm"))));
   const source = [document.getElementById("glue").textContent, `;(${inWorker})()`];
   const workerUrl = URL.createObjectURL(new Blob(source, { type: "text/javascript" }));
 

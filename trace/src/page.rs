@@ -26,7 +26,14 @@ pub fn following(page: &str) -> String {
     page.replacen("<html ", "<html data-follows ", 1)
 }
 
-/// A copy of `page` that has `files` inside and can make no request. `names` has their names, and
+/// Each sample of the welcome screen is one line that starts like this.
+const SAMPLE_OPENING: &str = "<script type=\"text/plain\" id=\"sample-";
+
+pub fn without_samples(page: &str) -> String {
+    page.split_inclusive('\n').filter(|line| !line.starts_with(SAMPLE_OPENING)).collect()
+}
+
+/// A copy of `page` that has `files` inside, has no samples, and can make no request. `names` has their names, and
 /// may be shorter.
 pub fn with_traces(page: &str, files: &[Vec<u8>], names: &[String]) -> String {
     let block =
@@ -36,7 +43,7 @@ pub fn with_traces(page: &str, files: &[Vec<u8>], names: &[String]) -> String {
         name.unwrap_or_default() + &block(TRACE_OPENING, file)
     };
     let blocks: String = files.iter().enumerate().map(named).collect();
-    page.replacen(HOSTED_POLICY, OFFLINE_POLICY, 1).replacen(
+    without_samples(page).replacen(HOSTED_POLICY, OFFLINE_POLICY, 1).replacen(
         "</head>",
         &format!("{blocks}</head>"),
         1,

@@ -86,6 +86,17 @@ impl Trace {
         self.spans.iter().map(|span| span.positions.clone())
     }
 
+    /// A copy with only its first span, its last two, and a few evenly between: `most` in all. It
+    /// reads like a very long run that the recorder has thinned.
+    pub fn sampled(&self, most: usize) -> Trace {
+        let count = self.spans.len();
+        let stride = count.div_ceil(most.saturating_sub(2).max(1)).max(1);
+        let is_kept = |&(index, _): &(usize, &SpanIndex)| index % stride == 0 || index + 2 >= count;
+        let spans = self.spans.iter().enumerate().filter(is_kept).map(|(_, span)| span.clone());
+        let (unpacked, bookmarks) = Default::default();
+        Trace { spans: spans.collect(), unpacked, bookmarks, ..self.clone() }
+    }
+
     /// Whether events are missing between its spans.
     pub fn has_gaps(&self) -> bool {
         self.spans.windows(2).any(|pair| pair[0].positions.end < pair[1].positions.start)

@@ -153,6 +153,12 @@ impl Catalog {
         self.modules.get(&self.tables().site(site).module).map_or("", String::as_str)
     }
 
+    /// Each module that has allocated, with its name as [`Catalog::module`] gives it.
+    pub fn module_names(&self) -> impl Iterator<Item = (ModuleId, &str)> {
+        let all = self.modules.iter().map(|(&id, name)| (id, name.as_str()));
+        all.filter(|(_, name)| !name.is_empty())
+    }
+
     /// The model's top-level part: `net.blocks.0.conv` is in `net.blocks.0`, but a single layer
     /// such as `net.features.3` is in `net.features`.
     pub fn outer_module(&self, site: SiteId) -> &str {

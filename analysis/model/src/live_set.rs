@@ -10,6 +10,8 @@ use crate::{
     group::Group,
     holders::Holding,
     ledger,
+    modules::{Module, Tally},
+    owners::Owners,
     stages::Stages,
 };
 
@@ -139,6 +141,18 @@ impl<'a> LiveSet<'a> {
 
     pub fn allocated(&self) -> u64 {
         self.blocks.iter().map(|alive| alive.block.size).sum()
+    }
+
+    /// The module of each block.
+    pub fn modules(&self) -> Vec<Option<Module>> {
+        let mut owners = Owners::new(self.stages);
+        self.blocks.iter().map(|alive| owners.add(&alive.block)).collect()
+    }
+
+    pub fn by_module(&self) -> Tally<'a> {
+        let blocks = self.modules().into_iter().zip(&self.blocks);
+        let blocks = blocks.map(|(module, alive)| (module, alive.role, alive.block.size));
+        Tally::new(&self.stages.modules.tree, blocks)
     }
 
     /// Sums the `chosen` blocks by `key`, and returns the `most` largest sums, largest first.

@@ -3,8 +3,6 @@
 //! Old columns go out of date when a site gets another role, as when it is found to leak. They keep
 //! their heights, and are drawn again a stretch at a time, from the newest back.
 
-use std::ops::Range;
-
 use whyoom_trace::{Device, Name, Position, Result};
 
 use crate::{
@@ -61,23 +59,16 @@ impl Outline {
             self.stale_until = from;
         }
         self.roles.clone_from(&stages.roles.sites);
-        self.replace(from..Position::MAX, new);
+        self.timeline.replace(from..Position::MAX, new);
         if self.stale_until > 0 {
             let stale = column_at(self.stale_until.saturating_sub(MOST_REDRAWN))
                 ..self.stale_until.next_multiple_of(width).min(from);
             self.stale_until = stale.start;
             if !stale.is_empty() {
-                self.replace(stale.clone(), draw(stale)?);
+                self.timeline.replace(stale.clone(), draw(stale)?);
             }
         }
         Ok(&self.timeline)
-    }
-
-    fn replace(&mut self, range: Range<Position>, new: Timeline) {
-        let columns = &mut self.timeline.columns;
-        let [first, end] =
-            [range.start, range.end].map(|at| columns.partition_point(|it| it.start < at));
-        columns.splice(first..end, new.columns);
     }
 
     /// Moves each column's bytes to the series of the same name, or else to the last, which is the rest.

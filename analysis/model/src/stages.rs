@@ -11,6 +11,7 @@ use crate::{
     growth::{self, FoundGrowth, Inputs},
     holders::Holders,
     lifetimes::{DeviceLife, Lifetimes},
+    modules::Modules,
     passes::Passes,
     roles::{GrowingSite, Roles},
     sites::{Place, Sites},
@@ -34,6 +35,7 @@ pub struct Stages {
     cache_sites: FxHashSet<SiteId>,
     pub growths: Vec<FoundGrowth>,
     pub roles: Roles,
+    pub modules: Modules,
 }
 
 impl Stages {
@@ -65,7 +67,18 @@ impl Stages {
             inputs,
             &excerpts.map_or_else(|| growing.collect(), |known| known.growing_sites.clone()),
         )?;
-        Ok(Stages { catalog, sites, steps, lifetimes, holders, cache_sites, growths, roles })
+        let modules = Modules::new(&catalog);
+        Ok(Stages {
+            catalog,
+            sites,
+            steps,
+            lifetimes,
+            holders,
+            cache_sites,
+            growths,
+            roles,
+            modules,
+        })
     }
 
     /// A block's role during the step whose first block is `first_young`.

@@ -1,19 +1,18 @@
 //! Draws a stretch of a run as a [`Timeline`].
 
-use std::{cmp::Reverse, ops::Range};
+use std::ops::Range;
 
-use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
-use whyoom_trace::{Block, BlockId, Device, Name, Phase, Position, Result, SiteId, records};
+use whyoom_trace::{Block, BlockId, Device, Name, Phase, Position, Result, records};
 
+pub use crate::series::Grouping;
 use crate::{
     breakdown::Role,
     ledger::{self, Change, Ledger},
+    modules::Module,
+    owners::Owners,
+    series::{Series, Sorting},
     stages::Stages,
 };
-
-/// More series than this cannot be told apart by colour. The last series sums all the rest.
-const MOST_SERIES: usize = 8;
 
 records! {
     /// Memory over time, in columns for drawing. Each column shows its highest moment, so that no
@@ -61,6 +60,13 @@ impl Column {
 }
 
 impl Timeline {
+    /// Puts `new` in place of the columns that start in `range`.
+    pub(crate) fn replace(&mut self, range: Range<Position>, new: Timeline) {
+        let [first, end] =
+            [range.start, range.end].map(|at| self.columns.partition_point(|it| it.start < at));
+        self.columns.splice(first..end, new.columns);
+    }
+
     /// The columns that touch `range`, merged until at most `most` are left.
     pub fn slice(&self, range: Range<Position>, most: usize) -> Timeline {
         let inside = &self.columns[self.columns.partition_point(|one| one.end <= range.start)..];
@@ -71,14 +77,6 @@ impl Timeline {
             columns: groups.filter_map(Column::merged).collect(),
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Grouping {
-    #[default]
-    Role,
-    Module,
-    Site,
 }
 
 /// Replays `range` into at most `columns` columns.
@@ -101,12 +99,22 @@ pub(crate) fn draw_columns(
     grouping: Grouping,
     width: u64,
 ) -> Result<Timeline> {
-    let (series, by_site) = series(stages, device, grouping);
-    let count = if by_site.is_some() { series.len() + 1 } else { Role::ALL.len() };
+    draw_series(stages, device, range, &Series::new(stages, device, grouping)?, width)
+}
+
+pub(crate) fn draw_series(
+    stages: &Stages,
+    device: Device,
+    range: Range<Position>,
+    series: &Series,
+    width: u64,
+) -> Result<Timeline> {
+    let count = series.count();
     let mut drawer = Drawer {
         stages,
         device,
-        by_site,
+        sorting: &series.sorting,
+        owners: Owners::new(stages),
         width,
         bytes: vec![0; count],
         young_leaks: vec![0; count],
@@ -125,42 +133,14 @@ pub(crate) fn draw_columns(
         .columns
         .iter_mut()
         .for_each(|column| column.step = stages.steps.index_at(column.peak_at));
-    Ok(Timeline { series, columns: drawer.columns })
-}
-
-/// The names of the largest series, and for each site the index of its series. Sites of no named
-/// series get the index after the last. Grouping by role needs neither.
-fn series(stages: &Stages, device: Device, grouping: Grouping) -> (Vec<Name>, Option<Vec<usize>>) {
-    let label = |site: SiteId| match grouping {
-        Grouping::Module => stages.catalog.outer_module(site).to_owned(),
-        _ => stages.place(site).innermost().map(|frame| frame.label()).unwrap_or_default(),
-    };
-    if grouping == Grouping::Role {
-        return (Vec::new(), None);
-    }
-    let labels: Vec<String> = stages.catalog.site_ids().map(label).collect();
-    let mut weights: FxHashMap<&str, u64> = FxHashMap::default();
-    for ((label, used), site) in
-        labels.iter().zip(&stages.lifetimes.sites.uses).zip(&stages.catalog.tables().sites)
-    {
-        if site.device == device && !label.is_empty() && used.most_live_bytes > 0 {
-            let weight = weights.entry(label).or_default();
-            *weight = weight.saturating_add(used.most_live_bytes);
-        }
-    }
-    let mut largest: Vec<(&str, u64)> = weights.into_iter().collect();
-    largest.sort_unstable_by_key(|&(label, weight)| (Reverse(weight), label));
-    largest.truncate(MOST_SERIES - 1);
-    let by_site = labels
-        .iter()
-        .map(|label| largest.iter().position(|one| one.0 == label).unwrap_or(largest.len()));
-    (largest.iter().map(|one| one.0.into()).collect(), Some(by_site.collect()))
+    Ok(Timeline { series: series.names.clone(), columns: drawer.columns })
 }
 
 struct Drawer<'a> {
     stages: &'a Stages,
     device: Device,
-    by_site: Option<Vec<usize>>,
+    sorting: &'a Sorting,
+    owners: Owners<'a>,
     /// The number of events in a column.
     width: u64,
     bytes: Vec<u64>,
@@ -178,7 +158,7 @@ struct Drawer<'a> {
     phase: Phase,
 }
 
-impl Drawer<'_> {
+impl<'a> Drawer<'a> {
     #[inline]
     fn visit(&mut self, position: Position, change: Change, ledger: &Ledger) {
         let is_ours = |block: &Block| ledger.device(block) == self.device;
@@ -198,9 +178,9 @@ impl Drawer<'_> {
         self.follow_steps(position);
         if let Some(block) = allocates {
             self.phase = self.stages.sites[block.site].phase;
-            self.count(&block, |bytes, size| *bytes += size);
+            self.add(&block);
         } else if let Some(block) = frees {
-            self.count(&block, |bytes, size| *bytes = bytes.saturating_sub(size));
+            self.count(&block, Owners::remove, |bytes, size| *bytes = bytes.saturating_sub(size));
         }
         let totals = ledger.totals(self.device);
         if is_new_column {
@@ -216,18 +196,33 @@ impl Drawer<'_> {
     }
 
     #[inline]
-    fn count(&mut self, block: &Block, change: impl Fn(&mut u64, u64)) {
-        let Some(by_site) = &self.by_site else {
-            let role = self.stages.role(block, self.first_young);
-            change(&mut self.bytes[role.index()], block.size);
-            let may_leak =
-                self.stages.roles.sites[block.site.index()].leaks && block.id >= self.first_young;
-            if may_leak && self.stages.role(block, BlockId(u64::MAX)) == Role::Leaked {
-                change(&mut self.young_leaks[role.index()], block.size);
+    fn add(&mut self, block: &Block) {
+        self.count(block, Owners::add, |bytes, size| *bytes += size);
+    }
+
+    #[inline]
+    fn count(
+        &mut self,
+        block: &Block,
+        owner: impl Fn(&mut Owners<'a>, &Block) -> Option<Module>,
+        change: impl Fn(&mut u64, u64),
+    ) {
+        let series = match self.sorting {
+            Sorting::Site(by_site) => by_site[block.site.index()],
+            Sorting::Node(by_node) => {
+                by_node[self.stages.modules.tree.node_of(owner(&mut self.owners, block))]
             }
-            return;
+            Sorting::Role => {
+                let role = self.stages.role(block, self.first_young);
+                let may_leak = self.stages.roles.sites[block.site.index()].leaks
+                    && block.id >= self.first_young;
+                if may_leak && self.stages.role(block, BlockId(u64::MAX)) == Role::Leaked {
+                    change(&mut self.young_leaks[role.index()], block.size);
+                }
+                role.index()
+            }
         };
-        change(&mut self.bytes[by_site[block.site.index()]], block.size);
+        change(&mut self.bytes[series], block.size);
     }
 
     #[inline]
@@ -257,10 +252,8 @@ impl Drawer<'_> {
         self.follow_steps(position);
         self.bytes.fill(0);
         self.young_leaks.fill(0);
-        ledger
-            .blocks_on(self.device)
-            .iter()
-            .for_each(|block| self.count(block, |bytes, size| *bytes += size));
+        self.owners = Owners::new(self.stages);
+        ledger.blocks_on(self.device).iter().for_each(|block| self.add(block));
     }
 
     #[inline]

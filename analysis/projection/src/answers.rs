@@ -34,8 +34,17 @@ pub struct Projection {
     pub room: Option<Room>,
     pub fit: Fit,
     pub assumptions: Vec<Assumption>,
-    /// Allocated bytes through the replayed steps: low, best and high.
-    pub curve: Vec<[u64; 3]>,
+    pub curve: Vec<Point>,
+}
+
+/// The most that is allocated in one stretch of the replay.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Point {
+    pub allocated: u64,
+    pub range: [u64; 2],
+    /// Which of the replayed steps it is in. `None` in the set-up.
+    pub step: Option<usize>,
+    pub phase: Phase,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -7,12 +7,12 @@ use whyoom_trace::Capability;
 
 use crate::{
     allocator::{Settings, TieBreak},
-    answers::{Fit, Obstacle, Projection, Refusal, Room},
+    answers::{Fit, Obstacle, Point, Projection, Refusal, Room},
     assumptions,
     baseline::Baseline,
     replay::{Peak, replay, sizes},
     scaling::Bound,
-    workload::{Block, Workload},
+    workload::{Action, Block, Origin, Workload},
 };
 
 /// The share by which a replay of another batch size, or of only some steps, may be off, since
@@ -158,11 +158,17 @@ impl Scenario<'_> {
             ]
         };
         let width = best.curve.len().div_ceil(CURVE_POINTS).max(1);
+        let mut origin = Origin::default();
         let point = |start: usize| {
+            for action in self.workload.actions[start..].iter().take(width) {
+                if let Action::Allocate(id) = *action {
+                    origin = self.workload.blocks[id as usize].origin;
+                }
+            }
             let top =
                 |peak: &Peak| peak.curve[start..].iter().take(width).copied().max().unwrap_or(0);
-            let [low, high] = range(top(&low), top(&best), top(&high), top(&sum));
-            [low, top(&best), high]
+            let range = range(top(&low), top(&best), top(&high), top(&sum));
+            Point { allocated: top(&best), range, step: origin.step, phase: origin.phase }
         };
         let peak_allocated_range =
             range(low.allocated, best.allocated, high.allocated, sum.allocated);

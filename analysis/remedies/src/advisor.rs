@@ -4,15 +4,10 @@ use std::{cell::RefCell, rc::Rc};
 
 use serde::{Deserialize, Serialize};
 use whyoom_projection::{
-    Assumption, Baseline, Bound, Fit, LARGEST_BATCH, Projection, Refusal, Scenario, Trait, Workload,
+    Assumption, Baseline, Bound, LARGEST_BATCH, Projection, Refusal, Scenario, Trait, Workload,
 };
 
-use crate::{
-    choice::Choice,
-    each::{accumulate, input_size},
-    facts::Facts,
-    remedy::Results,
-};
+use crate::{choice::Choice, each::accumulate, facts::Facts, remedy::Results};
 
 /// The further error of an estimate whose dataflow is only inferred, and of one that cannot see the
 /// operators at all. The second is too large for any verdict.
@@ -40,17 +35,8 @@ pub struct Advice {
     pub accumulation: Option<(u64, u64)>,
     /// Peaks at other batch sizes, for a chart.
     pub peaks: Vec<(u64, u64)>,
-    /// For inference over sequences.
-    pub contexts: Option<Contexts>,
     /// The remedies that this program can take, the largest saving first.
     pub offers: Vec<Offer>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Contexts {
-    pub tokens: Vec<u64>,
-    /// A batch size, with its peak and its verdict at each length.
-    pub rows: Vec<(u64, Vec<(u64, Fit)>)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -216,7 +202,6 @@ impl Advisor {
             peaks: sizes
                 .filter_map(|size| Some((size, scenario.sum(size, Bound::Best)?.allocated)))
                 .collect(),
-            contexts: self.contexts(question),
             offers,
         })
     }
@@ -237,29 +222,6 @@ impl Advisor {
             .filter(is_even)
             .take(CHART_POINTS as usize)
             .find(|&size| scenario.top_gets_through(size))
-    }
-
-    /// For inference: powers of four of the batch size, by powers of two of the context's length.
-    fn contexts(&self, question: &Question) -> Option<Contexts> {
-        let digest = &self.baseline.run.digest;
-        let [length] = digest.axes.lengths()[..] else { return None };
-        (digest.training_steps == 0).then_some(())?;
-        let first = length.min(1 << 24).next_power_of_two().div_ceil(2);
-        let tokens: Vec<u64> = (0..5).map(|doublings| first << doublings).collect();
-        let (mut rows, mut others) =
-            ([1, 4, 16, 64].map(|batch| (batch, Vec::new())), question.clone());
-        others.choices.retain(|choice| !input_size::IDS.contains(&choice.remedy().id));
-        for length in &tokens {
-            let (scenario, _) = self
-                .scenario(&with(&others, input_size::SEQUENCE.id, &length.to_string())?)
-                .ok()?;
-            for (batch, cells) in &mut rows {
-                cells.push(
-                    scenario.project(Some(*batch)).ok().map(|it| (it.peak_allocated, it.fit))?,
-                );
-            }
-        }
-        Some(Contexts { tokens, rows: rows.into() })
     }
 
     fn offers(&self, question: &Question, now: &Scenario) -> Vec<Offer> {
@@ -318,7 +280,7 @@ fn dataflow_error(Baseline { workload, run, .. }: &Baseline) -> Option<(f64, &'s
     }
 }
 
-fn with(question: &Question, id: &str, value: &str) -> Option<Question> {
+pub(crate) fn with(question: &Question, id: &str, value: &str) -> Option<Question> {
     let choices = [&question.choices[..], &[Choice::new(id, value).ok()?]].concat();
     Some(Question { choices, ..question.clone() })
 }

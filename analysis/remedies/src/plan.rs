@@ -22,6 +22,8 @@ use crate::{
 pub struct Plan {
     /// The capacity that the run does not fit in.
     pub capacity: u64,
+    /// The GPU that was asked about, if it is not the recorded one.
+    pub gpu: Option<String>,
     pub target: Target,
     /// The report's problems whose fixes the estimate does not count on.
     pub uncounted: Vec<Kind>,
@@ -85,6 +87,7 @@ impl Advisor {
         problems.dedup();
         Some(Plan {
             capacity: room.capacity,
+            gpu: question.gpu.clone(),
             uncounted: problems,
             why_lower_bound: self.baseline.why_lower_bound(),
             target,

@@ -31,6 +31,10 @@ pub struct Explanation {
     pub notes: Vec<String>,
     pub figures: Figures,
     pub ranks: Vec<u32>,
+    /// Where the program ran, as far as the error shows, and its script's name or a stand-in.
+    pub is_notebook: bool,
+    pub is_windows: bool,
+    pub script: String,
 }
 
 impl Explanation {
@@ -48,6 +52,9 @@ impl Explanation {
             next: next::command(cause, &message),
             portions: memory::portions(&message),
             notes: memory::notes(cause, &message),
+            is_notebook: message.context.is_notebook,
+            is_windows: message.is_windows,
+            script: next::script(&message).into(),
             figures: message.figures,
             ranks: message.ranks,
         })

@@ -72,11 +72,17 @@ impl Finding {
         }
     }
 
-    /// Its line, holder, fix and saving, each with its label.
-    pub fn particulars(&self) -> Vec<(&'static str, String)> {
+    /// Its line and its holder, each with its label.
+    pub fn whereabouts(&self) -> Vec<(&'static str, String)> {
         let mut lines = Vec::new();
         lines.extend(self.locations.first().map(|first| ("Line", line(first))));
         lines.extend(self.holder.as_ref().map(|holder| ("Held by", code(holder))));
+        lines
+    }
+
+    /// The same, and then its fix and its saving.
+    pub fn particulars(&self) -> Vec<(&'static str, String)> {
+        let mut lines = self.whereabouts();
         lines.push(("What to do", self.fix.clone()));
         lines
             .extend(self.notable_saving().map(|saves| ("Saves", format!("about {}", size(saves)))));
@@ -88,7 +94,7 @@ impl Finding {
     }
 
     /// Whether its edit is at another line than its first, so that the diff must name the place.
-    pub fn is_edited_elsewhere(&self) -> bool {
+    fn is_edited_elsewhere(&self) -> bool {
         let first = self.locations.first().map(Frame::label);
         self.edit.as_ref().is_some_and(|edit| first.as_ref() != Some(&edit.at))
     }
@@ -106,8 +112,12 @@ impl Finding {
         format!("{}: {} ({}{device})", self.weight(), self.title, words::kind(self.kind))
     }
 
-    /// Its edit, as a diff.
     pub(crate) fn patch(&self) -> Option<Part> {
+        self.diff().map(Part::Code)
+    }
+
+    /// Its edit, as a diff.
+    pub fn diff(&self) -> Option<String> {
         let edit = self.edit.as_ref()?;
         let place =
             if self.is_edited_elsewhere() { format!("@@ {} @@\n", edit.at) } else { String::new() };
@@ -119,7 +129,7 @@ impl Finding {
         let lines = signed
             .iter()
             .flat_map(|(sign, lines)| lines.iter().map(move |line| format!("{sign}{line}\n")));
-        Some(Part::Code(place + &lines.collect::<String>()))
+        Some(place + &lines.collect::<String>())
     }
 
     pub(crate) fn write(&self, names_device: bool, out: &mut Document) {

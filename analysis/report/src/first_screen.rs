@@ -115,6 +115,16 @@ fn actions(
             apply.map(|it| format!("{it} makes an edit for this.")),
         ]),
     };
+    let further =
+        solve.map(|solve| format!("If it still does not fit, {solve} tries further remedies."));
+    let then = sentences([afterwards(report, problem), further]);
+    let mut lines = vec![("What to do", what_to_do)];
+    lines.extend((!then.is_empty()).then_some(("Then", then)));
+    lines
+}
+
+/// What the problem's fix saves, and whether other problems remain.
+pub(crate) fn afterwards(report: &Report, problem: &Finding) -> Option<String> {
     let saving = |bytes: u64| match problem.whole_peak {
         Some(peak) => format!(
             "That saves about {}, so the peak falls to about {}.",
@@ -125,14 +135,7 @@ fn actions(
     };
     let others =
         report.findings.iter().skip(1).filter(|it| it.severity == Severity::Problem).count();
-    let then = sentences([
-        problem.notable_saving().map(saving),
-        (others > 0).then(|| {
-            format!("That is not all: see {} below.", count(others as u64, "more problem"))
-        }),
-        solve.map(|solve| format!("If it still does not fit, {solve} tries further remedies.")),
-    ]);
-    let mut lines = vec![("What to do", what_to_do)];
-    lines.extend((!then.is_empty()).then_some(("Then", then)));
-    lines
+    let more = (others > 0)
+        .then(|| format!("That is not all: see {} below.", count(others as u64, "more problem")));
+    Some(sentences([problem.notable_saving().map(saving), more])).filter(|it| !it.is_empty())
 }

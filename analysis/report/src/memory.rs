@@ -6,6 +6,7 @@ use whyoom_trace::Capability;
 
 use crate::{
     document::Document,
+    modules,
     words::{self, code, list, percent, size},
 };
 
@@ -14,6 +15,7 @@ pub const OUTSIDE_MEANS: &str = "The CUDA context, other libraries and other pro
 /// A table has no row for less than the whole divided by this.
 const SMALLEST_ROW_DIVISOR: u64 = 50;
 const MOST_ROWS: usize = 4;
+const REST: &str = "others, or unknown";
 /// Dead memory up to a hundredth of the peak is not mentioned.
 const NEGLIGIBLE_DEAD_DIVISOR: u64 = 100;
 /// The breakdown by role lists all but what is under a thousandth of the total.
@@ -88,14 +90,26 @@ pub fn dead_table(device: &DeviceDigest) -> Document {
             since,
         ]
     };
+    let large = all.filter(|dead| dead.group.bytes > device.peak_allocated / SMALLEST_ROW_DIVISOR);
+    let listed: Vec<&Dead> = large.take(MOST_ROWS).collect();
+    let whole = device.needed.as_ref().map_or(0, |needed| needed.dead_bytes);
+    let rest = remainder(whole, listed.iter().map(|dead| &dead.group));
+    let rest = rest.map(|bytes| [REST.into(), String::new(), bytes, String::new()]);
     let mut out = Document::default();
     out.table(
         ["Dead, and held by", "What", "Size", "Unread since"],
-        all.filter(|dead| dead.group.bytes > device.peak_allocated / SMALLEST_ROW_DIVISOR)
-            .take(MOST_ROWS)
-            .map(row),
+        listed.into_iter().map(row).chain(rest),
     );
     out
+}
+
+/// The size of what a list leaves out of `whole`. `None` if it lists nothing, or all.
+pub(crate) fn remainder<'a>(
+    whole: u64,
+    listed: impl IntoIterator<Item = &'a Group>,
+) -> Option<String> {
+    let listed: u64 = listed.into_iter().map(|group| group.bytes).sum();
+    (0 < listed && listed < whole).then(|| size(whole - listed))
 }
 
 fn holder_name(group: &Group) -> String {
@@ -143,19 +157,22 @@ pub fn write(digest: &Digest, device: &DeviceDigest, out: &mut Document) {
     );
     let holders =
         moment.holders.iter().filter(|group| group.bytes > moment.allocated / SMALLEST_ROW_DIVISOR);
+    let holders = holders.take(MOST_ROWS);
+    let rest = remainder(moment.allocated, holders.clone()).map(|bytes| [REST.into(), bytes]);
     out.table(
         ["Held by", "Size"],
-        holders.take(MOST_ROWS).map(|group| [holder_name(group), size(group.bytes)]),
+        holders.map(|group| [holder_name(group), size(group.bytes)]).chain(rest),
     );
     if moment.holders.is_empty() {
         let row = |group: &Group| {
             [code(&words::place(&group.place)), words::role(group.role).into(), size(group.bytes)]
         };
-        out.table(
-            ["Allocated at", "What", "Size"],
-            moment.sites.iter().take(MOST_ROWS + 1).map(row),
-        );
+        let sites = moment.sites.iter().take(MOST_ROWS + 1);
+        let rest = remainder(moment.allocated, sites.clone());
+        let rest = rest.map(|bytes| ["elsewhere".into(), String::new(), bytes]);
+        out.table(["Allocated at", "What", "Size"], sites.map(row).chain(rest));
     }
+    out.0.extend(modules::table(device).0);
     out.text(needed_peak(digest, device).filter(|_| device.needed.is_some()).unwrap_or_default());
     out.0.extend(dead_table(device).0);
 }

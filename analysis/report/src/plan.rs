@@ -35,13 +35,15 @@ pub(crate) fn fix_line(plan: &Plan, digest: &Digest) -> Option<String> {
     }
 }
 
-/// `None` if this very run had the remedy, which then did not help.
-fn without_edit(Change { choice, .. }: &Change, digest: &Digest) -> Option<String> {
+/// The change as `--with` takes it. `None` if this very run had it, and it did not help.
+pub(crate) fn at_run_time(Change { choice, .. }: &Change, digest: &Digest) -> Option<With> {
     let with: With = choice.to_string().parse().ok()?;
     let had_it = digest.applied.iter().any(|it| *it.remedy == *with.id());
-    if had_it || digest.is_on_other_accelerator() {
-        return None;
-    }
+    (!had_it && !digest.is_on_other_accelerator()).then_some(with)
+}
+
+fn without_edit(change: &Change, digest: &Digest) -> Option<String> {
+    let with = at_run_time(change, digest)?;
     Some(format!(
         "Try your command as {}. If that changes nothing, make an edit:",
         code(&format!("whyoom run --with {with} YOUR-COMMAND"))
@@ -69,7 +71,8 @@ fn other_gpu(plan: &Plan) -> Option<&str> {
 
 /// The command that rehearses the program on the plan's GPU.
 fn command(digest: &Digest, plan: &Plan) -> String {
-    rehearsal::command(digest, other_gpu(plan).and_then(gpus::named), plan.capacity)
+    let asked = plan.gpu.as_deref().and_then(gpus::named).filter(|it| it.has_size(plan.capacity));
+    rehearsal::command(digest, other_gpu(plan).and_then(gpus::named).or(asked), plan.capacity)
 }
 
 pub fn document(digest: &Digest, plan: &Plan) -> Document {

@@ -7,16 +7,16 @@ use whyoom_rules::{Kind, Severity};
 
 use crate::{
     document::Document,
+    names::Names,
     report::{Report, Verdict},
-    words::{self, code, count, size},
+    words::{self, count, size},
 };
 
 /// Peaks within this ratio count as the same. Ranks see different data, so they never match
 /// exactly.
 const SAME_PEAK_RATIO: f64 = 1.1;
-/// With these bounds, a job of any size fits in a forum post.
+/// With this bound, a job of any size fits in a forum post.
 const MOST_GROUPS: usize = 12;
-const MOST_RANGES: usize = 8;
 
 pub struct Comparison {
     /// A run that differs from most, if any does. This and the fields below are indexes of runs.
@@ -51,7 +51,8 @@ pub fn compare(runs: &[(&str, &Digest)], reports: &[Report]) -> Option<Compariso
         return None;
     }
     let peak = |index: usize| peak(runs[index].1);
-    let place = |&index: &usize| (runs[index].1.rank.is_none(), runs[index].1.rank, index);
+    let names = Names::new(runs);
+    let place = |&index: &usize| names.place(index);
     let mut order: Vec<usize> = (0..runs.len()).collect();
     order.sort_by_key(|&index| Reverse(concern(runs[index].1, &reports[index])));
     let (worst, mut groups) = (order[0], Vec::<Vec<usize>>::new());
@@ -78,9 +79,10 @@ pub fn compare(runs: &[(&str, &Digest)], reports: &[Report]) -> Option<Compariso
     document.heading(match odd {
         Some(odd) => {
             let verb = if odd.len() == 1 { "differs" } else { "differ" };
-            format!("{} {verb} from the others", words::capitalized(&name(runs, odd)))
+            format!("{} {verb} from the others", words::capitalized(&names.of(odd)))
         }
-        None => "The ranks agree".into(),
+        None if runs.iter().all(|(_, digest)| digest.rank.is_some()) => "The ranks agree".into(),
+        None => "The traces agree".into(),
     });
     let mut rows: Vec<&Vec<usize>> = groups.iter().take(MOST_GROUPS).collect();
     rows.sort_by_key(|group| place(&group[0]));
@@ -91,18 +93,18 @@ pub fn compare(runs: &[(&str, &Digest)], reports: &[Report]) -> Option<Compariso
             let mut sizes =
                 [peaks.clone().min(), peaks.max()].map(|it| size(it.unwrap_or(0))).to_vec();
             sizes.dedup();
-            [name(runs, group), sizes.join(" to "), reports[group[0]].headline.clone()]
+            [names.of(group), sizes.join(" to "), reports[group[0]].headline.clone()]
         }),
     );
     let unlisted: usize = groups.iter().skip(MOST_GROUPS).map(Vec::len).sum();
     let unlisted = (unlisted > 0).then(|| {
-        format!("The JSON report also lists the other {}.", count(unlisted as u64, "trace"))
+        format!("Not listed: {}, which the JSON report has.", count(unlisted as u64, "more trace"))
     });
     document.text(words::sentences([unlisted, membership_warning(runs)]));
     let opening = format!(
         "Of {}, this is the report of {}.",
         count(runs.len() as u64, "trace"),
-        name(runs, &[worst])
+        names.of(&[worst])
     );
     let differing = odd.map(|odd| if odd.contains(&worst) { worst } else { odd[0] });
     Some(Comparison { differing, shown: worst, order, groups, document, opening })
@@ -126,21 +128,4 @@ fn membership_warning(runs: &[(&str, &Digest)]) -> Option<String> {
         )),
         _ => None,
     }
-}
-
-/// Such as "ranks 0–6, 8–1023". `group` is in order.
-fn name(runs: &[(&str, &Digest)], group: &[usize]) -> String {
-    let mut ranks: Vec<u32> = group.iter().filter_map(|&index| runs[index].1.rank).collect();
-    ranks.dedup();
-    let ranges = ranks.chunk_by(|&a, &b| a + 1 == b).map(|range| match range {
-        [first, .., last] => format!("{first}–{last}"),
-        _ => range[0].to_string(),
-    });
-    let files = group.iter().map(|&index| runs[index]).filter(|(_, digest)| digest.rank.is_none());
-    let mut parts: Vec<String> = ranges.chain(files.map(|(file, _)| code(file))).collect();
-    if parts.len() > MOST_RANGES {
-        parts.truncate(MOST_RANGES);
-        parts.push(format!("… ({} in all)", words::number(group.len() as u64)));
-    }
-    ["", "rank ", "ranks "][ranks.len().min(2)].to_owned() + &parts.join(", ")
 }

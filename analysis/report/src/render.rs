@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use serde::{Deserialize, Serialize};
 use whyoom_model::{digest::Digest, run::Run};
 use whyoom_projection::Baseline;
 use whyoom_remedies::{Advisor, Plan};
@@ -10,7 +11,9 @@ use whyoom_rules::Case;
 use crate::{
     document::{Document, Format},
     first_screen::TraceFile,
-    json, layout, plan, ranks,
+    json, layout,
+    names::Names,
+    plan, ranks,
     report::Report,
     solution,
 };
@@ -51,11 +54,25 @@ pub fn render(
     })
 }
 
-/// Which of several runs [`render`] reports on, and the table that compares them.
-pub fn side_by_side(runs: &[(&str, &Digest)], capacity: Option<u64>) -> (usize, Document) {
-    let reports: Vec<Report> =
-        runs.iter().map(|(_, digest)| Report::new(digest, capacity)).collect();
-    let Some(mut comparison) = ranks::compare(runs, &reports) else { return Default::default() };
-    comparison.document.text(comparison.opening);
-    (comparison.shown, comparison.document)
+/// All the runs that the page has open.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    /// One for each run. Backticks mark a file's name.
+    pub names: Vec<String>,
+    /// The indexes of the runs, by job and rank.
+    pub order: Vec<usize>,
+    /// The index of the run that [`render`] reports on.
+    pub worst: usize,
+    /// Empty for one run.
+    pub table: Document,
+}
+
+pub fn side_by_side(runs: &[(&str, &Digest)]) -> Job {
+    let reports: Vec<Report> = runs.iter().map(|(_, digest)| Report::new(digest, None)).collect();
+    let names = Names::new(runs);
+    let names = (0..runs.len()).map(|index| names.of(&[index])).collect();
+    match ranks::compare(runs, &reports) {
+        Some(it) => Job { names, order: it.order, worst: it.shown, table: it.document },
+        None => Job { names, order: (0..runs.len()).collect(), ..Job::default() },
+    }
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 use whyoom_model::digest::Digest;
 use whyoom_projection::{Assumption, Fit, Obstacle, Projection, Refusal};
-use whyoom_remedies::{Advice, Change, Contexts, Offer, Plan};
+use whyoom_remedies::{Advice, Change, Grid, Offer, Plan};
 
 use crate::{
     document::{Document, Format, Part},
@@ -130,7 +130,7 @@ fn why_not(projection: &Projection) -> Option<String> {
 }
 
 /// Peaks by batch size and context length.
-pub fn contexts(Contexts { tokens, rows }: &Contexts) -> Part {
+fn by_context(Grid { lengths: tokens, rows }: &Grid) -> Part {
     let header = tokens.iter().map(|&length| format!("{} tokens", number(length)));
     let cell = |&(peak, fit): &(u64, Fit)| match fit {
         Fit::Yes | Fit::NoCapacity => size(peak),
@@ -151,6 +151,7 @@ pub fn contexts(Contexts { tokens, rows }: &Contexts) -> Part {
 pub fn render(
     projection: &Projection,
     advice: &Advice,
+    contexts: Option<&Grid>,
     plan: Option<(&Digest, &Plan)>,
     format: Format,
 ) -> String {
@@ -177,7 +178,7 @@ pub fn render(
             savings()
                 .map(|(change, (saves, peak))| [change.choice.label(), size(saves), size(peak)]),
         );
-        out.0.extend(advice.contexts.as_ref().map(contexts));
+        out.0.extend(contexts.map(by_context));
         out.heading("Assumptions");
         out.bullets(assumptions());
         out.0.extend(plan.into_iter().flat_map(|(digest, plan)| plan::document(digest, plan).0));
@@ -188,7 +189,7 @@ pub fn render(
         (json["saves"], json["peak_allocated"]) = (saves.into(), peak.into());
         json
     };
-    let cells = |Contexts { tokens, rows }: &Contexts| -> Vec<_> {
+    let cells = |Grid { lengths: tokens, rows }: &Grid| -> Vec<_> {
         let cells = rows
             .iter()
             .flat_map(|(batch, row)| tokens.iter().zip(row).map(move |cell| (batch, cell)));
@@ -217,7 +218,7 @@ pub fn render(
             "levers": savings().map(saving).collect::<Vec<_>>(),
             "assumptions": assumptions(),
             "why_not": why_not(projection),
-            "contexts": advice.contexts.as_ref().map(cells),
+            "contexts": contexts.map(cells),
             "plan": plan.map(|(digest, plan)| plan::json(digest, plan)),
         })
     };

@@ -66,10 +66,10 @@ fn from_trace(host: &dyn Host, options: &Solve, file: &Path) -> Result<Task> {
     let run = files::only_run(file)?;
     let by_hand =
         |why: &str| files::about(file, format!("{why}; write `whyoom solve --gpu NAME COMMAND`"));
-    if !recorded_command::is_known(&run) {
+    if !whyoom_report::recorded::is_known(&run) {
         return Err(by_hand("this does not hold the program's command"));
     }
-    if recorded_command::is_one_of_several_ranks(&run) {
+    if whyoom_report::recorded::is_one_of_several_ranks(&run.digest) {
         return Err(by_hand("this is one rank of a job, and does not hold its launcher's command"));
     }
     let script =

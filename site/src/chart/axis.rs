@@ -83,3 +83,9 @@ pub fn round_step(span: f64, most: f64) -> f64 {
         .find(|&step| step >= least)
         .unwrap_or(least)
 }
+
+/// A round number of KiB, MiB or GiB that cuts `bytes` into at most five parts.
+pub fn size_step(bytes: f64) -> f64 {
+    let unit = 1024f64.powf(bytes.log(1024.0).floor());
+    (unit * round_step(bytes / unit, 5.0)).max(1.0)
+}

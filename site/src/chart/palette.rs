@@ -15,7 +15,7 @@ pub const VIOLET: &str = "#7b5cc4";
 const TEAL: &str = "#1b5e5a";
 const BROWN: &str = "#8c5a2b";
 const SAND: &str = "#d9d2c0";
-const GREY: &str = "#999999";
+pub const GREY: &str = "#999999";
 
 /// In the order of [`Role::ALL`].
 const ROLES: [&str; Role::ALL.len()] =

@@ -13,7 +13,7 @@ use whyoom_report::{
 use whyoom_trace::{Position, text::printable};
 
 use super::{
-    axis::{Axis, round_step},
+    axis::{Axis, round_step, size_step},
     canvas::Canvas,
     palette,
 };
@@ -41,6 +41,8 @@ pub struct Scene<'a> {
     pub capacity: Option<u64>,
     pub finding: Option<&'a Finding>,
     pub instant: Option<Position>,
+    /// The digest is of a sample, whose peak need not be the run's.
+    pub is_first_look: bool,
 }
 
 pub fn plot_width(canvas_width: f64) -> f64 {
@@ -172,7 +174,9 @@ pub fn draw(canvas: &Canvas, scene: &Scene) {
         }
     }
     axis_labels(&plot, scene);
-    events(&plot, scene);
+    if !scene.is_first_look {
+        events(&plot, scene);
+    }
     scene
         .instant
         .into_iter()
@@ -202,8 +206,7 @@ fn dead_memory(plot: &Plot, columns: &[Column]) {
 }
 
 fn size_labels(plot: &Plot) {
-    let (canvas, unit) = (plot.canvas, 1024f64.powf(plot.ceiling.log(1024.0).floor()));
-    let step = (unit * round_step(plot.ceiling / unit, 5.0)).max(1.0);
+    let (canvas, step) = (plot.canvas, size_step(plot.ceiling));
     for bytes in
         (0..).map(|index| f64::from(index) * step).take_while(|&bytes| bytes <= plot.ceiling)
     {

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use leptos::prelude::*;
+use whyoom_analyzer_wasm::queries::Inspect;
 use whyoom_report::{
-    inspect::{Inspection, SegmentMap},
+    inspect::{Inspection, SegmentMap, Segments},
     views::allocator,
-    words::size,
+    words::{count, size},
 };
 use whyoom_trace::Capability;
 
@@ -14,6 +15,7 @@ use super::moment;
 use crate::{
     app::{App, Shown},
     chart::{legend::swatch, palette},
+    client,
     widgets::{answered, header, labelled, note, percentage, table, text},
 };
 
@@ -36,10 +38,19 @@ pub fn view(app: App, latest: Signal<Shown>) -> AnyView {
     if !shown.run.digest.environment.has(Capability::Addresses) {
         return note("A profiler trace has only the total that is reserved, and no segments.");
     }
-    let (inspection, heading) = moment::chosen(app, latest);
+    let (position, at) = (moment::position(app, latest), shown.at);
+    let inspection =
+        client::watch(move || Some(Inspect { at, position: position.get(), module: None }));
+    let heading = moment::heading(
+        app,
+        latest,
+        Signal::derive(move || Some(inspection.get()?.ok()?.moment.clone())),
+    );
     let contents = move |inspection: Arc<Inspection>| {
         let (position, shown) = (inspection.moment.position, latest.get_untracked());
-        let failure = shown.device().and_then(|device| allocator::why_it_failed(device, position));
+        let failure = shown
+            .device()
+            .and_then(|device| allocator::why_it_failed(&shown.run.digest, device, position));
         view! {
             {labelled(allocator::totals(&inspection))}
             {failure.map(|why| view! { <p><strong>{why}</strong></p> })}
@@ -55,7 +66,8 @@ pub fn view(app: App, latest: Signal<Shown>) -> AnyView {
     .into_any()
 }
 
-fn segments(all: &[SegmentMap]) -> AnyView {
+fn segments(segments: &Segments) -> AnyView {
+    let all = &segments.listed;
     let Some(largest) = all.iter().map(|segment| segment.size).max() else {
         return note(
             "There are no segments at this instant, or this trace was thinned and keeps none.",
@@ -84,9 +96,13 @@ fn segments(all: &[SegmentMap]) -> AnyView {
             bar.into_any(),
         ]
     };
+    let others = (segments.others > 0).then(|| {
+        let name = count(segments.others, "other segment");
+        header([&size(segments.others_size), &size(segments.others_free_bytes), "", &name])
+    });
     view! {
         <ul class="legend"><li>{swatch(palette::BLUE, "allocated")}</li><li>{swatch(palette::YELLOW, "free")}</li></ul>
-        {table("Segments", header(["Segment", "Free", "Stream", "Blocks, with the most free first"]), all.iter().map(row).collect())}
+        {table("Segments", header(["Segment", "Free", "Stream", "Blocks, with the most free first"]), all.iter().map(row).chain(others).collect())}
     }
     .into_any()
 }

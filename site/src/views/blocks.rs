@@ -16,9 +16,10 @@ use whyoom_trace::{Position, SiteId, text::printable};
 
 use crate::{
     app::App,
+    browser,
     chart::palette,
     client,
-    widgets::{self, code, note, role, table, text},
+    widgets::{self, code, note, role, table_of, text},
 };
 
 /// A heading, and the order that it sorts by.
@@ -52,73 +53,133 @@ pub fn by_birth() -> Sorting {
     RwSignal::new((4, false))
 }
 
-/// Sorts the rows, and returns the headings. A second click on one reverses it.
-fn sort<T>(rows: &mut [&T], columns: &[Column<T>], sorting: Sorting) -> Vec<AnyView> {
-    let (chosen, is_reversed) = sorting.get();
-    rows.sort_by(
-        |a, b| if is_reversed { columns[chosen].1(b, a) } else { columns[chosen].1(a, b) },
-    );
+/// A second click on a heading reverses its order.
+fn headings<T>(columns: &[Column<T>], sorting: Sorting) -> Vec<AnyView> {
     let heading = |(index, &(name, _)): (usize, &Column<T>)| {
-        let arrow = (index == chosen).then_some(if is_reversed { " ▴" } else { " ▾" });
-        let choose = move |_| sorting.set((index, index == chosen && !is_reversed));
+        let arrow = move || {
+            (sorting.get().0 == index).then_some(if sorting.get().1 { " ▴" } else { " ▾" })
+        };
+        let choose = move |_| sorting.set((index, sorting.get() == (index, false)));
         view! { <button class="link" on:click=choose>{name}{arrow}</button> }.into_any()
     };
     columns.iter().enumerate().map(heading).collect()
+}
+
+/// The indexes of the `rows`, in the chosen order.
+fn sorted<T>(rows: &[T], columns: &[Column<T>], sorting: Sorting) -> Vec<usize> {
+    let ((chosen, is_reversed), mut order) = (sorting.get(), Vec::from_iter(0..rows.len()));
+    order.sort_by(|&a, &b| columns[chosen].1(&rows[a], &rows[b]));
+    if is_reversed {
+        order.reverse();
+    }
+    order
+}
+
+/// Which rows of a table are marked, and which one has its stack open below it.
+#[derive(Clone, Copy)]
+struct Marks {
+    run: usize,
+    marked: RwSignal<Vec<usize>>,
+    open: RwSignal<Option<usize>>,
+}
+
+impl Marks {
+    fn new(run: usize, marked: Vec<usize>) -> Self {
+        Marks { run, marked: RwSignal::new(marked), open: RwSignal::new(None) }
+    }
+
+    /// A row that starts with its size and its place. A click on it opens its stack.
+    fn row(self, index: usize, row: &Row, more: Vec<AnyView>) -> AnyView {
+        let (Marks { run, marked, open }, site) = (self, row.site);
+        let is_open = Memo::new(move |_| open.get() == Some(index));
+        let toggle = move |_| {
+            open.set((!is_open.get()).then_some(index));
+            marked.set(vec![index]);
+        };
+        view! {
+            <tr class="block" aria-current=move || marked.read().contains(&index).to_string() on:click=toggle>
+                <td>{size(row.group.bytes)}</td>
+                <td class="place">
+                    <button class="link" aria-expanded=move || is_open.get().to_string()>{printable(&words::place(&row.group.place))}</button>
+                </td>
+                {more.into_iter().map(|cell| view! { <td>{cell}</td> }).collect_view()}
+            </tr>
+            {move || is_open.get().then(|| view! { <tr class="detail"><td colspan="7">{stack(run, site)}</td></tr> })}
+        }
+        .into_any()
+    }
 }
 
 fn lifetime(allocation: &Allocation) -> u64 {
     allocation.died.map_or(u64::MAX, |died| died - allocation.born)
 }
 
-pub fn live(app: App, run: usize, inspection: Arc<Inspection>) -> AnyView {
-    let site = RwSignal::new(None);
-    let table = move || {
-        let wanted = app.search.get().to_lowercase();
-        let matches = |row: &&Row| {
-            let (group, dead) = (&row.group, if row.is_dead { "dead" } else { "" });
-            let all = format!(
-                "{} {} {} {} {} {dead}",
-                words::place(&group.place),
-                group.shape,
-                words::role(group.role),
-                holder(row),
-                row.frames
-            );
-            all.to_lowercase().contains(wanted.trim())
+fn matches(row: &Row, wanted: &str) -> bool {
+    let (group, dead) = (&row.group, if row.is_dead { "dead" } else { "" });
+    let (place, role) = (words::place(&group.place), words::role(group.role));
+    let all = format!("{place} {} {role} {} {} {dead}", group.shape, holder(row), row.frames);
+    all.to_lowercase().contains(wanted)
+}
+
+/// `marked` has the indexes of the rows to mark, and to bring into view.
+pub fn live(app: App, run: usize, inspection: &Arc<Inspection>, marked: Vec<usize>) -> AnyView {
+    if !marked.is_empty() {
+        browser::reveal("#blocks tr[aria-current=true]", false);
+    }
+    let (marks, inspection) = (Marks::new(run, marked), StoredValue::new(inspection.clone()));
+    let search = app.part(|spot| spot.search.clone());
+    let listed = Memo::new(move |_| {
+        let (rows, wanted) = (&inspection.read_value().rows, search.get().trim().to_lowercase());
+        let mut order = sorted(rows, &LIVE, app.sorting);
+        order.retain(|&index| matches(&rows[index], &wanted));
+        order
+    });
+    let row = move |index: usize| {
+        let inspection = inspection.read_value();
+        let row @ Row { group, .. } = &inspection.rows[index];
+        let read = match (row.is_dead, inspection.dead_bytes) {
+            (true, _) => view! { <strong class="dead">"no: dead"</strong> }.into_any(),
+            (_, Some(_)) => text("needed"),
+            (_, None) => text("unknown"),
         };
-        let mut rows: Vec<&Row> = inspection.rows.iter().filter(matches).collect();
-        let headings = sort(&mut rows, &LIVE, app.sorting);
-        let cells = |row: &&Row| {
-            let (group, is_known) = (&row.group, inspection.dead_bytes.is_some());
-            let read = if row.is_dead {
-                view! { <strong class="dead">"no: dead"</strong> }.into_any()
-            } else {
-                text(if is_known { "needed" } else { "unknown" })
-            };
+        let blocks = view! { <span class="times">{number(group.blocks)}</span> }.into_any();
+        marks.row(
+            index,
+            row,
             vec![
-                text(size(group.bytes)),
-                site_button(row, site),
                 role(group.role),
                 read,
                 code(&holder(row)),
                 code(&group.shape.to_string()),
-                text(number(group.blocks)),
-            ]
-        };
-        let (listed, all) =
-            (rows.iter().map(|row| row.group.bytes).sum::<u64>(), inspection.moment.allocated);
-        let rest = (wanted.is_empty() && listed < all)
-            .then_some(" The rest is in groups too small to list.");
-        view! {
-            <p class="muted" id="total">{format!("{}: {} of {}.", count(rows.len() as u64, "row"), size(listed), size(all))}{rest}</p>
-            {table("Live blocks", headings, rows.iter().map(cells).collect())}
-        }
+                blocks,
+            ],
+        )
     };
+    let total = move || {
+        let (inspection, order) = (inspection.read_value(), listed.read());
+        let (sum, all) = (
+            order.iter().map(|&at| inspection.rows[at].group.bytes).sum::<u64>(),
+            inspection.chosen_bytes,
+        );
+        let rest = (search.read().is_empty() && sum < all)
+            .then(|| format!(" The other {} is in groups too small to list.", size(all - sum)));
+        format!(
+            "{}: {} of {}.{}",
+            count(order.len() as u64, "row"),
+            size(sum),
+            size(all),
+            rest.unwrap_or_default()
+        )
+    };
+    let rows = move || listed.get().into_iter().map(row).collect_view();
     view! {
         <h3>"Live blocks"</h3>
-        <input type="search" aria-label="Search the live blocks" placeholder="A line, name or shape" bind:value=app.search />
-        <div id="blocks">{table}</div>
-        {stack(run, site)}
+        <input type="search" aria-label="Search the live blocks" placeholder="A line, name or shape" prop:value=search
+            on:input=move |event| app.spot.write().search = event_target_value(&event) />
+        <div id="blocks" class="blocks">
+            <p class="muted" id="total">{total}</p>
+            {table_of("Live blocks", headings(&LIVE, app.sorting), rows.into_any())}
+        </div>
     }
     .into_any()
 }
@@ -129,8 +190,8 @@ pub fn in_view(
     range: Range<Position>,
     sorting: Sorting,
 ) -> AnyView {
-    let (site, length) = (RwSignal::new(None), range.end - range.start);
-    let row = move |Allocation { row, born, died }: &Allocation| {
+    let (marks, length) = (Marks::new(run, Vec::new()), range.end - range.start);
+    let row = move |index: usize, Allocation { row, born, died }: &Allocation| {
         let from = born.saturating_sub(range.start + 1);
         let lifetime = died.map_or("outlives the view".into(), |died| count(died - born, "event"));
         let bar = view! {
@@ -139,32 +200,35 @@ pub fn in_view(
                     style:width=widgets::percentage(died.map_or(length, |died| died - born), length)></span>
             </div>
         };
-        vec![
-            text(size(row.group.bytes)),
-            site_button(row, site),
-            role(row.group.role),
-            code(&row.group.shape.to_string()),
-            bar.into_any(),
-            text(lifetime),
-        ]
+        marks.row(
+            index,
+            row,
+            vec![
+                role(row.group.role),
+                code(&row.group.shape.to_string()),
+                bar.into_any(),
+                text(lifetime),
+            ],
+        )
     };
-    let table = move || {
-        let mut rows: Vec<&Allocation> = all.iter().collect();
-        let headings = sort(&mut rows, &IN_VIEW, sorting);
-        table("Allocations in view", headings, rows.into_iter().map(row).collect())
+    let rows = move || {
+        sorted(&all, &IN_VIEW, sorting)
+            .into_iter()
+            .map(|index| row(index, &all[index]))
+            .collect_view()
     };
-    view! { <div id="allocations"><h3>"Allocations in view"</h3>{table}{stack(run, site)}</div> }
-        .into_any()
+    view! {
+        <div id="allocations" class="blocks">
+            <h3>"Allocations in view"</h3>
+            {table_of("Allocations in view", headings(&IN_VIEW, sorting), rows.into_any())}
+        </div>
+    }
+    .into_any()
 }
 
-fn site_button(row: &Row, chosen: RwSignal<Option<SiteId>>) -> AnyView {
-    let site = row.site;
-    view! { <button class="link place" on:click=move |_| chosen.set(Some(site))>{printable(&words::place(&row.group.place))}</button> }.into_any()
-}
-
-/// The chosen site's stack: the user's frames first, and libraries' folded.
-fn stack(run: usize, site: RwSignal<Option<SiteId>>) -> AnyView {
-    let frames = client::watch(move || Some(Stack { run, site: site.get()? }));
+/// A site's stack: the user's frames first, and libraries' folded.
+fn stack(run: usize, site: SiteId) -> AnyView {
+    let frames = client::watch(move || Some(Stack { run, site }));
     let list = |frames: &[&Frame]| {
         widgets::bullets(
             frames
@@ -175,9 +239,10 @@ fn stack(run: usize, site: RwSignal<Option<SiteId>>) -> AnyView {
     let show = move |frames: Arc<Vec<Frame>>| {
         let (libraries, users): (Vec<&Frame>, Vec<&Frame>) =
             frames.iter().partition(|frame| is_library(&frame.file));
+        browser::reveal("tr.detail", false);
         view! {
             <div id="stack">
-                <h3>"Stack, innermost first"</h3>
+                <strong>"Stack, innermost first"</strong>
                 {if frames.is_empty() { note("This trace has no stack for it.") } else { list(&users) }}
                 {(!libraries.is_empty()).then(|| view! {
                     <details>

@@ -10,8 +10,9 @@ use crate::{
 };
 
 pub fn view(app: App, shown: Shown) -> AnyView {
-    let names =
-        Memo::new(move |_| app.runs.read().iter().map(|run| run.name.clone()).collect::<Vec<_>>());
+    let names = Memo::new(move |_| {
+        app.job.read().names.iter().map(|name| name.replace('`', "")).collect::<Vec<_>>()
+    });
     let sides = move || {
         let (names, ours) = (names.get(), shown.at.run);
         // With one trace, the usual step against the peak. With more, this one's peak against another's.

@@ -3,34 +3,24 @@
 use leptos::prelude::*;
 use whyoom_report::{Finding, plan, solution, words};
 use whyoom_rules::Severity;
-use whyoom_trace::text::printable;
 
 use crate::{
     app::{App, Shown},
-    widgets::{bullets, copy_button, document, labelled, note, prose},
+    browser,
+    widgets::{bullets, document, labelled, note, patch, prose},
 };
 
-/// A finding's summary, line, holder and fix, and its patch if it has one.
-pub fn essentials(finding: &Finding) -> AnyView {
-    let lines = |sign: &str, code: &str| {
-        code.lines()
-            .map(|line| format!("{sign} {}", printable(line)))
-            .collect::<Vec<_>>()
-            .join("\n")
-    };
+/// A finding's summary, line, holder and fix, and its patch if it has one. That edit was shown to be
+/// safe, and the general words may name another, so it comes first.
+fn essentials(finding: &Finding) -> AnyView {
+    let (mut lines, diff) = (finding.particulars(), finding.diff());
+    for (label, _) in lines.iter_mut().filter(|line| diff.is_some() && line.0 == "What to do") {
+        *label = "In general";
+    }
     view! {
         <p>{prose(&words::sentences([Some(finding.summary.clone()), finding.outlook.clone()]))}</p>
-        {labelled(finding.particulars())}
-        {finding.edit.as_ref().map(|edit| view! {
-            <div class="patch">
-                <pre>
-                    {finding.is_edited_elsewhere().then(|| format!("@@ {} @@\n", printable(&edit.at)))}
-                    <del>{lines("-", &edit.before)}</del>
-                    <ins>{lines("+", &edit.after)}</ins>
-                </pre>
-                {copy_button("Copy the patch", format!("@@ {} @@\n{}\n{}\n", printable(&edit.at), lines("-", &edit.before), lines("+", &edit.after)))}
-            </div>
-        })}
+        {diff.as_deref().map(patch)}
+        {labelled(lines)}
     }
     .into_any()
 }
@@ -49,9 +39,12 @@ pub fn view(app: App, shown: Shown) -> AnyView {
             .unwrap_or(0);
         let position = Some(finding.position);
         let look = move |_| {
+            app.finding_to_mark.set_value(Some(index));
             app.spot.update(|spot| {
-                (spot.tab, spot.instant, spot.at.device) = ("moment".into(), position, device)
-            })
+                (spot.tab, spot.instant, spot.device) = ("moment".into(), position, device);
+                (spot.module, spot.search) = (None, String::new());
+            });
+            browser::reveal("#views", true);
         };
         view! {
             <article class="finding">
@@ -91,7 +84,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
 }
 
 /// What `whyoom solve` tried. Nothing, for a run that it did not make.
-fn attempts(shown: &Shown) -> AnyView {
+pub fn attempts(shown: &Shown) -> AnyView {
     let attempts = Some(solution::attempts(&shown.run.digest)).filter(|it| !it.0.is_empty());
     attempts
         .map(|it| view! { <article class="finding" id="attempts">{document(&it)}</article> })

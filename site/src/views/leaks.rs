@@ -10,7 +10,7 @@ use whyoom_report::{
 use crate::{
     app::{App, Shown},
     chart::{
-        lines::{Line, chart},
+        lines::{Chart, Line},
         palette,
     },
     widgets::{self, code, header, labelled, note, table, text},
@@ -19,20 +19,31 @@ use crate::{
 /// A line of a chart: its name, its colour, and how to read its value from a step.
 type Figure = (&'static str, &'static str, fn(&Step) -> u64);
 
+/// A step's place on a chart's axis, and its name. In a long run it stands for several.
+pub fn x_of(step: &Step) -> (u64, String) {
+    let (first, last) = (step.index + 1, step.index + step.count.max(1));
+    let name = if first == last {
+        words::step(step.index)
+    } else {
+        format!("steps {} to {}", number(first), number(last))
+    };
+    (first, name)
+}
+
 /// A chart of some figures of each step.
-pub fn per_step(
-    title: &str,
-    steps: &[Step],
-    figures: [Figure; 2],
-    unit: fn(u64) -> String,
-) -> AnyView {
+pub fn per_step(title: &'static str, steps: &[Step], figures: [Figure; 2]) -> Chart {
     let lines = figures.map(|(name, colour, figure)| Line {
         name: name.into(),
         colour,
         values: steps.iter().map(figure).collect(),
     });
-    let last = steps.last().map_or(0, |step| step.index + step.count.max(1) - 1);
-    chart(title, lines.into(), &[], [words::step(0), words::step(last)], unit)
+    Chart {
+        title,
+        x_name: "step",
+        xs: steps.iter().map(x_of).collect(),
+        lines: lines.into(),
+        ..Chart::default()
+    }
 }
 
 pub fn view(_: App, shown: Shown) -> AnyView {
@@ -45,7 +56,7 @@ pub fn view(_: App, shown: Shown) -> AnyView {
         ("alive at its start", palette::BLUE, |step| step.at_start),
     ];
     view! {
-        {per_step("Memory in each step", &device.steps, figures, size)}
+        {per_step("Memory in each step", &device.steps, figures).view()}
         {filled.map(|text| view! { <p><strong>{text}</strong></p> })}
         {device.growths.is_empty().then(|| note("Nothing piles up: no call site leaves more and more behind."))}
         {device.growths.iter().map(growth).collect_view()}
@@ -67,7 +78,9 @@ fn growth(growth: &Growth) -> AnyView {
     let writes = growth.holder.as_ref().map(|holder| &holder.writes).filter(|it| !it.is_empty());
     let sites = (!growth.sites.is_empty()).then(|| {
         let header = header(["Grew by", "Blocks", "Shape", "Allocated at", "Source"]);
-        table("Growing call sites", header, growth.sites.iter().map(row).collect())
+        let rest = leaks::unlisted(growth)
+            .map(|bytes| widgets::header([&bytes, "", "", "other call sites", ""]));
+        table("Growing call sites", header, growth.sites.iter().map(row).chain(rest).collect())
     });
     view! {
         <article class="finding">

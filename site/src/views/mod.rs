@@ -4,11 +4,15 @@ mod allocator;
 mod autograd;
 mod blocks;
 mod compare;
+mod explanation;
 mod findings;
+mod first_look;
 mod leaks;
 mod live;
+mod modules;
 mod moment;
 mod share;
+mod start;
 mod timeline;
 mod verdict;
 mod welcome;
@@ -21,7 +25,8 @@ use whyoom_analyzer_wasm::queries::Selection;
 use crate::{
     app::{App, Shown},
     browser,
-    widgets::{self, choice, file_button, prose},
+    spot::Source,
+    widgets::{self, choice, file_button, note, prose},
 };
 
 /// How to build a view, and what becomes of it when a followed run grows.
@@ -38,9 +43,10 @@ enum Build {
 type Tab = (&'static str, &'static str, Build);
 
 /// Each view's name in the address, its label, and how to build it. The first is the default.
-const TABS: [Tab; 8] = [
+const TABS: [Tab; 9] = [
     ("findings", "Findings", Build::Anew(findings::view)),
     ("leaks", "Leaks", Build::Anew(leaks::view)),
+    ("modules", "Modules", Build::Once(modules::view)),
     ("moment", "Moment", Build::Once(moment::view)),
     ("autograd", "Autograd", Build::Anew(autograd::view)),
     ("allocator", "Allocator", Build::Once(allocator::view)),
@@ -63,7 +69,10 @@ pub fn Page() -> impl IntoView {
     });
     let choices = Memo::new(move |_| shown.get().map(|shown| Choices::new(app, &shown)));
     let follows = Memo::new(move |_| app.following.read().is_some());
+    let is_looking = Memo::new(move |_| app.first_look.read().is_some());
+    let is_explaining = Memo::new(move |_| app.explanation.read().is_some());
     let content = move || match selection.get().and(shown.get_untracked()) {
+        _ if is_looking.get() => first_look::view(app, repaint),
         Some(first) => {
             // A view may read this once more, after its run has been closed.
             let latest = Memo::new(move |last: Option<&Shown>| {
@@ -71,19 +80,27 @@ pub fn Page() -> impl IntoView {
             });
             untrack(|| loaded(app, latest.into(), repaint))
         }
-        None if follows.get() => ().into_any(),
+        None if follows.get() || is_explaining.get() => ().into_any(),
         None => welcome::view(app),
     };
+    let notice = Memo::new(move |_| notice(app, shown.get()));
     window_event_listener(ev::resize, move |_| repaint.notify());
     let switch_theme = follow_theme(repaint);
     view! {
         <header>
             <h1>"why"<span>"oom"</span></h1>
             {move || choices.get().map(|choices| selectors(app, choices))}
+            <Show when=move || choices.read().is_some() || is_explaining.get()>
+                {file_button(app, "Open", "", false)}
+                <button on:click=move |_| app.close()>"Close"</button>
+            </Show>
             <button on:click=move |_| switch_theme()>"Theme"</button>
         </header>
         <main class:dragging=dragging>
-            {move || app.error.get().map(|error| view! { <div class="card error" role="alert">{prose(&error)}</div> })}
+            {move || Some(app.errors.get()).filter(|all| !all.is_empty()).map(|all| view! {
+                <div class="card error" role="alert">{all.iter().map(|error| view! { <p>{prose(error)}</p> }).collect_view()}</div>
+            })}
+            {move || notice.get().map(|text| view! { <div class="card" id="notice" role="status">{note(text)}</div> })}
             <Show when=move || app.loading.read().is_some()>
                 <div class="card row" role="status">
                     "Reading the trace…"
@@ -91,10 +108,36 @@ pub fn Page() -> impl IntoView {
                     <button on:click=move |_| app.close()>"Cancel"</button>
                 </div>
             </Show>
-            {move || app.explanation.get().map(welcome::explanation)}
+            {move || app.explanation.get().map(explanation::view)}
             {move || follows.get().then(|| live::view(app, shown))}
             {content}
         </main>
+    }
+}
+
+/// What the address asks for, and the page cannot show.
+fn notice(app: App, shown: Option<Shown>) -> Option<&'static str> {
+    let spot = app.spot.read();
+    let Some(Shown { at, run }) = shown else {
+        let is_lost = matches!(spot.source, Source::Chosen(_))
+            && !app.chosen.read_value().contains_key(&spot.source);
+        return is_lost.then_some("This address is of a file or a pasted text, which a link cannot hold. Open it again to see the same view.");
+    };
+    let is_past_end = |position| position > run.digest.end;
+    match () {
+        () if spot.run.is_some_and(|index| index != at.run) => {
+            Some("The address names a trace that is not open, so this is the first.")
+        }
+        () if spot.device != at.device => {
+            Some("The address names a device that this trace does not have, so this is the first.")
+        }
+        () if spot.instant.is_some_and(is_past_end) => Some(
+            "The address names an instant past the end of this trace, so this shows its highest moment.",
+        ),
+        () if spot.range.as_ref().is_some_and(|it| is_past_end(it.end)) => Some(
+            "The address names a stretch past the end of this trace, so this shows the whole run.",
+        ),
+        () => None,
     }
 }
 
@@ -110,12 +153,12 @@ fn loaded(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
         app.following.update(|it| it.iter_mut().for_each(|it| it.is_held = is_held));
     });
     view! {
-        {move || verdict::view(&shown.read())}
+        {move || verdict::view(app, &shown.read())}
         {timeline}
-        {move || Some(app.job.get()).filter(|job| !job.0.is_empty()).map(|job| view! {
+        {move || Some(app.job.read().table.clone()).filter(|job| !job.0.is_empty()).map(|job| view! {
             <section class="card" id="job" aria-label="Side by side">{widgets::document(&job)}</section>
         })}
-        <section class="card" aria-label="Views">
+        <section class="card" id="views" aria-label="Views">
             <nav>{TABS.iter().enumerate().map(button).collect_view()}</nav>
             <div id="view">{move || {
                 let (name, _, build) = TABS[current.get()];
@@ -140,7 +183,8 @@ fn loaded(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
 #[derive(Clone, PartialEq)]
 struct Choices {
     at: Selection,
-    runs: Vec<String>,
+    /// Each with its index, in the order in which they are listed.
+    runs: Vec<(usize, String)>,
     devices: Vec<String>,
 }
 
@@ -148,22 +192,23 @@ impl Choices {
     fn new(app: App, shown: &Shown) -> Self {
         Choices {
             at: shown.at,
-            runs: app.runs.read().iter().map(|run| run.name.clone()).collect(),
+            runs: app.names(),
             devices: shown.run.digest.devices.iter().map(|one| one.device.to_string()).collect(),
         }
     }
 }
 
 fn selectors(app: App, Choices { at, runs, devices }: Choices) -> AnyView {
-    let choose_device =
-        move |device| app.spot.update(|spot| (spot.at.device, spot.instant) = (device, None));
+    let choose_device = move |device| {
+        app.spot.update(|spot| (spot.device, spot.instant, spot.module) = (device, None, None))
+    };
+    let (order, runs): (Vec<usize>, Vec<String>) = runs.into_iter().unzip();
+    let listed = order.iter().position(|&index| index == at.run).unwrap_or(0);
     view! {
         <div class="row">
-            {(runs.len() > 1).then(|| choice("Trace", runs, at.run.into(), move |run| app.choose_run(run)))}
+            {(runs.len() > 1).then(|| choice("Trace", runs, listed.into(), move |place| app.choose_run(order[place])))}
             {(devices.len() > 1).then(|| choice("Device", devices, at.device.into(), choose_device))}
         </div>
-        {file_button(app, "Open", "", false)}
-        <button on:click=move |_| app.close()>"Close"</button>
     }
     .into_any()
 }

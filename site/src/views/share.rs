@@ -1,8 +1,7 @@
 //! Redacted copies for a helper: a post, a link, a page, a trace or a picture.
 
-use leptos::{prelude::*, task::spawn_local};
+use leptos::{html, prelude::*, task::spawn_local};
 use whyoom_analyzer_wasm::queries::{Draw, Export, Exported, Form};
-use whyoom_model::timeline::Grouping;
 use whyoom_report::words;
 use whyoom_trace::{Bytes, text::printable};
 
@@ -13,21 +12,21 @@ use crate::{
     chart::picture,
     client,
     spot::{Source, Spot},
-    widgets::{answered, checkbox, note, text},
+    widgets::{answered, checkbox, note, prose, text},
 };
 
 pub fn view(app: App, shown: Shown) -> AnyView {
     let (run, redaction) = (shown.at.run, app.redaction);
     let (max_size, status) = (RwSignal::new(String::new()), RwSignal::new(String::new()));
+    let uncopied = RwSignal::new(None::<String>);
     let markdown = || Form::Markdown(browser::public_address());
     let post = client::watch(move || {
         let max_size = max_size.get().parse::<Bytes>().ok().map(|size| size.0);
-        Some(Export { run, form: markdown(), redaction: redaction.get(), max_size })
+        Some(Export { form: markdown(), redaction: redaction.get(), max_size })
     });
     let link = client::watch(move || {
         browser::public_address().map(|_| Export {
-            run,
-            form: Form::Link,
+            form: Form::Link(run),
             redaction: redaction.get(),
             max_size: None,
         })
@@ -39,7 +38,6 @@ pub fn view(app: App, shown: Shown) -> AnyView {
             .map(|text| text.parse::<Bytes>())
             .transpose();
         match limit.map(|limit| Export {
-            run,
             form,
             redaction: redaction.get(),
             max_size: limit.map(|size| size.0),
@@ -64,13 +62,14 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     let copy = move |form, [prefix, suffix]: [String; 2]| {
         let copied = move |bytes: Vec<u8>| {
             spawn_local(async move {
-                let worked =
-                    browser::copy(&(prefix + &String::from_utf8_lossy(&bytes) + &suffix)).await;
+                let text = prefix + &String::from_utf8_lossy(&bytes) + &suffix;
+                let worked = browser::copy(&text).await;
+                uncopied.try_set((!worked).then_some(text));
                 status.try_set(
                     if worked {
                         "Copied."
                     } else {
-                        "This browser does not let the page copy. Select the text below."
+                        "This browser does not let the page copy. The text below is selected: copy it yourself."
                     }
                     .into(),
                 );
@@ -79,10 +78,15 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         export(form, Box::new(copied));
     };
     // The part of a link that restores the current view. A link holds one trace, so its run is
-    // always number 0.
+    // not named. A search and a module's key are the user's own words, which nothing has redacted.
     let view_settings = move || {
-        let mut spot = Spot { source: Source::Local, ..app.spot.get() };
-        (spot.at.run, spot.tab) = (0, app.last_tab.get_value());
+        let spot = Spot {
+            source: Source::Page,
+            run: None,
+            tab: app.last_tab.get_value(),
+            ..app.spot.get()
+        };
+        let spot = Spot { search: String::new(), module: None, ..spot };
         Some(spot.to_fragment())
             .filter(|text| !text.is_empty())
             .map_or(String::new(), |text| format!("&{text}"))
@@ -109,18 +113,20 @@ pub fn view(app: App, shown: Shown) -> AnyView {
             <label>"At most"<input class="short" placeholder="any size" bind:value=max_size /></label>
         </div>
         {move || note(&words::redaction(redaction.get()))}
+        {move || contents(app, run).map(|text| view! { <p id="contents">{prose(&text)}</p> })}
         <div id="abilities">{move || abilities("The post", post.get())}{move || abilities("The link", link.get())}</div>
         <div class="row">
             <button class="primary" on:click=move |_| copy(markdown(), Default::default())>"Copy forum post"</button>
             {browser::public_address().map(|address| view! {
-                <button on:click=move |_| copy(Form::Link, [format!("{address}#"), view_settings()])>"Copy link"</button>
+                <button on:click=move |_| copy(Form::Link(run), [format!("{address}#"), view_settings()])>"Copy link"</button>
             })}
             <button on:click=move |_| save(markdown(), "post.md")>"Save .md"</button>
             <button on:click=move |_| save(Form::Html(browser::blank_page()), "trace.html")>"Save .html"</button>
-            <button on:click=move |_| save(Form::Trace, "trace.whyoom")>"Save .whyoom"</button>
+            <button on:click=move |_| save(Form::Trace(run), "trace.whyoom")>"Save .whyoom"</button>
             <button on:click=move |_| save_picture(app, &shown)>"Save .png"</button>
         </div>
         <p role="status">{status}</p>
+        {move || uncopied.get().map(selected)}
         <h3>"What will be shared"</h3>
         {note("The block at the post's end is the trace itself. A helper pastes the whole post \
             into this page. The picture shows what is on screen, with your names.")}
@@ -129,11 +135,33 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     .into_any()
 }
 
+/// With several traces open: which of them each form holds.
+fn contents(app: App, run: usize) -> Option<String> {
+    let job = app.job.read();
+    let (count, shown, worst) = (job.names.len(), job.names.get(run)?, &job.names[job.worst]);
+    (count > 1).then(|| format!(
+        "The post compares all {count} traces, and has the report and the trace of {worst}. \
+         The .html file holds all of them. The link, the .whyoom file and the picture hold only {shown}."
+    ))
+}
+
+/// Text that could not be copied, in a field that has it selected.
+fn selected(text: String) -> AnyView {
+    let field = NodeRef::<html::Textarea>::new();
+    field.on_load(|field| {
+        request_animation_frame(move || {
+            let _ = field.focus();
+            field.select();
+        })
+    });
+    view! { <textarea id="uncopied" node_ref=field readonly rows="4" aria-label="The text to copy" prop:value=text></textarea> }.into_any()
+}
+
 fn save_picture(app: App, shown: &Shown) {
     let (run, spot) = (shown.run.clone(), app.spot.get_untracked());
-    let (range, grouping): (_, Grouping) = (spot.range.unwrap_or(0..run.digest.end), spot.grouping);
+    let (stacking, range) = (spot.stacking(), spot.range.unwrap_or(0..run.digest.end));
     client::ask(
-        Draw { at: shown.at, range, grouping, columns: 200, end: shown.run.digest.end },
+        Draw { at: shown.at, range, stacking, columns: 200, end: shown.run.digest.end, round: 0 },
         None,
         move |drawing| {
             let paragraphs: Vec<String> =

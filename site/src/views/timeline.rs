@@ -3,11 +3,8 @@
 use std::{ops::Range, time::Duration};
 
 use leptos::{ev, html, prelude::*};
-use whyoom_analyzer_wasm::queries::{Draw, Drawing};
-use whyoom_model::{
-    digest::{Role, ratio},
-    timeline::Grouping,
-};
+use whyoom_analyzer_wasm::queries::{Draw, Drawing, Stacking};
+use whyoom_model::digest::{Role, ratio};
 use whyoom_report::{
     views::timeline::describe_column,
     words::{self, size},
@@ -25,7 +22,7 @@ use crate::{
         timeline::{self, LEFT, Scene},
     },
     client,
-    spot::GROUPINGS,
+    spot::{STACKINGS, Spot, StackBy},
     widgets::{self, choice, note},
 };
 
@@ -37,6 +34,7 @@ const ZOOM: f64 = 2.0;
 const PAN: f64 = 0.2;
 /// A press that moves less than this is a click.
 const CLICK_PIXELS: f64 = 4.0;
+const TABS_OF_AN_INSTANT: [&str; 3] = ["modules", "moment", "allocator"];
 const HELP: &str = "Click to see what is alive. Drag to pan. Zoom with Ctrl and the wheel, or with + and -; the arrow keys pan.";
 
 /// Where the pointer went down, and the range that was in view then.
@@ -67,16 +65,18 @@ pub fn view(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
     let range = app.part(move |spot| {
         spot.range.clone().filter(|range| range.end <= end.get()).unwrap_or(0..end.get())
     });
-    let (grouping, by_time, instant) = (
-        app.part(|spot| spot.grouping),
+    let (stacking, by_time, instant) = (
+        app.part(Spot::stacking),
         app.part(move |spot| spot.by_time && has_clock.get()),
-        app.part(|spot| spot.instant),
+        app.instant(shown),
     );
+    let round = RwSignal::new(0);
     let drawing = client::watch(move || {
         Some(Draw {
             at,
             range: range.get(),
-            grouping: grouping.get(),
+            stacking: stacking.get(),
+            round: round.get(),
             columns: COLUMNS,
             end: end.get(),
         })
@@ -85,17 +85,23 @@ pub fn view(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
         Some(Draw {
             at,
             range: 0..end.get(),
-            grouping: Grouping::Role,
+            stacking: Stacking::Role,
+            round: round.get(),
             columns: COLUMNS,
             end: end.get(),
         })
+    });
+    Effect::new(move || {
+        if [drawing.get(), whole.get()].into_iter().flatten().flatten().any(|it| it.is_rough) {
+            *round.write() += 1;
+        }
     });
     let settled = RwSignal::new(None);
     let mut settle = debounce(LIST_DELAY, move |drawing| drop(settled.try_set(drawing)));
     Effect::new(move || settle(drawing.get().and_then(Result::ok)));
     let (main, strip) = (NodeRef::<html::Canvas>::new(), NodeRef::<html::Canvas>::new());
-    let (clicked, sorting) = (RwSignal::new(None), blocks::by_birth());
-    let glimpse = moment::glimpse(&shown.read(), clicked);
+    let (is_glimpsing, sorting) = (RwSignal::new(false), blocks::by_birth());
+    let glimpse = moment::glimpse(app, shown, is_glimpsing);
     let with_axis = move |work: &mut dyn FnMut(&Shown, Axis)| {
         shown.with(|shown| {
             work(
@@ -133,8 +139,10 @@ pub fn view(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
                     capacity,
                     finding,
                     instant: instant.get(),
+                    is_first_look: false,
                 },
             );
+            let _ = element.toggle_attribute_with_force("data-rough", drawing.is_rough);
             let _ = element.set_attribute("data-drawn", &format!("{:?}", range.get()));
         });
     });
@@ -194,16 +202,18 @@ pub fn view(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
     };
     let choose = move |fraction| {
         let chosen = column_at(fraction).map(|(_, column)| column.peak_at);
-        clicked.set(chosen);
+        is_glimpsing.set(true);
         app.spot.update(|spot| {
-            (spot.instant, spot.tab) =
-                (chosen, if spot.tab == "allocator" { "allocator" } else { "moment" }.into())
+            spot.instant = chosen;
+            if !TABS_OF_AN_INSTANT.contains(&&*spot.tab) {
+                spot.tab = "moment".into();
+            }
         });
     };
-    let tab = app.part(|spot| ["moment", "allocator"].contains(&&*spot.tab));
+    let shows_an_instant = app.part(|spot| TABS_OF_AN_INSTANT.contains(&&*spot.tab));
     Effect::new(move |_| {
-        if !tab.get() || instant.get().is_none() {
-            clicked.set(None);
+        if !shows_an_instant.get() {
+            is_glimpsing.set(false);
         }
     });
     let on_press = move |event: ev::PointerEvent| {
@@ -252,7 +262,7 @@ pub fn view(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
         }
     };
     let choose_grouping =
-        move |index: usize| app.spot.update(|spot| spot.grouping = GROUPINGS[index].1);
+        move |index: usize| app.spot.update(|spot| spot.stack_by = STACKINGS[index].1);
     let axis_choice = move || {
         has_clock.get().then(|| {
             let choose = move |index| app.spot.update(|spot| spot.by_time = index == 1);
@@ -264,14 +274,16 @@ pub fn view(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
         let drawing = settled.get().filter(|one| !one.allocations.is_empty())?;
         Some(blocks::in_view(at.run, drawing.allocations.clone(), range.get_untracked(), sorting))
     };
+    let stack_by = app.part(|spot| spot.stack_by);
     let chosen_grouping = Signal::derive(move || {
-        GROUPINGS.iter().position(|one| one.1 == grouping.get()).unwrap_or(0)
+        STACKINGS.iter().position(|one| one.1 == stack_by.get()).unwrap_or(0)
     });
     view! {
         <section class="card" aria-label="Timeline">
             <div class="row">
-                {choice("Stack by", GROUPINGS.map(|one| one.0.into()).into(), chosen_grouping, choose_grouping)}
+                {choice("Stack by", STACKINGS.map(|one| one.0.into()).into(), chosen_grouping, choose_grouping)}
                 {axis_choice}
+                {move || (stack_by.get() == StackBy::Module).then(|| moment::only_module(app))}
                 <span class="push">
                     <button aria-label="Zoom in" on:click=move |_| zoom(1.0 / ZOOM)>"+"</button>" "
                     <button aria-label="Zoom out" on:click=move |_| zoom(ZOOM)>"−"</button>" "
@@ -285,8 +297,8 @@ pub fn view(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
             <canvas id="overview" node_ref=strip aria-hidden="true" on:pointerdown=on_strip on:pointermove=on_strip></canvas>
             {move || widgets::answered(drawing.get(), |drawing| shown.with_untracked(|shown| full_legend(shown, &drawing)))}
             <p class="muted readout">{readout}</p>
-            {allocations}
             {glimpse}
+            {allocations}
         </section>
     }
     .into_any()

@@ -1,16 +1,17 @@
-//! The page with no trace: where to drop one, how to record one, samples, and a pasted error.
+//! The page with nothing open: where to paste an error or drop a trace, samples, and how to record.
 
 use leptos::prelude::*;
-use whyoom_report::explain::Explanation;
 
+use super::start::{self, Setting};
 use crate::{
     app::App,
     browser,
     spot::{Source, Spot},
-    widgets::{document, file_button, note, portions, prose},
+    widgets::{file_button, note},
 };
 
-const SAMPLES: [(&str, &str, &str); 6] = [
+const SAMPLES: [(&str, &str, &str); 7] = [
+    ("diffusion", "Fails at the very last step", "An image pipeline that dies while it decodes."),
     (
         "finetune",
         "A language model that nearly fits",
@@ -30,32 +31,26 @@ const SAMPLES: [(&str, &str, &str); 6] = [
 pub fn view(app: App) -> AnyView {
     let pasted = RwSignal::new(String::new());
     let sample = |&(name, title, about): &(&'static str, &'static str, &'static str)| {
-        let open = move |_| {
-            app.load_source(Spot { source: Source::Sample(name.into()), ..Spot::default() })
-        };
+        let open = move |_| app.visit(Spot::of(Source::Sample(name.into())));
         view! { <button on:click=open><strong>{title}</strong><span class="muted">{about}</span></button> }
     };
     let samples: Vec<_> =
         SAMPLES.iter().filter(|one| browser::sample(one.0).is_some()).map(sample).collect();
     view! {
-        <section class="card welcome">
+        <section class="welcome">
             <h2>"Why is that memory still there?"</h2>
-            <p>"Drop a whyoom trace, a PyTorch memory snapshot or a profiler trace anywhere on this page."</p>
-            <p>{file_button(app, "Choose a file", "primary", false)}</p>
-            {note("It is read in your browser. Nothing is uploaded.")}
+            {note("Everything is read in your browser. Nothing is uploaded.")}
         </section>
-        <div class="columns">
+        <div class="columns doors">
             <section class="card">
-                <h3>"Record a trace"</h3>
-                <p>"With whyoom installed beside torch, run your script through it. It needs no changes."</p>
-                <pre>"whyoom run train.py --your-arguments"</pre>
-                <p>{prose("With no GPU at hand, `whyoom rehearse --gpu T4 train.py` runs it on a virtual one.")}</p>
-                <p>{prose("In a notebook, `import whyoom`, and start the training cell with `%%whyoom`.")}</p>
+                <h3><label for="pasted">"Paste your error, or a forum post"</label></h3>
+                <textarea id="pasted" rows="4" placeholder="CUDA out of memory. Tried to allocate…" bind:value=pasted></textarea>
+                <button class="primary" on:click=move |_| app.load_text(pasted.get())>"Read it"</button>
             </section>
-            <section class="card">
-                <h3><label for="pasted">"Or paste an error, or a forum post"</label></h3>
-                <textarea id="pasted" rows="3" placeholder="CUDA out of memory. Tried to allocate…" bind:value=pasted></textarea>
-                <button on:click=move |_| app.load_text(pasted.get())>"Read it"</button>
+            <section class="card drop">
+                <h3>"Or open a trace"</h3>
+                <p>"Drop a whyoom trace, a PyTorch memory snapshot or a profiler trace anywhere on this page. For a job, drop all its ranks, or a zip of them."</p>
+                <p>{file_button(app, "Choose a file", "", false)}</p>
             </section>
         </div>
         {(!samples.is_empty()).then(|| view! {
@@ -65,20 +60,9 @@ pub fn view(app: App) -> AnyView {
                 {note("These were recorded with PyTorch's real allocator on a virtual GPU.")}
             </section>
         })}
-    }
-    .into_any()
-}
-
-pub fn explanation(explanation: Explanation) -> AnyView {
-    let advice = document(&explanation.advice());
-    let Explanation { headline, summary, portions: parts, notes, .. } = explanation;
-    view! {
-        <section class="card" id="explanation">
-            <h2>{headline}</h2>
-            <p>{prose(&summary)}</p>
-            {advice}
-            {(!parts.is_empty()).then(|| portions(parts))}
-            {notes.iter().map(|text| view! { <p class="muted">{prose(text)}</p> }).collect_view()}
+        <section class="card">
+            <h3>"Record a trace"</h3>
+            {start::view(Setting::Script, "train.py".into())}
         </section>
     }
     .into_any()

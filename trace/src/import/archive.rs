@@ -15,6 +15,9 @@ pub fn gunzip(bytes: &[u8]) -> Result<Vec<u8>> {
     Ok(out)
 }
 
+/// A wrapped file's name if it has one, and its bytes if they unpack.
+pub type Unpacked = (Option<String>, Result<Vec<u8>>);
+
 struct Member<'a> {
     name: &'a [u8],
     deflated: bool,
@@ -33,7 +36,7 @@ pub fn is_checkpoint(bytes: &[u8]) -> bool {
 
 /// Every file with its name, except folders and the copies of attributes that a Mac adds. Shorter
 /// names come first, so that `rank2` is before `rank10`.
-pub fn unzip(bytes: &[u8]) -> Result<Vec<(Option<String>, Vec<u8>)>> {
+pub fn unzip(bytes: &[u8]) -> Result<Vec<Unpacked>> {
     let mut files = members(bytes).ok_or(BROKEN)?;
     files.retain(|member| !member.name.starts_with(b"__MACOSX") && !member.name.ends_with(b"/"));
     files.sort_by_key(|member| (member.name.len(), member.name));
@@ -41,8 +44,8 @@ pub fn unzip(bytes: &[u8]) -> Result<Vec<(Option<String>, Vec<u8>)>> {
         return Err(limits::too_large(WHAT, limits::FILE_BYTES));
     }
     let named =
-        |member: &Member| Ok((Some(String::from_utf8_lossy(member.name).into()), unpack(member)?));
-    if files.is_empty() { Err(BROKEN) } else { files.iter().map(named).collect() }
+        |member: &Member| (Some(String::from_utf8_lossy(member.name).into()), unpack(member));
+    if files.is_empty() { Err(BROKEN) } else { Ok(files.iter().map(named).collect()) }
 }
 
 fn unpack(member: &Member) -> Result<Vec<u8>> {

@@ -15,11 +15,26 @@ const MOST_WRAPPERS: usize = 4;
 
 /// The first trace in a file.
 pub fn open(bytes: Vec<u8>) -> Result<Trace> {
-    open_all(bytes).map(|mut traces| traces.swap_remove(0))
+    open_each(bytes).map(|mut contents| contents.traces.swap_remove(0))
 }
 
-/// Every trace in a file: one, unless it is a page or an archive of several.
-pub fn open_all(bytes: Vec<u8>) -> Result<Vec<Trace>> {
+/// What a file holds. It has at least one trace.
+#[derive(Default)]
+pub struct Contents {
+    pub traces: Vec<Trace>,
+    /// The traces in an archive that do not open, each with its name there.
+    pub damaged: Vec<(String, Error)>,
+}
+
+impl From<Trace> for Contents {
+    fn from(trace: Trace) -> Self {
+        Contents { traces: vec![trace], damaged: Vec::new() }
+    }
+}
+
+/// Every trace in a file: one, unless it is a page or an archive of several. A rank that was cut off
+/// does not keep an archive's others from opening.
+pub fn open_each(bytes: Vec<u8>) -> Result<Contents> {
     unwrap(bytes, MOST_WRAPPERS)
 }
 
@@ -36,52 +51,62 @@ pub fn too_large(start: &[u8]) -> Error {
 }
 
 /// The traces in `bytes`, looking through at most this many `wrappers`.
-fn unwrap(bytes: Vec<u8>, wrappers: usize) -> Result<Vec<Trace>> {
+fn unwrap(bytes: Vec<u8>, wrappers: usize) -> Result<Contents> {
     if bytes.len() > limits::FILE_BYTES && !bytes.starts_with(container::MAGIC) {
         return Err(too_large(&bytes));
     }
     let inner = match bytes.as_slice() {
         [] => return Err(Error::Empty),
-        [first, ..] if *first == container::MAGIC[0] => return Ok(vec![Trace::parse(bytes)?]),
+        [first, ..] if *first == container::MAGIC[0] => return Ok(Trace::parse(bytes)?.into()),
         // gzip.
-        [0x1f, 0x8b, ..] => vec![(None, archive::gunzip(&bytes)?)],
+        [0x1f, 0x8b, ..] => vec![(None, archive::gunzip(&bytes))],
         _ if is_checkpoint(&bytes) => return Err(Error::Checkpoint),
         [b'P', b'K', 3, 4, ..] => archive::unzip(&bytes)?,
         // A pickle of protocol 2 to 5.
-        [0x80, 2..=5, ..] => return Ok(vec![snapshot::import(&bytes)?]),
+        [0x80, 2..=5, ..] => return Ok(snapshot::import(&bytes)?.into()),
         _ => match text::decode(&bytes).trim() {
             "" => return Err(Error::Empty),
             json if json.starts_with('{') => {
                 // JSON that is no profile may be a log with an out-of-memory error in it.
                 let or_message =
                     |error| if message::parse(json).is_ok() { Error::Message } else { error };
-                return Ok(vec![profiler::import(json).map_err(or_message)?]);
+                return Ok(profiler::import(json).map_err(or_message)?.into());
             }
-            text => inside_text(text)?.into_iter().map(|file| (None, file)).collect(),
+            text => inside_text(text)?.into_iter().map(|file| (None, Ok(file))).collect(),
         },
     };
     drop(bytes);
     let wrappers = wrappers
         .checked_sub(1)
         .ok_or(limits::too_many("archives inside each other", MOST_WRAPPERS))?;
-    // An archive may have a script, a log or a checkpoint beside its traces. A damaged trace is an error.
-    let is_not_a_trace = |error: &Error| {
-        matches!(error, Error::Foreign | Error::Empty | Error::Message | Error::Checkpoint)
-    };
-    let (mut traces, mut other) = (Vec::new(), None);
+    let (mut all, mut other) = (Contents::default(), None);
     for (name, bytes) in inner {
-        match unwrap(bytes, wrappers) {
-            Ok(mut more) => {
-                more.iter_mut()
-                    .filter(|trace| trace.member.is_none())
-                    .for_each(|trace| trace.member.clone_from(&name));
-                traces.extend(more);
+        match (bytes.and_then(|bytes| unwrap(bytes, wrappers)), name) {
+            (Ok(mut more), name) => {
+                let unnamed = more.traces.iter_mut().filter(|trace| trace.member.is_none());
+                unnamed.for_each(|trace| trace.member.clone_from(&name));
+                all.traces.extend(more.traces);
+                all.damaged.extend(more.damaged);
             }
-            Err(error) if is_not_a_trace(&error) => other = other.or(Some(error)),
-            Err(error) => return Err(error),
+            (Err(error), name) if is_no_trace(&error, name.as_deref()) => {
+                other = other.or(Some(error))
+            }
+            (Err(error), Some(name)) => all.damaged.push((name, error)),
+            (Err(error), None) => return Err(error),
         }
     }
-    if traces.is_empty() { Err(other.unwrap_or(Error::Empty)) } else { Ok(traces) }
+    if all.traces.is_empty() {
+        let damage = all.damaged.into_iter().next().map(|(_, error)| error);
+        return Err(damage.or(other).unwrap_or(Error::Empty));
+    }
+    Ok(all)
+}
+
+/// An archive may have a script, a log or a checkpoint beside its traces. A trace that was cut off
+/// before its first byte can be told from those only by its name.
+fn is_no_trace(error: &Error, name: Option<&str>) -> bool {
+    matches!(error, Error::Foreign | Error::Empty | Error::Message | Error::Checkpoint)
+        && !name.is_some_and(|name| name.ends_with(".whyoom"))
 }
 
 /// The files in a forum post or a page.

@@ -5,10 +5,18 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use whyoom_trace::{Graph, Name, NodeGroup, OperatorName, records};
 
 use crate::{
-    evidence::Evidence, facts, group::Group, numbers::thin_evenly, sites::Place, stages::Stages,
+    breakdown::Role,
+    evidence::Evidence,
+    facts,
+    group::Group,
+    modules::{ModuleUse, Part, Tally, Tree},
+    numbers::thin_evenly,
+    sites::Place,
+    stages::Stages,
 };
 
-/// How many modules, and how many node types, are kept of the largest graph.
+/// How many modules, and how many node types, are kept of the largest graph. The others' sum is its
+/// total less these.
 const MOST_PARTS: usize = 12;
 const MOST_CALLS: usize = 8;
 const MOST_SAMPLES: usize = 64;
@@ -19,7 +27,8 @@ records! {
         pub backwards: u64,
         pub calls: Vec<BackwardCall>,
         pub samples: Vec<GraphSample>,
-        /// The largest sampled graph, by module and by node type.
+        /// The largest sampled graph, and its largest parts by module and by node type.
+        pub largest: Option<GraphSample>,
         pub by_module: Vec<GraphPart>,
         pub by_node: Vec<GraphPart>,
         /// Leaves that require grad and are not parameters.
@@ -48,6 +57,9 @@ records! {
     /// The nodes of one module or of one type. The other name is empty.
     pub struct GraphPart {
         pub module: Name,
+        /// As in [`ModuleUse`].
+        pub copies: u64,
+        pub is_own: bool,
         pub op: OperatorName,
         pub nodes: u64,
         pub saved_bytes: Option<u64>,
@@ -70,12 +82,12 @@ pub(super) fn find(stages: &Stages) -> Autograd {
         create_graph: caller.options.create_graph,
         accumulates: caller.options.accumulates,
     });
-    let samples = facts!(catalog, Graph).map(|graph| GraphSample {
+    let sample = |graph: &Graph| GraphSample {
         step: stages.steps.index_at(graph.position).unwrap_or(0),
         is_partial: !graph.finished,
         nodes: nodes(&graph.groups),
         saved_bytes: saved_bytes(&graph.groups),
-    });
+    };
     let largest = facts!(catalog, Graph)
         .max_by_key(|graph| (saved_bytes(&graph.groups), nodes(&graph.groups)));
     // Only leaves that steps allocate are inputs. One from the set-up is being optimized directly.
@@ -86,9 +98,10 @@ pub(super) fn find(stages: &Stages) -> Autograd {
         nodes_made: measured.nodes_made,
         backwards: measured.tally.backwards,
         calls: calls.collect(),
-        samples: thin_evenly(&samples.collect::<Vec<_>>(), MOST_SAMPLES),
-        by_module: parts(largest, |group| (catalog.outer_module(group.site), "")),
-        by_node: parts(largest, |group| ("", &group.node)),
+        samples: thin_evenly(&facts!(catalog, Graph).map(sample).collect::<Vec<_>>(), MOST_SAMPLES),
+        largest: largest.map(sample),
+        by_module: largest.map(|graph| by_module(stages, graph)).unwrap_or_default(),
+        by_node: largest.map(by_node).unwrap_or_default(),
         inputs_requiring_grad: inputs.max_by_key(|held| held.bytes).map(|held| Group {
             bytes: held.bytes,
             blocks: held.count,
@@ -109,23 +122,35 @@ fn nodes<'a>(groups: impl IntoIterator<Item = &'a NodeGroup>) -> u64 {
     groups.into_iter().map(|group| group.nodes).sum()
 }
 
-/// A graph's groups summed by `key`, which gives a module and a node type.
-fn parts<'a>(
-    graph: Option<&'a Graph>,
-    key: impl Fn(&'a NodeGroup) -> (&'a str, &'a str),
-) -> Vec<GraphPart> {
-    let mut by_key: BTreeMap<(&str, &str), Vec<&NodeGroup>> = BTreeMap::new();
-    graph
-        .iter()
-        .flat_map(|graph| &graph.groups)
-        .for_each(|group| by_key.entry(key(group)).or_default().push(group));
-    let part = |((module, op), groups): ((&str, &str), Vec<&NodeGroup>)| GraphPart {
-        module: module.into(),
-        op: op.into(),
-        nodes: nodes(groups.iter().copied()),
-        saved_bytes: saved_bytes(groups),
+fn part(groups: &[&NodeGroup]) -> GraphPart {
+    let groups = || groups.iter().copied();
+    GraphPart { nodes: nodes(groups()), saved_bytes: saved_bytes(groups()), ..GraphPart::default() }
+}
+
+fn by_module(stages: &Stages, graph: &Graph) -> Vec<GraphPart> {
+    let (modules, tree) = (&stages.modules, &stages.modules.tree);
+    // Where torch does not tell what was saved, the modules with the most nodes are taken.
+    let weigh = |group: &NodeGroup| {
+        (modules.of_site(group.site), Role::Activations, group.saved_bytes.unwrap_or(group.nodes))
     };
-    let mut parts: Vec<GraphPart> = by_key.into_iter().map(part).collect();
+    let tally = Tally::new(tree, graph.groups.iter().map(weigh));
+    let mut parts = tally.largest(Tree::ROOT, MOST_PARTS - 1);
+    parts.push(Part::NO_MODULE);
+    let describe = |one: Part| {
+        let is_inside =
+            |group: &&NodeGroup| one.has(tree, tree.node_of(modules.of_site(group.site)));
+        let ModuleUse { path, copies, is_own, .. } = tally.describe(one);
+        let groups: Vec<_> = graph.groups.iter().filter(is_inside).collect();
+        GraphPart { module: path, copies, is_own, ..part(&groups) }
+    };
+    parts.into_iter().map(describe).filter(|it| it.nodes > 0).collect()
+}
+
+fn by_node(graph: &Graph) -> Vec<GraphPart> {
+    let mut by_type: BTreeMap<&str, Vec<&NodeGroup>> = BTreeMap::new();
+    graph.groups.iter().for_each(|group| by_type.entry(&group.node).or_default().push(group));
+    let named = |(op, groups): (&str, Vec<_>)| GraphPart { op: op.into(), ..part(&groups) };
+    let mut parts: Vec<GraphPart> = by_type.into_iter().map(named).collect();
     parts.sort_by_key(|part| Reverse((part.saved_bytes, part.nodes)));
     parts.truncate(MOST_PARTS);
     parts

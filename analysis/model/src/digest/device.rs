@@ -23,6 +23,7 @@ use crate::{
     ledger::{self, Change},
     lifetimes::{DeviceLife, Step},
     live_set::{Alive, LiveSet, Moment},
+    modules::{ModuleUse, Part, Tree},
     needed::{self, Needed},
     numbers::thin_evenly,
     stages::Stages,
@@ -30,6 +31,7 @@ use crate::{
 };
 
 const MOST_READINGS: usize = 500;
+const MOST_MODULES: usize = 5;
 
 records! {
     pub struct DeviceDigest {
@@ -90,6 +92,9 @@ records! {
         pub demand_without_limit: Option<u64>,
         /// In a rehearsal: the peak if float32 convolutions had large workspaces, as they may.
         pub peak_with_workspaces: Option<u64>,
+        /// At the worst moment: the largest modules, and last what is in no module. Empty if no
+        /// module has anything.
+        pub modules: Vec<ModuleUse>,
         pub growths: Vec<Growth>,
         /// Blocks alive at the worst moment that an earlier step made, by holder. Growth is left out.
         pub carried: Vec<Group>,
@@ -243,6 +248,7 @@ pub(super) fn find(
         peak_with_workspaces: facts!(stages.catalog, PeakWithWorkspaces)
             .find(|it| it.device == device)
             .map(|it| it.bytes),
+        modules: largest_modules(&worst.live),
         growths: growths.map(|found| found.growth.clone()).collect(),
         carried: worst.live.by_holder(is_carried),
         loaded: copies_of_parameters(stages, &peak),
@@ -254,6 +260,13 @@ pub(super) fn find(
         kept: if stages.catalog.is_moment() { kept::by_variable(&worst) } else { Vec::new() },
         overview: None,
     })
+}
+
+fn largest_modules(live: &LiveSet) -> Vec<ModuleUse> {
+    let tally = live.by_module();
+    let mut parts = tally.largest(Tree::ROOT, MOST_MODULES);
+    parts.extend((!parts.is_empty()).then_some(Part::NO_MODULE));
+    parts.into_iter().map(|part| tally.describe(part)).collect()
 }
 
 /// The more of what is left at the last step's start, and at its end. A training function that has

@@ -72,6 +72,7 @@ pub use crate::{
     holders::Holder,
     lifetimes::{Step, merge_steps},
     live_set::{Moment, ParameterKinds},
+    modules::ModuleUse,
     needed::{Dead, Needed},
     numbers::{ratio, thin_evenly},
     roles::GrowingSite,

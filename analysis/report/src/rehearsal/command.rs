@@ -4,10 +4,15 @@ use whyoom_model::digest::Digest;
 use whyoom_projection::gpus::{self, GPUS, Gpu};
 use whyoom_trace::{Facility, RemarkKind};
 
-use crate::words::code;
+use crate::{recorded, words::code};
 
 /// On `other`, or else on the recorded card with this much memory.
 pub fn command(digest: &Digest, other: Option<Gpu>, capacity: u64) -> String {
+    format!("whyoom rehearse {} {}", card(digest, other, capacity), recorded::shown(digest))
+}
+
+/// The options that give a rehearsal that card.
+pub fn card(digest: &Digest, other: Option<Gpu>, capacity: u64) -> String {
     let device = digest.devices.first();
     let recorded = device.and_then(|it| gpus::recorded_as(&it.gpu, it.capacity));
     let likely = GPUS.into_iter().filter(Gpu::is_worth_suggesting);
@@ -19,18 +24,7 @@ pub fn command(digest: &Digest, other: Option<Gpu>, capacity: u64) -> String {
         true => String::new(),
         false => format!(" --capacity {}MiB --context {}MiB", capacity >> 20, context >> 20),
     };
-    // The trace may be a stranger's, and the arguments may be secret.
-    let is_plain = |name: &&str| {
-        name.starts_with(|it: char| it.is_alphanumeric() || it == '_')
-            && name.chars().all(|it| it.is_alphanumeric() || "._-".contains(it))
-    };
-    let script = digest.environment.script.rsplit(['/', '\\']).next().filter(is_plain);
-    let more = if digest.environment.arguments.is_empty() { "" } else { " YOUR-ARGUMENTS" };
-    format!(
-        "whyoom rehearse --gpu {}{capacity} {}{more}",
-        gpu.name,
-        script.unwrap_or("YOUR-SCRIPT")
-    )
+    format!("--gpu {}{capacity}", gpu.name)
 }
 
 /// Where the user can run that command.

@@ -15,7 +15,7 @@ use whyoom_trace::{Bytes, RemarkKind};
 pub use self::cards::gpus;
 use self::remarks::{lines, remarks, subjects};
 pub(crate) use self::{
-    command::{command, to_learn_demand, where_to},
+    command::{card, command, to_learn_demand, where_to},
     reach::in_brief as reach_in_brief,
     verdict::{ran_out, range, verdict},
 };

@@ -52,7 +52,7 @@ pub fn trace(run: &Shareable, max_size: Option<u64>) -> Result<Shared> {
 
 /// One HTML file, viewer and traces together, that can make no request.
 pub fn html(viewer: &str, runs: &[Shareable], max_size: Option<u64>) -> Result<Shared> {
-    let overhead = (viewer.len() + 64 * runs.len()) as u64;
+    let overhead = (page::without_samples(viewer).len() + 64 * runs.len()) as u64;
     let room = max_size
         .map(|most| {
             most.checked_sub(overhead)

@@ -23,6 +23,7 @@ const RESOLUTIONS: [usize; 6] = [1000, 400, 200, 100, 40, 10];
 const LONGEST_EXCERPT: u64 = 4_000_000;
 
 /// A redacted run.
+#[derive(Clone)]
 pub struct Shareable(pub(super) Rc<Run>, Vec<String>);
 
 /// A trace's bytes, and what is left of it in them.

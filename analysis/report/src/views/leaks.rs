@@ -43,3 +43,8 @@ pub fn particulars(growth: &Growth) -> Vec<(&'static str, String)> {
     }
     lines
 }
+
+/// How much of a growth comes from other call sites than those that it lists.
+pub fn unlisted(growth: &Growth) -> Option<String> {
+    crate::memory::remainder(growth.bytes, &growth.sites)
+}

@@ -3,6 +3,9 @@
 pub mod allocator;
 pub mod autograd;
 pub mod leaks;
+pub mod modules;
 pub mod moment;
 pub mod timeline;
+pub mod to_do;
 pub mod verdict;
+pub mod whatif;

@@ -4,11 +4,12 @@ use whyoom_model::digest::{DeviceDigest, Digest};
 
 use crate::{
     report::{Report, Verdict},
+    wording::host,
     words::{self, number, plain, size},
 };
 
 /// Such as "Problem · graph-retained · ran out of memory · measured".
-pub fn tag(digest: &Digest, device: Option<&DeviceDigest>, report: &Report) -> String {
+pub fn tag(digest: &Digest, report: &Report) -> String {
     let verdict = match report.verdict {
         Verdict::Problem => "Problem",
         _ if digest.has_failed() => "Did not finish",
@@ -17,15 +18,35 @@ pub fn tag(digest: &Digest, device: Option<&DeviceDigest>, report: &Report) -> S
     };
     let problem = report.main_problem();
     let kind = problem.map(|problem| words::kind(problem.kind));
-    let ran_out = device.is_some_and(DeviceDigest::ran_out);
+    let ending = match () {
+        () if digest.devices.iter().any(DeviceDigest::ran_out) => Some("ran out of memory"),
+        () if host::ending(digest).is_some() => Some("ran out of the host's memory"),
+        () if digest.has_failed() => problem.map(|_| "did not finish"),
+        () if digest.is_moment => None,
+        () => Some("no OOM in this run"),
+    };
     let parts = [
         Some(verdict),
         kind.as_deref(),
-        Some(if ran_out { "ran out of memory" } else { "no OOM in this run" }),
+        ending,
         problem.map(|problem| if problem.is_measured() { "measured" } else { "inferred" }),
         digest.devices.iter().any(|device| device.is_virtual).then_some("virtual GPU"),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
+}
+
+/// What the sampled part of a long trace shows: a label, a headline, and lines with their labels.
+/// It advises nothing, as the rest may change it.
+pub fn first_look(report: &Report, share: f64) -> (String, String, Vec<(&'static str, String)>) {
+    let tag = format!("A first look, at {:.0}% of the run", (100.0 * share).max(1.0));
+    let Some(problem) = report.main_problem() else {
+        let headline = match report.verdict {
+            Verdict::Healthy => "No problem in the part that was read so far".into(),
+            _ => report.headline.clone(),
+        };
+        return (tag, headline, Vec::new());
+    };
+    (tag, report.headline.clone(), problem.whereabouts())
 }
 
 /// The run's main figures, each with its label. Those that the trace lacks are left out.

@@ -11,12 +11,12 @@ use whyoom_model::{
 use whyoom_projection::Baseline;
 use whyoom_remedies::{Advisor, Question};
 use whyoom_report::{
-    Format,
+    Format, Report,
     diff::{Diff, Gate, Side},
     inspect,
     live::{Changes, Status, warning},
     share::{self, Shareable},
-    whatif,
+    views, whatif,
 };
 use whyoom_trace::{Redaction, Result};
 
@@ -33,7 +33,7 @@ fn follow(file: &[u8]) -> Result<()> {
         assert!(!lines.collect::<String>().contains('\x1b'));
         status
             .device
-            .map(|device| outline.update(&run.stages, device, Grouping::Module))
+            .map(|device| outline.update(&run.stages, device, Grouping::Module(0)))
             .transpose()?;
     }
     Ok(())
@@ -49,12 +49,21 @@ pub fn everything(file: &[u8]) -> Result<()> {
         });
         assert!(!text.contains('\x1b'));
     }
-    for device in digest.devices.iter().take(2).map(|one| one.device) {
-        for grouping in [Grouping::Role, Grouping::Module, Grouping::Site] {
-            timeline::draw(&run.stages, device, 0..digest.end, grouping, 50)?;
+    views::to_do::find(&run, &Report::new(digest, None), Some("run.whyoom"));
+    for device in digest.devices.iter().take(2) {
+        let last_module = Grouping::Module(run.stages.modules.tree.nodes.len() - 1);
+        for grouping in [Grouping::Role, Grouping::Module(0), last_module, Grouping::Site] {
+            timeline::draw(&run.stages, device.device, 0..digest.end, grouping, 50)?;
         }
-        inspect::at(&run.stages, device, digest.end / 2)?;
-        inspect::allocations(&run.stages, device, digest.end / 2..digest.end)?;
+        inspect::at(&run.stages, device, digest.end / 2, None)?;
+        inspect::allocations(
+            &run.stages,
+            device.device,
+            digest.end.saturating_sub(500)..digest.end,
+        )?;
+        views::modules::at(&run.stages, device, digest.end / 2)?;
+        views::autograd::largest(digest, device);
+        views::autograd::by_node(digest, device);
     }
     let side = |step| Side { run: &run, step };
     let gate = Gate::new(digest, digest, 5.0).ok();
@@ -67,7 +76,13 @@ pub fn everything(file: &[u8]) -> Result<()> {
         if let (Ok(projection), Ok(advice)) =
             (advisor.project(&question), advisor.advise(&question))
         {
-            whatif::render(&projection, &advice, None, Format::Text);
+            whatif::render(
+                &projection,
+                &advice,
+                advisor.map(&question).as_ref(),
+                None,
+                Format::Text,
+            );
         }
     }
     let redaction = Redaction { drop_source: false, replace_names: file.len().is_multiple_of(2) };

@@ -123,6 +123,9 @@ class Search(Traversal):
             if holding.target and holding.target.name != "self"
             else class_name(root)
         )
+        # A function that a module keeps wrapped in a plain container is no model of its own.
+        if holding.module and not any(members(attributes(root), part) for part in _MODULE_PARTS):
+            name = holding.module
         every_parameter = ("Call", "parameters")
         gradients = holding.child(every_parameter).child(EVERY_ITEM)
         gradients = gradients.of_kind(("Attribute", "grad"), "Gradient")
@@ -170,12 +173,15 @@ class Search(Traversal):
                     not is_users(module_of(type(module))) and tensor_info.grad_fn(buffer) is None
                 )
                 self._claim(buffer, buffers if usual else inside.attribute(key))
+                if usual:
+                    self.named.append(("Buffer", f"{name}.{key}", buffer))
             for key, child in members(found, "_modules"):
                 if id(child) in self.model_paths:
                     self.note_path(child, inside.attribute(key).path)
                 if id(child) not in self._parameter_names:
                     self._seen[id(child)], self._parameter_names[id(child)] = child, ""
                     pending.append((child, printable(f"{name}.{key}"), inside.attribute(key)))
+            inside.module = name
             rest = (
                 (key, item)
                 for key, item in found.items()

@@ -10,7 +10,7 @@ use crate::words::code;
 const LONGEST_SCRIPT: usize = 40;
 
 /// The script's name, if a shell would take it as one plain word.
-fn script(message: &Message) -> &str {
+pub fn script(message: &Message) -> &str {
     let is_plain = |name: &&str| {
         name.len() <= LONGEST_SCRIPT
             && !name.starts_with('-')

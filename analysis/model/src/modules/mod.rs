@@ -1,0 +1,11 @@
+//! Memory by module: the program's models as a tree, with repeated layers folded.
+
+mod naming;
+mod tally;
+mod tree;
+
+pub use self::{
+    naming::Modules,
+    tally::{ModuleUse, Part, Tally},
+    tree::{Module, Node, NodeId, Tree},
+};
