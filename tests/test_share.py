@@ -124,8 +124,10 @@ def without_plan(report):
 def test_thinning_keeps_the_report(name, story, tmp_path):
     whyoom("share", story(name), "-o", tmp_path / "whole.whyoom")
     whole = ask("report", tmp_path / "whole.whyoom")
-    whyoom("site", tmp_path)
-    viewer = (tmp_path / "index.html").stat().st_size
+    whyoom("share", story(name), "-o", tmp_path / "whole.html")
+    viewer = (tmp_path / "whole.html").stat().st_size - (
+        tmp_path / "whole.whyoom"
+    ).stat().st_size * 4 // 3
     for out, limit in [("post.md", None), ("thin.whyoom", 8000), ("page.html", viewer + 12_000)]:
         size = ["--max-size", limit] if limit else []
         said = whyoom("share", story(name), "-o", tmp_path / out, *size).stderr

@@ -25,6 +25,11 @@ def test_the_fixed_twin_finishes_with_nothing_to_report(name, trace):
     assert (done.error, done.report()["findings"]) == (None, [])
 
 
+def test_the_pipeline_is_told_of_the_models_that_it_is_done_with(story):
+    first = problems(ask("report", story("diffusion")))[0]
+    assert (first["kind"], first["holder"]) == ("idle-model", "denoiser")
+
+
 def test_a_rare_large_image_is_compared_with_the_usual_step(trace):
     done = stories.run("segmentation", trace=trace)
     (spike,) = problems(done.report())

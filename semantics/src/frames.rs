@@ -42,7 +42,7 @@ pub enum Activity {
     CollectsPredictions = 19,
     /// `nn.MultiheadAttention`, which allocates the attention matrices if `need_weights` is true.
     AttendsWithWeights = 20,
-    /// `--with offload` or `--with stream` brings a weight back to the GPU.
+    /// `--with offload`, `--with stream` or accelerate brings a weight to the GPU.
     FetchesWeights = 21,
     /// An autoencoder of diffusers turns images into latents, or back.
     Autoencodes = 22,
@@ -97,6 +97,7 @@ const LIBRARY_FRAMES: &[(&str, &str, Activity)] = &[
     ("whyoom/_remedies/checkpoint.py", "run", Checkpoints),
     ("whyoom/_remedies/checkpoint.py", "repeat", Checkpoints),
     ("whyoom/_remedies/paging.py", "upload", FetchesWeights),
+    ("accelerate/utils/modeling.py", "set_module_tensor_to_device", FetchesWeights),
     ("deepspeed/runtime/activation_checkpointing/", ANY, Checkpoints),
     ("transformers/modeling_utils.py", "from_pretrained", MovesModel),
     ("transformers/core_model_loading.py", ANY, MovesModel),

@@ -59,22 +59,33 @@ def blank(browser):
     return page
 
 
-def first_drawing(page, trace):
+def drawings(page, trace):
+    """Seconds until anything is drawn, until the whole trace's verdict is, and until all is exact."""
     drawn = page.evaluate_handle("""() => ({ after: new Promise(done => {
-        let start;
+        let start, first, whole;
         addEventListener("change", () => start = performance.now(), true);
-        new MutationObserver(() => done(performance.now() - start))
-            .observe(document.body, { subtree: true, attributeFilter: ["data-drawn"] });
+        new MutationObserver(([{ target }]) => {
+            const now = (performance.now() - start) / 1000;
+            first ??= now;
+            if (target.id != "timeline") return;
+            whole ??= now;
+            if (!target.hasAttribute("data-rough")) done([first, whole, now]);
+        }).observe(document.body, { subtree: true, attributeFilter: ["data-drawn"] });
     }) })""")
     page.get_by_label("Choose a file").set_input_files(trace)
-    return drawn.evaluate("drawn => drawn.after") / 1000
+    return [float(seconds) for seconds in drawn.evaluate("drawn => drawn.after")]
 
 
 def opening():
-    row("empty page, bytes", (FOLDER / "site/index.html").stat().st_size)
+    whyoom("share", long_run(1), "-o", FOLDER / "shared.html")
+    row("hosted page, bytes", (FOLDER / "site/index.html").stat().st_size)
+    row("shared page of a million events, bytes", (FOLDER / "shared.html").stat().st_size)
     row(
         "million events",
+        "start, s",
         "first drawing, s",
+        "whole verdict, s",
+        "exact timeline, s",
         "tab, MB",
         "empty tab, MB",
         "work per frame, ms",
@@ -85,7 +96,8 @@ def opening():
     for trace, millions in [(long_run(millions), millions) for millions in (1, 10, 100)]:
         with browsers.chromium() as browser:
             page = blank(browser)
-            empty, seconds = megabytes(browser), first_drawing(page, trace)
+            started = page.evaluate("performance.now()") / 1000
+            empty, seconds = megabytes(browser), drawings(page, trace)
             opened = megabytes(browser)
             work, gaps = page.locator("#timeline").evaluate(ZOOM_AND_PAN)
             kinds = [
@@ -93,7 +105,8 @@ def opening():
             ]
             row(
                 millions,
-                seconds,
+                started,
+                *seconds,
                 opened,
                 empty,
                 float(median(work)),
@@ -110,7 +123,7 @@ def slider():
     trace = run(HERE / "deep_step.py", trace=FOLDER / "deep.whyoom", cuda={}).trace
     with browsers.chromium() as browser:
         page = blank(browser)
-        first_drawing(page, trace)
+        drawings(page, trace)
         page.get_by_role("button", name="What if").click()
         page.get_by_text("Largest batch").wait_for()
         times = page.get_by_label("Batch size slider").evaluate(SLIDE)

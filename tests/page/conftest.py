@@ -1,9 +1,19 @@
 import browsers
 import pytest
-from harness import whyoom
+from harness import run, whyoom
 from playwright.sync_api import expect
 
 expect.set_options(timeout=30_000)
+
+JOB = """
+import os, torch
+model, outputs = torch.nn.Linear(64, 1024), []
+for _ in range(20):
+    output = model(torch.randn(256, 64))
+    output.sum().backward()
+    if os.environ["RANK"] == "1":
+        outputs.append(output.detach())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -60,3 +70,28 @@ def show(page, address):
         return page.locator("#view")
 
     return show
+
+
+@pytest.fixture
+def sample(page, address):
+    def sample(name, view="findings"):
+        page.goto(f"{address}#sample={name}&view={view}")
+        expect(page.locator("#timeline[data-drawn]")).to_be_visible()
+        return page.locator("#view")
+
+    return sample
+
+
+@pytest.fixture(scope="session")
+def job(tmp_path_factory):
+    """The traces of three ranks on the CPU, of which rank 1 leaks."""
+    folder = tmp_path_factory.mktemp("job")
+    script = folder / "train.py"
+    script.write_text(JOB)
+    launched = {"WORLD_SIZE": "3", "MASTER_PORT": "1"}
+    return [
+        run(
+            script, trace=folder / f"train.rank{rank}.whyoom", env=launched | {"RANK": str(rank)}
+        ).trace
+        for rank in range(3)
+    ]

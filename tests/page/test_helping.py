@@ -9,26 +9,7 @@ import browsers
 import pytest
 from harness import PROGRAMS, TESTS, ask, run, whyoom
 from playwright.sync_api import expect
-
-LAPTOP, PHONE = {"width": 1366, "height": 650}, {"width": 390, "height": 720}
-
-
-@pytest.fixture
-def sample(page, address):
-    def sample(name, view="findings"):
-        page.goto(f"{address}#sample={name}&view={view}")
-        expect(page.locator("#timeline[data-drawn]")).to_be_visible()
-        return page.locator("#view")
-
-    return sample
-
-
-def go_to(page, view):
-    page.locator("nav").get_by_role("button", name=view).click()
-
-
-def middle(page, share=0.5):
-    return {"x": share * page.locator("#timeline").bounding_box()["width"], "y": 100}
+from reading import LAPTOP, PHONE, go_to, middle
 
 
 @pytest.mark.cuda
@@ -122,20 +103,6 @@ def test_hover_and_click_agree_and_the_result_is_in_view(page, sample):
         expect(result).to_be_in_viewport()
         page.get_by_role("button", name="Hide").click()
     expect(page.locator("body")).not_to_contain_text("thinned")
-
-
-@pytest.mark.cuda
-def test_a_corrected_batch_size_belongs_to_its_trace(page, show, story):
-    view = show(story("gan"), story("gan", "--fixed"), view="What if")
-    field, traces = view.get_by_label("Recorded at batch size"), page.locator("header select").first
-    traces.select_option(index=0)
-    found = field.input_value()
-    field.fill("7")
-    field.blur()
-    traces.select_option(index=1)
-    expect(field).to_have_value(found)
-    traces.select_option(index=0)
-    expect(field).to_have_value("7")
 
 
 def test_a_zip_or_a_viewed_pair_opens_every_trace_by_name(page, show, leaky, hostile, tmp_path):

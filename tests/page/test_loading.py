@@ -1,14 +1,13 @@
 """Every way in which a trace gets into the page."""
 
 import base64
-import os
 import re
 import shutil
 
 import browsers
 import pytest
 import stories
-from harness import ask, whyoom
+from harness import whyoom
 from playwright.sync_api import expect
 
 LEAK = "confidences.append(confidence)"
@@ -69,23 +68,11 @@ def test_a_pasted_post_gives_its_findings_and_a_timeline(page, address, leaky, t
     shows_the_leak(page)
 
 
-def test_a_pasted_error_is_explained_as_by_the_command(page, address):
-    error = "CUDA out of memory. Tried to allocate 2.00 GiB (GPU 0; 16.00 GiB total capacity; 8.00 GiB already allocated; 1.00 GiB free; 14.00 GiB reserved in total by PyTorch)"
-    page.goto(address)
-    page.locator("#pasted").fill(error)
-    page.get_by_role("button", name="Read it").click()
-    expect(page.locator("#explanation")).to_contain_text(
-        ask("explain", error)["summary"].replace("`", "")
-    )
-    expect(page.locator("#explanation").get_by_role("row", name="cached")).to_contain_text(
-        "6.00 GiB"
-    )
-
-
 @pytest.mark.cuda
 def test_each_story_is_a_sample(page, address):
     page.goto(address)
     kinds = {
+        "diffusion": "idle-model",
         "finetune": "does-not-fit",
         "segmentation": "spike",
         "unet3d": "does-not-fit",
@@ -94,10 +81,15 @@ def test_each_story_is_a_sample(page, address):
         "gan": "carry-over",
     }
     assert kinds.keys() == stories.SETTINGS.keys()
+    cards = whyoom("gpus").stdout
     for index, (name, kind) in enumerate(kinds.items()):
         page.locator(".samples button").nth(index).click()
         expect(page.locator("#verdict .tag")).to_contain_text(kind)
         expect(page).to_have_url(re.compile(f"#sample={name}"))
+        glance = page.locator("#verdict aside").inner_text()
+        capacity, model = re.search(r"Capacity\s+(.*)\s+Device\s+(.*)", glance).groups()
+        assert capacity in re.search(rf"(?m)^.*{stories.SETTINGS[name]['gpu']} .*$", cards)[0]
+        assert stories.SETTINGS[name]["gpu"].replace("-", " ") in model
         page.get_by_role("button", name="Close").click()
 
 
@@ -152,19 +144,3 @@ def test_a_notebook_cell_shows_the_report_and_the_page(page, tmp_path):
     page.goto((tmp_path / "notebook.html").as_uri())
     expect(page.frame_locator("iframe").locator("#verdict")).to_contain_text("kept[*]")
     expect(page.frame_locator("iframe").locator("#timeline[data-drawn]")).to_be_visible()
-
-
-@pytest.mark.skipif(not shutil.which("geckodriver"), reason="needs Firefox and geckodriver")
-def test_firefox_draws_the_page(leaky, tmp_path):
-    from selenium import webdriver
-
-    whyoom("share", leaky, "-o", tmp_path / "page.html")
-    options = webdriver.FirefoxOptions()
-    options.add_argument("--headless")
-    options.binary_location = os.path.realpath(shutil.which("firefox"))
-    service = webdriver.FirefoxService(shutil.which("geckodriver"))
-    with webdriver.Firefox(options, service) as firefox:
-        firefox.implicitly_wait(60)
-        firefox.get((tmp_path / "page.html").as_uri())
-        assert firefox.find_element("css selector", "#timeline[data-drawn]").is_displayed()
-        assert LEAK in firefox.find_element("id", "verdict").text

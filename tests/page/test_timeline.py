@@ -82,12 +82,26 @@ def test_zooming_ends_at_single_allocations_with_their_stacks(page, show, leaky)
     expect(page.locator("#stack li").first).to_contain_text("logits = model(features)")
 
 
-def test_a_spike_of_one_event_in_a_million_is_drawn(page, show, write, trace):
+def test_a_long_run_gets_a_first_look_and_then_shows_a_spike_of_one_event(
+    page, address, write, trace
+):
     script = write("""
-        for step in range(500_000):
-            torch.empty(1 << 26 if step == 333_333 else 1 << 10)
+        ones, kept = [torch.ones(256) for _ in range(1000)], []
+        for step in range(4500):
+            torch._foreach_neg(ones)
+            kept.append(torch.empty(1 << 10))
+            torch.empty(1 << 26 if step == 3000 else 1)
     """)
-    show(run(script, trace=trace).trace)
+    run(script, trace=trace)
+    page.goto(address)
+    looked = page.evaluate_handle("""() => ({ at: new Promise(done => new MutationObserver(() =>
+        done(document.querySelector("#first-look:has(canvas[data-drawn])")?.innerText)
+    ).observe(document.body, { subtree: true, attributeFilter: ["data-drawn"] })) })""")
+    page.get_by_label("Choose a file").set_input_files(trace)
+    first_look = looked.evaluate("looked => looked.at")
+    assert "kept[*]" in first_look and "may change it" in first_look
+    expect(page.locator("#timeline[data-drawn]:not([data-rough])")).to_be_visible()
+    expect(page.locator("#first-look")).to_have_count(0)
     # The columns of pixels that are coloured just under the top, where only the spike reaches.
     coloured = """canvas => {
         const row = canvas.getContext("2d").getImageData(0, 60, canvas.width, 1).data;

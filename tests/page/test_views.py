@@ -7,7 +7,17 @@ from axe_playwright_python.sync_playwright import Axe
 from harness import PROGRAMS, ask, run, whyoom
 from playwright.sync_api import expect
 
-VIEWS = ["Findings", "Leaks", "Moment", "Autograd", "Allocator", "What if", "Compare", "Share"]
+VIEWS = [
+    "Findings",
+    "Leaks",
+    "Modules",
+    "Moment",
+    "Autograd",
+    "Allocator",
+    "What if",
+    "Compare",
+    "Share",
+]
 
 
 def each_view(page):
@@ -25,7 +35,9 @@ def printed(*arguments):
 @pytest.mark.cuda
 def test_the_pages_words_and_numbers_are_the_reports(page, show, story):
     view, report = show(story("unet3d")), printed("report", story("unet3d"))
-    texts = page.locator("#verdict > div :is(p, dd), #view :is(p, dd, li)").all_inner_texts()
+    texts = page.locator(
+        "#verdict > div > dl dd, #verdict > div > p, #view :is(p, dd, li)"
+    ).all_inner_texts()
     assert len(texts) > 20 and [text for text in texts if text not in report] == []
     view.get_by_role("button", name="See what is alive then").first.click()
     rows = view.get_by_role("group", name="Breakdown").locator("tbody tr")

@@ -104,6 +104,9 @@ pub(crate) struct Stored<'a> {
     ticks: Vec<(u64, u64)>,
 }
 
+/// Events are decoded in calls of this many. A browser optimizes a function that has run for long,
+/// but only the next call gains by that.
+const BATCH: u64 = 1 << 13;
 const OUT_OF_RANGE: Error = Error::Damaged("an event is out of range");
 
 impl<'a> Stored<'a> {
@@ -139,26 +142,34 @@ impl<'a> Stored<'a> {
     /// checked to be in the tables.
     #[inline]
     pub fn decode(
-        self,
+        mut self,
+        tables: &Tables,
+        at: &mut Cursor,
+        end: Position,
+        visit: &mut impl FnMut(Position, Event) -> Result<()>,
+    ) -> Result<()> {
+        let mut notes = std::mem::take(&mut self.notes).into_iter();
+        let end = end.min(at.position.saturating_add(self.events()));
+        while at.position < end {
+            self.decode_some(&mut notes, tables, at, end.min(at.position + BATCH), visit)?;
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn decode_some(
+        &mut self,
+        notes: &mut impl Iterator<Item = Note>,
         tables: &Tables,
         at: &mut Cursor,
         end: Position,
         visit: &mut impl FnMut(Position, Event) -> Result<()>,
     ) -> Result<()> {
         let Stored {
-            mut codes,
-            mut shapes,
-            mut nodes,
-            mut paddings,
-            mut addresses,
-            mut idles,
-            notes,
-            ..
-        } = self;
-        let mut notes = notes.into_iter();
-        while at.position < end
-            && let Some(code) = codes.next()
-        {
+            mut codes, mut shapes, mut nodes, mut paddings, mut addresses, mut idles, ..
+        } = *self;
+        while at.position < end {
+            let code = codes.next().ok_or(OUT_OF_RANGE)?;
             if code & 1 == 1 {
                 let Some(id) = at.next_block.checked_sub(code / 2 + 1) else {
                     return Err(OUT_OF_RANGE);
@@ -189,6 +200,8 @@ impl<'a> Stored<'a> {
             }
             at.position += 1;
         }
+        (self.codes, self.shapes, self.nodes) = (codes, shapes, nodes);
+        (self.paddings, self.addresses, self.idles) = (paddings, addresses, idles);
         Ok(())
     }
 

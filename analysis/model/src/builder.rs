@@ -247,6 +247,19 @@ impl Program {
         weight
     }
 
+    /// Adds a weight to the model, which a search has seen under each of these names.
+    pub fn add_weight(&mut self, names: &[&str], bytes: u64) -> Tensor {
+        let weight =
+            self.line(1).inside("nn/modules/linear.py", "__init__", 1).alloc("aten::empty", bytes);
+        let block = self.journal.block_at(DEVICE, weight.0).map(|block| block.id);
+        for &name in names {
+            let (kind, dims) = (TensorKind::Parameter, vec![bytes / 4]);
+            self.fact(Fact::Tensor(NamedTensor { kind, name: name.into(), dims, block }));
+        }
+        self.weights.push(weight);
+        weight
+    }
+
     /// Enters a call of the model, which reads its weights.
     pub fn call(&mut self, line: u32, grad_enabled: bool) -> &mut Self {
         self.line(line).inside("nn/modules/module.py", "_call_impl", 1).note(Note::ModelCall);

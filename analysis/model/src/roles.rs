@@ -162,9 +162,9 @@ fn site_role(inputs: Inputs, id: SiteId, feeds_a_model: bool) -> SiteRole {
         Phase::Earlier if context.is_under(Activity::Optimizes) => Some(Role::OptimizerState),
         Phase::Earlier if context.is_under(Activity::CachesKeysAndValues) => Some(Role::KvCache),
         Phase::Forward if seen_as.is_some() => seen_as,
-        Phase::Forward if context.builds_model() && (moves_model || direct.count() == 0) => {
-            Some(Role::Parameters)
-        }
+        // An offloading hook moves a model from inside that model's own call.
+        Phase::Forward if moves_model => Some(Role::Parameters),
+        Phase::Forward if context.builds_model() && direct.count() == 0 => Some(Role::Parameters),
         _ => None,
     };
     // What a step allocates before its first model call or autograd node is its input.

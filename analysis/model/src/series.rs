@@ -97,8 +97,8 @@ fn by_module(stages: &Stages, device: Device, within: NodeId) -> Result<Series> 
     let at_peak: Vec<_> = at_peak.map(|(module, it)| (module, it.role, it.block.size)).collect();
     let tally = Tally::new(tree, at_peak.iter().copied());
     let is_absent = |module| {
-        let model = tree.ancestry(tree.node_of(module)).filter(|&it| it != Tree::ROOT).last();
-        model.is_some_and(|node| tally.of(Part { node, is_own: false }).total() == 0)
+        tree.model_of(module)
+            .is_some_and(|node| tally.of(Part { node, is_own: false }).total() == 0)
     };
     let elsewhen = site_weights(stages, device)
         .map(|(site, bytes)| (modules.of_site(site), Role::Unknown, bytes))

@@ -105,3 +105,19 @@ fn a_block_that_is_read_after_the_peak_is_needed() {
 fn where_reads_were_not_watched_the_needed_peak_is_unknown() {
     assert_eq!(with_table(Program::from(Environment::of(Origin::Hooks)), 2).needed, None);
 }
+
+#[test]
+fn results_of_cat_in_a_list_are_not_one_tensor_that_is_joined_anew() {
+    let concatenates = |replaces: bool| {
+        let mut last = None;
+        let program = Program::training(MIB).steps(20, |program, step| {
+            program.train(MIB);
+            let joined =
+                program.line(14).alloc("aten::cat", if replaces { step + 1 } else { 1 } * MIB);
+            program.hold("kept", 14, joined, false);
+            program.free(&Vec::from_iter(last.replace(joined).filter(|_| replaces)));
+        });
+        device(program).growths[0].concatenates
+    };
+    assert_eq!([true, false].map(concatenates), [true, false]);
+}

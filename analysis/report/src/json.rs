@@ -176,6 +176,9 @@ fn device(digest: &Digest, device: &DeviceDigest, capacity: Option<u64>) -> Valu
         "peak_breakdown": breakdown,
         "peak_parameters": device.peak.parameters,
         "peak_sites": sites.collect::<Vec<_>>(),
+        "modules": device.modules.iter().map(|it| json!({
+            "path": known(&it.path), "copies": it.copies, "own": it.is_own, "breakdown": self::breakdown(&it.breakdown),
+        })).collect::<Vec<_>>(),
         "kv_cache_per_token": device.cache.as_ref().filter(|cache| !cache.is_partial).map(|cache| cache.bytes_per_token()),
         "kept": device.kept.iter().map(|kept| json!({
             "holder": words::path(&kept.variable), "what": now::what(kept), "bytes": kept.group.bytes, "to_free": now::freeing(kept),

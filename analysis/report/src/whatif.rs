@@ -59,12 +59,15 @@ fn has_reserved(projection: &Projection) -> bool {
 
 pub fn figures(projection: &Projection, advice: Option<&Advice>) -> Vec<(&'static str, String)> {
     let [low, high] = projection.peak_allocated_range;
-    let range = match projection.is_lower_bound && projection.fit == Fit::TooWide {
-        true => "or much more".into(),
-        false => format!("{} to {}", size(low), size(high)),
+    let range = match () {
+        () if projection.is_lower_bound && projection.fit == Fit::TooWide => {
+            " (or much more)".into()
+        }
+        () if low == high => String::new(),
+        () => format!(" ({} to {})", size(low), size(high)),
     };
     let allocated = format!(
-        "{} ({range}), in {}",
+        "{}{range}, in {}",
         size(projection.peak_allocated),
         words::phase(projection.phase)
     );

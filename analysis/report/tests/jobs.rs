@@ -4,6 +4,7 @@ use whyoom_model::{builder::Program, digest::Digest};
 use whyoom_report::{
     Format, render,
     share::{Post, Shareable},
+    side_by_side,
 };
 use whyoom_trace::{Fact, Membership, Redaction};
 
@@ -71,4 +72,25 @@ fn a_thousand_ranks_of_many_kinds_fit_in_a_post() {
     let text = String::from_utf8(post.markdown(None, None).unwrap().bytes).unwrap();
     assert!(text.len() <= 30_000 && text.contains("the report of rank 19."));
     assert!(whyoom_trace::open(text.into_bytes()).is_ok());
+}
+
+#[test]
+fn ranks_of_two_jobs_and_files_of_one_name_are_told_apart() {
+    let ranks = [0, 1, 0, 1]
+        .into_iter()
+        .zip([30, 30, 30, 90])
+        .map(|(number, mib)| rank(number, 2, mib * MIB));
+    let others = [MIB; 2].map(Program::training);
+    let digests: Vec<Digest> = ranks.chain(others).map(|program| program.finish().digest).collect();
+    let job = side_by_side(&Vec::from_iter(digests.iter().map(|digest| ("run", digest))));
+    let expected = [
+        "rank 0 of job 1",
+        "rank 1 of job 1",
+        "rank 0 of job 2",
+        "rank 1 of job 2",
+        "`run`",
+        "`run` (2)",
+    ];
+    assert_eq!((job.names, job.worst), (expected.map(String::from).into(), 3));
+    assert!(job.table.to_text().contains("ranks 0–1 of job 1, rank 0 of job 2"));
 }

@@ -140,7 +140,7 @@ pub fn live(app: App, run: usize, inspection: &Arc<Inspection>, marked: Vec<usiz
         let read = match (row.is_dead, inspection.dead_bytes) {
             (true, _) => view! { <strong class="dead">"no: dead"</strong> }.into_any(),
             (_, Some(_)) => text("needed"),
-            (_, None) => text("unknown"),
+            (_, None) => view! { <span class="unknown">"unknown"</span> }.into_any(),
         };
         let blocks = view! { <span class="times">{number(group.blocks)}</span> }.into_any();
         marks.row(

@@ -45,6 +45,8 @@ records! {
         pub like_it: u64,
         /// The sites whose largest block exceeds the usual step's by the most.
         pub changes: Vec<SiteChange>,
+        /// The largest excess is in a model that the usual step does not call.
+        pub is_other_model: bool,
     }
 
     /// One site's largest block in the unusual step, and in the usual one.
@@ -130,6 +132,11 @@ pub(super) fn unusual(
         changes.filter(|change| change.now.bytes > change.usually.bytes).collect();
     changes.sort_by_key(|change| Reverse(change.now.bytes - change.usually.bytes));
     changes.truncate(MOST_CHANGES);
+    let model = |site: SiteId| stages.modules.tree.model_of(stages.modules.of_site(site));
+    let excess = |(site, alive): &(&SiteId, &Alive)| {
+        alive.block.size.saturating_sub(before.get(site).map_or(0, |it| it.block.size))
+    };
+    let main_model = now.iter().max_by_key(excess).and_then(|(&site, _)| model(site));
     let halfway = (step.rise() + usual.high_rise) / 2;
     let like_it = steps.samples.iter().map(|samples| {
         let is_like_it = |other: &&Step| other.index != step.index && other.rise() >= halfway;
@@ -142,6 +149,8 @@ pub(super) fn unusual(
         inputs: inputs(stages, life.device, &step)?,
         like_it: 1 + like_it.sum::<u64>(),
         changes,
+        is_other_model: main_model.is_some()
+            && before.keys().all(|&site| model(site) != main_model),
     }))
 }
 

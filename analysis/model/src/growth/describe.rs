@@ -84,6 +84,12 @@ impl<'a> Inputs<'a> {
         let mostly = |test: &dyn Fn(SiteId) -> bool| {
             sum(&|site| if test(site.id) { site.rise.gain() } else { 0 }) > bytes / 2
         };
+        // A tensor that is joined anew replaces the last. Results of `cat` in a list do not.
+        let piles_up = |site: &RisingSite| {
+            let (rise, history) = (site.rise, &self.lifetimes.sites.histories[site.id.index()]);
+            rise.top.blocks > history.most_per_step
+                && rise.top.blocks >= rise.base.blocks + rise.increases
+        };
         let nodes = holder.map_or(0, |holder| holder.nodes);
         let has_graph = match growth_key {
             GrowthKey::Unknown => {
@@ -154,7 +160,8 @@ impl<'a> Inputs<'a> {
             max_length: holder.and_then(|holder| holder.max_length),
             usage: main.map_or(Usage::Unknown, |site| self.usage(site)),
             evidence: Evidence::Measured,
-            concatenates: mostly(&|id| self.sites[id].concatenates()),
+            concatenates: mostly(&|id| self.sites[id].concatenates())
+                && !main.is_some_and(piles_up),
             pinned_ratio: direct.map(|held| held.bytes).sum::<u64>() as f64 / visible.max(1) as f64,
             sites: self.groups(rising),
         };

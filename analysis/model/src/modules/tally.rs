@@ -73,9 +73,10 @@ impl<'a> Tally<'a> {
 
     /// The `most` largest modules under `node`, none of which is inside another.
     ///
-    /// A part with more than half of the bytes says little, so its own parts replace it. A language
-    /// model thus gives its layers' `mlp` and `self_attn` and its `lm_head`, and a pipeline gives
-    /// the halves of its `unet` beside its other models.
+    /// A part with more than half of the bytes says little, so its own parts replace it. That
+    /// stops once the list is full, and would leave out more than its largest part has. A language
+    /// model thus gives its layers' `mlp` and `self_attn`, and a pipeline gives the halves of its
+    /// `unet` beside its other models.
     pub fn largest(&self, node: NodeId, most: usize) -> Vec<Part> {
         let mut parts = self.inside(node);
         parts.retain(|&part| part != Part::NO_MODULE);
@@ -88,8 +89,13 @@ impl<'a> Tally<'a> {
             && self.of(first).total() > whole / 2
             && !self.inside(first.node).is_empty()
         {
-            parts.splice(..1, self.inside(first.node));
-            self.sort(&mut parts);
+            let mut finer = [&self.inside(first.node), &parts[1..]].concat();
+            self.sort(&mut finer);
+            let unlisted: u64 = finer.iter().skip(most).map(|&part| self.of(part).total()).sum();
+            if parts.len() >= most && unlisted > self.of(finer[0]).total() {
+                break;
+            }
+            parts = finer;
         }
         parts.truncate(most);
         parts

@@ -196,6 +196,11 @@ impl Tree {
         std::iter::successors(Some(id), |&id| (id != Tree::ROOT).then(|| self.nodes[id].parent))
     }
 
+    /// The node of the outermost model that has the module.
+    pub fn model_of(&self, module: Option<Module>) -> Option<NodeId> {
+        self.ancestry(self.node_of(module)).filter(|&node| node != Tree::ROOT).last()
+    }
+
     /// Which of the layers that were folded at `node` the module is in: 7 for `net.blocks.7.mlp`.
     pub fn layer_number(&self, module: Module, node: NodeId) -> Option<u32> {
         let level = self.nodes[node].path.matches('.').count();

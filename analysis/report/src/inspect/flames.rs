@@ -1,6 +1,6 @@
 //! A flame graph of the live blocks.
 //!
-//! Its levels are the role, then the user's frames from the outermost, then the module with its
+//! Its levels are the role, then the user's frames from the outermost, then the modules with their
 //! repeated layers folded, and the operator. Libraries' frames are left out.
 
 use std::{cmp::Reverse, collections::BTreeMap};
@@ -38,11 +38,15 @@ fn labels(stages: &Stages, role: Role, site: SiteId, module: NodeId) -> Vec<Stri
     let (catalog, tables) = (&stages.catalog, stages.catalog.tables());
     let users = tables.ancestry(tables.site(site).stack).filter(|&at| !catalog.is_library(at));
     let frame = |at| format!("{} {}", catalog.function(at), catalog.frame(at).label());
-    let mut labels: Vec<String> = users.take(MOST_FRAMES).map(frame).collect();
+    let tree = &stages.modules.tree;
+    let modules = tree.ancestry(module).map(|node| match tree.nodes[node].repeats {
+        1 => tree.nodes[node].label.clone(),
+        repeats => format!("{} × {repeats}", tree.nodes[node].label),
+    });
+    let mut labels = vec![catalog.op(site).trim_start_matches("aten::").into()];
+    labels.extend(modules.chain(users.take(MOST_FRAMES).map(frame)));
     labels.push(words::role(role).into());
     labels.reverse();
-    let (module, op) = (&stages.modules.tree.nodes[module].path, catalog.op(site));
-    labels.extend([module.clone(), op.trim_start_matches("aten::").into()]);
     labels.retain(|label| !label.is_empty());
     labels
 }

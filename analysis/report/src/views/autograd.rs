@@ -100,7 +100,7 @@ fn describe_sample(sample: Option<&GraphSample>, title: &str, out: &mut Document
     let Some(sample) = sample else { return };
     let partial = sample.is_partial.then(|| "It was too large to count to its end.".into());
     let what = format!(
-        "A sampled call in {} ran {}. This counts all that they saved, also inputs and caches.",
+        "A sampled call in {} ran {}. This counts all that they saved, also inputs and caches, for the module that saved it.",
         words::step(sample.step),
         count(sample.nodes, "node")
     );

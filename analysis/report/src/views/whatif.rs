@@ -38,13 +38,16 @@ pub fn basis(baseline: &Baseline, question: &Question, projection: &Projection) 
             (
                 "Rehearsed",
                 format!(
-                    "These are the trace's own settings. On the virtual GPU, they peaked at {peak}."
+                    "These are the trace's own settings. On the virtual GPU, they peaked at {peak}. The other figures are worked out from that."
                 ),
             )
         }
-        () if is_as_recorded && is_whole => {
-            ("Measured", format!("These are the trace's own settings. The run peaked at {peak}."))
-        }
+        () if is_as_recorded && is_whole => (
+            "Measured",
+            format!(
+                "These are the trace's own settings. The run peaked at {peak}. The other figures are worked out from that."
+            ),
+        ),
         () => ("Estimate", estimate(baseline, question, projection)),
     };
     Basis { label: label.into(), words }

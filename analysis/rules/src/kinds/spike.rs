@@ -31,11 +31,13 @@ pub fn find(case: Case) -> Vec<Finding> {
         && ratio(extra, device.peak_allocated) >= LEAST_SHARE_OF_PEAK
         && ratio(high.like_it, case.digest.steps) <= RARE_SHARE;
     // Some steps are high by design: one in which the optimizer runs, which is rare under gradient
-    // accumulation, any step of generation, and a first step with the usual inputs.
+    // accumulation, any step of generation, a pipeline's next model, and a first step with the usual
+    // inputs.
     let is_routine = high.step.peak_phase == Phase::Optimizer
         || high.step.kind == StepKind::Prefill
         || (device.cache.is_some() && case.digest.training_steps == 0)
         || high.changes.first().is_some_and(|change| change.now.role == Role::KvCache)
+        || (high.is_other_model && case.digest.training_steps == 0)
         || (high.step.index == 0 && high.inputs == usual.inputs);
     // Concatenating a growing tensor needs a second copy of it, and that growth is the finding.
     let joins_a_growth =
@@ -73,6 +75,7 @@ pub fn find(case: Case) -> Vec<Finding> {
 mod tests {
     use expect_test::expect;
     use whyoom_model::builder::Program;
+    use whyoom_trace::{Fact, Module, ModuleId};
 
     use super::find;
     use crate::testing::*;
@@ -110,6 +113,25 @@ mod tests {
             Measured Advice Spike: 250 MiB, saves 250 MiB, holder -, lines [11]
         "#]],
         );
+    }
+
+    #[test]
+    fn a_pipelines_next_model_is_no_rare_step() {
+        let pipeline = |last_model: u32| {
+            let mut program = Program::training(10 * MIB);
+            for (id, name) in [(1, "denoiser"), (2, "decoder")] {
+                let (id, name) = (ModuleId(id), name.into());
+                program.fact(Fact::Module(Module { id, name, ..Module::default() }));
+            }
+            program.steps(20, |program, step| {
+                let (model, bytes) =
+                    if step == 19 { (last_model, 280 * MIB) } else { (1, 30 * MIB) };
+                let result = program.call(11, false).module(model).alloc("aten::conv2d", bytes);
+                program.free(&[result]);
+            })
+        };
+        check(find, pipeline(1), expect![[""]]);
+        check(find, pipeline(2), expect![""]);
     }
 
     #[test]

@@ -77,8 +77,13 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     };
     let set_batch = move |batch| app.spot.update(|spot| spot.batch = batch);
     let chosen = Signal::derive(move || [batch.get(), length.get().or(longest)]);
+    // A diffusion pipeline's models see latents, whose side is a fraction of the image's.
+    let (field, unit) = match (is_image, shown.run.digest.denoising_steps) {
+        (false, _) => ("Tokens", "tokens"),
+        (true, 0) => ("Image side", "pixels"),
+        (true, _) => ("Latent side", "latents"),
+    };
     let map = move || {
-        let unit = if is_image { "pixels" } else { "tokens" };
         Some(charts::map(app, mapped.get()?.ok()?.as_ref().as_ref()?, unit, longest, chosen))
     };
     let charts = move || {
@@ -98,7 +103,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
                 on:input=move |event| set_batch(event_target_value(&event).parse().ok()) />
             {longest.map(|longest| {
                 let shown = Signal::derive(move || length.get().or(Some(longest)));
-                number(if is_image { "Image side" } else { "Tokens" }, shown, "", move |length| app.spot.write().length = length.filter(|&it| it != longest))
+                number(field, shown, "", move |length| app.spot.write().length = length.filter(|&it| it != longest))
             })}
             {number("Recorded at batch size", recorded.into(), "unknown", move |size| app.spot.write().recorded_batch = size)}
         </div>
@@ -108,9 +113,8 @@ pub fn view(app: App, shown: Shown) -> AnyView {
                 {move || Some(plan(app, &shown, planned.get()?.ok()?.as_ref().as_ref()?))}
                 {attempts}
             </div>
-            <div id="levers">{remedies::view(app, advice)}</div>
+            <div>{map}<div id="levers">{remedies::view(app, advice)}</div></div>
         </div>
-        {map}
         {charts}
     }
     .into_any()
