@@ -28,7 +28,7 @@
   const packed = new Blob([decode(document.getElementById("unpacker"))]);
   const unpacked = new Response(packed.stream().pipeThrough(new DecompressionStream("gzip")));
   await unpacker({ module_or_path: await unpacked.arrayBuffer() });
-  const module = await WebAssembly.compile(unpacker.unpack(decode(document.getElementById("wasm"))));
+  const module = await WebAssembly.compile(unpacker.unpack(document.getElementById("wasm").textContent));
   const source = [document.getElementById("glue").textContent, `;(${inWorker})()`];
   const workerUrl = URL.createObjectURL(new Blob(source, { type: "text/javascript" }));
 

@@ -70,7 +70,7 @@ def drawings(page, trace):
             if (target.id != "timeline") return;
             whole ??= now;
             if (!target.hasAttribute("data-rough")) done([first, whole, now]);
-        }).observe(document.body, { subtree: true, attributeFilter: ["data-drawn"] });
+        }).observe(document.body, { subtree: true, attributeFilter: ["data-drawn", "data-outlined"] });
     }) })""")
     page.get_by_label("Choose a file").set_input_files(trace)
     return [float(seconds) for seconds in drawn.evaluate("drawn => drawn.after")]

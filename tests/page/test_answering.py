@@ -77,7 +77,7 @@ def test_the_verdicts_command_makes_the_edit_that_it_shows(page, show, write, tr
     """)
     whyoom("run", "-o", trace, script)
     show(trace)
-    edit = page.locator("#to-do ins").inner_text().removeprefix("+").strip()
+    edit = page.locator("#to-do ins").first.inner_text().removeprefix("+").strip()
     command = page.locator("#to-do pre").last.inner_text()
     whyoom(*shlex.split(command)[1:], cwd=trace.parent)
     assert edit in script.read_text()

@@ -46,7 +46,7 @@ def test_from_a_healthy_rank_the_page_shares_the_job_as_the_command_does(page, s
             view.get_by_role("button", name=f"Save .{ending}").click()
         download.value.save_as(saved := tmp_path / f"saved.{ending}")
         whyoom("share", *job, "-o", written := tmp_path / f"written.{ending}")
-        assert ask("report", saved) == ask("report", written)
+        assert whyoom("report", saved).stdout == whyoom("report", written).stdout
         assert ask("report", saved)["verdict"] == "problem"
     for page_file in (saved, written):
         assert 'id="sample-' not in re.sub(r"(?s)<script>.*", "", page_file.read_text())

@@ -1,5 +1,6 @@
 """Memory by module, for a Llama, against torch's own count."""
 
+import json
 import re
 
 import pytest
@@ -18,6 +19,10 @@ def llama(tmp_path_factory):
     return run(PROGRAMS / "llama.py", trace=trace, cuda={}, env={"USE_HUB_KERNELS": "0"})
 
 
+def counted_by_torch(llama):
+    return json.loads(re.search(r"(?m)^{.*}$", llama.output)[0])
+
+
 def row(page, label):
     return page.locator("#modules tr", has=page.get_by_role("button", name=label, exact=True))
 
@@ -32,7 +37,7 @@ def test_each_module_has_what_torch_counts_halfway_through_backward(page, show, 
     expect(row(page, "layers × 6")).to_be_visible()
     while (closed := page.locator("#modules [aria-expanded=false]")).count():
         closed.first.click()
-    counted = llama.printed()
+    counted = counted_by_torch(llama)
     assert (
         0
         < counted[f"{ATTENTION}.q_proj"]["gradients"]
@@ -54,7 +59,7 @@ def test_the_report_has_the_top_rows_and_a_post_keeps_them(page, show, llama, tm
     listed = device(ask("report", llama.trace), "cuda:0")["modules"]
     (head,) = (one for one in listed if one["path"] == "model.lm_head")
     assert head["breakdown"]["gradients"] == pytest.approx(
-        llama.printed()["model.lm_head"]["gradients"], rel=0.03
+        counted_by_torch(llama)["model.lm_head"]["gradients"], rel=0.03
     )
     table = re.search(r"(?s)  Module .*?\n\n", whyoom("report", llama.trace).stdout)[0]
     assert "× 6" in table and "other modules" in table

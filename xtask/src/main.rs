@@ -110,7 +110,7 @@ fn page() -> Result<()> {
         ("style_hash", hash(&style)),
         ("samples", samples()?),
         ("unpacker", STANDARD.encode(gzip(&unpacker)?)),
-        ("wasm", STANDARD.encode(lzma(&main)?)),
+        ("wasm", z85::encode(lzma(&main)?)),
         ("style", style),
         ("glue", glue),
         ("boot", boot),

@@ -16,7 +16,7 @@ use crate::{
     app::{App, Shown},
     chart::{legend::swatch, palette},
     client,
-    widgets::{answered, header, labelled, note, percentage, table, text},
+    widgets::{answered, header, labelled, note, percentage, prose, table, text},
 };
 
 const HOW_IT_WORKS: &str = "PyTorch takes memory from the driver in segments, and cuts them into \
@@ -53,7 +53,7 @@ pub fn view(app: App, latest: Signal<Shown>) -> AnyView {
             .and_then(|device| allocator::why_it_failed(&shown.run.digest, device, position));
         view! {
             {labelled(allocator::totals(&inspection))}
-            {failure.map(|why| view! { <p><strong>{why}</strong></p> })}
+            {failure.map(|why| view! { <p><strong>{prose(&why)}</strong></p> })}
             {segments(&inspection.segments)}
         }
         .into_any()

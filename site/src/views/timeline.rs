@@ -6,7 +6,7 @@ use leptos::{ev, html, prelude::*};
 use whyoom_analyzer_wasm::queries::{Draw, Drawing, Stacking};
 use whyoom_model::digest::{Role, ratio};
 use whyoom_report::{
-    views::timeline::describe_column,
+    views::timeline::{describe_column, outline},
     words::{self, size},
 };
 use whyoom_trace::{Phase, Position};
@@ -114,10 +114,17 @@ pub fn view(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
         });
     };
     // When the range changes, the last answer is stretched to it at once. The picture sharpens when
-    // the new answer arrives.
+    // the new answer arrives. Before the first, it is an outline of the steps' peaks.
     Effect::new(move || {
         repaint.track();
-        let (Some(element), Some(Ok(drawing))) = (main.get(), drawing.get()) else { return };
+        let Some(element) = main.get() else { return };
+        let (drawing, mark) = match drawing.get() {
+            Some(Ok(drawing)) => (drawing, "data-drawn"),
+            _ => {
+                let timeline = shown.read().device().map(outline).unwrap_or_default();
+                (Drawing { timeline, is_rough: true, ..Drawing::default() }.into(), "data-outlined")
+            }
+        };
         with_axis(&mut |shown, axis| {
             let (Some(canvas), Some(device)) = (Canvas::cleared(&element), shown.device()) else {
                 return;
@@ -143,7 +150,7 @@ pub fn view(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
                 },
             );
             let _ = element.toggle_attribute_with_force("data-rough", drawing.is_rough);
-            let _ = element.set_attribute("data-drawn", &format!("{:?}", range.get()));
+            let _ = element.set_attribute(mark, &format!("{:?}", range.get()));
         });
     });
     Effect::new(move || {

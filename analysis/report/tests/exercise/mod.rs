@@ -71,6 +71,7 @@ pub fn everything(file: &[u8]) -> Result<()> {
     if let Ok(advisor) = Baseline::new(&[(run.clone(), Some(4))], None).map(Advisor::new) {
         let mut question =
             Question { batch_size: Some(9), capacity: Some(1 << 28), ..Question::default() };
+        advisor.map(&question);
         let offers = advisor.advise(&question).unwrap_or_default().offers;
         question.choices = offers.into_iter().map(|offer| offer.change.choice).collect();
         if let (Ok(projection), Ok(advice)) =
@@ -79,7 +80,7 @@ pub fn everything(file: &[u8]) -> Result<()> {
             whatif::render(
                 &projection,
                 &advice,
-                advisor.map(&question).as_ref(),
+                advisor.contexts(&question).as_ref(),
                 None,
                 Format::Text,
             );

@@ -126,11 +126,14 @@ mod tests {
             program.steps(20, |program, step| {
                 let (model, bytes) =
                     if step == 19 { (last_model, 280 * MIB) } else { (1, 30 * MIB) };
+                let input = program.line(10).alloc("aten::randn", MIB);
                 let result = program.call(11, false).module(model).alloc("aten::conv2d", bytes);
-                program.free(&[result]);
+                program.free(&[input, result]);
             })
         };
-        check(find, pipeline(1), expect![[""]]);
+        check(find, pipeline(1), expect![[r#"
+            Measured Problem Spike: 250 MiB, saves 250 MiB, holder -, lines [11]
+        "#]]);
         check(find, pipeline(2), expect![""]);
     }
 
