@@ -5,7 +5,7 @@ use std::collections::{HashMap, hash_map::Entry};
 use whyoom_model::{
     digest::{DeviceDigest, Role},
     idle,
-    modules::{Part, Tree},
+    modules::Tree,
     outline::Outline,
     run::Run,
     sketch::Sketch,
@@ -46,12 +46,16 @@ impl Drawings {
     pub fn draw(&mut self, run: &Run, digest: &DeviceDigest, query: Draw) -> Result<Drawing> {
         let (Draw { at, range, stacking, columns, end, .. }, stages) = (query, &run.stages);
         let (device, tree) = (digest.device, &stages.modules.tree);
+        let mut note = None;
         let grouping = match stacking {
             Stacking::Role => Grouping::Role,
             Stacking::Line => Grouping::Site,
             Stacking::Module(key) => {
-                let part = key.and_then(|key| Part::with_key(tree, &key));
-                Grouping::Module(part.map_or(Tree::ROOT, |part| part.node))
+                let node = tree.find(&key.unwrap_or_default());
+                note = node
+                    .is_none()
+                    .then(|| "This trace has no such module, so all are shown.".into());
+                Grouping::Module(node.unwrap_or(Tree::ROOT))
             }
         };
         let steps = run.step_starts(range.clone(), MOST_STEP_MARKS);
@@ -83,7 +87,7 @@ impl Drawings {
         if drawing.note.is_none() {
             drawing.allocations = inspect::allocations(stages, device, range)?;
         }
-        Ok(drawing)
+        Ok(Drawing { note: drawing.note.or(note), ..drawing })
     }
 
     /// A new one is rough, and each later call makes more of it exact.

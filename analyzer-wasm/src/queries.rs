@@ -64,9 +64,10 @@ queries! {
     /// Takes the message's file apart, and keeps its traces for [`Analyze`]. With `is_first`, it
     /// forgets any that it had kept before.
     Unpack { name: String, origin: Origin, is_first: bool } -> Unpacked = unpack;
-    /// Adds the unpacked traces to the runs, or with `replace`, puts them in their place. If none of
-    /// them opens, the runs stay.
+    /// Analyses the unpacked traces, which are to join the runs, or with `replace`, to take their place.
     Analyze { replace: bool } -> Opened = analyze;
+    /// Only this changes the runs. The page sends it as it shows them, so that the two always agree.
+    Adopt { replace: bool } -> () = adopt;
     /// Takes the next bytes of a trace that is being written. `source` tells the traces apart.
     Follow { source: usize, name: String, is_written: bool } -> Followed = follow;
     SideBySide {} -> Job = side_by_side;

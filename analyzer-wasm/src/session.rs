@@ -6,7 +6,7 @@ use std::{
 };
 
 use whyoom_model::{
-    digest::{DeviceDigest, Frame},
+    digest::{DeviceDigest, Digest, Frame},
     follow::Follower,
     modules::Part,
     run::Run,
@@ -40,6 +40,8 @@ pub struct Session {
     /// The file that came with the request being answered.
     pub file: Option<Vec<u8>>,
     opening: Opening,
+    /// The runs that wait to be adopted, each with its file's name.
+    analyzed: Vec<(String, Rc<Run>)>,
     runs: Vec<Rc<Run>>,
     /// The name of each run's file.
     names: Vec<String>,
@@ -76,6 +78,10 @@ fn refusal(refusal: Refusal) -> String {
 impl Session {
     fn run(&self, index: usize) -> Answer<Rc<Run>> {
         self.runs.get(index).cloned().ok_or("that trace is not loaded".into())
+    }
+
+    fn named(&self) -> impl Iterator<Item = (&str, &Digest)> {
+        self.names.iter().zip(&self.runs).map(|(name, run)| (&**name, &run.digest))
     }
 
     fn device(run: &Run, at: Selection) -> Answer<&DeviceDigest> {
@@ -131,28 +137,40 @@ impl Answerer for Session {
     fn analyze(&mut self, Analyze { replace }: Analyze, progress: Progress) -> Answer<Opened> {
         let Opening { traces, mut problems } = std::mem::take(&mut self.opening);
         let (count, mut runs) = (traces.len() as f64, Vec::new());
+        self.analyzed.clear();
         for (index, Pending { trace, name, is_file }) in traces.into_iter().enumerate() {
             match Run::new(trace, &mut |done| progress((index as f64 + done) / count)).map(Rc::new)
             {
                 Ok(run) => {
-                    if replace && runs.is_empty() {
-                        *self = Session::default();
-                    }
                     runs.push(loaded(&run, is_file.then_some(&name)));
-                    self.runs.push(run);
-                    self.names.push(name);
-                    self.advisor = None;
+                    self.analyzed.push((name, run));
                 }
                 Err(error) => problems.push(opening::problem(&name, error)),
             }
         }
-        Ok(Opened { runs, job: self.side_by_side(SideBySide {}, progress)?, problems })
+        let staying = self.named().filter(|_| !replace);
+        let new = self.analyzed.iter().map(|(name, run)| (&**name, &run.digest));
+        Ok(Opened {
+            runs,
+            job: whyoom_report::side_by_side(&Vec::from_iter(staying.chain(new))),
+            problems,
+        })
+    }
+
+    fn adopt(&mut self, Adopt { replace }: Adopt, _: Progress) -> Answer<()> {
+        let (names, runs): (Vec<_>, Vec<_>) =
+            std::mem::take(&mut self.analyzed).into_iter().unzip();
+        if replace {
+            *self = Session::default();
+        }
+        self.names.extend(names);
+        self.runs.extend(runs);
+        self.advisor = None;
+        Ok(())
     }
 
     fn side_by_side(&mut self, _: SideBySide, _: Progress) -> Answer<Job> {
-        let all: Vec<_> =
-            self.names.iter().zip(&self.runs).map(|(name, run)| (&**name, &run.digest)).collect();
-        Ok(whyoom_report::side_by_side(&all))
+        Ok(whyoom_report::side_by_side(&Vec::from_iter(self.named())))
     }
 
     fn follow(&mut self, query: Follow, progress: Progress) -> Answer<Followed> {

@@ -39,7 +39,7 @@ pub struct App {
     pub last_tab: StoredValue<String>,
     /// Where the user was in each run that is not shown now.
     pub other_spots: StoredValue<HashMap<usize, Spot>>,
-    /// What the user has chosen for each source, or has added to it. Back and Forward read it again.
+    /// What each [`Source::Chosen`] stands for. Back and Forward read it again.
     pub chosen: StoredValue<HashMap<Source, Vec<Input>>, LocalStorage>,
     /// Rises with each load and each cancellation. A load that finds it changed is out of date, and
     /// stops.

@@ -23,7 +23,7 @@ impl Input {
                 .into_iter()
                 .map(|(name, bytes)| Input::Inside(name, bytes))
                 .collect(),
-            Source::Chosen(_) => Vec::new(),
+            Source::Chosen(_) | Source::Closed => Vec::new(),
             Source::Url(url) => vec![Input::Url(url)],
             Source::Sample(name) => vec![Input::Sample(name)],
             Source::Capsule(text) => vec![Input::Inside("link".into(), text.as_bytes().into())],
@@ -58,7 +58,8 @@ impl Input {
             Input::File(file) => browser::read(file).await,
             Input::Pasted(text) => Ok(text.as_bytes().into()),
             Input::Url(url) => browser::fetch(url).await,
-            Input::Inside(_, bytes) => Ok(bytes.clone()),
+            // The worker takes over what it is sent, so it gets a copy.
+            Input::Inside(_, bytes) => Ok(bytes.slice(0, bytes.length())),
             Input::Sample(name) => browser::sample(name)
                 .map(|decode| decode())
                 .ok_or("this page has no such sample".into()),

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use leptos::{ev, prelude::*, task::spawn_local};
-use whyoom_analyzer_wasm::queries::{Analyze, Opened, Unpack, Unpacked};
+use whyoom_analyzer_wasm::queries::{Adopt, Analyze, Opened, Unpack, Unpacked};
 use whyoom_report::{explain::Explanation, words::code};
 
 use crate::{
@@ -59,9 +59,11 @@ impl App {
         if spot.source == Source::Page && browser::follows() {
             return self.following.set(Some(Following::default()));
         }
-        let mut inputs = Input::of(&spot.source);
-        inputs.extend(self.chosen.read_value().get(&spot.source).into_iter().flatten().cloned());
-        self.load(inputs, Purpose::Visit);
+        self.load(self.inputs(&spot.source), Purpose::Visit);
+    }
+
+    fn inputs(self, source: &Source) -> Vec<Input> {
+        self.chosen.read_value().get(source).cloned().unwrap_or_else(|| Input::of(source))
     }
 
     /// With `add`, the traces already loaded stay.
@@ -76,7 +78,8 @@ impl App {
 
     /// Stops whatever is loading, and goes back to the start.
     pub fn close(self) {
-        self.clear(Spot::default());
+        let has_own = browser::follows() || !Input::of(&Source::Page).is_empty();
+        self.clear(Spot::of(if has_own { Source::Closed } else { Source::Page }));
     }
 
     fn clear(self, spot: Spot) {
@@ -124,6 +127,9 @@ impl App {
         is_wanted: impl Fn() -> bool,
     ) -> Option<Read> {
         let (mut read, mut checksum) = (Read::default(), crc32fast::Hasher::new());
+        if purpose == Purpose::Add {
+            checksum.update(Spot::of(self.spot.get_untracked().source).to_fragment().as_bytes());
+        }
         let mut has_traces = false;
         for input in inputs {
             let (name, bytes) = (input.name(), input.read().await);
@@ -177,14 +183,17 @@ impl App {
         if opened.is_none() && explanation.is_none() {
             return;
         }
+        let source = Source::Chosen(checksum);
         match purpose {
             Purpose::Visit => {}
+            Purpose::Add if opened.is_none() => {}
             Purpose::Add => {
-                self.chosen.write_value().entry(spot.source.clone()).or_default().extend(inputs)
+                let all = [self.inputs(&spot.source), inputs].concat();
+                self.chosen.write_value().insert(source.clone(), all);
+                spot = Spot { source, run: spot.run.or(Some(0)), ..spot };
             }
             Purpose::Replace => {
                 // After a reload, the address still has the spot that belongs to these files.
-                let source = Source::Chosen(checksum);
                 let awaits_them = self.runs.read_untracked().is_empty()
                     && [&source, &Source::Page].contains(&&spot.source);
                 spot = Spot {
@@ -197,6 +206,7 @@ impl App {
         }
         self.explanation.set(explanation);
         if let Some(Opened { runs, job, .. }) = opened {
+            client::ask(Adopt { replace: purpose != Purpose::Add }, None, drop);
             self.runs.write().extend(runs.into_iter().map(Arc::new));
             if job.names.len() > 1 && purpose != Purpose::Add {
                 spot.prefer_run(job.worst);

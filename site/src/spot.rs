@@ -40,6 +40,8 @@ pub enum Source {
     /// Those that the page was saved with, if any.
     #[default]
     Page,
+    /// None, although the page has some.
+    Closed,
     /// Files that were chosen, or text that was pasted. The number is a checksum of them.
     Chosen(u32),
     Url(String),
@@ -64,6 +66,30 @@ const FIELDS: [&str; 16] = [
     "recorded", "length", "gpu", "capacity", "with",
 ];
 
+/// The views' names in an address. The first is the default.
+pub const VIEWS: [&str; 9] = [
+    "findings",
+    "leaks",
+    "modules",
+    "moment",
+    "autograd",
+    "allocator",
+    "whatif",
+    "compare",
+    "share",
+];
+
+/// Whether the page could have written this field. A URL's query may have one of the same name.
+fn is_ours(name: &str, value: &str) -> bool {
+    match name {
+        "view" => VIEWS.contains(&value),
+        "by" => STACKINGS.iter().any(|it| it.0 == value),
+        "axis" => value == "time",
+        "module" | "find" | "gpu" | "capacity" | "with" => true,
+        _ => FIELDS.contains(&name) && value.parse::<u64>().is_ok(),
+    }
+}
+
 /// Splits off a URL that was pasted after `trace=` with its query as it is. A signed URL has `&`
 /// and `%` in its query, so it reaches up to the fields of ours at the end, and is not decoded.
 fn unescaped_url(fragment: &str) -> Option<(&str, &str)> {
@@ -72,7 +98,7 @@ fn unescaped_url(fragment: &str) -> Option<(&str, &str)> {
     let mut url = Some(rest)
         .filter(|it| is_field && it.split('&').next().is_some_and(|it| it.contains('?')))?;
     while let Some((start, last)) = url.rsplit_once('&')
-        && last.split_once('=').is_some_and(|(name, _)| FIELDS.contains(&name))
+        && last.split_once('=').is_some_and(|(name, value)| is_ours(name, value))
     {
         url = start;
     }
@@ -102,8 +128,7 @@ impl Spot {
             .or(fields.get("sample").map(Source::Sample))
             .or(fields
                 .get("file")
-                .and_then(|it| u32::from_str_radix(&it, 16).ok())
-                .map(Source::Chosen));
+                .map(|it| u32::from_str_radix(&it, 16).map_or(Source::Closed, Source::Chosen)));
         let batch = |name| number(name).filter(|size| (1..1 << 32).contains(size));
         let stacking = STACKINGS.iter().find(|it| fields.get("by").as_deref() == Some(it.0));
         Spot {
@@ -140,10 +165,16 @@ impl Spot {
         self.run.get_or_insert(if has_view { 0 } else { worst });
     }
 
+    /// The module whose parts the timeline shows. A module's own bytes are one of its parts.
+    pub fn stacked_module(&self) -> Option<String> {
+        let key = self.module.as_ref().filter(|_| self.stack_by == StackBy::Module)?;
+        Some(key.trim_end_matches('.').to_owned()).filter(|path| !path.is_empty())
+    }
+
     pub fn stacking(&self) -> Stacking {
         match self.stack_by {
             StackBy::Category => Stacking::Role,
-            StackBy::Module => Stacking::Module(self.module.clone()),
+            StackBy::Module => Stacking::Module(self.stacked_module()),
             StackBy::Line => Stacking::Line,
         }
     }
@@ -153,6 +184,7 @@ impl Spot {
         let unless_empty = |text: &String| Some(text.clone()).filter(|it| !it.is_empty());
         let (capsule, source) = match self.source.clone() {
             Source::Page => (None, None),
+            Source::Closed => (None, Some(("file", "none".into()))),
             Source::Capsule(text) => (Some(text), None),
             Source::Chosen(checksum) => (None, Some(("file", format!("{checksum:08x}")))),
             Source::Url(url) => (None, Some(("trace", url))),

@@ -7,6 +7,7 @@ import pytest
 from harness import ask, run, unwrapped, whyoom
 from playwright.sync_api import expect
 from reading import LAPTOP, amount, go_to
+from trace_file import FACTS_DEFLATE, chunk, deflate, section
 
 ERROR = (
     "CUDA out of memory. Tried to allocate 2.00 GiB (GPU 0; 16.00 GiB total capacity; 8.00 GiB "
@@ -201,3 +202,31 @@ def test_a_bare_capacity_is_gib_or_gets_a_question(show, leaky):
         view.get_by_label("or capacity").fill(typed)
         view.get_by_label("or capacity").blur()
         expect(view).to_contain_text(words)
+
+
+def attempt(remedy, outcome, is_this_run):
+    """A fact as `whyoom solve` writes it, with a peak of 100 bytes."""
+    remedies = bytes([1, len(remedy)]) + remedy.encode() if remedy else bytes([0])
+    return section(bytes([48]) + remedies + bytes([0, 0, outcome, 1, 100, is_this_run]))
+
+
+def test_a_solved_trace_gives_its_command_and_what_if_lists_what_was_tried(page, show, job, trace):
+    too_large, fits = 3, 1
+    tried = attempt("", too_large, False) + attempt("checkpoint", fits, True)
+    trace.write_bytes(job[0].read_bytes() + chunk(FACTS_DEFLATE, deflate(tried)))
+    view = show(trace, view="What if")
+    expect(page.locator("#to-do pre")).to_have_text("whyoom run --with checkpoint YOUR-COMMAND")
+    rows = view.locator("#attempts tbody tr")
+    expect(rows).to_have_text(
+        [re.compile("does not fit.*as it is"), re.compile("fits.*checkpoint")]
+    )
+    expect(view.locator("#projection .tag")).to_have_text("Measured")
+
+
+@pytest.mark.cuda
+def test_the_one_thing_to_do_is_the_terminals(page, show, story):
+    show(story("diffusion"))
+    printed = unwrapped(whyoom("report", story("diffusion")).stdout.replace("`", ""))
+    first = page.locator("#to-do span").first.inner_text().split(". ")[0]
+    assert f"What to do {first}" in printed
+    expect(page.locator("#to-do pre")).to_have_text("whyoom solve diffusion.whyoom")

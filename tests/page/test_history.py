@@ -5,6 +5,7 @@ import shutil
 
 import browsers
 import pytest
+from harness import whyoom
 from playwright.sync_api import expect
 from reading import go_to, middle
 
@@ -107,7 +108,9 @@ def test_each_setting_belongs_to_its_trace(page, show, story, leaky):
 def test_a_signed_url_is_fetched_as_it_is(page, address, leaky, tmp_path):
     shutil.copy(leaky, tmp_path / "public.whyoom")
     with browsers.serve(tmp_path) as host:
-        url = f"{host}/public.whyoom?Expires=1&Credential=a%2Fb&Signature=c%2Bd+e%3D"
+        url = (
+            f"{host}/public.whyoom?Expires=1&Credential=a%2Fb&Signature=c%2Bd+e%3D&view=raw&from=me"
+        )
         with page.expect_request(url):
             page.goto(f"{address}#trace={url}&view=leaks")
         expect(page.locator("nav [aria-current=true]")).to_have_text("Leaks")
@@ -116,3 +119,45 @@ def test_a_signed_url_is_fetched_as_it_is(page, address, leaky, tmp_path):
         with page.expect_request(url):
             page.reload()
         expect(page.locator("#instant")).to_be_visible()
+
+
+def test_an_added_trace_is_a_step_in_the_history(page, show, leaky, job):
+    view, traces = show(leaky, view="Compare"), page.locator("header").get_by_label("Trace")
+    alone = page.url
+    view.get_by_label("Add a trace").set_input_files(job[0])
+    expect(page).not_to_have_url(alone)
+    page.go_back()
+    expect(traces).to_have_count(0)
+    page.go_forward()
+    expect(traces.locator("option")).to_have_count(2)
+
+
+def test_a_load_that_is_overtaken_leaves_the_shown_trace_to_be_shared(page, show, leaky, job):
+    view = show(leaky)
+    # The paste comes just as the worker has been asked to analyse the new files.
+    page.evaluate("""() => {
+        const post = Worker.prototype.postMessage;
+        Worker.prototype.postMessage = function (message, ...more) {
+            post.call(this, message, ...more);
+            if (message.length != 1) return;
+            Worker.prototype.postMessage = post;
+            const clipboardData = new DataTransfer();
+            clipboardData.setData("text", "hello");
+            setTimeout(() => dispatchEvent(new ClipboardEvent("paste", { clipboardData })));
+        };
+    }""")
+    page.get_by_label("Open").set_input_files(job)
+    expect(page.get_by_role("alert")).to_contain_text("no out-of-memory error")
+    go_to(page, "Share")
+    assert page.locator("#verdict dd").nth(1).inner_text() in view.locator("#post").input_value()
+
+
+def test_forward_to_a_saved_page_that_was_closed_is_the_welcome_screen(page, job, tmp_path):
+    whyoom("share", *job, "-o", tmp_path / "job.html")
+    page.goto((tmp_path / "job.html").as_uri())
+    page.get_by_role("button", name="Close").click()
+    expect(page).to_have_url(re.compile("#file=none"))
+    page.go_back()
+    expect(page.locator("#which")).to_contain_text("this is rank 1")
+    page.go_forward()
+    expect(page.get_by_text("Record a trace")).to_be_visible()

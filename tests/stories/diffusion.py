@@ -66,4 +66,5 @@ with torch.no_grad():
         latents = latents - 0.1 * denoiser(latents, text)
     if FIXED:
         del denoiser
+        decoder.to(memory_format=torch.channels_last)
     images = decoder(latents)

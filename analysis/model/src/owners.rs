@@ -4,18 +4,24 @@
 //! blocks belong to the module that was being called when they were made. Gradients are made anew
 //! in each backward pass, outside any module, so they are matched with parameters.
 
+use std::{cmp::Reverse, collections::BTreeSet};
+
 use rustc_hash::FxHashMap;
-use whyoom_trace::{Block, BlockId, ModuleId, TensorKind};
+use whyoom_trace::{Block, BlockId, TensorKind};
 
-use crate::{breakdown::Role, modules::Module, stages::Stages};
+use crate::{
+    breakdown::Role,
+    modules::{Module, Turn},
+    stages::Stages,
+};
 
-/// A parameter that is trained.
+/// A parameter that is trained. Those of one size sort in the order in which backward reaches them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Trained {
-    /// `None` once it is freed. Its gradient may live on.
-    block: Option<BlockId>,
+    size: u64,
+    turn: Reverse<Turn>,
     module: Module,
-    turn: ModuleId,
-    gradient: Option<BlockId>,
+    block: BlockId,
 }
 
 /// Follows one device's blocks as they come and go, and tells each one's module.
@@ -24,57 +30,62 @@ struct Trained {
 /// through the layers in reverse, so of those it takes the one that the forward pass reached last.
 pub struct Owners<'a> {
     stages: &'a Stages,
-    /// By size, in the order in which backward reaches them.
-    trained: FxHashMap<u64, Vec<Trained>>,
+    /// The live parameters, and those of them that have no gradient.
+    parameters: FxHashMap<BlockId, Trained>,
+    waiting: BTreeSet<Trained>,
+    /// The parameter of each live gradient.
+    gradients: FxHashMap<BlockId, Trained>,
 }
 
 impl<'a> Owners<'a> {
     pub fn new(stages: &'a Stages) -> Self {
-        Owners { stages, trained: FxHashMap::default() }
-    }
-
-    fn of_size(&mut self, block: &Block) -> &mut Vec<Trained> {
-        self.trained.entry(self.stages.catalog.tables().shape(block.shape).requested).or_default()
-    }
-
-    fn seen(&self, block: &Block) -> Option<(Module, ModuleId)> {
-        self.stages.modules.of_block(block.id)
+        let (parameters, waiting, gradients) = Default::default();
+        Owners { stages, parameters, waiting, gradients }
     }
 
     /// Takes in a block that has been allocated. Blocks that are alive already must come oldest first.
     pub fn add(&mut self, block: &Block) -> Option<Module> {
-        let (stages, seen) = (self.stages, self.seen(block));
-        let module = seen.map(|(module, _)| module);
+        let (stages, seen) = (self.stages, self.stages.modules.of_block(block.id));
+        let size = stages.catalog.tables().shape(block.shape).requested;
         if stages.first_role(block) == Role::Gradients {
-            let mut waiting = self.of_size(block).iter_mut().filter(|it| it.gradient.is_none());
-            if let Some(parameter) = waiting.find(|it| module.is_none_or(|own| own == it.module)) {
-                parameter.gradient = Some(block.id);
+            if let Some(parameter) = self.waiting_for(size, seen) {
+                self.waiting.remove(&parameter);
+                self.gradients.insert(block.id, parameter);
                 return Some(parameter.module);
             }
         } else if let Some((module, turn)) = seen
             && stages.holders.kinds.get(&block.id) == Some(&TensorKind::Parameter)
         {
-            let all = self.of_size(block);
-            let at = all.partition_point(|other| other.turn > turn);
-            all.insert(at, Trained { block: Some(block.id), module, turn, gradient: None });
+            let parameter = Trained { size, turn: Reverse(turn), module, block: block.id };
+            self.parameters.insert(block.id, parameter);
+            self.waiting.insert(parameter);
         }
-        module.or(stages.modules.of_site(block.site))
+        self.unmatched(block)
+    }
+
+    /// The first parameter of that size with no gradient, in the module where one was `seen` if any.
+    fn waiting_for(&self, size: u64, seen: Option<(Module, Turn)>) -> Option<Trained> {
+        let (module, turn) = seen.unwrap_or((Module::default(), Turn::LAST));
+        let from = Trained { size, turn: Reverse(turn), module, block: BlockId(0) };
+        let first = self.waiting.range(from..).next().copied();
+        first.filter(|it| it.size == size && (seen.is_none() || it.module == module))
     }
 
     /// Gives the same module for a block that is freed as [`Owners::add`] gave.
     pub fn remove(&mut self, block: &Block) -> Option<Module> {
-        let (stages, id) = (self.stages, Some(block.id));
-        let mut module = self.seen(block).map(|(module, _)| module);
-        if module.is_some() || stages.first_role(block) == Role::Gradients {
-            let all = self.of_size(block);
-            for parameter in all.iter_mut() {
-                parameter.block.take_if(|own| Some(*own) == id);
-                if parameter.gradient.take_if(|own| Some(*own) == id).is_some() {
-                    module = Some(parameter.module);
-                }
-            }
-            all.retain(|it| it.block.is_some() || it.gradient.is_some());
+        if let Some(parameter) = self.gradients.remove(&block.id) {
+            // A gradient may outlive its parameter.
+            self.waiting.extend(self.parameters.get(&parameter.block));
+            return Some(parameter.module);
         }
-        module.or(stages.modules.of_site(block.site))
+        if let Some(parameter) = self.parameters.remove(&block.id) {
+            self.waiting.remove(&parameter);
+        }
+        self.unmatched(block)
+    }
+
+    fn unmatched(&self, block: &Block) -> Option<Module> {
+        let modules = &self.stages.modules;
+        modules.of_block(block.id).map(|(module, _)| module).or(modules.of_site(block.site))
     }
 }

@@ -56,7 +56,14 @@ impl Sketch {
         }
         let column = |start: Position| {
             let sample = samples.iter().rfind(|it| it.start <= start).or(samples.first())?;
-            Some(Column { start, end: self.end.min(start + self.width), ..sample.clone() })
+            let end = self.end.min(start + self.width);
+            Some(Column {
+                start,
+                end,
+                peak_at: end,
+                step: stages.steps.index_at(end),
+                ..sample.clone()
+            })
         };
         let starts = (0..self.end.div_ceil(self.width)).map(|index| index * self.width);
         self.timeline.columns = starts.filter_map(column).collect();

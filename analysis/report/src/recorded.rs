@@ -44,9 +44,14 @@ pub(crate) fn is_plain(name: &str) -> bool {
         && name.chars().all(|it| it.is_alphanumeric() || "._-".contains(it))
 }
 
+/// Whether its command was more than a script, as under torchrun or `python -m` with a package.
+pub(crate) fn has_launcher(digest: &Digest) -> bool {
+    is_one_of_several_ranks(digest) || digest.environment.script.ends_with("__main__.py")
+}
+
 /// The recorded command as far as it can be shown. Its arguments may be secret.
 pub(crate) fn shown(digest: &Digest) -> String {
-    if is_one_of_several_ranks(digest) {
+    if has_launcher(digest) {
         return "YOUR-COMMAND".into();
     }
     let script = digest.environment.script.rsplit(['/', '\\']).next();

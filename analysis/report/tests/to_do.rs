@@ -1,7 +1,9 @@
 //! The command at the top of the page, which a reader pastes into a shell.
 
+use std::rc::Rc;
+
 use whyoom_model::builder::Program;
-use whyoom_report::{Report, views::to_do};
+use whyoom_report::{Report, find_plan, views::to_do};
 use whyoom_trace::{Attempt, AttemptOutcome, Environment, Fact, Membership, Origin};
 
 const MIB: u64 = 1 << 20;
@@ -23,8 +25,10 @@ fn ran_out(mut program: Program) -> Program {
 }
 
 fn command(program: Program, file: &str) -> Option<String> {
-    let run = program.finish();
-    to_do::find(&run, &Report::new(&run.digest, None), Some(file))?.command
+    let run = Rc::new(program.finish());
+    let mut report = Report::new(&run.digest, None);
+    report.add_plan(&run.digest, find_plan(&run, None));
+    Some(to_do::find(&run, &report, Some(file))?.command?.text)
 }
 
 #[test]
@@ -36,6 +40,8 @@ fn it_names_the_trace_only_if_that_has_the_whole_command() {
     let mut rank = recorded("train.py", false);
     rank.fact(Fact::Membership(Membership { world_size: Some(8), ..Membership::default() }));
     assert_eq!(command(ran_out(rank), "run.whyoom").unwrap(), "whyoom solve --gpu T4 YOUR-COMMAND");
+    let module = command(ran_out(recorded("tool/__main__.py", true)), "run.whyoom");
+    assert_eq!(module.unwrap(), "whyoom solve --gpu T4 YOUR-COMMAND");
     assert_eq!(command(ran_out(recorded("ipykernel_launcher.py", false)), "run.whyoom"), None);
 }
 
@@ -63,5 +69,6 @@ fn a_solved_run_gives_its_remedies_if_they_are_plain_and_are_all_that_changed() 
     assert_eq!(solved("offload", &[]).unwrap(), "whyoom run --with offload train.py");
     assert_eq!(solved("offload", &["--batch 2"]), None);
     assert_eq!(solved("checkpoint=a;rm x", &[]), None);
+    assert!(solved("allocator=expandable_segments:True", &[]).is_some());
     assert_eq!(solved("fix", &[]), None);
 }

@@ -25,7 +25,7 @@ use whyoom_analyzer_wasm::queries::Selection;
 use crate::{
     app::{App, Shown},
     browser,
-    spot::Source,
+    spot::{Source, VIEWS},
     widgets::{self, choice, file_button, note, prose},
 };
 
@@ -40,19 +40,19 @@ enum Build {
     Holding(fn(App, Shown) -> AnyView),
 }
 
-type Tab = (&'static str, &'static str, Build);
+type Tab = (&'static str, Build);
 
-/// Each view's name in the address, its label, and how to build it. The first is the default.
-const TABS: [Tab; 9] = [
-    ("findings", "Findings", Build::Anew(findings::view)),
-    ("leaks", "Leaks", Build::Anew(leaks::view)),
-    ("modules", "Modules", Build::Once(modules::view)),
-    ("moment", "Moment", Build::Once(moment::view)),
-    ("autograd", "Autograd", Build::Anew(autograd::view)),
-    ("allocator", "Allocator", Build::Once(allocator::view)),
-    ("whatif", "What if", Build::Holding(whatif::view)),
-    ("compare", "Compare", Build::Holding(compare::view)),
-    ("share", "Share", Build::Holding(share::view)),
+/// For each of [`VIEWS`]: its label, and how to build it.
+const TABS: [Tab; VIEWS.len()] = [
+    ("Findings", Build::Anew(findings::view)),
+    ("Leaks", Build::Anew(leaks::view)),
+    ("Modules", Build::Once(modules::view)),
+    ("Moment", Build::Once(moment::view)),
+    ("Autograd", Build::Anew(autograd::view)),
+    ("Allocator", Build::Once(allocator::view)),
+    ("What if", Build::Holding(whatif::view)),
+    ("Compare", Build::Holding(compare::view)),
+    ("Share", Build::Holding(share::view)),
 ];
 
 const THEME: &str = "whyoom-theme";
@@ -142,14 +142,14 @@ fn notice(app: App, shown: Option<Shown>) -> Option<&'static str> {
 }
 
 fn loaded(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
-    let current = app.part(|spot| TABS.iter().position(|tab| tab.0 == spot.tab).unwrap_or(0));
-    let button = |(index, &(name, label, _)): (usize, &Tab)| {
+    let current = app.part(|spot| VIEWS.iter().position(|&name| name == spot.tab).unwrap_or(0));
+    let button = |(index, &(label, _)): (usize, &Tab)| {
         let is_current = move || (current.get() == index).to_string();
-        view! { <button aria-current=is_current on:click=move |_| app.spot.update(|spot| spot.tab = name.into())>{label}</button> }
+        view! { <button aria-current=is_current on:click=move |_| app.spot.update(|spot| spot.tab = VIEWS[index].into())>{label}</button> }
     };
     let timeline = shown.read().device().is_some().then(|| timeline::view(app, shown, repaint));
     Effect::new(move || {
-        let is_held = matches!(TABS[current.get()].2, Build::Holding(_));
+        let is_held = matches!(TABS[current.get()].1, Build::Holding(_));
         app.following.update(|it| it.iter_mut().for_each(|it| it.is_held = is_held));
     });
     view! {
@@ -161,7 +161,7 @@ fn loaded(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
         <section class="card" id="views" aria-label="Views">
             <nav>{TABS.iter().enumerate().map(button).collect_view()}</nav>
             <div id="view">{move || {
-                let (name, _, build) = TABS[current.get()];
+                let (name, build) = (VIEWS[current.get()], TABS[current.get()].1);
                 if name != "share" {
                     app.last_tab.set_value(name.into());
                 }

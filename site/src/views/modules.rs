@@ -29,8 +29,8 @@ use crate::{
 const LEVELS: usize = 5;
 const LEVEL_HEIGHT: usize = 30;
 const HOW: &str = "Activations belong to the module that made them. Other is all the rest, such as \
-    temporaries and caches. Gradients that whyoom did not see in place are matched to parameters by \
-    their size and order, so halfway through a backward pass, that is inferred.";
+    temporaries and caches. Most gradients are matched to parameters by their size and order, so \
+    among layers of one size, whose they are is inferred.";
 const NONE: &str = "No memory here is known to belong to a module. Snapshots and most profiles have \
     no modules, and `whyoom run` records them.";
 
@@ -65,7 +65,7 @@ pub fn view(app: App, shown: Signal<Shown>) -> AnyView {
         let table = shown.read().device().map(modules::table).filter(|it| !it.0.is_empty())?;
         answer.get()?.is_err().then(|| view! { <h3>"At the highest moment"</h3>{document(&table)} })
     };
-    view! { {moment::heading(app, shown, when)}{moment::only_module(app)}{move || answered(answer.get(), contents)}{summary} }.into_any()
+    view! { {moment::heading(app, shown, when)}{moment::only_module(app, |spot| spot.module.clone())}{move || answered(answer.get(), contents)}{summary} }.into_any()
 }
 
 fn colour(column: usize) -> &'static str {

@@ -18,6 +18,7 @@ use crate::{
     browser,
     chart::palette,
     client,
+    spot::Spot,
     widgets::{self, answered, button, labelled, note, portions, prose},
 };
 
@@ -55,8 +56,8 @@ pub fn heading(app: App, shown: Signal<Shown>, moment: Signal<Option<Moment>>) -
 }
 
 /// Says that only one module is shown, and offers all of them again.
-pub fn only_module(app: App) -> AnyView {
-    let module = app.part(|spot| spot.module.clone());
+pub fn only_module(app: App, pick: fn(&Spot) -> Option<String>) -> AnyView {
+    let module = app.part(pick);
     let chip = move |key: String| {
         let own = key.strip_suffix('.');
         let name = whyoom_report::modules::name(own.unwrap_or(&key), 1, own.is_some());
@@ -87,7 +88,7 @@ pub fn view(app: App, shown: Signal<Shown>) -> AnyView {
         }
         .into_any()
     };
-    view! { {heading(app, shown, moment)}{only_module(app)}{move || answered(inspection.get(), contents)} }.into_any()
+    view! { {heading(app, shown, moment)}{only_module(app, |spot| spot.module.clone())}{move || answered(inspection.get(), contents)} }.into_any()
 }
 
 fn flames(Inspection { flames: all, chosen_bytes, .. }: &Inspection) -> AnyView {

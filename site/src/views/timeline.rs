@@ -22,7 +22,7 @@ use crate::{
         timeline::{self, LEFT, Scene},
     },
     client,
-    spot::{STACKINGS, Spot, StackBy},
+    spot::{STACKINGS, Spot},
     widgets::{self, choice, note},
 };
 
@@ -290,7 +290,7 @@ pub fn view(app: App, shown: Signal<Shown>, repaint: Trigger) -> AnyView {
             <div class="row">
                 {choice("Stack by", STACKINGS.map(|one| one.0.into()).into(), chosen_grouping, choose_grouping)}
                 {axis_choice}
-                {move || (stack_by.get() == StackBy::Module).then(|| moment::only_module(app))}
+                {moment::only_module(app, Spot::stacked_module)}
                 <span class="push">
                     <button aria-label="Zoom in" on:click=move |_| zoom(1.0 / ZOOM)>"+"</button>" "
                     <button aria-label="Zoom out" on:click=move |_| zoom(ZOOM)>"−"</button>" "

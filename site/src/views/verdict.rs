@@ -43,13 +43,17 @@ pub fn view(app: App, shown: &Shown) -> AnyView {
     .into_any()
 }
 
-fn to_do(ToDo { words, command, patch, more }: &ToDo) -> AnyView {
+fn to_do(ToDo { words, patch, command, more }: &ToDo) -> AnyView {
+    let before_command = command.as_ref().map_or("", |it| &it.words);
+    let (first, second) =
+        if words.is_empty() { (before_command, "") } else { (&**words, before_command) };
     view! {
         <div id="to-do">
-            <p><strong>"What to do: "</strong>{prose(words)}</p>
+            <p><strong>"What to do: "</strong><span>{prose(first)}</span></p>
             {patch.as_deref().map(widgets::patch)}
-            {command.as_deref().map(|command| widgets::command("Copy the command", "primary", command))}
-            {(!more.is_empty()).then(|| labelled(more.clone()))}
+            {(!second.is_empty()).then(|| note(second))}
+            {command.as_ref().map(|it| widgets::command("Copy the command", "primary", &it.text))}
+            {more.clone().map(|line| labelled([line]))}
         </div>
     }
     .into_any()

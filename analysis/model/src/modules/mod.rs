@@ -5,7 +5,7 @@ mod tally;
 mod tree;
 
 pub use self::{
-    naming::Modules,
+    naming::{Modules, Turn},
     tally::{ModuleUse, Part, Tally},
     tree::{Module, Node, NodeId, Tree},
 };

@@ -1,6 +1,6 @@
 //! Reads the modules from a trace's facts: those that were called, and those that hold tensors.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use whyoom_trace::{BlockId, ModuleId, NamedTensor, SiteId, TensorKind};
 
 use super::tree::{Branch, Module, Tree};
@@ -9,7 +9,33 @@ use crate::{catalog::Catalog, facts};
 pub struct Modules {
     pub tree: Tree,
     by_site: Vec<Option<Module>>,
-    by_block: FxHashMap<BlockId, (Module, ModuleId)>,
+    by_block: FxHashMap<BlockId, (Module, Turn)>,
+}
+
+/// A module's place in the forward pass that backward retraces. The later one is the greater.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Turn {
+    /// False for one whose result is not in the loss, such as an unused head.
+    is_in_graph: bool,
+    first_call: ModuleId,
+}
+
+impl Turn {
+    pub const LAST: Turn = Turn { is_in_graph: true, first_call: ModuleId(u32::MAX) };
+}
+
+/// The modules that were called, but have no node in any sampled graph, and were never seen with a
+/// gradient or an optimizer's state.
+fn outside_graphs(catalog: &Catalog) -> FxHashSet<&str> {
+    let mut called: FxHashSet<&str> = catalog.module_names().map(|(_, name)| name).collect();
+    let nodes = facts!(catalog, Graph).flat_map(|graph| &graph.groups);
+    let trained = facts!(catalog, Tensor)
+        .filter(|it| matches!(it.kind, TensorKind::Gradient | TensorKind::OptimizerState));
+    for name in nodes.map(|group| catalog.module(group.site)).chain(trained.filter_map(module_name))
+    {
+        called.remove(name);
+    }
+    called
 }
 
 /// `net.fc` for each of `net.fc.weight`, `net.fc.weight.grad` and `net.fc.weight exp_avg`.
@@ -17,7 +43,7 @@ fn module_name(tensor: &NamedTensor) -> Option<&str> {
     let parameter = match tensor.kind {
         TensorKind::Gradient => tensor.name.rsplit_once('.')?.0,
         TensorKind::OptimizerState => tensor.name.rsplit_once(' ')?.0,
-        TensorKind::Other | TensorKind::Input => return None,
+        TensorKind::Input => return None,
         _ => &tensor.name,
     };
     Some(parameter.rsplit_once('.')?.0)
@@ -30,23 +56,23 @@ fn outwards(name: &str) -> impl Iterator<Item = &str> {
 
 /// The modules that were called or have a called one inside, each with the earliest id among those.
 /// Ids are given out in the order in which modules first allocate.
-struct Turns<'a>(FxHashMap<&'a str, ModuleId>);
+struct Calls<'a>(FxHashMap<&'a str, ModuleId>);
 
-impl<'a> Turns<'a> {
+impl<'a> Calls<'a> {
     fn new(catalog: &'a Catalog) -> Self {
-        let mut turns = FxHashMap::default();
+        let mut calls = FxHashMap::default();
         for (id, name) in catalog.module_names() {
             for outer in outwards(name) {
-                turns
+                calls
                     .entry(outer)
-                    .and_modify(|turn: &mut ModuleId| *turn = id.min(*turn))
+                    .and_modify(|first: &mut ModuleId| *first = id.min(*first))
                     .or_insert(id);
             }
         }
-        Turns(turns)
+        Calls(calls)
     }
 
-    /// How far out from `name` the nearest called module is, and its turn.
+    /// How far out from `name` the nearest called module is, and its id.
     fn nearest(&self, name: &str) -> Option<(usize, ModuleId)> {
         outwards(name).enumerate().find_map(|(steps, outer)| Some((steps, *self.0.get(outer)?)))
     }
@@ -69,7 +95,7 @@ impl<'a> Turns<'a> {
 
 impl Modules {
     pub fn new(catalog: &Catalog) -> Self {
-        let (turns, mut all) = (Turns::new(catalog), Branch::default());
+        let (calls, mut all) = (Calls::new(catalog), Branch::default());
         let classes: FxHashMap<_, _> =
             facts!(catalog, Module).map(|it| (it.id, &it.class)).collect();
         for (id, name) in catalog.module_names() {
@@ -83,14 +109,15 @@ impl Modules {
         }
         let mut names = Vec::new();
         for (&block, tensors) in &seen {
-            let Some(name) = turns.choose(tensors) else { continue };
+            let Some(name) = calls.choose(tensors) else { continue };
             let parameter = tensors.iter().find(|(_, tensor)| tensor.kind.is_parameter());
             all.at(name).parameters.extend(parameter.map(|(_, tensor)| tensor.dims.clone()));
             names.push((block, name));
         }
-        let tree = Tree::new(&all);
+        let (tree, outside) = (Tree::new(&all), outside_graphs(catalog));
         let owned = |(block, name): (BlockId, &str)| {
-            let turn = turns.nearest(name).map_or(ModuleId::NONE, |(_, turn)| turn);
+            let first_call = calls.nearest(name).map_or(ModuleId::NONE, |(_, id)| id);
+            let turn = Turn { is_in_graph: !outside.contains(name), first_call };
             Some((block, (tree.module(name)?, turn)))
         };
         let of_site = |site| Some(catalog.module(site)).filter(|it| !it.is_empty());
@@ -102,7 +129,7 @@ impl Modules {
     }
 
     /// The module in which a search saw a block, and that module's turn in the forward pass.
-    pub fn of_block(&self, block: BlockId) -> Option<(Module, ModuleId)> {
+    pub fn of_block(&self, block: BlockId) -> Option<(Module, Turn)> {
         self.by_block.get(&block).copied()
     }
 

@@ -14,7 +14,7 @@ const DEEPEST: usize = 16;
 pub type NodeId = usize;
 
 /// One module of the program, before folding. It is an index into the tree's list of them.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Module(usize);
 
 #[derive(Default)]

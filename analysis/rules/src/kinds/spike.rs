@@ -131,9 +131,13 @@ mod tests {
                 program.free(&[input, result]);
             })
         };
-        check(find, pipeline(1), expect![[r#"
+        check(
+            find,
+            pipeline(1),
+            expect![[r#"
             Measured Problem Spike: 250 MiB, saves 250 MiB, holder -, lines [11]
-        "#]]);
+        "#]],
+        );
         check(find, pipeline(2), expect![""]);
     }
 

@@ -194,7 +194,9 @@ def prepare(options: argparse.Namespace) -> Work:
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             refuse(OWN_CODE)
-        refuse(str(error))
+        # In the sandbox, the Hub's address is that of a gateway, which would only puzzle.
+        gateway = f"'{os.environ.get('HF_ENDPOINT')}'"
+        refuse(str(error).replace(gateway, "the Hugging Face Hub"))
 
 
 def main() -> None:

@@ -296,8 +296,9 @@ class Probe:
         for kind, name, tensor in search.named:
             if tensor_info.is_plain(type(tensor)):
                 address = tensor_info.address(tensor)
-                # These move when their model does.
-                if self._is_new((kind, name, kind in ("Parameter", "Buffer") and address)):
+                # Parameters and buffers move when their model does.
+                may_move = kind not in ("Gradient", "OptimizerState")
+                if self._is_new((kind, name, may_move and address)):
                     new.append((kind, printable(name), tensor_info.dims(tensor), address))
         _native.add_tensors(new)
         facts: list[tuple[str, object]] = [

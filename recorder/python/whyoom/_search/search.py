@@ -41,7 +41,7 @@ class Search(Traversal):
         self.tensors: list[tuple[Any, Holding]] = []
         """Each tensor that was found, with the path to it."""
         self.named: list[tuple[str, str, Any]] = []
-        """The kind, the name and the tensor of each parameter, gradient and optimizer state."""
+        """The kind, the name and the tensor of each parameter, buffer, gradient and optimizer state."""
         self.modules: list[tuple[int, int, str]] = []
         """The id, the class's id and the name of each module."""
         self.module_holdings: list[Holding] = []
@@ -173,8 +173,8 @@ class Search(Traversal):
                     not is_users(module_of(type(module))) and tensor_info.grad_fn(buffer) is None
                 )
                 self._claim(buffer, buffers if usual else inside.attribute(key))
-                if usual:
-                    self.named.append(("Buffer", f"{name}.{key}", buffer))
+                if tensor_info.grad_fn(buffer) is None:
+                    self.named.append(("Buffer" if usual else "Other", f"{name}.{key}", buffer))
             for key, child in members(found, "_modules"):
                 if id(child) in self.model_paths:
                     self.note_path(child, inside.attribute(key).path)
