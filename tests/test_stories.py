@@ -140,7 +140,7 @@ def test_the_gans_retained_graph_is_priced(tmp_path):
         gpu["peak_allocated"] - fixed["peak_allocated"], rel=0.05
     )
     assert (
-        gpu["peak_breakdown"]["outside_pytorch"] == 700 * MIB
+        gpu["peak_breakdown"]["outside_pytorch"] == 350 * MIB
         and gpu["peak_breakdown"]["cached"] > 0
     )
     changed = max(
