@@ -53,3 +53,29 @@ def test_weights_that_a_hook_moves_in_are_parameters(write, trace):
             net(torch.ones(8, 2048, device="cuda"))
     """)
     assert by_module(script, trace, "parameters") == {"net": 16}
+
+
+def test_each_model_has_one_name_of_its_own(write, trace):
+    script = write("""
+        class Net(torch.nn.Module):
+            def __init__(self, width):
+                super().__init__()
+                self.first, self.last = (torch.nn.Linear(1024, width, bias=False) for _ in range(2))
+            def forward(self, x):
+                return self.first(x) + self.last(x)
+        class Agent:
+            def __init__(self):
+                self.actor, self.critic = Net(2048).cuda(), Net(1024).cuda()
+        agent, models = Agent(), [Net(1536).cuda(), Net(512).cuda()]
+        ones = torch.ones(64, 1024, device="cuda")
+        for layer in agent.actor.modules():
+            pass
+        for step in range(6):
+            agent.actor(ones).sum().backward()
+            agent.critic(ones).sum().backward()
+            for model in models:
+                model(ones).sum().backward()
+    """)
+    found = by_module(script, trace, "parameters")
+    assert (found["actor"], found["critic"]) == (16, 8)
+    assert sorted(found.values()) == [4, 8, 12, 16] and {"models", "models#2"} < found.keys()

@@ -230,3 +230,16 @@ def test_the_one_thing_to_do_is_the_terminals(page, show, story):
     first = page.locator("#to-do span").first.inner_text().split(". ")[0]
     assert f"What to do {first}" in printed
     expect(page.locator("#to-do pre")).to_have_text("whyoom solve diffusion.whyoom")
+
+
+def test_the_picture_marks_where_a_programs_own_limit_is(page, address):
+    read(
+        page,
+        address,
+        ERROR.replace("1.00 GiB free; 14.00", "7.00 GiB free; 9.00 GiB allowed; 8.50"),
+    )
+    expect(page.locator("#card")).to_contain_text("limits itself to 9.00 GiB")
+    limit, request = (
+        page.locator(f"#card {part}").bounding_box() for part in (".limit", ".request")
+    )
+    assert request["x"] < limit["x"] + limit["width"] < request["x"] + request["width"]

@@ -209,12 +209,17 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// Whether the step has now read a block's positions one at a time: all of them, or all but one.
+    /// Whether the step has now read a block's positions one at a time, or in equal pieces as
+    /// `split` gives them: all of them, or all but one.
     fn completes_loop(&mut self, input: &Input) -> bool {
         let (block, positions) = (&self.workload.blocks[input.block], input.share.recip().round());
+        let mut cut = input.dims.iter().zip(block.dims()).filter(|(part, whole)| part != whole);
+        let is_piece = input.dims.len() == block.dims().len()
+            && cut.next().is_some_and(|(_, &whole)| self.of_size(whole, false) > 0.0)
+            && cut.next().is_none();
         let is_one_position = positions > 2.0
             && !block.role.is_state()
-            && self.of_size(positions as u64, false) > 0.0
+            && (is_piece || self.of_size(positions as u64, false) > 0.0)
             && self.by_value(&input.dims) < self.by_value(block.dims());
         is_one_position && {
             let read = self.positions_read.entry(input.block).or_default();

@@ -6,7 +6,7 @@ use whyoom_rules::message::{Cause, judge};
 use whyoom_semantics::{Program, Stage};
 use whyoom_trace::{
     Result,
-    import::message::{self, Figures},
+    import::message::{self, Figures, Message, Source},
 };
 
 use crate::{
@@ -28,6 +28,7 @@ pub struct Explanation {
     /// The command that would show more.
     pub next: Option<String>,
     pub portions: Vec<Portion>,
+    pub picture: Picture,
     pub notes: Vec<String>,
     pub figures: Figures,
     pub ranks: Vec<u32>,
@@ -35,6 +36,33 @@ pub struct Explanation {
     pub is_notebook: bool,
     pub is_windows: bool,
     pub script: String,
+}
+
+/// How to draw the request and the limit beside a bar of the portions. Places are in bytes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Picture {
+    /// Where the memory ends that the program could have, and a sentence on that.
+    pub limit: Option<(u64, String)>,
+    /// The request is drawn from where the memory in use ends, so that what did not fit sticks out.
+    pub request_start: u64,
+}
+
+impl Picture {
+    fn new(cause: Cause, message: &Message) -> Self {
+        let figures = &message.figures;
+        let (all, free) =
+            (memory::portions(message).iter().map(|it| it.bytes).sum::<u64>(), figures.free);
+        if let Some(allowed) = figures.allowed.filter(|_| cause == Cause::Limit) {
+            let limit = Some((allowed, format!("The program limits itself to {}", size(allowed))));
+            return Picture {
+                limit,
+                request_start: figures.reserved.or(figures.allocated).unwrap_or(0),
+            };
+        }
+        let has = if message.source == Source::Mps { "The limit is" } else { "The card has" };
+        let limit = figures.capacity.map(|bytes| (bytes, format!("{has} {}", size(bytes))));
+        Picture { limit, request_start: all.saturating_sub(free.unwrap_or(0)) }
+    }
 }
 
 impl Explanation {
@@ -51,6 +79,7 @@ impl Explanation {
             remedies: remedies::likeliest(cause, &message),
             next: next::command(cause, &message),
             portions: memory::portions(&message),
+            picture: Picture::new(cause, &message),
             notes: memory::notes(cause, &message),
             is_notebook: message.context.is_notebook,
             is_windows: message.is_windows,

@@ -13,8 +13,8 @@ use serde::de::DeserializeOwned;
 use whyoom_semantics::is_library;
 use whyoom_trace::{
     Block, BlockId, Call, Code, Device, Dtype, Fact, File, Gpu, Graph, Held, Holder, Input, Label,
-    Mark, Module, Name, NamedTensor, NewBlock, NodeGroup, Note, OperatorName, OwnTotals, Part,
-    Path, Phase, Route, Search, Site, SiteId, SourceLine, Text,
+    Mark, Name, NamedTensor, NewBlock, NodeGroup, Note, OperatorName, OwnTotals, Part, Path, Phase,
+    Route, Search, Site, SiteId, SourceLine, Text,
     import::{message, snapshot},
 };
 
@@ -426,12 +426,10 @@ fn add_snapshot(pickled: &[u8]) -> PyResult<()> {
 fn name_modules(modules: Vec<(usize, usize, String)>) {
     with_state(|state| {
         for (address, class, name) in modules {
-            if let Some((id, class)) = state.sites.unnamed_modules.remove(&(address, class)) {
-                state.journal.fact(Fact::Module(Module {
-                    id,
-                    class: Name(class),
-                    name: Name(name),
-                }));
+            let known = state.sites.module_names.get_mut(&(address, class));
+            if let Some(module) = known.filter(|module| *module.name != name) {
+                module.name = Name(name);
+                state.journal.fact(Fact::Module(module.clone()));
             }
         }
     });

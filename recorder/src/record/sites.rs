@@ -91,8 +91,8 @@ pub struct Sites {
     calls: FxHashMap<(u64, i32), Option<Call>>,
     modules: FxHashMap<(usize, usize), ModuleId>,
     module_count: u32,
-    /// Class names by address and class, until a search finds what the program calls them.
-    pub unnamed_modules: FxHashMap<(usize, usize), (ModuleId, String)>,
+    /// What the trace last said of each of those modules.
+    pub module_names: FxHashMap<(usize, usize), whyoom_trace::Module>,
     /// The user's lines whose source Python has not been asked for yet.
     pub unread_lines: FxHashSet<(String, u32)>,
     /// The installed packages that have a frame in some stack, and whether Python has been told.
@@ -226,12 +226,9 @@ impl Sites {
         *bounded(&mut self.modules, INTERNED).entry(key).or_insert_with(|| {
             self.module_count += 1;
             let (id, class) = (ModuleId(self.module_count), module.class_name());
-            bounded(&mut self.unnamed_modules, INTERNED).insert(key, (id, class.clone()));
-            journal.fact(Fact::Module(whyoom_trace::Module {
-                id,
-                class: Name(class),
-                name: Name::default(),
-            }));
+            let module = whyoom_trace::Module { id, class: Name(class), name: Name::default() };
+            bounded(&mut self.module_names, INTERNED).insert(key, module.clone());
+            journal.fact(Fact::Module(module));
             id
         })
     }

@@ -29,27 +29,26 @@ pub fn view(explanation: Explanation) -> AnyView {
     .into_any()
 }
 
-/// The card's memory as a bar, and below it the request, to the same scale. The request starts where
-/// the free memory does, so that what did not fit sticks out.
-fn card(Explanation { portions, figures, .. }: &Explanation) -> AnyView {
+/// The card's memory as a bar, with its limit above it and the request below, to the same scale.
+fn card(Explanation { portions, picture, figures, .. }: &Explanation) -> AnyView {
     let whole: u64 = portions.iter().map(|part| part.bytes).sum();
-    let free: u64 = portions.iter().filter(|part| part.name == "free").map(|part| part.bytes).sum();
-    let (used, requested) = (whole - free, figures.requested.unwrap_or(0));
-    let scale = whole.max(used.saturating_add(requested));
+    let (start, requested) = (picture.request_start, figures.requested.unwrap_or(0));
+    let scale =
+        whole.max(start.saturating_add(requested)).max(picture.limit.as_ref().map_or(0, |it| it.0));
     let mut portions = portions.clone();
     portions.sort_by_key(|part| part.name == "free");
-    let capacity = figures.capacity.map(|bytes| format!("The card has {}.", size(bytes)));
-    let request =
-        figures.requested.map(|bytes| format!("The program asked for {} more.", size(bytes)));
-    let about = whyoom_report::words::sentences([capacity.clone(), request.clone()]);
+    let limit = picture.limit.as_ref().map(|(bytes, words)| {
+        view! { <div class="muted">{words.clone()}</div><div class="limit" style:width=percentage(*bytes, scale)></div> }
+    });
+    let request = figures.requested.map(|bytes| view! {
+        <div class="request" style:margin-left=format!("min({}, 100% - 3px)", percentage(start, scale)) style:width=percentage(bytes, scale)></div>
+        <div class="muted"><span class="swatch asked"></span>{format!("The program asked for {} more", size(bytes))}</div>
+    });
     view! {
-        <figure id="card" role="img" aria-label=format!("The card's memory. {about}")>
-            <div class="muted">{capacity}</div>
+        <figure id="card" aria-label="The card's memory">
+            {limit}
             <div style:width=percentage(whole, scale)>{bar(&portions)}</div>
-            {request.map(|words| view! {
-                <div class="request" style:margin-left=format!("min({}, 100% - 3px)", percentage(used, scale)) style:width=percentage(requested, scale)></div>
-                <div class="muted asked">{words}</div>
-            })}
+            {request}
         </figure>
         {portion_table(&portions)}
     }

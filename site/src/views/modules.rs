@@ -31,8 +31,8 @@ const LEVEL_HEIGHT: usize = 30;
 const HOW: &str = "Activations belong to the module that made them. Other is all the rest, such as \
     temporaries and caches. Most gradients are matched to parameters by their size and order, so \
     among layers of one size, whose they are is inferred.";
-const NONE: &str = "No memory here is known to belong to a module. Snapshots and most profiles have \
-    no modules, and `whyoom run` records them.";
+const NONE: &str = "No memory here is known to belong to a module. The program may use none, or \
+    this may be a snapshot or a profile, which seldom name them.";
 
 #[derive(Clone, Copy)]
 struct View {

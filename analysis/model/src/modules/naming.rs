@@ -24,18 +24,12 @@ impl Turn {
     pub const LAST: Turn = Turn { is_in_graph: true, first_call: ModuleId(u32::MAX) };
 }
 
-/// The modules that were called, but have no node in any sampled graph, and were never seen with a
-/// gradient or an optimizer's state.
-fn outside_graphs(catalog: &Catalog) -> FxHashSet<&str> {
-    let mut called: FxHashSet<&str> = catalog.module_names().map(|(_, name)| name).collect();
+/// The modules that have a node in a sampled graph, or were seen with a gradient or an optimizer's state.
+fn in_graphs(catalog: &Catalog) -> FxHashSet<&str> {
     let nodes = facts!(catalog, Graph).flat_map(|graph| &graph.groups);
     let trained = facts!(catalog, Tensor)
         .filter(|it| matches!(it.kind, TensorKind::Gradient | TensorKind::OptimizerState));
-    for name in nodes.map(|group| catalog.module(group.site)).chain(trained.filter_map(module_name))
-    {
-        called.remove(name);
-    }
-    called
+    nodes.map(|group| catalog.module(group.site)).chain(trained.filter_map(module_name)).collect()
 }
 
 /// `net.fc` for each of `net.fc.weight`, `net.fc.weight.grad` and `net.fc.weight exp_avg`.
@@ -114,10 +108,10 @@ impl Modules {
             all.at(name).parameters.extend(parameter.map(|(_, tensor)| tensor.dims.clone()));
             names.push((block, name));
         }
-        let (tree, outside) = (Tree::new(&all), outside_graphs(catalog));
+        let (tree, in_graphs) = (Tree::new(&all), in_graphs(catalog));
         let owned = |(block, name): (BlockId, &str)| {
             let first_call = calls.nearest(name).map_or(ModuleId::NONE, |(_, id)| id);
-            let turn = Turn { is_in_graph: !outside.contains(name), first_call };
+            let turn = Turn { is_in_graph: in_graphs.contains(name), first_call };
             Some((block, (tree.module(name)?, turn)))
         };
         let of_site = |site| Some(catalog.module(site)).filter(|it| !it.is_empty());

@@ -40,6 +40,8 @@ from whyoom._search import (
     stack_frames,
     tensor_info,
 )
+from whyoom._search.module_names import ModuleNames
+from whyoom._search.objects import inner_tensors
 from whyoom._search.paths import Holding, Path
 from whyoom._search.search import MOST_OTHERS, Search
 from whyoom._source.index import SourceIndex, checksum, source_line
@@ -108,6 +110,7 @@ class Probe:
         self._ooms = self._backwards = 0
         self._widened_at = 0
         self._sources = SourceIndex()
+        self._module_names = ModuleNames()
         self._told: set[object] = set()
         self._settings: dict[Path, set[int]] = {}
         self._survived = id(getattr(sys, "last_traceback", None))
@@ -291,16 +294,7 @@ class Probe:
         return new
 
     def _tell_names(self, search: Search) -> None:
-        _native.name_modules(search.modules)
-        new = []
-        for kind, name, tensor in search.named:
-            if tensor_info.is_plain(type(tensor)):
-                address = tensor_info.address(tensor)
-                # Parameters and buffers move when their model does.
-                may_move = kind not in ("Gradient", "OptimizerState")
-                if self._is_new((kind, name, may_move and address)):
-                    new.append((kind, printable(name), tensor_info.dims(tensor), address))
-        _native.add_tensors(new)
+        self._tell_modules(search)
         facts: list[tuple[str, object]] = [
             ("BatchSize", size) for size in search.batch_sizes if size > 0
         ]
@@ -316,6 +310,24 @@ class Probe:
         for file, number in roots.cells().items():
             if self._is_new(("Cell", file)):
                 add_fact("Cell", {"file": file, "number": number})
+
+    def _tell_modules(self, search: Search) -> None:
+        names = self._module_names.of(search)
+        _native.name_modules(
+            [(key, id(type(it)), names[key]) for key, it in search.modules.items()]
+        )
+        new = []
+        for kind, module, key, tensor in search.named:
+            name, is_plain = f"{names[module]}.{key}", tensor_info.is_plain(type(tensor))
+            # A shard's dimensions are not its parameter's, so it is named as a mere tensor.
+            told = "Other" if kind == "Parameter" and not is_plain else kind
+            for part in [tensor] if is_plain else inner_tensors(tensor):
+                address = tensor_info.address(part)
+                # Parameters and buffers move when their model does.
+                may_move = kind not in ("Gradient", "OptimizerState")
+                if self._is_new((kind, name, may_move and address)):
+                    new.append((told, printable(name), tensor_info.dims(part), address))
+        _native.add_tensors(new)
 
     def _tell_setting(self, setting: batch_settings.BatchSetting) -> None:
         if setting.name not in self._settings and len(self._settings) == MOST_SETTINGS:

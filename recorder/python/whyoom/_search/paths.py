@@ -38,8 +38,8 @@ class Holding:
     """The id of the first container on the path, which other variables may also name."""
     root_parts: int = 0
     """On a path into a model or an optimizer: how many of its parts lead to that."""
-    module: str = ""
-    """The name of the innermost module that the path leads through."""
+    module: object = None
+    """The innermost module that the path leads through."""
     direct: list[Address] = field(default_factory=list)
     """The storages of the tensors at the end of the path. `attribution.fill` sets this and the next
     four."""

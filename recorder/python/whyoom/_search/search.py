@@ -23,7 +23,6 @@ from whyoom._search.paths import EVERY_ITEM, Holding
 from whyoom._search.traversal import Traversal, Visitor
 from whyoom._source.index import CHECKPOINT_FLAGS
 from whyoom._source.target import Target
-from whyoom._text import printable
 
 MOST_OTHERS = 8
 """A holder lists at most this many other variables that share its memory."""
@@ -40,10 +39,16 @@ class Search(Traversal):
         self._limit = limit
         self.tensors: list[tuple[Any, Holding]] = []
         """Each tensor that was found, with the path to it."""
-        self.named: list[tuple[str, str, Any]] = []
-        """The kind, the name and the tensor of each parameter, buffer, gradient and optimizer state."""
-        self.modules: list[tuple[int, int, str]] = []
-        """The id, the class's id and the name of each module."""
+        self.named: list[tuple[str, int, str, Any]] = []
+        """For each parameter, buffer, gradient and optimizer state: its kind, its module's id, its
+        name in that module, and the tensor."""
+        self.modules: dict[int, Any] = {}
+        """By id."""
+        self.parents: dict[int, tuple[Any, str]] = {}
+        """By a module's id, the module that has it, and its key there. The key is empty for one
+        that only wraps a function of its parent's."""
+        self.first_paths: dict[int, Holding] = {}
+        """By id, how each module was reached that a variable or a container led to."""
         self.module_holdings: list[Holding] = []
         self.parameters: list[tuple[Any, Holding]] = []
         """Each parameter, with the path to its module."""
@@ -59,8 +64,8 @@ class Search(Traversal):
         self._models: list[tuple[Any, Holding, set[int]]] = []
         """Each outermost module, with its path and the ids of its parameters."""
         self._optimizers: list[tuple[Any, Holding, set[int]]] = []
-        self._parameter_names: dict[int, str] = {}
-        """By id. A submodule that has been visited is in here too, with an empty name."""
+        self._parameter_names: dict[int, tuple[int, str]] = {}
+        """By id, a parameter's module's id, and its key there."""
         self._optimizer_states: list[tuple[Any, str, Any]] = []
         """A parameter, a key such as `exp_avg`, and the tensor under that key."""
 
@@ -68,8 +73,8 @@ class Search(Traversal):
         super().run()
         # An optimizer may have been visited before the model that gives its parameters names.
         for parameter, key, tensor in self._optimizer_states:
-            if name := self._parameter_names.get(id(parameter)):
-                self.named.append(("OptimizerState", f"{name} {key}", tensor))
+            if found := self._parameter_names.get(id(parameter)):
+                self.named.append(("OptimizerState", found[0], f"{found[1]} {key}", tensor))
 
     def name_aliases(self) -> None:
         """Gives each model and optimizer its other paths, all of which keep it alive.
@@ -117,29 +122,26 @@ class Search(Traversal):
             python_objects.visit_instance(self, tensor, holding)
 
     def _module(self, root: Any, holding: Holding) -> None:
-        """Visits a model and all its submodules at once, so that each is named from the root."""
-        name = (
-            holding.target.name
-            if holding.target and holding.target.name != "self"
-            else class_name(root)
-        )
+        """Visits a model and all its submodules at once."""
+        self.first_paths[id(root)] = holding
         # A function that a module keeps wrapped in a plain container is no model of its own.
-        if holding.module and not any(members(attributes(root), part) for part in _MODULE_PARTS):
-            name = holding.module
+        is_bare = not any(members(attributes(root), part) for part in _MODULE_PARTS)
+        if is_bare and holding.module is not None:
+            self._adopt(holding.module, "", root)
         every_parameter = ("Call", "parameters")
         gradients = holding.child(every_parameter).child(EVERY_ITEM)
         gradients = gradients.of_kind(("Attribute", "grad"), "Gradient")
         buffers = holding.of_kind(("Call", "buffers"), "Buffer")
         holding.root_parts = len(holding.path)
-        pending = [(root, printable(name), holding)]
+        pending = [(root, holding)]
         own = set[int]()
         self._models.append((root, holding, own))
         while pending:
             if thread_time() > self._limit:
                 self.finished = False
                 return
-            module, name, inside = pending.pop()
-            self.modules.append((id(module), id(type(module)), name))
+            module, inside = pending.pop()
+            self.modules[id(module)] = module
             self.module_holdings.append(inside)
             found = attributes(module)
             if issubclass(type(module), torch.nn.ModuleDict | torch.nn.ParameterDict):
@@ -152,8 +154,8 @@ class Search(Traversal):
                 if not issubclass(type(parameter), torch.Tensor):
                     continue
                 own.add(id(parameter))
-                self._parameter_names[id(parameter)] = f"{name}.{key}"
-                self.named.append(("Parameter", f"{name}.{key}", parameter))
+                self._parameter_names[id(parameter)] = id(module), key
+                self.named.append(("Parameter", id(module), key, parameter))
                 if tensor_info.is_plain(type(parameter)):
                     self.parameters.append((parameter, inside))
                 if self.sharing is not None:
@@ -162,7 +164,7 @@ class Search(Traversal):
                     parameter, holding.of_kind(every_parameter, _kind_of_parameter(parameter))
                 )
                 if (grad := tensor_info.grad(parameter)) is not None:
-                    self.named.append(("Gradient", f"{name}.{key}.grad", grad))
+                    self.named.append(("Gradient", id(module), f"{key}.grad", grad))
                     self._claim(grad, gradients)
             for key, buffer in members(found, "_buffers"):
                 if not issubclass(type(buffer), torch.Tensor):
@@ -174,14 +176,14 @@ class Search(Traversal):
                 )
                 self._claim(buffer, buffers if usual else inside.attribute(key))
                 if tensor_info.grad_fn(buffer) is None:
-                    self.named.append(("Buffer" if usual else "Other", f"{name}.{key}", buffer))
+                    self.named.append(("Buffer" if usual else "Other", id(module), key, buffer))
             for key, child in members(found, "_modules"):
                 if id(child) in self.model_paths:
                     self.note_path(child, inside.attribute(key).path)
-                if id(child) not in self._parameter_names:
-                    self._seen[id(child)], self._parameter_names[id(child)] = child, ""
-                    pending.append((child, printable(f"{name}.{key}"), inside.attribute(key)))
-            inside.module = name
+                if self._adopt(module, key, child):
+                    self._seen[id(child)] = child
+                    pending.append((child, inside.attribute(key)))
+            inside.module = module
             rest = (
                 (key, item)
                 for key, item in found.items()
@@ -192,6 +194,16 @@ class Search(Traversal):
                 # In a list of models, the line to change is the one that stores on the module.
                 if type(item) is torch.Tensor and inside.container is not None:
                     inside.attribute(key, "Tensor").target = Target(key, kind="Tensor")
+
+    def _adopt(self, parent: Any, key: str, child: Any) -> bool:
+        """Returns false if the child has a parent already, or is itself around this one."""
+        outer = parent
+        while outer is not child and id(outer) in self.parents:
+            outer = self.parents[id(outer)][0]
+        is_new = outer is not child and id(child) not in self.parents
+        if is_new:
+            self.parents[id(child)] = parent, key
+        return is_new
 
     def _optimizer(self, optimizer: object, holding: Holding) -> None:
         found = attributes(optimizer)

@@ -132,7 +132,7 @@ pub fn map(
     view! {
         <div id="map">
             <h3>"What fits"</h3>
-            {note("Estimated peaks on the chosen GPU, with the ticked changes. Choose a cell to see more.")}
+            {note("Estimated peaks on the chosen GPU, with the ticked changes. A model may have a longest input of its own. Choose a cell to see more.")}
             {table_of("What fits", headings, grid.rows.iter().map(row).collect_view().into_any())}
             <ul class="legend">{verdicts.map(entry)}</ul>
         </div>
