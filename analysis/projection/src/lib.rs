@@ -13,6 +13,7 @@ mod corrections;
 mod inferred_calls;
 mod model;
 mod replay;
+mod sample_loops;
 mod scaling;
 mod scenario;
 pub mod search;

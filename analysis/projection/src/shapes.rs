@@ -3,11 +3,12 @@
 //! At batch size 8, `[8, 197, 768]` is linear and a weight's `[768, 768]` is constant. `[64, 300]`
 //! may be either, so its scaling has a least and a most, which become the ends of the range.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 use whyoom_model::digest::{Digest, Role};
 use whyoom_trace::{Capability, Phase};
 
 use crate::{
+    sample_loops,
     scaling::Scaling,
     traits::Trait,
     workload::{Block, Draft, NEVER},
@@ -238,31 +239,7 @@ pub fn set_scalings(draft: &mut Draft, digest: &Digest) {
         }
         draft.blocks[id].scaling = scaling;
     }
-    widen_loops_over_samples(draft);
-}
-
-/// `for sample in batch` makes blocks with no batch in their shapes, and as many as there are
-/// samples. If they are all alive together, their sum may be linear. With two, that is no evidence.
-fn widen_loops_over_samples(draft: &mut Draft) {
-    let mut by_site: FxHashMap<_, Vec<usize>> = FxHashMap::default();
-    for (id, block) in draft.blocks.iter().enumerate() {
-        let is_result = block.origin.phase == Phase::Forward && block.role.is_per_step();
-        if is_result && block.scaling == Scaling::CONSTANT && block.origin.step.is_some() {
-            by_site.entry((block.origin.step, block.origin.site)).or_default().push(id);
-        }
-    }
-    for ids in by_site.into_values() {
-        let blocks = || ids.iter().map(|&id| &draft.blocks[id]);
-        let (batch, last_born) =
-            (draft.step(&draft.blocks[ids[0]].origin).batch, blocks().map(|it| it.born).max());
-        let together: Vec<usize> =
-            ids.iter().copied().filter(|&id| Some(draft.blocks[id].died) > last_born).collect();
-        if batch > 2 && (ids.len() as u64).is_multiple_of(batch) && together.len() as u64 >= batch {
-            together
-                .into_iter()
-                .for_each(|id| draft.blocks[id].scaling = Scaling::between(0, 1, 1));
-        }
-    }
+    sample_loops::widen(draft, |block| shapes.parameters.contains(&canonical(block.dims())));
 }
 
 /// Holds at their recorded size the blocks that grow with some batch, but not with the one asked about.

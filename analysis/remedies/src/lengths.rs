@@ -213,15 +213,16 @@ impl Reader<'_> {
     /// `split` gives them: all of them, or all but one.
     fn completes_loop(&mut self, input: &Input) -> bool {
         let (block, positions) = (&self.workload.blocks[input.block], input.share.recip().round());
-        let mut cut = input.dims.iter().zip(block.dims()).filter(|(part, whole)| part != whole);
-        let is_piece = input.dims.len() == block.dims().len()
-            && cut.next().is_some_and(|(_, &whole)| self.of_size(whole, false) > 0.0)
-            && cut.next().is_none();
-        let is_one_position = positions > 2.0
-            && !block.role.is_state()
-            && (is_piece || self.of_size(positions as u64, false) > 0.0)
+        // A block may be flat, so a piece is known by an axis that is its share of a length.
+        let is_share = |&size: &u64| {
+            let whole = size.saturating_mul(positions as u64);
+            let is_length = self.lengths.get(&whole) == Some(&1.0) && !self.widths.contains(&whole);
+            size > 1 && is_length && !input.dims.contains(&whole)
+        };
+        let is_piece = self.sides == 1 && input.dims.iter().skip(1).any(is_share);
+        let is_one_position = self.of_size(positions as u64, false) > 0.0
             && self.by_value(&input.dims) < self.by_value(block.dims());
-        is_one_position && {
+        positions > 2.0 && !block.role.is_state() && (is_piece || is_one_position) && {
             let read = self.positions_read.entry(input.block).or_default();
             *read += 1;
             *read + 1 >= positions as u64
