@@ -125,7 +125,7 @@ def slider():
         page = blank(browser)
         drawings(page, trace)
         page.get_by_role("button", name="What if").click()
-        page.get_by_text("Largest batch").wait_for()
+        page.locator("button.fit").first.wait_for()  # The map is the last answer to arrive.
         times = page.get_by_label("Batch size slider").evaluate(SLIDE)
     row(
         "slider, 10,000 allocations a step, ms",
