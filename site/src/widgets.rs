@@ -196,7 +196,7 @@ pub fn button(
 }
 
 /// Code in a box, beside a button that copies it. Where the page may not copy, the code is selected.
-pub fn copyable(label: &'static str, class: &'static str, text: String, shown: AnyView) -> AnyView {
+fn copyable(label: &'static str, class: &'static str, text: String, shown: AnyView) -> AnyView {
     let (said, code) = (RwSignal::new(label), NodeRef::<html::Pre>::new());
     let copy = move |_| {
         let text = text.clone();

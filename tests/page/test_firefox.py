@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+from harness import whyoom
 from selenium import webdriver
 from selenium.webdriver.common.actions.action_builder import ActionBuilder
 from selenium.webdriver.common.actions.pointer_input import PointerInput
@@ -79,3 +80,10 @@ def test_a_tour(tour, leaky):
         Keys.HOME
     )
     find(".reading", "Batch size 1: peak")
+
+
+def test_a_shared_page_draws_from_a_file(tour, leaky, tmp_path):
+    whyoom("share", leaky, "-o", tmp_path / "page.html")
+    tour.firefox.get((tmp_path / "page.html").as_uri())
+    assert tour.find("#timeline[data-drawn]").is_displayed()
+    assert "confidences[*]" in tour.find("#verdict").text

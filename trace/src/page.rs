@@ -33,8 +33,8 @@ pub fn without_samples(page: &str) -> String {
     page.split_inclusive('\n').filter(|line| !line.starts_with(SAMPLE_OPENING)).collect()
 }
 
-/// A copy of `page` that has `files` inside, has no samples, and can make no request. `names` has their names, and
-/// may be shorter.
+/// A copy of `page` that has `files` inside, has no samples, and can make no request. `names`
+/// has their names, and may be shorter.
 pub fn with_traces(page: &str, files: &[Vec<u8>], names: &[String]) -> String {
     let block =
         |opening: &str, bytes: &[u8]| format!("{opening}{}</script>\n", STANDARD.encode(bytes));

@@ -149,10 +149,14 @@ impl<'a> LiveSet<'a> {
         self.blocks.iter().map(|alive| owners.add(&alive.block)).collect()
     }
 
-    pub fn by_module(&self) -> Tally<'a> {
+    /// Each block's module, role and size, as a [`Tally`] takes them.
+    pub fn sizes_by_module(&self) -> Vec<(Option<Module>, Role, u64)> {
         let blocks = self.modules().into_iter().zip(&self.blocks);
-        let blocks = blocks.map(|(module, alive)| (module, alive.role, alive.block.size));
-        Tally::new(&self.stages.modules.tree, blocks)
+        blocks.map(|(module, alive)| (module, alive.role, alive.block.size)).collect()
+    }
+
+    pub fn by_module(&self) -> Tally<'a> {
+        Tally::new(&self.stages.modules.tree, self.sizes_by_module())
     }
 
     /// Sums the `chosen` blocks by `key`, and returns the `most` largest sums, largest first.

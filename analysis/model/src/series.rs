@@ -86,15 +86,13 @@ fn by_line(stages: &Stages, device: Device) -> Series {
     }
 }
 
-/// The keys of the parts that are largest at the peak, and then, with an empty name, all else that is inside
-/// `within`. A model that is not on the device then still counts, with what its calls allocate at
-/// other times.
+/// The keys of the parts that are largest at the peak, and then, with an empty name, all else that
+/// is inside `within`. A model that is not on the device then still counts, with what its calls
+/// allocate at other times.
 fn by_module(stages: &Stages, device: Device, within: NodeId) -> Result<Series> {
     let (modules, tree) = (&stages.modules, &stages.modules.tree);
     let peak = stages.device(device).map_or(0, |life| life.peak.position);
-    let live = LiveSet::at(stages, device, peak)?;
-    let at_peak = live.modules().into_iter().zip(&live.blocks);
-    let at_peak: Vec<_> = at_peak.map(|(module, it)| (module, it.role, it.block.size)).collect();
+    let at_peak = LiveSet::at(stages, device, peak)?.sizes_by_module();
     let tally = Tally::new(tree, at_peak.iter().copied());
     let is_absent = |module| {
         tree.model_of(module)

@@ -48,10 +48,8 @@ pub struct Picture {
 }
 
 impl Picture {
-    fn new(cause: Cause, message: &Message) -> Self {
+    fn new(cause: Cause, message: &Message, portions: &[Portion]) -> Self {
         let figures = &message.figures;
-        let (all, free) =
-            (memory::portions(message).iter().map(|it| it.bytes).sum::<u64>(), figures.free);
         if let Some(allowed) = figures.allowed.filter(|_| cause == Cause::Limit) {
             let limit = Some((allowed, format!("The program limits itself to {}", size(allowed))));
             return Picture {
@@ -61,7 +59,8 @@ impl Picture {
         }
         let has = if message.source == Source::Mps { "The limit is" } else { "The card has" };
         let limit = figures.capacity.map(|bytes| (bytes, format!("{has} {}", size(bytes))));
-        Picture { limit, request_start: all.saturating_sub(free.unwrap_or(0)) }
+        let all: u64 = portions.iter().map(|it| it.bytes).sum();
+        Picture { limit, request_start: all.saturating_sub(figures.free.unwrap_or(0)) }
     }
 }
 
@@ -70,6 +69,7 @@ impl Explanation {
         let message = message::parse(pasted)?;
         let cause = judge(&message);
         let (headline, summary) = causes::describe(cause, &message);
+        let portions = memory::portions(&message);
         Ok(Explanation {
             cause,
             program: message.context.program,
@@ -78,8 +78,8 @@ impl Explanation {
             summary,
             remedies: remedies::likeliest(cause, &message),
             next: next::command(cause, &message),
-            portions: memory::portions(&message),
-            picture: Picture::new(cause, &message),
+            picture: Picture::new(cause, &message, &portions),
+            portions,
             notes: memory::notes(cause, &message),
             is_notebook: message.context.is_notebook,
             is_windows: message.is_windows,

@@ -72,6 +72,10 @@ impl Finding {
         }
     }
 
+    pub fn summary_with_outlook(&self) -> String {
+        words::sentences([Some(self.summary.clone()), self.outlook.clone()])
+    }
+
     /// Its line and its holder, each with its label.
     pub fn whereabouts(&self) -> Vec<(&'static str, String)> {
         let mut lines = Vec::new();
@@ -134,7 +138,7 @@ impl Finding {
 
     pub(crate) fn write(&self, names_device: bool, out: &mut Document) {
         out.heading(self.heading(names_device));
-        out.text(words::sentences([Some(self.summary.clone()), self.outlook.clone()]));
+        out.text(self.summary_with_outlook());
         out.labelled(self.particulars());
         out.0.extend(self.patch());
         out.bullets(self.details());

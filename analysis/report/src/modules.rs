@@ -31,8 +31,12 @@ pub fn name(path: &str, copies: u64, is_own: bool) -> String {
     if path.is_empty() {
         return if is_own { "in no module" } else { "all modules" }.into();
     }
-    let times = if copies > 1 { format!(" × {}", number(copies)) } else { String::new() };
-    format!("{}{}{times}", code(path), if is_own { " itself" } else { "" })
+    format!("{}{}{}", code(path), if is_own { " itself" } else { "" }, times(copies))
+}
+
+/// What follows the name of that many folded modules. Nothing, for one.
+pub(crate) fn times(copies: u64) -> String {
+    if copies > 1 { format!(" × {}", number(copies)) } else { String::new() }
 }
 
 /// The digest's modules, then all the others, and then what is in none. They sum to the worst moment.

@@ -120,9 +120,7 @@ fn finding_list(status: &Status) -> Paragraph<'_> {
     for finding in &status.report.findings {
         let colour = if finding.severity == Severity::Problem { Color::Red } else { Color::Yellow };
         lines.push(Line::from(finding.heading(false).fg(colour).bold()));
-        lines.push(
-            words::sentences([Some(finding.summary.clone()), finding.outlook.clone()]).into(),
-        );
+        lines.push(finding.summary_with_outlook().into());
         let particulars =
             finding.particulars().into_iter().filter(|(label, _)| *label != "Held by");
         lines.extend(

@@ -1,7 +1,5 @@
 //! A line chart with axes, which reads out its values under the pointer, a finger or the arrow keys.
 
-use std::sync::Arc;
-
 use leptos::{ev, html, prelude::*};
 use whyoom_report::words;
 
@@ -145,7 +143,8 @@ impl Chart {
         if self.xs.is_empty() {
             return ().into_any();
         }
-        let ((scale, marks), picture) = (self.scale(), self.picture(self.scale().0));
+        let (scale, marks) = self.scale();
+        let picture = self.picture(scale);
         let ticks =
             if self.ticks.is_empty() { Chart::round_ticks(scale) } else { self.ticks.clone() };
         let mark = |value| view! { <div class="mark" style:top=percent(scale.y(value))><span>{self.say(value)}</span></div> };
@@ -161,7 +160,7 @@ impl Chart {
             .map(|(colour, name)| view! { <li>{swatch(colour, &name)}</li> })
             .collect_view();
         let (title, x_name, count) = (self.title, self.x_name, self.xs.len());
-        let (chart, plot) = (StoredValue::new(Arc::new(self)), NodeRef::<html::Div>::new());
+        let (chart, plot) = (StoredValue::new(self), NodeRef::<html::Div>::new());
         let chosen = RwSignal::new(None::<usize>);
         let place = move |index: usize| scale.x(chart.read_value().xs[index].0);
         let on_pointer = move |event: ev::PointerEvent| {

@@ -18,7 +18,7 @@ fn essentials(finding: &Finding) -> AnyView {
         *label = "In general";
     }
     view! {
-        <p>{prose(&words::sentences([Some(finding.summary.clone()), finding.outlook.clone()]))}</p>
+        <p>{prose(&finding.summary_with_outlook())}</p>
         {diff.as_deref().map(patch)}
         {labelled(lines)}
     }

@@ -84,9 +84,10 @@ pub fn view(app: App, shown: Shown) -> AnyView {
             source: Source::Page,
             run: None,
             tab: app.last_tab.get_value(),
+            search: String::new(),
+            module: None,
             ..app.spot.get()
         };
-        let spot = Spot { search: String::new(), module: None, ..spot };
         Some(spot.to_fragment())
             .filter(|text| !text.is_empty())
             .map_or(String::new(), |text| format!("&{text}"))

@@ -4,7 +4,6 @@ use leptos::prelude::*;
 use whyoom_report::{
     Finding, Verdict,
     views::{to_do::ToDo, verdict},
-    words,
 };
 
 use crate::{
@@ -21,8 +20,7 @@ pub fn view(app: App, shown: &Shown) -> AnyView {
     };
     let paragraph = |text: &str| (!text.is_empty()).then(|| view! { <p>{prose(text)}</p> });
     let why = |problem: &Finding| {
-        let summary = words::sentences([Some(problem.summary.clone()), problem.outlook.clone()]);
-        view! { {paragraph(&summary)}{labelled(problem.whereabouts())} }
+        view! { {paragraph(&problem.summary_with_outlook())}{labelled(problem.whereabouts())} }
     };
     let shown_run = shown.at.run;
     view! {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use whyoom_model::{
     digest::{DeviceDigest, Moment},
     idle,
-    live_set::LiveSet,
+    live_set::{Alive, LiveSet},
     modules::Part,
     stages::Stages,
 };
@@ -57,11 +57,8 @@ pub fn at(
 ) -> Result<Inspection> {
     let (live, tree) = (LiveSet::at(stages, device.device, position)?, &stages.modules.tree);
     let dead = idle::blocks(stages, device.device, position)?;
-    let member = |(alive, module)| {
-        let mut member = Member { alive, module, is_dead: false };
-        member.is_dead = dead.as_ref().is_some_and(|dead| dead.contains(&member.alive.block.id));
-        member
-    };
+    let is_dead = |alive: &Alive| dead.as_ref().is_some_and(|dead| dead.contains(&alive.block.id));
+    let member = |(alive, module)| Member { alive, module, is_dead: is_dead(alive) };
     let mut members: Vec<Member> = live.blocks.iter().zip(live.modules()).map(member).collect();
     let dead_bytes = members.iter().filter(|it| it.is_dead).map(|it| it.alive.block.size).sum();
     members.retain(|it| module.is_none_or(|part| part.has(tree, tree.node_of(it.module))));

@@ -71,7 +71,7 @@ pub fn largest(digest: &Digest, device: &DeviceDigest) -> Document {
         let name = |it: &GraphPart| {
             modules::name(&it.module, it.copies, it.is_own || it.module.is_empty())
         };
-        parts(["Module", "other modules"], &autograd.by_module, autograd, name, &mut out);
+        parts(["Module", modules::OTHER_MODULES], &autograd.by_module, autograd, name, &mut out);
     }
     out
 }

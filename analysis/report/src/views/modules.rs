@@ -14,7 +14,7 @@ use whyoom_trace::{Position, Result};
 use crate::{
     inspect,
     modules::{self, OTHER_MODULES},
-    words::{code, number},
+    words::code,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -78,14 +78,12 @@ impl Lister<'_> {
             let label = if part == Part::NO_MODULE { name.clone() } else { "itself".into() };
             return ModuleRow { key, label, name, breakdown, ..ModuleRow::default() };
         }
-        let times =
-            if node.repeats > 1 { format!(" × {}", number(node.repeats)) } else { String::new() };
         let layers = self.layers.get(&part.node).into_iter().flatten();
         ModuleRow {
             key,
             name,
             breakdown,
-            label: code(&node.label) + &times,
+            label: code(&node.label) + &modules::times(node.repeats),
             class: node.class.clone(),
             has_children: !self.tally.inside(part.node).is_empty(),
             starts_open: self.largest.iter().any(|it| *it != part && part.has(self.tree, it.node)),
@@ -98,16 +96,16 @@ impl Lister<'_> {
 pub fn at(stages: &Stages, device: &DeviceDigest, position: Position) -> Result<ModuleTree> {
     let (live, tree) = (LiveSet::at(stages, device.device, position)?, &stages.modules.tree);
     let mut layers: BTreeMap<NodeId, BTreeMap<u64, u64>> = BTreeMap::new();
-    for (module, alive) in live.modules().into_iter().zip(&live.blocks) {
+    let blocks = live.sizes_by_module();
+    for &(module, _, bytes) in &blocks {
         let folds = tree.ancestry(tree.node_of(module)).filter(|&it| tree.nodes[it].repeats > 1);
         for fold in folds {
             if let Some(number) = module.and_then(|module| tree.layer_number(module, fold)) {
-                *layers.entry(fold).or_default().entry(number.into()).or_default() +=
-                    alive.block.size;
+                *layers.entry(fold).or_default().entry(number.into()).or_default() += bytes;
             }
         }
     }
-    let tally = live.by_module();
+    let tally = Tally::new(tree, blocks);
     let largest = tally.largest(Tree::ROOT, PARTS_SHOWN);
     let mut lister = Lister { tree, tally, largest, layers, rows: Vec::new() };
     lister.add_inside(Tree::ROOT, None);

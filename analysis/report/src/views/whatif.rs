@@ -29,27 +29,17 @@ pub fn basis(baseline: &Baseline, question: &Question, projection: &Projection) 
     let is_as_recorded = projection.batch_size == projection.recorded_batch_size
         && *question == Question { batch_size: question.batch_size, ..Question::default() };
     let is_whole = device.oom.is_none() && !projection.is_lower_bound;
-    let peak = size(device.peak_allocated);
-    let (label, words) = match () {
-        () if is_as_recorded
-            && is_whole
-            && (device.is_virtual || digest.has_remark(RemarkKind::Began)) =>
-        {
-            (
-                "Rehearsed",
-                format!(
-                    "These are the trace's own settings. On the virtual GPU, they peaked at {peak}. The other figures are worked out from that."
-                ),
-            )
-        }
-        () if is_as_recorded && is_whole => (
-            "Measured",
-            format!(
-                "These are the trace's own settings. The run peaked at {peak}. The other figures are worked out from that."
-            ),
-        ),
-        () => ("Estimate", estimate(baseline, question, projection)),
+    if !(is_as_recorded && is_whole) {
+        return Basis { label: "Estimate".into(), words: estimate(baseline, question, projection) };
+    }
+    let (label, subject) = match device.is_virtual || digest.has_remark(RemarkKind::Began) {
+        true => ("Rehearsed", "On the virtual GPU, they"),
+        false => ("Measured", "The run"),
     };
+    let words = format!(
+        "These are the trace's own settings. {subject} peaked at {}. The other figures are worked out from that.",
+        size(device.peak_allocated)
+    );
     Basis { label: label.into(), words }
 }
 

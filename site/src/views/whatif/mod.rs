@@ -70,7 +70,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
     let advised = client::watch(move || Some(Advise { ask: ask(resting.get()) }));
     let planned = client::watch(move || Some(FindPlan { ask: on_card() }));
     let mapped = client::watch(move || Some(Map { ask: with_remedies() }));
-    let advice = Signal::derive(move || Some(advised.get()?.ok()?.0.clone()));
+    let advice = Memo::new(move |_| Some(advised.get()?.ok()?.0.clone()));
     let furthest = move || {
         let largest = advice.read().as_ref().and_then(|it| it.largest_batch_size);
         (REACH * recorded.get().unwrap_or(1)).max(2 * largest.unwrap_or(0))
@@ -109,7 +109,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         </div>
         <div class="columns">
             <div>
-                <div id="projection">{move || answered(projected.get(), |it: Arc<(Projection, Basis)>| result(&it.0, &it.1, advice.get()))}</div>
+                <div id="projection">{move || answered(projected.get(), |it: Arc<(Projection, Basis)>| result(&it.0, &it.1, advice.read().as_ref()))}</div>
                 {move || Some(plan(app, &shown, planned.get()?.ok()?.as_ref().as_ref()?))}
                 {attempts}
             </div>
@@ -149,11 +149,11 @@ fn card_fields(app: App) -> AnyView {
     .into_any()
 }
 
-fn result(projection: &Projection, basis: &Basis, advice: Option<Advice>) -> AnyView {
+fn result(projection: &Projection, basis: &Basis, advice: Option<&Advice>) -> AnyView {
     view! {
         <div class="tag">{basis.label.clone()}</div>
         <h3 aria-live="polite">{whatif::headline(projection)}</h3>
-        {labelled(whatif::figures(projection, advice.as_ref()))}
+        {labelled(whatif::figures(projection, advice))}
         {note(&basis.words)}
     }
     .into_any()

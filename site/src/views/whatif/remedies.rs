@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// A remedy keeps the place that it first got, so that nothing moves under the pointer.
-pub fn view(app: App, advice: Signal<Option<Advice>>) -> AnyView {
+pub fn view(app: App, advice: Memo<Option<Advice>>) -> AnyView {
     let listed = Memo::new(move |known: Option<&Vec<Choice>>| {
         let mut all = known.cloned().unwrap_or_default();
         let offers = advice.get().map_or(Vec::new(), |advice| advice.offers);
@@ -29,7 +29,13 @@ pub fn view(app: App, advice: Signal<Option<Advice>>) -> AnyView {
     let row = move |choice: Choice| {
         let (label, choice) = (prose(&choice.label()), StoredValue::new(choice));
         let offer = move || {
-            advice.get()?.offers.iter().find(|it| it.change.choice == choice.get_value()).cloned()
+            advice
+                .read()
+                .as_ref()?
+                .offers
+                .iter()
+                .find(|it| it.change.choice == choice.get_value())
+                .cloned()
         };
         let is_on = app.part(move |spot| spot.choices.contains(&choice.get_value()));
         let set = move |on: bool| {
