@@ -79,37 +79,54 @@ pub async fn answer<Q: Query>(query: Q, file: Option<Uint8Array>) -> Result<Q::A
     answer.await.unwrap_or(Err("the analysis was stopped".into()))
 }
 
-pub type Answer<Q> = Option<Result<Arc<<Q as Query>::Answer>, String>>;
+type Reply<Q> = Result<Arc<<Q as Query>::Answer>, String>;
+pub type Answer<Q> = Option<Reply<Q>>;
 
-/// A signal with the answer to whatever `query` currently gives. The last answer stays until the
-/// next arrives. Queries that change faster than they are answered are skipped, so that dragging
-/// stays smooth.
-pub fn watch<Q: Query>(
-    query: impl Fn() -> Option<Q> + Send + Sync + 'static,
-) -> ReadSignal<Answer<Q>> {
-    let (answer, set_answer) = signal(None);
-    let query = Memo::new(move |_| query());
-    let busy = Rc::new(Cell::new(false));
-    Effect::new(move || {
-        query.track();
-        send_latest(query, set_answer, busy.clone());
-    });
-    answer
+/// The latest answer to a query that changes.
+#[derive(Clone)]
+pub struct Watched<Q: Query> {
+    query: Memo<Option<Q>>,
+    /// With the query that it answers.
+    latest: RwSignal<Option<(Q, Reply<Q>)>>,
 }
 
-fn send_latest<Q: Query>(
-    query: Memo<Option<Q>>,
-    answer: WriteSignal<Answer<Q>>,
-    busy: Rc<Cell<bool>>,
-) {
-    let Some(asked) = query.try_get_untracked().flatten().filter(|_| !busy.replace(true)) else {
-        return;
-    };
-    ask(asked.clone(), None, move |reply| {
-        busy.set(false);
-        answer.try_set(Some(reply.map(Arc::new)));
-        if query.try_get_untracked().flatten() != Some(asked) {
-            send_latest(query, answer, busy);
-        }
+impl<Q: Query> Watched<Q> {
+    pub fn get(&self) -> Answer<Q> {
+        self.latest.read().as_ref().map(|(_, reply)| reply.clone())
+    }
+
+    /// The attribute for the element that shows the answer, which fades while the answer is to an
+    /// earlier query.
+    pub fn aria_busy(self) -> Signal<String> {
+        Signal::derive(move || {
+            let (query, latest) = (self.query.read(), self.latest.read());
+            latest.as_ref().is_some_and(|(asked, _)| query.as_ref() != Some(asked)).to_string()
+        })
+    }
+
+    fn send_latest(self, busy: Rc<Cell<bool>>) {
+        let query = self.query.try_get_untracked().flatten();
+        let Some(asked) = query.filter(|_| !busy.replace(true)) else { return };
+        ask(asked.clone(), None, move |reply| {
+            busy.set(false);
+            self.latest.try_set(Some((asked.clone(), reply.map(Arc::new))));
+            if self.query.try_get_untracked().flatten() != Some(asked) {
+                self.send_latest(busy);
+            }
+        });
+    }
+}
+
+impl<Q: Query> Copy for Watched<Q> {}
+
+/// Keeps asking whatever `query` currently gives. The last answer stays until the next arrives.
+/// Queries that change faster than they are answered are skipped, so that dragging stays smooth.
+pub fn watch<Q: Query>(query: impl Fn() -> Option<Q> + Send + Sync + 'static) -> Watched<Q> {
+    let watched = Watched { query: Memo::new(move |_| query()), latest: RwSignal::new(None) };
+    let busy = Rc::new(Cell::new(false));
+    Effect::new(move || {
+        watched.query.track();
+        watched.send_latest(busy.clone());
     });
+    watched
 }

@@ -41,7 +41,9 @@ impl App {
     pub fn start() -> App {
         let app = App::default();
         app.visit(Spot::parse(&browser::fragment()));
-        window_event_listener(ev::hashchange, move |_| {
+        // `hashchange` comes a task later. A load that ended in between would write its own address
+        // over the new one.
+        window_event_listener(ev::popstate, move |_| {
             let spot = Spot::parse(&browser::fragment());
             let is_open = !app.runs.read_untracked().is_empty();
             match is_open && spot.source == app.spot.read_untracked().source {

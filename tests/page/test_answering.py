@@ -163,6 +163,7 @@ def test_what_if_plans_for_the_chosen_gpu_and_maps_what_fits(page, show, story):
     view.get_by_label("GPU", exact=True).select_option("RTX-2060")
     expect(view.locator("#projection .tag")).to_have_text("Estimate")
     expect(view.locator("#plan")).to_contain_text("whyoom rehearse --gpu RTX-2060 finetune.py")
+    expect(view.locator("[aria-busy=true]")).to_have_count(0)
     printed = unwrapped(whyoom("whatif", trace, "--gpu", "RTX-2060").stdout.replace("`", ""))
     assert all(one in printed for one in view.locator("#plan :is(h3, p, li)").all_inner_texts())
     for verdict in ("yes", "no"):
@@ -175,6 +176,24 @@ def test_what_if_plans_for_the_chosen_gpu_and_maps_what_fits(page, show, story):
         expect(view.locator("#projection h3")).to_have_text(answer)
     view.get_by_role("button", name="Fill in this plan").click()
     expect(view.locator("#projection h3")).to_contain_text("and fits in 5.60 GiB")
+
+
+@pytest.mark.cuda
+def test_answers_for_the_last_gpu_fade_until_the_new_ones_come(page, sample):
+    view = sample("finetune", "whatif")
+    expect(view.locator("#map")).to_be_visible()
+    page.evaluate("""() => {
+        const post = Worker.prototype.postMessage, held = [];
+        Worker.prototype.postMessage = function (...all) { held.push(() => post.apply(this, all)) };
+        window.release = () => { Worker.prototype.postMessage = post; held.forEach(it => it()) };
+    }""")
+    view.get_by_label("GPU", exact=True).select_option("RTX-2060")
+    outdated = view.locator("[aria-busy=true]")
+    for part in ("#projection h3", "#plan", "#map", "#levers input"):
+        expect(outdated.filter(has=page.locator(part))).to_have_css("opacity", "0.3")
+    page.evaluate("release()")
+    expect(outdated).to_have_count(0)
+    expect(view.locator("#projection h3")).to_contain_text("5.60 GiB")
 
 
 @pytest.mark.cuda

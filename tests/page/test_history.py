@@ -30,6 +30,7 @@ def test_back_from_a_file_or_an_error_is_the_welcome_screen_and_forward_returns(
 
 def test_back_gives_the_pop_up_the_earlier_instants_figures(page, show, leaky):
     show(leaky)
+    expect(page).to_have_url(re.compile("#file="))
     figures, seen = page.locator("#glimpse strong"), [""]
     for share in (0.3, 0.8):
         address = page.url
@@ -59,7 +60,9 @@ def test_back_from_a_second_file_is_the_first_at_its_own_spot(page, show, leaky,
 
 
 def test_an_address_that_asks_for_what_the_trace_lacks_gets_a_notice(page, show, leaky):
-    view, opened = show(leaky), page.url
+    view = show(leaky)
+    expect(page).to_have_url(re.compile("#file="))
+    opened = page.url
     for field, words in [
         ("at=99999999", "an instant past the end"),
         ("from=5&to=99999999", "a stretch past the end"),
@@ -101,6 +104,7 @@ def test_each_setting_belongs_to_its_trace(page, show, story, leaky):
     expect(traces).to_have_count(0)
     go_to(page, "Moment")
     expect(search).to_have_value("")
+    expect(page).to_have_url(re.compile("view=moment"))
     page.goto(page.url.replace("view=moment", "view=whatif&length=128"))
     expect(view.locator("#projection h3")).to_contain_text("Batch size 256 needs")
 
@@ -123,6 +127,7 @@ def test_a_signed_url_is_fetched_as_it_is(page, address, leaky, tmp_path):
 
 def test_an_added_trace_is_a_step_in_the_history(page, show, leaky, job):
     view, traces = show(leaky, view="Compare"), page.locator("header").get_by_label("Trace")
+    expect(page).to_have_url(re.compile("view=compare"))
     alone = page.url
     view.get_by_label("Add a trace").set_input_files(job[0])
     expect(page).not_to_have_url(alone)
@@ -130,6 +135,19 @@ def test_an_added_trace_is_a_step_in_the_history(page, show, leaky, job):
     expect(traces).to_have_count(0)
     page.go_forward()
     expect(traces.locator("option")).to_have_count(2)
+
+
+def test_the_page_follows_back_before_any_other_task_can_run(page, show, leaky):
+    show(leaky)
+    expect(page).to_have_url(re.compile("#file="))
+    shows_the_trace = page.evaluate("""() => new Promise(resolve => {
+        const { port1, port2 } = new MessageChannel();
+        port1.onmessage = () =>
+            location.hash ? port2.postMessage(0) : resolve(!!document.querySelector("#verdict"));
+        port2.postMessage(0);
+        history.back();
+    })""")
+    assert not shows_the_trace
 
 
 def test_a_load_that_is_overtaken_leaves_the_shown_trace_to_be_shared(page, show, leaky, job):

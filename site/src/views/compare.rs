@@ -39,7 +39,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         };
         view! {
             <div class="columns">{side(0, "Before", "at step")}{side(1, "After", "and step")}</div>
-            <div id="comparison">{move || answered(diff.get(), |diff| document(&diff))}</div>
+            <div id="comparison" aria-busy=diff.aria_busy()>{move || answered(diff.get(), |diff| document(&diff))}</div>
         }
     };
     view! {

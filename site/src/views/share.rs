@@ -131,7 +131,7 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         <h3>"What will be shared"</h3>
         {note("The block at the post's end is the trace itself. A helper pastes the whole post \
             into this page. The picture shows what is on screen, with your names.")}
-        {move || answered(post.get(), preview)}
+        <div aria-busy=post.aria_busy()>{move || answered(post.get(), preview)}</div>
     }
     .into_any()
 }

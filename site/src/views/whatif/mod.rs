@@ -109,13 +109,16 @@ pub fn view(app: App, shown: Shown) -> AnyView {
         </div>
         <div class="columns">
             <div>
-                <div id="projection">{move || answered(projected.get(), |it: Arc<(Projection, Basis)>| result(&it.0, &it.1, advice.read().as_ref()))}</div>
-                {move || Some(plan(app, &shown, planned.get()?.ok()?.as_ref().as_ref()?))}
+                <div id="projection" aria-busy=projected.aria_busy()>{move || answered(projected.get(), |it: Arc<(Projection, Basis)>| result(&it.0, &it.1, advice.read().as_ref()))}</div>
+                <div aria-busy=planned.aria_busy()>{move || Some(plan(app, &shown, planned.get()?.ok()?.as_ref().as_ref()?))}</div>
                 {attempts}
             </div>
-            <div>{map}<div id="levers">{remedies::view(app, advice)}</div></div>
+            <div>
+                <div aria-busy=mapped.aria_busy()>{map}</div>
+                <div id="levers" aria-busy=advised.aria_busy()>{remedies::view(app, advice)}</div>
+            </div>
         </div>
-        {charts}
+        <div aria-busy=projected.aria_busy()>{charts}</div>
     }
     .into_any()
 }
