@@ -184,11 +184,12 @@ def test_a_thinned_trace_still_knows_its_leak_and_its_oom(story, tmp_path):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", [name for name in stories.SETTINGS if name != "diffusion"])
+@pytest.mark.parametrize("name", stories.SETTINGS)
 def test_what_if_from_a_post_is_the_whole_traces(name, story, tmp_path):
     said = whyoom("share", story(name), "-o", tmp_path / "post.md").stderr
     assert "What if gives the same answers" in said
-    for question in ([], ["--batch-size", 3, "--gpu", "A100-40GB", "--optimizer", "sgd"]):
+    remedy = [] if name == "diffusion" else ["--optimizer", "sgd"]  # It does not train.
+    for question in ([], ["--batch-size", 3, "--gpu", "A100-40GB", *remedy]):
         post, whole = (
             ask("whatif", file, *question) for file in (tmp_path / "post.md", story(name))
         )
