@@ -188,11 +188,10 @@ def test_answers_for_the_last_gpu_fade_until_the_new_ones_come(page, sample):
         window.release = () => { Worker.prototype.postMessage = post; held.forEach(it => it()) };
     }""")
     view.get_by_label("GPU", exact=True).select_option("RTX-2060")
-    outdated = view.locator("[aria-busy=true]")
-    for part in ("#projection h3", "#plan", "#map", "#levers input"):
-        expect(outdated.filter(has=page.locator(part))).to_have_css("opacity", "0.3")
+    for part in ("#projection", "div:has(> #plan)", "div:has(> #map)", "#levers"):
+        expect(view.locator(part)).to_have_css("opacity", "0.3")
     page.evaluate("release()")
-    expect(outdated).to_have_count(0)
+    expect(view.locator("[aria-busy=true]")).to_have_count(0)
     expect(view.locator("#projection h3")).to_contain_text("5.60 GiB")
 
 
