@@ -1,3 +1,5 @@
+import re
+
 import browsers
 import pytest
 from harness import run, whyoom
@@ -58,15 +60,17 @@ def page(browser, errors):
 
 @pytest.fixture
 def show(page, address):
-    """Chooses traces on the hosted page, and opens a view."""
+    """Chooses traces on the hosted page, opens a view, and waits until the address says so."""
 
     def show(*traces, view=None):
         page.goto(address)
         page.get_by_label("Choose a file").set_input_files(traces)
         expect(page.locator("#timeline[data-drawn]")).to_be_visible()
         expect(page.get_by_label("Progress")).to_be_hidden()
+        expect(page).to_have_url(re.compile("#file="))
         if view:
             page.locator("nav").get_by_role("button", name=view).click()
+            expect(page).to_have_url(re.compile("view=" + view.lower().replace(" ", "")))
         return page.locator("#view")
 
     return show

@@ -30,7 +30,6 @@ def test_back_from_a_file_or_an_error_is_the_welcome_screen_and_forward_returns(
 
 def test_back_gives_the_pop_up_the_earlier_instants_figures(page, show, leaky):
     show(leaky)
-    expect(page).to_have_url(re.compile("#file="))
     figures, seen = page.locator("#glimpse strong"), [""]
     for share in (0.3, 0.8):
         address = page.url
@@ -60,9 +59,7 @@ def test_back_from_a_second_file_is_the_first_at_its_own_spot(page, show, leaky,
 
 
 def test_an_address_that_asks_for_what_the_trace_lacks_gets_a_notice(page, show, leaky):
-    view = show(leaky)
-    expect(page).to_have_url(re.compile("#file="))
-    opened = page.url
+    view, opened = show(leaky), page.url
     for field, words in [
         ("at=99999999", "an instant past the end"),
         ("from=5&to=99999999", "a stretch past the end"),
@@ -127,7 +124,6 @@ def test_a_signed_url_is_fetched_as_it_is(page, address, leaky, tmp_path):
 
 def test_an_added_trace_is_a_step_in_the_history(page, show, leaky, job):
     view, traces = show(leaky, view="Compare"), page.locator("header").get_by_label("Trace")
-    expect(page).to_have_url(re.compile("view=compare"))
     alone = page.url
     view.get_by_label("Add a trace").set_input_files(job[0])
     expect(page).not_to_have_url(alone)
@@ -139,7 +135,6 @@ def test_an_added_trace_is_a_step_in_the_history(page, show, leaky, job):
 
 def test_the_page_follows_back_before_any_other_task_can_run(page, show, leaky):
     show(leaky)
-    expect(page).to_have_url(re.compile("#file="))
     shows_the_trace = page.evaluate("""() => new Promise(resolve => {
         const { port1, port2 } = new MessageChannel();
         port1.onmessage = () =>
